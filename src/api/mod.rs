@@ -1,0 +1,3 @@
+//! The Kubernetes APIs that muster serves.
+
+pub mod names;

@@ -1,0 +1,46 @@
+//! Labels, annotations, finalizers and condition types. All of them are public API.
+
+pub const QUEUE: &str = "kueue.x-k8s.io/queue-name";
+pub const PRIORITY_CLASS: &str = "kueue.x-k8s.io/priority-class";
+pub const MAX_EXEC_TIME: &str = "kueue.x-k8s.io/max-exec-time-seconds";
+pub const JOB_UID: &str = "kueue.x-k8s.io/job-uid";
+pub const IN_USE: &str = "kueue.x-k8s.io/resource-in-use";
+pub const POD_SET: &str = "kueue.x-k8s.io/podset";
+pub const LOCAL_QUEUE: &str = "kueue.x-k8s.io/local-queue-name";
+pub const CLUSTER_QUEUE: &str = "kueue.x-k8s.io/cluster-queue-name";
+pub const WORKLOAD: &str = "kueue.x-k8s.io/workload";
+/// The scheduling gate that holds a pod until it is pinned to its node.
+pub const GATE: &str = "kueue.x-k8s.io/topology";
+
+pub const WRAPPER: &str = "workload.codeflare.dev/appwrapper";
+pub const WRAPPER_FINALIZER: &str = "workload.codeflare.dev/finalizer";
+pub const WRAPPER_CONTROLLER: &str = "workload.codeflare.dev/appwrapper-controller";
+/// Precedes the name of each fault-tolerance annotation.
+pub const POLICY_PREFIX: &str = "workload.codeflare.dev.appwrapper/";
+pub const GPU_HEALTH: &str = "autopilot.ibm.com/gpuhealth";
+
+/// On a ResourceFlavor: `nodes` or `quota-only`.
+pub const PLACEMENT: &str = "muster.dev/placement";
+/// On a ClusterQueue: a duration.
+pub const RESERVE_AFTER: &str = "muster.dev/reserve-after";
+/// On a ClusterQueue: a duration.
+pub const MIN_RUNTIME: &str = "muster.dev/min-runtime";
+/// On a job: `"true"`.
+pub const PREEMPTIBLE: &str = "muster.dev/preemptible";
+/// On a job: `"true"` stops it and keeps it out of its queue.
+pub const HOLD: &str = "muster.dev/hold";
+/// On an AppWrapper: a duration.
+pub const HANG_TIMEOUT: &str = "muster.dev/hang-timeout";
+/// On a Workload with a reservation, and on its job: RFC 3339.
+pub const ESTIMATED_START: &str = "muster.dev/estimated-start";
+/// On a Node that is set aside: RFC 3339. Removing it releases the node.
+pub const SET_ASIDE_UNTIL: &str = "muster.dev/set-aside-until";
+
+/// A condition of a Workload and of its job. While true, its reason is a `Cause` and its message
+/// says what is in the way, then `ADVICE`, then what would help.
+pub const WAITING: &str = "muster.dev/Waiting";
+pub const ADVICE: &str = " What would help: ";
+/// A Workload condition: true if it was admitted on borrowed quota.
+pub const BORROWING: &str = "muster.dev/Borrowing";
+/// A Workload condition: false, with the reason, if a pod set is quota-only against its flavor.
+pub const PLACED: &str = "muster.dev/Placed";

@@ -1,0 +1,11 @@
+//! Batch queueing and gang scheduling for Kubernetes.
+//!
+//! The product is the `muster` binary, and [`main`] is all that this library promises. The hidden
+//! modules are public only for the benchmarks.
+
+mod api;
+mod cli;
+#[doc(hidden)]
+pub mod model;
+
+pub use cli::main;

@@ -1,0 +1,50 @@
+//! What the engine decides. Each decision is already in its books when the caller hears of it.
+
+use super::{Admission, Blocker, Name, Time, WorkloadId};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Decision {
+    /// It now holds this: in stage `Checking` if there are checks, else `Admitted`.
+    Admit {
+        workload: WorkloadId,
+        admission: Admission,
+        checks: Vec<Name>,
+        /// It takes its queue above the nominal quota.
+        borrowing: bool,
+    },
+    /// A workload in stage `Placing` has found room and is now `Admitted`.
+    Place { workload: WorkloadId, admission: Admission },
+    /// It is now `Draining`, and stays charged until `Event::Released`.
+    Evict { workload: WorkloadId, why: Eviction },
+    /// A waiting or `Placing` workload has its first blocker, or one of another kind.
+    Wait { workload: WorkloadId, blocker: Blocker },
+    /// The estimated start of a workload with a reservation has changed.
+    Estimate { workload: WorkloadId, start: Option<Time> },
+    /// Some of its unfilled slots can no longer be filled. See `Engine::broken_nodes`.
+    Broken { workload: WorkloadId },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Eviction {
+    Preempted { by: WorkloadId, reason: PreemptionReason },
+    ClusterQueueStopped,
+    LocalQueueStopped,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PreemptionReason {
+    InClusterQueue,
+    InCohortReclamation,
+    InCohortFairSharing,
+    InCohortReclaimWhileBorrowing,
+    /// A preemptible workload gives reserved room back.
+    Reservation,
+}
+
+/// Slots that `Engine::replace` must leave where they are, because pods have taken them.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Kept {
+    pub pod_set: Name,
+    pub node: Name,
+    pub count: u32,
+}

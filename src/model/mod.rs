@@ -1,0 +1,40 @@
+//! The words that the engine, the lifecycles and the simulator share.
+//!
+//! Everything here is a plain value: parsed once, exact, and free of Kubernetes types.
+
+mod amount;
+mod blocker;
+mod decision;
+mod event;
+mod node;
+mod pod;
+mod queue;
+mod report;
+mod resources;
+mod selector;
+mod settings;
+mod workload;
+
+pub use amount::*;
+pub use blocker::*;
+pub use decision::*;
+pub use event::*;
+pub use node::*;
+pub use pod::*;
+pub use queue::*;
+pub use report::*;
+pub use resources::*;
+pub use selector::*;
+pub use settings::*;
+pub use workload::*;
+
+/// A name that is cheap to clone.
+pub type Name = std::sync::Arc<str>;
+pub type Labels = std::collections::BTreeMap<String, String>;
+pub type Time = chrono::DateTime<chrono::Utc>;
+pub type Span = chrono::TimeDelta;
+
+/// `time + span`, stopping at the end of time: spans come from users.
+pub fn after(time: Time, span: Span) -> Time {
+    time.checked_add_signed(span).unwrap_or(Time::MAX_UTC)
+}

@@ -1,0 +1,42 @@
+//! Nodes, and the pods that take room on them.
+
+use super::{Labels, Name, Resources, Taint, WorkloadId};
+
+pub const HOSTNAME: &str = "kubernetes.io/hostname";
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Node {
+    pub name: Name,
+    pub labels: Labels,
+    pub taints: Vec<Taint>,
+    /// Includes `pods`.
+    pub allocatable: Resources,
+    /// Ready, not cordoned and not set aside. A closed node keeps its pods and takes no new ones.
+    pub open: bool,
+}
+
+/// A host port. Addresses are not told apart, which errs on the side of a clash.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct HostPort {
+    pub protocol: Protocol,
+    pub number: u16,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Protocol {
+    Tcp,
+    Udp,
+    Sctp,
+}
+
+/// Anyone's unfinished pod that is bound or nominated to a node, terminating or not.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Occupant {
+    pub uid: Name,
+    pub node: Name,
+    /// Without `pods`: every occupant takes one.
+    pub requests: Resources,
+    pub host_ports: Vec<HostPort>,
+    /// The workload and pod set whose slot on this node the pod fills, if they have one there.
+    pub member_of: Option<(WorkloadId, Name)>,
+}

@@ -1,0 +1,89 @@
+//! What the lifecycles need to know about a pod. Watches reduce pods to this as they arrive.
+
+use super::{HostPort, Name, Resources, Time};
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Pod {
+    pub uid: Name,
+    pub namespace: Name,
+    pub name: Name,
+    pub version: Name,
+    pub created: Time,
+    /// `deletionTimestamp`: when the pod's termination grace ends.
+    pub deleted_by: Option<Time>,
+    /// `deletionGracePeriodSeconds`.
+    pub deletion_grace: Option<i64>,
+    /// The controlling owner.
+    pub owner: Option<Owner>,
+    /// The AppWrapper that its label names.
+    pub wrapper: Option<Name>,
+    /// The Workload that its annotation names.
+    pub workload: Option<Name>,
+    /// The pod set that its label names.
+    pub pod_set: Option<Name>,
+    /// The `replica-type` label.
+    pub role: Option<Name>,
+    /// The replica, completion or StatefulSet index.
+    pub index: Option<u32>,
+    pub gates: Vec<Name>,
+    /// The one node that its required affinity names by `metadata.name`.
+    pub pinned_to: Option<Name>,
+    pub node: Option<Name>,
+    pub nominated_node: Option<Name>,
+    /// As kube-scheduler counts them, without `pods`.
+    pub requests: Resources,
+    pub host_ports: Vec<HostPort>,
+    pub phase: PodPhase,
+    pub ready: bool,
+    /// When the first regular container started.
+    pub started: Option<Time>,
+    /// Since when and why kube-scheduler calls it `Unschedulable`.
+    pub unschedulable: Option<(Time, String)>,
+    /// The reason of a true `DisruptionTarget`, or the `status.reason` with which a kubelet
+    /// turned the pod away or shut it down for no fault of the pod's.
+    pub disruption: Option<Name>,
+    /// Restarts of all containers, init containers included.
+    pub restarts: u32,
+    /// Containers whose current state is terminated.
+    pub exits: Vec<Exit>,
+    /// The first reason, such as `ImagePullBackOff`, for which a container waits.
+    pub waiting: Option<Name>,
+    /// The regular containers' names. Empty for a pod that belongs to no job.
+    pub containers: Vec<Name>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Owner {
+    pub kind: Name,
+    pub name: Name,
+    pub uid: Name,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum PodPhase {
+    #[default]
+    Pending,
+    Running,
+    Succeeded,
+    Failed,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Exit {
+    pub container: Name,
+    /// An init container or a sidecar.
+    pub init: bool,
+    pub code: i32,
+    pub reason: Name,
+    pub at: Option<Time>,
+}
+
+impl Pod {
+    pub fn is_finished(&self) -> bool {
+        matches!(self.phase, PodPhase::Succeeded | PodPhase::Failed)
+    }
+
+    pub fn is_terminating(&self) -> bool {
+        self.deleted_by.is_some()
+    }
+}

@@ -1,0 +1,130 @@
+//! A gang that asks for quota and room, and what it holds once admitted.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use super::{Blocker, HostPort, Labels, LocalQueueId, Name, NodeTerm, Resources, Span, Time, Toleration};
+
+/// The Workload's UID.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct WorkloadId(pub Name);
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Workload {
+    pub id: WorkloadId,
+    /// The name that its submitter knows it by. Messages show it only within its namespace.
+    pub title: Name,
+    pub queue: LocalQueueId,
+    pub priority: i32,
+    pub queued_at: Time,
+    /// Breaks ties in `queued_at`, which has whole seconds. Lower goes first.
+    pub arrival: u64,
+    pub pod_sets: Vec<PodSet>,
+    /// What is left of its enforced run time, counted from its admission.
+    pub time_limit: Option<Span>,
+    /// How long its pods may take to stop.
+    pub stop_grace: Span,
+    /// It may use reserved room, and is evicted when the holder can start.
+    pub preemptible: bool,
+    /// Nodes to use only when there is no other room.
+    pub avoid: Vec<Name>,
+    /// Something outside the engine, such as a back-off, that keeps it from being tried.
+    pub obstacle: Option<Blocker>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct PodSet {
+    pub name: Name,
+    /// The pods still needed: the declared count less `reclaimablePods`. When it drops on a
+    /// workload that holds quota, the quota and unfilled slots of the difference are returned.
+    pub count: u32,
+    /// The fewest pods with which it can be admitted, if it allows partial admission.
+    pub min_count: Option<u32>,
+    pub shape: Arc<Shape>,
+}
+
+/// What each pod of a pod set needs.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Shape {
+    /// Room on a node, without `pods`.
+    pub requests: Resources,
+    /// Quota: the requests after exclusions and transformations, without `pods`.
+    pub charge: Resources,
+    pub node_selector: Labels,
+    /// The pod's required affinity and its volumes'. A node must match one term of every list.
+    pub affinity: Vec<Vec<NodeTerm>>,
+    pub tolerations: Vec<Toleration>,
+    pub host_ports: Vec<HostPort>,
+    /// The workload's pod sets, perhaps this one too, with which it may not share a node.
+    pub apart_from: Vec<Name>,
+    pub topology: TopologyRequest,
+    /// A constraint that the node model does not understand. The pod set is then quota-only.
+    pub unmodelled: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct TopologyRequest {
+    pub level: Level,
+    /// Pod sets with the same group share one domain.
+    pub group: Option<Name>,
+    /// Every run of this many pods stays in one domain of this level. Widest first.
+    pub slices: Vec<(String, u32)>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub enum Level {
+    #[default]
+    Unconstrained,
+    Preferred(String),
+    Required(String),
+}
+
+/// Nodes in rank order, each with its number of pods.
+pub type Placement = Vec<(Name, u32)>;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Admission {
+    pub cluster_queue: Name,
+    pub assignments: Vec<Assignment>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Assignment {
+    pub pod_set: Name,
+    pub count: u32,
+    /// The flavor of each charged resource.
+    pub flavors: BTreeMap<Name, Name>,
+    /// The charge of all `count` pods, with `pods` if the queue covers it.
+    pub usage: Resources,
+    pub seating: Seating,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum Seating {
+    #[default]
+    QuotaOnly,
+    /// To be placed once the admission checks are ready.
+    Delayed,
+    Placed(Placement),
+}
+
+/// Quota, and perhaps room, that a workload has.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Holding {
+    pub admission: Admission,
+    /// When its quota was reserved.
+    pub since: Time,
+    pub stage: Stage,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stage {
+    /// Its admission checks are not all ready.
+    Checking,
+    /// Its checks are ready and its delayed pod sets wait for room.
+    Placing,
+    /// Admitted at this time, from which its time limit counts.
+    Admitted(Time),
+    /// Evicted or finished at this time, with pods that may still run.
+    Draining(Time),
+}
