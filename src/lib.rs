@@ -7,5 +7,6 @@ mod api;
 mod cli;
 #[doc(hidden)]
 pub mod model;
+mod yaml;
 
 pub use cli::main;

@@ -1,3 +1,20 @@
-//! The Kubernetes APIs that muster serves.
+//! The Kubernetes APIs that muster serves, and its configuration.
+//!
+//! The types are for reading, and for writing objects that muster makes itself. They drop fields
+//! that they do not know, so a user's object is only ever patched, never written back from one.
 
+pub mod appwrapper;
+pub mod conditions;
+pub mod config;
+pub mod duration;
+mod json;
+pub mod kueue;
 pub mod names;
+pub mod policy;
+pub mod pytorchjob;
+mod quantity;
+mod record;
+pub mod time;
+
+pub use json::Json;
+pub use quantity::Quantity;

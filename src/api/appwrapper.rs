@@ -1,0 +1,124 @@
+//! The AppWrapper: any objects, queued, started, retried and removed as one.
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::api::core::v1::{PodSchedulingGate, Toleration};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::Json;
+use super::record::{choices, keyed, kind, records};
+
+kind! {
+    /// Objects that are queued, started, retried and removed together.
+    pub struct AppWrapper("workload.codeflare.dev", "v1beta2", "appwrappers", NamespaceResourceScope) {
+        pub spec: AppWrapperSpec,
+        pub status: Option<AppWrapperStatus>,
+    }
+}
+
+choices! {
+    /// `Unknown` stands for any other text that someone stored. muster never writes it.
+    pub enum Phase {
+        Suspended, Resuming, Running, Resetting, Suspending, Succeeded, Failed, Terminating,
+        #[serde(other)]
+        Unknown,
+    }
+}
+
+records! {
+    #[schemars(extend("required" = ["components"]))]
+    pub struct AppWrapperSpec {
+        /// Created in this order.
+        pub components: Vec<Component>,
+        pub suspend: Option<bool>,
+        pub managed_by: Option<String>,
+    }
+
+    #[schemars(extend("required" = ["template"]))]
+    pub struct Component {
+        pub annotations: BTreeMap<String, String>,
+        /// Where the template's pod templates are. Inferred for the kinds that muster knows.
+        pub pod_sets: Vec<ComponentPodSet>,
+        /// What admission adds to each pod set.
+        pub pod_set_infos: Vec<PodSetInfo>,
+        /// The object to create.
+        pub template: Json,
+    }
+
+    #[schemars(extend("required" = ["path"]))]
+    pub struct ComponentPodSet {
+        /// Such as template.spec.template.
+        pub path: String,
+        /// Absent means 1.
+        pub replicas: Option<i32>,
+        pub annotations: BTreeMap<String, String>,
+    }
+
+    pub struct PodSetInfo {
+        pub annotations: BTreeMap<String, String>,
+        pub labels: BTreeMap<String, String>,
+        pub node_selector: BTreeMap<String, String>,
+        pub tolerations: Vec<Toleration>,
+        pub scheduling_gates: Vec<PodSchedulingGate>,
+    }
+
+    pub struct AppWrapperStatus {
+        #[schemars(with = "Option<String>")]
+        pub phase: Option<Phase>,
+        /// The retries spent so far.
+        pub resetting_count: Option<i32>,
+        #[schemars(transform = keyed(&["type"]))]
+        pub conditions: Vec<Condition>,
+        pub component_status: Vec<ComponentStatus>,
+        /// The current attempt, from 1. Pods see it as MUSTER_ATTEMPT.
+        pub attempt: Option<u32>,
+        /// The last ten attempts that ended.
+        pub attempts: Vec<Attempt>,
+    }
+
+    pub struct ComponentStatus {
+        pub name: String,
+        pub kind: String,
+        pub api_version: String,
+        pub pod_sets: Vec<ComponentPodSet>,
+        #[schemars(transform = keyed(&["type"]))]
+        pub conditions: Vec<Condition>,
+    }
+}
+
+/// An attempt that has ended.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Attempt {
+    pub number: u32,
+    pub cause: String,
+    pub message: String,
+    /// True if the cluster was at fault, so that no retry was spent.
+    pub cluster_fault: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pod: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub node: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub exit_code: Option<i32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub started_at: Option<Time>,
+    pub ended_at: Time,
+}
+
+impl AppWrapper {
+    pub fn conditions(&self) -> &[Condition] {
+        self.status.as_ref().map_or(&[], |status| &status.conditions)
+    }
+
+    pub fn phase(&self) -> Option<Phase> {
+        self.status.as_ref()?.phase
+    }
+}
+
+/// The Secret that holds the log tails of an AppWrapper's failed attempts.
+pub fn log_secret(name: &str) -> String {
+    format!("{name}-muster-logs")
+}

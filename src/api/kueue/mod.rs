@@ -1,0 +1,15 @@
+//! Kueue's kinds, in the stored version, v1beta2. v1beta1 exists only as a conversion on JSON.
+
+mod admission;
+mod classes;
+mod queues;
+mod workload;
+
+pub use admission::*;
+pub use classes::*;
+pub use queues::*;
+pub use workload::*;
+
+pub const GROUP: &str = "kueue.x-k8s.io";
+pub const V1BETA1: &str = "kueue.x-k8s.io/v1beta1";
+pub const V1BETA2: &str = "kueue.x-k8s.io/v1beta2";

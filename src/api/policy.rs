@@ -1,0 +1,151 @@
+//! An AppWrapper's fault-tolerance policy: the cluster's defaults, overridden by its annotations.
+
+use std::collections::BTreeMap;
+
+use super::config::Config;
+use super::{duration, names};
+use crate::model::Span;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Policy {
+    pub admission_grace: Span,
+    pub warmup_grace: Span,
+    pub failure_grace: Span,
+    pub retry_pause: Span,
+    pub forceful_deletion_grace: Span,
+    pub deletion_on_failure_grace: Span,
+    pub success_ttl: Span,
+    pub retry_limit: u32,
+    pub terminal_exit_codes: Vec<i32>,
+    pub retryable_exit_codes: Vec<i32>,
+    pub hang_timeout: Option<Span>,
+}
+
+impl Default for Policy {
+    fn default() -> Self {
+        Self {
+            admission_grace: Span::minutes(1),
+            warmup_grace: Span::minutes(5),
+            failure_grace: Span::minutes(1),
+            retry_pause: Span::seconds(90),
+            forceful_deletion_grace: Span::minutes(10),
+            deletion_on_failure_grace: Span::zero(),
+            success_ttl: Span::days(7),
+            retry_limit: 3,
+            terminal_exit_codes: Vec::new(),
+            retryable_exit_codes: Vec::new(),
+            hang_timeout: None,
+        }
+    }
+}
+
+/// What may follow `names::POLICY_PREFIX`.
+pub const KEYS: [&str; 10] = [
+    "admissionGracePeriodDuration",
+    "warmupGracePeriodDuration",
+    "failureGracePeriodDuration",
+    "retryPausePeriodDuration",
+    "forcefulDeletionGracePeriodDuration",
+    "deletionOnFailureGracePeriodDuration",
+    "successTTLDuration",
+    "retryLimit",
+    "terminalExitCodes",
+    "retryableExitCodes",
+];
+
+impl Policy {
+    /// A malformed value leaves the default in place, and adds `ANNOTATION: what is wrong` to the list.
+    pub fn of(annotations: &BTreeMap<String, String>, config: &Config) -> (Self, Vec<String>) {
+        let mut policy = config.appwrapper.policy.clone();
+        let problems = annotations
+            .iter()
+            .filter_map(|(key, value)| Some(format!("{key}: {}", policy.set(key, value, config).err()?)))
+            .collect();
+        (policy, problems)
+    }
+
+    /// Applies one annotation. One that is not about policy changes nothing.
+    pub fn set(&mut self, key: &str, value: &str, config: &Config) -> Result<(), String> {
+        if key == names::HANG_TIMEOUT {
+            self.hang_timeout = Some(duration::parse(value)?).filter(|span| *span > Span::zero());
+            return Ok(());
+        }
+        let grace =
+            || duration::parse(value).map(|span| span.min(config.appwrapper.grace_maximum).max(Span::zero()));
+        match key.strip_prefix(names::POLICY_PREFIX).unwrap_or_default() {
+            "admissionGracePeriodDuration" => self.admission_grace = grace()?,
+            "warmupGracePeriodDuration" => self.warmup_grace = grace()?,
+            "failureGracePeriodDuration" => self.failure_grace = grace()?,
+            "retryPausePeriodDuration" => self.retry_pause = grace()?,
+            "forcefulDeletionGracePeriodDuration" => self.forceful_deletion_grace = grace()?,
+            "deletionOnFailureGracePeriodDuration" => self.deletion_on_failure_grace = grace()?,
+            "successTTLDuration" => {
+                let ttl = duration::parse(value)?;
+                if ttl > Span::zero() {
+                    self.success_ttl = self.success_ttl.min(ttl);
+                }
+            }
+            "retryLimit" => {
+                let limit = value.trim().parse();
+                self.retry_limit =
+                    limit.map_err(|_| format!("{value:?} is not a whole number of 0 or more"))?;
+            }
+            "terminalExitCodes" => self.terminal_exit_codes = exit_codes(value)?,
+            "retryableExitCodes" => self.retryable_exit_codes = exit_codes(value)?,
+            _ => {}
+        }
+        Ok(())
+    }
+}
+
+fn exit_codes(list: &str) -> Result<Vec<i32>, String> {
+    list.split(|c: char| c == ',' || c.is_whitespace())
+        .filter(|code| !code.is_empty())
+        .map(|code| {
+            code.parse().map_err(|_| format!("{list:?} is not a list of exit codes such as \"1, 137\""))
+        })
+        .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn policy(annotations: &[(&str, &str)]) -> (Policy, Vec<String>) {
+        let prefixed =
+            |(key, value): &(&str, &str)| (format!("{}{key}", names::POLICY_PREFIX), value.to_string());
+        Policy::of(&annotations.iter().map(prefixed).collect(), &Config::default())
+    }
+
+    #[test]
+    fn grace_periods_stay_between_zero_and_the_maximum() {
+        let (policy, problems) =
+            policy(&[("warmupGracePeriodDuration", "3d"), ("retryPausePeriodDuration", "-1s")]);
+        assert_eq!((policy.warmup_grace, policy.retry_pause), (Span::hours(24), Span::zero()));
+        assert!(problems.is_empty());
+    }
+
+    #[test]
+    fn the_success_ttl_can_only_be_shortened() {
+        for (value, days) in [("2d", 2), ("30d", 7), ("0s", 7)] {
+            assert_eq!(policy(&[("successTTLDuration", value)]).0.success_ttl, Span::days(days));
+        }
+    }
+
+    #[test]
+    fn exit_code_lists_may_have_spaces() {
+        assert_eq!(policy(&[("terminalExitCodes", "3, 4 ,5")]).0.terminal_exit_codes, [3, 4, 5]);
+    }
+
+    #[test]
+    fn every_malformed_value_is_named_and_leaves_the_default() {
+        let (policy, problems) = policy(&KEYS.map(|key| (key, "soon")));
+        assert_eq!(policy, Policy::default());
+        for key in KEYS {
+            assert!(
+                problems.iter().any(|problem| problem.contains(key) && problem.contains("soon")),
+                "{key}"
+            );
+        }
+    }
+}
