@@ -5,6 +5,7 @@
 
 mod api;
 mod cli;
+mod cluster;
 #[doc(hidden)]
 pub mod model;
 mod yaml;

@@ -15,6 +15,7 @@ pub mod pytorchjob;
 mod quantity;
 mod record;
 pub mod time;
+pub mod write;
 
 pub use json::Json;
 pub use quantity::Quantity;

@@ -87,3 +87,10 @@ impl Pod {
         self.deleted_by.is_some()
     }
 }
+
+/// One container of a pod, whose log can be read.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Container {
+    pub pod: Name,
+    pub name: Name,
+}

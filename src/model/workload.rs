@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::{Blocker, HostPort, Labels, LocalQueueId, Name, NodeTerm, Resources, Span, Time, Toleration};
 
-/// The Workload's UID.
+/// `NAMESPACE/NAME` of the Workload, which is all that its pods know of it.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct WorkloadId(pub Name);
 

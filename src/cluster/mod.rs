@@ -1,0 +1,7 @@
+//! Talking to the API server: watches in, conditional writes out.
+
+pub mod lease;
+pub mod logs;
+pub mod paths;
+pub mod watch;
+pub mod writer;
