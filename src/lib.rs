@@ -8,6 +8,8 @@ mod cli;
 mod cluster;
 #[doc(hidden)]
 pub mod model;
+#[cfg(feature = "sandbox")]
+mod sandbox;
 mod yaml;
 
 pub use cli::main;

@@ -1,6 +1,8 @@
 //! The command line: one file for each command. This file only dispatches and reports errors.
 
 mod completions;
+#[cfg(feature = "sandbox")]
+mod sandbox;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -17,6 +19,12 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Run a throwaway cluster with virtual GPU nodes on this machine
+    #[cfg(feature = "sandbox")]
+    Sandbox(sandbox::Args),
+    #[cfg(feature = "sandbox")]
+    #[command(hide = true, subcommand)]
+    SandboxHelper(crate::sandbox::Helper),
     /// Print a completion script for a shell
     Completions(completions::Args),
 }
@@ -24,6 +32,10 @@ enum Command {
 /// Runs the command that the process's arguments name.
 pub fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
+        #[cfg(feature = "sandbox")]
+        Command::Sandbox(args) => sandbox::run(args),
+        #[cfg(feature = "sandbox")]
+        Command::SandboxHelper(helper) => helper.run(),
         Command::Completions(args) => completions::run(args),
     };
     outcome.unwrap_or_else(|error| report(&error))

@@ -1,0 +1,157 @@
+//! One stand-in kubelet for every node of the cluster, whoever created the node.
+//!
+//! It watches nodes and pods, and gives each of them a task that lives as long as the object.
+
+mod container;
+pub mod logs;
+mod node;
+mod pod;
+pub mod script;
+
+use std::collections::{HashMap, HashSet};
+use std::fmt::Debug;
+use std::net::Ipv4Addr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use futures::{Stream, StreamExt};
+use k8s_openapi::api::core::v1::{Node, Pod};
+use kube::api::PatchParams;
+use kube::runtime::watcher::{self, Event};
+use kube::{Api, Client, Resource, ResourceExt};
+use serde::de::DeserializeOwned;
+use tokio::sync::{mpsc, watch};
+use tokio::task::JoinSet;
+use tokio_rustls::rustls::ServerConfig;
+
+use super::exec::Runner;
+use script::Script;
+
+/// The pause before a failed request is sent again.
+const RETRY: Duration = Duration::from_millis(300);
+
+/// What the tasks share.
+struct Kubelet {
+    client: Client,
+    port: u16,
+    script: Script,
+    /// Present under `--exec`.
+    runner: Option<Runner>,
+    logs: logs::Shelf,
+}
+
+/// Dropping it stops the kubelet and every pod.
+pub struct Running {
+    _tasks: JoinSet<()>,
+}
+
+pub async fn start(
+    client: Client,
+    tls: ServerConfig,
+    script: Script,
+    runner: Option<Runner>,
+) -> Result<Running> {
+    let listener = tokio::net::TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
+    let port = listener.local_addr()?.port();
+    let kubelet = Arc::new(Kubelet { client, port, script, runner, logs: Default::default() });
+    let mut tasks = JoinSet::new();
+    tasks.spawn(logs::serve(listener, tls, kubelet.logs.clone()));
+    tasks.spawn(dispatch(kubelet));
+    Ok(Running { _tasks: tasks })
+}
+
+async fn dispatch(kubelet: Arc<Kubelet>) {
+    let mut node_changes = std::pin::pin!(changes::<Node>(&kubelet.client, ""));
+    let mut pod_changes = std::pin::pin!(changes::<Pod>(&kubelet.client, "spec.nodeName!="));
+    let mut nodes = HashMap::new();
+    let mut pods = HashMap::new();
+    let mut tasks = JoinSet::new();
+    loop {
+        tokio::select! {
+            Some(change) = node_changes.next() => {
+                let (name, node) = match change {
+                    Change::Seen(node) => (node.name_any(), Some(node)),
+                    Change::Gone { name, .. } => (name, None),
+                };
+                node_channel(&mut nodes, name, &kubelet, &mut tasks).send_replace(node);
+            }
+            Some(change) = pod_changes.next() => match change {
+                Change::Gone { uid, .. } => drop(pods.remove(&uid)),
+                Change::Seen(pod) => {
+                    let updates = pods.entry(pod.uid().unwrap_or_default()).or_insert_with(|| {
+                        let name = pod.spec.as_ref().and_then(|spec| spec.node_name.clone()).unwrap_or_default();
+                        let node = node_channel(&mut nodes, name, &kubelet, &mut tasks).subscribe();
+                        let (sender, updates) = mpsc::unbounded_channel();
+                        tasks.spawn(pod::tend(kubelet.clone(), pod.clone(), updates, node));
+                        sender
+                    });
+                    // Its task ends early only once the pod is deleted.
+                    let _ = updates.send(pod);
+                }
+            },
+            Some(_) = tasks.join_next() => {}
+        }
+    }
+}
+
+type NodeChannel = watch::Sender<Option<Arc<Node>>>;
+
+fn node_channel<'a>(
+    nodes: &'a mut HashMap<String, NodeChannel>,
+    name: String,
+    kubelet: &Arc<Kubelet>,
+    tasks: &mut JoinSet<()>,
+) -> &'a NodeChannel {
+    nodes.entry(name).or_insert_with(|| {
+        let (sender, updates) = watch::channel(None);
+        tasks.spawn(node::tend(kubelet.clone(), updates));
+        sender
+    })
+}
+
+enum Change<K> {
+    Seen(Arc<K>),
+    Gone { name: String, uid: String },
+}
+
+/// A watch that never ends, and reports what went while it was cut off.
+fn changes<K>(client: &Client, fields: &str) -> impl Stream<Item = Change<K>> + use<K>
+where
+    K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + 'static,
+{
+    let key = |object: &K| (object.name_any(), object.uid().unwrap_or_default());
+    let (mut known, mut listed) = (HashSet::new(), Vec::new());
+    let events = watcher::watcher(Api::<K>::all(client.clone()), watcher::Config::default().fields(fields));
+    let events = events.filter_map(|event| async {
+        if event.is_err() {
+            tokio::time::sleep(RETRY).await;
+        }
+        event.ok()
+    });
+    events.flat_map(move |event| {
+        let (mut gone, mut seen) = (Vec::new(), Vec::new());
+        match event {
+            Event::Init => listed.clear(),
+            Event::InitApply(object) => listed.push(object),
+            Event::InitDone => {
+                let present: HashSet<_> = listed.iter().map(key).collect();
+                gone.extend(known.extract_if(|object| !present.contains(object)));
+                seen.append(&mut listed);
+            }
+            Event::Apply(object) => seen.push(object),
+            Event::Delete(object) => gone.extend(known.take(&key(&object))),
+        }
+        known.extend(seen.iter().map(key));
+        let gone = gone.into_iter().map(|(name, uid)| Change::Gone { name, uid });
+        futures::stream::iter(gone.chain(seen.into_iter().map(|object| Change::Seen(Arc::new(object)))))
+    })
+}
+
+fn patch_params() -> PatchParams {
+    PatchParams { field_manager: Some(super::FIELD_MANAGER.into()), ..Default::default() }
+}
+
+fn timestamp() -> String {
+    format!("{:.0}", k8s_openapi::jiff::Timestamp::now())
+}

@@ -1,0 +1,140 @@
+//! A throwaway cluster on loopback: a real control plane, virtual GPU nodes and muster itself.
+//!
+//! Whatever the sandbox starts ends with it, however it ends.
+
+mod control_plane;
+mod daemon;
+mod exec;
+mod folder;
+mod helper;
+mod identity;
+mod install;
+mod kubelet;
+pub mod objects;
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::Result;
+use kube::Client;
+use tokio::signal::unix::{SignalKind, signal};
+
+use control_plane::ControlPlane;
+use folder::Folder;
+pub use helper::Helper;
+pub use kubelet::script::Script;
+
+const FIELD_MANAGER: &str = "muster-sandbox";
+
+#[derive(clap::Args)]
+pub struct Options {
+    #[command(flatten)]
+    pub nodes: objects::Nodes,
+    /// Run each pod's command as a local process, with your rights; images are not used
+    #[arg(long)]
+    pub exec: bool,
+    /// Folder for the kubeconfig, kubectl, logs and volume claims [default: in your cache]
+    #[arg(long, value_name = "FOLDER")]
+    pub dir: Option<PathBuf>,
+    /// Create no flavor, queue or priority class
+    #[arg(long)]
+    pub no_queue: bool,
+    /// Leave muster out, and with it the CRDs and the queue, to run your own `muster run --local`
+    #[arg(long)]
+    pub no_controller: bool,
+    /// Record every write that is not the administrator's in logs/audit.log
+    #[arg(long)]
+    pub audit: bool,
+    #[command(flatten)]
+    pub script: Script,
+    /// More flags for `muster run`
+    #[arg(last = true, value_name = "CONTROLLER FLAGS", conflicts_with = "no_controller")]
+    pub controller_flags: Vec<String>,
+}
+
+pub struct Sandbox {
+    _kubelet: kubelet::Running,
+    plane: ControlPlane,
+    /// Where the controller serves `/metrics`, if the sandbox runs one.
+    pub metrics_address: Option<String>,
+}
+
+impl Sandbox {
+    /// Starts a sandbox and runs `work` in it. Returns `None` if a signal asked it to stop first.
+    pub fn run<T>(options: &Options, work: impl AsyncFnOnce(&mut Self) -> Result<T>) -> Result<Option<T>> {
+        let muster = std::env::current_exe()?;
+        let folder = Folder::take(options.dir.as_deref())?;
+        let programs = install::programs()?;
+        tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()?.block_on(async {
+            let mut interrupt = signal(SignalKind::interrupt())?;
+            let mut terminate = signal(SignalKind::terminate())?;
+            let mut hangup = signal(SignalKind::hangup())?;
+            let life = async { work(&mut Self::start(options, muster, programs, folder).await?).await };
+            tokio::select! {
+                outcome = life => outcome.map(Some),
+                _ = interrupt.recv() => Ok(None),
+                _ = terminate.recv() => Ok(None),
+                _ = hangup.recv() => Ok(None),
+            }
+        })
+    }
+
+    async fn start(
+        options: &Options,
+        muster: PathBuf,
+        programs: install::Programs,
+        folder: Folder,
+    ) -> Result<Self> {
+        let runner = match options.exec {
+            true => Some(exec::Runner::new(&muster, &folder).await?),
+            false => None,
+        };
+        eprintln!("Starting a control plane");
+        let authority = identity::Authority::new()?;
+        let mut plane = ControlPlane::start(&muster, programs, folder, &authority, options.audit).await?;
+        let client = plane.client.clone();
+        let kubelet =
+            kubelet::start(client.clone(), authority.kubelet_tls()?, options.script, runner).await?;
+        objects::create(&client, options.nodes.objects()).await?;
+        let metrics_address = match options.no_controller {
+            true => None,
+            false => Some(plane.start_controller(&options.controller_flags).await?),
+        };
+        plane.start_controller_manager()?;
+        if !options.no_queue {
+            objects::create(&client, objects::priority_classes()).await?;
+        }
+        if !options.no_queue && !options.no_controller {
+            let queues = objects::queues("default", &options.nodes.room(options.nodes.count));
+            objects::create(&client, objects::flavor().into_iter().chain(queues)).await?;
+        }
+        Ok(Self { _kubelet: kubelet, plane, metrics_address })
+    }
+
+    pub fn client(&self) -> Client {
+        self.plane.client.clone()
+    }
+
+    /// A path in the sandbox's folder.
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.plane.folder.join(name)
+    }
+
+    /// Looks after the processes, and returns only if one of them fails. Once `restart` resolves
+    /// it restarts the API server and returns `Ok` when that is back.
+    pub async fn tend(&mut self, restart: impl Future) -> Result<()> {
+        let mut restart = std::pin::pin!(restart);
+        loop {
+            self.plane.check()?;
+            self.plane.notice_crds().await?;
+            if tokio::time::timeout(Duration::from_millis(300), &mut restart).await.is_ok() {
+                return self.plane.restart_api_server().await;
+            }
+        }
+    }
+}
+
+/// The text at `path` of a plain HTTP server, such as the controller's metrics.
+pub async fn fetch(address: &str, path: &str) -> Result<String> {
+    control_plane::get(&control_plane::plain_client(address)?, path).await
+}

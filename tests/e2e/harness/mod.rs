@@ -1,0 +1,29 @@
+//! What every end-to-end test starts from: `use crate::harness::*;`.
+//!
+//! A [`World`] is one test's own nodes, flavor and teams in a [`Cluster`], and a [`Team`] is a
+//! namespace with a queue. Each of them dereferences to an [`Api`]. Objects are plain JSON.
+
+#![allow(dead_code)]
+
+mod api;
+mod build;
+mod cluster;
+mod history;
+mod process;
+mod team;
+pub mod tools;
+mod wait;
+mod world;
+
+#[allow(unused_imports)]
+pub use {
+    api::*,
+    build::*,
+    cluster::*,
+    history::*,
+    process::*,
+    serde_json::{Value, json},
+    team::*,
+    wait::*,
+    world::*,
+};

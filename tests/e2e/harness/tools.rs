@@ -1,0 +1,51 @@
+//! Programs that only the ignored tests need, installed once into the user's cache.
+
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+
+use super::{command, run};
+
+/// The `bin` folder of an environment with these conda-forge packages. Needs `micromamba` on `PATH`.
+pub fn conda(name: &str, packages: &[&str]) -> PathBuf {
+    environment(name, packages, |folder| {
+        let flags =
+            ["create", "--quiet", "--yes", "--override-channels", "--channel", "conda-forge", "--prefix"];
+        run(command("micromamba").args(flags).arg(folder).args(packages), "").ok();
+    })
+}
+
+/// The `bin` folder of a Python virtual environment with these PyPI packages. Needs `python3`.
+pub fn venv(name: &str, packages: &[&str]) -> PathBuf {
+    environment(name, packages, |folder| {
+        run(command("python3").args(["-m", "venv"]).arg(folder), "").ok();
+        run(command(folder.join("bin/pip")).args(["install", "--quiet"]).args(packages), "").ok();
+    })
+}
+
+/// Has `python` and `torchrun`.
+pub fn pytorch() -> PathBuf {
+    conda("pytorch", &["python=3.12", "pytorch-cpu"])
+}
+
+/// `PATH` with `folder` in front.
+pub fn path_with(folder: &Path) -> String {
+    format!("{}:{}", folder.display(), std::env::var("PATH").unwrap_or_default())
+}
+
+fn environment(name: &str, packages: &[&str], install: impl FnOnce(&Path)) -> PathBuf {
+    let cache = std::env::var_os("XDG_CACHE_HOME").filter(|path| !path.is_empty()).map(PathBuf::from);
+    let all = cache.unwrap_or_else(|| std::env::home_dir().unwrap().join(".cache")).join("muster/envs");
+    fs::create_dir_all(&all).unwrap();
+    let lock = File::create(all.join(format!("{name}.lock"))).unwrap();
+    lock.lock().unwrap();
+    let (folder, wanted) = (all.join(name), packages.join(" "));
+    let receipt = folder.join("installed-packages");
+    if fs::read_to_string(&receipt).ok() != Some(wanted.clone()) {
+        if folder.exists() {
+            fs::remove_dir_all(&folder).unwrap();
+        }
+        install(&folder);
+        fs::write(receipt, wanted).unwrap();
+    }
+    folder.join("bin")
+}

@@ -1,0 +1,5 @@
+//! End-to-end tests: the built `muster` against a real control plane. docs/testing.md has a tour.
+
+mod gang;
+mod harness;
+mod sandbox;
