@@ -31,6 +31,9 @@ enum Command {
 
 /// Runs the command that the process's arguments name.
 pub fn main() -> ExitCode {
+    // The sandbox's downloader brings a second provider, and rustls will not choose between them.
+    #[expect(deprecated, reason = "ring has no post-quantum key exchange, but is what kube builds with")]
+    let _ = tokio_rustls::rustls::crypto::ring::default_provider().install_default();
     let outcome = match Cli::parse().command {
         #[cfg(feature = "sandbox")]
         Command::Sandbox(args) => sandbox::run(args),

@@ -73,6 +73,8 @@ impl Reply {
 
 impl Api {
     pub fn connect(kubeconfig: &Path) -> Self {
+        #[expect(deprecated, reason = "ring has no post-quantum key exchange, but is what kube builds with")]
+        let _ = tokio_rustls::rustls::crypto::ring::default_provider().install_default();
         let kubeconfig = Kubeconfig::read_from(kubeconfig).unwrap();
         let client = RUNTIME.block_on(async {
             let mut config = kube::Config::from_custom_kubeconfig(kubeconfig, &KubeConfigOptions::default())
