@@ -6,10 +6,12 @@
 mod api;
 mod cli;
 mod cluster;
+mod kinds;
 #[doc(hidden)]
 pub mod model;
 #[cfg(feature = "sandbox")]
 mod sandbox;
+mod translate;
 mod yaml;
 
 pub use cli::main;

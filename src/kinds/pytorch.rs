@@ -1,0 +1,70 @@
+//! What a PyTorchJob's pods get beyond their template. Counting them and making them both use this.
+
+use serde_json::{Value, json};
+
+use super::Outcome;
+use super::template::{items, list};
+use crate::api::config::Config;
+use crate::api::pytorchjob::PyTorchJob;
+
+pub const MASTER: &str = "Master";
+pub const WORKER: &str = "Worker";
+pub const CONTAINER: &str = "pytorch";
+pub const INIT_CONTAINER: &str = "init-pytorch";
+
+pub const JOB_NAME: &str = "training.kubeflow.org/job-name";
+pub const REPLICA_TYPE: &str = "training.kubeflow.org/replica-type";
+
+const PORT_NAME: &str = "pytorchjob-port";
+const DEFAULT_PORT: u64 = 23456;
+
+/// Gives the main container the rendezvous port if it has none, and returns that port.
+pub fn ensure_port(template: &mut Value) -> u64 {
+    let mut containers = list(template, &["spec"], "containers").iter_mut();
+    let Some(main) = containers.find(|container| container["name"] == CONTAINER) else {
+        return DEFAULT_PORT;
+    };
+    if let Some(own) = items(&main["ports"]).iter().find(|port| port["name"] == PORT_NAME) {
+        return own["containerPort"].as_u64().unwrap_or(DEFAULT_PORT);
+    }
+    // On the host's network, the API server refuses a pod that lists a port twice.
+    if !items(&main["ports"]).iter().any(|port| port["containerPort"] == DEFAULT_PORT) {
+        list(main, &[], "ports").push(json!({"name": PORT_NAME, "containerPort": DEFAULT_PORT}));
+    }
+    DEFAULT_PORT
+}
+
+/// Adds the init container with which a worker waits until the master's name resolves.
+pub fn wait_for_master(template: &mut Value, master: &str, config: &Config) {
+    let Some(image) = &config.pytorch.init_container_image else { return };
+    let containers = list(template, &["spec"], "initContainers");
+    if containers.iter().any(|own| own["name"] == INIT_CONTAINER) {
+        return;
+    }
+    // The job's name is a DNS label, so it is safe in a script.
+    let script = format!(
+        "left={}; until nslookup {master}; do left=$((left - 1)); [ $left -gt 0 ] || exit 1; sleep 2; done",
+        config.pytorch.init_container_max_tries
+    );
+    containers.push(json!({
+        "name": INIT_CONTAINER,
+        "image": image,
+        "imagePullPolicy": "IfNotPresent",
+        "command": ["sh", "-c", script],
+        "resources": {"requests": {"cpu": "50m", "memory": "10Mi"}, "limits": {"cpu": "100m", "memory": "20Mi"}},
+    }));
+}
+
+/// Adds to a copy of a template what its pods will get, as far as scheduling reads it.
+pub(super) fn anticipate(template: &mut Value, follows_a_master: bool, config: &Config) {
+    ensure_port(template);
+    if follows_a_master {
+        wait_for_master(template, "", config);
+    }
+}
+
+pub(super) fn outcome(job: &PyTorchJob) -> Option<Outcome> {
+    let mut holding = job.status.as_ref()?.conditions.iter().filter(|condition| condition.status == "True");
+    let end = holding.find(|condition| matches!(condition.type_.as_str(), "Succeeded" | "Failed"))?;
+    Some(Outcome { succeeded: end.type_ == "Succeeded", message: end.message.clone().unwrap_or_default() })
+}

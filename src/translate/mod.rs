@@ -1,0 +1,44 @@
+//! From Kubernetes objects to the model's values, and back. Nothing here does I/O or reads a clock.
+
+pub mod admission;
+mod constraints;
+mod environment;
+mod fields;
+mod limit_range;
+mod matching;
+pub mod node;
+pub mod pod;
+pub mod quantity;
+pub mod queues;
+mod requests;
+pub mod status;
+pub mod template;
+pub mod workload;
+
+pub use environment::*;
+pub use limit_range::LimitRange;
+pub use matching::selector;
+pub use node::NodeState;
+
+use crate::api::config::Config;
+use crate::model::Settings;
+
+pub fn settings(config: &Config) -> Settings {
+    Settings {
+        default_placement: config.default_placement,
+        fair_sharing: config.fair_sharing.clone(),
+        fair_min_runtime: config.fair_min_runtime,
+        usage_decay: config.admission_fair_sharing.clone(),
+        claim_timeout: config.claim_timeout,
+    }
+}
+
+/// A count from the API, where it is signed.
+pub fn count(stored: i32) -> u32 {
+    stored.try_into().unwrap_or(0)
+}
+
+/// A count for the API.
+pub fn stored(count: u32) -> i32 {
+    count.try_into().unwrap_or(i32::MAX)
+}

@@ -1,0 +1,130 @@
+//! Real nodes, reduced to what placement and fault handling read.
+
+use k8s_openapi::api::core::v1::Taint;
+use serde::Deserialize;
+
+use super::fields::{List, OrEmpty, Quantities, Word};
+use super::matching;
+use crate::model::{Labels, Name, Node, Time};
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct NodeState {
+    /// Closed for as long as it has a `set_aside_until`, even one in the past.
+    pub node: Node,
+    pub uid: Name,
+    pub version: Name,
+    pub not_ready_since: Option<Time>,
+    pub cordoned: bool,
+    pub set_aside_until: Option<Time>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct RawNode {
+    metadata: Metadata,
+    spec: OrEmpty<Spec>,
+    status: OrEmpty<Status>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Metadata {
+    name: Word,
+    uid: Name,
+    resource_version: Name,
+    creation_timestamp: OrEmpty<Time>,
+    labels: OrEmpty<Labels>,
+    annotations: OrEmpty<Annotations>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+struct Annotations {
+    #[serde(rename = "muster.dev/set-aside-until")]
+    set_aside_until: Word,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+struct Spec {
+    unschedulable: bool,
+    taints: List<Taint>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+struct Status {
+    allocatable: Quantities,
+    conditions: List<Condition>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Condition {
+    r#type: Word,
+    status: Word,
+    last_transition_time: Option<Time>,
+}
+
+impl From<RawNode> for NodeState {
+    fn from(RawNode { metadata, spec, status }: RawNode) -> Self {
+        let not_ready_since = match status.conditions.iter().find(|condition| &*condition.r#type == "Ready") {
+            Some(ready) if &*ready.status == "True" => None,
+            ready => Some(ready.and_then(|c| c.last_transition_time).unwrap_or(*metadata.creation_timestamp)),
+        };
+        let set_aside_until = metadata.annotations.set_aside_until.parse().ok();
+        Self {
+            node: Node {
+                name: metadata.name.0,
+                labels: metadata.labels.0,
+                taints: spec.taints.iter().filter_map(matching::taint).collect(),
+                allocatable: status.allocatable.resources(),
+                open: not_ready_since.is_none() && !spec.unschedulable && set_aside_until.is_none(),
+            },
+            uid: metadata.uid,
+            version: metadata.resource_version,
+            not_ready_since,
+            cordoned: spec.unschedulable,
+            set_aside_until,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+    use crate::api::names;
+    use crate::model::Amount;
+
+    const NOON: &str = "2026-01-01T12:00:00Z";
+
+    fn node(change: Value) -> NodeState {
+        let mut object = json!({
+            "metadata": {"name": "a"},
+            "status": {"allocatable": {"cpu": "7500m"}, "conditions": [{"type": "Ready", "status": "True"}]},
+        });
+        json_patch::merge(&mut object, &change);
+        serde_json::from_value::<RawNode>(object).unwrap().into()
+    }
+
+    #[test]
+    fn a_ready_node_is_open() {
+        let node = node(json!({})).node;
+        assert!(node.open);
+        assert_eq!(node.allocatable.get("cpu"), Amount::from_millis(7500));
+    }
+
+    #[test]
+    fn cordons_faults_and_setting_aside_close_a_node() {
+        let cordoned = node(json!({"spec": {"unschedulable": true}}));
+        assert!(cordoned.cordoned && !cordoned.node.open);
+        let unknown = json!({"type": "Ready", "status": "Unknown", "lastTransitionTime": NOON});
+        let lost = node(json!({"status": {"conditions": [unknown]}}));
+        assert_eq!((lost.not_ready_since, lost.node.open), (NOON.parse().ok(), false));
+        let aside = node(json!({"metadata": {"annotations": {names::SET_ASIDE_UNTIL: NOON}}}));
+        assert_eq!((aside.set_aside_until, aside.node.open), (NOON.parse().ok(), false));
+        assert!(!node(json!({"status": {"conditions": null}})).node.open);
+    }
+}

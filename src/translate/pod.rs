@@ -1,0 +1,416 @@
+//! Real pods, reduced to `model::Pod`.
+//!
+//! Every change to every pod in the cluster passes through here, so the structs name only what is
+//! read: the decoder skips the rest without allocating.
+
+use serde::Deserialize;
+
+use super::fields::{List, OrEmpty, Quantities, Word};
+use super::requests::{self, Container, Requirements};
+use crate::model::{Exit, Name, Owner, Pod, PodPhase, Resources, Time};
+
+/// On the pods of a JobSet, whose completion indexes start again in each of its Jobs.
+pub const PODS_PER_JOB: &str = "muster.dev/pods-per-job";
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct RawPod {
+    metadata: Metadata,
+    spec: Spec,
+    status: Status,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Metadata {
+    uid: Name,
+    name: Name,
+    namespace: Word,
+    resource_version: Name,
+    creation_timestamp: OrEmpty<Time>,
+    deletion_timestamp: Option<Time>,
+    deletion_grace_period_seconds: Option<i64>,
+    owner_references: List<OwnerReference>,
+    labels: OrEmpty<Labels>,
+    annotations: OrEmpty<Annotations>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+struct OwnerReference {
+    kind: Word,
+    name: Word,
+    uid: Word,
+    controller: OrEmpty<bool>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+struct Labels {
+    #[serde(rename = "workload.codeflare.dev/appwrapper")]
+    wrapper: Word,
+    #[serde(rename = "kueue.x-k8s.io/podset")]
+    pod_set: Word,
+    #[serde(rename = "training.kubeflow.org/replica-type")]
+    role: Word,
+    #[serde(rename = "training.kubeflow.org/replica-index")]
+    replica_index: Word,
+    #[serde(rename = "batch.kubernetes.io/job-completion-index")]
+    completion_index: Word,
+    #[serde(rename = "apps.kubernetes.io/pod-index")]
+    ordinal: Word,
+    #[serde(rename = "jobset.sigs.k8s.io/job-index")]
+    job_index: Word,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+struct Annotations {
+    #[serde(rename = "kueue.x-k8s.io/workload")]
+    workload: Word,
+    #[serde(rename = "muster.dev/pods-per-job")]
+    pods_per_job: Word,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Spec {
+    node_name: Word,
+    containers: List<Container>,
+    init_containers: List<Container>,
+    resources: OrEmpty<Requirements>,
+    overhead: Quantities,
+    scheduling_gates: List<Gate>,
+    affinity: OrEmpty<Affinity>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+struct Gate {
+    name: Word,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Affinity {
+    node_affinity: OrEmpty<NodeAffinity>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+struct NodeAffinity {
+    #[serde(rename = "requiredDuringSchedulingIgnoredDuringExecution")]
+    required: OrEmpty<Terms>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Terms {
+    node_selector_terms: List<Term>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Term {
+    match_fields: List<NameTest>,
+}
+
+/// `metadata.name` is the only field that the API server lets a term test.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+struct NameTest {
+    operator: Word,
+    values: List<Word>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Status {
+    phase: Word,
+    reason: Word,
+    message: OrEmpty<String>,
+    nominated_node_name: Word,
+    conditions: List<Condition>,
+    container_statuses: List<ContainerStatus>,
+    init_container_statuses: List<ContainerStatus>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Condition {
+    r#type: Word,
+    status: Word,
+    reason: Word,
+    message: OrEmpty<String>,
+    last_transition_time: Option<Time>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct ContainerStatus {
+    name: Word,
+    restart_count: u32,
+    state: OrEmpty<State>,
+    resources: Option<Requested>,
+    allocated_resources: Quantities,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+struct Requested {
+    requests: Quantities,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+struct State {
+    waiting: Option<StateDetail>,
+    running: Option<StateDetail>,
+    terminated: Option<StateDetail>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct StateDetail {
+    reason: Word,
+    exit_code: i32,
+    started_at: Option<Time>,
+    finished_at: Option<Time>,
+}
+
+impl From<RawPod> for Pod {
+    fn from(RawPod { metadata, spec, status }: RawPod) -> Self {
+        let (labels, annotations) = (metadata.labels.0, metadata.annotations.0);
+        let owner = metadata.owner_references.0.into_iter().find(|owner| *owner.controller);
+        let in_a_job =
+            [&labels.wrapper, &labels.role, &annotations.workload].iter().any(|tag| !tag.is_empty());
+        let scheduled = status.condition("PodScheduled").filter(|c| &*c.reason == "Unschedulable");
+        Self {
+            uid: metadata.uid,
+            namespace: metadata.namespace.0,
+            name: metadata.name,
+            version: metadata.resource_version,
+            created: *metadata.creation_timestamp,
+            deleted_by: metadata.deletion_timestamp,
+            deletion_grace: metadata.deletion_grace_period_seconds,
+            owner: owner.map(|owner| Owner { kind: owner.kind.0, name: owner.name.0, uid: owner.uid.0 }),
+            index: index(&labels, &annotations),
+            wrapper: labels.wrapper.if_set(),
+            workload: annotations.workload.if_set(),
+            pod_set: labels.pod_set.if_set(),
+            role: labels.role.if_set(),
+            gates: spec.scheduling_gates.iter().map(|gate| gate.name.0.clone()).collect(),
+            pinned_to: pin(&spec.affinity.node_affinity.required.node_selector_terms),
+            requests: requests_of(&spec, &status),
+            // The API server has already copied the container ports of a pod on the host's network.
+            host_ports: requests::host_ports(&spec.containers, &spec.init_containers, false),
+            phase: match &*status.phase {
+                "Running" => PodPhase::Running,
+                "Succeeded" => PodPhase::Succeeded,
+                "Failed" => PodPhase::Failed,
+                _ => PodPhase::Pending,
+            },
+            ready: status.condition("Ready").is_some_and(Condition::holds),
+            started: status.started(),
+            unschedulable: scheduled.filter(|c| !c.holds()).map(|c| {
+                (c.last_transition_time.unwrap_or(*metadata.creation_timestamp), c.message.0.clone())
+            }),
+            disruption: status.disruption(),
+            restarts: status.containers().fold(0, |sum, (c, _)| sum.saturating_add(c.restart_count)),
+            exits: status.exits(),
+            waiting: status.containers().find_map(|(c, _)| c.state.waiting.as_ref()?.reason.clone().if_set()),
+            containers: spec.containers.iter().filter(|_| in_a_job).map(|c| c.name.0.clone()).collect(),
+            node: spec.node_name.if_set(),
+            nominated_node: status.nominated_node_name.clone().if_set(),
+        }
+    }
+}
+
+fn index(labels: &Labels, annotations: &Annotations) -> Option<u32> {
+    let number = |word: &Word| word.parse::<u32>().ok();
+    let own =
+        [&labels.replica_index, &labels.completion_index, &labels.ordinal].into_iter().find_map(number)?;
+    match number(&labels.job_index).zip(number(&annotations.pods_per_job)) {
+        Some((job, pods)) => job.checked_mul(pods)?.checked_add(own),
+        None => Some(own),
+    }
+}
+
+/// The node that every term names. muster's pin is a term's last test.
+fn pin(terms: &[Term]) -> Option<Name> {
+    let mut named = terms.iter().map(|term| {
+        term.match_fields
+            .iter()
+            .rev()
+            .find(|test| &*test.operator == "In")
+            .and_then(|test| test.values.first())
+    });
+    let first = named.next()??;
+    named.all(|other| other == Some(first)).then(|| first.0.clone())
+}
+
+/// While a pod is being resized, it takes the larger of what it has and what it may get.
+fn requests_of(spec: &Spec, status: &Status) -> Resources {
+    let infeasible = status.condition("PodResizePending").is_some_and(|c| &*c.reason == "Infeasible");
+    let containers = requests::peak(&spec.containers, &spec.init_containers, |container| {
+        let reported = status.containers().find(|(reported, _)| reported.name == container.name);
+        let Some((ContainerStatus { resources: Some(actual), allocated_resources, .. }, _)) = reported else {
+            return container.resources.requests.resources();
+        };
+        let mut need = actual.requests.resources();
+        let wanted = container.resources.requests.iter().filter(|_| !infeasible);
+        for (resource, amount) in allocated_resources.iter().chain(wanted) {
+            need.set(resource, need.get(resource).max(amount));
+        }
+        need
+    });
+    requests::of_pod(containers, &spec.resources.requests, &spec.overhead)
+}
+
+impl Condition {
+    fn holds(&self) -> bool {
+        &*self.status == "True"
+    }
+}
+
+impl Status {
+    fn condition(&self, kind: &str) -> Option<&Condition> {
+        self.conditions.iter().find(|condition| &*condition.r#type == kind)
+    }
+
+    /// Each container, and whether it is an init container. Those come first.
+    fn containers(&self) -> impl Iterator<Item = (&ContainerStatus, bool)> {
+        let init = self.init_container_statuses.iter().map(|container| (container, true));
+        init.chain(self.container_statuses.iter().map(|container| (container, false)))
+    }
+
+    fn started(&self) -> Option<Time> {
+        let states = self.container_statuses.iter().map(|container| &container.state);
+        states.filter_map(|state| state.running.as_ref().or(state.terminated.as_ref())?.started_at).min()
+    }
+
+    fn exits(&self) -> Vec<Exit> {
+        let exit = |(container, init): (&ContainerStatus, bool)| {
+            let end = container.state.terminated.as_ref()?;
+            let (container, reason) = (container.name.0.clone(), end.reason.0.clone());
+            Some(Exit { container, init, code: end.exit_code, reason, at: end.finished_at })
+        };
+        let mut exits: Vec<_> = self.containers().filter_map(exit).collect();
+        exits.shrink_to_fit();
+        exits
+    }
+
+    fn disruption(&self) -> Option<Name> {
+        if let Some(target) = self.condition("DisruptionTarget").filter(|condition| condition.holds()) {
+            return Some(target.reason.clone().if_set().unwrap_or_else(|| target.r#type.0.clone()));
+        }
+        let blameless = match &*self.reason {
+            // A kubelet also evicts a pod that outgrows its own storage limit.
+            "Evicted" => !self.message.contains("limit"),
+            "NodeAffinity" | "NodeLost" | "NodeShutdown" | "Preempting" | "Shutdown" | "Terminated" => true,
+            "SMTAlignmentError" | "TopologyAffinityError" | "UnexpectedAdmissionError" => true,
+            other => other.starts_with("OutOf"),
+        };
+        blameless.then(|| self.reason.0.clone())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+    use crate::api::names;
+    use crate::model::Amount;
+
+    fn pod(object: Value) -> Pod {
+        serde_json::from_str::<RawPod>(&object.to_string()).unwrap().into()
+    }
+
+    #[test]
+    fn a_member_of_a_gang_is_known_by_its_labels() {
+        let pod = pod(json!({
+            "metadata": {
+                "name": "job-worker-2", "creationTimestamp": "2026-01-01T00:00:00Z",
+                "ownerReferences": [{"kind": "Other"}, {"kind": "PyTorchJob", "name": "job", "controller": true}],
+                "labels": {names::WRAPPER: "job", names::POD_SET: "job-1", "training.kubeflow.org/replica-index": "2"},
+                "annotations": {names::WORKLOAD: "appwrapper-job-12345"},
+            },
+            "spec": {"schedulingGates": [{"name": names::GATE}], "containers": [{"name": "pytorch"}]},
+            "status": {"conditions": [{"type": "PodScheduled", "status": "False", "reason": "SchedulingGated"}]},
+        }));
+        assert_eq!(&*pod.owner.unwrap().kind, "PyTorchJob");
+        assert_eq!((pod.wrapper.as_deref(), pod.pod_set.as_deref()), (Some("job"), Some("job-1")));
+        assert_eq!((pod.workload.as_deref(), pod.index), (Some("appwrapper-job-12345"), Some(2)));
+        assert_eq!((pod.gates, pod.containers), (vec![names::GATE.into()], vec!["pytorch".into()]));
+        assert_eq!((pod.unschedulable, pod.node), (None, None));
+    }
+
+    #[test]
+    fn the_pods_of_a_job_set_are_ranked_across_its_jobs() {
+        let labels =
+            json!({"jobset.sigs.k8s.io/job-index": "2", "batch.kubernetes.io/job-completion-index": "1"});
+        assert_eq!(
+            pod(json!({"metadata": {"labels": labels, "annotations": {PODS_PER_JOB: "4"}}})).index,
+            Some(9)
+        );
+    }
+
+    #[test]
+    fn a_pod_is_pinned_only_if_every_term_names_the_node() {
+        let named =
+            |node| json!({"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node]}]});
+        let pinned = |terms: Value| {
+            let required =
+                json!({"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": terms}});
+            pod(json!({"spec": {"affinity": {"nodeAffinity": required}}})).pinned_to
+        };
+        assert_eq!(pinned(json!([named("a"), named("a")])).as_deref(), Some("a"));
+        assert_eq!(pinned(json!([named("a"), named("b")])), None);
+        assert_eq!(pinned(json!([named("a"), {}])), None);
+    }
+
+    #[test]
+    fn a_resize_takes_the_larger_size_unless_it_is_infeasible() {
+        let cpus = |wanted: &str, conditions: Value| {
+            let resized = pod(json!({
+                "spec": {"containers": [{"name": "a", "resources": {"requests": {"cpu": wanted}}}]},
+                "status": {"conditions": conditions,
+                           "containerStatuses": [{"name": "a", "resources": {"requests": {"cpu": "4"}}}]},
+            }));
+            resized.requests.get("cpu")
+        };
+        assert_eq!(cpus("2", json!([])), Amount::from_units(4));
+        assert_eq!(cpus("8", json!([])), Amount::from_units(8));
+        assert_eq!(
+            cpus("8", json!([{"type": "PodResizePending", "reason": "Infeasible"}])),
+            Amount::from_units(4)
+        );
+    }
+
+    #[test]
+    fn only_the_clusters_faults_are_disruptions() {
+        let disruption = |status: Value| pod(json!({"status": status})).disruption;
+        let target = json!({"type": "DisruptionTarget", "status": "True", "reason": "EvictionByEvictionAPI"});
+        assert_eq!(disruption(json!({"conditions": [target]})).as_deref(), Some("EvictionByEvictionAPI"));
+        assert!(disruption(json!({"reason": "OutOfnvidia.com/gpu"})).is_some());
+        assert!(disruption(json!({"reason": "Evicted", "message": "The node was low on memory"})).is_some());
+        assert_eq!(disruption(json!({"reason": "Evicted", "message": "exceeded its storage limit"})), None);
+        assert_eq!(disruption(json!({"reason": "DeadlineExceeded"})), None);
+    }
+
+    #[test]
+    fn exits_and_restarts_include_init_containers() {
+        let ended = |code| json!({"terminated": {"exitCode": code, "startedAt": null, "finishedAt": "2026-01-01T00:00:09Z"}});
+        let pod = pod(json!({"status": {
+            "phase": "Failed",
+            "initContainerStatuses": [{"name": "fetch", "restartCount": 2, "state": ended(0)}],
+            "containerStatuses": [{"name": "pytorch", "restartCount": 1, "state": ended(137)}],
+        }}));
+        assert_eq!((pod.phase, pod.restarts), (PodPhase::Failed, 3));
+        assert_eq!(
+            pod.exits.iter().map(|exit| (exit.init, exit.code)).collect::<Vec<_>>(),
+            [(true, 0), (false, 137)]
+        );
+    }
+}
