@@ -206,7 +206,7 @@ fn api_server_arguments(api_server: &mut Command, etcd_port: u16, port: u16) {
         .args(["--tls-cert-file=server.crt", "--tls-private-key-file=server.key", "--client-ca-file=ca.crt"])
         .args(["--kubelet-client-certificate=server.crt", "--kubelet-client-key=server.key"])
         .args(["--kubelet-certificate-authority=ca.crt", "--kubelet-preferred-address-types=InternalIP"])
-        .args(["--service-account-key-file=server.key", "--service-account-signing-key-file=server.key"])
+        .args(["--service-account-key-file=server.crt", "--service-account-signing-key-file=server.key"])
         .args(["--service-account-issuer=https://kubernetes.default.svc", "--authorization-mode=RBAC"])
         .args(["--service-cluster-ip-range=127.96.0.0/16", "--enable-admission-plugins=PodNodeSelector"])
         .arg("--disable-admission-plugins=ServiceAccount,TaintNodesByCondition");
