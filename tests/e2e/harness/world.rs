@@ -230,6 +230,9 @@ impl World {
                         ["/type", "/status", "/reason", "/message"].map(|f| condition.text(f));
                     println!("    {kind}={status} {reason} {message}");
                 }
+                let containers =
+                    object.items("/status/containerStatuses").iter().filter(|c| c["ready"] != true);
+                containers.for_each(|container| println!("    {}", container["state"]));
                 object.items("/status/attempts").iter().for_each(|attempt| println!("    {attempt}"));
             }
         }
