@@ -9,8 +9,10 @@ mod cluster;
 mod kinds;
 #[doc(hidden)]
 pub mod model;
+mod rules;
 #[cfg(feature = "sandbox")]
 mod sandbox;
+mod server;
 mod translate;
 mod yaml;
 

@@ -6,6 +6,7 @@
 pub mod appwrapper;
 pub mod conditions;
 pub mod config;
+pub mod crds;
 pub mod duration;
 mod json;
 pub mod kueue;

@@ -44,3 +44,8 @@ pub const ADVICE: &str = " What would help: ";
 pub const BORROWING: &str = "muster.dev/Borrowing";
 /// A Workload condition: false, with the reason, if a pod set is quota-only against its flavor.
 pub const PLACED: &str = "muster.dev/Placed";
+
+/// Starts each warning, on submission, about a job that could never start.
+pub const NEVER: &str = "this job can never start as things are: ";
+/// The warning on a dry run that the engine did not answer, so that silence means "it could start".
+pub const UNCHECKED: &str = "muster could not check whether this job can ever start";

@@ -1,6 +1,7 @@
 //! The command line: one file for each command. This file only dispatches and reports errors.
 
 mod completions;
+mod crds;
 #[cfg(feature = "sandbox")]
 mod sandbox;
 
@@ -25,6 +26,8 @@ enum Command {
     #[cfg(feature = "sandbox")]
     #[command(hide = true, subcommand)]
     SandboxHelper(crate::sandbox::Helper),
+    /// Print the CustomResourceDefinitions
+    Crds(crds::Args),
     /// Print a completion script for a shell
     Completions(completions::Args),
 }
@@ -39,6 +42,7 @@ pub fn main() -> ExitCode {
         Command::Sandbox(args) => sandbox::run(args),
         #[cfg(feature = "sandbox")]
         Command::SandboxHelper(helper) => helper.run(),
+        Command::Crds(args) => crds::run(args),
         Command::Completions(args) => completions::run(args),
     };
     outcome.unwrap_or_else(|error| report(&error))

@@ -1,5 +1,8 @@
 //! muster's settings, resolved: whichever files they came from, every one has a value here.
 
+mod document;
+mod read;
+
 use std::collections::BTreeMap;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{LabelSelector, LabelSelectorRequirement};
@@ -178,9 +181,10 @@ impl Default for WaitForPodsReady {
     }
 }
 
-const WRAPPABLE_KINDS: [&str; 13] = [
+const WRAPPABLE_KINDS: [&str; 14] = [
     "Pod",
     "Service",
+    "ConfigMap",
     "Job.batch",
     "Deployment.apps",
     "StatefulSet.apps",

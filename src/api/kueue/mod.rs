@@ -2,11 +2,13 @@
 
 mod admission;
 mod classes;
+mod convert;
 mod queues;
 mod workload;
 
 pub use admission::*;
 pub use classes::*;
+pub use convert::*;
 pub use queues::*;
 pub use workload::*;
 

@@ -1,0 +1,102 @@
+//! The parts of a started job's pod templates that its admission rests on.
+//!
+//! Replica counts are not among them: every new pod is born gated, and the controller releases no
+//! more than were admitted. Whole templates are not compared, because other operators respell them.
+
+use serde_json::{Map, Value, json};
+
+use super::Findings;
+use super::findings::join;
+use crate::api::names;
+
+/// Every pod template in an object, with its path. A Pod is its own, at the path given.
+pub fn templates<'a>(path: &str, value: &'a Value) -> Vec<(String, &'a Value)> {
+    let nests = |value: &Value| value.is_object() || value.is_array();
+    match value {
+        Value::Object(_) if value["spec"]["containers"].is_array() => vec![(path.to_owned(), value)],
+        Value::Object(fields) => {
+            let nested = fields.iter().filter(|(_, field)| nests(field));
+            nested.flat_map(|(key, field)| templates(&join(path, key), field)).collect()
+        }
+        Value::Array(items) => {
+            let nested = items.iter().enumerate().filter(|(_, item)| nests(item));
+            nested.flat_map(|(index, item)| templates(&format!("{path}[{index}]"), item)).collect()
+        }
+        _ => Vec::new(),
+    }
+}
+
+/// Refuses an edit that would let new pods ask for other resources, or slip past the gate.
+pub fn check_unchanged(new: &Value, old: &Value, why: &str, findings: &mut Findings) {
+    let before = templates("spec", &old["spec"]);
+    for (path, template) in templates("spec", &new["spec"]) {
+        let Some((_, was)) = before.iter().find(|(old_path, _)| *old_path == path) else {
+            findings.refuse(path, format!("a pod template cannot be added {why}"));
+            continue;
+        };
+        for ((part, now), (_, then)) in footprint(template).into_iter().zip(footprint(was)) {
+            if now != then {
+                findings.refuse(
+                    format!("{path}.{part}"),
+                    format!("cannot be changed {why}: it is {then}, not {now}"),
+                );
+            }
+        }
+    }
+
+    // A job that was started by another controller has no gate to hold its extra pods.
+    let size = |job: &Value| job["spec"]["parallelism"].as_i64().or(job["spec"]["replicas"].as_i64());
+    if size(new) > size(old).or(Some(1)) && !before.iter().all(|(_, template)| is_gated(template)) {
+        let field = if new["spec"]["parallelism"].is_null() { "spec.replicas" } else { "spec.parallelism" };
+        findings.refuse(field, format!("cannot be raised to {} {why}", new["spec"][&field[5..]]));
+    }
+}
+
+fn is_gated(template: &Value) -> bool {
+    template["spec"]["schedulingGates"]
+        .as_array()
+        .into_iter()
+        .flatten()
+        .any(|gate| gate["name"] == names::GATE)
+}
+
+fn footprint(template: &Value) -> [(&'static str, Value); 10] {
+    let (metadata, spec) = (&template["metadata"], &template["spec"]);
+    let present = |from: &Value, keys: &[&str]| -> Value {
+        keys.iter().filter_map(|key| Some((*key, from.get(key)?.clone()))).collect()
+    };
+    let containers = |field: &str| -> Value {
+        spec[field]
+            .as_array()
+            .into_iter()
+            .flatten()
+            .map(|container| amounts(&container["resources"]))
+            .collect()
+    };
+    let or_empty = |value: &Value| if value.is_null() { json!({}) } else { value.clone() };
+    [
+        ("metadata.labels", present(&metadata["labels"], &[names::WRAPPER, names::POD_SET])),
+        ("metadata.annotations", present(&metadata["annotations"], &[names::WORKLOAD])),
+        ("spec.schedulingGates", if is_gated(template) { json!([names::GATE]) } else { json!([]) }),
+        ("spec.containers[*].resources", containers("containers")),
+        ("spec.initContainers[*].resources", containers("initContainers")),
+        ("spec.resources", amounts(&spec["resources"])),
+        ("spec.resourceClaims", json!(spec["resourceClaims"].as_array().map_or(0, Vec::len))),
+        ("spec.nodeSelector", or_empty(&spec["nodeSelector"])),
+        ("spec.nodeName", json!(spec["nodeName"].as_str().unwrap_or_default())),
+        ("spec.runtimeClassName", json!(spec["runtimeClassName"].as_str().unwrap_or_default())),
+    ]
+}
+
+/// What is requested, in one spelling. A limit stands in for a missing request.
+fn amounts(resources: &Value) -> Value {
+    let written = ["limits", "requests"].into_iter().filter_map(|side| resources[side].as_object()).flatten();
+    let spelt = |(name, amount): (&String, &Value)| {
+        let text = amount.as_str().map_or_else(|| amount.to_string(), str::to_owned);
+        (
+            name.clone(),
+            json!(crate::translate::quantity::parse(&text).map_or(text, |amount| amount.canonical(name))),
+        )
+    };
+    Value::Object(written.map(spelt).collect::<Map<_, _>>())
+}

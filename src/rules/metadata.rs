@@ -1,0 +1,119 @@
+//! The labels and annotations that muster reads.
+
+use serde_json::Value;
+
+use super::queueing::label_path;
+use super::syntax::{self, did_you_mean, label};
+use super::{Findings, JobKind};
+use crate::api::config::Config;
+use crate::api::policy::{self, Policy};
+use crate::api::{duration, names};
+use crate::model::Span;
+
+const JOBS: &[&str] = &["AppWrapper", "PyTorchJob", "Job", "Workload"];
+
+type Check = fn(&str) -> Result<(), String>;
+
+/// Each of muster's annotations, the kinds that it means something on, and what it may be.
+const OWN: [(&str, &[&str], Check); 7] = [
+    (names::PLACEMENT, &["ResourceFlavor"], |value| syntax::one_of(value, &["nodes", "quota-only"])),
+    (names::RESERVE_AFTER, &["ClusterQueue"], span),
+    (names::MIN_RUNTIME, &["ClusterQueue"], span),
+    (names::PREEMPTIBLE, JOBS, |value| syntax::one_of(value, &["true", "false"])),
+    (names::HOLD, JOBS, |value| syntax::one_of(value, &["true", "false"])),
+    (names::HANG_TIMEOUT, &["AppWrapper"], span),
+    (names::ESTIMATED_START, JOBS, |_| Ok(())),
+];
+
+/// Kueue's job annotations that muster does not act on.
+const NOT_ACTED_ON: [&str; 3] = [
+    "kueue.x-k8s.io/elastic-job",
+    "kueue.x-k8s.io/admission-gated-by",
+    "kueue.x-k8s.io/prebuilt-workload-name",
+];
+
+fn span(value: &str) -> Result<(), String> {
+    if duration::parse(value)? < Span::zero() { Err(format!("{value:?} is negative")) } else { Ok(()) }
+}
+
+fn entries<'a>(object: &'a Value, field: &str) -> impl Iterator<Item = (&'a str, &'a str)> + use<'a> {
+    let entries = object["metadata"][field].as_object().into_iter().flatten();
+    entries.filter_map(|(key, value)| Some((key.as_str(), value.as_str()?)))
+}
+
+fn annotation_path(key: &str) -> String {
+    format!("metadata.annotations[{key}]")
+}
+
+/// Checks the `muster.dev` annotations of an object of any kind.
+pub fn check_own(object: &Value, findings: &mut Findings) {
+    let kind = object["kind"].as_str().unwrap_or_default();
+    for (key, value) in entries(object, "annotations") {
+        let Some(name) = key.strip_prefix("muster.dev/") else { continue };
+        match OWN.iter().find(|(known, ..)| *known == key) {
+            Some((_, kinds, check)) if kinds.contains(&kind) => {
+                drop(findings.require(annotation_path(key), check(value)))
+            }
+            Some((_, kinds, _)) => {
+                findings.warn(annotation_path(key), format!("has an effect only on: {}", kinds.join(", ")))
+            }
+            None => {
+                let hint = did_you_mean(name, OWN.map(|(known, ..)| known.trim_start_matches("muster.dev/")));
+                if !hint.is_empty() {
+                    findings.warn(annotation_path(key), format!("muster does not know it{hint}"));
+                }
+            }
+        }
+    }
+    for (key, _) in entries(object, "labels").filter(|(key, _)| OWN.iter().any(|(known, ..)| known == key)) {
+        findings.warn(label_path(key), "muster reads this as an annotation, not as a label");
+    }
+}
+
+pub fn check_job(kind: JobKind, job: &Value, config: &Config, findings: &mut Findings) {
+    check_own(job, findings);
+    for key in [names::QUEUE, names::PRIORITY_CLASS] {
+        if let Some(name) = label(job, key) {
+            findings.require(label_path(key), syntax::object_name(name));
+        }
+    }
+    if let Some(seconds) =
+        label(job, names::MAX_EXEC_TIME).filter(|text| !text.parse::<i32>().is_ok_and(|n| n > 0))
+    {
+        findings.refuse(
+            label_path(names::MAX_EXEC_TIME),
+            format!("{seconds:?} is not a whole number of seconds from 1 to {}", i32::MAX),
+        );
+    }
+    for (key, _) in entries(job, "labels").filter(|(key, _)| NOT_ACTED_ON.contains(key)) {
+        findings.not_acted_on(label_path(key));
+    }
+    for (key, value) in entries(job, "annotations") {
+        if NOT_ACTED_ON.contains(&key) {
+            findings.not_acted_on(annotation_path(key));
+        } else if [names::QUEUE, names::PRIORITY_CLASS, names::MAX_EXEC_TIME].contains(&key)
+            && label(job, key).is_none()
+        {
+            findings.warn(annotation_path(key), "muster reads this as a label, not as an annotation");
+        } else if kind == JobKind::AppWrapper {
+            check_policy(key, value, config, findings);
+        }
+    }
+}
+
+fn check_policy(key: &str, value: &str, config: &Config, findings: &mut Findings) {
+    let Some(name) = key.strip_prefix(names::POLICY_PREFIX) else { return };
+    let path = annotation_path(key);
+    if !policy::KEYS.contains(&name) {
+        return findings.warn(path, format!("muster does not know it{}", did_you_mean(name, policy::KEYS)));
+    }
+    findings.require(&path, Policy::default().set(key, value, config));
+    let most = if name == "successTTLDuration" {
+        config.appwrapper.policy.success_ttl
+    } else {
+        config.appwrapper.grace_maximum
+    };
+    if name.ends_with("Duration") && duration::parse(value).is_ok_and(|span| span > most) {
+        findings.warn(path, format!("{value} is cut to this cluster's maximum, {}", duration::format(most)));
+    }
+}

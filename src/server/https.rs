@@ -1,0 +1,90 @@
+//! TLS under axum, with a certificate that can be swapped while it serves.
+
+use std::io;
+use std::net::SocketAddr;
+use std::sync::{Arc, PoisonError, RwLock};
+use std::time::Duration;
+
+use axum::Router;
+use axum::serve::Listener;
+use tokio::net::{TcpListener, TcpStream};
+use tokio::task::JoinSet;
+use tokio_rustls::TlsAcceptor;
+use tokio_rustls::rustls::ServerConfig;
+use tokio_rustls::rustls::crypto::ring;
+use tokio_rustls::rustls::pki_types::pem::PemObject;
+use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use tokio_rustls::rustls::server::{ClientHello, ResolvesServerCert};
+use tokio_rustls::rustls::sign::CertifiedKey;
+use tokio_rustls::server::TlsStream;
+
+use super::certificates::Identity;
+
+/// A connection that has said nothing for this long is closed.
+pub const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// A running server. Handshakes fail until it has been given an identity.
+#[derive(Debug, Default)]
+pub struct Server(RwLock<Option<Arc<CertifiedKey>>>);
+
+impl Server {
+    pub fn spawn(listener: TcpListener, router: Router) -> anyhow::Result<Arc<Self>> {
+        let server = Arc::new(Self::default());
+        let tls = ServerConfig::builder_with_provider(Arc::new(ring::default_provider()))
+            .with_safe_default_protocol_versions()?
+            .with_no_client_auth()
+            .with_cert_resolver(server.clone());
+        let listener = TlsListener { listener, acceptor: Arc::new(tls).into(), handshakes: JoinSet::new() };
+        tokio::spawn(axum::serve(listener, router).into_future());
+        Ok(server)
+    }
+
+    /// New connections get this certificate. Open ones are left alone.
+    pub fn serve_as(&self, identity: &Identity) -> anyhow::Result<()> {
+        let chain = vec![CertificateDer::from_pem_slice(identity.certificate.as_bytes())?];
+        let key = PrivateKeyDer::from_pem_slice(identity.key.as_bytes())?;
+        let key = CertifiedKey::from_der(chain, key, &ring::default_provider())?;
+        *self.0.write().unwrap_or_else(PoisonError::into_inner) = Some(Arc::new(key));
+        Ok(())
+    }
+}
+
+impl ResolvesServerCert for Server {
+    fn resolve(&self, _: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
+        self.0.read().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+}
+
+/// Handshakes run side by side, so that a silent client holds up nobody.
+struct TlsListener {
+    listener: TcpListener,
+    acceptor: TlsAcceptor,
+    handshakes: JoinSet<io::Result<(TlsStream<TcpStream>, SocketAddr)>>,
+}
+
+impl Listener for TlsListener {
+    type Io = TlsStream<TcpStream>;
+    type Addr = SocketAddr;
+
+    async fn accept(&mut self) -> (Self::Io, SocketAddr) {
+        loop {
+            tokio::select! {
+                (stream, peer) = Listener::accept(&mut self.listener) => {
+                    let acceptor = self.acceptor.clone();
+                    self.handshakes.spawn(async move {
+                        stream.set_nodelay(true)?;
+                        Ok((tokio::time::timeout(HANDSHAKE_TIMEOUT, acceptor.accept(stream)).await??, peer))
+                    });
+                }
+                Some(Ok(handshake)) = self.handshakes.join_next() => match handshake {
+                    Ok(connection) => return connection,
+                    Err(error) => tracing::debug!(%error, "a TLS handshake failed"),
+                },
+            }
+        }
+    }
+
+    fn local_addr(&self) -> io::Result<SocketAddr> {
+        self.listener.local_addr()
+    }
+}

@@ -1,0 +1,91 @@
+//! Upkeep inside a cluster, where the manifests have installed the CRDs and the webhook
+//! configurations. Every replica rotates the shared certificates, publishes them, and keeps the
+//! webhooks' rules and selectors in step with its settings.
+
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Context as _, Result, bail};
+use k8s_openapi::ByteString;
+use k8s_openapi::api::admissionregistration::v1::WebhookClientConfig;
+use k8s_openapi::api::core::v1::Secret;
+use kube::Api;
+use kube::api::PostParams;
+
+use super::certificates::Ring;
+use super::https::Server;
+use super::{Context, webhooks};
+use crate::cluster::install;
+
+const SECRET: &str = "muster-webhook-cert";
+/// A timer and not a watch: during an upgrade, replicas with different settings would otherwise
+/// undo each other's writes as fast as they could.
+const INTERVAL: Duration = Duration::from_secs(20);
+
+pub async fn start(context: Arc<Context>, server: Arc<Server>, namespace: String) -> Result<()> {
+    tend(&context, &server, &namespace).await?;
+    install::wait_until_served(&context.client).await?;
+    tokio::spawn(async move {
+        loop {
+            tokio::time::sleep(INTERVAL).await;
+            if let Err(error) = tend(&context, &server, &namespace).await {
+                tracing::warn!("cannot keep the webhooks' registration current: {error:#}");
+            }
+        }
+    });
+    Ok(())
+}
+
+async fn tend(context: &Context, server: &Server, namespace: &str) -> Result<()> {
+    // The manifests say how the API server reaches muster, and that is left as they have it.
+    let mut target = webhooks::registered(&context.client).await?.context(
+        "the ValidatingWebhookConfiguration `muster` is missing: apply muster's manifests, \
+         or use `muster run --local` outside a cluster",
+    )?;
+    let ring = load_ring(&Api::namespaced(context.client.clone(), namespace), &hosts(&target)?).await?;
+    server.serve_as(&ring.current).with_context(|| format!("the Secret {SECRET} is damaged; delete it"))?;
+    target.ca_bundle = Some(ByteString(ring.bundle().into_bytes()));
+    install::point_conversion(&context.client, &target).await?;
+    let (mutating, validating) = webhooks::configurations(&target, &context.config, &context.username);
+    install::put(&context.client, &mutating, "webhooks").await?;
+    install::put(&context.client, &validating, "webhooks").await
+}
+
+fn hosts(target: &WebhookClientConfig) -> Result<Vec<String>> {
+    Ok(vec![match &target.service {
+        Some(service) => format!("{}.{}.svc", service.name, service.namespace),
+        None => webhooks::host_and_port(target.url.as_deref().unwrap_or_default())?.0,
+    }])
+}
+
+/// Writes are conditional, so of two replicas that race, the loser takes the winner's ring.
+async fn load_ring(secrets: &Api<Secret>, hosts: &[String]) -> Result<Ring> {
+    const TRIES: usize = 5;
+    let params = PostParams { field_manager: Some(install::MANAGER.into()), ..PostParams::default() };
+    for _ in 0..TRIES {
+        let found =
+            secrets.get_opt(SECRET).await.with_context(|| format!("cannot read the Secret {SECRET}"))?;
+        let stored = found.as_ref().and_then(|secret| Ring::from_data(secret.data.as_ref()?));
+        let ring = Ring::at(stored.as_ref(), hosts, SystemTime::now().into())?;
+        if stored.as_ref() == Some(&ring) {
+            return Ok(ring);
+        }
+        let exists = found.is_some();
+        let mut secret = Secret { data: Some(ring.to_data()), ..found.unwrap_or_default() };
+        secret.metadata.name = Some(SECRET.to_owned());
+        let written = if exists {
+            secrets.replace(SECRET, &params, &secret).await
+        } else {
+            secrets.create(&params, &secret).await
+        };
+        match written {
+            Ok(_) => {
+                tracing::info!("issued a new webhook certificate");
+                return Ok(ring);
+            }
+            Err(kube::Error::Api(status)) if status.code == 409 => {}
+            Err(error) => return Err(error).with_context(|| format!("cannot write the Secret {SECRET}")),
+        }
+    }
+    bail!("something else keeps changing the Secret {SECRET}")
+}

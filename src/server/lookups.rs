@@ -1,0 +1,166 @@
+//! What the rules need to know about the cluster. It is read live, and only when the answer matters,
+//! so that a queue or an owner made a moment ago is seen.
+
+use anyhow::{Context as _, Result};
+use k8s_openapi::api::authorization::v1::ResourceAttributes;
+use k8s_openapi::api::core::v1::Namespace;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference};
+use kube::api::{ApiResource, DynamicObject};
+use kube::core::{Selector, SelectorExt};
+use kube::{Api, ResourceExt};
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::admission::Request;
+use super::{Context, access};
+use crate::api::appwrapper::AppWrapper;
+use crate::api::kueue::LocalQueue;
+use crate::rules::{Circumstances, JobKind};
+
+const NAME_LABEL: &str = "kubernetes.io/metadata.name";
+/// The LocalQueue that takes a namespace's unlabelled jobs.
+const DEFAULT_QUEUE: &str = "default";
+
+pub async fn is_managed_namespace(context: &Context, name: &str) -> Result<bool> {
+    let selector = &context.config.managed_namespaces;
+    let tested = selector.match_expressions.iter().flatten().map(|expression| &expression.key);
+    let mut keys = tested.chain(selector.match_labels.iter().flat_map(|labels| labels.keys()));
+    let labels = if keys.all(|key| key == NAME_LABEL) {
+        [(NAME_LABEL.to_owned(), name.to_owned())].into()
+    } else {
+        let namespace = Api::<Namespace>::all(context.client.clone()).get_metadata(name).await;
+        namespace
+            .with_context(|| format!("cannot read the namespace {name}"))?
+            .metadata
+            .labels
+            .unwrap_or_default()
+    };
+    Ok(Selector::try_from(selector.clone())?.matches(&labels))
+}
+
+/// The queue of a job that names none. For an AppWrapper that is the configured default, unless the
+/// namespace lacks that queue and has one named `default`.
+pub async fn default_queue(context: &Context, kind: JobKind, job: &Circumstances) -> Result<Option<String>> {
+    let queues = Api::<LocalQueue>::namespaced(context.client.clone(), &job.namespace);
+    let exists = async |name: &str| -> Result<bool> {
+        Ok(queues.get_metadata_opt(name).await.context("cannot read the namespace's LocalQueues")?.is_some())
+    };
+    let configured = Some(context.config.appwrapper.default_queue_name.clone())
+        .filter(|name| kind == JobKind::AppWrapper && !name.is_empty());
+    if !job.in_managed_namespace || !exists(DEFAULT_QUEUE).await? {
+        return Ok(configured);
+    }
+    Ok(Some(match configured {
+        Some(name) if exists(&name).await? => name,
+        _ => DEFAULT_QUEUE.to_owned(),
+    }))
+}
+
+pub struct Served {
+    pub plural: String,
+    pub namespaced: bool,
+}
+
+pub fn group(api_version: &str) -> &str {
+    api_version.rsplit_once('/').map_or("", |(group, _)| group)
+}
+
+/// `None` if the cluster has no such kind.
+pub async fn resource(context: &Context, api_version: &str, kind: &str) -> Result<Option<Served>> {
+    if let Some(known) = JobKind::find(group(api_version), kind) {
+        return Ok(Some(Served { plural: known.plural.to_owned(), namespaced: true }));
+    }
+    // It becomes part of a URL.
+    let is_word = |part: &str| {
+        part.starts_with(char::is_alphanumeric)
+            && part.chars().all(|c| c.is_ascii_alphanumeric() || ".-".contains(c))
+    };
+    let listed = match api_version.split_once('/') {
+        Some((group, version)) if is_word(group) && is_word(version) => {
+            context.client.list_api_group_resources(api_version).await
+        }
+        None if is_word(api_version) => context.client.list_core_api_resources(api_version).await,
+        _ => return Ok(None),
+    };
+    let resources = match listed {
+        Err(kube::Error::Api(status)) if status.code == 404 => return Ok(None),
+        other => other.with_context(|| format!("cannot list the kinds of {api_version}"))?.resources,
+    };
+    let found = resources.into_iter().find(|resource| resource.kind == kind && !resource.name.contains('/'));
+    Ok(found.map(|resource| Served { plural: resource.name, namespaced: resource.namespaced }))
+}
+
+/// The AppWrapper that really owns the submitted object, directly or through other owners.
+///
+/// Anyone can write an owner reference. So every owner must exist, the AppWrapper must be started
+/// and list the topmost of them as a component, those between must be kinds whose creation passed
+/// this same check, and the requester must be the first owner's controller: someone who may write
+/// its status.
+pub async fn wrapper(context: &Context, request: &Request) -> Result<Option<String>> {
+    /// An AppWrapper, a RayJob and its RayCluster are as deep as real chains go.
+    const MAX_DEPTH: usize = 4;
+    let mut kind = request.object["kind"].as_str().unwrap_or_default().to_owned();
+    let mut child = ObjectMeta::deserialize(&request.object["metadata"])?;
+    let mut first_owner = None;
+    for depth in 0..MAX_DEPTH {
+        let owners = child.owner_references.iter().flatten();
+        let Some(owner) = owners.into_iter().find(|owner| owner.controller == Some(true)).cloned() else {
+            break;
+        };
+        let role = JobKind::of(group(&owner.api_version), &owner.kind);
+        let makes_no_jobs = matches!(role, Some(JobKind::PyTorch | JobKind::Batch | JobKind::Unqueued));
+        if makes_no_jobs || group(&owner.api_version).is_empty() {
+            break;
+        }
+        let Some((resource, found)) = fetch(context, &request.namespace, &owner).await? else { break };
+        let first_owner = first_owner.get_or_insert(resource);
+        if role == Some(JobKind::AppWrapper) {
+            let write_status = ResourceAttributes {
+                subresource: Some("status".into()),
+                ..access::action("update", &first_owner.group, &first_owner.plural)
+            };
+            let is_real =
+                lists(&found.data, &kind, &child) && access::may(context, request, write_status).await?;
+            return Ok(is_real.then(|| found.name_any()));
+        }
+        if depth > 0 && JobKind::HOOKED.iter().all(|hooked| hooked.kind != kind) {
+            break;
+        }
+        (kind, child) = (owner.kind, found.metadata);
+    }
+    Ok(None)
+}
+
+/// `None` if it does not exist, or muster may not read its kind and so cannot have created it.
+async fn fetch(
+    context: &Context,
+    namespace: &str,
+    owner: &OwnerReference,
+) -> Result<Option<(ApiResource, DynamicObject)>> {
+    let Some(served) = resource(context, &owner.api_version, &owner.kind).await? else { return Ok(None) };
+    let gvk = owner.api_version.parse::<kube::core::GroupVersion>()?.with_kind(&owner.kind);
+    let resource = ApiResource::from_gvk_with_plural(&gvk, &served.plural);
+    let api = Api::<DynamicObject>::namespaced_with(context.client.clone(), namespace, &resource);
+    match api.get(&owner.name).await {
+        Ok(found) => Ok((found.metadata.uid.as_ref() == Some(&owner.uid)).then_some((resource, found))),
+        Err(kube::Error::Api(status)) if matches!(status.code, 403 | 404) => Ok(None),
+        Err(error) => {
+            Err(error).with_context(|| format!("cannot read the owner {} {}", owner.kind, owner.name))
+        }
+    }
+}
+
+fn lists(wrapper: &Value, kind: &str, child: &ObjectMeta) -> bool {
+    let Ok(AppWrapper { spec, .. }) = AppWrapper::deserialize(wrapper) else { return false };
+    let is_child = |template: Value| {
+        let [name, prefix] = ["name", "generateName"].map(|field| template["metadata"][field].as_str());
+        let same_name = if name.is_some() {
+            name == child.name.as_deref()
+        } else {
+            prefix == child.generate_name.as_deref()
+        };
+        template["kind"] == kind && same_name
+    };
+    spec.suspend != Some(true)
+        && spec.components.iter().map(|component| component.template.value()).any(is_child)
+}

@@ -1,0 +1,79 @@
+//! The HTTPS server for the admission and conversion webhooks, and its registration.
+//!
+//! It keeps no cache and needs no lease, so every replica serves from the moment it starts.
+
+mod access;
+mod admission;
+mod certificates;
+mod conversion;
+mod https;
+mod in_cluster;
+mod local;
+mod lookups;
+pub mod webhooks;
+
+use std::sync::Arc;
+
+use axum::Router;
+use axum::extract::DefaultBodyLimit;
+use axum::routing::post;
+use serde_json::Value;
+use tokio::net::TcpListener;
+use tokio::sync::{mpsc, oneshot};
+
+use crate::api::config::Config;
+use crate::api::crds;
+use crate::cluster::install;
+
+/// Asks whether a newly submitted job could ever start. The answer is a warning for each cause.
+pub struct Question {
+    /// After defaulting, with its namespace and a name, but with no UID yet.
+    pub job: Value,
+    pub reply: oneshot::Sender<Vec<String>>,
+}
+
+pub struct Options {
+    pub client: kube::Client,
+    pub config: Arc<Config>,
+    pub listener: TcpListener,
+    pub mode: Mode,
+    pub questions: mpsc::Sender<Question>,
+}
+
+pub enum Mode {
+    /// Outside the cluster. Without a URL, the API server is sent to the listener's own address.
+    Local {
+        url: Option<String>,
+        take_over: bool,
+    },
+    InCluster {
+        namespace: String,
+    },
+}
+
+/// What every request needs.
+struct Context {
+    client: kube::Client,
+    config: Arc<Config>,
+    /// muster's own.
+    username: String,
+    questions: mpsc::Sender<Question>,
+}
+
+/// Returns once the CRDs are served. The server and its upkeep run on in the background.
+pub async fn start(options: Options) -> anyhow::Result<()> {
+    let Options { client, config, listener, mode, questions } = options;
+    let username = install::username(&client).await?;
+    let context = Arc::new(Context { client, config, username, questions });
+    // A review holds an object twice. A conversion may hold a whole list.
+    let router = Router::new()
+        .route(webhooks::ADMISSION_PATH, post(admission::serve).layer(DefaultBodyLimit::max(16 << 20)))
+        .route(crds::CONVERSION_PATH, post(conversion::serve).layer(DefaultBodyLimit::max(1 << 30)))
+        .with_state(context.clone());
+    let address = listener.local_addr()?;
+    let server = https::Server::spawn(listener, router)?;
+    match mode {
+        Mode::Local { url, take_over } => local::start(context, &server, address, url, take_over).await,
+        Mode::InCluster { namespace } => in_cluster::start(context, server, namespace).await,
+    }
+}

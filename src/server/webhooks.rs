@@ -1,0 +1,155 @@
+//! Which requests the API server sends to muster.
+//!
+//! A job costs one call: its mutating webhook also validates, and is called again if another
+//! webhook changes the job afterwards. Status writes, deletions, finalizer edits and muster's own
+//! writes cost none, so they work while muster is down.
+
+use anyhow::Context;
+use k8s_openapi::api::admissionregistration::v1::{
+    MutatingWebhookConfiguration, ValidatingWebhook, ValidatingWebhookConfiguration, WebhookClientConfig,
+};
+use kube::{Api, Client};
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+
+use crate::api::config::Config;
+use crate::api::{kueue, names};
+use crate::cluster::install;
+use crate::rules::JobKind;
+
+/// The name of both configurations.
+pub const NAME: &str = "muster";
+pub const ADMISSION_PATH: &str = "/admit";
+pub const PROBE_LABEL: &str = "muster.dev/probe";
+pub const PROBE_ANSWER: &str = "muster has received the probe";
+
+/// Every field that the API server would default is set, so that a stored copy compares equal.
+pub fn configurations(
+    target: &WebhookClientConfig,
+    config: &Config,
+    username: &str,
+) -> (MutatingWebhookConfiguration, ValidatingWebhookConfiguration) {
+    let conditions = match_conditions(username);
+    let mut mutating = job_webhooks(target, config);
+    for webhook in &mut mutating {
+        webhook["matchConditions"] = conditions.clone();
+        webhook["reinvocationPolicy"] = json!("IfNeeded");
+    }
+
+    let resources = [
+        "admissionchecks",
+        "clusterqueues",
+        "cohorts",
+        "localqueues",
+        "resourceflavors",
+        "topologies",
+        "workloads",
+    ];
+    let rule = rule(kueue::GROUP, &["v1beta1", "v1beta2"], &resources, &["CREATE", "UPDATE"]);
+    let mut validating = webhook("queues", target, vec![rule]);
+    validating["matchConditions"] = conditions;
+
+    (
+        typed(json!({"metadata": {"name": NAME}, "webhooks": mutating})),
+        typed(json!({"metadata": {"name": NAME}, "webhooks": [validating]})),
+    )
+}
+
+fn job_webhooks(target: &WebhookClientConfig, config: &Config) -> Vec<Value> {
+    let rules = |operations: &[&str], wanted: &dyn Fn(JobKind) -> bool| -> Vec<Value> {
+        let hooked = JobKind::HOOKED.iter().filter(|hooked| wanted(hooked.role));
+        hooked.map(|hooked| rule(hooked.group, &["*"], &[hooked.plural], operations)).collect()
+    };
+    let label = |key: &str, operator: &str| json!({"matchExpressions": [{"key": key, "operator": operator}]});
+    let is_run = |kind| kind == JobKind::AppWrapper || kind == JobKind::PyTorch && config.pytorch.reconciler;
+    let is_only_queued = |kind: JobKind| kind.can_queue(config) && !is_run(kind);
+
+    let run = webhook("jobs", target, rules(&["CREATE", "UPDATE"], &is_run));
+
+    let in_scope = |kind| is_only_queued(kind) || kind == JobKind::MustBeWrapped;
+    let mut queued = webhook("queued", target, rules(&["CREATE", "UPDATE"], &in_scope));
+    queued["namespaceSelector"] = json!(config.managed_namespaces);
+    if !config.manage_jobs_without_queue_name {
+        queued["objectSelector"] = label(names::QUEUE, "Exists");
+    }
+
+    let mut wrapped = webhook("wrapped", target, rules(&["UPDATE"], &|kind| !is_run(kind)));
+    wrapped["objectSelector"] = label(names::WRAPPER, "Exists");
+
+    // No selector can say "in a namespace that has a LocalQueue named default". So this one sees
+    // jobs that are none of muster's business, and must let them through when muster is down.
+    let unlabelled = rules(&["CREATE"], &is_only_queued);
+    let is_needed = !config.manage_jobs_without_queue_name && !unlabelled.is_empty();
+    let mut unlabelled = webhook("default-queue", target, unlabelled);
+    unlabelled["namespaceSelector"] = json!(config.managed_namespaces);
+    unlabelled["objectSelector"] = label(names::QUEUE, "DoesNotExist");
+    unlabelled["failurePolicy"] = json!("Ignore");
+    unlabelled["timeoutSeconds"] = json!(2);
+
+    [run, queued, wrapped].into_iter().chain(is_needed.then_some(unlabelled)).collect()
+}
+
+fn match_conditions(username: &str) -> Value {
+    // Under --local, people share muster's user name; and anyone can claim a field manager.
+    let not_own = format!(
+        "request.userInfo.username != {} || !has(request.options.fieldManager) || request.options.fieldManager != {}",
+        json!(username),
+        json!(install::MANAGER)
+    );
+    let differs = |field: &str| format!("object.{field} != oldObject.{field}");
+    let changed = format!(
+        "oldObject == null || {} || {} || {} || (has(object.metadata.ownerReferences) && {})",
+        differs("?spec"),
+        differs("metadata.?labels"),
+        differs("metadata.?annotations"),
+        differs("metadata.?ownerReferences"),
+    );
+    json!([{"name": "not-musters-own", "expression": not_own}, {"name": "more-than-finalizers", "expression": changed}])
+}
+
+/// Matches only a Namespace that carries `name` as its probe label.
+pub fn probe(target: &WebhookClientConfig, name: &str) -> ValidatingWebhook {
+    let mut webhook = webhook("probe", target, vec![rule("", &["v1"], &["namespaces"], &["CREATE"])]);
+    webhook["objectSelector"] = json!({"matchLabels": {PROBE_LABEL: name}});
+    webhook["timeoutSeconds"] = json!(3);
+    typed(webhook)
+}
+
+fn webhook(name: &str, target: &WebhookClientConfig, rules: Vec<Value>) -> Value {
+    json!({
+        "name": format!("{name}.muster.dev"),
+        "clientConfig": install::at_path(target, ADMISSION_PATH),
+        "rules": rules,
+        "admissionReviewVersions": ["v1"],
+        "failurePolicy": "Fail",
+        "matchPolicy": "Equivalent",
+        "namespaceSelector": {},
+        "objectSelector": {},
+        "sideEffects": "None",
+        "timeoutSeconds": 10,
+    })
+}
+
+fn rule(group: &str, versions: &[&str], resources: &[&str], operations: &[&str]) -> Value {
+    json!({"apiGroups": [group], "apiVersions": versions, "resources": resources, "operations": operations, "scope": "*"})
+}
+
+fn typed<T: DeserializeOwned>(value: Value) -> T {
+    serde_json::from_value(value).expect("the webhooks are well formed")
+}
+
+/// Where the API server now sends its calls, if anywhere.
+pub async fn registered(client: &Client) -> anyhow::Result<Option<WebhookClientConfig>> {
+    let found = Api::all(client.clone()).get_opt(NAME).await;
+    Ok(found.context("cannot read the ValidatingWebhookConfiguration `muster`")?.and_then(target))
+}
+
+pub fn target(configuration: ValidatingWebhookConfiguration) -> Option<WebhookClientConfig> {
+    Some(configuration.webhooks?.into_iter().next()?.client_config)
+}
+
+pub fn host_and_port(url: &str) -> anyhow::Result<(String, u16)> {
+    let uri: http::Uri = url.parse().with_context(|| format!("{url:?} is not a URL"))?;
+    let host = uri.host().with_context(|| format!("{url:?} names no host"))?;
+    Ok((host.trim_matches(['[', ']']).to_owned(), uri.port_u16().unwrap_or(443)))
+}
