@@ -5,6 +5,7 @@ mod constraints;
 mod environment;
 mod fields;
 mod limit_range;
+pub mod manifests;
 mod matching;
 pub mod node;
 pub mod pod;
