@@ -7,6 +7,7 @@ mod api;
 mod cli;
 mod cluster;
 mod kinds;
+mod lifecycle;
 #[doc(hidden)]
 pub mod model;
 mod rules;

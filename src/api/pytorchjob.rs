@@ -87,6 +87,12 @@ records! {
         pub last_reconcile_time: Option<Time>,
         /// How many failed pods were made again. They count against backoffLimit.
         pub recreated_pods: Option<u32>,
+        /// The container restarts of those pods, which count too.
+        pub past_restarts: Option<u32>,
+        /// The UIDs of failed pods that have been counted and are not gone yet.
+        pub counted_pods: Vec<String>,
+        /// The generation for which the autoscaler was last applied.
+        pub autoscaler_generation: Option<i64>,
     }
 
     #[schemars(extend("required" = ["type", "status"]))]

@@ -1,0 +1,83 @@
+//! The reconciler of Kubeflow's training jobs: a pod and a Service for each replica, restart and
+//! run policy, and status.
+//!
+//! Only `pytorch` knows a framework. It describes a job as a `Blueprint`, and the rest works from that.
+
+mod blueprint;
+mod census;
+mod conditions;
+mod progress;
+mod pytorch;
+
+use std::collections::BTreeMap;
+
+use serde_json::Value;
+
+use crate::api::config::Config;
+use crate::api::pytorchjob::{JobStatus, PyTorchJob};
+use crate::kinds::Job;
+use crate::model::{Name, Pod, Time};
+
+/// A job and what it owns. The effects of the last plan must show in it.
+#[derive(Clone, Copy, Debug)]
+pub struct Seen<'a> {
+    pub job: &'a PyTorchJob,
+    pub pods: &'a [&'a Pod],
+    pub services: &'a [Name],
+    pub has_autoscaler: bool,
+    /// For a queued job, the most pods that each role may have, by its name in lower case.
+    pub admitted: Option<&'a BTreeMap<String, u32>>,
+    /// Why the API server last refused one of its pods.
+    pub pod_refusal: Option<&'a str>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Plan {
+    /// The new status, if it has changed.
+    pub status: Option<JobStatus>,
+    /// Nothing else may be done until the status is stored.
+    pub status_first: bool,
+    /// A large job's come over several steps.
+    pub create_pods: Vec<NewPod>,
+    pub create_services: Vec<Value>,
+    pub delete_pods: Vec<Name>,
+    pub delete_services: Vec<Name>,
+    pub apply_autoscaler: Option<Value>,
+    pub delete_autoscaler: bool,
+    pub delete_job: bool,
+    pub events: Vec<Note>,
+    pub wake_at: Option<Time>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct NewPod {
+    /// In lower case.
+    pub role: Name,
+    pub index: u32,
+    pub body: Value,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Note {
+    pub warning: bool,
+    pub reason: &'static str,
+    pub message: String,
+}
+
+pub fn step(seen: &Seen, config: &Config, now: Time) -> Plan {
+    let job = seen.job;
+    if !Job::PyTorch(job).is_ours() || job.metadata.deletion_timestamp.is_some() {
+        return Plan::default();
+    }
+    let observed = progress::Observed {
+        status: job.status.as_ref(),
+        pods: seen.pods,
+        services: seen.services,
+        has_autoscaler: seen.has_autoscaler,
+        pod_refusal: seen.pod_refusal,
+    };
+    progress::step(&pytorch::blueprint(job, seen.admitted, config), &observed, now)
+}
+
+#[cfg(test)]
+mod tests;

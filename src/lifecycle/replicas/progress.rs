@@ -1,0 +1,316 @@
+//! The next step of a training job.
+//!
+//! Whatever a deletion would erase is stored in the status first, so that a restart of the
+//! controller neither forgets a failure nor counts it twice.
+
+use std::collections::BTreeSet;
+
+use super::blueprint::Blueprint;
+use super::census::{self, Census, State};
+use super::conditions::{self, CREATED, FAILED, RESTARTING, RUNNING, SUCCEEDED, SUSPENDED};
+use super::{NewPod, Note, Plan};
+use crate::api::pytorchjob::JobStatus;
+use crate::api::time;
+use crate::model::{Name, Pod, Span, Time, after};
+
+/// How long a report waits for the rest of the pods to start or end, counted from a stored time.
+const SETTLING: Span = Span::seconds(2);
+/// Bounds the memory of one plan, whatever the number of replicas.
+const MOST_CREATED: usize = 256;
+
+// Failures with these messages delete every pod, whatever `cleanPodPolicy` says.
+const PAST_DEADLINE: &str = "The job was active for longer than its deadline";
+const PAST_BACKOFF: &str = "The job has reached its backoff limit";
+
+const ACCEPTED: &str = "The job was created";
+const REFUSED: &str = "The API server refuses its pods: ";
+
+pub struct Observed<'a> {
+    pub status: Option<&'a JobStatus>,
+    pub pods: &'a [&'a Pod],
+    pub services: &'a [Name],
+    pub has_autoscaler: bool,
+    pub pod_refusal: Option<&'a str>,
+}
+
+struct Step<'a> {
+    job: &'a Blueprint<'a>,
+    seen: &'a Observed<'a>,
+    now: Time,
+    status: JobStatus,
+    plan: Plan,
+}
+
+pub fn step(job: &Blueprint, seen: &Observed, now: Time) -> Plan {
+    let old = seen.status.cloned().unwrap_or_default();
+    let mut step = Step { job, seen, now, status: old.clone(), plan: Plan::default() };
+    if !step.has_ended() {
+        step.advance(&old);
+    }
+    if step.has_ended() {
+        step.clean_up();
+    }
+    Plan { status: Some(step.status).filter(|new| *new != old), ..step.plan }
+}
+
+impl Step<'_> {
+    fn has_ended(&self) -> bool {
+        conditions::holds(&self.status, SUCCEEDED) || conditions::holds(&self.status, FAILED)
+    }
+
+    fn is_suspended(&self) -> bool {
+        self.job.run_policy.suspend == Some(true)
+    }
+
+    fn set(&mut self, kind: &str, holds: bool, reason: &str, message: &str) {
+        let reason = format!("{}{reason}", self.job.owner.kind);
+        conditions::set(&mut self.status, kind, holds, reason, message.into(), self.now);
+    }
+
+    fn warn(&mut self, reason: &'static str, message: String) {
+        self.plan.events.push(Note { warning: true, reason, message });
+    }
+
+    /// Whether the deadline has come. If not, the job is looked at again then.
+    fn reached(&mut self, deadline: Time) -> bool {
+        if self.now < deadline {
+            self.plan.wake_at = Some(self.plan.wake_at.map_or(deadline, |other| other.min(deadline)));
+        }
+        self.now >= deadline
+    }
+
+    fn advance(&mut self, old: &JobStatus) {
+        if conditions::find(old, CREATED).is_none() {
+            self.announce();
+        }
+        if let Some(flaw) = self.job.flaw() {
+            return self.end(FAILED, "FailedValidation", format!("The job cannot run: {flaw}"));
+        }
+        // Pods that a suspension deleted must be gone before it resumes, or they would look like failures.
+        let is_draining = conditions::holds(old, SUSPENDED) && !self.seen.pods.is_empty();
+        let awaits_admission = self.job.queued && self.job.roles.iter().all(|role| role.replicas == 0);
+        if self.is_suspended() || is_draining || awaits_admission {
+            return self.suspend(old);
+        }
+        if conditions::holds(old, SUSPENDED) {
+            self.set(SUSPENDED, false, "Resumed", "The job was resumed");
+            (self.status.start_time, self.plan.status_first) = (None, true);
+        }
+        let first_pod = self.seen.pods.iter().map(|pod| pod.created).min();
+        self.status.start_time.get_or_insert(time::from_model(first_pod.unwrap_or(self.now)));
+
+        let census = Census::take(self.job, self.seen.pods, &old.counted_pods);
+        let newly_failed = self.count_failures(&census);
+        match self.verdict(&census, newly_failed) {
+            Some((kind, message)) => {
+                self.status.replica_statuses = census.replica_statuses(kind == SUCCEEDED);
+                // Pods that failed the job are not made again.
+                (self.status.recreated_pods, self.status.past_restarts) =
+                    (old.recreated_pods, old.past_restarts);
+                self.end(kind, kind, message);
+            }
+            None => {
+                self.report(&census, newly_failed);
+                self.provide(&census);
+                self.hold_back_report(&census, old);
+            }
+        }
+    }
+
+    /// `Created` goes first, even on a job that another controller began.
+    fn announce(&mut self) {
+        self.set(CREATED, true, CREATED, ACCEPTED);
+        self.status.conditions.rotate_right(1);
+        for role in &self.job.roles {
+            let (own, used) = (role.template["spec"]["restartPolicy"].as_str(), role.pod_restart_policy());
+            if let Some(own) = own.filter(|own| *own != used) {
+                let message = format!(
+                    "The {}'s restartPolicy gives its pods {used}, not the template's {own}",
+                    role.title
+                );
+                self.warn("SettedPodTemplateRestartPolicy", message);
+            }
+        }
+    }
+
+    fn suspend(&mut self, old: &JobStatus) {
+        if conditions::holds(old, RUNNING) {
+            self.set(RUNNING, false, SUSPENDED, "The job is suspended");
+        }
+        conditions::remove(&mut self.status, RESTARTING);
+        self.set(SUSPENDED, true, SUSPENDED, "The job is suspended");
+        self.status.replica_statuses.values_mut().for_each(|role| role.active = None);
+        self.status.counted_pods.clear();
+        self.plan.status_first = !conditions::holds(old, SUSPENDED);
+        self.delete(|_| true);
+    }
+
+    /// Adds the pods that must be replaced to the status, each once, and returns one that is new.
+    fn count_failures<'c>(&mut self, census: &Census<'c>) -> Option<&'c Pod> {
+        let counted = std::mem::take(&mut self.status.counted_pods);
+        let add = |total: Option<u32>, more: u32| {
+            Some(total.unwrap_or(0).saturating_add(more)).filter(|sum| *sum > 0)
+        };
+        let mut newly_failed = None;
+        for pod in census.pods(State::Replaceable) {
+            self.status.counted_pods.push(pod.uid.to_string());
+            if !counted.iter().any(|uid| **uid == *pod.uid) {
+                self.status.recreated_pods = add(self.status.recreated_pods, 1);
+                self.status.past_restarts = add(self.status.past_restarts, pod.restarts);
+                newly_failed.get_or_insert(pod);
+            }
+        }
+        newly_failed
+    }
+
+    /// The condition with which the job ends now, and its message.
+    fn verdict(&mut self, census: &Census, newly_failed: Option<&Pod>) -> Option<(&'static str, String)> {
+        if let Some(pod) = census.fatal() {
+            return Some((FAILED, format!("The job failed because {}", census.story(pod))));
+        }
+        if census.has_succeeded() {
+            return Some((SUCCEEDED, "The job succeeded".into()));
+        }
+        let policy = self.job.run_policy;
+        let failures = [self.status.recreated_pods, self.status.past_restarts, Some(census.restarts())];
+        let failures: i64 = failures.into_iter().flatten().map(i64::from).sum();
+        if let Some(limit) = policy.backoff_limit.filter(|limit| failures > i64::from(*limit).max(0)) {
+            let last = newly_failed.map_or("a container failed".into(), |pod| census.story(pod));
+            return Some((FAILED, format!("{PAST_BACKOFF} of {limit}: {last}")));
+        }
+        let (limit, started) = (policy.active_deadline_seconds?, self.status.start_time.as_ref()?);
+        let deadline = after(time::to_model(started), seconds(limit));
+        self.reached(deadline).then(|| (FAILED, format!("{PAST_DEADLINE} of {limit} s")))
+    }
+
+    fn end(&mut self, kind: &str, reason: &str, message: String) {
+        conditions::end(&mut self.status, RUNNING, self.now);
+        conditions::end(&mut self.status, RESTARTING, self.now);
+        self.set(kind, true, reason, &message);
+        self.status.completion_time = Some(time::from_model(self.now));
+        self.status.counted_pods.clear();
+        self.plan.status_first = true;
+        if self.is_cut_short() {
+            self.status.replica_statuses.values_mut().for_each(|role| role.active = None);
+        }
+        if kind == FAILED {
+            self.warn(self.job.reasons.failed, message);
+        }
+    }
+
+    fn is_cut_short(&self) -> bool {
+        [PAST_DEADLINE, PAST_BACKOFF]
+            .iter()
+            .any(|cause| conditions::message(&self.status, FAILED).starts_with(cause))
+    }
+
+    fn report(&mut self, census: &Census, newly_failed: Option<&Pod>) {
+        self.status.replica_statuses = census.replica_statuses(false);
+        if let Some(pod) = newly_failed {
+            let message = format!("The job is restarting a pod because {}", census.story(pod));
+            conditions::remove(&mut self.status, RUNNING);
+            self.set(RESTARTING, true, RESTARTING, &message);
+            self.warn(self.job.reasons.restarting, message);
+            self.plan.status_first = true;
+        } else if census.leader_runs()
+            && (census.all_started() || !conditions::holds(&self.status, RESTARTING))
+        {
+            conditions::remove(&mut self.status, RESTARTING);
+            self.set(RUNNING, true, RUNNING, "The job is running");
+        }
+
+        let shows_refusal = conditions::message(&self.status, CREATED).starts_with(REFUSED);
+        if shows_refusal && census.is_complete() {
+            conditions::reword(&mut self.status, CREATED, ACCEPTED.into(), self.now);
+        } else if let Some(why) = self.seen.pod_refusal.filter(|_| !shows_refusal && !census.is_complete()) {
+            let message = format!("{REFUSED}{}", why.chars().take(1000).collect::<String>());
+            conditions::reword(&mut self.status, CREATED, message.clone(), self.now);
+            self.warn("FailedCreatePod", message);
+        }
+    }
+
+    /// Makes what is missing, and deletes what has failed or is not wanted.
+    fn provide(&mut self, census: &Census) {
+        let job = self.job;
+        let replicas = || {
+            let roles = job.roles.iter().enumerate();
+            roles.flat_map(|(at, role)| (0..role.replicas).map(move |index| (at, role, index)))
+        };
+        let missing = replicas().filter(|(at, _, index)| !census.members.contains_key(&(*at, *index)));
+        let new_pod =
+            |(_, role, index)| NewPod { body: job.pod(role, index), role: role.name.as_str().into(), index };
+        self.plan.create_pods = missing.take(MOST_CREATED).map(new_pod).collect();
+
+        let served: BTreeSet<_> = self.seen.services.iter().filter_map(|name| job.replica(name)).collect();
+        let missing = replicas().filter(|(at, _, index)| !served.contains(&(*at, *index)));
+        self.plan.create_services =
+            missing.take(MOST_CREATED).map(|(_, role, index)| job.service(role, index)).collect();
+
+        let unwanted = census.pods(State::Replaceable).chain(census.surplus.iter().copied());
+        self.plan.delete_pods =
+            unwanted.filter(|pod| !pod.is_terminating()).map(|pod| pod.name.clone()).collect();
+        self.plan.delete_services =
+            self.seen.services.iter().filter(|name| job.replica(name).is_none()).cloned().collect();
+
+        let generation = job.autoscaling.as_ref().and(job.meta.generation);
+        if !self.seen.has_autoscaler || self.status.autoscaler_generation != generation {
+            self.plan.apply_autoscaler = job.autoscaler();
+        }
+        self.plan.delete_autoscaler = self.seen.has_autoscaler && job.autoscaling.is_none();
+        self.status.autoscaler_generation = generation;
+    }
+
+    /// A gang's pods start and end within moments of each other, and one report can cover them all.
+    fn hold_back_report(&mut self, census: &Census, old: &JobStatus) {
+        let is_urgent =
+            self.plan.status_first || self.plan.apply_autoscaler.is_some() || !self.plan.events.is_empty();
+        if is_urgent || census.all_running() || self.status == *old {
+            return;
+        }
+        let pods = self.seen.pods.iter();
+        let since = if self.status.conditions == old.conditions {
+            pods.flat_map(|pod| [Some(pod.created), pod.started, census::ended(pod)]).flatten().max()
+        } else if conditions::find(old, CREATED).is_none() {
+            self.job.meta.creation_timestamp.as_ref().map(time::to_model)
+        } else {
+            pods.filter_map(|pod| pod.started).min()
+        };
+        // A time from a clock that is well ahead of ours must not hold the report for long.
+        if since
+            .is_some_and(|since| since < after(self.now, SETTLING) && !self.reached(after(since, SETTLING)))
+        {
+            self.status = old.clone();
+        }
+    }
+
+    fn clean_up(&mut self) {
+        match self.job.run_policy.clean_pod_policy.as_deref() {
+            _ if self.is_cut_short() => self.delete(|_| true),
+            Some("All") => self.delete(|_| true),
+            Some("Running") => self.delete(|pod| !pod.is_finished()),
+            // Finished pods hold no room, and their logs are wanted.
+            _ if self.is_suspended() => self.delete(|pod| !pod.is_finished()),
+            _ => self.plan.delete_autoscaler = self.seen.has_autoscaler,
+        }
+        // The training operator left this out after some failures.
+        let ended = time::to_model(self.status.completion_time.get_or_insert(time::from_model(self.now)));
+        if let Some(ttl) = self.job.run_policy.ttl_seconds_after_finished.filter(|_| !self.is_suspended()) {
+            self.plan.delete_job = self.reached(after(ended, seconds(ttl.into())));
+        }
+    }
+
+    /// Deletes the autoscaler, the unwanted pods, and every Service that is left without a pod.
+    fn delete(&mut self, unwanted: fn(&Pod) -> bool) {
+        let (going, staying): (Vec<&Pod>, Vec<&Pod>) = self.seen.pods.iter().partition(|pod| unwanted(pod));
+        let staying: BTreeSet<&Name> = staying.iter().map(|pod| &pod.name).collect();
+        self.plan.delete_pods =
+            going.iter().filter(|pod| !pod.is_terminating()).map(|pod| pod.name.clone()).collect();
+        self.plan.delete_services =
+            self.seen.services.iter().filter(|name| !staying.contains(name)).cloned().collect();
+        self.plan.delete_autoscaler = self.seen.has_autoscaler;
+    }
+}
+
+fn seconds(count: i64) -> Span {
+    Span::try_seconds(count.max(0)).unwrap_or(Span::MAX)
+}
