@@ -79,9 +79,9 @@ pub fn unmerge(template: &mut Value, added: &PodSetInfo) {
     }
 }
 
-/// Removes entries from the map or list at `pointer`, and then the map or list if that empties it.
+/// Removes entries from the map or list at `pointer`, and then whatever that leaves empty.
 pub fn remove_from(object: &mut Value, pointer: &str, unwanted: impl Fn(&str, &Value) -> bool) {
-    let emptied = match object.pointer_mut(pointer) {
+    let mut emptied = match object.pointer_mut(pointer) {
         Some(Value::Object(fields)) if !fields.is_empty() => {
             fields.retain(|key, value| !unwanted(key, value));
             fields.is_empty()
@@ -92,8 +92,13 @@ pub fn remove_from(object: &mut Value, pointer: &str, unwanted: impl Fn(&str, &V
         }
         _ => false,
     };
-    if let Some((parent, key)) = pointer.rsplit_once('/').filter(|_| emptied) {
-        remove_from(object, parent, |name, _| name == key);
+    let mut rest = pointer;
+    while emptied
+        && let Some((parent, key)) = rest.rsplit_once('/')
+        && let Some(Value::Object(fields)) = object.pointer_mut(parent)
+    {
+        fields.remove(key);
+        (emptied, rest) = (fields.is_empty(), parent);
     }
 }
 
