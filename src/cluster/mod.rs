@@ -1,5 +1,6 @@
 //! Talking to the API server: watches in, conditional writes out.
 
+pub mod client;
 pub mod install;
 pub mod lease;
 pub mod logs;

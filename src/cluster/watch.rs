@@ -67,6 +67,22 @@ pub enum Change<T> {
     Gone(Identity),
 }
 
+impl<T> Change<T> {
+    pub fn map<U>(self, reduce: impl FnOnce(T) -> U) -> Change<U> {
+        match self {
+            Self::Set(identity, object) => Change::Set(identity, reduce(object)),
+            Self::Gone(identity) => Change::Gone(identity),
+        }
+    }
+
+    pub fn split(self) -> (Identity, Option<T>) {
+        match self {
+            Self::Set(identity, object) => (identity, Some(object)),
+            Self::Gone(identity) => (identity, None),
+        }
+    }
+}
+
 #[derive(Debug)]
 pub enum Health {
     /// Everything has been listed and the watch is open.

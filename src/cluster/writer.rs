@@ -96,6 +96,12 @@ impl Writer {
         outcome
     }
 
+    /// Runs a read when a connection is free.
+    pub async fn in_turn<F: Future>(&self, read: impl FnOnce() -> F) -> F::Output {
+        let _connection = self.connections.acquire().await;
+        read().await
+    }
+
     /// Asks the API server, not a cache. `None` if it does not answer.
     pub async fn exists(&self, target: &Target) -> Option<bool> {
         match self.holder_of(target).await {
