@@ -6,6 +6,8 @@
 mod api;
 mod cli;
 mod cluster;
+mod dashboard;
+mod generator;
 mod kinds;
 mod lifecycle;
 #[doc(hidden)]
@@ -15,6 +17,7 @@ mod rules;
 mod sandbox;
 mod server;
 mod translate;
+mod view;
 mod yaml;
 
 pub use cli::main;

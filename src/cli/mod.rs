@@ -1,14 +1,30 @@
 //! The command line: one file for each command. This file only dispatches and reports errors.
 
 mod completions;
+mod connection;
 mod crds;
+mod dashboard;
+mod describe;
+mod files;
+mod list;
+mod logs;
+mod queues;
+mod render;
 #[cfg(feature = "sandbox")]
 mod sandbox;
+mod steer;
+mod submit;
+mod target;
+mod terminal;
+mod why;
 
 use std::io::{self, Write};
+use std::path::Path;
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
+
+const FIELD_MANAGER: &str = "muster-cli";
 
 /// Batch queueing and gang scheduling for Kubernetes.
 #[derive(Parser)]
@@ -20,6 +36,29 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Queue a training job, from a settings file, an FfDL manifest or flags
+    Submit(Box<submit::Args>),
+    /// Print the AppWrapper that `submit` would create; needs no cluster
+    Render(Box<render::Args>),
+    /// List jobs, with their place in the queue
+    #[command(visible_alias = "ls")]
+    List(list::Args),
+    /// Say why a job waits, and what would help
+    Why(why::Args),
+    /// Show a job's timeline, attempts and pods
+    Describe(describe::Args),
+    /// Print the logs of all ranks, and the kept tails of earlier attempts
+    Logs(logs::Args),
+    /// Stop jobs and delete them
+    Cancel(steer::Args),
+    /// Stop jobs and keep them out of their queue
+    Hold(steer::Args),
+    /// Put held jobs back in their queue
+    Release(steer::Args),
+    /// Show quota, use and borrowing along the cohort tree
+    Queues(queues::Args),
+    /// Serve a live, read-only web page of queues, jobs and GPUs
+    Dashboard(dashboard::Args),
     /// Run a throwaway cluster with virtual GPU nodes on this machine
     #[cfg(feature = "sandbox")]
     Sandbox(sandbox::Args),
@@ -37,7 +76,18 @@ pub fn main() -> ExitCode {
     // The sandbox's downloader brings a second provider, and rustls will not choose between them.
     #[expect(deprecated, reason = "ring has no post-quantum key exchange, but is what kube builds with")]
     let _ = tokio_rustls::rustls::crypto::ring::default_provider().install_default();
-    let outcome = match Cli::parse().command {
+    let outcome = match parse().command {
+        Command::Submit(args) => submit::run(*args),
+        Command::Render(args) => render::run(*args),
+        Command::List(args) => list::run(args),
+        Command::Why(args) => why::run(args),
+        Command::Describe(args) => describe::run(args),
+        Command::Logs(args) => logs::run(args),
+        Command::Cancel(args) => steer::run(args, steer::Action::Cancel),
+        Command::Hold(args) => steer::run(args, steer::Action::Hold),
+        Command::Release(args) => steer::run(args, steer::Action::Release),
+        Command::Queues(args) => queues::run(args),
+        Command::Dashboard(args) => dashboard::run(args),
         #[cfg(feature = "sandbox")]
         Command::Sandbox(args) => sandbox::run(args),
         #[cfg(feature = "sandbox")]
@@ -48,23 +98,39 @@ pub fn main() -> ExitCode {
     outcome.unwrap_or_else(|error| report(&error))
 }
 
+fn parse() -> Cli {
+    let words = connection::command_first(std::env::args_os().collect());
+    let mut command = Cli::command();
+    if words.first().and_then(|path| Path::new(path).file_stem()).is_some_and(|name| name == "kubectl-muster")
+    {
+        command = command.bin_name("kubectl muster");
+    }
+    Cli::from_arg_matches(&command.get_matches_from(words)).unwrap_or_else(|error| error.exit())
+}
+
 fn report(error: &anyhow::Error) -> ExitCode {
     // The reader has left, as `head` does. Commands write with `writeln!(stdout, ..)?` to end up here,
     // because `println!` would panic.
     if error.downcast_ref::<io::Error>().is_some_and(|e| e.kind() == io::ErrorKind::BrokenPipe) {
         return ExitCode::SUCCESS;
     }
-    let _ = writeln!(io::stderr(), "error: {}", describe_error(error));
+    let lines: Vec<_> = describe_error(error).lines().map(terminal::plain).collect();
+    let _ = writeln!(io::stderr(), "error: {}", lines.join("\n"));
     ExitCode::FAILURE
 }
 
 /// The chain of causes on one line. Many libraries repeat their cause in their own message.
 fn describe_error(error: &anyhow::Error) -> String {
-    let mut text = error.to_string();
-    for cause in error.chain().skip(1).map(ToString::to_string) {
-        if !text.contains(&cause) {
-            text = format!("{text}: {cause}");
+    let mut parts: Vec<String> = Vec::new();
+    for cause in error.chain() {
+        if let Some(kube::Error::Api(status)) = cause.downcast_ref() {
+            parts.push(status.message.clone());
+            break;
+        }
+        let part = cause.to_string();
+        if !parts.iter().any(|earlier| earlier.contains(&part)) {
+            parts.push(part);
         }
     }
-    text
+    parts.join(": ")
 }

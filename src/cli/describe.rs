@@ -1,0 +1,143 @@
+//! `muster describe`: one job's facts, timeline, attempts, pods and events.
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use console::Style;
+use k8s_openapi::api::core::v1::Event;
+use kube::Api;
+use kube::api::ListParams;
+use serde_json::json;
+
+use super::connection::Connection;
+use super::target::{JobName, Target};
+use super::terminal::{self, Cell, Format, Table};
+use super::{list, logs, why};
+use crate::api::time::to_model;
+use crate::model::{Pod, Span, Time};
+use crate::view::{self, Job, brief, counted, stamp};
+
+const MOST_EVENTS: usize = 20;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// NAME or KIND/NAME
+    job: JobName,
+    #[arg(short, long, value_name = "FORMAT")]
+    output: Option<Format>,
+    #[command(flatten)]
+    connection: Connection,
+}
+
+pub fn run(args: Args) -> anyhow::Result<ExitCode> {
+    args.connection.run(async |client| {
+        let mut target = Target::find(&client, &args.job).await?.with_pods().await?;
+        let rivals = why::rivals(&client, &mut target.job).await?;
+        let (job, timeline) = (&target.job, target.job.timeline());
+        let mut data = json!(job);
+        data["timeline"] = timeline.iter().map(|(time, text)| json!({"time": time, "event": text})).collect();
+        if terminal::print_data(args.output, &data)? {
+            return Ok(ExitCode::SUCCESS);
+        }
+        facts(job, rivals).print()?;
+        section(
+            "Timeline",
+            &[],
+            timeline.into_iter().map(|(time, text)| vec![stamp(time).into(), text.into()]),
+        )?;
+        section("Attempts", &["NUMBER", "RAN", "CAUSE", "FAULT", "POD", "NODE", "EXIT CODE"], attempts(job))?;
+        let pods = logs::in_rank_order(&target.board).into_iter().map(pod_row);
+        section("Pods", &["NAME", "STATUS", "NODE", "RESTARTS"], pods)?;
+        let about_job = ListParams::default().fields(&format!("involvedObject.uid={}", job.uid));
+        match Api::<Event>::default_namespaced(client).list(&about_job).await {
+            Ok(found) => section("Events", &[], events(found.items))?,
+            Err(error) => terminal::warn(&format!("no events: {}", super::describe_error(&error.into()))),
+        }
+        Ok(ExitCode::SUCCESS)
+    })
+}
+
+fn facts(job: &Job, rivals: Vec<(&'static str, String)>) -> Table {
+    let mut table = Table::default();
+    table.row(["Name:".into(), Cell::from(&job.name)]);
+    table.row(["Namespace:".into(), Cell::from(&job.namespace)]);
+    table.row(["Kind:".into(), format!("{:?}", job.kind).into()]);
+    table.row(["State:".into(), list::state(job.state)]);
+    let borrowing = if job.borrowing { ", on borrowed quota" } else { "" };
+    let facts = [
+        ("Queue:", job.queue.clone()),
+        ("ClusterQueue:", job.cluster_queue.as_ref().map(|name| format!("{name}{borrowing}"))),
+        ("Priority:", job.priority.map(|priority| priority.to_string())),
+        ("Size:", Some(format!("{}, {}", counted(job.pods, "pod"), counted(job.gpus, "GPU")))),
+        ("Time limit:", job.time_limit_seconds.map(|seconds| brief(Span::seconds(seconds.into())))),
+        ("Attempt:", job.attempt.map(|attempt| attempt.to_string())),
+        ("Retries:", Some(job.retries.to_string())),
+    ];
+    let facts = facts.into_iter().filter_map(|(label, text)| Some((label, text?)));
+    for (label, text) in facts.chain(why::details(job, view::now())).chain(rivals) {
+        table.row([label.into(), text.into()]);
+    }
+    table
+}
+
+/// Prints nothing if there are no rows.
+fn section(title: &str, columns: &[&str], rows: impl Iterator<Item = Vec<Cell>>) -> io::Result<()> {
+    let mut rows = rows.peekable();
+    if rows.peek().is_none() {
+        return Ok(());
+    }
+    writeln!(io::stdout(), "\n{}:", terminal::paint(title, &Style::new().bold()))?;
+    let mut table = Table::indented();
+    if !columns.is_empty() {
+        table.heading(columns);
+    }
+    rows.for_each(|row| table.row(row));
+    table.print()
+}
+
+fn attempts(job: &Job) -> impl Iterator<Item = Vec<Cell>> {
+    job.attempts.iter().map(|attempt| {
+        vec![
+            attempt.number.to_string().into(),
+            Cell::or_dash(
+                attempt.started_at.as_ref().map(|start| brief(to_model(&attempt.ended_at) - to_model(start))),
+            ),
+            Cell::from(&attempt.cause),
+            if attempt.cluster_fault { "cluster" } else { "job" }.into(),
+            Cell::or_dash(attempt.pod.as_ref()),
+            Cell::or_dash(attempt.node.as_ref()),
+            Cell::or_dash(attempt.exit_code),
+        ]
+    })
+}
+
+fn pod_row(pod: &Pod) -> Vec<Cell> {
+    let status = match &pod.waiting {
+        _ if pod.is_terminating() => "Terminating".into(),
+        Some(reason) => reason.to_string(),
+        None => format!("{:?}", pod.phase),
+    };
+    vec![
+        Cell::from(&pod.name),
+        status.into(),
+        Cell::or_dash(pod.node.as_ref()),
+        pod.restarts.to_string().into(),
+    ]
+}
+
+fn events(mut events: Vec<Event>) -> impl Iterator<Item = Vec<Cell>> {
+    let time = |event: &Event| -> Time {
+        event
+            .last_timestamp
+            .as_ref()
+            .or(event.metadata.creation_timestamp.as_ref())
+            .map(to_model)
+            .unwrap_or_default()
+    };
+    events.sort_by_key(time);
+    let old = events.len().saturating_sub(MOST_EVENTS);
+    let row = move |event: Event| {
+        vec![stamp(time(&event)).into(), Cell::or_dash(event.reason), Cell::or_dash(event.message)]
+    };
+    events.into_iter().skip(old).map(row)
+}

@@ -1,0 +1,188 @@
+//! `muster list`: jobs, with their place in the queue.
+
+use std::collections::BTreeMap;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use console::Style;
+use kube::Client;
+use serde_json::json;
+
+use super::connection::Connection;
+use super::terminal::{self, Cell, Format, Table};
+use crate::model::{Span, Time};
+use crate::view::{self, Board, Feed, Gap, Job, Kind, Scope, State, Subject, brief};
+
+/// Changes are gathered for this long, since each batch numbers every job again.
+const GATHER: Duration = Duration::from_millis(250);
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Every namespace that you may read
+    #[arg(short = 'A', long)]
+    all_namespaces: bool,
+    /// Only jobs in this LocalQueue or ClusterQueue
+    #[arg(short, long)]
+    queue: Option<String>,
+    /// Only jobs in these states
+    #[arg(long, value_delimiter = ',', ignore_case = true, hide_possible_values = true)]
+    state: Vec<State>,
+    /// Then print each job again when it changes
+    #[arg(short, long)]
+    watch: bool,
+    #[arg(short, long, value_name = "FORMAT")]
+    output: Option<Format>,
+    /// Leave out the line of column names
+    #[arg(long)]
+    no_headers: bool,
+    #[command(flatten)]
+    connection: Connection,
+}
+
+pub fn run(args: Args) -> anyhow::Result<ExitCode> {
+    args.connection.run(async |client| {
+        let scope = if args.all_namespaces { Scope::Widest } else { Scope::Own };
+        let (feed, board) = read(&client, scope).await?;
+        let namespace = client.default_namespace();
+        if feed.narrowed.contains(&Subject::AppWrapper) {
+            terminal::warn(&format!(
+                "you are not allowed to list jobs in all namespaces; showing {namespace}"
+            ));
+        }
+        let jobs = args.select(&board);
+        let mut table = Table::default();
+        if !args.no_headers {
+            table.heading(&args.columns());
+        }
+        if args.watch {
+            return watch(&args, feed, board, table).await;
+        }
+        if terminal::print_data(args.output, &json!({"items": jobs}))? {
+            return Ok(ExitCode::SUCCESS);
+        }
+        if jobs.is_empty() {
+            let place =
+                if args.all_namespaces { String::new() } else { format!(" in namespace {namespace}") };
+            terminal::remark(&format!("No jobs found{place}."));
+            return Ok(ExitCode::SUCCESS);
+        }
+        let now = view::now();
+        jobs.iter().for_each(|job| table.row(args.row(job, now)));
+        table.print()?;
+        Ok(ExitCode::SUCCESS)
+    })
+}
+
+/// All jobs, and what it takes to number them.
+pub async fn read(client: &Client, scope: Scope) -> anyhow::Result<(Feed, Board)> {
+    let (mut feed, mut board) = (Feed::new(client), Board::default());
+    feed.add(&Subject::JOBS, scope);
+    feed.add(&[Subject::LocalQueue], scope);
+    feed.settle(|subject, change| board.apply(subject, change)).await?;
+    if feed.gaps.contains_key(&Subject::PyTorchJob) {
+        feed.require(Subject::AppWrapper)?;
+    }
+    for (subject, _) in feed.gaps.iter().filter(|(_, gap)| matches!(gap, Gap::Forbidden(_))) {
+        terminal::warn(&format!("you are not allowed to list {subject:?}s, so some things are missing"));
+    }
+    Ok((feed, board))
+}
+
+async fn watch(args: &Args, mut feed: Feed, mut board: Board, mut table: Table) -> anyhow::Result<ExitCode> {
+    let essence =
+        |job: &Job| (job.state, job.position, job.retries, job.estimated_start, job.cause().to_owned());
+    let mut shown: BTreeMap<String, Job> = BTreeMap::new();
+    loop {
+        let (jobs, now) = (args.select(&board), view::now());
+        let mut news = Vec::new();
+        for job in &jobs {
+            if shown.remove(&job.uid).is_none_or(|before| essence(&before) != essence(job)) {
+                news.push((job, false));
+            }
+        }
+        news.extend(shown.values().map(|job| (job, true)));
+        for (job, is_gone) in news {
+            let mut data = json!(job);
+            let mut row = args.row(job, now);
+            if is_gone {
+                data["state"] = "Gone".into();
+                row.truncate(usize::from(args.all_namespaces) + 1);
+                row.push("Gone".into());
+            }
+            if args.output == Some(Format::Yaml) {
+                std::io::Write::write_all(&mut std::io::stdout(), b"---\n")?;
+            }
+            if !terminal::print_data(args.output, &data)? {
+                table.row(row);
+            }
+        }
+        if matches!(args.output, None | Some(Format::Wide)) {
+            table.print()?;
+        }
+        shown = jobs.into_iter().map(|job| (job.uid.clone(), job)).collect();
+        feed.gather(GATHER, |subject, change| board.apply(subject, change)).await;
+    }
+}
+
+impl Args {
+    fn select(&self, board: &Board) -> Vec<Job> {
+        let mut jobs = board.jobs(view::now());
+        jobs.retain(|job| self.queue.is_none() || self.queue == job.queue || self.queue == job.cluster_queue);
+        jobs.retain(|job| self.state.is_empty() || self.state.contains(&job.state));
+        jobs
+    }
+
+    fn columns(&self) -> Vec<&'static str> {
+        let mut columns =
+            vec!["NAME", "STATE", "QUEUE", "POSITION", "GPUS", "RETRIES", "WAIT", "START", "WHY"];
+        if self.all_namespaces {
+            columns.insert(0, "NAMESPACE");
+        }
+        if self.output == Some(Format::Wide) {
+            columns.extend(["PODS", "PRIORITY", "CLUSTERQUEUE", "USER", "AGE", "MESSAGE"]);
+        }
+        columns
+    }
+
+    fn row(&self, job: &Job, now: Time) -> Vec<Cell> {
+        let name = if job.kind == Kind::AppWrapper {
+            job.name.clone()
+        } else {
+            format!("{}/{}", job.kind.word(), job.name)
+        };
+        let cause = job.why.as_ref().map(|why| why.cause.as_str()).or(job.borrowing.then_some("Borrowing"));
+        let mut row = Vec::from_iter(self.all_namespaces.then(|| Cell::from(&job.namespace)));
+        row.extend([
+            name.into(),
+            state(job.state),
+            Cell::or_dash(job.queue.as_ref()),
+            Cell::or_dash(job.position),
+            job.gpus.to_string().into(),
+            job.retries.to_string().into(),
+            brief(Span::seconds(job.wait_seconds)).into(),
+            Cell::or_dash(job.starts_in(now).map(|start| start.replace("in ", "+"))),
+            Cell::or_dash(cause),
+        ]);
+        if self.output == Some(Format::Wide) {
+            row.extend([
+                job.pods.to_string().into(),
+                Cell::or_dash(job.priority),
+                Cell::or_dash(job.cluster_queue.as_ref()),
+                Cell::or_dash(job.user.as_ref()),
+                brief(now - job.created).into(),
+                Cell::or_dash(job.why.as_ref().map(|why| &why.message)),
+            ]);
+        }
+        row
+    }
+}
+
+pub fn state(state: State) -> Cell {
+    let style = match state {
+        State::Running | State::Starting => Style::new().green(),
+        State::Waiting | State::Retrying | State::Stopping | State::Held => Style::new().yellow(),
+        State::Failed | State::Stopped => Style::new().red(),
+        State::Succeeded => Style::new().dim(),
+    };
+    Cell::styled(&format!("{state:?}"), &style)
+}

@@ -1,0 +1,249 @@
+//! `muster logs`: what every rank has written, and the kept tails of earlier attempts.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io::{self, Write};
+use std::pin::pin;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::{Context, bail, ensure};
+use console::Style;
+use futures::stream::FuturesUnordered;
+use futures::{AsyncBufReadExt, AsyncReadExt, StreamExt};
+use k8s_openapi::api::core::v1 as core;
+use kube::api::LogParams;
+use kube::{Api, Client};
+
+use super::connection::Connection;
+use super::target::{JobName, Target};
+use super::terminal::{self, paint, plain};
+use crate::api::appwrapper::log_secret;
+use crate::model::{Pod, PodPhase};
+use crate::view::{Board, Job, Kind};
+
+/// A longer line is printed in pieces.
+const LONGEST_LINE: u64 = 64 << 10;
+/// How long ranks that outlive their job may go quiet before they are no longer followed.
+const LINGER: Duration = Duration::from_secs(3);
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// NAME or KIND/NAME
+    job: JobName,
+    /// Keep printing, through retries, until the job ends
+    #[arg(short, long)]
+    follow: bool,
+    /// Only this attempt
+    #[arg(long, value_name = "N", conflicts_with = "follow")]
+    attempt: Option<u32>,
+    /// Only the kept tails of earlier attempts
+    #[arg(short, long, conflicts_with_all = ["follow", "attempt"])]
+    previous: bool,
+    #[command(flatten)]
+    choice: Choice,
+    #[command(flatten)]
+    connection: Connection,
+}
+
+#[derive(clap::Args, Default)]
+pub struct Choice {
+    /// Only this pod: 0 is the master, 1 the first worker
+    #[arg(long, value_name = "N")]
+    rank: Option<u32>,
+    /// The container [default: pytorch, or else the first]
+    #[arg(short, long)]
+    container: Option<String>,
+    /// Only the last lines of each log
+    #[arg(long, value_name = "LINES")]
+    tail: Option<u32>,
+    /// Begin each line with its time
+    #[arg(long)]
+    timestamps: bool,
+}
+
+pub fn run(args: Args) -> anyhow::Result<ExitCode> {
+    args.connection.run(async |client| {
+        let mut target = Target::find(&client, &args.job).await?.with_pods().await?;
+        let job = &target.job;
+        let pods = args.choice.pods(&target.board);
+        let wants_current = !args.previous && args.attempt.is_none_or(|n| n == job.attempt.unwrap_or(1));
+        let mut tails = match kept_tails(&client, job).await {
+            Err(error) if wants_current => {
+                terminal::warn(&super::describe_error(&error));
+                BTreeMap::new()
+            }
+            tails => tails?,
+        };
+        // A pod that is still there has the whole of the log whose tail was kept.
+        let is_live = |number: &u32| wants_current && !pods.is_empty() && job.attempt == Some(*number);
+        tails.retain(|number, _| args.attempt.is_none_or(|n| n == *number) && !is_live(number));
+        if args.choice.rank.is_some() && wants_current {
+            tails.clear();
+        }
+        ensure!(wants_current || !tails.is_empty(), "no log of such an attempt of {} was kept", job.name);
+        for (number, tail) in &tails {
+            print_tail(job, *number, tail, args.choice.tail)?;
+        }
+        if !wants_current {
+            return Ok(ExitCode::SUCCESS);
+        }
+        target.require_pods()?;
+        if args.follow {
+            follow(&client, &mut target, &args.choice, |_| {}).await?;
+            return Ok(ExitCode::SUCCESS);
+        }
+        if pods.is_empty() {
+            if let Some(rank) = args.choice.rank.filter(|_| !target.board.pods.is_empty()) {
+                bail!("{} has no started pod of rank {rank}", job.name);
+            }
+            terminal::remark(&format!("{} It has no started pods.", super::why::headline(job)));
+        }
+        let mut code = ExitCode::SUCCESS;
+        for (index, pod) in pods.into_iter().enumerate() {
+            match print_log(&client, pod, &job.name, index, args.choice.params(pod, false)).await? {
+                Ok(()) => {}
+                Err(error) => code = super::report(&error),
+            }
+        }
+        Ok(code)
+    })
+}
+
+/// Prints every pod's log as it grows, and calls `on_change`, until the job ends or is deleted.
+pub async fn follow(
+    client: &Client,
+    target: &mut Target,
+    choice: &Choice,
+    mut on_change: impl FnMut(&Job),
+) -> anyhow::Result<()> {
+    let name = target.job.name.clone();
+    let mut followed = BTreeSet::new();
+    let mut streams = FuturesUnordered::new();
+    let complain =
+        |outcome: anyhow::Result<()>| outcome.unwrap_or_else(|e| terminal::warn(&super::describe_error(&e)));
+    loop {
+        on_change(&target.job);
+        for (index, pod) in choice.pods(&target.board).into_iter().enumerate() {
+            if followed.insert((pod.uid.clone(), pod.restarts)) {
+                let (pod, params, name) = (pod.clone(), choice.params(pod, true), &name);
+                streams.push(async move { print_log(client, &pod, name, index, params).await });
+            }
+        }
+        if target.is_gone || target.job.state.is_over() {
+            break;
+        }
+        tokio::select! {
+            () = target.changed() => {}
+            Some(ended) = streams.next() => complain(ended?),
+        }
+    }
+    // The logs of finished pods end by themselves, however long they take to print.
+    let is_finite = target.board.pods.values().all(Pod::is_finished);
+    let patience = if is_finite { Duration::MAX } else { LINGER };
+    while let Ok(Some(ended)) = tokio::time::timeout(patience, streams.next()).await {
+        complain(ended?);
+    }
+    Ok(())
+}
+
+/// The master first, then by role and index.
+pub fn in_rank_order(board: &Board) -> Vec<&Pod> {
+    let mut pods: Vec<_> = board.pods.values().collect();
+    pods.sort_by_key(|pod| (pod.role.as_deref() != Some("master"), &pod.role, pod.index, &pod.name));
+    pods
+}
+
+impl Choice {
+    /// The chosen pods that have a log.
+    fn pods<'a>(&self, board: &'a Board) -> Vec<&'a Pod> {
+        let pods = in_rank_order(board);
+        let masters = u32::from(pods.iter().any(|pod| pod.role.as_deref() == Some("master")));
+        let rank = |place: u32, pod: &Pod| match (pod.role.as_deref(), pod.index) {
+            (Some("worker"), Some(index)) => index.saturating_add(masters),
+            (_, index) => index.unwrap_or(place),
+        };
+        let chosen =
+            (0..).zip(pods).filter(|(place, pod)| self.rank.is_none_or(|wanted| wanted == rank(*place, pod)));
+        // An init container has a log while its pod is still pending.
+        chosen
+            .map(|(_, pod)| pod)
+            .filter(|pod| pod.phase != PodPhase::Pending || self.container.is_some())
+            .collect()
+    }
+
+    fn params(&self, pod: &Pod, follow: bool) -> LogParams {
+        let main = pod.containers.iter().find(|name| &***name == "pytorch").or(pod.containers.first());
+        LogParams {
+            container: self.container.clone().or(main.map(ToString::to_string)),
+            follow,
+            tail_lines: self.tail.map(Into::into),
+            timestamps: self.timestamps,
+            ..LogParams::default()
+        }
+    }
+}
+
+/// The outer error is a failure to print. The inner one concerns this pod alone.
+async fn print_log(
+    client: &Client,
+    pod: &Pod,
+    job: &str,
+    colour: usize,
+    params: LogParams,
+) -> io::Result<anyhow::Result<()>> {
+    let label = label(&pod.name, job, "", colour);
+    let failed = |error: anyhow::Error| Ok(Err(error.context(format!("the log of {}", pod.name))));
+    let mut log = pin!(match Api::<core::Pod>::default_namespaced(client.clone())
+        .log_stream(&pod.name, &params)
+        .await
+    {
+        Ok(log) => log,
+        Err(error) => return failed(error.into()),
+    });
+    let mut line = Vec::new();
+    loop {
+        line.clear();
+        match log.as_mut().take(LONGEST_LINE).read_until(b'\n', &mut line).await {
+            Ok(0) => return Ok(Ok(())),
+            Ok(_) => print_line(&label, &line)?,
+            Err(error) => return failed(error.into()),
+        }
+    }
+}
+
+fn label(pod: &str, job: &str, more: &str, colour: usize) -> String {
+    let short = pod.strip_prefix(job).and_then(|rest| rest.strip_prefix('-')).unwrap_or(pod);
+    paint(&format!("[{short}{more}]"), &Style::new().color256([6, 2, 5, 3, 4][colour % 5]))
+}
+
+/// Of a progress bar that redraws itself with carriage returns, the last drawing is printed.
+fn print_line(label: &str, line: &[u8]) -> io::Result<()> {
+    let line = String::from_utf8_lossy(line);
+    let last = line.trim_end_matches(['\r', '\n']).rsplit('\r').next().unwrap_or_default();
+    writeln!(io::stdout(), "{label} {}", plain(last))
+}
+
+async fn kept_tails(client: &Client, job: &Job) -> anyhow::Result<BTreeMap<u32, Vec<u8>>> {
+    if job.kind != Kind::AppWrapper || job.attempts.is_empty() {
+        return Ok(BTreeMap::new());
+    }
+    let secrets = Api::<core::Secret>::default_namespaced(client.clone());
+    let secret = secrets.get_opt(&log_secret(&job.name)).await.context("the logs of earlier attempts")?;
+    let is_ours =
+        |secret: &core::Secret| secret.metadata.owner_references.iter().flatten().any(|o| o.uid == job.uid);
+    let entries = secret.filter(is_ours).and_then(|secret| secret.data).into_iter().flatten();
+    let number = |key: &str| key.strip_prefix("attempt-")?.strip_suffix(".log")?.parse().ok();
+    Ok(entries.filter_map(|(key, tail)| Some((number(&key)?, tail.0))).collect())
+}
+
+fn print_tail(job: &Job, number: u32, tail: &[u8], most_lines: Option<u32>) -> io::Result<()> {
+    let pod = job
+        .attempts
+        .iter()
+        .find(|attempt| attempt.number == number)
+        .and_then(|attempt| attempt.pod.as_deref());
+    let label = label(pod.unwrap_or("failed rank"), &job.name, &format!(", attempt {number}"), 3);
+    let lines: Vec<_> = tail.split_inclusive(|byte| *byte == b'\n').collect();
+    let first = most_lines.map_or(0, |most| lines.len().saturating_sub(most as usize));
+    lines[first..].iter().try_for_each(|line| print_line(&label, line))
+}

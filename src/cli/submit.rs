@@ -1,0 +1,128 @@
+//! `muster submit`: creates the job, and may follow it to its end.
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use anyhow::bail;
+use kube::api::PostParams;
+use kube::core::{Request, Status};
+use kube::{Client, Resource};
+use serde_json::Value;
+
+use super::connection::Connection;
+use super::render::JobFlags;
+use super::target::{JobName, Target};
+use super::terminal::{self, Format};
+use super::{logs, why};
+use crate::api::appwrapper::AppWrapper;
+use crate::api::names;
+use crate::view::{Job, Kind, State};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Follow the job and its logs, and exit as it did
+    #[arg(short, long, conflicts_with = "dry_run")]
+    wait: bool,
+    /// Create nothing: ask the cluster whether the job could ever start, and fail if not
+    #[arg(long)]
+    dry_run: bool,
+    /// Print the AppWrapper as json or yaml
+    #[arg(short, long, value_name = "FORMAT", hide_possible_values = true)]
+    output: Option<Format>,
+    #[command(flatten)]
+    job: JobFlags,
+    #[command(flatten)]
+    connection: Connection,
+}
+
+pub fn run(args: Args) -> anyhow::Result<ExitCode> {
+    let wrapper = args.job.render(args.connection.namespace.as_deref())?;
+    let mut connection = args.connection;
+    connection.namespace = wrapper["metadata"]["namespace"].as_str().map(Into::into);
+    let name = wrapper["metadata"]["name"].as_str().unwrap_or_default();
+    connection.run(async |client| {
+        let (stored, warnings) = create(&client, &wrapper, args.dry_run).await?;
+        let is_never = warnings.iter().any(|warning| warning.starts_with(names::NEVER));
+        let is_unchecked = warnings.iter().any(|warning| warning == names::UNCHECKED);
+        let verdict = match args.dry_run {
+            false => "submitted",
+            true if is_never => "could never start as things are (dry run)",
+            true if is_unchecked => "is valid, but whether it could fit is not known (dry run)",
+            true => "could fit: its queue and the nodes are large enough (dry run)",
+        };
+        let verdict = format!("appwrapper/{name} {verdict}");
+        if terminal::print_data(args.output, &stored)? {
+            terminal::remark(&verdict);
+        } else {
+            writeln!(io::stdout(), "{verdict}")?;
+        }
+        warnings.iter().for_each(|warning| terminal::warn(warning));
+        if args.wait {
+            return wait(&client, name).await;
+        }
+        Ok(if args.dry_run && is_never { ExitCode::FAILURE } else { ExitCode::SUCCESS })
+    })
+}
+
+/// The object as stored, and the API server's warnings, which kube's own `create` drops.
+async fn create(client: &Client, wrapper: &Value, dry_run: bool) -> anyhow::Result<(Value, Vec<String>)> {
+    let params = PostParams { dry_run, field_manager: Some(super::FIELD_MANAGER.into()) };
+    let path = AppWrapper::url_path(&(), Some(client.default_namespace()));
+    let request = Request::new(path).create(&params, serde_json::to_vec(wrapper)?)?;
+    let (head, body) = client.send(request.map(Into::into)).await?.into_parts();
+    let body = body.collect_bytes().await?;
+    if head.status.is_success() {
+        let warnings = head.headers.get_all(http::header::WARNING).into_iter();
+        return Ok((
+            serde_json::from_slice(&body)?,
+            warnings.map(|value| warning_text(value.as_bytes())).collect(),
+        ));
+    }
+    match serde_json::from_slice::<Status>(&body) {
+        Ok(status) if status.is_already_exists() => {
+            bail!("{}; `muster cancel` removes it, and --name gives this job another name", status.message)
+        }
+        Ok(status) => bail!("{}", status.message),
+        Err(_) if head.status == 404 => {
+            bail!("this cluster has no AppWrapper kind; is muster installed there?")
+        }
+        Err(_) => bail!("the API server answered {}", head.status),
+    }
+}
+
+/// The text of a header such as `299 - "it is \"odd\""`.
+fn warning_text(header: &[u8]) -> String {
+    let header = String::from_utf8_lossy(header);
+    let quoted = header.splitn(3, ' ').last().unwrap_or_default();
+    serde_json::from_str(quoted).unwrap_or(quoted.into())
+}
+
+async fn wait(client: &Client, name: &str) -> anyhow::Result<ExitCode> {
+    let name = JobName { kind: Some(Kind::AppWrapper), name: name.into() };
+    let mut target = Target::find(client, &name).await?.with_pods().await?;
+    let mut last = None;
+    let tell = |job: &Job| {
+        let news = Some((job.state, job.cause().to_owned()));
+        if job.cause() != "Unseen" && last != news {
+            let detail = job.why.as_ref().map(|why| format!(" {}", why.message)).unwrap_or_default();
+            terminal::remark(&format!("{}{detail}", why::headline(job)));
+            last = news;
+        }
+    };
+    // Passed on as it is, a closed pipe would look like the job's success.
+    if let Err(error) = logs::follow(client, &mut target, &logs::Choice::default(), tell).await {
+        bail!("stopped following {}, which goes on: {error}", name.name);
+    }
+    let job = &target.job;
+    let failure = job
+        .attempts
+        .last()
+        .and_then(|attempt| u8::try_from(attempt.exit_code?).ok())
+        .filter(|code| *code > 0);
+    Ok(match job.state {
+        State::Succeeded => ExitCode::SUCCESS,
+        State::Failed => failure.map_or(ExitCode::FAILURE, ExitCode::from),
+        State::Stopped => ExitCode::FAILURE,
+        _ => bail!("{} was cancelled", job.name),
+    })
+}

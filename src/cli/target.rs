@@ -1,0 +1,102 @@
+//! Finds the job that a command names, and keeps up with it.
+
+use std::str::FromStr;
+
+use anyhow::bail;
+use kube::Client;
+use kube::api::{Api, ApiResource, DynamicObject};
+
+use crate::api::names;
+use crate::generator::scalars;
+use crate::view::{self, Board, Feed, Job, Kind, Scope, Subject};
+
+/// `NAME` or `KIND/NAME`.
+#[derive(Clone)]
+pub struct JobName {
+    pub kind: Option<Kind>,
+    pub name: String,
+}
+
+impl FromStr for JobName {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let (kind, name) = text.split_once('/').map_or((None, text), |(kind, name)| (Some(kind), name));
+        let unknown = "the kind must be appwrapper, pytorchjob, job or workload; a namespace goes in -n";
+        Ok(Self {
+            kind: kind.map(|kind| Kind::parse(kind).ok_or(unknown)).transpose()?,
+            name: scalars::name(name)?,
+        })
+    }
+}
+
+/// One job, with its Workload and pods.
+pub struct Target {
+    feed: Feed,
+    pub board: Board,
+    /// As last seen.
+    pub job: Job,
+    pub is_gone: bool,
+}
+
+impl Target {
+    pub async fn find(client: &Client, wanted: &JobName) -> anyhow::Result<Self> {
+        let (mut feed, mut board) = (Feed::new(client), Board::default());
+        let by_name = format!("metadata.name={}", wanted.name);
+        for subject in wanted.kind.map_or(Subject::JOBS.into(), |kind| vec![kind.subject()]) {
+            feed.add_where(subject, Scope::Own, None, Some(by_name.clone()));
+        }
+        feed.settle(|subject, change| board.apply(subject, change)).await?;
+        for uid in board.job_uids() {
+            feed.add_where(Subject::Workload, Scope::Own, Some(format!("{}={uid}", names::JOB_UID)), None);
+        }
+        feed.settle(|subject, change| board.apply(subject, change)).await?;
+        let mut jobs = board.jobs(view::now());
+        let (name, namespace) = (&wanted.name, client.default_namespace());
+        if jobs.len() > 1 {
+            let choices: Vec<_> = jobs.iter().map(|job| format!("{}/{name}", job.kind.word())).collect();
+            bail!("several jobs are named {name}; say which: {}", choices.join(" or "));
+        }
+        let Some(job) = jobs.pop() else {
+            feed.require(wanted.kind.unwrap_or_default().subject())?;
+            bail!("job {name} not found in namespace {namespace}; `muster list` shows what is there");
+        };
+        Ok(Self { feed, board, job, is_gone: false })
+    }
+
+    pub async fn with_pods(mut self) -> anyhow::Result<Self> {
+        if let Some(label) = self.job.kind.pod_label() {
+            self.feed.add_where(Subject::Pod, Scope::Own, Some(format!("{label}={}", self.job.name)), None);
+            self.feed.settle(|subject, change| self.board.apply(subject, change)).await?;
+        }
+        Ok(self)
+    }
+
+    /// Fails if the pods are hidden from the caller.
+    pub fn require_pods(&self) -> anyhow::Result<()> {
+        self.feed.require(Subject::Pod)
+    }
+
+    /// Waits for a change. Safe to cancel.
+    pub async fn changed(&mut self) {
+        self.feed.step(|subject, change| self.board.apply(subject, change)).await;
+        match self.board.jobs(view::now()).into_iter().find(|job| job.uid == self.job.uid) {
+            Some(job) => self.job = job,
+            None => self.is_gone = true,
+        }
+    }
+
+    pub fn api(&self, client: &Client) -> anyhow::Result<Api<DynamicObject>> {
+        let kind = self.job.kind.subject().kind();
+        let version: kube::core::GroupVersion = kind.api_version.parse()?;
+        Ok(Api::default_namespaced_with(
+            client.clone(),
+            &ApiResource::from_gvk(&version.with_kind(&kind.name)),
+        ))
+    }
+
+    /// `appwrapper/NAME`.
+    pub fn title(&self) -> String {
+        format!("{}/{}", self.job.kind.word(), self.job.name)
+    }
+}

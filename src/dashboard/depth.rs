@@ -1,0 +1,162 @@
+//! How many jobs waited in each queue over the last hour, and its chart.
+//!
+//! The time before the dashboard started is worked out from the jobs that still exist.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, VecDeque};
+
+use maud::{Markup, html};
+
+use crate::model::{Span, Time};
+use crate::view::{Job, State};
+
+const STEP_SECONDS: i64 = 5;
+const POINTS: usize = 720;
+const FEWEST_SHOWN: usize = 24;
+const MOST_BANDS: usize = 6;
+const WIDTH: f64 = 440.0;
+const HEIGHT: f64 = 170.0;
+
+#[derive(Clone, Default)]
+pub struct Depth {
+    /// The step to which the last point belongs.
+    step: Option<i64>,
+    /// `POINTS` counts for each queue, oldest first.
+    queues: BTreeMap<String, VecDeque<u32>>,
+}
+
+impl Depth {
+    pub fn sample(&mut self, jobs: &[Job], now: Time) {
+        let step = now.timestamp() / STEP_SECONDS;
+        match self.step.replace(step) {
+            None => self.recall(jobs, step),
+            Some(last) => self.advance(usize::try_from(step - last).unwrap_or(0).min(POINTS)),
+        }
+        self.queues.values_mut().for_each(|counts| counts[POINTS - 1] = 0);
+        for job in jobs.iter().filter(|job| job.state == State::Waiting) {
+            self.counts(job)[POINTS - 1] += 1;
+        }
+        self.queues.retain(|_, counts| counts.iter().any(|count| *count > 0));
+    }
+
+    fn advance(&mut self, steps: usize) {
+        for counts in self.queues.values_mut() {
+            counts.resize(POINTS + steps, counts[POINTS - 1]);
+            counts.drain(..steps);
+        }
+    }
+
+    fn recall(&mut self, jobs: &[Job], step: i64) {
+        let point = |seconds: i64| {
+            (seconds / STEP_SECONDS - step + POINTS as i64 - 1).clamp(0, POINTS as i64) as usize
+        };
+        for job in jobs.iter().filter(|job| job.state != State::Held) {
+            let is_waiting = job.state == State::Waiting;
+            let from =
+                if is_waiting { step * STEP_SECONDS - job.wait_seconds } else { job.created.timestamp() };
+            let end = if is_waiting { POINTS } else { point(from + job.wait_seconds) };
+            self.counts(job).range_mut(point(from)..end).for_each(|count| *count += 1);
+        }
+    }
+
+    fn counts(&mut self, job: &Job) -> &mut VecDeque<u32> {
+        let queue = job.cluster_queue.as_deref().unwrap_or("no queue");
+        self.queues.entry(queue.into()).or_insert_with(|| vec![0; POINTS].into())
+    }
+
+    /// The deepest queues, then all the others as one.
+    fn bands(&self) -> Vec<(&str, Vec<u32>)> {
+        let mut bands: Vec<(&str, Vec<u32>)> = self
+            .queues
+            .iter()
+            .map(|(name, counts)| (name.as_str(), counts.iter().copied().collect()))
+            .collect();
+        if bands.len() > MOST_BANDS {
+            bands.sort_by_cached_key(|(_, counts)| Reverse(counts.iter().max().copied()));
+            let others = bands.split_off(MOST_BANDS - 1);
+            bands.sort();
+            bands.push((
+                "others",
+                (0..POINTS).map(|at| others.iter().map(|(_, counts)| counts[at]).sum()).collect(),
+            ));
+        }
+        bands
+    }
+
+    /// Bands stacked on each other, from just before the first job waited.
+    pub fn chart(&self, now: Time) -> Markup {
+        let bands = self.bands();
+        let totals: Vec<u32> =
+            (0..POINTS).map(|at| bands.iter().map(|(_, counts)| counts[at]).sum()).collect();
+        let first = totals
+            .iter()
+            .position(|total| *total > 0)
+            .unwrap_or(POINTS)
+            .saturating_sub(2)
+            .min(POINTS - FEWEST_SHOWN);
+        let top = round_up(totals.iter().copied().max().unwrap_or(0));
+        let x = |at: usize| (at - first) as f64 * WIDTH / (POINTS - first) as f64;
+        let y = |count: u32| HEIGHT * (1.0 - f64::from(count) / f64::from(top));
+        // Each band is drawn from the floor, over the taller one behind it.
+        let mut heights = totals;
+        let mut outlines = Vec::new();
+        for (index, (_, counts)) in bands.iter().enumerate().rev() {
+            let changes = (first..POINTS).filter(|at| *at == first || heights[*at] != heights[at - 1]);
+            let steps: String = changes.map(|at| format!("H{:.1}V{:.1}", x(at), y(heights[at]))).collect();
+            outlines.push((index, format!("M0 {HEIGHT}{steps}H{WIDTH}V{HEIGHT}Z")));
+            heights.iter_mut().zip(counts).for_each(|(height, count)| *height -= count);
+        }
+        let shown = Span::seconds((POINTS - first) as i64 * STEP_SECONDS);
+        html! {
+            svg.chart viewBox=(format!("-36 -10 {} {}", WIDTH + 40.0, HEIGHT + 32.0)) role="img" aria-label="Waiting jobs over time" {
+                @for count in [0, top / 2, top] {
+                    line x2=(WIDTH) y1=(y(count)) y2=(y(count)) {}
+                    text x="-8" y=(y(count) + 4.0) text-anchor="end" { (count) }
+                }
+                @for (index, outline) in outlines { path class={ "hue" (index) } d=(outline) {} }
+                @for (halves, anchor) in [(0, "start"), (1, "middle"), (2, "end")] {
+                    text x=(WIDTH * f64::from(halves) / 2.0) y=(HEIGHT + 18.0) text-anchor=(anchor) {
+                        ((now - shown * (2 - halves) / 2).format("%H:%M:%S"))
+                    }
+                }
+            }
+            ul.legend {
+                @for (index, (name, counts)) in bands.iter().enumerate() {
+                    li { i class={ "hue" (index) } {} (name) " " b { (counts[POINTS - 1]) } }
+                }
+                @if bands.is_empty() { li { "No job has waited in the last hour." } }
+            }
+        }
+    }
+}
+
+/// An even number with few digits that is at least `count`.
+fn round_up(count: u32) -> u32 {
+    let grain = 10_u32.pow(count.max(1).ilog10()).max(2);
+    count.max(1).div_ceil(grain) * grain
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::view::Board;
+    use crate::view::samples::{Sample, at};
+
+    #[test]
+    fn the_past_is_recalled_and_the_present_is_sampled() {
+        let mut board = Board::default();
+        board.add_local_queue("lab", "shared");
+        Sample::running("lab", "admitted-at-10").add_to(&mut board);
+        Sample::waiting("lab", "waits", "Quota").created(5).add_to(&mut board);
+        let mut depth = Depth::default();
+        depth.sample(&board.jobs(at(15)), at(15));
+        depth.sample(&[], at(25));
+        assert_eq!(
+            Vec::from_iter(depth.queues["shared"].range(POINTS - 7..).copied()),
+            [0, 1, 2, 1, 1, 1, 0]
+        );
+
+        depth.sample(&[], at(5000));
+        assert!(depth.queues.is_empty());
+    }
+}

@@ -1,0 +1,74 @@
+//! The map of GPUs: a square for each, coloured by namespace, by node and rack.
+
+use std::collections::BTreeSet;
+use std::iter::repeat_n;
+
+use maud::{Markup, html};
+
+use super::Snapshot;
+use super::frame::{Choices, notice};
+use crate::view::{NodeGpus, counted};
+
+const PAGE: usize = 512;
+const HUES: usize = 8;
+/// A node that slices its GPUs can claim thousands.
+const MOST_SQUARES: usize = 64;
+
+pub fn page(snapshot: &Snapshot, choices: &Choices) -> Option<Markup> {
+    let (nodes, links) = choices.paginate("/gpus", &snapshot.gpus.nodes, PAGE);
+    Some(html! { section { h2 { "GPUs" } (map(snapshot, nodes)) (links) } })
+}
+
+pub fn map(snapshot: &Snapshot, nodes: &[NodeGpus]) -> Markup {
+    let is_partial = snapshot.gpus.is_partial;
+    let in_use = || nodes.iter().flat_map(|node| node.tenants.keys()).map(|(namespace, _)| &**namespace);
+    // Teams that run nothing count too, so that a team keeps its colour.
+    let teams = snapshot.tree.iter().filter_map(|branch| branch.namespace.as_deref()).chain(in_use());
+    let teams = Vec::from_iter(teams.collect::<BTreeSet<_>>());
+    let hue = |namespace: &str| format!("hue{}", teams.binary_search(&namespace).unwrap_or(0) % HUES);
+    html! {
+        div.racks {
+            @for rack in nodes.chunk_by(|a, b| a.rack == b.rack) {
+                div.rack {
+                    @if snapshot.gpus.rack_label.is_some() {
+                        h3 title=[&snapshot.gpus.rack_label] {
+                            @if rack[0].rack.is_empty() { "No rack" } @else { (rack[0].rack) }
+                        }
+                    }
+                    div.nodes { @for gpus in rack { (node(gpus, is_partial, &hue)) } }
+                }
+            }
+        }
+        @if is_partial {
+            (notice("Only your own pods' GPUs are shown: you are not allowed to read all nodes and pods."))
+        } @else if nodes.is_empty() {
+            (notice("No node has GPUs."))
+        } @else {
+            ul.legend {
+                @for namespace in in_use().collect::<BTreeSet<_>>() { li { i class=(hue(namespace)) {} (namespace) } }
+                li { i {} "free" }
+            }
+        }
+    }
+}
+
+fn node(node: &NodeGpus, is_partial: bool, hue: &impl Fn(&str) -> String) -> Markup {
+    let taken =
+        node.tenants.iter().flat_map(|(tenant, gpus)| repeat_n(Some((tenant, *gpus)), *gpus as usize));
+    let free = if is_partial { 0 } else { node.total.saturating_sub(node.used()) };
+    html! {
+        div.node.closed[node.closed.is_some()] {
+            div.caption {
+                span title=(node.name) { (node.name) }
+                span.faint { @if let Some(why) = node.closed { (why) } @else if free > 0 { (free) " free" } }
+            }
+            div.squares {
+                @for square in taken.chain(repeat_n(None, free as usize)).take(MOST_SQUARES) {
+                    @if let Some(((namespace, job), gpus)) = square {
+                        i class=(hue(namespace)) title={ (namespace) "/" (job) ": " (counted(gpus, "GPU")) } {}
+                    } @else { i {} }
+                }
+            }
+        }
+    }
+}

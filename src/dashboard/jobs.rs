@@ -1,0 +1,169 @@
+//! The table of jobs, and the page of one job.
+
+use std::collections::BTreeMap;
+
+use maud::{Markup, html};
+
+use super::Snapshot;
+use super::frame::{Choices, notice};
+use crate::api::time::to_model;
+use crate::model::Span;
+use crate::view::{Job, State, brief, counted, stamp};
+
+const PAGE: usize = 100;
+
+pub fn list_page(snapshot: &Snapshot, choices: &Choices) -> Option<Markup> {
+    let wanted = choices.find.as_deref().unwrap_or_default().trim().to_lowercase();
+    let mut jobs: Vec<_> = snapshot.jobs.iter().filter(|job| mentions(job, &wanted)).collect();
+    let mut counts = BTreeMap::<State, usize>::new();
+    jobs.iter().for_each(|job| *counts.entry(job.state).or_default() += 1);
+    let states = counts.into_iter().map(|(state, count)| (Some(format!("{state:?}")), count));
+    let filters: Vec<_> = [(None, jobs.len())].into_iter().chain(states).collect();
+    jobs.retain(|job| choices.state.as_ref().is_none_or(|state| *state == format!("{:?}", job.state)));
+    let (jobs, links) = choices.paginate("/jobs", &jobs, PAGE);
+    Some(html! {
+        section {
+            nav.filters {
+                @for (state, count) in filters {
+                    a aria-current=[(state == choices.state).then_some("true")]
+                      href=(Choices { state: state.clone(), page: None, ..choices.clone() }.link("/jobs")) {
+                        (state.as_deref().unwrap_or("All")) " " b { (count) }
+                    }
+                }
+                (search(choices))
+            }
+            (table(snapshot, choices, jobs))
+            (links)
+        }
+    })
+}
+
+fn mentions(job: &Job, wanted: &str) -> bool {
+    let words = [
+        Some(&job.name),
+        Some(&job.namespace),
+        job.queue.as_ref(),
+        job.cluster_queue.as_ref(),
+        job.user.as_ref(),
+    ];
+    words.into_iter().flatten().any(|word| word.to_lowercase().contains(wanted))
+}
+
+/// A link that looks like the search box, and opens the real one on a page that does not reload.
+fn search(choices: &Choices) -> Markup {
+    let hint = "Find by name, namespace, queue or user";
+    let here = choices.link("/jobs");
+    html! {
+        @if choices.typing == Some(true) {
+            form action="/jobs" {
+                input.search type="search" name="find" value=[&choices.find] placeholder=(hint) aria-label=(hint) autofocus;
+            }
+        } @else {
+            a.search href={ (here) @if here.contains('?') { "&" } @else { "?" } "typing=true" } {
+                (choices.find.as_deref().filter(|text| !text.is_empty()).unwrap_or(hint))
+            }
+        }
+    }
+}
+
+pub fn table(snapshot: &Snapshot, choices: &Choices, jobs: &[&Job]) -> Markup {
+    if jobs.is_empty() {
+        return notice("There are no jobs.");
+    }
+    html! {
+        table {
+            thead { tr {
+                th { "Job" } th { "State" } th { "Queue" }
+                @for title in ["Position", "GPUs", "Retries", "Wait"] { th.number { (title) } }
+                th.why { "Why" }
+            } }
+            tbody { @for job in jobs { tr {
+                td {
+                    a href=(Choices { uid: Some(job.uid.clone()), ..choices.fresh() }.link("/job")) {
+                        @if snapshot.namespace.is_none() { span.faint { (job.namespace) "/" } }
+                        (job.name)
+                    }
+                }
+                td { (state(job)) }
+                td { (job.queue.as_deref().unwrap_or_default()) }
+                td.number { @if let Some(position) = job.position { (position) } }
+                td.number { (job.gpus) }
+                td.number { @if job.retries > 0 { (job.retries) } }
+                td.number { (brief(Span::seconds(job.wait_seconds))) }
+                td.why {
+                    @if let Some(why) = &job.why {
+                        b { (why.cause) } " " span.faint { (why.message) }
+                    } @else if let Some(last) = job.attempts.last() {
+                        span.faint { "Attempt " (last.number) " ended: " (last.message) }
+                    }
+                    @if job.borrowing { span.tag.warm { "borrowing" } }
+                    @if let Some(start) = job.starts_in(snapshot.now) { span.tag { "starts " (start) } }
+                }
+            } } }
+        }
+    }
+}
+
+fn state(job: &Job) -> Markup {
+    let name = format!("{:?}", job.state);
+    html! { span class={ "state " (name.to_lowercase()) } { (name) } }
+}
+
+pub fn job_page(snapshot: &Snapshot, choices: &Choices) -> Option<Markup> {
+    let job = snapshot.jobs.iter().find(|job| Some(&job.uid) == choices.uid.as_ref())?;
+    let is_here = |(namespace, name): &(crate::model::Name, crate::model::Name)| {
+        **namespace == job.namespace && **name == job.name
+    };
+    let nodes: Vec<_> = snapshot
+        .gpus
+        .nodes
+        .iter()
+        .filter(|node| node.tenants.keys().any(is_here))
+        .map(|node| &*node.name)
+        .collect();
+    let facts = [
+        ("Kind", Some(format!("{:?}", job.kind))),
+        ("Size", Some(format!("{}, {}", counted(job.pods, "pod"), counted(job.gpus, "GPU")))),
+        ("Queue", job.queue.clone()),
+        ("ClusterQueue", job.cluster_queue.clone()),
+        ("Position", job.position.map(|position| position.to_string())),
+        ("Priority", job.priority.map(|priority| priority.to_string())),
+        ("Wait", Some(brief(Span::seconds(job.wait_seconds)))),
+        ("Earliest start", job.estimated_start.or(job.retry_at).map(stamp)),
+        ("Time limit", job.time_limit_seconds.map(|seconds| brief(Span::seconds(seconds.into())))),
+        ("Attempt", job.attempt.map(|attempt| attempt.to_string())),
+        ("Nodes", (!nodes.is_empty()).then(|| nodes.join(", "))),
+    ];
+    Some(html! {
+        h1 { span.faint { (job.namespace) "/" } (job.name) " " (state(job)) }
+        @if let Some(why) = &job.why {
+            section {
+                h2 { "Why: " (why.cause) }
+                p { (why.message) }
+                @if let Some(advice) = &why.advice { p { b { "What would help: " } (advice) } }
+            }
+        }
+        div.pair {
+            section { h2 { "Timeline" } dl { @for (time, text) in job.timeline() { dt { (stamp(time)) } dd { (text) } } } }
+            section { h2 { "Facts" } dl { @for (name, value) in facts { @if let Some(value) = value { dt { (name) } dd { (value) } } } } }
+        }
+        @if !job.attempts.is_empty() { section { h2 { "Attempts that have ended" } (attempts(job)) } }
+    })
+}
+
+fn attempts(job: &Job) -> Markup {
+    html! {
+        table {
+            thead { tr { @for title in ["Number", "Ended", "Cause", "Whose fault", "Pod", "Node", "Exit code"] { th { (title) } } } }
+            tbody { @for attempt in &job.attempts { tr {
+                td { (attempt.number) }
+                td { (stamp(to_model(&attempt.ended_at))) }
+                td { (attempt.cause) }
+                td { @if attempt.cluster_fault { "the cluster's" } @else { "the job's" } }
+                td { (attempt.pod.as_deref().unwrap_or_default()) }
+                td { (attempt.node.as_deref().unwrap_or_default()) }
+                td { @if let Some(code) = attempt.exit_code { (code) } }
+            } } }
+        }
+    }
+}

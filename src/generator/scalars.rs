@@ -1,0 +1,119 @@
+//! What each kind of single value may look like. Every function is a `fields::Rule`.
+
+use crate::api::duration;
+use crate::model::{Amount, Span};
+use crate::translate::quantity;
+
+/// Leaves room for `-worker-NNNNN` in a pod's name of 63 characters.
+pub const LONGEST_JOB_NAME: usize = 50;
+
+pub fn text(value: &str) -> Result<String, String> {
+    if value.contains('\0') { Err("contains a NUL character".into()) } else { Ok(value.into()) }
+}
+
+pub fn word(value: &str) -> Result<String, String> {
+    let value = value.trim();
+    let is_word = !value.is_empty() && value.chars().all(|c| c.is_ascii_graphic());
+    if is_word { Ok(value.into()) } else { Err(format!("{value:?} must be one word of plain characters")) }
+}
+
+pub fn job_name(value: &str) -> Result<String, String> {
+    let name = spelt(value, LONGEST_JOB_NAME, "-", false)?;
+    if name.starts_with(|c: char| c.is_ascii_digit()) {
+        return Err(format!("{value:?} must start with a letter"));
+    }
+    Ok(name)
+}
+
+/// A namespace, volume or container.
+pub fn short_name(value: &str) -> Result<String, String> {
+    spelt(value, 63, "-", false)
+}
+
+/// Any other object.
+pub fn name(value: &str) -> Result<String, String> {
+    spelt(value, 253, "-.", false)
+}
+
+pub fn label_value(value: &str) -> Result<String, String> {
+    spelt(value, 63, "-._", true)
+}
+
+pub fn label_key(value: &str) -> Result<String, String> {
+    match value.split_once('/') {
+        Some((prefix, rest)) => Ok(format!("{}/{}", name(prefix)?, label_value(rest)?)),
+        None => label_value(value),
+    }
+}
+
+fn spelt(value: &str, longest: usize, marks: &str, capitals: bool) -> Result<String, String> {
+    let value = value.trim();
+    let plain = |c: char| c.is_ascii_alphanumeric() && (capitals || !c.is_ascii_uppercase());
+    if !(value.starts_with(plain)
+        && value.ends_with(plain)
+        && value.chars().all(|c| plain(c) || marks.contains(c)))
+    {
+        let letters = if capitals { "letters" } else { "lower-case letters" };
+        return Err(format!("{value:?} may have only {letters}, digits, and {marks:?} between them"));
+    }
+    if value.len() > longest {
+        return Err(format!("{value:?} is longer than {longest} characters"));
+    }
+    Ok(value.into())
+}
+
+pub fn variable(value: &str) -> Result<String, String> {
+    if value.contains('=') { Err(format!("{value:?} cannot contain \"=\"")) } else { word(value) }
+}
+
+pub fn path(value: &str) -> Result<String, String> {
+    if value.starts_with('/') { text(value) } else { Err(format!("{value:?} must start with \"/\"")) }
+}
+
+pub fn count(value: &str) -> Result<u32, String> {
+    let digits = value.trim().strip_suffix(".0").unwrap_or(value.trim());
+    let count = digits.parse::<i32>().ok().and_then(|count| u32::try_from(count).ok());
+    count.ok_or_else(|| format!("{value:?} is not a whole number from 0 to {}", i32::MAX))
+}
+
+pub fn flag(value: &str) -> Result<bool, String> {
+    value.trim().to_lowercase().parse().map_err(|_| format!("{value:?} is neither true nor false"))
+}
+
+pub fn one_of(value: &str, choices: &[&str]) -> Result<String, String> {
+    let choice = choices.iter().find(|choice| choice.eq_ignore_ascii_case(value.trim()));
+    choice.map(ToString::to_string).ok_or_else(|| format!("{value:?} is not one of {}", choices.join(", ")))
+}
+
+/// A quantity as written, and what it comes to.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Size {
+    pub text: String,
+    pub amount: Amount,
+}
+
+pub fn cpus(value: &str) -> Result<Size, String> {
+    size(value).ok_or_else(|| format!("{value:?} is not a number of CPUs such as 4 or 500m"))
+}
+
+pub fn bytes(value: &str) -> Result<Size, String> {
+    let has_unit = value.trim().ends_with(char::is_alphabetic);
+    size(value)
+        .filter(|_| has_unit)
+        .ok_or_else(|| format!("{value:?} is not a size such as 16Gi, 16G or 512Mi"))
+}
+
+fn size(value: &str) -> Option<Size> {
+    let amount = quantity::parse(value.trim()).ok().filter(|amount| *amount >= Amount::ZERO)?;
+    Some(Size { text: value.trim().into(), amount })
+}
+
+pub fn span(value: &str) -> Result<Span, String> {
+    let span = duration::parse(value.trim()).ok().filter(|span| *span >= Span::zero());
+    span.ok_or_else(|| format!("{value:?} is not a duration such as 90s, 10m, 2h or 1d"))
+}
+
+/// A duration, kept as written.
+pub fn period(value: &str) -> Result<String, String> {
+    span(value).map(|_| value.trim().into())
+}

@@ -1,0 +1,57 @@
+//! The cluster as one caller may see it, for the command line and the dashboard.
+//!
+//! Everything is read with the caller's own credentials, so nothing can show that they could not get
+//! with kubectl. `feed` does the reading; the rest is pure.
+
+mod board;
+mod feed;
+mod gpus;
+mod jobs;
+mod records;
+#[cfg(test)]
+pub mod samples;
+mod tree;
+
+pub use board::Board;
+pub use feed::{Feed, Gap, RawChange, Scope, Subject};
+pub use gpus::{GpuMap, NodeGpus};
+pub use jobs::{Job, State, Why};
+pub use records::Kind;
+pub use tree::{Branch, Level, Share};
+
+use crate::model::{Amount, Span, Time};
+
+pub fn now() -> Time {
+    std::time::SystemTime::now().into()
+}
+
+/// A span in its two largest units: `45s`, `3m20s`, `2h5m`, `3d4h`.
+pub fn brief(span: Span) -> String {
+    let seconds = span.num_seconds().max(0);
+    let grain = match seconds {
+        ..3600 => 1,
+        3600..86_400 => 60,
+        _ => 3600,
+    };
+    crate::api::duration::format(Span::seconds(seconds - seconds % grain))
+}
+
+pub fn stamp(time: Time) -> String {
+    time.format("%Y-%m-%d %H:%M:%S UTC").to_string()
+}
+
+/// An amount for people: `2000` rather than `2k`, `1.5` rather than `1500m`.
+pub fn figure(amount: Amount, resource: &str) -> String {
+    let is_bytes = ["memory", "storage", "hugepages"].iter().any(|word| resource.contains(word));
+    let units = [("Ti", 40), ("Gi", 30), ("Mi", 20)].map(|(unit, power)| (unit, 2_f64.powi(power)));
+    match units.into_iter().find(|(_, size)| is_bytes && amount.as_f64() >= *size) {
+        Some((unit, size)) => format!("{}{unit}", (amount.as_f64() / size * 10.0).round() / 10.0),
+        None => amount.as_f64().to_string(),
+    }
+}
+
+/// `1 pod`, `2 pods`.
+pub fn counted(count: impl ToString, noun: &str) -> String {
+    let count = count.to_string();
+    format!("{count} {noun}{}", if count == "1" { "" } else { "s" })
+}
