@@ -42,6 +42,9 @@ pub struct Options {
     /// Leave muster out, and with it the CRDs and the queue, to run your own `muster run --local`
     #[arg(long)]
     pub no_controller: bool,
+    /// Run no pods, for a benchmark that plays the kubelets itself
+    #[arg(long, conflicts_with = "exec")]
+    pub no_kubelet: bool,
     /// Record every write that is not the administrator's in logs/audit.log
     #[arg(long)]
     pub audit: bool,
@@ -53,7 +56,7 @@ pub struct Options {
 }
 
 pub struct Sandbox {
-    _kubelet: kubelet::Running,
+    _kubelet: Option<kubelet::Running>,
     plane: ControlPlane,
     /// Where the controller serves `/metrics`, if the sandbox runs one.
     pub metrics_address: Option<String>,
@@ -93,8 +96,12 @@ impl Sandbox {
         let authority = identity::Authority::new()?;
         let mut plane = ControlPlane::start(&muster, programs, folder, &authority, options.audit).await?;
         let client = plane.client.clone();
-        let kubelet =
-            kubelet::start(client.clone(), authority.kubelet_tls()?, options.script, runner).await?;
+        let kubelet = match options.no_kubelet {
+            true => None,
+            false => {
+                Some(kubelet::start(client.clone(), authority.kubelet_tls()?, options.script, runner).await?)
+            }
+        };
         objects::create(&client, options.nodes.objects()).await?;
         let metrics_address = match options.no_controller {
             true => None,
