@@ -4,6 +4,8 @@ mod completions;
 mod connection;
 mod crds;
 mod dashboard;
+#[cfg(feature = "sandbox")]
+mod demo;
 mod describe;
 mod files;
 mod list;
@@ -59,6 +61,9 @@ enum Command {
     Queues(queues::Args),
     /// Serve a live, read-only web page of queues, jobs and GPUs
     Dashboard(dashboard::Args),
+    /// Watch two teams' jobs queue, run, lose a pod, retry and succeed in a sandbox
+    #[cfg(feature = "sandbox")]
+    Demo(demo::Args),
     /// Run a throwaway cluster with virtual GPU nodes on this machine
     #[cfg(feature = "sandbox")]
     Sandbox(sandbox::Args),
@@ -88,6 +93,8 @@ pub fn main() -> ExitCode {
         Command::Release(args) => steer::run(args, steer::Action::Release),
         Command::Queues(args) => queues::run(args),
         Command::Dashboard(args) => dashboard::run(args),
+        #[cfg(feature = "sandbox")]
+        Command::Demo(args) => demo::run(args),
         #[cfg(feature = "sandbox")]
         Command::Sandbox(args) => sandbox::run(args),
         #[cfg(feature = "sandbox")]

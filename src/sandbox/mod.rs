@@ -2,6 +2,8 @@
 //!
 //! Whatever the sandbox starts ends with it, however it ends.
 
+mod changes;
+mod claims;
 mod control_plane;
 mod daemon;
 mod exec;
@@ -22,11 +24,11 @@ use tokio::signal::unix::{SignalKind, signal};
 use control_plane::ControlPlane;
 use folder::Folder;
 pub use helper::Helper;
-pub use kubelet::script::Script;
+pub use kubelet::script::{PREFIX, Script};
 
 const FIELD_MANAGER: &str = "muster-sandbox";
 
-#[derive(clap::Args)]
+#[derive(clap::Parser)]
 pub struct Options {
     #[command(flatten)]
     pub nodes: objects::Nodes,

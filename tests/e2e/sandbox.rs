@@ -129,7 +129,19 @@ fn the_sandbox_runs_a_job_as_it_comes_and_leaves_no_process_when_killed() {
     assert_eq!(racks, ["rack-1", "rack-1", "rack-2"]);
     api.create(job("first", 3, 4).priority("high"));
     until("the job has succeeded", || api.get("AppWrapper", "first").phase() == "Succeeded");
+    let dashboard =
+        sandbox.output().lines().find_map(|line| Some(line.strip_prefix("Dashboard: ")?.to_owned())).unwrap();
+    until("the dashboard shows the queue", || {
+        http_get(&dashboard).is_some_and(|page| page.contains("default"))
+    });
     assert_killing_leaves_nothing(sandbox, 5);
+}
+
+#[test]
+fn the_demo_tells_its_story_from_any_folder() {
+    let _permit = Permit::wait();
+    let story = run(command(MUSTER).arg("demo").current_dir(scratch("demo")), "").ok();
+    assert_contains(story, &["kueue_pending_workloads", "Resetting", "1 retry", "All 4 jobs succeeded"]);
 }
 
 #[test]
@@ -157,6 +169,8 @@ fn exec_gives_a_command_its_environment_volumes_and_signals() {
     let team = w.namespace("a");
     team.create(json!({"kind": "ConfigMap", "metadata": {"name": "settings"}, "data": {"rate": "0.1"}}));
     team.create(json!({"kind": "Secret", "metadata": {"name": "login"}, "stringData": {"word": "sesame"}}));
+    let claim = json!({"accessModes": ["ReadWriteMany"], "resources": {"requests": {"storage": "1Gi"}}});
+    team.create(object("PersistentVolumeClaim", "results", claim));
     let volumes = json!([
         {"name": "settings", "configMap": {"name": "settings"}},
         {"name": "scratch", "emptyDir": {}},
@@ -174,10 +188,10 @@ fn exec_gives_a_command_its_environment_volumes_and_signals() {
         {"name": "BOTH", "value": "$(WORD)@$(NODE)"},
     ], "resources": {"limits": {"cpu": "1.5"}}});
     let init = container("prepare", 0).with(shell("echo prepared > /scratch/note")).with(mounts.clone());
-    let script = "echo $(BOTH) $CPU `uname -n` `cat /etc/trainer/settings/rate /scratch/note`
+    let script = "echo $(BOTH) $CPU `uname -n` `cat /etc/trainer/settings/rate` `cat /scratch/note`
         touch /etc/trainer/settings/new 2>/dev/null || echo read-only >&2
         echo saved > /scratch/results/model; exit 3";
-    let spec = json!({"nodeName": node, "volumes": volumes, "initContainers": [init]});
+    let spec = json!({"volumes": volumes, "initContainers": [init]});
     team.create(pod("work", 0).pod_specs(spec).containers(shell(script).with(mounts).with(variables)));
     assert_eq!(exit_code(&ends(&team, "work")), 3, "{}", team.logs("work"));
     let logs = w.kubectl(&["logs", "-n", &team.name, "work", "-c", "main"]).ok();

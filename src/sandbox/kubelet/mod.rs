@@ -8,28 +8,22 @@ mod node;
 mod pod;
 pub mod script;
 
-use std::collections::{HashMap, HashSet};
-use std::fmt::Debug;
+use std::collections::HashMap;
 use std::net::Ipv4Addr;
 use std::sync::Arc;
-use std::time::Duration;
 
 use anyhow::Result;
-use futures::{Stream, StreamExt};
+use futures::StreamExt;
 use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::api::PatchParams;
-use kube::runtime::watcher::{self, Event};
-use kube::{Api, Client, Resource, ResourceExt};
-use serde::de::DeserializeOwned;
+use kube::{Client, ResourceExt};
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 use tokio_rustls::rustls::ServerConfig;
 
+use super::changes::{Change, RETRY, changes};
 use super::exec::Runner;
 use script::Script;
-
-/// The pause before a failed request is sent again.
-const RETRY: Duration = Duration::from_millis(300);
 
 /// What the tasks share.
 struct Kubelet {
@@ -57,6 +51,7 @@ pub async fn start(
     let kubelet = Arc::new(Kubelet { client, port, script, runner, logs: Default::default() });
     let mut tasks = JoinSet::new();
     tasks.spawn(logs::serve(listener, tls, kubelet.logs.clone()));
+    tasks.spawn(super::claims::provision(kubelet.client.clone()));
     tasks.spawn(dispatch(kubelet));
     Ok(Running { _tasks: tasks })
 }
@@ -107,44 +102,6 @@ fn node_channel<'a>(
         let (sender, updates) = watch::channel(None);
         tasks.spawn(node::tend(kubelet.clone(), updates));
         sender
-    })
-}
-
-enum Change<K> {
-    Seen(Arc<K>),
-    Gone { name: String, uid: String },
-}
-
-/// A watch that never ends, and reports what went while it was cut off.
-fn changes<K>(client: &Client, fields: &str) -> impl Stream<Item = Change<K>> + use<K>
-where
-    K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + 'static,
-{
-    let key = |object: &K| (object.name_any(), object.uid().unwrap_or_default());
-    let (mut known, mut listed) = (HashSet::new(), Vec::new());
-    let events = watcher::watcher(Api::<K>::all(client.clone()), watcher::Config::default().fields(fields));
-    let events = events.filter_map(|event| async {
-        if event.is_err() {
-            tokio::time::sleep(RETRY).await;
-        }
-        event.ok()
-    });
-    events.flat_map(move |event| {
-        let (mut gone, mut seen) = (Vec::new(), Vec::new());
-        match event {
-            Event::Init => listed.clear(),
-            Event::InitApply(object) => listed.push(object),
-            Event::InitDone => {
-                let present: HashSet<_> = listed.iter().map(key).collect();
-                gone.extend(known.extract_if(|object| !present.contains(object)));
-                seen.append(&mut listed);
-            }
-            Event::Apply(object) => seen.push(object),
-            Event::Delete(object) => gone.extend(known.take(&key(&object))),
-        }
-        known.extend(seen.iter().map(key));
-        let gone = gone.into_iter().map(|(name, uid)| Change::Gone { name, uid });
-        futures::stream::iter(gone.chain(seen.into_iter().map(|object| Change::Seen(Arc::new(object)))))
     })
 }
 

@@ -213,6 +213,12 @@ impl Controller {
         http_get(&format!("http://127.0.0.1:{}/readyz", self.health_port)).is_some()
     }
 
+    /// Whether it schedules: only the leader has the queues' series. It needs a ClusterQueue to tell.
+    pub fn leads(&self) -> bool {
+        let metrics = http_get(&format!("http://127.0.0.1:{}/metrics", self.metrics_port));
+        metrics.is_some_and(|metrics| metrics.contains("kueue_pending_workloads{"))
+    }
+
     pub fn exit_status(&self) -> Option<ExitStatus> {
         lock(&self.process).as_mut()?.exit_status()
     }

@@ -1,0 +1,110 @@
+//! Real PyTorch, started by a real `torchrun` in each pod.
+
+use crate::harness::*;
+
+/// Importing PyTorch in several pods at once is slow on a small machine.
+const SECONDS: u64 = 300;
+
+const ALL_REDUCE: &str = "
+import os, torch, torch.distributed as dist
+dist.init_process_group('gloo')
+value = torch.tensor(int(os.environ['SCALE']) * (dist.get_rank() + 1))
+dist.all_reduce(value)
+print(f'the sum is {value.item()}.')
+dist.destroy_process_group()
+";
+
+#[track_caller]
+fn succeeds(team: &Team, job: &str) -> Value {
+    let has_ended = |wrapper: &Value| ["Succeeded", "Failed"].contains(&wrapper.phase());
+    let wrapper = within(SECONDS, &format!("{job} has ended"), || Some(team.wrapper(job)).filter(has_ended));
+    assert_eq!(wrapper.phase(), "Succeeded", "{}", team.get("Secret", &format!("{job}-muster-logs")));
+    wrapper
+}
+
+#[test]
+#[ignore = "installs PyTorch, and needs user namespaces"]
+fn two_gloo_jobs_on_the_same_port_each_all_reduce_to_their_own_sum() {
+    let w = World::exec(&tools::pytorch());
+    w.nodes([8, 8, 8]);
+    let team = w.team("a", 24);
+    let launch = "torchrun --nnodes=$WORLD_SIZE --node_rank=$RANK --nproc_per_node=1 --rdzv_id=101 \
+        --rdzv_endpoint=$MASTER_ADDR:$MASTER_PORT --no-python python -c \"$PROGRAM\"";
+    let jobs = [("three", 3, "1", "the sum is 6."), ("two", 2, "100", "the sum is 300.")];
+    for (name, pods, scale, _) in jobs {
+        let variables = json!([{"name": "PROGRAM", "value": ALL_REDUCE}, {"name": "SCALE", "value": scale}]);
+        let container = json!({"command": ["sh", "-c", launch], "env": variables});
+        team.create(job(name, pods, 4).containers(container).policy("retryLimit", "0"));
+    }
+    for (name, pods, _, sum) in jobs {
+        succeeds(&team, name);
+        let logs: Vec<_> = team.pods(name).iter().map(|pod| team.logs(pod.name())).collect();
+        assert_eq!(logs.iter().filter(|log| log.contains(sum)).count(), pods as usize, "{logs:#?}");
+    }
+}
+
+/// Submits examples/train.yaml for a new team, with changes to its AppWrapper.
+fn example(w: &World, team: &str, change: impl FnOnce(Value) -> Value) -> Team {
+    let team = w.team(team, 24);
+    let [script, manifest] =
+        ["examples/train.py", "examples/train.yaml"].map(|path| repository(path).display().to_string());
+    w.kubectl(&["-n", &team.name, "create", "configmap", "train-code", "--from-file", &script]).ok();
+    let objects =
+        w.kubectl(&["-n", &team.name, "create", "--dry-run=client", "-o=json", "-f", &manifest]).ok();
+    let mut objects = serde_json::Deserializer::from_str(&objects).into_iter().flatten();
+    team.create(objects.next().unwrap());
+    team.create(change(objects.next().unwrap()));
+    team
+}
+
+/// The master's word after `prefix`, in the last line that has it.
+fn logged(team: &Team, prefix: &str) -> Option<String> {
+    Some(team.logs("train-master-0").rsplit_once(prefix)?.1.split([':', '\n']).next()?.to_owned())
+}
+
+/// Waits until an attempt has saved a checkpoint of its own. Returns the step that it started after.
+#[track_caller]
+fn makes_progress(team: &Team, attempt: u32) -> u32 {
+    within(SECONDS, &format!("attempt {attempt} has saved a checkpoint"), || {
+        let start = logged(team, &format!("attempt {attempt}, starts after step "))?;
+        logged(team, "\nstep ").map(|_| start.parse().unwrap())
+    })
+}
+
+#[test]
+#[ignore = "installs PyTorch, and needs user namespaces"]
+fn training_ends_on_the_same_value_after_a_killed_rank_a_lost_node_and_a_frozen_rank() {
+    let w = World::exec(&tools::pytorch());
+    w.nodes([8, 8, 8, 8]);
+    let calm = example(&w, "calm", |job| job.containers(json!({"args": ["--pause=0"]})));
+    assert_eq!(succeeds(&calm, "train").number("/status/resettingCount"), 0);
+    let expected = logged(&calm, "final loss ").unwrap();
+
+    let team = example(&w, "unlucky", |job| job);
+    assert_eq!(makes_progress(&team, 1), 0);
+    team.order(&team.runs("train", 3)[1], "signal KILL");
+    let after_kill = makes_progress(&team, 2);
+    assert_eq!(team.retries("train"), 1);
+
+    let lost = team.runs("train", 3)[2].node().to_owned();
+    w.lose_node(&lost);
+    let after_loss = makes_progress(&team, 3);
+    assert!(!nodes_of(&team.runs("train", 3)).contains(&&*lost));
+    assert_eq!(team.retries("train"), 1, "a lost node is not the job's fault");
+
+    team.order(&team.runs("train", 3)[1], "signal STOP");
+    let hang_timeout =
+        |value| team.patch("AppWrapper", "train", json!({}).annotate("muster.dev/hang-timeout", value));
+    hang_timeout("10s");
+    until("the hang is noticed", || team.retries("train") == 2);
+    hang_timeout("5m");
+    let after_hang = makes_progress(&team, 4);
+
+    let wrapper = succeeds(&team, "train");
+    assert!(0 < after_kill && after_kill < after_loss && after_loss < after_hang);
+    assert_eq!(logged(&team, "final loss ").unwrap(), expected);
+    let attempts = wrapper.items("/status/attempts");
+    assert_eq!((attempts[0].text("/pod"), attempts[0].number("/exitCode")), ("train-worker-0", 137));
+    assert_eq!(attempts[1].text("/node"), lost);
+    assert_contains(attempts[2].text("/cause"), &["Hang"]);
+}
