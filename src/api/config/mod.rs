@@ -226,3 +226,6 @@ impl Default for AppWrapperConfig {
         }
     }
 }
+
+#[cfg(test)]
+mod tests;
