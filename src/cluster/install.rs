@@ -45,13 +45,14 @@ pub async fn foreign_crds(client: &Client) -> Result<Vec<String>> {
         .collect())
 }
 
-/// Creates or updates every CRD. Conversion goes to the server that `webhook` leads to.
-pub async fn install_crds(client: &Client, webhook: &WebhookClientConfig) -> Result<()> {
+/// Creates or updates every CRD but the `spared`. Conversion goes to the server that `webhook` leads to.
+pub async fn install_crds(client: &Client, webhook: &WebhookClientConfig, spared: &[String]) -> Result<()> {
     let install = |mut crd: CustomResourceDefinition| async move {
         crd.spec.conversion = conversion(&crd, webhook).or(crd.spec.conversion);
         put(client, &crd, "spec").await
     };
-    try_join_all(crds::all().into_iter().map(install)).await.map(drop)
+    let wanted = crds::all().into_iter().filter(|crd| !spared.contains(&crd.name_any()));
+    try_join_all(wanted.map(install)).await.map(drop)
 }
 
 /// Sends the installed CRDs' conversion to the server that `webhook` leads to, and changes nothing else.

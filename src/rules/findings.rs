@@ -3,6 +3,7 @@
 use std::fmt::Display;
 
 use serde::de::DeserializeOwned;
+use serde_ignored::Path;
 use serde_json::Value;
 
 /// One fault often repeats in every replica; a short message is read, a long one is not.
@@ -17,7 +18,12 @@ pub struct Findings {
 
 impl Findings {
     pub fn refuse(&mut self, path: impl Display, problem: impl Display) {
-        self.errors.push(shorten(format!("{path}: {problem}")));
+        self.refuse_as(format!("{path}: {problem}"));
+    }
+
+    /// For a message that has its path already.
+    pub fn refuse_as(&mut self, message: String) {
+        self.errors.push(shorten(message));
     }
 
     pub fn warn(&mut self, path: impl Display, concern: impl Display) {
@@ -44,6 +50,30 @@ impl Findings {
         serde_path_to_error::deserialize(value)
             .map_err(|error| self.refuse(join(path, error.path()), error.inner()))
             .ok()
+    }
+
+    /// As `read`, with the paths of the fields that the type does not have.
+    pub fn read_all<T: DeserializeOwned>(&mut self, path: &str, value: &Value) -> Option<(T, Vec<String>)> {
+        let mut unknown = Vec::new();
+        let read = serde_ignored::deserialize(value, |field| unknown.push(spell(path, &field)));
+        // Only a value that has failed pays for tracking the path.
+        read.ok().or_else(|| self.read(path, value)).map(|read| (read, unknown))
+    }
+
+    /// As `read`, for an object from which the API server will drop what it does not know.
+    pub fn read_noting_unknown<T: DeserializeOwned>(&mut self, path: &str, value: &Value) -> Option<T> {
+        if value.is_null() {
+            self.refuse(path, "is required");
+            return None;
+        }
+        let (read, unknown) = self.read_all(path, value)?;
+        for field in unknown {
+            self.warn(
+                field,
+                "there is no such field, so it will be dropped; check its spelling and its indentation",
+            );
+        }
+        Some(read)
     }
 
     /// Refuses a change to the field at a dotted path.
@@ -101,6 +131,17 @@ impl Findings {
 /// `path.rest`, where either may be empty.
 pub fn join(path: &str, rest: impl Display) -> String {
     format!("{path}.{rest}").trim_matches('.').to_owned()
+}
+
+fn spell(root: &str, field: &Path<'_>) -> String {
+    match field {
+        Path::Root => root.to_owned(),
+        Path::Seq { parent, index } => format!("{}[{index}]", spell(root, parent)),
+        Path::Map { parent, key } => join(&spell(root, parent), key),
+        Path::Some { parent } | Path::NewtypeStruct { parent } | Path::NewtypeVariant { parent } => {
+            spell(root, parent)
+        }
+    }
 }
 
 /// Cuts out the middle, where a user's long value is, and keeps the path and the advice.

@@ -92,7 +92,7 @@ fn footprint(template: &Value) -> [(&'static str, Value); 10] {
 fn amounts(resources: &Value) -> Value {
     let written = ["limits", "requests"].into_iter().filter_map(|side| resources[side].as_object()).flatten();
     let spelt = |(name, amount): (&String, &Value)| {
-        let text = amount.as_str().map_or_else(|| amount.to_string(), str::to_owned);
+        let text = super::resources::text(amount);
         (
             name.clone(),
             json!(crate::translate::quantity::parse(&text).map_or(text, |amount| amount.canonical(name))),

@@ -9,7 +9,7 @@ pub enum JobKind {
     Batch,
     /// Queued only inside an AppWrapper, and refused where it would otherwise escape a queue.
     MustBeWrapped,
-    /// Queued inside an AppWrapper, and left alone outside one.
+    /// Queued inside an AppWrapper, and outside one only told that its queue label does nothing.
     Unqueued,
 }
 
@@ -34,16 +34,18 @@ impl JobKind {
         hooked("jobset.x-k8s.io", "JobSet", "jobsets", Self::MustBeWrapped),
         hooked("kubeflow.org", "TFJob", "tfjobs", Self::MustBeWrapped),
         hooked("kubeflow.org", "MPIJob", "mpijobs", Self::MustBeWrapped),
+        hooked("kubeflow.org", "XGBoostJob", "xgboostjobs", Self::MustBeWrapped),
+        hooked("kubeflow.org", "PaddleJob", "paddlejobs", Self::MustBeWrapped),
+        hooked("kubeflow.org", "JAXJob", "jaxjobs", Self::MustBeWrapped),
         hooked("apps", "Deployment", "deployments", Self::Unqueued),
         hooked("apps", "StatefulSet", "statefulsets", Self::Unqueued),
     ];
 
-    pub fn find(group: &str, kind: &str) -> Option<&'static Hooked> {
-        Self::HOOKED.iter().find(|hooked| (hooked.group, hooked.kind) == (group, kind))
-    }
-
     pub fn of(group: &str, kind: &str) -> Option<Self> {
-        Self::find(group, kind).map(|hooked| hooked.role)
+        Self::HOOKED
+            .iter()
+            .find(|hooked| (hooked.group, hooked.kind) == (group, kind))
+            .map(|hooked| hooked.role)
     }
 
     /// Whether muster queues it as it is, unwrapped.

@@ -1,16 +1,20 @@
 //! The labels and annotations that muster reads.
 
+use std::collections::BTreeMap;
+
 use serde_json::Value;
 
 use super::queueing::label_path;
 use super::syntax::{self, did_you_mean, label};
-use super::{Findings, JobKind};
+use super::{Findings, JobKind, footprint};
 use crate::api::config::Config;
 use crate::api::policy::{self, Policy};
 use crate::api::{duration, names};
 use crate::model::Span;
 
 const JOBS: &[&str] = &["AppWrapper", "PyTorchJob", "Job", "Workload"];
+
+const TOPOLOGY_PREFIX: &str = "kueue.x-k8s.io/podset-";
 
 type Check = fn(&str) -> Result<(), String>;
 
@@ -72,6 +76,7 @@ pub fn check_own(object: &Value, findings: &mut Findings) {
 
 pub fn check_job(kind: JobKind, job: &Value, config: &Config, findings: &mut Findings) {
     check_own(job, findings);
+    check_misplaced(job, findings);
     for key in [names::QUEUE, names::PRIORITY_CLASS] {
         if let Some(name) = label(job, key) {
             findings.require(label_path(key), syntax::object_name(name));
@@ -95,8 +100,30 @@ pub fn check_job(kind: JobKind, job: &Value, config: &Config, findings: &mut Fin
             && label(job, key).is_none()
         {
             findings.warn(annotation_path(key), "muster reads this as a label, not as an annotation");
+        } else if key.starts_with(TOPOLOGY_PREFIX) {
+            findings.warn(annotation_path(key), "has an effect only on a pod template");
         } else if kind == JobKind::AppWrapper {
             check_policy(key, value, config, findings);
+        } else if key.starts_with(names::POLICY_PREFIX) {
+            findings.warn(annotation_path(key), "has an effect only on: AppWrapper");
+        }
+    }
+}
+
+/// Labels that are read on the job alone, but were put on one of its components or pod templates.
+fn check_misplaced(job: &Value, findings: &mut Findings) {
+    let components = job["spec"]["components"].as_array().into_iter().flatten().enumerate();
+    let components = components
+        .map(|(index, component)| (format!("spec.components[{index}].template"), &component["template"]));
+    // A wrapped Pod is both.
+    let parts: BTreeMap<_, _> = components.chain(footprint::templates("spec", &job["spec"])).collect();
+    let kind = job["kind"].as_str().unwrap_or_default();
+    for (path, part) in parts {
+        for key in [names::QUEUE, names::PRIORITY_CLASS, names::MAX_EXEC_TIME] {
+            if let Some(value) = label(part, key).filter(|value| label(job, key) != Some(value)) {
+                let concern = format!("{value:?} has no effect here; put the label on the {kind} itself");
+                findings.warn(format!("{path}.{}", label_path(key)), concern);
+            }
         }
     }
 }

@@ -117,6 +117,12 @@ pub fn create(
     if let Some(wrapper) = &around.wrapper {
         return set_label(job, names::WRAPPER, wrapper);
     }
+    if kind == JobKind::Unqueued {
+        if let Some(queue) = queue_of(job) {
+            findings.warn(label_path(names::QUEUE), format!("{queue:?} has no effect: {}", wrap_it(job)));
+        }
+        return;
+    }
     if kind == JobKind::AppWrapper {
         set_label(job, USER, &to_label_value(&around.user));
         set_label(job, USER_ID, &to_label_value(&around.user_id));
@@ -153,11 +159,13 @@ pub fn create(
     }
 }
 
-fn must_be_wrapped(job: &Value, findings: &mut Findings) {
+fn wrap_it(job: &Value) -> String {
     let kind = job["kind"].as_str().unwrap_or_default();
-    let advice = format!(
-        "muster queues a {kind} only inside an AppWrapper: wrap it as spec.components[0].template of one"
-    );
+    format!("muster queues a {kind} only inside an AppWrapper: wrap it as spec.components[0].template of one")
+}
+
+fn must_be_wrapped(job: &Value, findings: &mut Findings) {
+    let advice = wrap_it(job);
     match label(job, names::QUEUE) {
         Some(queue) => {
             findings.refuse(label_path(names::QUEUE), format!("{queue:?}: {advice}, and put the label there"))

@@ -96,6 +96,14 @@ pub fn one_of(text: &str, choices: &[&str]) -> Result<(), String> {
     }
 }
 
+pub fn within(number: i32, least: i32, most: i32) -> Result<(), String> {
+    match number {
+        _ if number < least => Err(format!("{number} is less than {least}")),
+        _ if number > most => Err(format!("{number} is more than {most}")),
+        _ => Ok(()),
+    }
+}
+
 /// A suggestion to append to a message, or nothing if no choice is near.
 pub fn did_you_mean<'a>(text: &str, choices: impl IntoIterator<Item = &'a str>) -> String {
     let text = format!("{text:.100}").to_lowercase();

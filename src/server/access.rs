@@ -3,69 +3,105 @@
 
 use anyhow::{Context as _, Result};
 use futures::future::try_join_all;
-use k8s_openapi::api::authorization::v1::{ResourceAttributes, SubjectAccessReview, SubjectAccessReviewSpec};
+use k8s_openapi::api::authorization::v1::{
+    ResourceAttributes, SelfSubjectAccessReview, SelfSubjectAccessReviewSpec, SubjectAccessReview,
+    SubjectAccessReviewSpec,
+};
 use kube::Api;
 use kube::api::PostParams;
 use serde_json::Value;
 
 use super::admission::Request;
 use super::{Context, lookups};
+use crate::rules::Findings;
 
 const RBAC: &str = "rbac.authorization.k8s.io";
 
-/// Why the requester may not wrap one of the components, if there is such a one.
-pub async fn check_components(context: &Context, request: &Request) -> Result<Option<String>> {
-    let components = request.object["spec"]["components"].as_array().into_iter().flatten();
-    let denials =
-        try_join_all(components.map(|component| check(context, request, &component["template"]))).await?;
-    let mut numbered = denials.into_iter().enumerate();
-    Ok(numbered.find_map(|(index, denial)| Some(format!("spec.components[{index}].template: {}", denial?))))
+enum Objection {
+    Refusal(String),
+    /// An administrator may yet mend this while the job waits.
+    Warning(String),
 }
 
-async fn check(context: &Context, request: &Request, template: &Value) -> Result<Option<String>> {
+/// Refuses each component that the requester may not wrap, and warns of each that muster could not create.
+pub async fn check_components(context: &Context, request: &Request, findings: &mut Findings) -> Result<()> {
+    let components = request.object["spec"]["components"].as_array().into_iter().flatten();
+    let objections =
+        try_join_all(components.map(|component| check(context, request, &component["template"]))).await?;
+    for (index, objection) in objections.into_iter().enumerate() {
+        let path = format!("spec.components[{index}].template");
+        match objection {
+            Some(Objection::Refusal(why)) => findings.refuse(path, why),
+            Some(Objection::Warning(why)) => findings.warn(path, why),
+            None => {}
+        }
+    }
+    Ok(())
+}
+
+async fn check(context: &Context, request: &Request, template: &Value) -> Result<Option<Objection>> {
     let [api_version, kind] =
         ["apiVersion", "kind"].map(|field| template[field].as_str().unwrap_or_default());
     let served = lookups::resource(context, api_version, kind).await?;
     if served.as_ref().is_some_and(|served| !served.namespaced) {
-        return Ok(Some(format!("a {kind} belongs to no namespace, so it cannot be wrapped")));
+        return Ok(Some(Objection::Refusal(format!(
+            "a {kind} belongs to no namespace, so it cannot be wrapped"
+        ))));
     }
-    if !context.config.appwrapper.user_rbac_admission_check {
-        return Ok(None);
-    }
-
+    let unknown = served.is_none().then(|| format!("the cluster has no {kind} in {api_version}"));
     // A kind that is not installed yet could turn out to be anything in its group.
-    let plural = served.as_ref().map_or("*", |served| &served.plural);
-    let group = lookups::group(api_version);
-    let mut needs = vec![action("create", group, plural)];
-    // RBAC checks that a writer holds what it grants, and here the writer would be muster.
-    match (group, kind) {
-        (RBAC, "Role") => needs.push(action("escalate", RBAC, "roles")),
+    let create =
+        action("create", lookups::group(api_version), served.as_ref().map_or("*", |served| &served.plural));
+
+    if context.config.appwrapper.user_rbac_admission_check {
+        for need in [create.clone()].into_iter().chain(granting(&create, template)) {
+            if !may(context, request, need.clone()).await? {
+                let user = request.user_info.username.as_deref().unwrap_or_default();
+                let hint = unknown.map(|unknown| format!(" ({unknown})")).unwrap_or_default();
+                let why = format!("user {user:?} may not {}{hint}", describe(need, request));
+                return Ok(Some(Objection::Refusal(why)));
+            }
+        }
+    }
+    let obstacle = match served {
+        Some(served) if !served.is_usual && !muster_may(context, request, create.clone()).await? => {
+            Some(format!("muster may not {}", describe(create, request)))
+        }
+        _ => unknown,
+    };
+    Ok(obstacle.map(|why| {
+        Objection::Warning(format!("{why}; unless that changes, the job will fail when it starts"))
+    }))
+}
+
+/// RBAC checks that a writer holds what it grants, and here the writer would be muster.
+fn granting(create: &ResourceAttributes, template: &Value) -> Option<ResourceAttributes> {
+    match (create.group.as_deref()?, template["kind"].as_str()?) {
+        (RBAC, "Role") => Some(action("escalate", RBAC, "roles")),
         (RBAC, "RoleBinding") => {
             let role = &template["roleRef"];
             let roles = if role["kind"] == "ClusterRole" { "clusterroles" } else { "roles" };
-            needs.push(ResourceAttributes {
+            Some(ResourceAttributes {
                 name: role["name"].as_str().map(Into::into),
                 ..action("bind", RBAC, roles)
-            });
+            })
         }
-        _ => {}
+        _ => None,
     }
-    for need in needs {
-        let [verb, resource] = [&need.verb, &need.resource].map(|word| word.clone().unwrap_or_default());
-        if !may(context, request, need).await? {
-            let user = request.user_info.username.as_deref().unwrap_or_default();
-            let hint = if served.is_none() {
-                format!(" (the cluster has no {kind} in {api_version})")
-            } else {
-                String::new()
-            };
-            let namespace = &request.namespace;
-            return Ok(Some(format!(
-                "user {user:?} may not {verb} {resource} in the namespace {namespace}{hint}"
-            )));
-        }
-    }
-    Ok(None)
+}
+
+fn describe(action: ResourceAttributes, request: &Request) -> String {
+    let [verb, resource] = [action.verb, action.resource].map(Option::unwrap_or_default);
+    format!("{verb} {resource} in the namespace {}", request.namespace)
+}
+
+async fn muster_may(context: &Context, request: &Request, action: ResourceAttributes) -> Result<bool> {
+    let action = ResourceAttributes { namespace: Some(request.namespace.clone()), ..action };
+    let spec =
+        SelfSubjectAccessReviewSpec { resource_attributes: Some(action), non_resource_attributes: None };
+    let review = SelfSubjectAccessReview { spec, ..SelfSubjectAccessReview::default() };
+    let answer = Api::all(context.client.clone()).create(&PostParams::default(), &review).await;
+    Ok(answer.context("cannot check muster's own rights")?.status.is_some_and(|status| status.allowed))
 }
 
 pub fn action(verb: &str, group: &str, plural: &str) -> ResourceAttributes {

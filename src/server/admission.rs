@@ -22,7 +22,9 @@ use crate::api::{kueue, names};
 use crate::rules::{self, Circumstances, Findings, JobKind};
 
 /// How long a submission waits to hear whether the job could ever start.
-const QUESTION_TIMEOUT: Duration = Duration::from_millis(200);
+const QUESTION_TIMEOUT: Duration = Duration::from_secs(1);
+/// A dry run is made to hear just that.
+const DRY_RUN_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Deserialize)]
 pub struct Review {
@@ -43,10 +45,12 @@ pub struct Request {
     dry_run: bool,
 }
 
-enum Verdict {
-    /// Allowed unless the findings hold an error. A job comes with its defaults applied.
-    Checked(Findings, Option<Value>),
-    Forbidden(String),
+/// Allowed unless the findings hold an error.
+#[derive(Default)]
+struct Verdict {
+    findings: Findings,
+    /// A job with its defaults applied.
+    defaulted: Option<Value>,
 }
 
 pub async fn serve(
@@ -66,17 +70,12 @@ pub async fn serve(
     Ok(Json(json!({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response})))
 }
 
-fn response(verdict: Verdict, submitted: &Value) -> Value {
-    let refusal = |code: u16, reason: &str, message: String| json!({"allowed": false, "status": {"code": code, "reason": reason, "message": message}});
-    let (findings, defaulted) = match verdict {
-        Verdict::Checked(findings, defaulted) => (findings, defaulted),
-        Verdict::Forbidden(message) => return refusal(403, "Forbidden", message),
-    };
-    // kubectl hides the message of an `Invalid` that has no list of causes.
-    let mut response =
-        findings.refusal().map_or(json!({"allowed": true}), |why| refusal(403, "Forbidden", why));
-    response["warnings"] = json!(findings.warnings());
-    if let Some(defaulted) = defaulted.filter(|defaulted| findings.is_clean() && defaulted != submitted) {
+fn response(Verdict { findings, defaulted }: Verdict, submitted: &Value) -> Value {
+    let mut response = json!({"allowed": findings.is_clean(), "warnings": findings.warnings()});
+    if let Some(message) = findings.refusal() {
+        // kubectl hides the message of an `Invalid` that has no list of causes.
+        response["status"] = json!({"code": 403, "reason": "Forbidden", "message": message});
+    } else if let Some(defaulted) = defaulted.filter(|defaulted| defaulted != submitted) {
         response["patchType"] = json!("JSONPatch");
         response["patch"] =
             json!(BASE64_STANDARD.encode(json_patch::diff(submitted, &defaulted).to_string()));
@@ -86,69 +85,76 @@ fn response(verdict: Verdict, submitted: &Value) -> Value {
 
 async fn judge(context: &Context, request: &Request) -> Result<Verdict> {
     let GroupVersionKind { group, kind, .. } = &request.kind;
+    let mut verdict = Verdict::default();
     match JobKind::of(group, kind) {
-        Some(kind) => judge_job(context, request, kind).await,
-        None if group == kueue::GROUP => Ok(Verdict::Checked(
-            rules::check_kueue_object(&request.object, request.old_object.as_ref()),
-            None,
-        )),
-        None if kind == "Namespace" => Ok(Verdict::Forbidden(webhooks::PROBE_ANSWER.to_owned())),
-        None => Ok(Verdict::Checked(Findings::default(), None)),
+        Some(kind) => return judge_job(context, request, kind).await,
+        None if kind == "Pod" => return judge_job(context, request, JobKind::Unqueued).await,
+        None if group == kueue::GROUP => {
+            verdict.findings =
+                rules::check_kueue_object(&request.object, request.old_object.as_ref(), &context.config);
+        }
+        None if kind == "Namespace" => verdict.findings.refuse_as(webhooks::PROBE_ANSWER.to_owned()),
+        None => {}
     }
+    Ok(verdict)
 }
 
 async fn judge_job(context: &Context, request: &Request, kind: JobKind) -> Result<Verdict> {
     let (config, old) = (&*context.config, request.old_object.as_ref());
-    let mut circumstances = Circumstances {
+    let circumstances = circumstances(context, request, kind).await?;
+    let mut job = request.object.clone();
+    let mut findings = rules::admit_job(kind, &mut job, old, &circumstances, config);
+    if !findings.is_clean() {
+        return Ok(Verdict { findings, defaulted: None });
+    }
+    // An AppWrapper's components cannot change, so they are checked once.
+    if kind == JobKind::AppWrapper && old.is_none() {
+        access::check_components(context, request, &mut findings).await?;
+    }
+
+    let moves = |old: &Value| {
+        let labels = |job: &Value| {
+            [names::QUEUE, names::PRIORITY_CLASS].map(|key| job["metadata"]["labels"][key].clone())
+        };
+        labels(old) != labels(&job)
+    };
+    if findings.is_clean() && old.is_none_or(moves) && rules::is_queued(kind, &job, &circumstances, config) {
+        match ask(context, request, &job).await {
+            Some(causes) => {
+                for cause in causes {
+                    findings.note(format!("{}{}", names::NEVER, cause.trim_start_matches(names::NEVER)));
+                }
+            }
+            None if request.dry_run => findings.note(names::UNCHECKED.to_owned()),
+            None => {}
+        }
+    }
+    Ok(Verdict { findings, defaulted: Some(job) })
+}
+
+async fn circumstances(context: &Context, request: &Request, kind: JobKind) -> Result<Circumstances> {
+    let mut found = Circumstances {
         namespace: request.namespace.clone(),
         user: request.user_info.username.clone().unwrap_or_default(),
         user_id: request.user_info.uid.clone().unwrap_or_default(),
         in_managed_namespace: lookups::is_managed_namespace(context, &request.namespace).await?,
         ..Circumstances::default()
     };
-    if old.is_none() {
-        if rules::queue_of(&request.object).is_none() && kind.can_queue(config) {
-            circumstances.default_queue = lookups::default_queue(context, kind, &circumstances).await?;
+    if request.old_object.is_none() {
+        if rules::queue_of(&request.object).is_none() && kind.can_queue(&context.config) {
+            found.default_queue = lookups::default_queue(context, kind, &found).await?;
         }
-        if rules::owner_matters(kind, &request.object, &circumstances, config) {
-            circumstances.wrapper = lookups::wrapper(context, request).await?;
+        if rules::owner_matters(kind, &request.object, &found, &context.config) {
+            found.wrapper = lookups::wrapper(context, request).await?;
         }
     }
-
-    let mut job = request.object.clone();
-    let mut findings = rules::admit_job(kind, &mut job, old, &circumstances, config);
-    if old.is_some() || !findings.is_clean() {
-        return Ok(Verdict::Checked(findings, Some(job)));
-    }
-
-    let is_queued = rules::is_queued(kind, &job, &circumstances, config);
-    let (denial, causes) = tokio::join!(
-        async {
-            if kind == JobKind::AppWrapper {
-                access::check_components(context, request).await
-            } else {
-                Ok(None)
-            }
-        },
-        async {
-            if is_queued { ask(context, rules::as_stored(&job, &request.namespace)).await } else { None }
-        },
-    );
-    if let Some(denial) = denial? {
-        return Ok(Verdict::Forbidden(denial));
-    }
-    if is_queued && request.dry_run && causes.is_none() {
-        findings.note(names::UNCHECKED.to_owned());
-    }
-    for cause in causes.into_iter().flatten() {
-        findings.note(format!("{}{}", names::NEVER, cause.trim_start_matches(names::NEVER)));
-    }
-    Ok(Verdict::Checked(findings, Some(job)))
+    Ok(found)
 }
 
-/// `None` if the engine is busy or this replica has none. The job's own condition still tells.
-async fn ask(context: &Context, job: Value) -> Option<Vec<String>> {
+/// `None` if the engine is busy or not yet started. The job's own condition still tells.
+async fn ask(context: &Context, request: &Request, job: &Value) -> Option<Vec<String>> {
     let (reply, answer) = oneshot::channel();
-    context.questions.try_send(Question { job, reply }).ok()?;
-    tokio::time::timeout(QUESTION_TIMEOUT, answer).await.ok()?.ok()
+    context.questions.try_send(Question { job: rules::as_stored(job, &request.namespace), reply }).ok()?;
+    let patience = if request.dry_run { DRY_RUN_TIMEOUT } else { QUESTION_TIMEOUT };
+    tokio::time::timeout(patience, answer).await.ok()?.ok()
 }

@@ -54,18 +54,18 @@ pub async fn start(
         tracing::info!("about to install CRDs and webhooks in the cluster at {}", cluster.cluster_url);
     }
     if !take_over {
-        refuse_to_trespass(client).await?;
+        refuse_to_trespass(&context).await?;
     }
-    try_out(client, &own).await.map_err(|error| {
-        anyhow!(
+    if let Some(cause) = try_out(client, &own).await? {
+        let port = address.port();
+        bail!(
             "the API server cannot reach muster's webhooks at {url}, so the registration was undone and nothing \
              else was changed. If the API server runs in a container or a VM, give --webhook-url an address of \
              this machine that it can reach, such as https://host.minikube.internal:{port} for Minikube or \
              https://host.docker.internal:{port} for kind, and listen there with --webhook-bind-address :{port}. \
-             The cause: {error:#}",
-            port = address.port()
-        )
-    })?;
+             The cause: {cause:#}"
+        );
+    }
     register(&context, &own).await?;
     install::wait_until_served(client).await?;
     probe(client, webhooks::NAME).await?;
@@ -93,8 +93,10 @@ fn own_url(given: Option<&str>, mut address: SocketAddr) -> Result<String> {
     }
 }
 
-async fn refuse_to_trespass(client: &Client) -> Result<()> {
-    let foreign = install::foreign_crds(client).await?;
+async fn refuse_to_trespass(context: &Context) -> Result<()> {
+    let client = &context.client;
+    let mut foreign = install::foreign_crds(client).await?;
+    foreign.retain(|name| is_needed(context, name));
     if !foreign.is_empty() {
         bail!(
             "this cluster has CRDs that muster did not install: {}. Stop the controllers that own them, then pass \
@@ -112,8 +114,14 @@ async fn refuse_to_trespass(client: &Client) -> Result<()> {
     Ok(())
 }
 
+/// Whether muster needs its own definition of a CRD. A training operator that stays keeps its own.
+fn is_needed(context: &Context, crd: &str) -> bool {
+    context.config.pytorch.reconciler || crd != "pytorchjobs.kubeflow.org"
+}
+
 /// Registers a webhook that matches nothing but a probe, sees the probe arrive, and removes it again.
-async fn try_out(client: &Client, own: &WebhookClientConfig) -> Result<()> {
+/// Returns why the probe did not arrive, if it did not.
+async fn try_out(client: &Client, own: &WebhookClientConfig) -> Result<Option<anyhow::Error>> {
     let name = format!("muster-probe-{:08x}", fastrand::u32(..));
     let trial = ValidatingWebhookConfiguration {
         metadata: ObjectMeta { name: Some(name.clone()), ..ObjectMeta::default() },
@@ -124,7 +132,7 @@ async fn try_out(client: &Client, own: &WebhookClientConfig) -> Result<()> {
     Api::<ValidatingWebhookConfiguration>::all(client.clone())
         .delete(&name, &DeleteParams::default())
         .await?;
-    outcome
+    Ok(outcome.err())
 }
 
 /// Has the API server call the probe webhook of that name, by the dry run of a Namespace.
@@ -157,7 +165,9 @@ async fn probe(client: &Client, name: &str) -> Result<()> {
 async fn register(context: &Context, own: &WebhookClientConfig) -> Result<()> {
     let (mutating, mut validating) = webhooks::configurations(own, &context.config, &context.username);
     validating.webhooks.get_or_insert_default().push(webhooks::probe(own, webhooks::NAME));
-    install::install_crds(&context.client, own).await?;
+    let mut spared = install::foreign_crds(&context.client).await?;
+    spared.retain(|name| !is_needed(context, name));
+    install::install_crds(&context.client, own, &spared).await?;
     install::put(&context.client, &mutating, "webhooks").await?;
     install::put(&context.client, &validating, "webhooks").await
 }

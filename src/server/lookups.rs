@@ -59,7 +59,19 @@ pub async fn default_queue(context: &Context, kind: JobKind, job: &Circumstances
 pub struct Served {
     pub plural: String,
     pub namespaced: bool,
+    /// Whether every cluster with muster has the kind, and lets muster create it.
+    pub is_usual: bool,
 }
+
+/// Most jobs wrap only these, and cost no lookup.
+const USUAL: [(&str, &str, &str); 6] = [
+    ("kubeflow.org/v1", "PyTorchJob", "pytorchjobs"),
+    ("batch/v1", "Job", "jobs"),
+    ("v1", "Pod", "pods"),
+    ("v1", "Service", "services"),
+    ("v1", "ConfigMap", "configmaps"),
+    ("apps/v1", "Deployment", "deployments"),
+];
 
 pub fn group(api_version: &str) -> &str {
     api_version.rsplit_once('/').map_or("", |(group, _)| group)
@@ -67,8 +79,8 @@ pub fn group(api_version: &str) -> &str {
 
 /// `None` if the cluster has no such kind.
 pub async fn resource(context: &Context, api_version: &str, kind: &str) -> Result<Option<Served>> {
-    if let Some(known) = JobKind::find(group(api_version), kind) {
-        return Ok(Some(Served { plural: known.plural.to_owned(), namespaced: true }));
+    if let Some((.., plural)) = USUAL.into_iter().find(|usual| (usual.0, usual.1) == (api_version, kind)) {
+        return Ok(Some(Served { plural: plural.to_owned(), namespaced: true, is_usual: true }));
     }
     // It becomes part of a URL.
     let is_word = |part: &str| {
@@ -87,7 +99,11 @@ pub async fn resource(context: &Context, api_version: &str, kind: &str) -> Resul
         other => other.with_context(|| format!("cannot list the kinds of {api_version}"))?.resources,
     };
     let found = resources.into_iter().find(|resource| resource.kind == kind && !resource.name.contains('/'));
-    Ok(found.map(|resource| Served { plural: resource.name, namespaced: resource.namespaced }))
+    Ok(found.map(|resource| Served {
+        plural: resource.name,
+        namespaced: resource.namespaced,
+        is_usual: false,
+    }))
 }
 
 /// The AppWrapper that really owns the submitted object, directly or through other owners.

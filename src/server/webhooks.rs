@@ -32,7 +32,8 @@ pub fn configurations(
     let conditions = match_conditions(username);
     let mut mutating = job_webhooks(target, config);
     for webhook in &mut mutating {
-        webhook["matchConditions"] = conditions.clone();
+        let own = webhook["matchConditions"].as_array().cloned().unwrap_or_default();
+        webhook["matchConditions"] = conditions.iter().cloned().chain(own).collect();
         webhook["reinvocationPolicy"] = json!("IfNeeded");
     }
 
@@ -47,7 +48,7 @@ pub fn configurations(
     ];
     let rule = rule(kueue::GROUP, &["v1beta1", "v1beta2"], &resources, &["CREATE", "UPDATE"]);
     let mut validating = webhook("queues", target, vec![rule]);
-    validating["matchConditions"] = conditions;
+    validating["matchConditions"] = json!(conditions);
 
     (
         typed(json!({"metadata": {"name": NAME}, "webhooks": mutating})),
@@ -80,16 +81,29 @@ fn job_webhooks(target: &WebhookClientConfig, config: &Config) -> Vec<Value> {
     // jobs that are none of muster's business, and must let them through when muster is down.
     let unlabelled = rules(&["CREATE"], &is_only_queued);
     let is_needed = !config.manage_jobs_without_queue_name && !unlabelled.is_empty();
-    let mut unlabelled = webhook("default-queue", target, unlabelled);
+    let mut unlabelled = optional(webhook("default-queue", target, unlabelled));
     unlabelled["namespaceSelector"] = json!(config.managed_namespaces);
     unlabelled["objectSelector"] = label(names::QUEUE, "DoesNotExist");
-    unlabelled["failurePolicy"] = json!("Ignore");
-    unlabelled["timeoutSeconds"] = json!(2);
 
-    [run, queued, wrapped].into_iter().chain(is_needed.then_some(unlabelled)).collect()
+    // Kueue can queue these by their label. muster only says that it does not.
+    let mut unqueued = rules(&["CREATE"], &|kind| kind == JobKind::Unqueued);
+    unqueued.push(rule("", &["v1"], &["pods"], &["CREATE"]));
+    let mut unqueued = optional(webhook("unqueued", target, unqueued));
+    unqueued["objectSelector"] = label(names::QUEUE, "Exists");
+    unqueued["matchConditions"] =
+        json!([{"name": "has-no-owner", "expression": "!has(object.metadata.ownerReferences)"}]);
+
+    [run, queued, wrapped, unqueued].into_iter().chain(is_needed.then_some(unlabelled)).collect()
 }
 
-fn match_conditions(username: &str) -> Value {
+/// Lets the request through when muster does not answer.
+fn optional(mut webhook: Value) -> Value {
+    webhook["failurePolicy"] = json!("Ignore");
+    webhook["timeoutSeconds"] = json!(2);
+    webhook
+}
+
+fn match_conditions(username: &str) -> [Value; 2] {
     // Under --local, people share muster's user name; and anyone can claim a field manager.
     let not_own = format!(
         "request.userInfo.username != {} || !has(request.options.fieldManager) || request.options.fieldManager != {}",
@@ -104,7 +118,10 @@ fn match_conditions(username: &str) -> Value {
         differs("metadata.?annotations"),
         differs("metadata.?ownerReferences"),
     );
-    json!([{"name": "not-musters-own", "expression": not_own}, {"name": "more-than-finalizers", "expression": changed}])
+    [
+        json!({"name": "not-musters-own", "expression": not_own}),
+        json!({"name": "more-than-finalizers", "expression": changed}),
+    ]
 }
 
 /// Matches only a Namespace that carries `name` as its probe label.

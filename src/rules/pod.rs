@@ -1,0 +1,214 @@
+//! Pod templates, checked as they are submitted rather than after their wait in the queue.
+//!
+//! These are the faults that people make, not all that the API server knows. The rest show when
+//! the pod is created.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use k8s_openapi::api::core::v1::{Container, PodSpec, PodTemplateSpec, Toleration};
+use serde_json::{Value, json};
+
+use super::findings::join;
+use super::{Findings, resources, syntax};
+
+/// How much is known of what will be done with a template.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Use {
+    /// Pods are made from it much as it stands.
+    Run,
+    /// A controller that muster does not know may fill in what is missing.
+    Completed,
+    /// It only describes pods, as in a Workload.
+    Described,
+}
+
+/// The ends of the paths of fields that Kubernetes gained after 1.34, whose types are read here.
+const NEWER: [&str; 9] = [
+    "spec.workloadRef",
+    "spec.schedulingGroup",
+    "spec.evictionResponders",
+    "].bindMountOptions",
+    ".defaultUser",
+    ".podCertificate.userAnnotations",
+    ".emptyDir.mode",
+    ".grpc.mode",
+    ".httpGet.protocol",
+];
+
+/// `template` is a pod template or a Pod.
+pub fn check(path: &str, template: &Value, purpose: Use, findings: &mut Findings) {
+    let spec_path = join(path, "spec");
+    resources::check_pod(&spec_path, &template["spec"], purpose != Use::Described, findings);
+    let pod = (template["kind"] == "Pod")
+        .then(|| json!({"metadata": template["metadata"], "spec": template["spec"]}));
+    let Some((typed, unknown)) = findings.read_all::<PodTemplateSpec>(path, pod.as_ref().unwrap_or(template))
+    else {
+        return;
+    };
+    for field in unknown {
+        if NEWER.iter().any(|end| field.ends_with(end))
+            || field.contains(".volumes[") && field.ends_with(".user")
+        {
+            findings.warn(field, "needs a Kubernetes newer than 1.34");
+        } else if purpose == Use::Described {
+            findings.warn(field, "a pod has no such field");
+        } else {
+            findings.refuse(field, "a pod has no such field; check its spelling and its indentation");
+        }
+    }
+    if purpose == Use::Described {
+        return;
+    }
+
+    let metadata = typed.metadata.unwrap_or_default();
+    check_labels(&join(path, "metadata.labels"), &metadata.labels.unwrap_or_default(), findings);
+    for key in metadata.annotations.iter().flat_map(BTreeMap::keys) {
+        findings.require(join(path, "metadata.annotations"), syntax::qualified_name(&key.to_lowercase()));
+    }
+    let spec = typed.spec.unwrap_or_default();
+    check_placement(&spec_path, &spec, findings);
+    if purpose == Use::Run {
+        check_containers(&spec_path, &spec, findings);
+    }
+}
+
+/// A queued pod that names its node would skip the gate, and the API server refuses the two together.
+pub fn check_schedulable(path: &str, template: &Value, findings: &mut Findings) {
+    if let Some(node) = template["spec"]["nodeName"].as_str().filter(|node| !node.is_empty()) {
+        let advice = "a queued pod cannot skip the scheduler; use nodeSelector with kubernetes.io/hostname";
+        findings.refuse(join(path, "spec.nodeName"), format!("{node:?}: {advice}"));
+    }
+}
+
+pub fn check_labels(path: &str, labels: &BTreeMap<String, String>, findings: &mut Findings) {
+    for (key, value) in labels {
+        findings
+            .require(format!("{path}[{key}]"), syntax::qualified_name(key).and(syntax::label_value(value)));
+    }
+}
+
+pub const EFFECTS: [&str; 3] = ["NoSchedule", "PreferNoSchedule", "NoExecute"];
+
+pub fn check_tolerations(path: &str, tolerations: &[Toleration], findings: &mut Findings) {
+    for (index, toleration) in tolerations.iter().enumerate() {
+        let at = |field: &str| format!("{path}[{index}].{field}");
+        let [key, operator, value, effect] =
+            [&toleration.key, &toleration.operator, &toleration.value, &toleration.effect]
+                .map(|field| field.as_deref().unwrap_or_default());
+        match operator {
+            "Exists" if !value.is_empty() => {
+                findings.refuse(at("value"), format!("{value:?} cannot go with Exists"))
+            }
+            "" | "Equal" if key.is_empty() => {
+                findings.refuse(at("operator"), "must be Exists when there is no key")
+            }
+            "" => {}
+            _ => drop(
+                findings.require(at("operator"), syntax::one_of(operator, &["Equal", "Exists", "Lt", "Gt"])),
+            ),
+        }
+        if !effect.is_empty() {
+            findings.require(at("effect"), syntax::one_of(effect, &EFFECTS));
+        }
+        if let Some(seconds) = toleration.toleration_seconds.filter(|_| effect != "NoExecute") {
+            findings.refuse(at("tolerationSeconds"), format!("{seconds} needs the effect NoExecute"));
+        }
+    }
+}
+
+fn check_placement(path: &str, spec: &PodSpec, findings: &mut Findings) {
+    if let Some(selector) = &spec.node_selector {
+        check_labels(&format!("{path}.nodeSelector"), selector, findings);
+    }
+    check_tolerations(
+        &format!("{path}.tolerations"),
+        spec.tolerations.as_deref().unwrap_or_default(),
+        findings,
+    );
+    let required = spec.affinity.as_ref().and_then(|affinity| {
+        affinity.node_affinity.as_ref()?.required_during_scheduling_ignored_during_execution.as_ref()
+    });
+    for (index, term) in required.iter().flat_map(|selector| &selector.node_selector_terms).enumerate() {
+        for (at, test) in term.match_expressions.iter().flatten().enumerate() {
+            let path = format!(
+                "{path}.affinity.nodeAffinity.requiredDuringSchedulingIgnoredDuringExecution\
+                 .nodeSelectorTerms[{index}].matchExpressions[{at}].operator"
+            );
+            findings.require(
+                path,
+                syntax::one_of(&test.operator, &["In", "NotIn", "Exists", "DoesNotExist", "Gt", "Lt"]),
+            );
+        }
+    }
+}
+
+fn check_containers(path: &str, spec: &PodSpec, findings: &mut Findings) {
+    if spec.containers.is_empty() {
+        findings.refuse(format!("{path}.containers"), "there must be at least one");
+    }
+    let mut volumes = BTreeSet::new();
+    for (index, volume) in spec.volumes.iter().flatten().enumerate() {
+        findings.require(format!("{path}.volumes[{index}].name"), unique_name(&volume.name, &mut volumes));
+    }
+    let mut names = BTreeSet::new();
+    let lists = [
+        ("initContainers", spec.init_containers.as_deref().unwrap_or_default()),
+        ("containers", &spec.containers),
+    ];
+    for (field, containers) in lists {
+        for (index, container) in containers.iter().enumerate() {
+            let path = format!("{path}.{field}[{index}]");
+            findings.require(format!("{path}.name"), unique_name(&container.name, &mut names));
+            check_container(&path, container, findings);
+        }
+    }
+}
+
+fn unique_name<'a>(name: &'a str, taken: &mut BTreeSet<&'a str>) -> Result<(), String> {
+    if taken.insert(name) { syntax::dns_label(name) } else { Err(format!("{name:?} is used twice")) }
+}
+
+fn check_container(path: &str, container: &Container, findings: &mut Findings) {
+    match container.image.as_deref().unwrap_or_default() {
+        "" => findings.refuse(format!("{path}.image"), "is required"),
+        image if image.trim() != image => {
+            findings.refuse(format!("{path}.image"), format!("{image:?} has spaces around it"))
+        }
+        _ => {}
+    }
+    if let Some(policy) = container.image_pull_policy.as_deref().filter(|policy| !policy.is_empty()) {
+        findings.require(
+            format!("{path}.imagePullPolicy"),
+            syntax::one_of(policy, &["Always", "IfNotPresent", "Never"]),
+        );
+    }
+    for (index, port) in container.ports.iter().flatten().enumerate() {
+        findings.require(
+            format!("{path}.ports[{index}].containerPort"),
+            syntax::within(port.container_port, 1, 65_535),
+        );
+    }
+    for (index, variable) in container.env.iter().flatten().enumerate() {
+        if variable.name.is_empty() || variable.name.contains('=') {
+            findings.refuse(
+                format!("{path}.env[{index}].name"),
+                format!("{:?} cannot name a variable", variable.name),
+            );
+        }
+    }
+}
+
+/// Only a warning, because another admission webhook may add the volume.
+pub fn check_mounts(path: &str, template: &Value, findings: &mut Findings) {
+    let items = |list| Value::as_array(list).into_iter().flatten();
+    let volumes: BTreeSet<_> =
+        items(&template["spec"]["volumes"]).filter_map(|volume| volume["name"].as_str()).collect();
+    for (index, container) in items(&template["spec"]["containers"]).enumerate() {
+        for (at, mount) in items(&container["volumeMounts"]).enumerate() {
+            if let Some(name) = mount["name"].as_str().filter(|name| !volumes.contains(name)) {
+                let path = join(path, format!("spec.containers[{index}].volumeMounts[{at}].name"));
+                findings.warn(path, format!("the pod has no volume {name:?}, so Kubernetes will refuse it"));
+            }
+        }
+    }
+}

@@ -1,0 +1,205 @@
+//! What administrators configure, in v1beta2's terms.
+//!
+//! A reference to something that does not exist is not refused, since objects arrive in any order.
+//! It shows in the queue's `Active` condition.
+
+use std::collections::BTreeSet;
+
+use serde_json::Value;
+
+use super::{Findings, pod, resources, syntax};
+use crate::api::Quantity;
+use crate::api::config::Config;
+use crate::api::kueue::{
+    AdmissionCheckSpec, ClusterQueueSpec, CohortSpec, FairSharing, FlavorQuotas, FungibilityPolicy,
+    LocalQueueSpec, PreemptionPolicy, ResourceFlavorSpec, ResourceGroup, ResourceQuota, TopologySpec,
+};
+use crate::model::HOSTNAME;
+use crate::translate;
+
+pub fn cluster_queue(spec: &ClusterQueueSpec, config: &Config, findings: &mut Findings) {
+    let lacking =
+        reference("spec.cohortName", &spec.cohort_name, findings).is_none().then_some("spec.cohortName");
+    groups(&spec.resource_groups, lacking, findings);
+    weight(&spec.fair_sharing, config.fair_sharing.is_some(), findings);
+    match &spec.namespace_selector {
+        Some(selector) => drop(findings.require("spec.namespaceSelector", translate::selector(selector))),
+        None => findings
+            .warn("spec.namespaceSelector", "is absent, so no namespace may use this queue; {} lets in all"),
+    }
+    for (index, rule) in
+        spec.admission_checks_strategy.iter().flat_map(|strategy| &strategy.admission_checks).enumerate()
+    {
+        let path = format!("spec.admissionChecksStrategy.admissionChecks[{index}]");
+        findings.require(format!("{path}.name"), syntax::object_name(&rule.name));
+        for flavor in &rule.on_flavors {
+            findings.require(format!("{path}.onFlavors"), syntax::object_name(flavor));
+        }
+    }
+    if let Some(preemption) = &spec.preemption {
+        let borrowing = preemption
+            .borrow_within_cohort
+            .as_ref()
+            .and_then(|borrowing| borrowing.policy)
+            .unwrap_or_default();
+        if borrowing != PreemptionPolicy::Never
+            && preemption.reclaim_within_cohort.unwrap_or_default() == PreemptionPolicy::Never
+        {
+            let problem = format!("{borrowing:?} needs a reclaimWithinCohort other than Never");
+            findings.refuse("spec.preemption.borrowWithinCohort.policy", problem);
+        }
+    }
+    if let Some(fungibility) = &spec.flavor_fungibility
+        && let Some(preference) = fungibility.preference
+        && (fungibility.when_can_borrow != Some(FungibilityPolicy::TryNextFlavor)
+            || fungibility.when_can_preempt == Some(FungibilityPolicy::MayStopSearch))
+    {
+        let problem = format!("{preference:?} needs whenCanBorrow and whenCanPreempt to be TryNextFlavor");
+        findings.refuse("spec.flavorFungibility.preference", problem);
+    }
+    if spec.concurrent_admission_policy.is_some() {
+        findings.not_acted_on("spec.concurrentAdmissionPolicy");
+    }
+}
+
+pub fn cohort(spec: &CohortSpec, config: &Config, findings: &mut Findings) {
+    let lacking =
+        reference("spec.parentName", &spec.parent_name, findings).is_none().then_some("spec.parentName");
+    groups(&spec.resource_groups, lacking, findings);
+    weight(&spec.fair_sharing, config.fair_sharing.is_some(), findings);
+}
+
+pub fn local_queue(spec: &LocalQueueSpec, findings: &mut Findings) {
+    if reference("spec.clusterQueue", &spec.cluster_queue, findings).is_none() {
+        findings.refuse("spec.clusterQueue", "is required");
+    }
+    weight(&spec.fair_sharing, true, findings);
+}
+
+pub fn flavor(spec: &ResourceFlavorSpec, findings: &mut Findings) {
+    pod::check_labels("spec.nodeLabels", &spec.node_labels, findings);
+    pod::check_tolerations("spec.tolerations", &spec.tolerations, findings);
+    reference("spec.topologyName", &spec.topology_name, findings);
+    for (index, taint) in spec.node_taints.iter().enumerate() {
+        let at = |field: &str| format!("spec.nodeTaints[{index}].{field}");
+        findings.require(at("key"), syntax::qualified_name(&taint.key));
+        findings.require(at("value"), syntax::label_value(taint.value.as_deref().unwrap_or_default()));
+        findings.require(at("effect"), syntax::one_of(&taint.effect, &pod::EFFECTS));
+    }
+}
+
+pub fn topology(spec: &TopologySpec, findings: &mut Findings) {
+    if spec.levels.is_empty() {
+        findings.refuse("spec.levels", "there must be at least one");
+    }
+    let mut seen = BTreeSet::new();
+    for (index, level) in spec.levels.iter().enumerate() {
+        let path = format!("spec.levels[{index}].nodeLabel");
+        findings.require(
+            &path,
+            syntax::qualified_name(&level.node_label).and(once(&level.node_label, &mut seen)),
+        );
+        if level.node_label == HOSTNAME && index + 1 < spec.levels.len() {
+            findings.refuse(path, format!("{HOSTNAME} must be the last level"));
+        }
+    }
+}
+
+/// `written` is the whole spec, which may have a field that only v1beta1 knows.
+pub fn admission_check(spec: &AdmissionCheckSpec, written: &Value, findings: &mut Findings) {
+    if spec.controller_name.is_empty() {
+        findings.refuse("spec.controllerName", "is required");
+    }
+    if spec.controller_name.starts_with("kueue.x-k8s.io/") {
+        let concern = format!(
+            "muster does not include {}, so something else must answer this check",
+            spec.controller_name
+        );
+        findings.warn("spec.controllerName", concern);
+    }
+    if !written["retryDelayMinutes"].is_null() {
+        findings.not_acted_on("spec.retryDelayMinutes");
+    }
+}
+
+/// The name of another object, if one is given.
+pub fn reference<'a>(path: &str, name: &'a Option<String>, findings: &mut Findings) -> Option<&'a str> {
+    let name = name.as_deref().filter(|name| !name.is_empty())?;
+    findings.require(path, syntax::object_name(name));
+    Some(name)
+}
+
+fn once<'a>(name: &'a str, seen: &mut BTreeSet<&'a str>) -> Result<(), String> {
+    if seen.insert(name) { Ok(()) } else { Err(format!("{name:?} is listed twice")) }
+}
+
+fn weight(sharing: &Option<FairSharing>, has_effect: bool, findings: &mut Findings) {
+    let Some(Quantity(weight)) = sharing.as_ref().and_then(|sharing| sharing.weight.as_ref()) else { return };
+    findings.require("spec.fairSharing.weight", translate::quantity::parse(weight));
+    if !has_effect && weight != "1" {
+        findings.warn(
+            "spec.fairSharing.weight",
+            "has no effect until fairSharing is on in muster's configuration",
+        );
+    }
+}
+
+/// `lacking` is the field that would have to be set for there to be anyone to share with.
+fn groups(groups: &[ResourceGroup], lacking: Option<&str>, findings: &mut Findings) {
+    let (mut covered, mut flavors) = (BTreeSet::new(), BTreeSet::new());
+    for (index, group) in groups.iter().enumerate() {
+        let path = format!("spec.resourceGroups[{index}]");
+        for (at, name) in group.covered_resources.iter().enumerate() {
+            findings.require(
+                format!("{path}.coveredResources[{at}]"),
+                syntax::qualified_name(name).and(once(name, &mut covered)),
+            );
+        }
+        for (at, flavor) in group.flavors.iter().enumerate() {
+            let path = format!("{path}.flavors[{at}]");
+            findings.require(
+                format!("{path}.name"),
+                syntax::object_name(&flavor.name).and(once(&flavor.name, &mut flavors)),
+            );
+            flavor_quotas(&path, flavor, &group.covered_resources, lacking, findings);
+        }
+    }
+}
+
+fn flavor_quotas(
+    path: &str,
+    flavor: &FlavorQuotas,
+    covered: &[String],
+    lacking: Option<&str>,
+    findings: &mut Findings,
+) {
+    for name in covered.iter().filter(|name| flavor.resources.iter().all(|quota| quota.name != **name)) {
+        findings.refuse(
+            format!("{path}.resources"),
+            format!("there is no quota for {name}, which coveredResources lists"),
+        );
+    }
+    for (index, resource) in flavor.resources.iter().enumerate() {
+        let path = format!("{path}.resources[{index}]");
+        if !covered.contains(&resource.name) {
+            findings
+                .refuse(format!("{path}.name"), format!("{:?} is not in coveredResources", resource.name));
+        }
+        quota(&path, resource, lacking, findings);
+    }
+}
+
+fn quota(path: &str, quota: &ResourceQuota, lacking: Option<&str>, findings: &mut Findings) {
+    let Quantity(nominal_text) = &quota.nominal_quota;
+    let nominal = resources::amount(&format!("{path}.nominalQuota"), &quota.name, nominal_text, findings);
+    for (field, limit) in [("borrowingLimit", &quota.borrowing_limit), ("lendingLimit", &quota.lending_limit)]
+    {
+        let (path, Some(Quantity(text))) = (format!("{path}.{field}"), limit) else { continue };
+        let limit = resources::amount(&path, &quota.name, text, findings);
+        if let Some(lacking) = lacking {
+            findings.refuse(path, format!("{text} needs a cohort to share with; set {lacking}"));
+        } else if field == "lendingLimit" && nominal.is_some() && limit > nominal {
+            findings.refuse(path, format!("{text} is above nominalQuota, {nominal_text}"));
+        }
+    }
+}

@@ -1,0 +1,110 @@
+//! Quantities: those that are none, and those that are probably not what was meant.
+
+use serde_json::Value;
+
+use super::Findings;
+use crate::model::Amount;
+use crate::translate::quantity;
+
+/// Reads the quantity of a resource, and warns of a likely slip in it.
+pub fn amount(path: &str, resource: &str, text: &str, findings: &mut Findings) -> Option<Amount> {
+    let amount = findings.require(path, quantity::parse(text))?;
+    let is_bytes = matches!(resource, "memory" | "ephemeral-storage");
+    let digits = text.trim_end_matches(char::is_alphabetic);
+    match &text[digits.len()..] {
+        _ if amount == Amount::ZERO => {}
+        // Kubernetes itself respells 1.1Gi in thousandths, with far more digits than a person types.
+        "m" if is_bytes && digits.len() < 9 => {
+            findings.warn(path, format!("{text} means thousandths of a byte; did you mean {digits}Mi?"));
+        }
+        "" if is_bytes && amount < Amount::from_units(1 << 20) => {
+            findings.warn(path, format!("{text} means {text} bytes; add a unit such as Mi or Gi"));
+        }
+        "M" | "Mi" | "G" | "Gi" if resource == "cpu" => {
+            findings
+                .warn(path, format!("{text} means millions of CPUs; did you mean {digits}m or {digits}?"));
+        }
+        _ => {}
+    }
+    Some(amount)
+}
+
+/// A quantity is a string or a number.
+pub fn text(quantity: &Value) -> String {
+    quantity.as_str().map_or_else(|| quantity.to_string(), str::to_owned)
+}
+
+/// The entries of a map of quantities that can be read.
+fn list<'a>(path: &str, list: &'a Value, findings: &mut Findings) -> Vec<(&'a str, Amount)> {
+    let entries = list.as_object().into_iter().flatten();
+    let read = |(name, value): (&'a String, &Value)| {
+        Some((name.as_str(), amount(&format!("{path}.{name}"), name, &text(value), findings)?))
+    };
+    entries.filter_map(read).collect()
+}
+
+/// Every quantity in a pod's spec. `will_run` adds what the API server demands of a real pod.
+pub fn check_pod(path: &str, spec: &Value, will_run: bool, findings: &mut Findings) {
+    for field in ["initContainers", "containers"] {
+        for (index, container) in spec[field].as_array().into_iter().flatten().enumerate() {
+            requirements(
+                &format!("{path}.{field}[{index}].resources"),
+                &container["resources"],
+                will_run,
+                findings,
+            );
+        }
+    }
+    requirements(&format!("{path}.resources"), &spec["resources"], will_run, findings);
+    list(&format!("{path}.overhead"), &spec["overhead"], findings);
+    for (index, volume) in spec["volumes"].as_array().into_iter().flatten().enumerate() {
+        let size = &volume["emptyDir"]["sizeLimit"];
+        if !size.is_null() {
+            amount(&format!("{path}.volumes[{index}].emptyDir.sizeLimit"), "memory", &text(size), findings);
+        }
+        let claim = &volume["ephemeral"]["volumeClaimTemplate"]["spec"]["resources"]["requests"];
+        list(
+            &format!("{path}.volumes[{index}].ephemeral.volumeClaimTemplate.spec.resources.requests"),
+            claim,
+            findings,
+        );
+    }
+}
+
+fn requirements(path: &str, resources: &Value, will_run: bool, findings: &mut Findings) {
+    let limits = list(&format!("{path}.limits"), &resources["limits"], findings);
+    let requests = list(&format!("{path}.requests"), &resources["requests"], findings);
+    if !will_run {
+        return;
+    }
+    let is_device = |name: &str| name.contains('/') && !name.contains("kubernetes.io/");
+    for (side, amounts) in [("limits", &limits), ("requests", &requests)] {
+        for (name, _) in
+            amounts.iter().filter(|(name, amount)| is_device(name) && amount.millis() % 1000 != 0)
+        {
+            findings.refuse(
+                format!("{path}.{side}.{name}"),
+                format!("{} is not a whole number", text(&resources[side][name])),
+            );
+        }
+    }
+    for (name, request) in requests {
+        let path = format!("{path}.requests.{name}");
+        let [asked, most] = ["requests", "limits"].map(|side| text(&resources[side][name]));
+        // Both lists are sorted by name, as the keys of a JSON object are.
+        match limits.binary_search_by_key(&name, |(limited, _)| limited).map(|at| limits[at].1) {
+            Ok(limit) if request > limit => {
+                findings.refuse(path, format!("{asked} is above the limit, {most}"))
+            }
+            Ok(limit) if request < limit && is_device(name) => {
+                findings.refuse(path, format!("{asked} must equal the limit, {most}"));
+            }
+            // A LimitRange may yet supply the limit.
+            Err(_) if is_device(name) && resources["limits"][name].is_null() => {
+                findings
+                    .warn(path, format!("Kubernetes will refuse the pod unless its limit is {asked} too"));
+            }
+            _ => {}
+        }
+    }
+}

@@ -1,0 +1,141 @@
+//! Nothing gets round a queue.
+
+use super::*;
+
+/// As muster leaves a job when it starts it.
+fn started(job: Value, pod_spec: &str) -> Value {
+    queued(job).with(pod_spec, json!({"schedulingGates": [{"name": names::GATE}]}))
+}
+
+fn owned(job: Value) -> Value {
+    job.with(
+        "/metadata",
+        json!({"ownerReferences": [{"kind": "AppWrapper", "name": "real", "controller": true}]}),
+    )
+}
+
+#[test]
+fn queued_jobs_are_born_suspended_and_others_are_left_alone() {
+    assert_eq!(door().accepts(queued(batch()), None)["spec"]["suspend"], true);
+    assert_eq!(door().accepts(queued(pytorch()), None)["spec"]["runPolicy"]["suspend"], true);
+    assert_eq!(door().accepts(wrap([batch()]), None)["spec"]["suspend"], true);
+    for job in [batch(), pytorch(), ray()] {
+        assert_eq!(door().accepts(job.clone(), None), job);
+    }
+}
+
+#[test]
+fn an_appwrapper_gets_the_default_queue_and_its_real_submitter() {
+    let mut door = door();
+    door.around.default_queue = Some("default-queue".into());
+    let forged = wrap([batch()]).label(names::QUEUE, Value::Null).label("workload.codeflare.dev/user", "bob");
+    let labels = &door.accepts(forged, None)["metadata"]["labels"];
+    assert_eq!(labels[names::QUEUE], "default-queue");
+    assert_eq!(labels["workload.codeflare.dev/user"], "oidc_ada_example.org");
+}
+
+#[test]
+fn the_namespace_decides_whether_a_label_is_needed_or_heeded() {
+    let mut door = door();
+    door.config.manage_jobs_without_queue_name = true;
+    assert_eq!(door.accepts(batch(), None)["spec"]["suspend"], true);
+    door.refuses(ray(), None, &["RayCluster", "AppWrapper"]);
+
+    door.around.in_managed_namespace = false;
+    door.accepts(ray(), None);
+    door.warns(queued(batch()), &["queues nothing in the namespace team"]);
+    assert!(door.review(queued(batch()), None).0["spec"]["suspend"].is_null());
+}
+
+#[test]
+fn a_kind_that_is_not_queued_unwrapped_cannot_take_a_queue_label() {
+    door().refuses(queued(ray()), None, &[names::QUEUE, "wrap it"]);
+    door().refuses(queued(ray()), Some(&ray()), &[names::QUEUE, "wrap it"]);
+}
+
+#[test]
+fn only_a_verified_owner_exempts_a_job() {
+    for job in [batch(), pytorch(), ray()] {
+        door().refuses(owned(queued(job.clone())), None, &["AppWrapper"]);
+        door().refuses(queued(job.clone()).label(names::WRAPPER, "real"), None, &["AppWrapper"]);
+
+        let mut door = door();
+        door.around.wrapper = Some("real".into());
+        let job = owned(queued(job));
+        assert_eq!(door.accepts(job.clone(), None), job.label(names::WRAPPER, "real"));
+    }
+}
+
+#[test]
+fn unsuspending_a_waiting_job_is_undone() {
+    for job in [queued(batch()), queued(pytorch()), wrap([batch()])] {
+        let old = door().accepts(job, None);
+        let edited =
+            serde_json::from_str(&old.to_string().replace("\"suspend\":true", "\"suspend\":false")).unwrap();
+        let (stored, findings) = door().review(edited, Some(&old));
+        assert_eq!((stored, findings.refusal()), (old, None));
+    }
+}
+
+#[test]
+fn a_waiting_job_can_change_queues_but_not_leave_them() {
+    let old = door().accepts(queued(batch()), None);
+    door().accepts(old.clone().label(names::QUEUE, "other").label(names::PRIORITY_CLASS, "high"), Some(&old));
+    door().refuses(old.clone().label(names::QUEUE, Value::Null), Some(&old), &[names::QUEUE, "removed"]);
+    door().refuses(old.clone().label(names::WRAPPER, "real"), Some(&old), &[names::WRAPPER]);
+    door().refuses(owned(old.clone()), Some(&old), &["ownerReferences"]);
+}
+
+#[test]
+fn a_started_job_keeps_what_it_was_admitted_with() {
+    let old = started(pytorch(), POD).annotate(names::PREEMPTIBLE, "true");
+    let more = json!({"resources": {"limits": {"nvidia.com/gpu": 16}}});
+    for (edited, part) in [
+        (old.clone().label(names::QUEUE, "other"), names::QUEUE),
+        (old.clone().label(names::PRIORITY_CLASS, "high"), names::PRIORITY_CLASS),
+        (old.clone().label(names::MAX_EXEC_TIME, "999"), names::MAX_EXEC_TIME),
+        (old.clone().annotate(names::PREEMPTIBLE, "false"), names::PREEMPTIBLE),
+        (old.clone().with(POD, json!({"schedulingGates": null})), "Worker.template.spec.schedulingGates"),
+        (old.clone().with(CONTAINER, more), "containers[*].resources"),
+    ] {
+        door().refuses(edited, Some(&old), &[part, "not suspended"]);
+    }
+    door().accepts(old.clone().with("/spec/pytorchReplicaSpecs/Worker", json!({"replicas": 5})), Some(&old));
+    door().refuses(queued(batch()), Some(&batch()), &[names::QUEUE, "not suspended"]);
+}
+
+#[test]
+fn a_wrapped_object_may_be_respelt_but_not_enlarged() {
+    let head = "/spec/headGroupSpec/template/spec";
+    let gpus = |count: Value| json!({"resources": {"limits": {"nvidia.com/gpu": count}}});
+    let old = started(ray(), head).label(names::WRAPPER, "real");
+    door().accepts(old.clone().with(&format!("{head}/containers/0"), gpus(json!("8"))), Some(&old));
+    door().refuses(
+        old.clone().with(&format!("{head}/containers/0"), gpus(json!(9))),
+        Some(&old),
+        &["resources"],
+    );
+    door().refuses(old.clone().label(names::WRAPPER, Value::Null), Some(&old), &[names::WRAPPER]);
+    let workers = json!({"workerGroupSpecs": [{"template": template()}]});
+    door().refuses(
+        old.clone().with("/spec", workers),
+        Some(&old),
+        &["workerGroupSpecs[0].template", "added"],
+    );
+}
+
+#[test]
+fn a_job_with_no_gate_cannot_grow() {
+    let grow = |job: &Value| job.clone().with("/spec", json!({"parallelism": 4}));
+    let (gated, adopted) = (started(batch(), "/spec/template/spec"), queued(batch()));
+    door().accepts(grow(&gated), Some(&gated));
+    door().refuses(grow(&adopted), Some(&adopted), &["spec.parallelism", "4"]);
+}
+
+#[test]
+fn applying_a_running_appwrapper_again_keeps_its_admission() {
+    let file = door().accepts(wrap([batch()]), None).with("/spec", json!({"suspend": false}));
+    let running =
+        file.clone().with("/spec/components/0", json!({"podSetInfos": [{"nodeSelector": {"pool": "a"}}]}));
+    assert_eq!(door().accepts(file, Some(&running)), running);
+}

@@ -1,0 +1,93 @@
+//! Workloads that someone other than muster creates or edits, in v1beta2's terms.
+
+use serde_json::Value;
+
+use super::pod::{self, Use};
+use super::{Findings, queues, syntax};
+use crate::api::kueue::{GROUP, PodSet, PodSetTopologyRequest, WorkloadSpec};
+
+pub fn check(spec: &WorkloadSpec, findings: &mut Findings) {
+    if spec.pod_sets.is_empty() {
+        findings.refuse("spec.podSets", "there must be at least one");
+    }
+    for (index, set) in spec.pod_sets.iter().enumerate() {
+        check_pod_set(&format!("spec.podSets[{index}]"), set, findings);
+    }
+    super::check_size("spec.podSets", spec.pod_sets.iter().map(|set| i64::from(set.count)).sum(), findings);
+    if queues::reference("spec.queueName", &spec.queue_name, findings).is_none() {
+        findings.warn("spec.queueName", "is absent, so this Workload waits in no queue");
+    }
+    if let Some(class) = &spec.priority_class_ref {
+        if spec.priority.is_none() {
+            findings.refuse("spec.priority", format!("is required with the priority class {:?}", class.name));
+        }
+        if class.is_workload_class() != (class.group == GROUP) {
+            findings.refuse(
+                "spec.priorityClassRef.kind",
+                format!("{} is not in the group {}", class.kind, class.group),
+            );
+        }
+    }
+    if !spec.preemption_gates.is_empty() {
+        findings.not_acted_on("spec.preemptionGates");
+    }
+}
+
+fn check_pod_set(path: &str, set: &PodSet, findings: &mut Findings) {
+    findings.require(format!("{path}.name"), syntax::dns_label(&set.name));
+    if let Some(fewest) = set.min_count.filter(|fewest| *fewest > set.count) {
+        findings.refuse(format!("{path}.minCount"), format!("{fewest} is above count, {}", set.count));
+    }
+    pod::check(&format!("{path}.template"), &set.template.value(), Use::Described, findings);
+    if let Some(request) = &set.topology_request {
+        check_topology(&format!("{path}.topologyRequest"), request, findings);
+    }
+}
+
+fn check_topology(path: &str, request: &PodSetTopologyRequest, findings: &mut Findings) {
+    let modes =
+        [request.required.is_some(), request.preferred.is_some(), request.unconstrained == Some(true)];
+    if modes.into_iter().filter(|is_set| *is_set).count() > 1 {
+        findings.refuse(path, "only one of required, preferred and unconstrained may be set");
+    }
+    if request.pod_set_slice_required_topology.is_some()
+        && request.pod_set_slice_size.is_none_or(|size| size < 1)
+    {
+        findings
+            .refuse(format!("{path}.podSetSliceSize"), "must be 1 or more with podSetSliceRequiredTopology");
+    }
+    for (field, is_set) in [
+        ("podIndexLabel", request.pod_index_label.is_some()),
+        ("subGroupIndexLabel", request.sub_group_index_label.is_some()),
+        ("subGroupCount", request.sub_group_count.is_some()),
+    ] {
+        if is_set {
+            findings.not_acted_on(format!("{path}.{field}"));
+        }
+    }
+}
+
+/// What quota was reserved for stays as it is until the quota has been given back.
+pub fn check_update(workload: &Value, old: &Value, findings: &mut Findings) {
+    if old["status"]["admission"].is_null() {
+        return;
+    }
+    let when = " while the Workload holds quota";
+    findings.immutable("spec.queueName", workload, old, when);
+    findings.immutable("spec.maximumExecutionTimeSeconds", workload, old, when);
+    findings.immutable("spec.priorityClassRef.kind", workload, old, when);
+
+    // A typed client respells templates, so only what they ask for is compared.
+    let sizes = |workload: &Value| -> Vec<String> {
+        let sets = workload["spec"]["podSets"].as_array().into_iter().flatten();
+        sets.map(|set| format!("{} of {}", set["count"], set["name"])).collect()
+    };
+    let (now, then) = (sizes(workload), sizes(old));
+    if now != then {
+        findings.refuse(
+            "spec.podSets",
+            format!("cannot be changed{when}: they are {}, not {}", then.join(", "), now.join(", ")),
+        );
+    }
+    super::footprint::check_unchanged(workload, old, when.trim_start(), findings);
+}
