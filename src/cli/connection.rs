@@ -34,7 +34,7 @@ impl Connection {
     /// Runs `work` with a client whose default namespace is the chosen one.
     pub fn run<T>(&self, work: impl AsyncFnOnce(Client) -> anyhow::Result<T>) -> anyhow::Result<T> {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        runtime.block_on(async { work(Client::try_from(self.config().await?)?).await })
+        runtime.block_on(async { work(crate::cluster::client::connect(self.config().await?)?).await })
     }
 
     async fn config(&self) -> anyhow::Result<Config> {
@@ -45,7 +45,6 @@ impl Connection {
             (None, None) => (Config::infer().await)
                 .context("found no cluster; set KUBECONFIG, or start one with `muster sandbox`")?,
         };
-        config.default_retry = false;
         config.connect_timeout = Some(Duration::from_secs(10));
         config.default_namespace = self.namespace.clone().unwrap_or(config.default_namespace);
         if self.user.is_some() {

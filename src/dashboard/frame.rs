@@ -4,7 +4,7 @@ use maud::{DOCTYPE, Markup, html};
 use serde::{Deserialize, Serialize};
 
 use super::Snapshot;
-use crate::view::{Gap, Subject};
+use crate::view::{Gap, State, Subject};
 
 const REFRESH_SECONDS: u32 = 3;
 
@@ -52,6 +52,8 @@ impl Choices {
 
 pub fn page(path: &str, snapshot: &Snapshot, choices: &Choices, body: Markup) -> Markup {
     let is_live = choices.paused != Some(true) && choices.typing != Some(true);
+    let running = snapshot.jobs.iter().filter(|job| job.state < State::Waiting).count();
+    let waiting = snapshot.jobs.iter().filter(|job| job.state == State::Waiting).count();
     let toggle = Choices { paused: is_live.then_some(true), ..choices.clone() }.link(path);
     html! {
         (DOCTYPE)
@@ -60,7 +62,7 @@ pub fn page(path: &str, snapshot: &Snapshot, choices: &Choices, body: Markup) ->
                 meta charset="utf-8";
                 meta name="viewport" content="width=device-width, initial-scale=1";
                 @if is_live { meta http-equiv="refresh" content=(REFRESH_SECONDS); }
-                title { "muster" }
+                title { (running) " running, " (waiting) " waiting · muster" }
                 link rel="icon" href="/icon.svg";
                 link rel="stylesheet" href="/style.css";
             }
