@@ -11,6 +11,8 @@ mod generator;
 mod kinds;
 mod lifecycle;
 #[doc(hidden)]
+pub mod engine;
+#[doc(hidden)]
 pub mod model;
 mod rules;
 #[cfg(feature = "sandbox")]

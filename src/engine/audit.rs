@@ -1,0 +1,139 @@
+//! Recounts the books from the workloads and pods, to catch a running total that has drifted.
+
+use std::collections::BTreeMap;
+
+use super::Engine;
+use super::queues::Tally;
+use super::table::{Id, LocalId, NodeId, OwnerId};
+use super::units::{Cell, Resource};
+use super::view::Change;
+use crate::model::{Amount, Seating};
+
+fn ensure(holds: bool, fault: impl FnOnce() -> String) -> Result<(), String> {
+    if holds { Ok(()) } else { Err(fault()) }
+}
+
+impl Engine {
+    /// Returns the first difference between the books and a count from scratch.
+    pub fn audit(&self) -> Result<(), String> {
+        self.audit_workloads()?;
+        self.audit_tallies()?;
+        self.audit_nodes()?;
+        if self.config.stale { Ok(()) } else { self.audit_quota() }
+    }
+
+    fn audit_workloads(&self) -> Result<(), String> {
+        for (id, name, job) in self.jobs.iter() {
+            let waits = job
+                .class
+                .and_then(|class| self.classes.get(class))
+                .is_some_and(|c| c.members.contains(&job.turn));
+            ensure(waits != job.held.is_some(), || format!("{} must either wait or hold quota", name.0))?;
+            let Some(held) = &job.held else { continue };
+            ensure(self.promise_to(id).is_none(), || format!("{} holds quota and is promised more", name.0))?;
+            for assignment in &held.holding.admission.assignments {
+                let ((Some(_), needed), Seating::Placed(placement)) =
+                    (job.needs(assignment), &assignment.seating)
+                else {
+                    continue;
+                };
+                let placed = placement.iter().map(|seat| u64::from(seat.1)).sum::<u64>().min(needed.into());
+                let nodes = self.room.parties[held.party].nodes.iter();
+                let slots: u64 =
+                    nodes.map(|&n| u64::from(self.room.seated(held.party, &assignment.pod_set, n).1)).sum();
+                ensure(slots == placed, || format!("{} has {slots} slots for {placed} pods", name.0))?;
+            }
+        }
+        Ok(())
+    }
+
+    fn audit_tallies(&self) -> Result<(), String> {
+        let (mut queues, mut locals) = (BTreeMap::<OwnerId, Tally>::new(), BTreeMap::<LocalId, Tally>::new());
+        let mut waiting = BTreeMap::<LocalId, (u32, u32)>::new();
+        for (.., job) in self.jobs.iter() {
+            let Some(held) = &job.held else {
+                let counts = waiting.entry(job.local).or_default();
+                *counts = (counts.0 + 1, counts.1 + u32::from(job.told.is_some_and(|kind| kind.tried)));
+                continue;
+            };
+            queues.entry(held.queue).or_default().count(&held.charge, held.is_admitted(), Change::Add);
+            locals.entry(job.local).or_default().count(&held.charge, held.is_admitted(), Change::Add);
+        }
+        for (id, name, queue) in self.queues.iter() {
+            ensure(queue.tally == queues.remove(&id).unwrap_or_default(), || {
+                format!("ClusterQueue {name} is miscounted")
+            })?;
+        }
+        self.locals.iter().try_for_each(|(id, name, local)| {
+            let agrees = local.tally == locals.remove(&id).unwrap_or_default()
+                && (local.pending, local.inadmissible) == waiting.remove(&id).unwrap_or_default();
+            ensure(agrees, || format!("LocalQueue {}/{} is miscounted", name.namespace, name.name))
+        })
+    }
+
+    fn audit_nodes(&self) -> Result<(), String> {
+        let mut used = BTreeMap::<(NodeId, Resource), (Amount, Amount)>::new();
+        for slots in self.claims.values().flat_map(|claim| claim.plan.slots()) {
+            slots.pod.iter().for_each(|(resource, each)| {
+                used.entry((slots.node, resource)).or_default().1 += each * slots.count
+            });
+        }
+        let mut booked = self
+            .reservations
+            .iter()
+            .map(|(_, reservation)| reservation.plan.slots().count() as i64)
+            .sum::<i64>();
+        for (id, name, host) in self.room.hosts.iter() {
+            booked -= host.bookings.iter().filter(|booking| !booking.suspended).count() as i64;
+            for tenant in &host.tenants {
+                let job = tenant.party().and_then(|party| self.jobs.find(self.room.parties.key(party)));
+                let outlook = job.and_then(|job| self.jobs[job].held.as_ref()).map(|held| held.outlook);
+                let orphaned = outlook.is_none() && tenant.slots > 0;
+                ensure(!orphaned && tenant.outlook == outlook.unwrap_or_default(), || {
+                    format!("node {name} has a stale tenant")
+                })?;
+                tenant.charges(|resource, amount| {
+                    let (now, later) = used.entry((id, resource)).or_default();
+                    (*now, *later) = (*now + amount, *later + amount * u32::from(!tenant.outlook.leaving));
+                });
+            }
+            for stock in &host.stock {
+                let counted = used.remove(&(id, stock.resource)).unwrap_or_default();
+                ensure(counted == (stock.allocatable - stock.now, stock.allocatable - stock.later), || {
+                    format!("node {name} has miscounted {}", self.units.resource_name(stock.resource))
+                })?;
+            }
+        }
+        ensure(used.is_empty(), || "a node's books lack a resource that is in use".into())?;
+        ensure(booked == 0, || "the nodes' bookings are not those of the reservations".into())
+    }
+
+    fn audit_quota(&self) -> Result<(), String> {
+        let mut used = BTreeMap::<(OwnerId, Cell), (Amount, Amount)>::new();
+        let held = self.jobs.iter().filter_map(|(.., job)| job.held.as_ref());
+        let held = held.map(|held| (held.queue, &held.charge, true, !held.outlook.leaving));
+        let claimed =
+            self.claims.values().map(|claim| (claim.plan.queue, &claim.plan.choice.charge, false, true));
+        for (queue, charge, now, later) in held.chain(claimed) {
+            for (cell, amount) in charge.iter() {
+                let sum = used.entry((queue, cell)).or_default();
+                *sum = (sum.0 + amount * u32::from(now), sum.1 + amount * u32::from(later));
+            }
+        }
+        for (at, owner) in self.ledger.owners().iter().enumerate() {
+            for account in &owner.accounts {
+                let mut counted = used.remove(&(OwnerId::new(at), account.cell)).unwrap_or_default();
+                for child in
+                    owner.children.iter().filter_map(|&child| self.ledger[child].account(account.cell))
+                {
+                    counted.0 += (child.now - child.guaranteed).max(Amount::ZERO);
+                    counted.1 += (child.later - child.guaranteed).max(Amount::ZERO);
+                }
+                ensure(counted == (account.now, account.later), || {
+                    format!("the quota of {} is miscounted", self.units.resource_name(account.cell.resource))
+                })?;
+            }
+        }
+        ensure(used.is_empty(), || "the quota ledger lacks an account that is in use".into())
+    }
+}

@@ -1,0 +1,285 @@
+//! Why a workload waits: the first thing in its way, lasting causes before passing ones.
+
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+
+use super::Engine;
+use super::choice::{Choice, Part};
+use super::gang::Gang;
+use super::host::Host;
+use super::placement::Placer;
+use super::quota::Short;
+use super::shelves;
+use super::table::{Id, JobId, NodeId, OwnerId};
+use super::units::{ONE, Resource, times_in};
+use super::view::{Tense, View};
+use crate::model::{Amount, Blocker, Cause, Selector, Shortage, Stage, Strategy, Workload, WorkloadId};
+
+const EMPTY: View = View::exempt(Tense::Empty);
+const FREE: View = View::exempt(Tense::Both);
+
+/// What has been worked out about choices, by their serials. Many classes share each.
+#[derive(Default)]
+pub struct Findings {
+    /// What is in the way on empty nodes. It lasts until a node changes.
+    when_empty: FxHashMap<u64, Option<Blocker>>,
+    /// What is in the way on the nodes as they were at this version.
+    now: (u64, FxHashMap<u64, Option<Blocker>>),
+}
+
+impl Findings {
+    pub fn forget(&mut self) {
+        self.when_empty.clear();
+    }
+}
+
+impl Engine {
+    /// What a workload waits for. `None` if it does not wait, or the next pass will start it.
+    pub fn blocker(&mut self, id: &WorkloadId) -> Option<Blocker> {
+        self.refresh();
+        let job = self.jobs.find(id)?;
+        match &self.jobs[job].held {
+            Some(held) if held.holding.stage == Stage::Placing => self.seat_again(job, &[], &[]).err(),
+            Some(_) => None,
+            None => self.explain(job),
+        }
+    }
+
+    /// Why a workload could not start even if nothing else ran and no queue or node were held.
+    pub fn never(&mut self, workload: &Workload) -> Option<Blocker> {
+        self.refresh();
+        if let Some(closure) = self.closure(&workload.queue).filter(|why| why.cause() == Cause::Never) {
+            return Some(closure);
+        }
+        let queue = self.locals[self.locals.find(&workload.queue)?].parent?;
+        let gang = self.gangs.of(&workload.pod_sets, &mut self.units);
+        self.in_every_flavor(queue, &gang, |engine, choice| match engine.when_empty(queue, choice) {
+            Some(Blocker::Room(shortage)) if shortage.closed_nodes > 0 => None,
+            other => other,
+        })
+    }
+
+    pub(super) fn explain(&mut self, id: JobId) -> Option<Blocker> {
+        let first =
+            self.jobs[id].class.and_then(|class| self.classes[class].queue).map(|queue| self.first_in(queue));
+        self.explain_as(id, first.flatten().is_none_or(|first| first == id))
+    }
+
+    /// The workload that holds up all others in a strict queue.
+    pub(super) fn first_in(&self, queue: OwnerId) -> Option<JobId> {
+        let entry = &self.queues[queue];
+        let first = match entry.spec.strategy {
+            Strategy::BestEffortFifo => return None,
+            Strategy::StrictFifo if entry.spec.usage_based => {
+                self.classes[*self.line_of(queue).first()?].head()?
+            }
+            Strategy::StrictFifo => entry.line.first()?.0,
+        };
+        Some(first.job).filter(|&first| self.reservations.of(first).is_none())
+    }
+
+    pub(super) fn explain_as(&mut self, id: JobId, has_turn: bool) -> Option<Blocker> {
+        let job = &self.jobs[id];
+        if let Some(obstacle) = &job.obstacle {
+            return Some((**obstacle).clone());
+        }
+        let Some(queue) = self.locals[job.local].open_to else {
+            return self.closure(self.locals.key(job.local));
+        };
+        if let Some(claim) = self.claims.get(&id) {
+            return Some(Blocker::Preempting { victims: claim.victims });
+        }
+        let gang = job.gang.clone();
+        let lasting = |engine: &mut Self, choice: &Choice| {
+            engine.when_empty(queue, choice).filter(|blocker| blocker.cause() == Cause::Never)
+        };
+        if !has_turn {
+            let behind = Blocker::Behind { queue: self.queues.key(queue).clone() };
+            return Some(self.in_every_flavor(queue, &gang, lasting).unwrap_or(behind));
+        }
+        self.in_every_flavor(queue, &gang, |engine, choice| {
+            lasting(engine, choice).or_else(|| engine.at_present(id, queue, choice))
+        })
+    }
+
+    pub(super) fn smallest_gang(&mut self, gang: &Gang) -> Gang {
+        match gang.spare_pods() {
+            0 => gang.clone(),
+            spare => self.gangs.reduced(gang, spare, &mut self.units),
+        }
+    }
+
+    /// `None` if `test` finds nothing wrong with some choice.
+    fn in_every_flavor(
+        &mut self,
+        queue: OwnerId,
+        gang: &Gang,
+        mut test: impl FnMut(&mut Self, &Choice) -> Option<Blocker>,
+    ) -> Option<Blocker> {
+        const SHOWN: usize = 4;
+        let gang = self.smallest_gang(gang);
+        let route = self.route(queue, &gang);
+        if let Some(resource) = route.uncovered.clone() {
+            let known =
+                self.queues[queue].spec.groups.iter().flat_map(|group| group.resources.clone()).collect();
+            return Some(Blocker::UnknownResource { queue: self.queues.key(queue).clone(), resource, known });
+        }
+        let blockers = route.choices.iter().map(|choice| Some((choice, test(self, choice)?)));
+        let mut blockers: Vec<(&Arc<Choice>, Blocker)> = blockers.collect::<Option<_>>()?;
+        if blockers.len() == 1 && (route.mismatches.is_empty() || blockers[0].1.cause() != Cause::Never) {
+            return blockers.pop().map(|only| only.1);
+        }
+        let name =
+            |choice: &Choice| choice.flavor_names().iter().map(|name| &***name).collect::<Vec<_>>().join("+");
+        let mut each: Vec<_> =
+            blockers.into_iter().map(|(choice, blocker)| (name(choice), blocker)).collect();
+        for (flavor, why) in route.mismatches.iter().cloned() {
+            if each.iter().all(|(named, _)| **named != *flavor) {
+                each.push((flavor.to_string(), Blocker::FlavorUnfit { flavor, why }));
+            }
+        }
+        each.sort_by_key(|(_, blocker)| blocker.cause() == Cause::Never);
+        each.truncate(SHOWN);
+        if each.len() == 1 { each.pop().map(|only| only.1) } else { Some(Blocker::Flavors(each)) }
+    }
+
+    pub(super) fn could_ever_fit(&mut self, queue: OwnerId, choice: &Choice) -> bool {
+        self.ledger.shortage(queue, &choice.charge, &EMPTY).is_none()
+            && self.when_empty(queue, choice).is_none()
+    }
+
+    fn when_empty(&mut self, queue: OwnerId, choice: &Choice) -> Option<Blocker> {
+        if let Some(short) = self.ledger.shortage(queue, &choice.charge, &EMPTY) {
+            let (flavor, resource, needed) = self.describe(choice, &short);
+            let queue = self.queues.key(queue).clone();
+            return Some(Blocker::AboveQuota { queue, flavor, resource, needed, most: needed - short.by });
+        }
+        let parts = Some(self.queues[queue].parts(choice)).filter(|parts| !parts.is_empty())?;
+        if let Some(known) = self.findings.when_empty.get(&choice.serial) {
+            return known.clone();
+        }
+        let found = self.no_node_for(choice).or_else(|| self.lack_of_room(parts, EMPTY, true));
+        self.findings.when_empty.entry(choice.serial).or_insert(found).clone()
+    }
+
+    fn describe(&self, choice: &Choice, short: &Short) -> (crate::model::Name, crate::model::Name, Amount) {
+        let cell = short.cell;
+        (
+            self.units.flavor_name(cell.flavor),
+            self.units.resource_name(cell.resource),
+            choice.charge.get(cell),
+        )
+    }
+
+    fn at_present(&mut self, job: JobId, queue: OwnerId, choice: &Choice) -> Option<Blocker> {
+        if let Some(short) = self.ledger.shortage(queue, &choice.charge, &View::exempt(Tense::Now)) {
+            let (flavor, resource, needed) = self.describe(choice, &short);
+            let queue = self.queues.key(queue).clone();
+            return Some(Blocker::Quota { queue, flavor, resource, needed, short_by: short.by });
+        }
+        if !self.queues[queue].parts(choice).is_empty() {
+            if self.findings.now.0 != self.room.version {
+                self.findings.now = (self.room.version, FxHashMap::default());
+            }
+            if !self.findings.now.1.contains_key(&choice.serial) {
+                let beyond_cluster = self.when_empty(queue, choice).is_some();
+                let found = self.unseated(&choice.parts, beyond_cluster);
+                self.findings.now.1.insert(choice.serial, found);
+            }
+            if let Some(Some(blocker)) = self.findings.now.1.get(&choice.serial) {
+                return Some(blocker.clone());
+            }
+        }
+        if self.ledger.shortage(queue, &choice.charge, &FREE).is_some() {
+            return Some(Blocker::Claimed);
+        }
+        let blocked = !self.reservations.is_empty()
+            && self.fit(job, queue, choice, self.view(job, queue, choice)).is_none();
+        blocked.then_some(Blocker::Reserved)
+    }
+
+    /// What keeps the parts off the nodes, other than reservations.
+    pub(super) fn unseated(&self, parts: &[Part], beyond_cluster: bool) -> Option<Blocker> {
+        let lack = self.lack_of_room(parts, FREE, beyond_cluster)?;
+        let unclaimed = Placer::new(&self.room, &self.pools, parts, View::exempt(Tense::Now));
+        Some(if !self.claims.is_empty() && unclaimed.place().is_some() { Blocker::Claimed } else { lack })
+    }
+
+    /// Whether some pod has no node at all, even among the closed ones.
+    pub(super) fn no_node_for(&self, choice: &Choice) -> Option<Blocker> {
+        choice.parts.iter().find_map(|part| {
+            let hosts =
+                || self.pools.members[part.demand.pool].ones().map(|at| &self.room.hosts[NodeId::new(at)]);
+            if hosts().next().is_none() {
+                let flavors = self.config.flavors_of(choice.sets[part.sets.first()?.0].flavors.values());
+                let selectors: Vec<_> =
+                    flavors.iter().map(|flavor| Selector::exactly(&flavor.node_labels)).collect();
+                let nodes = self.room.hosts.iter().filter_map(|(.., host)| host.spec.as_ref());
+                let flavor_nodes =
+                    nodes.filter(|node| selectors.iter().all(|s| s.matches(&node.labels))).count();
+                let named = flavors.iter().find(|flavor| !flavor.node_labels.is_empty()).or(flavors.first());
+                return Some(Blocker::NoNodes {
+                    flavor: named.map(|flavor| flavor.name.clone()),
+                    flavor_nodes,
+                });
+            }
+            let pod = &part.demand.pod;
+            let size = |host: &Host, resource| host.stock_of(resource).allocatable;
+            if hosts().any(|host| pod.iter().all(|(resource, needed)| size(host, resource) >= needed)) {
+                return None;
+            }
+            let largest = |resource| hosts().map(|host| size(host, resource)).max().unwrap_or_default();
+            let (resource, needed) =
+                pod.iter().find(|entry| entry.1 > largest(entry.0)).or(pod.iter().next())?;
+            Some(Blocker::PodTooLarge {
+                resource: self.units.resource_name(resource),
+                needed,
+                largest: largest(resource),
+            })
+        })
+    }
+
+    fn lack_of_room(&self, parts: &[Part], view: View, beyond_cluster: bool) -> Option<Blocker> {
+        let placer = Placer::new(&self.room, &self.pools, parts, view);
+        if placer.place().is_some() {
+            return None;
+        }
+        let counted = || parts.iter().map(|part| (part, placer.count(&part.demand, part.count)));
+        let (part, found) = counted().find(|(part, found)| *found < part.count).or(counted().next())?;
+        Some(Blocker::Room(Box::new(Shortage { beyond_cluster, ..self.shortage(&placer, part, found) })))
+    }
+
+    fn shortage(&self, placer: &Placer, part: &Part, found: u32) -> Shortage {
+        let (demand, view) = (&part.demand, &placer.view);
+        let (shelves, pool) = (self.room.shelves(view.tense), &self.pools.members[demand.pool]);
+        // Nodes without a free GPU add nothing to the figures of a pod that needs some.
+        let nodes = shelves::holding(demand.pod.gpus.min(ONE)).flat_map(|shelf| shelves.nodes(shelf, pool));
+        let hosts: Vec<_> = nodes.map(|node| &self.room.hosts[node]).collect();
+        let free = |host: &Host, resource| host.free(resource, view).max(Amount::ZERO);
+        let seats = |&(resource, each): &(Resource, Amount)| {
+            let seats = hosts.iter().map(|host| u64::from(times_in(free(host, resource), each)));
+            seats.sum::<u64>().min(part.count.into())
+        };
+        let lacks_gpus = demand.pod.iter().find(|entry| entry.0.is_gpu() && seats(entry) < part.count.into());
+        let scarcest = lacks_gpus.or_else(|| demand.pod.iter().min_by_key(seats));
+        let (resource, each) = scarcest.unwrap_or((Resource::Plain(Id::new(0)), ONE));
+        let pieces = || hosts.iter().map(|host| free(host, resource));
+        let scraps = || pieces().filter(|piece| *piece > Amount::ZERO && *piece < each);
+        let large = |host: &&Host| times_in(host.stock_of(resource).allocatable, each) > 1;
+        let spread = demand.topology.as_ref().filter(|spread| spread.required);
+        Shortage {
+            pods: part.count,
+            found,
+            resource: self.units.resource_name(resource),
+            each,
+            free: pieces().sum(),
+            scattered: (scraps().sum(), scraps().count() as u32),
+            one_per_node: demand.one_per_node
+                || !pool.ones().map(|at| &self.room.hosts[NodeId::new(at)]).take(64).any(|host| large(&host)),
+            level: spread.and_then(|spread| spread.levels.get(spread.level?).cloned()),
+            closed_nodes: pool.intersection_count(&self.room.closed) as u32,
+            beyond_cluster: false,
+        }
+    }
+}

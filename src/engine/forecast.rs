@@ -1,0 +1,154 @@
+//! When and where a gang can start at the latest, if every workload runs to its time limit.
+
+use std::sync::Arc;
+
+use super::Engine;
+use super::choice::Choice;
+use super::offer::Plan;
+use super::placement::Seats;
+use super::reservations::Reservation;
+use super::table::{JobId, OwnerId};
+use super::trial::{Books, Trial};
+use super::view::{Stay, Tense, View};
+use crate::model::Time;
+
+const PLANNING: View = View::new(Tense::Later, Stay::Planning);
+
+pub struct Forecast {
+    pub plan: Plan,
+    pub start: Option<Time>,
+}
+
+impl Engine {
+    /// The earliest plan that leaves other reservations alone, if it starts before `to_beat`.
+    pub(super) fn forecast(
+        &mut self,
+        job: JobId,
+        queue: OwnerId,
+        mut to_beat: Option<Time>,
+    ) -> Option<Forecast> {
+        let gang = self.smallest_gang(&self.jobs[job].gang.clone());
+        let mut best = None;
+        for choice in &self.route(queue, &gang).choices {
+            if let Some((plan, start)) = self.forecast_for(job, queue, choice, to_beat) {
+                to_beat = Some(start);
+                best = Some(Forecast { plan, start: Some(start).filter(|start| *start < Time::MAX_UTC) });
+            }
+        }
+        best
+    }
+
+    fn forecast_for(
+        &mut self,
+        job: JobId,
+        queue: OwnerId,
+        choice: &Arc<Choice>,
+        to_beat: Option<Time>,
+    ) -> Option<(Plan, Time)> {
+        let in_time = |time: &Time| to_beat.is_none_or(|to_beat| *time < to_beat);
+        if !self.could_ever_fit(queue, choice) {
+            return None;
+        }
+        let quota_at = self.quota_free_at(queue, choice).filter(in_time)?;
+        let (seats, room_at) = self.room_free_at(job, queue, choice, &in_time)?;
+        let plan = Plan { queue, choice: choice.clone(), seats };
+        let start = self.leavers_gone_at(&plan).max(quota_at).max(room_at);
+        in_time(&start).then_some((plan, start))
+    }
+
+    fn quota_free_at(&mut self, queue: OwnerId, choice: &Choice) -> Option<Time> {
+        if self.ledger.shortage(queue, &choice.charge, &PLANNING).is_none() {
+            return Some(self.now);
+        }
+        let mut ends = self.ends_in_tree(queue);
+        ends.sort_unstable();
+        let mut trial = self.trial();
+        let enough = ends.into_iter().find(|&(_, job)| {
+            trial.lift(job, Books::QUOTA);
+            trial.ledger.shortage(queue, &choice.charge, &PLANNING).is_none()
+        });
+        enough.map(|(end, _)| end)
+    }
+
+    fn room_free_at(
+        &mut self,
+        job: JobId,
+        queue: OwnerId,
+        choice: &Choice,
+        in_time: &dyn Fn(&Time) -> bool,
+    ) -> Option<(Seats, Time)> {
+        if let Some(seats) = self.seats(job, queue, choice, PLANNING) {
+            return Some((seats, self.now));
+        }
+        self.seats(job, queue, choice, View::new(Tense::Empty, Stay::Planning))?;
+        let mut trial = self.trial();
+        trial.watch(&choice.parts, PLANNING);
+        let mut next = trial.holders.by_end.first().copied().filter(|next| in_time(&next.0));
+        // Under a topology, many placements may fail though there are seats. They are spaced out.
+        let (mut failures, mut to_skip) = (0, 0);
+        while let Some((end, ending)) = next {
+            trial.lift(ending, Books::ROOM);
+            next =
+                trial.holders.by_end.range((end, ending)..).nth(1).copied().filter(|next| in_time(&next.0));
+            let last_known = next.is_none_or(|next| next.0 == Time::MAX_UTC && end < next.0);
+            if !trial.may_have_room() {
+                continue;
+            }
+            if to_skip > 0 && !last_known {
+                to_skip -= 1;
+            } else if let Some(seats) = trial.seats(job, queue, choice, PLANNING) {
+                return Some((seats, end));
+            } else {
+                failures += 1;
+                to_skip = (1usize << (failures / 4).min(16)) - 1;
+            }
+        }
+        None
+    }
+
+    /// *Later* leaves draining workloads out, but they take time to go.
+    fn leavers_gone_at(&self, plan: &Plan) -> Time {
+        let tenants = plan.seats.iter().flatten().flat_map(|seat| &self.room.hosts[seat.0].tenants);
+        let leavers = self.holders.leaving.iter().filter_map(|&job| self.jobs[job].held.as_ref());
+        let in_tree = leavers.filter(|held| self.ledger[held.queue].root == self.ledger[plan.queue].root);
+        let outlooks = tenants.map(|tenant| tenant.outlook).chain(in_tree.map(|held| held.outlook));
+        outlooks.filter(|outlook| outlook.leaving).map(|outlook| outlook.until).fold(self.now, Time::max)
+    }
+
+    fn ends_in_tree(&self, queue: OwnerId) -> Vec<(Time, JobId)> {
+        let queues = self.ledger.queues_under(self.ledger[queue].root);
+        let jobs = queues.into_iter().flat_map(|queue| self.queues[queue].held_jobs());
+        jobs.filter_map(|job| Some((self.end_of(job)?, job))).collect()
+    }
+
+    fn end_of(&self, job: JobId) -> Option<Time> {
+        self.jobs[job].held.as_ref().filter(|held| !held.outlook.leaving).map(|held| held.outlook.until)
+    }
+
+    /// The quota, and perhaps the nodes, of a plan as they will be at `time`.
+    pub(super) fn trial_at(&mut self, plan: &Plan, time: Time, with_room: bool) -> Trial<'_> {
+        let in_tree = self.ends_in_tree(plan.queue);
+        let seats = plan.seats.iter().flatten().filter(|_| with_room);
+        let parties =
+            seats.flat_map(|seat| &self.room.hosts[seat.0].tenants).filter_map(|tenant| tenant.party());
+        let mut on_nodes: Vec<_> =
+            parties.filter_map(|party| self.jobs.find(self.room.parties.key(party))).collect();
+        on_nodes.retain(|&job| self.end_of(job).is_some_and(|end| end <= time));
+        on_nodes.sort_unstable();
+        on_nodes.dedup();
+        let mut trial = self.trial();
+        in_tree
+            .into_iter()
+            .filter(|(end, _)| *end <= time)
+            .for_each(|(_, job)| trial.lift(job, Books::QUOTA));
+        on_nodes.into_iter().for_each(|job| trial.lift(job, Books::ROOM));
+        trial
+    }
+
+    /// Whether the gang will fit where and when it has reserved. The reservation must not be booked.
+    pub(super) fn still_stands(&mut self, Reservation { seniority, plan, start }: &Reservation) -> bool {
+        let view =
+            View { own: Some(*seniority), as_reserved: true, ..View::new(Tense::Later, View::FOR_EVER) };
+        self.trial_at(plan, start.unwrap_or(Time::MAX_UTC), true).holds(plan, view)
+    }
+}

@@ -1,0 +1,123 @@
+//! Every workload that the engine knows. Each either waits in a class or holds quota.
+
+use std::cmp::Reverse;
+
+use super::Engine;
+use super::gang::Gang;
+use super::holdings::Held;
+use super::notices::Kind;
+use super::order::Turn;
+use super::queues::Local;
+use super::table::{ClassId, Id, JobId, LocalId};
+use crate::model::{Blocker, Name, Span, Workload};
+
+pub struct Job {
+    pub spec: Spec,
+    pub class: Option<ClassId>,
+    pub held: Option<Box<Held>>,
+    /// The kind of blocker that the caller last heard of.
+    pub told: Option<Kind>,
+}
+
+#[derive(PartialEq)]
+pub struct Spec {
+    pub local: LocalId,
+    pub turn: Turn,
+    pub gang: Gang,
+    /// Of the gang's pod sets.
+    pub names: Box<[Name]>,
+    /// The longest that it can stay once admitted, the time to stop included.
+    pub span: Option<Span>,
+    pub stop_grace: Span,
+    pub preemptible: bool,
+    pub avoid: Box<[Name]>,
+    pub obstacle: Option<Box<Blocker>>,
+}
+
+impl std::ops::Deref for Job {
+    type Target = Spec;
+    fn deref(&self) -> &Spec {
+        &self.spec
+    }
+}
+
+impl Spec {
+    pub fn priority(&self) -> i32 {
+        self.turn.priority.0
+    }
+}
+
+impl Engine {
+    pub(super) fn set_workload(&mut self, workload: Workload) {
+        let Workload { id, priority, queued_at, arrival, pod_sets, .. } = workload;
+        let known = self.jobs.find(&id);
+        let stop_grace = workload.stop_grace.max(Span::zero());
+        let mut spec = Spec {
+            local: self.locals.intern(&workload.queue, Local::default),
+            turn: Turn {
+                priority: Reverse(priority),
+                queued_at,
+                arrival,
+                job: known.unwrap_or(JobId::new(0)),
+            },
+            gang: self.gangs.of(&pod_sets, &mut self.units),
+            names: pod_sets.into_iter().map(|set| set.name).collect(),
+            span: workload.time_limit.and_then(|limit| limit.max(Span::zero()).checked_add(&stop_grace)),
+            stop_grace,
+            preemptible: workload.preemptible,
+            avoid: workload.avoid.into(),
+            obstacle: workload.obstacle.map(Box::new),
+        };
+        match known {
+            Some(job) if self.jobs[job].spec == spec => {}
+            Some(job) if self.jobs[job].held.is_some() => self.revise(job, |job| job.spec = spec),
+            Some(job) => self.change_waiting(job, spec),
+            None => {
+                spec.turn.job = self.jobs.next_id();
+                let job = self.jobs.intern(&id, || Job { spec, class: None, held: None, told: None });
+                self.enqueue(job);
+            }
+        }
+    }
+
+    fn change_waiting(&mut self, job: JobId, spec: Spec) {
+        let old = &self.jobs[job];
+        let same_request =
+            old.gang == spec.gang && old.local == spec.local && old.preemptible == spec.preemptible;
+        if !same_request || old.priority() > spec.priority() || old.obstacle != spec.obstacle {
+            self.give_up_promises(job);
+            self.set_told(job, None);
+        } else if old.priority() < spec.priority() {
+            self.due.claims = true;
+        }
+        self.dequeue(job);
+        self.jobs[job].spec = spec;
+        self.enqueue(job);
+    }
+
+    /// Takes a workload out of the line, if it is in one.
+    pub(super) fn withdraw(&mut self, job: JobId) {
+        self.give_up_promises(job);
+        self.set_told(job, None);
+        self.dequeue(job);
+    }
+
+    pub(super) fn give_up_promises(&mut self, job: JobId) {
+        self.drop_claim(job);
+        self.drop_reservation(job);
+    }
+
+    pub(super) fn requeue(&mut self, job: JobId) {
+        if self.jobs[job].held.is_some() {
+            self.release(job);
+            self.enqueue(job);
+        }
+    }
+
+    pub(super) fn remove_workload(&mut self, job: JobId) {
+        self.withdraw(job);
+        self.release(job);
+        self.reservations.estimates.remove(&job);
+        self.jobs.remove(job);
+    }
+}

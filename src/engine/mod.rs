@@ -1,0 +1,154 @@
+//! The scheduling engine: events in, decisions out. It is synchronous and deterministic, and reads
+//! no clock.
+//!
+//! It keeps two ledgers, of quota and of room on nodes, and charges both in the step that decides.
+//! Look-alike waiting workloads form a class. A class that does not fit is parked at gates, and is
+//! not looked at again until one of them opens.
+
+mod audit;
+mod choice;
+mod claims;
+mod classes;
+mod cohorts;
+mod config;
+mod explain;
+mod flavors;
+mod forecast;
+mod gang;
+mod gates;
+mod holdings;
+mod host;
+mod jobs;
+mod notices;
+mod offer;
+mod order;
+mod pass;
+mod placement;
+mod pools;
+mod preemption;
+mod queues;
+mod quota;
+mod repair;
+mod reports;
+mod reservations;
+mod room;
+mod shelves;
+mod table;
+#[cfg(test)]
+mod tests;
+mod topology;
+mod trial;
+mod units;
+mod usage;
+mod victims;
+mod view;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+pub use reports::Changed;
+
+use self::table::{ClassId, JobId, LocalId, OwnerId, Table};
+use crate::model::{Decision, Event, LocalQueueId, Name, Node, Occupant, Settings, Time, WorkloadId};
+
+#[derive(Default)]
+pub struct Engine {
+    settings: Settings,
+    now: Time,
+    config: config::Config,
+    units: units::Units,
+    gangs: gang::Gangs,
+    routes: flavors::Routes,
+
+    ledger: quota::Ledger,
+    room: room::Room,
+    pools: pools::Pools,
+
+    queues: Table<OwnerId, Name, queues::Queue>,
+    locals: Table<LocalId, LocalQueueId, queues::Local>,
+    jobs: Table<JobId, WorkloadId, jobs::Job>,
+    holders: holdings::Holders,
+    claims: BTreeMap<JobId, claims::Claim>,
+    reservations: reservations::Reservations,
+
+    classes: Table<ClassId, classes::Likeness, classes::Class>,
+    gates: gates::Gates,
+    agenda: order::Agenda,
+    due: pass::Due,
+    timers: BTreeSet<(Time, pass::Timer)>,
+
+    findings: explain::Findings,
+    changed: reports::Touched,
+    decisions: Vec<Decision>,
+}
+
+impl Engine {
+    pub fn new(settings: Settings) -> Self {
+        Self { settings, ..Self::default() }
+    }
+
+    /// Updates the books. Whatever follows from the event is decided by the next `pass`.
+    pub fn apply(&mut self, event: Event, now: Time) {
+        self.now = now;
+        match event {
+            Event::Node(node) => self.set_node(&node.name.clone(), Some(node)),
+            Event::NodeGone(name) => self.set_node(&name, None),
+            Event::Occupant(pod) => self.add_pod(&pod),
+            Event::OccupantGone(uid) => self.remove_pod(&uid),
+            Event::Namespace(name, labels) => self.set_namespace(name, Some(labels)),
+            Event::NamespaceGone(name) => self.set_namespace(name, None),
+            Event::Flavor(flavor) => self.set_flavor(flavor.name.clone(), Some(flavor)),
+            Event::FlavorGone(name) => self.set_flavor(name, None),
+            Event::Topology(topology) => self.set_topology(topology.name, Some(topology.levels.into())),
+            Event::TopologyGone(name) => self.set_topology(name, None),
+            Event::Check(name, active) => self.set_check(name, Some(active)),
+            Event::CheckGone(name) => self.set_check(name, None),
+            Event::Cohort(cohort) => self.set_cohort(cohort.name.clone(), Some(cohort)),
+            Event::CohortGone(name) => self.set_cohort(name, None),
+            Event::ClusterQueue(queue) => self.set_queue(&queue.name.clone(), Some(queue)),
+            Event::ClusterQueueGone(name) => self.set_queue(&name, None),
+            Event::LocalQueue(local) => self.set_local(&local.id.clone(), Some(local)),
+            Event::LocalQueueGone(id) => self.set_local(&id, None),
+            Event::Workload(workload) => self.set_workload(workload),
+            Event::Holds(id, holding) => self.jobs.find(&id).map_or((), |job| self.set_holding(job, holding)),
+            Event::Released(id) => self.jobs.find(&id).map_or((), |job| self.requeue(job)),
+            Event::WorkloadGone(id) => self.jobs.find(&id).map_or((), |job| self.remove_workload(job)),
+        }
+    }
+
+    /// Tries everything that is parked again, and forgets what nothing refers to any more.
+    pub fn sweep(&mut self) {
+        self.refresh();
+        self.wake_everything();
+        self.forget_unused_routes();
+        self.forget_unused_queues();
+        self.pools.refresh_layouts(&self.room);
+        self.room.forget_absent_nodes();
+    }
+
+    fn set_node(&mut self, name: &Name, node: Option<Node>) {
+        let id = self.room.node(name);
+        let known = self.room.hosts[id].spec.as_deref();
+        if known == node.as_ref() {
+            return;
+        }
+        let relabelled = known.map(|node| &node.labels) != node.as_ref().map(|node| &node.labels);
+        self.pools.update(id, node.as_ref(), relabelled);
+        self.room.set_node(id, node, &mut self.units);
+        self.findings.forget();
+        self.due.nodes = true;
+    }
+
+    fn add_pod(&mut self, pod: &Occupant) {
+        let footprint = self.units.footprint(&pod.requests, &pod.host_ports);
+        self.due.claims |= self.room.add_pod(pod, footprint);
+        if let Some((workload, _)) = &pod.member_of {
+            self.follow_pods(workload);
+        }
+    }
+
+    fn remove_pod(&mut self, uid: &Name) {
+        if let Some(workload) = self.room.remove_pod(uid).and_then(|(_, workload)| workload) {
+            self.follow_pods(&workload);
+        }
+    }
+}

@@ -1,0 +1,258 @@
+//! Finds a node for every pod of a gang, or for none. It reads the books and changes nothing.
+//!
+//! Packing keeps whole nodes free first and uses few nodes second. For pods of one shape it finds
+//! a placement whenever there is one. For mixed shapes it is a heuristic.
+
+use rustc_hash::FxHashMap;
+
+use super::choice::{Demand, Part};
+use super::pools::Pools;
+use super::room::Room;
+use super::shelves::{self, NO_GPUS};
+use super::table::{Id, NodeId};
+use super::view::View;
+use crate::model::Amount;
+
+/// Nodes in rank order, each with its number of pods.
+pub type Run = Vec<(NodeId, u32)>;
+/// A run for each part.
+pub type Seats = Vec<Run>;
+
+pub struct Placer<'a> {
+    pub room: &'a Room,
+    pub pools: &'a Pools,
+    pub parts: &'a [Part],
+    pub view: View,
+    /// Nodes that it must not use.
+    pub shun: &'a dyn Fn(NodeId) -> bool,
+    /// Nodes to use only when the others do not suffice.
+    pub avoid: Option<&'a dyn Fn(NodeId) -> bool>,
+}
+
+/// A placement under way.
+#[derive(Clone)]
+pub struct Draft {
+    pub seats: Seats,
+    pub taken: FxHashMap<NodeId, Vec<(usize, u32)>>,
+    /// Whether avoided nodes are out of bounds for now.
+    pub avoiding: bool,
+}
+
+impl Draft {
+    pub fn seat(&mut self, part: usize, node: NodeId, count: u32) {
+        self.seats[part].push((node, count));
+    }
+
+    /// Makes later searches see the seats of `part`, from `from` on.
+    pub fn commit(&mut self, part: usize, from: usize) {
+        for &(node, count) in &self.seats[part][from..] {
+            self.taken.entry(node).or_default().push((part, count));
+        }
+    }
+
+    fn seated(&self, part: usize) -> u32 {
+        self.seats[part].iter().map(|seat| seat.1).sum()
+    }
+}
+
+impl<'a> Placer<'a> {
+    pub fn new(room: &'a Room, pools: &'a Pools, parts: &'a [Part], view: View) -> Self {
+        Self { room, pools, parts, view, shun: &|_| false, avoid: None }
+    }
+
+    pub fn draft(&self) -> Draft {
+        Draft { seats: vec![Vec::new(); self.parts.len()], taken: FxHashMap::default(), avoiding: false }
+    }
+
+    pub fn place(&self) -> Option<Seats> {
+        self.complete(&self.draft())
+    }
+
+    /// Seats the pods that `start` has not. The new seats follow the old in each run.
+    pub fn complete(&self, start: &Draft) -> Option<Seats> {
+        let mut order: Vec<usize> = (0..self.parts.len()).collect();
+        let mut seats = self.in_order(start, &order);
+        if seats.is_none() && order.len() > 1 && order.iter().all(|&part| self.could_fit(start, part)) {
+            // The largest pods may have taken the only nodes that others can use.
+            order.sort_by_cached_key(|&part| {
+                self.count(&self.parts[part].demand, u32::MAX) / self.parts[part].count
+            });
+            seats = self.in_order(start, &order).or_else(|| {
+                order.reverse();
+                self.in_order(start, &order)
+            });
+        }
+        seats
+    }
+
+    fn could_fit(&self, start: &Draft, part: usize) -> bool {
+        let missing = self.missing(start, part);
+        self.count(&self.parts[part].demand, missing) >= missing
+    }
+
+    fn in_order(&self, start: &Draft, order: &[usize]) -> Option<Seats> {
+        let mut draft = start.clone();
+        let mut rest = order.to_vec();
+        while let Some(&first) = rest.first() {
+            let group = self.parts[first].group;
+            let together: Vec<usize>;
+            (together, rest) =
+                rest.iter().partition(|&&p| p == first || (group.is_some() && self.parts[p].group == group));
+            let spreads = together.iter().filter_map(|&part| self.parts[part].demand.topology.as_ref());
+            match spreads
+                .filter(|spread| spread.constrains())
+                .max_by_key(|spread| (spread.required, spread.level))
+            {
+                Some(spread) => draft = self.arrange(&draft, &together, spread)?,
+                None => together.iter().try_for_each(|&part| self.pack(&mut draft, part))?,
+            }
+        }
+        Some(draft.seats)
+    }
+
+    pub fn missing(&self, draft: &Draft, part: usize) -> u32 {
+        self.parts[part].count.saturating_sub(draft.seated(part))
+    }
+
+    /// Whether these exact seats fit.
+    pub fn holds(&self, seats: &Seats) -> bool {
+        let mut draft = self.draft();
+        seats.iter().enumerate().all(|(part, run)| {
+            let fits = run.iter().all(|&(node, count)| self.capacity(&draft, part, node) >= count);
+            if fits && part + 1 < seats.len() {
+                draft.seats[part].clone_from(run);
+                draft.commit(part, 0);
+            }
+            fits
+        })
+    }
+
+    /// How many more pods of `part` the node takes.
+    pub fn capacity(&self, draft: &Draft, part: usize, node: NodeId) -> u32 {
+        let Part { demand, apart, .. } = &self.parts[part];
+        if (self.shun)(node) || (draft.avoiding && self.avoid.is_some_and(|avoid| avoid(node))) {
+            return 0;
+        }
+        let Some(taken) = draft.taken.get(&node) else { return self.capacity_alone(demand, node) };
+        let keeps_off = taken.iter().any(|&(other, _)| self.parts[other].mask & apart != 0);
+        if keeps_off || !self.pools.members[demand.pool].contains(node.index()) {
+            return 0;
+        }
+        let used =
+            |resource| taken.iter().map(|&(other, n)| self.parts[other].demand.pod.get(resource) * n).sum();
+        let pods = self.room.hosts[node].capacity(&demand.pod, &self.view, used);
+        if demand.one_per_node { pods.min(1) } else { pods }
+    }
+
+    pub fn capacity_alone(&self, demand: &Demand, node: NodeId) -> u32 {
+        let has_gpus =
+            self.room.shelves(self.view.tense).gpus_of(node).is_some_and(|free| free >= demand.pod.gpus);
+        if !has_gpus || !self.pools.members[demand.pool].contains(node.index()) {
+            return 0;
+        }
+        let pods = self.room.hosts[node].capacity(&demand.pod, &self.view, |_| Amount::ZERO);
+        if demand.one_per_node { pods.min(1) } else { pods }
+    }
+
+    /// The open nodes that may have room for a pod.
+    pub fn candidates(&self, demand: &Demand) -> impl Iterator<Item = NodeId> {
+        let (shelves, pool) = (self.room.shelves(self.view.tense), &self.pools.members[demand.pool]);
+        shelves::holding(demand.pod.gpus).flat_map(move |shelf| shelves.nodes(shelf, pool))
+    }
+
+    /// How many such pods fit, within one domain if that is required. It stops counting at `enough`.
+    pub fn count(&self, demand: &Demand, enough: u32) -> u32 {
+        if let Some(spread) = demand.topology.as_ref().filter(|spread| spread.required) {
+            return self.count_in_one_domain(demand, spread, enough);
+        }
+        let mut found = 0u32;
+        for node in self.candidates(demand) {
+            found = found.saturating_add(self.capacity_alone(demand, node));
+            if found >= enough {
+                break;
+            }
+        }
+        found
+    }
+
+    fn pack(&self, draft: &mut Draft, part: usize) -> Option<()> {
+        let first = draft.seats[part].len();
+        for avoiding in [true, false] {
+            let (from, missing) = (draft.seats[part].len(), self.missing(draft, part));
+            if missing == 0 || (avoiding && self.avoid.is_none()) {
+                continue;
+            }
+            draft.avoiding = avoiding;
+            let run = self.pick(draft, part, missing);
+            draft.seats[part].extend(run);
+            if avoiding || self.parts.len() > 1 {
+                draft.commit(part, from);
+            }
+        }
+        draft.avoiding = false;
+        let levels = self.parts[part].demand.topology.as_ref().map(|spread| &spread.levels);
+        if let Some(layout) = levels.and_then(|levels| self.pools.layout(levels)) {
+            draft.seats[part][first..].sort_by_key(|seat| layout.position(seat.0));
+        }
+        (self.missing(draft, part) == 0).then_some(())
+    }
+
+    /// Seats for `wanted` pods, or for as many as fit.
+    fn pick(&self, draft: &Draft, part: usize, wanted: u32) -> Run {
+        let gpus = self.parts[part].demand.pod.gpus;
+        let (partly_used, untouched) = (shelves::partly_used(gpus), shelves::untouched(gpus));
+        if gpus == Amount::ZERO {
+            // Work without GPUs goes where it strands the fewest.
+            let one = self.on_shelves(draft, part, NO_GPUS).find(|(.., pods)| *pods >= wanted);
+            let many = || self.fill(draft, part, wanted, shelves::holding(gpus)).0;
+            return one.map_or_else(many, |(_, node, _)| vec![(node, wanted)]);
+        }
+        let (mut run, mut last_shelf) = self.fill(draft, part, wanted, partly_used.clone().rev());
+        if last_shelf.is_none() {
+            (run, last_shelf) = self.fill(draft, part, wanted, untouched.rev().chain(partly_used.rev()));
+        }
+        // The roomiest nodes came first. What was left for the last goes on the tightest that holds it.
+        if let (Some(last), Some(last_shelf)) = (run.last_mut(), last_shelf) {
+            let tighter = shelves::holding(gpus * last.1).take_while(|&shelf| shelf < last_shelf);
+            if let Some((_, node, _)) =
+                self.on_shelves(draft, part, tighter).find(|(.., pods)| *pods >= last.1)
+            {
+                last.0 = node;
+            }
+        }
+        run
+    }
+
+    /// Fills nodes in order. Returns the shelf of the last one too, if all pods have a seat.
+    fn fill(
+        &self,
+        draft: &Draft,
+        part: usize,
+        wanted: u32,
+        order: impl Iterator<Item = usize>,
+    ) -> (Run, Option<usize>) {
+        let (mut run, mut left) = (Run::new(), wanted);
+        for (shelf, node, pods) in self.on_shelves(draft, part, order) {
+            run.push((node, pods.min(left)));
+            left -= pods.min(left);
+            if left == 0 {
+                return (run, Some(shelf));
+            }
+        }
+        (run, None)
+    }
+
+    fn on_shelves(
+        &self,
+        draft: &Draft,
+        part: usize,
+        order: impl Iterator<Item = usize>,
+    ) -> impl Iterator<Item = (usize, NodeId, u32)> {
+        let (shelves, pool) =
+            (self.room.shelves(self.view.tense), &self.pools.members[self.parts[part].demand.pool]);
+        let nodes = order.flat_map(move |shelf| shelves.nodes(shelf, pool).map(move |node| (shelf, node)));
+        nodes
+            .map(move |(shelf, node)| (shelf, node, self.capacity(draft, part, node)))
+            .filter(|found| found.2 > 0)
+    }
+}

@@ -1,0 +1,414 @@
+//! The quota ledger: what each queue and cohort uses, may use, and has promised to reservations.
+//!
+//! A cohort's usage is what its children use beyond their guaranteed quota.
+
+use std::collections::BTreeMap;
+use std::iter::successors;
+use std::ops::Index;
+
+use super::cohorts::Forest;
+use super::table::{Id, OwnerId};
+use super::units::{Cell, Charge, ONE};
+use super::view::{Change, Presence, Seniority, Stay, Tense, View};
+use crate::model::{Amount, Name, Time};
+
+const ZERO: Amount = Amount::ZERO;
+/// A share of all that the parent can lend, at weight 1.
+pub const WHOLE_SHARE: u64 = 1_000_000_000;
+
+pub struct Owner {
+    pub parent: Option<OwnerId>,
+    pub root: OwnerId,
+    pub children: Vec<OwnerId>,
+    pub is_cohort: bool,
+    pub in_cycle: bool,
+    pub weight: Amount,
+    /// Sorted by cell, so the flavors of one resource are neighbours.
+    pub accounts: Vec<Account>,
+}
+
+pub struct Account {
+    pub cell: Cell,
+    pub now: Amount,
+    pub later: Amount,
+    pub subtree: Amount,
+    pub guaranteed: Amount,
+    /// The most that this owner's own limits let it use.
+    pub ceiling: Option<Amount>,
+    bookings: Vec<Booking>,
+    /// The most that it could use if nobody else used anything.
+    pub potential: Amount,
+    /// What the parent could lend of this resource, over all flavors.
+    pub lendable: Amount,
+    pub borrowing_limit: Option<Amount>,
+    pub lending_limit: Option<Amount>,
+}
+
+/// The part of a reservation that falls on one account.
+struct Booking {
+    seniority: Seniority,
+    start: Option<Time>,
+    amount: Amount,
+    /// The most that may be in use at its start, itself included.
+    ceiling: Option<Amount>,
+    /// The usage that is certain to end by its start.
+    credit: Amount,
+    suspended: bool,
+}
+
+/// The first limit that a charge would break.
+#[derive(Clone, Copy, Debug)]
+pub struct Short {
+    pub owner: OwnerId,
+    pub cell: Cell,
+    /// The headroom that `owner` needs, at the least.
+    pub wanted: Amount,
+    pub by: Amount,
+}
+
+impl Owner {
+    pub fn new(id: OwnerId) -> Self {
+        let (children, accounts) = (Vec::new(), Vec::new());
+        Self { parent: None, root: id, children, is_cohort: false, in_cycle: false, weight: ONE, accounts }
+    }
+
+    pub fn account(&self, cell: Cell) -> Option<&Account> {
+        self.accounts.iter().find(|account| account.cell == cell)
+    }
+
+    /// Usage outlives its quota, so an account without any is opened on demand.
+    pub fn open(&mut self, cell: Cell) -> &mut Account {
+        let at = self.accounts.iter().position(|account| account.cell == cell).unwrap_or_else(|| {
+            let at = self.accounts.partition_point(|account| account.cell < cell);
+            self.accounts.insert(at, Account::new(cell));
+            at
+        });
+        &mut self.accounts[at]
+    }
+
+    /// Whether it is above its nominal quota of anything, or leaving workloads or reservations take it there.
+    pub fn may_be_borrowing(&self) -> bool {
+        self.accounts.iter().any(|a| a.now.max(a.later) > a.subtree || !a.bookings.is_empty())
+    }
+
+    /// Whether it would use more than its nominal quota of `cell`, with `extra` on top.
+    pub fn borrows(&self, cell: Cell, extra: Amount) -> bool {
+        self.account(cell).is_none_or(|account| account.later + extra > account.subtree)
+    }
+}
+
+impl Account {
+    fn new(cell: Cell) -> Self {
+        Self {
+            cell,
+            now: ZERO,
+            later: ZERO,
+            subtree: ZERO,
+            guaranteed: ZERO,
+            ceiling: None,
+            bookings: Vec::new(),
+            potential: ZERO,
+            lendable: ZERO,
+            borrowing_limit: None,
+            lending_limit: None,
+        }
+    }
+
+    /// How much of a change in usage reaches the parent.
+    fn spill(&self, used: Amount, change: Amount) -> Amount {
+        if self.guaranteed == ZERO {
+            return change;
+        }
+        (used + change - self.guaranteed).max(ZERO) - (used - self.guaranteed).max(ZERO)
+    }
+
+    /// The reservations that count for `view`: their sum, and the most that may be used beside it.
+    fn booked(&self, view: &View) -> (Amount, Option<Amount>) {
+        if self.bookings.is_empty() || !view.heeds_reservations() {
+            return (ZERO, None);
+        }
+        let planning = view.stay == Stay::Planning;
+        let holds_here = || self.bookings.iter().any(|booking| Some(booking.seniority) == view.own);
+        let juniors_too = view.as_reserved || (!planning && view.own.is_some() && holds_here());
+        let (mut total, mut limit) = (ZERO, None::<Amount>);
+        for booking in &self.bookings {
+            if booking.suspended || view.ignores(booking.seniority, juniors_too) {
+                continue;
+            }
+            total += booking.amount;
+            if let Some(ceiling) = booking.ceiling.filter(|_| !view.passes(booking.start)) {
+                let own = if planning { ceiling } else { ceiling + booking.credit.max(ZERO) };
+                limit = Some(limit.map_or(own, |limit| limit.min(own)));
+            }
+        }
+        (total, limit)
+    }
+
+    /// What is left under its own limits, now and later. `None` is no limit.
+    fn headroom(&self, view: &View) -> [Option<Amount>; 2] {
+        let now = self.ceiling.filter(|_| view.tense != Tense::Later).map(|ceiling| ceiling - self.now);
+        if view.tense == Tense::Now {
+            return [now, None];
+        }
+        let (booked, limit) = self.booked(view);
+        let limits = self.ceiling.into_iter().chain(limit.map(|limit| limit - booked));
+        [now, limits.min().map(|limit| limit - self.later)]
+    }
+}
+
+#[derive(Default)]
+pub struct Ledger {
+    owners: Vec<Owner>,
+    pub cohorts: BTreeMap<Name, OwnerId>,
+    /// During a what-if, the changes to credit that putting a workload back does not undo.
+    drift: Option<Vec<(OwnerId, Cell, Seniority, Amount)>>,
+}
+
+impl Index<OwnerId> for Ledger {
+    type Output = Owner;
+    fn index(&self, id: OwnerId) -> &Owner {
+        &self.owners[id.index()]
+    }
+}
+
+impl Ledger {
+    pub fn new(Forest { owners, cohorts }: Forest) -> Self {
+        Self { owners, cohorts, drift: None }
+    }
+
+    pub fn owners(&self) -> &[Owner] {
+        &self.owners
+    }
+
+    pub fn get(&self, id: OwnerId) -> Option<&Owner> {
+        self.owners.get(id.index())
+    }
+
+    pub fn begin_what_if(&mut self) {
+        self.drift = Some(Vec::new());
+    }
+
+    pub fn end_what_if(&mut self) {
+        for (owner, cell, seniority, change) in self.drift.take().into_iter().flatten() {
+            let bookings = self.owners[owner.index()].open(cell).bookings.iter_mut();
+            bookings
+                .filter(|booking| booking.seniority == seniority)
+                .for_each(|booking| booking.credit -= change);
+        }
+    }
+
+    /// `from`, then its ancestors up to and including `top`.
+    pub fn path_to(&self, from: OwnerId, top: OwnerId) -> impl Iterator<Item = OwnerId> {
+        successors(Some(from), move |&owner| self[owner].parent.filter(|_| owner != top))
+    }
+
+    /// `from`, then its ancestors.
+    pub fn path(&self, from: OwnerId) -> impl Iterator<Item = OwnerId> {
+        successors(Some(from), |&owner| self[owner].parent)
+    }
+
+    pub fn queues_under(&self, top: OwnerId) -> Vec<OwnerId> {
+        let (mut queues, mut stack) = (Vec::new(), vec![top]);
+        while let Some(owner) = stack.pop() {
+            stack.extend(&self[owner].children);
+            if !self[owner].is_cohort {
+                queues.push(owner);
+            }
+        }
+        queues
+    }
+
+    /// `until` is when the workload is certain to be gone, which reservations may count on.
+    pub fn change(&mut self, queue: OwnerId, charge: &Charge, change: Change, at: Presence, until: Time) {
+        for (cell, amount) in charge.iter() {
+            let [mut now, mut later] =
+                [at.now, at.later].map(|counts| if counts { change.of(amount) } else { ZERO });
+            // Above guaranteed quota, whose usage spills is not known, so credit only shrinks.
+            let mut exact = true;
+            let mut next = Some(queue);
+            while let Some(id) = next {
+                let owner = &mut self.owners[id.index()];
+                next = owner.parent;
+                let account = owner.open(cell);
+                for booking in &mut account.bookings {
+                    let counts =
+                        if exact { booking.start.is_some_and(|start| until <= start) } else { later < ZERO };
+                    if counts {
+                        booking.credit += later;
+                        if !exact && let Some(drift) = &mut self.drift {
+                            drift.push((id, cell, booking.seniority, later));
+                        }
+                    }
+                }
+                let spilt = (account.spill(account.now, now), account.spill(account.later, later));
+                account.now += now;
+                account.later += later;
+                exact &= account.guaranteed == ZERO;
+                (now, later) = spilt;
+            }
+        }
+    }
+
+    pub fn shortage(&self, queue: OwnerId, charge: &Charge, view: &View) -> Option<Short> {
+        charge.iter().find_map(|(cell, amount)| self.short_of(queue, cell, amount, view))
+    }
+
+    pub fn short_of(&self, queue: OwnerId, cell: Cell, amount: Amount, view: &View) -> Option<Short> {
+        if view.tense == Tense::Empty || self[queue].account(cell).is_none_or(|own| own.potential < amount) {
+            let most = self[queue].account(cell).map_or(ZERO, |account| account.potential);
+            return (amount > most).then_some(Short {
+                owner: queue,
+                cell,
+                wanted: amount,
+                by: amount - most,
+            });
+        }
+        let mut wanted = [amount; 2];
+        let mut worst: Option<Short> = None;
+        for owner in self.path(queue) {
+            let Some(account) = self[owner].account(cell) else { break };
+            for (headroom, want) in account.headroom(view).into_iter().zip(wanted) {
+                let by = headroom.map_or(ZERO, |headroom| want - headroom.max(ZERO));
+                if by > worst.map_or(ZERO, |worst| worst.by) {
+                    worst = Some(Short { owner, cell, wanted: wanted[0].min(wanted[1]), by });
+                }
+            }
+            let planned = if view.stay == Stay::Planning { account.booked(view).0 } else { ZERO };
+            wanted =
+                [account.spill(account.now, wanted[0]), account.spill(account.later + planned, wanted[1])];
+        }
+        worst
+    }
+
+    pub fn has_headroom(&self, owner: OwnerId, cell: Cell, wanted: Amount, view: &View) -> bool {
+        let headroom = self[owner].account(cell).map(|account| account.headroom(view)).unwrap_or_default();
+        headroom.into_iter().flatten().all(|headroom| headroom.max(ZERO) >= wanted)
+    }
+
+    /// How much of a change in the usage of `queue` would reach `owner`, which is at or above it.
+    pub fn reaching(&self, queue: OwnerId, owner: OwnerId, cell: Cell, change: Amount) -> Amount {
+        let below =
+            self.path(queue).take_while(|&step| step != owner).filter_map(|step| self[step].account(cell));
+        below.fold(change, |change, account| account.spill(account.later, change))
+    }
+
+    /// Whether it has guaranteed quota to spare, which changes what its members need from above.
+    pub fn has_guaranteed_left(&self, owner: OwnerId) -> bool {
+        self[owner].accounts.iter().any(|account| account.now.min(account.later) < account.guaranteed)
+    }
+
+    pub fn borrows(&self, owner: OwnerId, charge: &Charge) -> bool {
+        charge.iter().any(|(cell, amount)| self[owner].borrows(cell, amount))
+    }
+
+    /// The largest part of any lendable resource that `owner` borrows, over its weight.
+    pub fn share(&self, owner: OwnerId) -> u64 {
+        self.share_with(owner, owner, &Charge::default())
+    }
+
+    /// The share of `owner` if `queue`, which is at or below it, took `charge`.
+    pub fn share_with(&self, owner: OwnerId, queue: OwnerId, charge: &Charge) -> u64 {
+        self.share_after(owner, queue, charge, 1)
+    }
+
+    /// The same for a multiple of `charge`, which is negative if the queue gives it back.
+    pub fn share_after(&self, owner: OwnerId, queue: OwnerId, charge: &Charge, times: i32) -> u64 {
+        let borrowed = |account: &Account| {
+            let change = Amount::from_millis(charge.get(account.cell).millis() * i128::from(times));
+            let extra = if change == ZERO { ZERO } else { self.reaching(queue, owner, account.cell, change) };
+            (account.later + extra - account.subtree).max(ZERO)
+        };
+        let resources = self[owner].accounts.chunk_by(|a, b| a.cell.resource == b.cell.resource);
+        let shares = resources.map(|flavors| {
+            let lendable = flavors.iter().map(|account| account.lendable).max().unwrap_or(ZERO);
+            share_of(flavors.iter().map(borrowed).sum(), lendable, self[owner].weight)
+        });
+        shares.max().unwrap_or(0)
+    }
+
+    /// Books a reservation. Call it while the workloads that end by `start` are lifted, so that
+    /// it falls on the accounts that it will really use, and pass the result to `credit`.
+    pub fn book(
+        &mut self,
+        queue: OwnerId,
+        charge: &Charge,
+        seniority: Seniority,
+        start: Option<Time>,
+    ) -> Vec<Amount> {
+        let mut lifted = Vec::new();
+        for (cell, mut amount) in charge.iter() {
+            let mut next = Some(queue);
+            while let Some(id) = next.filter(|_| amount > ZERO) {
+                next = self[id].parent;
+                let account = self.owners[id.index()].open(cell);
+                let used = account.later + account.bookings.iter().map(|booking| booking.amount).sum();
+                let spill = account.spill(used, amount);
+                // What it takes from guaranteed quota is booked nowhere above, so it must stay there.
+                let local = (spill < amount).then_some(account.guaranteed + spill);
+                let ceiling = account.ceiling.into_iter().chain(local).min();
+                account.bookings.push(Booking {
+                    seniority,
+                    start,
+                    amount,
+                    ceiling,
+                    credit: ZERO,
+                    suspended: false,
+                });
+                lifted.push(account.later);
+                amount = spill;
+            }
+        }
+        lifted
+    }
+
+    /// Completes `book`: what has come back since is what will have ended by the start.
+    pub fn credit(&mut self, queue: OwnerId, charge: &Charge, seniority: Seniority, lifted: &[Amount]) {
+        let mut lifted = lifted.iter();
+        self.each_booking(queue, charge, seniority, |booking, later| {
+            let then = lifted.next().filter(|_| booking.start.is_some());
+            booking.credit = then.map_or(ZERO, |then| (later - *then).max(ZERO));
+        });
+    }
+
+    pub fn suspend(&mut self, queue: OwnerId, charge: &Charge, seniority: Seniority, suspended: bool) {
+        self.each_booking(queue, charge, seniority, |booking, _| booking.suspended = suspended);
+    }
+
+    pub fn unbook(&mut self, queue: OwnerId, charge: &Charge, seniority: Seniority) {
+        self.each_account(queue, charge, |account| account.bookings.retain(|b| b.seniority != seniority));
+    }
+
+    fn each_booking(
+        &mut self,
+        queue: OwnerId,
+        charge: &Charge,
+        seniority: Seniority,
+        mut edit: impl FnMut(&mut Booking, Amount),
+    ) {
+        self.each_account(queue, charge, |account| {
+            if let Some(booking) = account.bookings.iter_mut().find(|booking| booking.seniority == seniority)
+            {
+                edit(booking, account.later);
+            }
+        });
+    }
+
+    fn each_account(&mut self, queue: OwnerId, charge: &Charge, mut edit: impl FnMut(&mut Account)) {
+        for (cell, _) in charge.iter() {
+            let mut next = Some(queue);
+            while let Some(id) = next {
+                next = self[id].parent;
+                edit(self.owners[id.index()].open(cell));
+            }
+        }
+    }
+}
+
+fn share_of(borrowed: Amount, lendable: Amount, weight: Amount) -> u64 {
+    if borrowed == ZERO || lendable == ZERO {
+        return 0;
+    }
+    let scaled = borrowed.millis().saturating_mul(i128::from(WHOLE_SHARE) * ONE.millis());
+    let share = scaled.checked_div(lendable.millis().saturating_mul(weight.millis()));
+    share.and_then(|share| u64::try_from(share).ok()).unwrap_or(u64::MAX).max(1)
+}

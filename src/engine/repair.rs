@@ -1,0 +1,277 @@
+//! Seats for workloads that hold quota already: after admission checks, and when a placement breaks.
+
+use std::collections::BTreeMap;
+
+use super::Engine;
+use super::choice::Choice;
+use super::placement::{Draft, Placer, Run};
+use super::pools::Filter;
+use super::table::{JobId, NodeId};
+use super::view::{Change, Stay, Tense, View};
+use crate::model::{
+    Admission, Blocker, Cause, Decision, Holding, Kept, Name, Placement, Seating, Stage, Time, WorkloadId,
+    after,
+};
+
+/// A pod set's ranks in order: runs that stay on their node, and runs that need a new one.
+type Ranks = Vec<(Option<NodeId>, u32)>;
+
+impl Engine {
+    /// The nodes of its placement that are gone, or cannot take the pods that have yet to come.
+    pub fn broken_nodes(&self, id: &WorkloadId) -> Vec<Name> {
+        let Some(job) = self.jobs.find(id).filter(|&job| self.jobs[job].held.is_some()) else {
+            return Vec::new();
+        };
+        let broken = self.nodes_of(job).into_iter().filter(|&node| self.is_broken(job, node));
+        let mut names: Vec<_> = broken.map(|node| self.room.hosts.key(node).clone()).collect();
+        names.sort_unstable();
+        names
+    }
+
+    fn is_broken(&self, id: JobId, node: NodeId) -> bool {
+        let (job, host) = (&self.jobs[id], &self.room.hosts[node]);
+        let Some(held) = &job.held else { return false };
+        let mut own =
+            host.tenants.iter().enumerate().filter(|(_, t)| t.party() == Some(held.party) && t.slots > 0);
+        own.any(|(at, tenant)| {
+            let Some(spec) = &host.spec else { return true };
+            let refused = || {
+                let assignments = &held.holding.admission.assignments;
+                let assignment =
+                    assignments.iter().find(|a| Some(&a.pod_set) == tenant.member.as_ref().map(|m| &m.1))?;
+                let shape = &job.gang.sets[job.needs(assignment).0?].shape;
+                Some(!Filter::new(shape, &self.config.flavors_of(assignment.flavors.values())).accepts(spec))
+            };
+            tenant.unfilled() > 0
+                && (!host.open || host.crowded_out().contains(&at) || refused() == Some(true))
+        })
+    }
+
+    pub(super) fn find_broken_slots(&mut self) {
+        let mut nodes = std::mem::take(&mut self.room.disturbed);
+        nodes.sort_unstable();
+        nodes.dedup();
+        let mut newly = Vec::new();
+        for node in nodes {
+            for party in self.room.hosts[node].tenants.iter().filter_map(|tenant| tenant.party()) {
+                let Some(job) = self.jobs.find(self.room.parties.key(party)) else { continue };
+                let broken = self.is_broken(job, node);
+                match self.jobs[job].held.as_mut().filter(|held| !held.is_draining()) {
+                    Some(held) if broken => newly.extend(held.broken.insert(node).then_some(job)),
+                    Some(held) => drop(held.broken.remove(&node)),
+                    None => {}
+                }
+            }
+        }
+        newly.sort_unstable();
+        newly.dedup();
+        let workloads = newly.into_iter().map(|job| self.jobs.key(job).clone());
+        self.decisions.extend(workloads.map(|workload| Decision::Broken { workload }));
+    }
+
+    /// Moves a workload to a new placement with the same flavors and quota, and books it.
+    ///
+    /// Its own pods take no room in the search. `kept` slots stay, and as many others as can.
+    pub fn replace(
+        &mut self,
+        id: &WorkloadId,
+        kept: &[Kept],
+        shun: &[Name],
+        now: Time,
+    ) -> Result<Admission, Blocker> {
+        self.now = now;
+        self.refresh();
+        let job = self.jobs.find(id).ok_or_else(holds_nothing)?;
+        let holding = self.holding(id).ok_or_else(holds_nothing)?;
+        let admission = self.seat_again(job, kept, shun)?;
+        self.set_holding(job, Holding { admission: admission.clone(), ..holding });
+        Ok(admission)
+    }
+
+    pub(super) fn place_delayed(&mut self) {
+        for job in self.holders.placing.iter().map(|turn| turn.job).collect::<Vec<_>>() {
+            let Some(since) = self.jobs[job].held.as_ref().map(|held| held.holding.since) else { continue };
+            match self.seat_again(job, &[], &[]) {
+                Ok(admission) => {
+                    self.set_holding(
+                        job,
+                        Holding { admission: admission.clone(), since, stage: Stage::Admitted(self.now) },
+                    );
+                    self.decisions.push(Decision::Place { workload: self.jobs.key(job).clone(), admission });
+                }
+                Err(blocker) => self.tell(job, &blocker, false),
+            }
+        }
+    }
+
+    pub(super) fn seat_again(
+        &mut self,
+        id: JobId,
+        kept: &[Kept],
+        shun: &[Name],
+    ) -> Result<Admission, Blocker> {
+        let job = &self.jobs[id];
+        let held = job.held.as_ref().ok_or_else(holds_nothing)?;
+        let (party, mut admission) = (held.party, held.holding.admission.clone());
+        let positions: Vec<_> = job
+            .names
+            .iter()
+            .map(|name| admission.assignments.iter().position(|a| a.pod_set == *name))
+            .collect();
+        let assignments = || positions.iter().map(|at| at.map(|at| &admission.assignments[at]));
+        let counts =
+            assignments().map(|assignment| assignment.map_or(0, |assignment| job.needs(assignment).1));
+        let gang = self.gangs.resized(&job.gang, counts, &mut self.units);
+        let flavors =
+            assignments().map(|assignment| assignment.map(|a| a.flavors.clone()).unwrap_or_default());
+        let seatings: Vec<_> =
+            assignments().map(|assignment| assignment.map(|a| a.seating.clone())).collect();
+        let placed =
+            |set: usize| Some(seatings[set].as_ref().is_some_and(|seating| *seating != Seating::QuotaOnly));
+        let choice = self.choose(&gang, flavors.collect(), placed).map_err(|why| {
+            let flavor = admission.assignments.iter().flat_map(|a| a.flavors.values()).next();
+            Blocker::FlavorUnfit { flavor: flavor.cloned().unwrap_or_default(), why }
+        })?;
+        let old = seatings.into_iter().map(|seating| match seating {
+            Some(Seating::Placed(placement)) => placement,
+            _ => Placement::new(),
+        });
+        let old: Vec<_> = old.collect();
+        self.room.count_party(party, Change::Remove);
+        let found = Move { engine: self, job: id, choice: &choice, old: &old, kept, shun }.search();
+        self.room.count_party(party, Change::Add);
+        for (set, placement) in found? {
+            positions[set]
+                .into_iter()
+                .for_each(|at| admission.assignments[at].seating = Seating::Placed(placement.clone()));
+        }
+        Ok(admission)
+    }
+}
+
+fn holds_nothing() -> Blocker {
+    let (message, advice) = ("It holds no quota.".into(), "Wait for it to be admitted again.".into());
+    Blocker::Outside { cause: Cause::Evicted, message, advice }
+}
+
+/// The search for a new placement, with the workload out of the books.
+struct Move<'a> {
+    engine: &'a Engine,
+    job: JobId,
+    choice: &'a Choice,
+    /// By pod set.
+    old: &'a [Placement],
+    kept: &'a [Kept],
+    shun: &'a [Name],
+}
+
+impl Move<'_> {
+    fn search(&self) -> Result<Vec<(usize, Placement)>, Blocker> {
+        let Self { engine, choice, .. } = *self;
+        let (job, hosts) = (&engine.jobs[self.job], &engine.room.hosts);
+        let end = match job.held.as_ref().map(|held| (held.holding.stage, held.outlook.until)) {
+            Some((Stage::Admitted(_), until)) => until,
+            _ => job.span.map_or(Time::MAX_UTC, |span| after(engine.now, span)),
+        };
+        let stay = if job.preemptible { Stay::Filler(engine.now) } else { Stay::Until(end) };
+        let avoided = |node| job.avoid.contains(hosts.key(node));
+        let had = |node| self.old.iter().flatten().any(|seat| seat.0 == *hosts.key(node));
+        // It may stay on its own nodes even if they have been reserved since.
+        for (stay, lingering) in [(stay, true), (Stay::Exempt, true), (stay, false), (Stay::Exempt, false)] {
+            let reserved = |node| stay == Stay::Exempt && !hosts[node].bookings.is_empty() && !had(node);
+            let shun = |node| self.shun.contains(hosts.key(node)) || reserved(node);
+            let plain = Placer::new(&engine.room, &engine.pools, &choice.parts, View::new(Tense::Both, stay));
+            let avoid = if job.avoid.is_empty() { None } else { Some(&avoided as _) };
+            if let Some(found) = self.attempt(&Placer { shun: &shun, avoid, ..plain }, lingering) {
+                return Ok(found);
+            }
+        }
+        let lack = engine.no_node_for(choice).or_else(|| engine.unseated(&choice.parts, false));
+        Err(lack.unwrap_or_else(|| match self.kept.is_empty() && self.shun.is_empty() {
+            true => Blocker::Reserved,
+            false => Blocker::Outside {
+                cause: Cause::Capacity,
+                message: "The other nodes have no room for the pods that must move.".into(),
+                advice: "Wait for running jobs to end.".into(),
+            },
+        }))
+    }
+
+    /// With `lingering`, seats that are still good stay where they are, as kept ones always do.
+    fn attempt(&self, placer: &Placer, lingering: bool) -> Option<Vec<(usize, Placement)>> {
+        let mut draft = placer.draft();
+        let sets = || {
+            self.choice
+                .parts
+                .iter()
+                .enumerate()
+                .flat_map(|(at, part)| part.sets.iter().map(move |set| (at, *set)))
+        };
+        let mut ranks: Vec<_> =
+            sets().map(|(part, (set, count))| self.keep(&mut draft, part, set, count)).collect();
+        if lingering {
+            draft.avoiding = true;
+            sets()
+                .zip(&mut ranks)
+                .for_each(|((part, (set, _)), ranks)| self.linger(placer, &mut draft, part, set, ranks));
+            draft.avoiding = false;
+        }
+        let seats = placer.complete(&draft)?;
+        let fresh = |(run, old): (&Run, &Run)| run[old.len()..].iter().rev().copied().collect();
+        let mut fresh: Vec<Run> = seats.iter().zip(&draft.seats).map(fresh).collect();
+        let placements = sets().zip(ranks).map(|((part, (set, _)), ranks)| {
+            let mut placement = Placement::new();
+            for (node, count) in ranks {
+                match node {
+                    Some(node) => self.engine.deal(&mut vec![(node, count)], count, &mut placement),
+                    None => self.engine.deal(&mut fresh[part], count, &mut placement),
+                }
+            }
+            let run =
+                placement.iter().filter_map(|(node, pods)| Some((placer.room.hosts.find(node)?, *pods)));
+            placer.keeps_slices(&self.choice.parts[part].demand, &run.collect()).then_some((set, placement))
+        });
+        placements.collect()
+    }
+
+    /// Seats the kept slots of a pod set at the ranks that they had.
+    fn keep(&self, draft: &mut Draft, part: usize, set: usize, count: u32) -> Ranks {
+        let (name, from) = (&self.engine.jobs[self.job].names[set], draft.seats[part].len());
+        let mut kept = BTreeMap::<&Name, u32>::new();
+        for slots in self.kept.iter().filter(|slots| slots.pod_set == *name) {
+            kept.entry(&slots.node)
+                .and_modify(|sum| *sum = sum.saturating_add(slots.count))
+                .or_insert(slots.count);
+        }
+        let mut left = count;
+        let mut stays = |node: &Name, pods: u32| {
+            let id = self.engine.room.hosts.find(node)?;
+            let slots = kept.get_mut(node)?;
+            let staying = pods.min(*slots).min(left);
+            (*slots, left) = (*slots - staying, left - staying);
+            (staying > 0).then(|| (id, staying)).inspect(|_| draft.seat(part, id, staying))
+        };
+        let staying: Vec<_> = self.old[set].iter().map(|(node, pods)| stays(node, *pods)).collect();
+        let mut ranks = Ranks::new();
+        for (stay, (_, pods)) in staying.into_iter().zip(&self.old[set]) {
+            let moving = (pods - stay.map_or(0, |stay| stay.1)).min(left);
+            left -= moving;
+            ranks.extend([stay.map_or((None, 0), |(node, pods)| (Some(node), pods)), (None, moving)]);
+        }
+        ranks.push((None, left));
+        draft.commit(part, from);
+        ranks
+    }
+
+    fn linger(&self, placer: &Placer, draft: &mut Draft, part: usize, set: usize, ranks: &mut Ranks) {
+        // `keep` made two entries for each old seat, and the second is the one that would move.
+        for ((node, _), moving) in self.old[set].iter().zip(ranks.iter_mut().skip(1).step_by(2)) {
+            let Some(node) = placer.room.hosts.find(node) else { continue };
+            if moving.1 > 0 && placer.capacity(draft, part, node) >= moving.1 {
+                moving.0 = Some(node);
+                draft.seat(part, node, moving.1);
+                draft.commit(part, draft.seats[part].len() - 1);
+            }
+        }
+    }
+}

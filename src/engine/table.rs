@@ -1,0 +1,116 @@
+//! Small typed indexes, and the tables that hand them out. Every index is reused once removed.
+
+use std::borrow::Borrow;
+use std::hash::Hash;
+use std::marker::PhantomData;
+use std::ops::{Index, IndexMut};
+
+use rustc_hash::FxHashMap;
+use slab::Slab;
+
+pub trait Id: Copy {
+    fn new(index: usize) -> Self;
+    fn index(self) -> usize;
+}
+
+macro_rules! ids {
+    ($($(#[$doc:meta])* $name:ident),* $(,)?) => {$(
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        pub struct $name(u32);
+
+        impl Id for $name {
+            fn new(index: usize) -> Self {
+                Self(index as u32)
+            }
+
+            fn index(self) -> usize {
+                self.0 as usize
+            }
+        }
+    )*};
+}
+
+ids! {
+    JobId, ClassId, LocalId, NodeId, PartyId, PoolId, MenuId, GateId, FlavorId, ResourceId,
+    /// A ClusterQueue, or a cohort where the text says so. Both own quota.
+    OwnerId,
+}
+
+/// Values that are found by key once and by index from then on.
+pub struct Table<I, K, V> {
+    ids: FxHashMap<K, I>,
+    rows: Slab<(K, V)>,
+    id: PhantomData<I>,
+}
+
+impl<I, K, V> Default for Table<I, K, V> {
+    fn default() -> Self {
+        Self { ids: FxHashMap::default(), rows: Slab::new(), id: PhantomData }
+    }
+}
+
+impl<I: Id, K: Hash + Eq + Clone, V> Table<I, K, V> {
+    pub fn find<Q: Hash + Eq + ?Sized>(&self, key: &Q) -> Option<I>
+    where
+        K: Borrow<Q>,
+    {
+        self.ids.get(key).copied()
+    }
+
+    pub fn intern(&mut self, key: &K, make: impl FnOnce() -> V) -> I {
+        self.find(key).unwrap_or_else(|| {
+            let id = I::new(self.rows.insert((key.clone(), make())));
+            self.ids.insert(key.clone(), id);
+            id
+        })
+    }
+
+    pub fn remove(&mut self, id: I) -> V {
+        let (key, value) = self.rows.remove(id.index());
+        self.ids.remove(&key);
+        value
+    }
+
+    pub fn retain(&mut self, keep: impl Fn(I) -> bool) {
+        self.ids().into_iter().filter(|&id| !keep(id)).for_each(|id| drop(self.remove(id)));
+    }
+
+    pub fn key(&self, id: I) -> &K {
+        &self.rows[id.index()].0
+    }
+
+    pub fn get(&self, id: I) -> Option<&V> {
+        self.rows.get(id.index()).map(|(_, value)| value)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (I, &K, &V)> {
+        self.rows.iter().map(|(index, (key, value))| (I::new(index), key, value))
+    }
+
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = (I, &K, &mut V)> {
+        self.rows.iter_mut().map(|(index, (key, value))| (I::new(index), &*key, value))
+    }
+
+    pub fn ids(&self) -> Vec<I> {
+        self.iter().map(|(id, ..)| id).collect()
+    }
+
+    /// The index that the next new key gets.
+    pub fn next_id(&self) -> I {
+        I::new(self.rows.vacant_key())
+    }
+}
+
+impl<I: Id, K, V> Index<I> for Table<I, K, V> {
+    type Output = V;
+    fn index(&self, id: I) -> &V {
+        &self.rows[id.index()].1
+    }
+}
+
+impl<I: Id, K, V> IndexMut<I> for Table<I, K, V> {
+    fn index_mut(&mut self, id: I) -> &mut V {
+        &mut self.rows[id.index()].1
+    }
+}

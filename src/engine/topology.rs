@@ -1,0 +1,198 @@
+//! Placement under a topology request: the tightest domain that holds the pods, and as few
+//! domains as will do at each level below it. Ranks follow the order of the domains.
+
+use std::ops::Range;
+
+use super::choice::{Demand, Spread};
+use super::placement::{Draft, Placer, Run};
+use super::pools::Layout;
+
+/// How many pods of one part fit on each node of a domain.
+struct Survey<'a> {
+    layout: &'a Layout,
+    slices: &'a [(usize, u32)],
+    /// The position of the domain's first node.
+    offset: usize,
+    /// The pods that fit before each position.
+    sums: Vec<u64>,
+}
+
+impl<'a> Survey<'a> {
+    fn new(
+        layout: &'a Layout,
+        slices: &'a [(usize, u32)],
+        domain: &Range<usize>,
+        pods: impl Fn(usize) -> u32,
+    ) -> Self {
+        let mut sums = vec![0; domain.len() + 1];
+        for (at, position) in domain.clone().enumerate() {
+            sums[at + 1] = sums[at] + u64::from(pods(position));
+        }
+        Self { layout, slices, offset: domain.start, sums }
+    }
+
+    /// The size of the slices that domains of this level are given whole.
+    fn step(&self, level: usize) -> u64 {
+        self.slices.iter().filter(|slice| slice.0 >= level).map(|slice| slice.1).max().map_or(1, u64::from)
+    }
+
+    /// The pods that fit in a run whose children are domains of level `below`.
+    fn pods(&self, run: &Range<usize>, below: usize) -> u64 {
+        let plain = self.sums[run.end - self.offset] - self.sums[run.start - self.offset];
+        if plain == 0 || self.step(below) == 1 {
+            return plain;
+        }
+        self.children(run, below).map(|(_, pods)| pods).sum()
+    }
+
+    fn children(&self, run: &Range<usize>, level: usize) -> impl Iterator<Item = (Range<usize>, u64)> {
+        let step = self.step(level);
+        self.layout.within(level, run).map(move |child| {
+            let pods = self.pods(&child, level + 1) / step * step;
+            (child, pods)
+        })
+    }
+
+    /// The roomiest children are filled, and the rest goes to the tightest that holds it.
+    fn fill(&self, run: &Range<usize>, below: usize, mut left: u64, seats: &mut Run) {
+        if run.len() == 1 {
+            return seats.push((self.layout.order[run.start], u32::try_from(left).unwrap_or(u32::MAX)));
+        }
+        let mut children: Vec<_> = self.children(run, below).filter(|child| child.1 > 0).collect();
+        children.sort_by_key(|child| std::cmp::Reverse(child.1));
+        let mut shares = Vec::new();
+        for (at, (child, pods)) in children.iter().enumerate() {
+            if *pods >= left {
+                let tightest =
+                    children[at..].iter().filter(|other| other.1 >= left).min_by_key(|other| other.1);
+                shares.push((tightest.map_or(child, |other| &other.0), left));
+                break;
+            }
+            shares.push((child, *pods));
+            left -= pods;
+        }
+        shares.sort_by_key(|share| share.0.start);
+        shares.into_iter().for_each(|(child, pods)| self.fill(child, below + 1, pods, seats));
+    }
+}
+
+impl Placer<'_> {
+    /// Seats parts that share one domain of `spread`'s level.
+    pub(super) fn arrange(&self, start: &Draft, parts: &[usize], spread: &Spread) -> Option<Draft> {
+        let mut start = start.clone();
+        let attempts = [true, false].into_iter().filter(|avoiding| !avoiding || self.avoid.is_some());
+        attempts.into_iter().find_map(|avoiding| {
+            start.avoiding = avoiding;
+            let draft = self.arrange_anywhere(&start, parts, spread)?;
+            Some(Draft { avoiding: false, ..draft })
+        })
+    }
+
+    fn arrange_anywhere(&self, start: &Draft, parts: &[usize], spread: &Spread) -> Option<Draft> {
+        let layout = self.pools.layout(&spread.levels)?;
+        let everything = 0..layout.order.len();
+        let main = *parts.iter().max_by_key(|&&part| self.missing(start, part))?;
+        let wanted = u64::from(self.missing(start, main));
+        let seated = parts.iter().flat_map(|&part| &start.seats[part]);
+        let seated: Vec<_> = seated.map(|seat| layout.position(seat.0)).collect();
+        let widest = if spread.required { spread.level.unwrap_or(0) } else { 0 };
+        let mut free = vec![0u32; layout.order.len()];
+        for node in self.candidates(&self.parts[main].demand) {
+            if let Some(at) = layout.position(node) {
+                free[at] = self.capacity(start, main, node);
+            }
+        }
+        let survey = Survey::new(layout, &[], &everything, |at| free[at]);
+        for level in spread.level.into_iter().flat_map(|narrowest| (widest..=narrowest).rev()) {
+            let holds_seated =
+                |run: &Range<usize>| seated.iter().all(|at| at.is_some_and(|at| run.contains(&at)));
+            let mut domains: Vec<_> = survey.children(&everything, level).collect();
+            domains.retain(|(run, pods)| *pods >= wanted && holds_seated(run));
+            domains.sort_by_key(|domain| domain.1);
+            if let Some(draft) =
+                domains.iter().find_map(|(run, _)| self.arrange_in(start, parts, layout, run))
+            {
+                return Some(draft);
+            }
+        }
+        let may_spread = !spread.required && survey.pods(&everything, 0) >= wanted;
+        may_spread.then(|| self.arrange_in(start, parts, layout, &everything))?
+    }
+
+    fn arrange_in(
+        &self,
+        start: &Draft,
+        parts: &[usize],
+        layout: &Layout,
+        domain: &Range<usize>,
+    ) -> Option<Draft> {
+        let mut draft = start.clone();
+        for &part in parts {
+            let (from, missing) = (draft.seats[part].len(), u64::from(self.missing(&draft, part)));
+            if missing == 0 {
+                continue;
+            }
+            let slices = self.parts[part].demand.topology.as_ref().map_or(&[][..], |spread| &spread.slices);
+            let survey =
+                Survey::new(layout, slices, domain, |at| self.capacity(&draft, part, layout.order[at]));
+            // Levels above the domain do not divide it.
+            let below =
+                layout.domains.iter().take_while(|level| !level.iter().any(|d| contains(domain, d))).count();
+            // A last slice that is not full is planned as if it were.
+            let planned = missing.next_multiple_of(survey.step(0));
+            if survey.pods(domain, below) < planned {
+                return None;
+            }
+            let mut run = Run::new();
+            survey.fill(domain, below, planned, &mut run);
+            let mut left = missing;
+            for (node, pods) in run {
+                let pods = u64::from(pods).min(left);
+                left -= pods;
+                if pods > 0 {
+                    draft.seat(part, node, pods as u32);
+                }
+            }
+            if self.parts.len() > 1 {
+                draft.commit(part, from);
+            }
+        }
+        Some(draft)
+    }
+
+    pub(super) fn count_in_one_domain(&self, demand: &Demand, spread: &Spread, enough: u32) -> u32 {
+        let Some(layout) = self.pools.layout(&spread.levels) else { return 0 };
+        let domains = spread.level.and_then(|level| layout.domains.get(level)).map_or(&[][..], Vec::as_slice);
+        let (mut found, mut most) = (vec![0u32; domains.len()], 0);
+        for node in self.candidates(demand) {
+            let Some(position) = layout.position(node) else { continue };
+            if let Some(pods) = found.get_mut(domains.partition_point(|domain| domain.end <= position)) {
+                *pods = pods.saturating_add(self.capacity_alone(demand, node));
+                most = most.max(*pods);
+            }
+            if most >= enough {
+                break;
+            }
+        }
+        most
+    }
+
+    /// Whether every slice of a run, in rank order, lies in one domain of its level.
+    pub fn keeps_slices(&self, demand: &Demand, run: &Run) -> bool {
+        let Some(spread) = &demand.topology else { return true };
+        let Some(layout) = self.pools.layout(&spread.levels) else { return true };
+        spread.slices.iter().all(|&(level, size)| {
+            let domain =
+                |node| layout.position(node).map(|at| layout.domains[level].partition_point(|d| d.end <= at));
+            let mut rank = 0u64;
+            run.windows(2).all(|pair| {
+                rank += u64::from(pair[0].1);
+                rank.is_multiple_of(size.into()) || domain(pair[0].0) == domain(pair[1].0)
+            })
+        })
+    }
+}
+
+fn contains(outer: &Range<usize>, inner: &Range<usize>) -> bool {
+    outer.start <= inner.start && inner.end <= outer.end
+}

@@ -1,0 +1,147 @@
+//! Resources and flavors as small numbers, and requests in those terms.
+//!
+//! Amounts are clamped on the way in, so that no sum in a ledger saturates and every charge can
+//! be taken back exactly.
+
+use super::table::{FlavorId, ResourceId, Table};
+use crate::model::{Amount, HostPort, Name, PODS, Protocol, Resources, is_gpu};
+
+/// Far above anything that Kubernetes accepts, and small enough to be summed billions of times.
+const MOST: Amount = Amount::from_millis(1 << 88);
+pub const ONE: Amount = Amount::from_units(1);
+
+/// Quota and room are kept below the largest request, so that a clamped request never fits.
+pub fn supply(amount: Amount) -> Amount {
+    amount.clamp(Amount::ZERO, MOST - ONE)
+}
+
+pub fn demand(amount: Amount) -> Amount {
+    amount.clamp(Amount::ZERO, MOST)
+}
+
+/// How many times `each` fits into `free`.
+pub fn times_in(free: Amount, each: Amount) -> u32 {
+    if free < each {
+        return 0;
+    }
+    let times = match (u64::try_from(free.millis()), u64::try_from(each.millis())) {
+        (Ok(free), Ok(each)) => u128::from(free / each.max(1)),
+        _ => (free.millis() / each.millis().max(1)).unsigned_abs(),
+    };
+    u32::try_from(times).unwrap_or(u32::MAX)
+}
+
+/// Something that a pod uses up. A host port is a resource of which every node has one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Resource {
+    Gpu(ResourceId),
+    Plain(ResourceId),
+    Port(HostPort),
+}
+
+impl Resource {
+    pub fn is_gpu(self) -> bool {
+        matches!(self, Self::Gpu(_))
+    }
+}
+
+/// One resource of one flavor: the unit of quota.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Cell {
+    pub resource: Resource,
+    pub flavor: FlavorId,
+}
+
+/// The quota that a whole workload takes. Sorted, so GPUs come first.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Charge(Vec<(Cell, Amount)>);
+
+impl Charge {
+    pub fn add(&mut self, cell: Cell, amount: Amount) {
+        match self.0.binary_search_by_key(&cell, |entry| entry.0) {
+            Ok(at) => self.0[at].1 = demand(self.0[at].1 + amount),
+            Err(at) if amount > Amount::ZERO => self.0.insert(at, (cell, demand(amount))),
+            Err(_) => {}
+        }
+    }
+
+    pub fn subtract(&mut self, other: &Self) {
+        self.0.iter_mut().for_each(|(cell, amount)| *amount = demand(*amount - other.get(*cell)));
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (Cell, Amount)> {
+        self.0.iter().copied()
+    }
+
+    pub fn get(&self, cell: Cell) -> Amount {
+        self.iter().find(|entry| entry.0 == cell).map_or(Amount::ZERO, |entry| entry.1)
+    }
+}
+
+/// The room that one pod takes, `pods` and host ports included. Sorted, so GPUs come first.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Footprint {
+    amounts: Vec<(Resource, Amount)>,
+    pub gpus: Amount,
+}
+
+impl Footprint {
+    pub fn iter(&self) -> impl Iterator<Item = (Resource, Amount)> {
+        self.amounts.iter().copied()
+    }
+
+    pub fn get(&self, resource: Resource) -> Amount {
+        self.iter().find(|entry| entry.0 == resource).map_or(Amount::ZERO, |entry| entry.1)
+    }
+
+    pub fn covers(&self, other: &Self) -> bool {
+        other.iter().all(|(resource, amount)| amount <= self.get(resource))
+    }
+}
+
+#[derive(Default)]
+pub struct Units {
+    resources: Table<ResourceId, Name, ()>,
+    flavors: Table<FlavorId, Name, ()>,
+}
+
+impl Units {
+    pub fn resource(&mut self, name: &str) -> Resource {
+        let id = self.resources.find(name).unwrap_or_else(|| self.resources.intern(&name.into(), || ()));
+        if is_gpu(name) { Resource::Gpu(id) } else { Resource::Plain(id) }
+    }
+
+    pub fn cell(&mut self, flavor: &Name, resource: &str) -> Cell {
+        Cell { resource: self.resource(resource), flavor: self.flavors.intern(flavor, || ()) }
+    }
+
+    pub fn footprint(&mut self, requests: &Resources, ports: &[HostPort]) -> Footprint {
+        let requests = requests.iter().filter(|(name, amount)| &***name != PODS && *amount > Amount::ZERO);
+        let mut amounts: Vec<_> =
+            requests.map(|(name, amount)| (self.resource(name), demand(amount))).collect();
+        amounts.push((self.resource(PODS), ONE));
+        amounts.extend(ports.iter().map(|port| (Resource::Port(*port), ONE)));
+        amounts.sort_unstable();
+        amounts.dedup();
+        let gpus = amounts.iter().filter(|entry| entry.0.is_gpu()).map(|entry| entry.1).sum();
+        Footprint { amounts, gpus }
+    }
+
+    pub fn resource_name(&self, resource: Resource) -> Name {
+        match resource {
+            Resource::Gpu(id) | Resource::Plain(id) => self.resources.key(id).clone(),
+            Resource::Port(HostPort { protocol, number }) => {
+                let protocol = match protocol {
+                    Protocol::Tcp => "TCP",
+                    Protocol::Udp => "UDP",
+                    Protocol::Sctp => "SCTP",
+                };
+                format!("host port {number}/{protocol}").into()
+            }
+        }
+    }
+
+    pub fn flavor_name(&self, flavor: FlavorId) -> Name {
+        self.flavors.key(flavor).clone()
+    }
+}
