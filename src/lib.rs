@@ -6,10 +6,12 @@
 mod api;
 mod cli;
 mod cluster;
+mod control;
 mod dashboard;
 mod generator;
 mod kinds;
 mod lifecycle;
+mod metrics;
 #[doc(hidden)]
 pub mod engine;
 #[doc(hidden)]

@@ -93,12 +93,6 @@ impl Target {
         Write { verb: Verb::PatchStatus, body, target: self }
     }
 
-    /// A JSON patch, for changes inside lists.
-    pub fn edit(self, mut operations: Vec<Value>) -> Write {
-        operations.push(json!({"op": "replace", "path": "/metadata/resourceVersion", "value": self.version}));
-        Write { verb: Verb::Edit, body: operations.into(), target: self }
-    }
-
     pub fn delete(self) -> Write {
         let mut body = json!({"propagationPolicy": "Background", "preconditions": {"uid": self.uid}});
         if !self.version.is_empty() {
@@ -157,7 +151,6 @@ pub enum Verb {
     PutStatus,
     Patch,
     PatchStatus,
-    Edit,
     Delete,
 }
 

@@ -12,6 +12,7 @@ mod list;
 mod logs;
 mod queues;
 mod render;
+mod run;
 #[cfg(feature = "sandbox")]
 mod sandbox;
 mod steer;
@@ -23,6 +24,7 @@ mod why;
 use std::io::{self, Write};
 use std::path::Path;
 use std::process::ExitCode;
+use std::sync::Arc;
 
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
@@ -70,6 +72,8 @@ enum Command {
     #[cfg(feature = "sandbox")]
     #[command(hide = true, subcommand)]
     SandboxHelper(crate::sandbox::Helper),
+    /// Run the controller
+    Run(Box<run::Args>),
     /// Print the CustomResourceDefinitions
     Crds(crds::Args),
     /// Print a completion script for a shell
@@ -79,8 +83,7 @@ enum Command {
 /// Runs the command that the process's arguments name.
 pub fn main() -> ExitCode {
     // The sandbox's downloader brings a second provider, and rustls will not choose between them.
-    #[expect(deprecated, reason = "ring has no post-quantum key exchange, but is what kube builds with")]
-    let _ = tokio_rustls::rustls::crypto::ring::default_provider().install_default();
+    let _ = Arc::unwrap_or_clone(crate::cluster::client::crypto()).install_default();
     let outcome = match parse().command {
         Command::Submit(args) => submit::run(*args),
         Command::Render(args) => render::run(*args),
@@ -99,6 +102,7 @@ pub fn main() -> ExitCode {
         Command::Sandbox(args) => sandbox::run(args),
         #[cfg(feature = "sandbox")]
         Command::SandboxHelper(helper) => helper.run(),
+        Command::Run(args) => run::run(*args),
         Command::Crds(args) => crds::run(args),
         Command::Completions(args) => completions::run(args),
     };

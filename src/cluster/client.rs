@@ -13,9 +13,16 @@ use kube::client::ConfigExt;
 use kube::{Client, Config};
 use tokio_rustls::rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use tokio_rustls::rustls::client::{WebPkiServerVerifier, verify_server_name};
+use tokio_rustls::rustls::crypto::{CryptoProvider, ring};
 use tokio_rustls::rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use tokio_rustls::rustls::server::ParsedCertificate;
 use tokio_rustls::rustls::{CertificateError, DigitallySignedStruct, Error, RootCertStore, SignatureScheme};
+
+/// The one set of ciphers that muster uses, as a client and as a server.
+#[expect(deprecated, reason = "ring has no post-quantum key exchange, but is what kube builds with")]
+pub fn crypto() -> Arc<CryptoProvider> {
+    Arc::new(ring::default_provider())
+}
 
 /// The client never retries by itself: only the caller knows whether a write may be sent twice.
 pub fn connect(mut config: Config) -> anyhow::Result<Client> {
@@ -60,7 +67,7 @@ impl Roots {
         certificates.iter().try_for_each(|der| store.add(der.clone().into()))?;
         Ok(Self {
             certificates: certificates.to_vec(),
-            usual: WebPkiServerVerifier::builder(store.into()).build()?,
+            usual: WebPkiServerVerifier::builder_with_provider(store.into(), crypto()).build()?,
         })
     }
 }
@@ -121,7 +128,6 @@ mod tests {
 
     #[test]
     fn a_server_may_show_the_named_authority_itself_if_its_name_and_dates_are_right() {
-        let _ = tokio_rustls::rustls::crypto::ring::default_provider().install_default();
         let (named, expired, stranger) = (authority(4000), authority(2001), authority(4000));
         let roots = Roots::new(&[named.clone(), expired.clone()]).unwrap();
         let accepts = |der: &[u8], name: &'static str| {

@@ -31,6 +31,10 @@ impl Tenure {
         Self(None)
     }
 
+    pub fn is_elected(&self) -> bool {
+        self.0.is_some()
+    }
+
     pub fn holds(&self) -> bool {
         self.0.as_ref().is_none_or(|until| Instant::now() < *until.borrow())
     }
@@ -105,16 +109,13 @@ impl Election {
         }
     }
 
-    /// Renews the lease, and returns when it is lost.
+    /// Renews the lease, and returns when it is no longer this replica's. An outage only pauses its
+    /// writes: if the Lease still names it afterwards, nobody else has led in between.
     pub async fn keep(&mut self) {
         let mut pause = RENEW_EVERY;
         loop {
             sleep(pause).await;
-            let left = self.until.borrow().saturating_duration_since(Instant::now());
-            if left.is_zero() {
-                return;
-            }
-            pause = match timeout(left.min(super::writer::DEADLINE), self.renew()).await {
+            pause = match timeout(super::writer::DEADLINE, self.renew()).await {
                 Ok(Ok(true)) => RENEW_EVERY,
                 Ok(Ok(false)) => {
                     self.until.send_replace(Instant::now());
@@ -122,7 +123,7 @@ impl Election {
                 }
                 failed => {
                     tracing::warn!(?failed, "cannot renew the lease");
-                    RETRY_EVERY / 4
+                    RETRY_EVERY / 2
                 }
             };
         }
@@ -142,8 +143,14 @@ impl Election {
     }
 
     /// Lets a standby take over at once. Call it only when no write is in flight.
-    pub async fn release(self) -> kube::Result<()> {
+    pub async fn release(self) {
         self.until.send_replace(Instant::now());
+        if !matches!(timeout(super::writer::DEADLINE, self.clear_holder()).await, Ok(Ok(()))) {
+            tracing::warn!("cannot release the lease, so it has to run out");
+        }
+    }
+
+    async fn clear_holder(&self) -> kube::Result<()> {
         let mut lease = self.leases.get(NAME).await?;
         if holder(&lease) == Some(&self.identity) {
             lease.spec.get_or_insert_default().holder_identity = None;

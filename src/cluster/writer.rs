@@ -38,6 +38,17 @@ pub enum Outcome {
     Unknown(String),
 }
 
+impl Outcome {
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Stored(_) => "stored",
+            Self::Outdated | Self::Taken { .. } => "conflict",
+            Self::Refused { .. } => "refused",
+            Self::Unknown(_) => "unknown",
+        }
+    }
+}
+
 #[derive(Clone)]
 pub struct Writer {
     pub client: Client,
@@ -69,9 +80,13 @@ impl Writer {
         }
     }
 
+    pub fn may_write(&self) -> bool {
+        self.tenure.holds()
+    }
+
     pub async fn send(&self, write: &Write) -> Outcome {
         let _connection = self.connections.acquire().await;
-        if !self.tenure.holds() {
+        if !self.may_write() {
             return Outcome::Unknown("this replica no longer leads".into());
         }
         let outcome = match timeout(DEADLINE, self.request(write)).await {
@@ -140,7 +155,6 @@ impl Writer {
             Verb::PatchStatus => {
                 (Method::PATCH, "/status?fieldManager=muster", "application/strategic-merge-patch+json")
             }
-            Verb::Edit => (Method::PATCH, "?fieldManager=muster", "application/json-patch+json"),
             Verb::Delete => (Method::DELETE, "", "application/json"),
         };
         let path = match write.verb {

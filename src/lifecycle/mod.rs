@@ -1,3 +1,13 @@
-//! Lifecycles: pure functions from observed state and the time to actions.
+//! Lifecycles: pure functions from what is observed, and the time, to tasks and the next wake-up.
 
+pub mod appwrapper;
+pub mod eviction;
+pub mod gang;
+pub mod job;
 pub mod replicas;
+#[cfg(test)]
+mod samples;
+pub mod seats;
+pub mod suspects;
+pub mod task;
+pub mod workload;

@@ -56,7 +56,7 @@ pub fn check_own(object: &Value, findings: &mut Findings) {
         let Some(name) = key.strip_prefix("muster.dev/") else { continue };
         match OWN.iter().find(|(known, ..)| *known == key) {
             Some((_, kinds, check)) if kinds.contains(&kind) => {
-                drop(findings.require(annotation_path(key), check(value)))
+                findings.require(annotation_path(key), check(value));
             }
             Some((_, kinds, _)) => {
                 findings.warn(annotation_path(key), format!("has an effect only on: {}", kinds.join(", ")))

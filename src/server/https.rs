@@ -11,7 +11,6 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinSet;
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::rustls::ServerConfig;
-use tokio_rustls::rustls::crypto::ring;
 use tokio_rustls::rustls::pki_types::pem::PemObject;
 use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use tokio_rustls::rustls::server::{ClientHello, ResolvesServerCert};
@@ -19,6 +18,7 @@ use tokio_rustls::rustls::sign::CertifiedKey;
 use tokio_rustls::server::TlsStream;
 
 use super::certificates::Identity;
+use crate::cluster::client::crypto;
 
 /// A connection that has said nothing for this long is closed.
 pub const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -30,7 +30,7 @@ pub struct Server(RwLock<Option<Arc<CertifiedKey>>>);
 impl Server {
     pub fn spawn(listener: TcpListener, router: Router) -> anyhow::Result<Arc<Self>> {
         let server = Arc::new(Self::default());
-        let tls = ServerConfig::builder_with_provider(Arc::new(ring::default_provider()))
+        let tls = ServerConfig::builder_with_provider(crypto())
             .with_safe_default_protocol_versions()?
             .with_no_client_auth()
             .with_cert_resolver(server.clone());
@@ -43,7 +43,7 @@ impl Server {
     pub fn serve_as(&self, identity: &Identity) -> anyhow::Result<()> {
         let chain = vec![CertificateDer::from_pem_slice(identity.certificate.as_bytes())?];
         let key = PrivateKeyDer::from_pem_slice(identity.key.as_bytes())?;
-        let key = CertifiedKey::from_der(chain, key, &ring::default_provider())?;
+        let key = CertifiedKey::from_der(chain, key, &crypto())?;
         *self.0.write().unwrap_or_else(PoisonError::into_inner) = Some(Arc::new(key));
         Ok(())
     }

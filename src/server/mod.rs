@@ -10,6 +10,7 @@ mod https;
 mod in_cluster;
 mod local;
 mod lookups;
+pub mod probes;
 pub mod webhooks;
 
 use std::sync::Arc;

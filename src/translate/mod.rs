@@ -19,7 +19,6 @@ pub mod workload;
 pub use environment::*;
 pub use limit_range::LimitRange;
 pub use matching::selector;
-pub use node::NodeState;
 
 use crate::api::config::Config;
 use crate::model::Settings;

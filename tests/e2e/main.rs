@@ -2,7 +2,10 @@
 
 mod chaos;
 mod cli;
+mod controller;
 mod dashboard;
+mod door;
+mod faults;
 mod gang;
 mod harness;
 mod placement;

@@ -1,0 +1,252 @@
+//! `muster run`: the controller, its webhooks, its probes and its metrics.
+
+use std::io::IsTerminal;
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, anyhow, bail};
+use clap::{ArgAction, ValueEnum};
+use tokio::net::TcpListener;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::{mpsc, oneshot, watch};
+use tracing_subscriber::EnvFilter;
+
+use super::files;
+use crate::api::config::Config;
+use crate::cluster::client::connect;
+use crate::cluster::lease::{Election, Tenure};
+use crate::control::{self, Lines};
+use crate::model::PlacementMode;
+use crate::server::{self, Mode, probes};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// muster's settings or a Kueue Configuration; a later file overrides an earlier one
+    #[arg(long, value_name = "FILE")]
+    config: Vec<PathBuf>,
+    /// Run outside the cluster: install the CRDs and register the webhooks by URL
+    #[arg(long)]
+    local: bool,
+    /// With --local, replace CRDs that muster did not install
+    #[arg(long, requires = "local")]
+    take_over_crds: bool,
+    /// With --local, where the API server reaches the webhooks [default: loopback]
+    #[arg(long, value_name = "URL", requires = "local")]
+    webhook_url: Option<String>,
+    /// Lead only while holding the lease [default: true, but false with --local]
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    leader_elect: Option<bool>,
+    /// Where the lease and the webhooks' Service and Secret are [default: the pod's or the context's]
+    #[arg(long, env = "KUBEFLOW_NAMESPACE")]
+    namespace: Option<String>,
+    /// Serves /metrics; 0 turns it off [default: :8080]
+    #[arg(long, value_name = "[HOST]:PORT")]
+    metrics_bind_address: Option<String>,
+    /// Serves /healthz and /readyz; 0 turns it off [default: :8081]
+    #[arg(long, value_name = "[HOST]:PORT")]
+    health_probe_bind_address: Option<String>,
+    /// Serves the webhooks [default: :9443]
+    #[arg(long, value_name = "[HOST]:PORT")]
+    webhook_bind_address: Option<String>,
+    /// How gangs are placed in flavors that do not say [default: nodes]
+    #[arg(long, value_name = "MODE")]
+    default_placement: Option<Placement>,
+    /// False leaves PyTorchJobs to an installed training operator
+    #[arg(long, value_name = "BOOL", action = ArgAction::Set, num_args = 0..=1, default_missing_value = "true")]
+    pytorch_reconciler: Option<bool>,
+    /// The image with which workers wait for the master's name; empty turns the wait off
+    #[arg(long, value_name = "IMAGE")]
+    pytorch_init_container_image: Option<String>,
+    /// RUST_LOG sets the level
+    #[arg(long, value_name = "FORMAT", default_value = "text")]
+    log_format: LogFormat,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Placement {
+    Nodes,
+    QuotaOnly,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum LogFormat {
+    Text,
+    Json,
+}
+
+pub fn run(args: Args) -> Result<ExitCode> {
+    start_logging(args.log_format);
+    let config = Arc::new(args.settings()?);
+    runtime()?.block_on(async {
+        let (mut interrupt, mut terminate) =
+            (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+        let mut signalled = std::pin::pin!(async {
+            tokio::select! {
+                _ = interrupt.recv() => {}
+                _ = terminate.recv() => {}
+            }
+            tracing::info!("shutting down");
+        });
+        let replica = tokio::select! {
+            replica = Replica::start(&args, config) => replica?,
+            () = &mut signalled => return Ok(ExitCode::SUCCESS),
+        };
+        replica.serve(signalled).await.map(|()| ExitCode::SUCCESS)
+    })
+}
+
+fn runtime() -> std::io::Result<tokio::runtime::Runtime> {
+    tokio::runtime::Builder::new_current_thread().enable_all().build()
+}
+
+fn start_logging(format: LogFormat) {
+    let filter =
+        EnvFilter::try_from_default_env().unwrap_or_else(|_| "warn,muster=info,kube_client=off".into());
+    let logs =
+        tracing_subscriber::fmt().with_env_filter(filter).with_writer(std::io::stderr).with_target(false);
+    match format {
+        LogFormat::Text => logs.with_ansi(std::io::stderr().is_terminal()).init(),
+        LogFormat::Json => logs.json().flatten_event(true).init(),
+    }
+}
+
+impl Args {
+    fn settings(&self) -> Result<Config> {
+        let mut config = Config::default();
+        for path in &self.config {
+            let warnings =
+                config.read(&files::text(path, 1)?).map_err(|why| anyhow!("{}: {why}", path.display()))?;
+            warnings.iter().for_each(|warning| tracing::warn!("{}: {warning}", path.display()));
+        }
+        match self.default_placement {
+            Some(Placement::Nodes) => config.default_placement = PlacementMode::Nodes,
+            Some(Placement::QuotaOnly) => config.default_placement = PlacementMode::QuotaOnly,
+            None => {}
+        }
+        config.pytorch.reconciler = self.pytorch_reconciler.unwrap_or(config.pytorch.reconciler);
+        if let Some(image) = &self.pytorch_init_container_image {
+            config.pytorch.init_container_image = Some(image.clone()).filter(|image| !image.is_empty());
+        }
+        Ok(config)
+    }
+}
+
+/// `None` for the address `0`. Without a host, `private` chooses loopback over every interface.
+async fn listen(flag: &str, given: Option<&String>, port: u16, private: bool) -> Result<Option<TcpListener>> {
+    let mut address = given.cloned().unwrap_or_else(|| format!(":{port}"));
+    if address == "0" {
+        return Ok(None);
+    }
+    if address.starts_with(':') {
+        address.insert_str(0, if private { "127.0.0.1" } else { "0.0.0.0" });
+    }
+    let listener = TcpListener::bind(&address).await;
+    listener.map(Some).with_context(|| format!("cannot listen on {address}; --{flag} sets another address"))
+}
+
+/// The webhooks and the lease have this thread, and the controller has another, so that neither
+/// waits while the other works through a burst.
+struct Replica {
+    election: Option<Election>,
+    elected: Option<oneshot::Sender<Tenure>>,
+    stop: oneshot::Sender<()>,
+    stopped: oneshot::Receiver<Result<()>>,
+}
+
+impl Replica {
+    async fn start(args: &Args, config: Arc<Config>) -> Result<Self> {
+        let cluster = kube::Config::infer()
+            .await
+            .context("found no cluster; set KUBECONFIG, or try `muster sandbox`")?;
+        let namespace = args
+            .namespace
+            .clone()
+            .filter(|name| !name.is_empty())
+            .unwrap_or(cluster.default_namespace.clone());
+        tracing::info!(
+            version = env!("CARGO_PKG_VERSION"),
+            "managing the cluster at {}",
+            cluster.cluster_url
+        );
+
+        let addresses = &config.listen;
+        let health = args.health_probe_bind_address.as_ref().or(addresses.health.as_ref());
+        let metrics = args.metrics_bind_address.as_ref().or(addresses.metrics.as_ref());
+        let webhook = args.webhook_bind_address.as_ref().or(addresses.webhook.as_ref());
+        let health = listen("health-probe-bind-address", health, 8081, args.local).await?;
+        let metrics = listen("metrics-bind-address", metrics, 8080, args.local).await?;
+        let webhook =
+            listen("webhook-bind-address", webhook, 9443, args.local && args.webhook_url.is_none()).await?;
+
+        let (synced, ready) = watch::channel(false);
+        let (scrape, scrapes) = mpsc::channel(4);
+        health.into_iter().for_each(|listener| probes::serve_health(listener, ready.clone()));
+        metrics.into_iter().for_each(|listener| probes::serve_metrics(listener, scrape.clone()));
+        let (questions, asked) = mpsc::channel(256);
+        let mode = match args.local {
+            true => Mode::Local { url: args.webhook_url.clone(), take_over: args.take_over_crds },
+            false => Mode::InCluster { namespace: namespace.clone() },
+        };
+        let listener = webhook.context("the webhooks cannot be turned off")?;
+        server::start(server::Options {
+            client: connect(cluster.clone())?,
+            config: config.clone(),
+            listener,
+            mode,
+            questions,
+        })
+        .await?;
+        // Listing may need the conversion webhook, which the API server calls only on ready pods.
+        synced.send_replace(!args.local);
+
+        let elects = args.leader_elect.unwrap_or(!args.local);
+        let election = elects
+            .then(|| connect(cluster.clone()))
+            .transpose()?
+            .map(|client| Election::new(client, &namespace));
+        let ((elected, tenure), (stop, stopping), (done, stopped)) =
+            (oneshot::channel(), oneshot::channel(), oneshot::channel());
+        let mut elected = Some(elected);
+        if let Some(elected) = elected.take_if(|_| !elects) {
+            let _ = elected.send(Tenure::unlimited());
+        }
+        let controller = async move {
+            control::run(
+                connect(cluster)?,
+                config,
+                Lines { questions: asked, scrapes, synced },
+                tenure,
+                stopping,
+            )
+            .await;
+            Ok(())
+        };
+        let runtime = runtime()?;
+        std::thread::Builder::new()
+            .name("controller".into())
+            .spawn(move || done.send(runtime.block_on(controller)))?;
+        Ok(Self { election, elected, stop, stopped })
+    }
+
+    async fn serve(mut self, signalled: impl Future<Output = ()>) -> Result<()> {
+        let lead = async {
+            let (Some(election), Some(elected)) = (&mut self.election, self.elected.take()) else {
+                return std::future::pending().await;
+            };
+            let _ = elected.send(election.win().await);
+            election.keep().await;
+        };
+        tokio::select! {
+            () = signalled => {}
+            () = lead => bail!("lost the lease, and exits so that another replica can lead"),
+            ended = &mut self.stopped => return ended.context("the controller crashed")?,
+        }
+        drop(self.stop);
+        self.stopped.await.context("the controller crashed")??;
+        if let Some(election) = self.election {
+            election.release().await;
+        }
+        Ok(())
+    }
+}

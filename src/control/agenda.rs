@@ -1,0 +1,236 @@
+//! What to look at next.
+//!
+//! A key has one batch of writes in flight at a time, and is not looked at again until the watches
+//! have delivered what that batch stored. Lanes keep status text from delaying admissions, and
+//! within a lane namespaces take turns, so that one team's burst holds up no other.
+
+use std::cmp::Reverse;
+use std::collections::VecDeque;
+
+use priority_queue::PriorityQueue;
+use rustc_hash::{FxBuildHasher, FxHashMap};
+
+use crate::model::{LocalQueueId, Name, Span, Time, after};
+
+const FIRST_RETRY: Span = Span::milliseconds(50);
+const LONGEST_RETRY: Span = Span::seconds(10);
+/// A live watch that has not delivered a write after this long never will: its selector misses it.
+const DELIVERY_LIMIT: Span = Span::seconds(15);
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Key {
+    /// A job with its Workload, components and pods, by the job's UID.
+    Family(Name),
+    ClusterQueue(Name),
+    LocalQueue(LocalQueueId),
+    Cohort(Name),
+    Flavor(Name),
+    Node(Name),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Lane {
+    /// Jobs that hold quota or run.
+    Running,
+    /// Jobs that wait.
+    Waiting,
+    /// Queues, flavors and nodes.
+    Setup,
+}
+
+impl Lane {
+    const ALL: [Self; 3] = [Self::Running, Self::Waiting, Self::Setup];
+
+    /// How many batches may be in flight.
+    fn width(self) -> usize {
+        match self {
+            Self::Running => 32,
+            Self::Waiting | Self::Setup => 4,
+        }
+    }
+}
+
+#[derive(Default)]
+struct Line {
+    turns: VecDeque<Name>,
+    keys: FxHashMap<Name, VecDeque<Key>>,
+    in_flight: usize,
+}
+
+impl Line {
+    fn push(&mut self, namespace: Name, key: Key) {
+        let keys = self.keys.entry(namespace.clone()).or_default();
+        if keys.is_empty() {
+            self.turns.push_back(namespace);
+        }
+        keys.push_back(key);
+    }
+
+    fn pop(&mut self) -> Option<Key> {
+        let namespace = self.turns.pop_front()?;
+        let keys = self.keys.get_mut(&namespace)?;
+        let key = keys.pop_front();
+        if keys.is_empty() {
+            self.keys.remove(&namespace);
+        } else {
+            self.turns.push_back(namespace);
+        }
+        key
+    }
+}
+
+#[derive(Default)]
+struct Entry {
+    /// The lane and namespace in which it is to be looked at.
+    due: Option<(Lane, Name)>,
+    /// Its batch is in flight or not yet delivered.
+    busy: bool,
+    failures: u32,
+}
+
+/// A finished batch whose writes the watches have yet to deliver.
+struct Delivery {
+    key: Key,
+    /// Each feed, and the version that it must reach.
+    versions: Vec<(usize, u64)>,
+    give_up_at: Time,
+}
+
+#[derive(Default)]
+pub struct Agenda {
+    entries: FxHashMap<Key, Entry>,
+    lines: [Line; 3],
+    deliveries: Vec<Delivery>,
+    timers: PriorityQueue<Key, Reverse<Time>, FxBuildHasher>,
+}
+
+impl Agenda {
+    pub fn add(&mut self, key: Key, lane: Lane, namespace: Name) {
+        let entry = self.entries.entry(key.clone()).or_default();
+        if entry.due.as_ref().is_none_or(|(earlier, _)| lane < *earlier) {
+            entry.due = Some((lane, namespace.clone()));
+            if !entry.busy {
+                self.lines[lane as usize].push(namespace, key);
+            }
+        }
+    }
+
+    /// The next key whose lane has room. Follow it with `start` or `rest`.
+    pub fn next(&mut self) -> Option<(Key, Lane)> {
+        for lane in Lane::ALL {
+            let line = &mut self.lines[lane as usize];
+            while line.in_flight < lane.width()
+                && let Some(key) = line.pop()
+            {
+                // A key that moved to a quicker lane leaves its old place behind.
+                let entry = self.entries.get_mut(&key).filter(|entry| !entry.busy);
+                if entry.and_then(|entry| entry.due.take_if(|(due_in, _)| *due_in == lane)).is_some() {
+                    return Some((key, lane));
+                }
+            }
+        }
+        None
+    }
+
+    pub fn start(&mut self, key: &Key, lane: Lane) {
+        self.entries.entry(key.clone()).or_default().busy = true;
+        self.lines[lane as usize].in_flight += 1;
+    }
+
+    /// There was nothing to write.
+    pub fn rest(&mut self, key: &Key) {
+        if self.entries.get(key).is_some_and(|entry| entry.due.is_none()) {
+            self.entries.remove(key);
+        }
+    }
+
+    /// A batch has ended. One that failed is tried again after a pause that doubles.
+    pub fn finish(&mut self, key: Key, lane: Lane, versions: Vec<(usize, u64)>, failed: bool, now: Time) {
+        self.lines[lane as usize].in_flight -= 1;
+        let entry = self.entries.entry(key.clone()).or_default();
+        entry.failures = if failed { entry.failures.saturating_add(1) } else { 0 };
+        if failed {
+            let pause = (FIRST_RETRY * (1 << (entry.failures - 1).min(10))).min(LONGEST_RETRY);
+            self.wake(key.clone(), after(now, pause));
+        }
+        self.deliveries.push(Delivery { key, versions, give_up_at: after(now, DELIVERY_LIMIT) });
+    }
+
+    /// Frees the keys whose writes have been delivered. Call it only while the watches are live.
+    pub fn settle(&mut self, has_reached: impl Fn(usize, u64) -> bool, now: Time) {
+        let delivered = |delivery: &mut Delivery| {
+            now >= delivery.give_up_at
+                || delivery.versions.iter().all(|(feed, version)| has_reached(*feed, *version))
+        };
+        for Delivery { key, .. } in self.deliveries.extract_if(.., delivered) {
+            let Some(entry) = self.entries.get_mut(&key) else { continue };
+            entry.busy = false;
+            match &entry.due {
+                Some((lane, namespace)) => self.lines[*lane as usize].push(namespace.clone(), key),
+                None if entry.failures == 0 => drop(self.entries.remove(&key)),
+                None => {}
+            }
+        }
+    }
+
+    /// The watches were down, which does not count against the time they have to deliver.
+    pub fn extend_deliveries(&mut self, now: Time) {
+        self.deliveries.iter_mut().for_each(|delivery| delivery.give_up_at = after(now, DELIVERY_LIMIT));
+    }
+
+    /// Keeps the earlier of this time and any that is set.
+    pub fn wake(&mut self, key: Key, at: Time) {
+        self.timers.push_increase(key, Reverse(at));
+    }
+
+    pub fn has_timer(&self, key: &Key) -> bool {
+        self.timers.contains(key)
+    }
+
+    pub fn forget(&mut self, key: &Key) {
+        self.timers.remove(key);
+    }
+
+    pub fn pop_due(&mut self, now: Time) -> Option<Key> {
+        self.timers.pop_if(|_, Reverse(at)| *at <= now).map(|(key, _)| key)
+    }
+
+    pub fn next_wake(&self) -> Option<Time> {
+        let timer = self.timers.peek().map(|(_, Reverse(at))| *at);
+        self.deliveries.iter().map(|delivery| delivery.give_up_at).chain(timer).min()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const NOW: Time = Time::UNIX_EPOCH;
+
+    fn key(name: &str) -> Key {
+        Key::Family(name.into())
+    }
+
+    #[test]
+    fn running_jobs_go_first_and_namespaces_take_turns() {
+        let mut agenda = Agenda::default();
+        for (name, namespace) in [("a1", "a"), ("a2", "a"), ("a3", "a"), ("b1", "b")] {
+            agenda.add(key(name), Lane::Waiting, namespace.into());
+        }
+        agenda.add(key("a3"), Lane::Running, "a".into());
+        let order: Vec<Key> = std::iter::from_fn(|| agenda.next()).map(|(key, _)| key).collect();
+        assert_eq!(order, ["a3", "a1", "b1", "a2"].map(key));
+    }
+
+    #[test]
+    fn a_key_is_not_looked_at_until_its_write_has_been_delivered() {
+        let mut agenda = Agenda::default();
+        agenda.start(&key("job"), Lane::Running);
+        agenda.add(key("job"), Lane::Running, "a".into());
+        agenda.finish(key("job"), Lane::Running, vec![(0, 7)], false, NOW);
+        agenda.settle(|_, version| version <= 6, NOW);
+        assert_eq!(agenda.next(), None);
+        agenda.settle(|_, version| version <= 7, NOW);
+        assert_eq!(agenda.next(), Some((key("job"), Lane::Running)));
+    }
+}

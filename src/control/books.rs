@@ -1,0 +1,285 @@
+//! Keeps the engine's books in step with the stored Workloads: charge on deciding, release on observing.
+//!
+//! A decision stays in `Memo::intent` until the watch shows it stored. Until then the stored Workload
+//! is behind the engine, and the engine is not told what it says.
+
+use kube::ResourceExt;
+
+use super::Controller;
+use super::agenda::{Key, Lane};
+use super::family::{Commit, Told, Translation};
+use super::look::Look;
+use crate::api::kueue::Workload;
+use crate::api::{conditions, names, time};
+use crate::lifecycle::task::Waiting;
+use crate::lifecycle::workload::{self, EVICTED, FINISHED, Owner, QUOTA_RESERVED};
+use crate::lifecycle::{eviction, job, suspects};
+use crate::model::{self, Blocker, Cause, Event, Holding, LocalQueueId, Name, PodSet, Time};
+use crate::translate::{self, admission};
+
+const STRUCK_OUT: &str = "kube-scheduler would not bind its pods to the nodes that muster chose";
+
+impl Controller {
+    /// Tells the engine what has changed in a family, and puts it on the agenda.
+    pub(super) fn book(&mut self, id: &Name, now: Time) {
+        let Some(family) = self.store.families.get(id) else { return };
+        if family.objects.is_empty() {
+            self.store.families.remove(id);
+            return self.agenda.forget(&Key::Family(id.clone()));
+        }
+        let attempts = family.objects.wrapper.as_ref().and_then(|wrapper| wrapper.status.as_ref());
+        let blamed = attempts.map(|status| self.suspects.record(id, &status.attempts)).unwrap_or_default();
+        // Failures from before a restart may have been answered already.
+        if self.started {
+            blamed.into_iter().for_each(|node| self.add_setup(Key::Node(node)));
+        }
+        let started = self.started;
+        let booked = self.look(id, now, |look| {
+            if let Some(workload) = look.workload() {
+                look.book(workload);
+            }
+            look.meter(started);
+            (look.lane(), look.objects.namespace.clone())
+        });
+        if let Some((lane, namespace)) = booked {
+            self.agenda.add(Key::Family(id.clone()), lane, namespace);
+        }
+    }
+}
+
+impl Look<'_> {
+    fn lane(&self) -> Lane {
+        let runs = !self.memo.intent.is_empty()
+            || !self.gang.pods.is_empty()
+            || self.workload().is_some_and(workload::is_reserved)
+            || self.objects.job().is_some_and(|job| !job.is_suspended());
+        if runs { Lane::Running } else { Lane::Waiting }
+    }
+
+    fn book(&mut self, workload: &Workload) {
+        let (owner, has_pods) = (self.owner(workload), self.has_pods());
+        let is_reserved = workload::is_reserved(workload);
+        let is_finished = workload::holds(workload, FINISHED);
+        let may_wait = !is_finished
+            && workload::is_active(workload)
+            && workload.metadata.deletion_timestamp.is_none()
+            && match &owner {
+                Owner::Job(job) => !job.held && job.outcome.is_none(),
+                Owner::None | Owner::Foreign => true,
+                Owner::Gone => false,
+            };
+        self.settle_intent(workload, may_wait);
+        let is_charged = self.memo.intent.grant.is_some() || (is_reserved && (has_pods || !is_finished));
+        if !is_charged && !may_wait {
+            (self.memo.waiting, self.memo.estimate, self.memo.translation) = (None, None, None);
+            if let Some(told) = self.memo.told.take() {
+                self.engine.apply(Event::WorkloadGone(told.workload.id), self.clock.now);
+            }
+            return;
+        }
+        self.translate(workload);
+        let obstacle = if is_charged { None } else { self.obstacle(workload, has_pods) };
+        self.tell(workload, obstacle);
+    }
+
+    /// Forgets the decisions that are stored, and those that never will be.
+    fn settle_intent(&mut self, workload: &Workload, may_wait: bool) {
+        let memo = &mut *self.memo;
+        let is_reserved = workload::is_reserved(workload);
+        let may_be_stored =
+            memo.commit.sent_at.is_some() && memo.commit.sent_at == workload.metadata.resource_version;
+        let is_void = !may_wait
+            || memo.commit.generation != workload.metadata.generation
+            || memo.commit.refused.is_some()
+            || memo.intent.evict.is_some();
+        if memo.intent.grant.is_some() && (is_reserved || (is_void && !may_be_stored)) {
+            memo.intent.grant = None;
+            memo.commit = Commit { refused: memo.commit.refused.take(), ..Commit::default() };
+        }
+        let has_ended =
+            !is_reserved || workload::holds(workload, EVICTED) || workload::holds(workload, FINISHED);
+        if has_ended || memo.intent.moved.as_ref() == workload.admission() {
+            memo.intent.moved = None;
+        }
+        if has_ended && memo.intent.grant.is_none() {
+            memo.intent.evict = None;
+        }
+    }
+
+    fn translate(&mut self, workload: &Workload) {
+        let reclaimable = workload.status.as_ref().map(|status| status.reclaimable_pods.clone());
+        let struck_out = eviction::has_struck_out(workload);
+        let source = Some((workload.metadata.generation, reclaimable.unwrap_or_default(), struck_out));
+        if self.memo.translation.as_ref().is_some_and(|known| known.source == source) {
+            return;
+        }
+        let mut pod_sets = translate::workload::pod_sets(workload, &self.catalog.environment, self.config);
+        for pod_set in pod_sets.iter_mut().flatten().filter(|_| struck_out) {
+            std::sync::Arc::make_mut(&mut pod_set.shape).unmodelled.get_or_insert_with(|| STRUCK_OUT.into());
+        }
+        self.memo.translation =
+            Some(Translation { source, pod_sets, stop_grace: translate::workload::stop_grace(workload) });
+    }
+
+    /// What keeps a waiting workload from being tried.
+    fn obstacle(&mut self, workload: &Workload, has_pods: bool) -> Option<Blocker> {
+        let outside = |cause, message: &str, advice: &str| {
+            Some(Blocker::Outside { cause, message: message.into(), advice: advice.into() })
+        };
+        let unreadable =
+            self.memo.translation.as_ref().and_then(|translation| translation.pod_sets.as_ref().err());
+        if let Some(flaw) = self.memo.flaw.as_ref().or(unreadable) {
+            return outside(Cause::Never, flaw, "correct the job, or what it refers to.");
+        }
+        if let Err(unknown) = self.priority(workload) {
+            return outside(Cause::Never, &unknown, "name one of those, or have an admin create the class.");
+        }
+        self.memo.commit.refused.take_if(|(_, until)| self.clock.reached(*until));
+        if let Some((why, _)) = &self.memo.commit.refused {
+            return outside(
+                Cause::Backoff,
+                &format!("its admission cannot be stored: {why}"),
+                "tell an admin.",
+            );
+        }
+        let requeue_at =
+            workload.status.as_ref().and_then(|status| status.requeue_state.as_ref()?.requeue_at.as_ref());
+        if let Some(until) = requeue_at.map(time::to_model).filter(|until| !self.clock.reached(*until)) {
+            let why =
+                conditions::find(workload.conditions(), EVICTED).map_or("it was evicted", |c| &c.message);
+            let until = until.to_rfc3339_opts(chrono::SecondsFormat::Secs, true);
+            return outside(
+                Cause::Backoff,
+                &format!("it backs off until {until}, because {why}"),
+                "nothing: it is then tried again.",
+            );
+        }
+        if has_pods || self.objects.job().is_some_and(|job| !self.is_idle(job)) {
+            return outside(
+                Cause::Evicted,
+                "its earlier pods are still stopping",
+                "nothing: it is tried once they have.",
+            );
+        }
+        None
+    }
+
+    fn priority(&self, workload: &Workload) -> Result<i32, String> {
+        let (None, Some(class)) = (workload.spec.priority, &workload.spec.priority_class_ref) else {
+            return Ok(workload.spec.priority.unwrap_or(0));
+        };
+        let name = Some(class.name.as_str());
+        let (for_workloads, for_pods) = if class.is_workload_class() { (name, None) } else { (None, name) };
+        translate::priority(for_workloads, for_pods, &self.catalog.environment).map(|(value, _)| value)
+    }
+
+    fn tell(&mut self, workload: &Workload, obstacle: Option<Blocker>) {
+        let (now, new) = (self.clock.now, self.model(workload, obstacle));
+        let old = self.memo.told.take();
+        if old.as_ref().map_or(&None, |old| &old.workload.obstacle) != &new.obstacle {
+            self.memo.waiting = new.obstacle.as_ref().map(Waiting::from);
+        }
+        if old.as_ref().is_none_or(|old| old.workload != new) {
+            self.engine.apply(Event::Workload(new.clone()), now);
+        }
+        let mut told = Told { workload: new, ..old.unwrap_or_default() };
+        let id = &told.workload.id;
+        if !self.memo.intent.is_empty() {
+            // The engine is ahead, and is told what was stored once the watch shows it.
+            (told.holding, told.version) = (None, None);
+        } else if !workload::is_reserved(workload) {
+            if told.is_charged {
+                self.engine.apply(Event::Released(id.clone()), now);
+            }
+            (told.is_charged, told.holding, told.version) = (false, None, None);
+        } else if told.version != workload.metadata.resource_version {
+            let holding = self.holding(workload);
+            if let Some(holding) = holding.clone().filter(|holding| told.holding.as_ref() != Some(holding)) {
+                self.engine.apply(Event::Holds(id.clone(), holding), now);
+            }
+            (told.is_charged, told.holding, told.version) =
+                (true, holding, workload.metadata.resource_version.clone());
+        }
+        self.memo.told = Some(told);
+    }
+
+    fn model(&self, workload: &Workload, obstacle: Option<Blocker>) -> model::Workload {
+        let meta = self.objects.job().map_or(&workload.metadata, |job| job.meta());
+        let created = meta.creation_timestamp.as_ref().map_or(self.clock.now, time::to_model);
+        let translation = self.memo.translation.as_ref();
+        let namespace = self.objects.namespace.clone();
+        model::Workload {
+            id: self.objects.workload_id().unwrap_or_default(),
+            title: meta.name.as_deref().unwrap_or_default().into(),
+            queue: LocalQueueId {
+                namespace,
+                name: workload.spec.queue_name.as_deref().unwrap_or_default().into(),
+            },
+            priority: self.priority(workload).unwrap_or(0),
+            queued_at: eviction::requeued_at(workload, self.config).unwrap_or(created),
+            arrival: self.memo.arrival,
+            pod_sets: self.pod_sets(workload),
+            time_limit: workload::time_left(workload),
+            stop_grace: translation.map(|translation| translation.stop_grace).unwrap_or_default(),
+            preemptible: [meta.annotations.as_ref(), meta.labels.as_ref(), Some(workload.annotations())]
+                .into_iter()
+                .any(|marks| job::is_flagged(marks, names::PREEMPTIBLE)),
+            avoid: self.nodes_to_avoid(workload),
+            obstacle,
+        }
+    }
+
+    /// A running workload stays charged even if its templates no longer make valid pods.
+    fn pod_sets(&self, workload: &Workload) -> Vec<PodSet> {
+        if let Some(Translation { pod_sets: Ok(pod_sets), .. }) = &self.memo.translation {
+            return pod_sets.clone();
+        }
+        let shapeless = workload.spec.pod_sets.iter().map(|set| PodSet {
+            name: set.name.as_str().into(),
+            count: translate::count(set.count),
+            ..PodSet::default()
+        });
+        self.memo.told.as_ref().map_or_else(|| shapeless.collect(), |told| told.workload.pod_sets.clone())
+    }
+
+    fn nodes_to_avoid(&self, workload: &Workload) -> Vec<Name> {
+        let attempts = self
+            .objects
+            .wrapper
+            .iter()
+            .flat_map(|wrapper| &wrapper.status)
+            .flat_map(|status| &status.attempts);
+        let unbindable =
+            workload.status.iter().flat_map(|status| &status.unhealthy_nodes).map(|node| node.name.as_str());
+        let mut nodes: Vec<Name> =
+            attempts.filter_map(suspects::blamed_node).chain(unbindable).map(Name::from).collect();
+        nodes.sort_unstable();
+        nodes.dedup();
+        nodes
+    }
+
+    fn holding(&self, workload: &Workload) -> Option<Holding> {
+        let mut stored = workload.admission()?.clone();
+        for assignment in &mut stored.pod_set_assignments {
+            let declared =
+                || workload.spec.pod_sets.iter().find(|set| set.name == assignment.name).map(|set| set.count);
+            assignment.count = assignment.count.or_else(declared);
+        }
+        let node_of = |hostname: &str| self.catalog.node_of(hostname);
+        let admission = admission::from_api(&stored, node_of).or_else(|_| {
+            stored
+                .pod_set_assignments
+                .iter_mut()
+                .for_each(|assignment| assignment.topology_assignment = None);
+            admission::from_api(&stored, node_of)
+        });
+        let unreadable = |error: &String| {
+            tracing::error!(workload = workload.name_any(), "its admission is not charged: {error}")
+        };
+        Some(Holding {
+            admission: admission.inspect_err(unreadable).ok()?,
+            since: conditions::since(workload.conditions(), QUOTA_RESERVED).unwrap_or(Time::UNIX_EPOCH),
+            stage: workload::stage(workload),
+        })
+    }
+}

@@ -1,0 +1,141 @@
+//! Turns the engine's decisions into what a family is to store.
+
+use std::collections::BTreeMap;
+
+use super::Controller;
+use super::family::{Commit, Family, Memo};
+use crate::lifecycle::eviction::Evict;
+use crate::lifecycle::job;
+use crate::lifecycle::task::Waiting;
+use crate::lifecycle::workload::Grant;
+use crate::metrics::names;
+use crate::model::{
+    Admission, Cause, Decision, Eviction, Name, PreemptionReason, Seating, Span, Time, WorkloadId, after,
+};
+use crate::translate::admission::to_api;
+
+/// How long a workload whose admission cannot be stored leaves the room to others.
+pub const REFUSED_PAUSE: Span = Span::seconds(10);
+/// A reason is rewritten when its kind changes. Its figures are kept fresh only for the first few
+/// jobs of each namespace, or one freed GPU would rewrite every waiting job.
+const FRESH_IN_A_NAMESPACE: usize = 8;
+const FRESH_IN_ALL: usize = 256;
+
+impl Controller {
+    /// All are noted before any family is booked, since the engine has already acted on them all.
+    pub(super) fn decided(&mut self, decisions: Vec<Decision>, now: Time) {
+        let families: Vec<Name> =
+            decisions.into_iter().filter_map(|decision| self.note(decision, now)).collect();
+        families.iter().for_each(|family| self.book(family, now));
+    }
+
+    fn note(&mut self, decision: Decision, now: Time) -> Option<Name> {
+        let (Decision::Admit { workload: id, .. }
+        | Decision::Place { workload: id, .. }
+        | Decision::Evict { workload: id, .. }
+        | Decision::Wait { workload: id, .. }
+        | Decision::Estimate { workload: id, .. }
+        | Decision::Broken { workload: id }) = &decision;
+        let preemptor = match &decision {
+            Decision::Evict { why: Eviction::Preempted { by, reason }, .. } => {
+                self.preempted(id, by, *reason)
+            }
+            _ => String::new(),
+        };
+        let Family { objects, memo } = self.store.family_of(id)?;
+        let workload = objects.workload.as_ref()?;
+        let encode = |admission: &Admission| to_api(admission, |node| self.catalog.hostname_of(node));
+        match decision {
+            Decision::Admit { workload: id, admission, checks, borrowing } => {
+                tracing::info!(workload = %id.0, queue = %admission.cluster_queue, "admitting");
+                memo.commit = Commit { generation: workload.metadata.generation, ..Commit::default() };
+                let unplaced = unplaced(memo, &admission);
+                match encode(&admission) {
+                    Ok(admission) => {
+                        memo.intent.grant = Some(Grant { admission, checks, borrowing, unplaced })
+                    }
+                    Err(why) => memo.commit.refused = Some((why, after(now, REFUSED_PAUSE))),
+                }
+                memo.told.iter_mut().for_each(|told| told.is_charged = true);
+                (memo.waiting, memo.estimate) = (None, None);
+            }
+            Decision::Place { admission, .. } => {
+                memo.waiting = None;
+                memo.intend_move(encode(&admission));
+            }
+            Decision::Evict { workload: id, why } => {
+                tracing::info!(workload = %id.0, ?why, "evicting");
+                memo.intent.evict = Some(Evict::decided(&why, &preemptor));
+            }
+            Decision::Wait { blocker, .. } => {
+                let fresh = Waiting::from(&blocker);
+                // After a restart, what is stored stands if it is of the same kind.
+                let is_good = |stored: &Waiting| {
+                    memo.waiting.is_none() && stored.reason == fresh.reason && !fresh.is(Cause::Never)
+                };
+                memo.waiting = Some(job::shown_on(workload).filter(is_good).unwrap_or(fresh));
+            }
+            Decision::Estimate { start, .. } => memo.estimate = start,
+            Decision::Broken { .. } => {}
+        }
+        Some(objects.id.clone())
+    }
+
+    /// Counts a preemption, and says how the victim may know the job that takes its place: by name
+    /// only within its own namespace.
+    fn preempted(&mut self, victim: &WorkloadId, by: &WorkloadId, reason: PreemptionReason) -> String {
+        let namespace = self.store.family_of(victim).map(|family| family.objects.namespace.clone());
+        let Some(told) = self.store.family_of(by).and_then(|family| family.memo.told.as_ref()) else {
+            return "another job".into();
+        };
+        let preemptor = &told.workload;
+        let queue = self.catalog.cluster_queue_of(&preemptor.queue);
+        let labels =
+            [("preempting_cluster_queue", queue.unwrap_or_default()), ("reason", &format!("{reason:?}"))];
+        self.counters.add(&names::PREEMPTIONS, &labels, 1.0);
+        match queue {
+            _ if Some(&preemptor.queue.namespace) == namespace.as_ref() => preemptor.title.to_string(),
+            Some(queue) => format!("a job of ClusterQueue {queue}"),
+            None => "another job".into(),
+        }
+    }
+
+    pub(super) fn refresh_reasons(&mut self) {
+        let mut waiting: Vec<_> = (self.store.families.values())
+            .filter(|family| family.memo.waiting.is_some() && family.memo.intent.is_empty())
+            .filter_map(|family| family.memo.told.as_ref().map(|told| &told.workload))
+            .filter(|workload| workload.obstacle.is_none())
+            .collect();
+        waiting.sort_unstable_by_key(|workload| {
+            (std::cmp::Reverse(workload.priority), workload.queued_at, workload.arrival)
+        });
+        let mut counts: BTreeMap<&Name, usize> = BTreeMap::new();
+        let first = waiting.into_iter().filter(|workload| {
+            let count = counts.entry(&workload.queue.namespace).or_default();
+            *count += 1;
+            *count <= FRESH_IN_A_NAMESPACE
+        });
+        let ids: Vec<WorkloadId> = first.take(FRESH_IN_ALL).map(|workload| workload.id.clone()).collect();
+        for id in ids {
+            let fresh = self.engine.blocker(&id).as_ref().map(Waiting::from);
+            if let Some(family) =
+                self.store.family_of(&id).filter(|family| fresh.is_some() && family.memo.waiting != fresh)
+            {
+                family.memo.waiting = fresh;
+                let id = family.objects.id.clone();
+                self.store.touched.insert(id);
+            }
+        }
+    }
+}
+
+/// Why a pod set is admitted without nodes, if that is for a reason of its own.
+fn unplaced(memo: &Memo, admission: &Admission) -> Option<String> {
+    let pod_sets = &memo.told.as_ref()?.workload.pod_sets;
+    let quota_only =
+        admission.assignments.iter().filter(|assignment| assignment.seating == Seating::QuotaOnly);
+    quota_only.into_iter().find_map(|assignment| {
+        let why = pod_sets.iter().find(|set| set.name == assignment.pod_set)?.shape.unmodelled.as_ref()?;
+        Some(format!("pod set {} is admitted on quota alone: {why}", assignment.pod_set))
+    })
+}

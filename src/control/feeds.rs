@@ -1,0 +1,280 @@
+//! The controller's watches: which there are, whether each is live, and how far each has read.
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::api::coordination::v1::Lease;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
+use kube::Resource;
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use tokio::sync::mpsc;
+use tokio::task::{AbortHandle, JoinSet};
+
+use super::rivals;
+use crate::api::appwrapper::AppWrapper;
+use crate::api::config::Config;
+use crate::api::kueue::{
+    AdmissionCheck, ClusterQueue, Cohort, LocalQueue, ResourceFlavor, Topology, Workload,
+    WorkloadPriorityClass,
+};
+use crate::api::names;
+use crate::api::pytorchjob::PyTorchJob;
+use crate::api::write::Kind;
+use crate::cluster::watch::{Change, Health, Source, Update, Watch};
+use crate::cluster::writer::Writer;
+use crate::kinds::batch::BatchJob;
+use crate::model::{Labels, Pod, Span, Time};
+use crate::translate::node::{NodeState, RawNode};
+use crate::translate::pod::RawPod;
+use crate::translate::{Claim, LimitRange, PriorityClass, RuntimeClass, Volume};
+
+const REPLICA_LABEL: &str = "training.kubeflow.org/operator-name";
+/// How long the refusal to watch a wrapped kind is believed.
+pub const REFUSAL_LASTS: Span = Span::seconds(5);
+
+/// The little that is kept of an object whose content does not matter.
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct Outline {
+    pub metadata: OutlineMeta,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct OutlineMeta {
+    pub labels: Labels,
+    pub owner_references: Vec<OwnerReference>,
+    pub deletion_timestamp: Option<String>,
+}
+
+/// A change to what administrators set up, which a standby replica follows too.
+#[derive(Debug)]
+pub enum Setup {
+    Node(Change<NodeState>),
+    Namespace(Change<Outline>),
+    Flavor(Change<ResourceFlavor>),
+    Topology(Change<Topology>),
+    Check(Change<AdmissionCheck>),
+    Cohort(Change<Cohort>),
+    ClusterQueue(Change<ClusterQueue>),
+    LocalQueue(Change<LocalQueue>),
+    WorkloadPriority(Change<WorkloadPriorityClass>),
+    PriorityClass(Change<PriorityClass>),
+    RuntimeClass(Change<RuntimeClass>),
+    LimitRange(Change<LimitRange>),
+    Claim(Change<Claim>),
+    Volume(Change<Volume>),
+}
+
+#[derive(Debug)]
+pub enum Arrival {
+    Setup(Box<Setup>),
+    Pod(Change<Box<Pod>>),
+    Wrapper(Change<Box<AppWrapper>>),
+    Torch(Change<Box<PyTorchJob>>),
+    Batch(Change<Box<BatchJob>>),
+    Workload(Change<Box<Workload>>),
+    /// An object of the feed's kind that carries an AppWrapper's label.
+    Part(Change<Outline>),
+    Service(Change<Outline>),
+    Autoscaler(Change<Outline>),
+    Rival(Change<Box<Lease>>),
+}
+
+/// Drops the bulk of an object's metadata, which muster never reads or writes back.
+fn lean<K: Resource>(mut object: K) -> K {
+    let meta = object.meta_mut();
+    meta.managed_fields = None;
+    if let Some(annotations) = &mut meta.annotations {
+        annotations.remove("kubectl.kubernetes.io/last-applied-configuration");
+    }
+    object
+}
+
+fn boxed<K: Resource>(object: K) -> Box<K> {
+    Box::new(lean(object))
+}
+
+fn setup(change: Setup) -> Arrival {
+    Arrival::Setup(Box::new(change))
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum State {
+    Starting,
+    Live,
+    Down,
+    /// A wrapped kind that does not exist (404) or that muster may not watch. Its watch has stopped.
+    Refused {
+        status: u16,
+        message: String,
+        at: Time,
+    },
+}
+
+struct Feed {
+    kind: Kind,
+    is_part: bool,
+    state: State,
+    reached: u64,
+    task: AbortHandle,
+}
+
+pub struct Feeds {
+    writer: Writer,
+    updates: mpsc::Sender<Update<Arrival>>,
+    feeds: Vec<Feed>,
+    parts: BTreeMap<Kind, usize>,
+    /// Dropping it ends the watches.
+    tasks: JoinSet<()>,
+}
+
+impl Feeds {
+    pub fn new(writer: Writer) -> (Self, mpsc::Receiver<Update<Arrival>>) {
+        let (updates, receiver) = mpsc::channel(512);
+        (Self { writer, updates, feeds: Vec::new(), parts: BTreeMap::new(), tasks: JoinSet::new() }, receiver)
+    }
+
+    pub fn follow_setup(&mut self) {
+        let all = |version, kind| Source::all(Kind::new(version, kind));
+        self.follow(all("v1", "Node"), |c: Change<RawNode>| setup(Setup::Node(c.map(NodeState::from))));
+        self.follow(Source { metadata_only: true, ..all("v1", "Namespace") }, |c| setup(Setup::Namespace(c)));
+        self.follow(Source::all(Kind::of::<ResourceFlavor>()), |c| setup(Setup::Flavor(c.map(lean))));
+        self.follow(Source::all(Kind::of::<Topology>()), |c| setup(Setup::Topology(c)));
+        self.follow(Source::all(Kind::of::<AdmissionCheck>()), |c| setup(Setup::Check(c)));
+        self.follow(Source::all(Kind::of::<Cohort>()), |c| setup(Setup::Cohort(c.map(lean))));
+        self.follow(Source::all(Kind::of::<ClusterQueue>()), |c| setup(Setup::ClusterQueue(c.map(lean))));
+        self.follow(Source::all(Kind::of::<LocalQueue>()), |c| setup(Setup::LocalQueue(c.map(lean))));
+        self.follow(Source::all(Kind::of::<WorkloadPriorityClass>()), |c| setup(Setup::WorkloadPriority(c)));
+        self.follow(all("scheduling.k8s.io/v1", "PriorityClass"), |c| setup(Setup::PriorityClass(c)));
+        self.follow(all("node.k8s.io/v1", "RuntimeClass"), |c| setup(Setup::RuntimeClass(c)));
+        self.follow(all("v1", "LimitRange"), |c| setup(Setup::LimitRange(c)));
+        self.follow(all("v1", "PersistentVolumeClaim"), |c| setup(Setup::Claim(c)));
+        self.follow(all("v1", "PersistentVolume"), |c| setup(Setup::Volume(c)));
+    }
+
+    pub fn follow_jobs(&mut self, config: &Config) {
+        self.follow(Source::all(Kind::pod()), |c: Change<RawPod>| {
+            Arrival::Pod(c.map(|pod| Box::new(pod.into())))
+        });
+        self.follow(Source::all(Kind::of::<AppWrapper>()), |c| Arrival::Wrapper(c.map(boxed)));
+        self.follow(Source::all(Kind::of::<PyTorchJob>()), |c| Arrival::Torch(c.map(boxed)));
+        self.follow(Source::all(Kind::of::<Workload>()), |c| Arrival::Workload(c.map(boxed)));
+        self.follow(Source::all(Kind::of::<BatchJob>()), |c| Arrival::Batch(c.map(boxed)));
+        if config.pytorch.reconciler {
+            self.follow(Source::labelled(service(), REPLICA_LABEL), Arrival::Service);
+            self.follow(Source { metadata_only: true, ..Source::all(autoscaler()) }, Arrival::Autoscaler);
+        }
+        for lease in rivals::leases(config) {
+            let fields = Some(format!("metadata.name={lease}"));
+            self.follow(Source { fields, ..Source::all(Kind::of::<Lease>()) }, Arrival::Rival);
+        }
+    }
+
+    fn follow<T: DeserializeOwned + Send + 'static>(
+        &mut self,
+        source: Source,
+        reduce: fn(Change<T>) -> Arrival,
+    ) {
+        let kind = source.kind.clone();
+        let task = self.spawn(self.feeds.len(), source, reduce);
+        self.feeds.push(Feed { kind, is_part: false, state: State::Starting, reached: 0, task });
+    }
+
+    fn spawn<T: DeserializeOwned + Send + 'static>(
+        &mut self,
+        feed: usize,
+        source: Source,
+        reduce: fn(Change<T>) -> Arrival,
+    ) -> AbortHandle {
+        while self.tasks.try_join_next().is_some() {}
+        let (client, paths, updates) =
+            (self.writer.client.clone(), self.writer.paths.clone(), self.updates.clone());
+        self.tasks.spawn(Watch { client, paths, source, feed, reduce, updates }.run())
+    }
+
+    /// The state of the watch on components of this kind, which is started if need be.
+    pub fn of_parts(&mut self, kind: &Kind, now: Time) -> State {
+        if *kind == Kind::of::<PyTorchJob>() {
+            return State::Live;
+        }
+        let source = || Source::labelled(kind.clone(), names::WRAPPER);
+        let Some(&at) = self.parts.get(kind) else {
+            self.parts.insert(kind.clone(), self.feeds.len());
+            let task = self.spawn(self.feeds.len(), source(), Arrival::Part);
+            self.feeds.push(Feed {
+                kind: kind.clone(),
+                is_part: true,
+                state: State::Starting,
+                reached: 0,
+                task,
+            });
+            return State::Starting;
+        };
+        if matches!(self.feeds[at].state, State::Refused { at: refused, .. } if now - refused > REFUSAL_LASTS)
+        {
+            self.feeds[at].task = self.spawn(at, source(), Arrival::Part);
+            self.feeds[at].state = State::Starting;
+        }
+        self.feeds[at].state.clone()
+    }
+
+    pub fn kind(&self, feed: usize) -> &Kind {
+        &self.feeds[feed].kind
+    }
+
+    pub fn advance(&mut self, feed: usize, version: u64) {
+        let reached = &mut self.feeds[feed].reached;
+        *reached = version.max(*reached);
+    }
+
+    /// Records a watch's health, and says whether AppWrappers that waited for it can go on.
+    pub fn report(&mut self, feed: usize, health: Health, now: Time) -> bool {
+        let feed = &mut self.feeds[feed];
+        let before = feed.state.clone();
+        feed.state = match health {
+            Health::Live => State::Live,
+            Health::Down { status: status @ (403..=405), message } if feed.is_part => {
+                feed.task.abort();
+                State::Refused { status, message, at: now }
+            }
+            Health::Down { message, .. } => {
+                if before != State::Down {
+                    tracing::warn!(
+                        kind = feed.kind.name,
+                        "a watch is down, and decisions wait for it: {message}"
+                    );
+                }
+                State::Down
+            }
+        };
+        feed.is_part && feed.state != before
+    }
+
+    /// Whether what the controller knows is current, so that it may decide.
+    pub fn are_live(&self) -> bool {
+        self.feeds.iter().all(|feed| feed.is_part || feed.state == State::Live)
+    }
+
+    /// The feeds that will deliver a write to an object of this kind.
+    pub fn carrying<'a>(&'a self, kind: &'a Kind, is_component: bool) -> impl Iterator<Item = usize> + 'a {
+        let carries = move |feed: &Feed| match feed.is_part {
+            true => is_component,
+            // That watch has only the Services of replicas.
+            false => !(is_component && kind.name == "Service"),
+        };
+        (0..self.feeds.len()).filter(move |at| self.feeds[*at].kind == *kind && carries(&self.feeds[*at]))
+    }
+
+    pub fn has_reached(&self, feed: usize, version: u64) -> bool {
+        self.feeds[feed].reached >= version
+    }
+}
+
+pub fn service() -> Kind {
+    Kind::new("v1", "Service")
+}
+
+pub fn autoscaler() -> Kind {
+    Kind::new("autoscaling/v2", "HorizontalPodAutoscaler")
+}

@@ -1,0 +1,243 @@
+//! Keeps a job and its Workload in step: makes the Workload, stores its status, and starts and stops
+//! the job as that status says.
+
+use std::hash::BuildHasher;
+
+use rustc_hash::FxBuildHasher;
+use serde_json::json;
+
+use super::family;
+use super::look::{Look, Standing};
+use crate::api::appwrapper::Phase;
+use crate::api::kueue::{PodSetRequest, Workload};
+use crate::api::names;
+use crate::api::write::{self, Target, Verb, Write};
+use crate::kinds::{self, Job};
+use crate::lifecycle::appwrapper::Permit;
+use crate::lifecycle::eviction::Evict;
+use crate::lifecycle::job::{self, Drift};
+use crate::lifecycle::task::{Waiting, pod_target};
+use crate::lifecycle::workload::{self, FINISHED, Owner};
+use crate::model::Cause;
+use crate::translate::quantity;
+
+impl Look<'_> {
+    /// `None` if it cannot be told yet whether the job is queued.
+    pub fn queue(&mut self, job: Option<Job>, has_seats: bool) -> Option<Standing> {
+        match (job, self.workload()) {
+            (_, Some(workload)) => Some(self.follow(job, workload, has_seats)),
+            (Some(job), None) => self.enqueue(job),
+            (None, None) => None,
+        }
+    }
+
+    fn enqueue(&mut self, job: Job) -> Option<Standing> {
+        let meta = job.meta();
+        let is_deleted = meta.deletion_timestamp.is_some();
+        let is_managed = is_deleted || *self.catalog.managed.get(&self.objects.namespace)?;
+        let is_part = family::controller(meta).is_some() && job.label(names::WRAPPER).is_some();
+        if is_deleted || is_part || has_ended(job) || !job::should_queue(job, is_managed, self.config) {
+            let permit = if job.is_suspended() { Permit::Stop } else { Permit::Run };
+            return Some(Standing { queued: false, permit, waiting: None, is_written: false });
+        }
+        let draft = kinds::draft_workload(job, &self.catalog.environment, self.config);
+        let stop = stop(job, draft.as_ref().unwrap_or(&Workload::default()));
+        let waiting = match (&draft, &self.memo.job_refusal) {
+            (Err(flaw), _) => Some(Waiting::new(Cause::Never, flaw, "correct the job.")),
+            (_, Some(why)) => {
+                Some(Waiting::new(Cause::Never, &format!("its Workload is refused: {why}"), "tell an admin."))
+            }
+            _ => None,
+        };
+        self.send(draft.ok().map(|draft| Write::create(&self.objects.namespace, json!(draft))));
+        let is_written = stop.is_some();
+        self.send(stop);
+        Some(Standing { queued: true, permit: Permit::Stop, waiting, is_written })
+    }
+
+    fn follow(&mut self, job: Option<Job>, workload: &Workload, has_seats: bool) -> Standing {
+        let owner = self.owner(workload);
+        let live_job = job.filter(|job| job.meta().deletion_timestamp.is_none() && job.outcome().is_none());
+        let drift = live_job.map_or(Drift::None, |job| self.drift(job, workload));
+        let job_write = live_job.and_then(|job| self.start_or_stop(job, workload, drift == Drift::None));
+        let waiting = workload::own_reason(workload, &owner).or_else(|| self.reason(workload));
+        let workload_write = match drift {
+            Drift::Patch(write) => Some(write),
+            Drift::None | Drift::Readmit => self.store_status(workload, &owner, waiting.as_ref()),
+        };
+        let estimate = self.memo.estimate;
+        let workload_write = workload_write.or_else(|| {
+            // Only a new Workload can run a job that its finished one did not see to the end.
+            let is_spent =
+                workload::holds(workload, FINISHED) && workload.metadata.deletion_timestamp.is_none();
+            if is_spent && live_job.is_some_and(|job| self.is_idle(job)) && !self.has_pods() {
+                return Some(Target::of(workload).delete());
+            }
+            job::show_estimate(Target::of(workload), workload.metadata.annotations.as_ref(), estimate)
+        });
+        self.send(workload_write);
+        if job.is_none() && owner == Owner::Gone {
+            self.delete_orphans();
+        }
+        let job_write = job_write.or_else(|| {
+            let job = live_job?;
+            job::show_estimate(job::target(job), job.meta().annotations.as_ref(), estimate)
+        });
+        let permit = if !workload::may_run(workload) || job.is_some_and(|job| job.is_suspended()) {
+            Permit::Stop
+        } else if has_seats && self.memo.intent.is_empty() {
+            Permit::Run
+        } else {
+            Permit::Hold
+        };
+        let is_written = job_write.is_some();
+        self.send(job_write);
+        Standing { queued: true, permit, waiting, is_written }
+    }
+
+    /// The engine's reason for not admitting it.
+    fn reason(&mut self, workload: &Workload) -> Option<Waiting> {
+        let told = self
+            .memo
+            .told
+            .as_ref()
+            .filter(|_| !workload::may_run(workload) && self.memo.intent.is_empty())?;
+        if self.memo.waiting.is_none() && !told.is_charged && !self.engine.is_busy() {
+            self.memo.waiting = self.engine.blocker(&told.workload.id).as_ref().map(Waiting::from);
+        }
+        self.memo.waiting.clone()
+    }
+
+    fn drift(&mut self, job: Job, workload: &Workload) -> Drift {
+        let (meta, is_reserved) = (job.meta(), workload::is_reserved(workload));
+        let inputs =
+            (meta.generation, &meta.labels, &meta.annotations, workload.metadata.generation, is_reserved);
+        let digest = Some(FxBuildHasher.hash_one(inputs));
+        if self.memo.matched == digest || workload::holds(workload, FINISHED) {
+            return Drift::None;
+        }
+        let draft = kinds::draft_workload(job, &self.catalog.environment, self.config);
+        let flaw = draft.as_ref().err().cloned();
+        self.rebook |= flaw != self.memo.flaw;
+        self.memo.flaw = flaw;
+        let drift = match draft {
+            Ok(_) if job.outgrows(workload) && is_reserved => Drift::Readmit,
+            Ok(draft) => job::drift(job, workload, &draft, self.memo.new_priority),
+            Err(_) if is_reserved && !matches!(job, Job::AppWrapper(_)) => Drift::Readmit,
+            Err(_) => Drift::None,
+        };
+        match drift {
+            Drift::None => (self.memo.matched, self.memo.new_priority) = (digest, false),
+            Drift::Readmit => self.evict(Evict::changed()),
+            Drift::Patch(_) => {}
+        }
+        drift
+    }
+
+    /// Takes the admission away, unless that has been done or decided already.
+    pub fn evict(&mut self, evict: Evict) {
+        let is_held = |workload: &Workload| {
+            workload::is_reserved(workload)
+                && !workload::holds(workload, workload::EVICTED)
+                && !workload::holds(workload, FINISHED)
+        };
+        if self.workload().is_some_and(is_held) {
+            self.memo.intent.evict.get_or_insert(evict);
+        }
+    }
+
+    fn start_or_stop(&mut self, job: Job, workload: &Workload, is_matched: bool) -> Option<Write> {
+        if !workload::may_run(workload) {
+            return stop(job, workload);
+        }
+        if !job.is_suspended() || !is_matched || has_ended(job) || self.memo.intent.evict.is_some() {
+            return None;
+        }
+        if let Some(unlock) = unlock(job) {
+            return Some(unlock);
+        }
+        let refusal = self.memo.job_refusal.take();
+        let started =
+            refusal.map_or_else(|| job.start(&job::starts(workload, &self.catalog.flavors), workload), Err);
+        let mut patch = started.map_err(|why| self.evict(Evict::failed_to_start(&why))).ok()?;
+        let is_our_wrapper = matches!(job, Job::AppWrapper(_)) && job.is_ours();
+        if let Some(all) =
+            write::finalizers(job.meta(), names::WRAPPER_FINALIZER, true).filter(|_| is_our_wrapper)
+        {
+            patch["metadata"]["finalizers"] = json!(all);
+        }
+        Some(job::target(job).patch(patch))
+    }
+
+    fn store_status(
+        &mut self,
+        workload: &Workload,
+        owner: &Owner,
+        waiting: Option<&Waiting>,
+    ) -> Option<Write> {
+        let has_pods = self.has_pods();
+        let requests = || {
+            let pod_sets =
+                self.memo.translation.iter().flat_map(|translation| &translation.pod_sets).flatten();
+            let request = |set: &crate::model::PodSet| PodSetRequest {
+                name: set.name.to_string(),
+                resources: quantity::spell_all(&set.shape.charge.times(set.count)),
+            };
+            pod_sets.map(request).collect()
+        };
+        let requires = |check: &str| {
+            let queue = workload
+                .admission()
+                .and_then(|admission| self.catalog.cluster_queues.get(&*admission.cluster_queue));
+            queue.is_none_or(|queue| {
+                let mut checks = queue
+                    .spec
+                    .admission_checks_strategy
+                    .iter()
+                    .flat_map(|strategy| &strategy.admission_checks);
+                checks.any(|rule| rule.name == check)
+            })
+        };
+        let (intent, config) = (&self.memo.intent, self.config);
+        let seen = workload::Seen {
+            workload,
+            owner,
+            has_pods,
+            intent,
+            waiting,
+            requests: &requests,
+            requires: &requires,
+            config,
+        };
+        let write = workload::step(&seen, &mut self.clock)?;
+        if write.verb == Verb::PutStatus && self.memo.intent.grant.is_some() {
+            self.memo.commit.sent_at.clone_from(&workload.metadata.resource_version);
+        }
+        Some(write)
+    }
+
+    /// The garbage collector can take most of a minute to notice a new kind of owner. A pod that has
+    /// been orphaned on purpose is at a later version, and so is spared.
+    fn delete_orphans(&mut self) {
+        let is_owned =
+            |pod: &&crate::model::Pod| pod.owner.as_ref().is_some_and(|owner| owner.uid == self.objects.id);
+        let pods = self.gang.unfinished().filter(is_owned).filter(|pod| !pod.is_terminating());
+        let deletes: Vec<Write> =
+            pods.map(|pod| Target { version: pod.version.to_string(), ..pod_target(pod) }.delete()).collect();
+        self.send(deletes);
+        self.force_out();
+    }
+}
+
+fn has_ended(job: Job) -> bool {
+    job.outcome().is_some()
+        || matches!(job, Job::AppWrapper(wrapper) if wrapper.phase() == Some(Phase::Failed))
+}
+
+fn unlock(job: Job) -> Option<Write> {
+    job.unlock().map(|mut patch| job::target(job).patch_status(patch["status"].take()))
+}
+
+fn stop(job: Job, workload: &Workload) -> Option<Write> {
+    unlock(job).or_else(|| Some(job::target(job).patch(job.stop(workload)?)))
+}

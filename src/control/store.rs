@@ -1,0 +1,322 @@
+//! Jobs, Workloads and what they own, filed by family as the watches deliver them.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+
+use super::family::{self, AttemptMemo, Family, Memo, Objects, workload_id};
+use super::feeds::Outline;
+use crate::api::appwrapper::AppWrapper;
+use crate::api::kueue::Workload;
+use crate::api::pytorchjob::PyTorchJob;
+use crate::api::write::{Kind, Target};
+use crate::cluster::watch::{Change, Identity};
+use crate::kinds::batch::BatchJob;
+use crate::kinds::component;
+use crate::lifecycle::appwrapper::Part;
+use crate::model::{Name, Pod, PodPhase, WorkloadId};
+
+/// Enough for the largest gang, and a bound for a Deployment that replaces pods for months.
+const MOST_DEPARTED: usize = 10_000;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+enum Shelf {
+    Torch,
+    Batch,
+    Part,
+    Workload,
+}
+
+/// A way in which a pod says whose it is.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+enum Tie {
+    Wrapper(Name, Name),
+    Owner(Name),
+    Workload(WorkloadId),
+}
+
+fn ties(pod: &Pod) -> impl Iterator<Item = Tie> + use<> {
+    let owner = pod.owner.as_ref().filter(|owner| matches!(&*owner.kind, "PyTorchJob" | "Job"));
+    let wrapper = pod.wrapper.clone().map(|name| Tie::Wrapper(pod.namespace.clone(), name));
+    let workload = pod.workload.as_ref().map(|name| Tie::Workload(workload_id(&pod.namespace, name)));
+    [wrapper, owner.map(|owner| Tie::Owner(owner.uid.clone())), workload].into_iter().flatten()
+}
+
+/// The pods that belong to a job. Others are known only to the engine.
+#[derive(Default)]
+pub struct Pods {
+    by_uid: HashMap<Name, Box<Pod>>,
+    by_tie: HashMap<Tie, BTreeSet<Name>>,
+}
+
+impl Pods {
+    /// In order of name.
+    pub fn of(&self, objects: &Objects) -> Vec<&Pod> {
+        let owners = objects.torch_jobs.keys().chain([&objects.id]).cloned().map(Tie::Owner);
+        let wrapper = objects.wrapper_name().map(|name| Tie::Wrapper(objects.namespace.clone(), name.into()));
+        let ties = owners.chain(wrapper).chain(objects.workload_id().map(Tie::Workload));
+        let uids = ties.filter_map(|tie| self.by_tie.get(&tie)).flatten();
+        let mut pods: Vec<&Pod> = uids.map(|uid| &*self.by_uid[uid]).collect();
+        // The label names an AppWrapper, and a deleted one may have a successor of the same name.
+        if let (None, Some(workload)) = (&objects.wrapper, &objects.workload) {
+            pods.retain(|pod| {
+                pod.wrapper.is_none() || pod.workload.as_deref() == workload.metadata.name.as_deref()
+            });
+        }
+        pods.retain(|pod| pod.namespace == objects.namespace);
+        pods.sort_unstable_by_key(|pod| &pod.name);
+        pods.dedup_by_key(|pod| &pod.uid);
+        pods
+    }
+
+    fn insert(&mut self, pod: Box<Pod>) {
+        for tie in ties(&pod) {
+            self.by_tie.entry(tie).or_default().insert(pod.uid.clone());
+        }
+        self.by_uid.insert(pod.uid.clone(), pod);
+    }
+
+    fn remove(&mut self, uid: &str) -> Option<Box<Pod>> {
+        let pod = self.by_uid.remove(uid)?;
+        for tie in ties(&pod) {
+            if self.by_tie.get_mut(&tie).is_some_and(|tied| tied.remove(uid) && tied.is_empty()) {
+                self.by_tie.remove(&tie);
+            }
+        }
+        Some(pod)
+    }
+}
+
+/// The Services or the autoscalers that PyTorchJobs control.
+#[derive(Default)]
+pub struct Dependents {
+    /// By namespace and name: its UID, and its job's.
+    by_name: HashMap<(Name, Name), (Name, Name)>,
+    by_job: HashMap<Name, BTreeSet<Name>>,
+}
+
+impl Dependents {
+    pub fn of(&self, job: &str) -> Vec<Name> {
+        self.by_job.get(job).into_iter().flatten().cloned().collect()
+    }
+
+    /// Its UID, and its job's.
+    pub fn get(&self, namespace: &Name, name: &str) -> Option<&(Name, Name)> {
+        self.by_name.get(&(namespace.clone(), name.into()))
+    }
+
+    /// Returns the jobs that gain or lose one.
+    fn apply(&mut self, change: Change<Outline>) -> [Option<Name>; 2] {
+        let (id, outline) = change.split();
+        let key = (id.namespace, id.name);
+        let before = self.by_name.remove(&key).map(|(_, job)| job);
+        if let Some(job) = &before
+            && self.by_job.get_mut(job).is_some_and(|names| names.remove(&key.1) && names.is_empty())
+        {
+            self.by_job.remove(job);
+        }
+        let owner =
+            outline.as_ref().and_then(|outline| family::controller_among(&outline.metadata.owner_references));
+        let after =
+            owner.filter(|owner| owner.kind == "PyTorchJob").map(|owner| Name::from(owner.uid.as_str()));
+        if let Some(job) = &after {
+            self.by_job.entry(job.clone()).or_default().insert(key.1.clone());
+            self.by_name.insert(key, (id.uid, job.clone()));
+        }
+        [before, after]
+    }
+}
+
+#[derive(Default)]
+pub struct Store {
+    pub families: HashMap<Name, Box<Family>>,
+    pub pods: Pods,
+    pub services: Dependents,
+    pub autoscalers: Dependents,
+    pub by_workload: HashMap<WorkloadId, Name>,
+    by_wrapper: HashMap<(Name, Name), Name>,
+    /// The family of each object, by its UID.
+    homes: HashMap<(Shelf, Name), Name>,
+    /// The families that have changed since the engine was last told.
+    pub touched: BTreeSet<Name>,
+    arrivals: u64,
+}
+
+/// A wrapped job lives with its AppWrapper, and any other heads a family of its own.
+fn home_of(meta: &ObjectMeta, id: &Identity) -> Name {
+    let wrapper = family::controller(meta).filter(|owner| family::is_wrapper(owner));
+    wrapper.map_or_else(|| id.uid.clone(), |owner| owner.uid.as_str().into())
+}
+
+impl Store {
+    fn open(&mut self, id: &Name, namespace: &Name) -> &mut Family {
+        self.touched.insert(id.clone());
+        self.families.entry(id.clone()).or_insert_with(|| {
+            self.arrivals += 1;
+            Box::new(Family {
+                objects: Objects { id: id.clone(), namespace: namespace.clone(), ..Objects::default() },
+                memo: Memo { arrival: self.arrivals, ..Memo::default() },
+            })
+        })
+    }
+
+    /// Moves an object to its family, or out of the store, and returns its last version.
+    fn file<T>(
+        &mut self,
+        shelf: Shelf,
+        id: &Identity,
+        new: Option<(Name, T)>,
+        place: fn(&mut Objects) -> &mut BTreeMap<Name, T>,
+    ) -> Option<T> {
+        let old_home = self.homes.remove(&(shelf, id.uid.clone()));
+        let old =
+            old_home.and_then(|home| place(&mut self.open(&home, &id.namespace).objects).remove(&id.uid));
+        if let Some((home, object)) = new.filter(|(home, _)| self.is_in(home, &id.namespace)) {
+            place(&mut self.open(&home, &id.namespace).objects).insert(id.uid.clone(), object);
+            self.homes.insert((shelf, id.uid.clone()), home);
+        }
+        old
+    }
+
+    /// An owner reference never reaches into another namespace.
+    fn is_in(&self, family: &str, namespace: &Name) -> bool {
+        self.families.get(family).is_none_or(|family| family.objects.namespace == *namespace)
+    }
+
+    pub fn wrapper(&mut self, change: Change<Box<AppWrapper>>) {
+        let (id, new) = change.split();
+        let key = (id.namespace.clone(), id.name);
+        match new {
+            Some(_) => self.by_wrapper.insert(key, id.uid.clone()),
+            None => self.by_wrapper.remove(&key),
+        };
+        let Family { objects, memo } = self.open(&id.uid, &id.namespace);
+        let attempt = |wrapper: &Option<Box<AppWrapper>>| wrapper.as_ref()?.status.as_ref()?.attempt;
+        if attempt(&objects.wrapper) != attempt(&new) {
+            memo.attempt = AttemptMemo::default();
+        }
+        objects.namespace = id.namespace;
+        objects.wrapper = new;
+    }
+
+    pub fn wrapper_of(&self, uid: &str) -> Option<&AppWrapper> {
+        self.families.get(uid)?.objects.wrapper.as_deref()
+    }
+
+    pub fn torch_job(&mut self, change: Change<Box<PyTorchJob>>) {
+        let (id, new) = change.split();
+        self.file(Shelf::Torch, &id, new.map(|job| (home_of(&job.metadata, &id), job)), |all| {
+            &mut all.torch_jobs
+        });
+    }
+
+    pub fn torch_job_of(&self, uid: &Name) -> Option<&PyTorchJob> {
+        Some(self.families.get(self.homes.get(&(Shelf::Torch, uid.clone()))?)?.objects.torch_jobs.get(uid)?)
+    }
+
+    pub fn batch_job(&mut self, change: Change<Box<BatchJob>>) {
+        let (id, new) = change.split();
+        self.file(Shelf::Batch, &id, new.map(|job| (home_of(&job.metadata, &id), job)), |all| {
+            &mut all.batch_jobs
+        });
+    }
+
+    pub fn part(&mut self, kind: &Kind, change: Change<Outline>) {
+        let (id, new) = change.split();
+        let new = new.and_then(|Outline { metadata }| {
+            let owner = family::controller_among(&metadata.owner_references)
+                .filter(|owner| family::is_wrapper(owner))?;
+            let part = Part {
+                target: Target::named(kind.clone(), &id.namespace, &id.name, &id.uid),
+                index: metadata.labels.get(component::INDEX).and_then(|index| index.parse().ok()),
+                deleting: metadata.deletion_timestamp.is_some(),
+                outcome: None,
+                replicas: None,
+            };
+            Some((owner.uid.as_str().into(), Box::new(part)))
+        });
+        self.file(Shelf::Part, &id, new, |all| &mut all.parts);
+    }
+
+    pub fn workload(&mut self, change: Change<Box<Workload>>) {
+        let (id, new) = change.split();
+        let key = workload_id(&id.namespace, &id.name);
+        // A Workload stays with the family it joined, so that what it holds is never charged twice.
+        let old_home = self.homes.remove(&(Shelf::Workload, id.uid.clone()));
+        let Some(new) = new else {
+            self.by_workload.remove(&key);
+            return old_home.iter().for_each(|home| self.open(home, &id.namespace).objects.workload = None);
+        };
+        let is_free = |job: &&str| {
+            self.is_in(job, &id.namespace)
+                && self.families.get(*job).is_none_or(|family| family.objects.workload.is_none())
+        };
+        let home = old_home
+            .or_else(|| family::job_of(&new).filter(is_free).map(Name::from))
+            .unwrap_or(id.uid.clone());
+        self.open(&home, &id.namespace).objects.workload = Some(new);
+        self.by_workload.insert(key, home.clone());
+        self.homes.insert((Shelf::Workload, id.uid), home);
+    }
+
+    pub fn family_of(&mut self, workload: &WorkloadId) -> Option<&mut Family> {
+        Some(self.families.get_mut(self.by_workload.get(workload)?)?)
+    }
+
+    pub fn service(&mut self, change: Change<Outline>) {
+        let jobs = self.services.apply(change);
+        self.touch_torch_jobs(jobs);
+    }
+
+    pub fn autoscaler(&mut self, change: Change<Outline>) {
+        let jobs = self.autoscalers.apply(change);
+        self.touch_torch_jobs(jobs);
+    }
+
+    fn touch_torch_jobs(&mut self, jobs: [Option<Name>; 2]) {
+        let homes = jobs.into_iter().flatten().filter_map(|job| self.homes.get(&(Shelf::Torch, job)));
+        self.touched.extend(homes.cloned());
+    }
+
+    pub fn pod(&mut self, change: Change<Box<Pod>>) {
+        let (id, new) = change.split();
+        if let Some(old) = self.pods.remove(&id.uid) {
+            let has_a_story = old.phase != PodPhase::Pending || old.disruption.is_some();
+            for id in self.families_of(&old) {
+                let departed = self.families.get_mut(&id).map(|family| &mut family.memo.attempt.departed);
+                if let Some(departed) =
+                    departed.filter(|all| new.is_none() && has_a_story && all.len() < MOST_DEPARTED)
+                {
+                    departed.push((*old).clone());
+                }
+                self.touched.insert(id);
+            }
+        }
+        if let Some(new) = new.filter(|pod| ties(pod).next().is_some()) {
+            self.touched.extend(self.families_of(&new));
+            self.pods.insert(new);
+        }
+    }
+
+    pub fn touch_pods_on(&mut self, nodes: &BTreeSet<Name>) {
+        let here = self
+            .pods
+            .by_uid
+            .values()
+            .filter(|pod| pod.node.as_ref().is_some_and(|node| nodes.contains(node)));
+        let families: Vec<Name> = here.flat_map(|pod| self.families_of(pod)).collect();
+        self.touched.extend(families);
+    }
+
+    fn families_of(&self, pod: &Pod) -> BTreeSet<Name> {
+        let homes = ties(pod).filter_map(|tie| match tie {
+            Tie::Wrapper(namespace, name) => self.by_wrapper.get(&(namespace, name)),
+            Tie::Workload(id) => self.by_workload.get(&id),
+            Tie::Owner(uid) => {
+                let own = self.families.get_key_value(&uid).map(|(id, _)| id);
+                self.homes.get(&(Shelf::Torch, uid)).or(own)
+            }
+        });
+        homes.cloned().collect()
+    }
+}

@@ -1,0 +1,195 @@
+//! Counts what has happened, from the difference between two stored versions of an object. A write
+//! that is retried or lost is therefore never counted twice.
+
+use super::catalog::Catalog;
+use super::look::Look;
+use crate::api::appwrapper::{AppWrapper, Phase};
+use crate::api::kueue::{EvictionCount, Workload};
+use crate::api::pytorchjob::PyTorchJob;
+use crate::api::{conditions, time};
+use crate::lifecycle::appwrapper::{PODS_READY, SUSPENDED};
+use crate::lifecycle::workload::{self, ADMITTED, FINISHED, QUOTA_RESERVED, REQUEUED};
+use crate::metrics::{Labels, Metric, Sheet, names};
+use crate::model::{LocalQueueId, Name, PodPhase, Time};
+
+pub fn workload(sheet: &mut Sheet, catalog: &Catalog, old: Option<&Workload>, new: &Workload, now: Time) {
+    let became = |kind| workload::holds(new, kind) && !old.is_some_and(|old| workload::holds(old, kind));
+    let (class, waited) = (priority_class(new), waited(new, now));
+    let mut add = |metric, value| in_both_queues(sheet, catalog, new, metric, &[class], value);
+    if became(QUOTA_RESERVED) {
+        add(&names::RESERVATIONS, 1.0);
+        add(&names::RESERVATION_WAIT, waited);
+    }
+    if became(ADMITTED) {
+        add(&names::ADMISSIONS, 1.0);
+        add(&names::ADMISSION_WAIT, waited);
+    }
+    if became(FINISHED) {
+        add(&names::FINISHES, 1.0);
+    }
+    for count in evictions(new) {
+        let is_same = |other: &&EvictionCount| {
+            (&other.reason, &other.underlying_cause) == (&count.reason, &count.underlying_cause)
+        };
+        let before = old.and_then(|old| evictions(old).iter().find(is_same)).map_or(0, |count| count.count);
+        let labels = [("reason", &*count.reason), ("underlying_cause", &*count.underlying_cause), class];
+        if count.count > before {
+            in_both_queues(
+                sheet,
+                catalog,
+                new,
+                &names::EVICTIONS,
+                &labels,
+                f64::from(count.count) - f64::from(before),
+            );
+        }
+        if let Some(admission) = new.admission().filter(|_| before == 0) {
+            sheet.add(
+                &names::FIRST_EVICTIONS,
+                &[&[("cluster_queue", &*admission.cluster_queue)], &labels[..]].concat(),
+                1.0,
+            );
+        }
+    }
+}
+
+fn evictions(workload: &Workload) -> &[EvictionCount] {
+    workload
+        .status
+        .as_ref()
+        .and_then(|status| status.scheduling_stats.as_ref())
+        .map_or(&[], |stats| &stats.evictions)
+}
+
+fn priority_class(workload: &Workload) -> (&'static str, &str) {
+    ("priority_class", workload.spec.priority_class_ref.as_ref().map_or("", |class| &class.name))
+}
+
+/// The seconds since it was last put in its queue.
+fn waited(workload: &Workload, now: Time) -> f64 {
+    let created = workload.metadata.creation_timestamp.as_ref().map(time::to_model);
+    conditions::since(workload.conditions(), REQUEUED)
+        .or(created)
+        .map_or(0.0, |since| (now - since).as_seconds_f64())
+}
+
+pub fn in_both_queues(
+    sheet: &mut Sheet,
+    catalog: &Catalog,
+    workload: &Workload,
+    metric: &Metric,
+    more: &Labels,
+    value: f64,
+) {
+    let text = |name: &Option<String>| Name::from(name.as_deref().unwrap_or_default());
+    let local =
+        LocalQueueId { namespace: text(&workload.metadata.namespace), name: text(&workload.spec.queue_name) };
+    let admitting = workload.admission().map(|admission| admission.cluster_queue.as_str());
+    if let Some(queue) = admitting.or_else(|| catalog.cluster_queue_of(&local)) {
+        sheet.add(metric, &[&[("cluster_queue", queue)], more].concat(), value);
+        sheet.add_local(metric, &local, more, value);
+    }
+}
+
+pub fn wrapper(sheet: &mut Sheet, old: Option<&AppWrapper>, new: &AppWrapper, now: Time) {
+    let namespace = ("namespace", new.metadata.namespace.as_deref().unwrap_or_default());
+    let entered = new.phase().filter(|phase| Some(*phase) != old.and_then(AppWrapper::phase));
+    if let Some(phase) = entered {
+        sheet.add(&names::PHASES, &[namespace, ("phase", &format!("{phase:?}"))], 1.0);
+    }
+    let Some(last) =
+        new.status.as_ref().and_then(|status| status.attempts.last()).filter(|last| last.cause != SUSPENDED)
+    else {
+        return;
+    };
+    let fault = ("fault", if last.cluster_fault { "cluster" } else { "job" });
+    if entered == Some(Phase::Resetting) {
+        sheet.add(&names::RETRIES, &[namespace, ("cause", &last.cause), fault], 1.0);
+    }
+    // Within one attempt, a gang that loses a pod and gets it back has not restarted.
+    let was_starting = old
+        .and_then(|old| conditions::find(old.conditions(), PODS_READY))
+        .is_some_and(|c| c.reason == "Resuming");
+    if was_starting && conditions::holds(new.conditions(), PODS_READY) {
+        sheet.add(
+            &names::RECOVERY,
+            &[namespace, fault],
+            (now - time::to_model(&last.ended_at)).as_seconds_f64(),
+        );
+    }
+}
+
+pub fn torch_job(sheet: &mut Sheet, namespace: &str, old: Option<&PyTorchJob>, new: Option<&PyTorchJob>) {
+    let holds = |job: Option<&PyTorchJob>, kind: &str| {
+        let mut all = job.into_iter().flat_map(|job| &job.status).flat_map(|status| &status.conditions);
+        all.any(|condition| condition.type_ == kind && condition.status == "True")
+    };
+    let became = |kind| holds(new, kind) && !holds(old, kind);
+    let events = [
+        (names::JOBS_CREATED, old.is_none() && new.is_some()),
+        (names::JOBS_DELETED, new.is_none()),
+        (names::JOBS_SUCCEEDED, became("Succeeded")),
+        (names::JOBS_FAILED, became("Failed")),
+        (names::JOBS_RESTARTED, became("Restarting")),
+    ];
+    for (metric, happened) in events {
+        sheet.add(&metric, &[("job_namespace", namespace), ("framework", "pytorch")], f64::from(happened));
+    }
+}
+
+/// The GPU time of one gang.
+#[derive(Default)]
+pub struct Meter {
+    /// Its ClusterQueue, its GPUs, and up to when they have been counted.
+    held: Option<(Name, f64, Time)>,
+    is_whole: bool,
+    was_whole: bool,
+}
+
+impl Meter {
+    pub fn flush(&mut self, sheet: &mut Sheet, now: Time) {
+        if let Some((queue, gpus, since)) = &mut self.held {
+            let state = if self.is_whole { "running" } else { "lost" };
+            let seconds = (now - std::mem::replace(since, now)).as_seconds_f64();
+            sheet.add(&names::GPU_SECONDS, &[("cluster_queue", queue), ("state", state)], *gpus * seconds);
+        }
+    }
+}
+
+impl Look<'_> {
+    /// `is_news` is false for what was already so when the controller started.
+    pub fn meter(&mut self, is_news: bool) {
+        let now = self.clock.now;
+        let told = self.memo.told.as_ref().filter(|told| told.is_charged && self.objects.job().is_some());
+        let (Some(told), Some(workload)) = (told, self.workload()) else {
+            return std::mem::take(&mut self.memo.meter).flush(self.counters, now);
+        };
+        let Some(admission) = told.holding.as_ref().map(|holding| &holding.admission) else { return };
+        let is_whole = match &self.objects.wrapper {
+            Some(wrapper) => {
+                conditions::holds(wrapper.conditions(), PODS_READY) && self.gang.count(PodPhase::Failed) == 0
+            }
+            None => {
+                self.gang.count(PodPhase::Running) > 0
+                    && self.gang.count(PodPhase::Pending) == 0
+                    && workload::may_run(workload)
+            }
+        };
+        let meter = &mut self.memo.meter;
+        let gpus = admission.assignments.iter().map(|assignment| assignment.usage.gpus().as_f64()).sum();
+        if meter.is_whole != is_whole || meter.held.as_ref().is_none_or(|(_, held, _)| *held != gpus) {
+            meter.flush(self.counters, now);
+            (meter.held, meter.is_whole) = (Some((admission.cluster_queue.clone(), gpus, now)), is_whole);
+        }
+        if is_whole && !std::mem::replace(&mut meter.was_whole, true) && is_news {
+            in_both_queues(
+                self.counters,
+                self.catalog,
+                workload,
+                &names::READY_WAIT,
+                &[priority_class(workload)],
+                waited(workload, now),
+            );
+        }
+    }
+}

@@ -1,0 +1,255 @@
+//! An AppWrapper's phases.
+//!
+//! A phase, an attempt or a retry is stored before anything is done about it, and every deadline
+//! counts from a stored time, so a restart of the controller forgets nothing and repeats nothing.
+
+mod deploy;
+mod health;
+mod status;
+mod teardown;
+#[cfg(test)]
+mod tests;
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
+
+pub use self::deploy::{Layout, layout};
+pub use self::health::Logs;
+use self::status::{DELETING, DEPLOYED, Draft, QUOTA_RESERVED, UNHEALTHY};
+pub use self::status::{HISTORY, PODS_READY, SUSPENDED};
+use super::gang::{Fault, Gang};
+use super::task::{Clock, STEADY_RUN, Stages, Task, Waiting, pod_target, repeat_pause};
+use crate::api::appwrapper::{AppWrapper, Attempt, Phase};
+use crate::api::config::Config;
+use crate::api::policy::Policy;
+use crate::api::write::{Target, set_finalizer};
+use crate::api::{conditions, names, time};
+use crate::kinds::Outcome;
+use crate::model::{Span, Time};
+
+/// An object that the AppWrapper controls.
+#[derive(Clone, Debug)]
+pub struct Part {
+    pub target: Target,
+    /// The component that its label names.
+    pub index: Option<usize>,
+    pub deleting: bool,
+    /// For a PyTorchJob or a Job, how and when it ended.
+    pub outcome: Option<(Outcome, Time)>,
+    /// For a PyTorchJob, which can be scaled, its pods now.
+    pub replicas: Option<u32>,
+}
+
+/// Why the API server would not create something.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Refusal {
+    pub message: String,
+    /// Trying again cannot help.
+    pub fatal: bool,
+}
+
+/// What earlier tasks of this attempt found out. A restart of the controller asks again.
+#[derive(Clone, Debug, Default)]
+pub struct Findings {
+    pub component_refusal: Option<Refusal>,
+    pub pod_refusal: Option<String>,
+    /// The API server has confirmed that a component is gone.
+    pub missing: bool,
+    pub logs: Option<Logs>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Permit {
+    /// Suspended, or queued and not admitted.
+    Stop,
+    /// Admitted, with a placement that is being changed.
+    Hold,
+    Run,
+}
+
+pub struct Seen<'a> {
+    pub wrapper: &'a AppWrapper,
+    pub policy: &'a Policy,
+    pub config: &'a Config,
+    pub permit: Permit,
+    /// It has a Workload, or is about to.
+    pub queued: bool,
+    pub waiting: Option<&'a Waiting>,
+    /// Its Workload's `Evicted` condition.
+    pub eviction: Option<&'a Condition>,
+    pub layout: &'a [Layout],
+    pub parts: &'a [Part],
+    pub gang: &'a Gang<'a>,
+    pub findings: &'a Findings,
+}
+
+/// Whether the AppWrapper may have components or pods, or is about to.
+pub fn is_deployed(wrapper: &AppWrapper) -> bool {
+    conditions::holds(wrapper.conditions(), DEPLOYED) || !is_at_rest(wrapper)
+}
+
+fn is_at_rest(wrapper: &AppWrapper) -> bool {
+    matches!(
+        wrapper.phase(),
+        None | Some(Phase::Suspended | Phase::Succeeded | Phase::Failed | Phase::Unknown)
+    )
+}
+
+pub fn step(seen: &Seen, clock: &mut Clock) -> Stages {
+    let mut draft = Draft::new(seen.wrapper, clock.now);
+    if let Some(deleted) = &seen.wrapper.metadata.deletion_timestamp {
+        return terminate(seen, draft, time::to_model(deleted), clock);
+    }
+    let then = match seen.wrapper.phase() {
+        None | Some(Phase::Suspended | Phase::Terminating | Phase::Unknown) => {
+            suspended(seen, &mut draft, clock)
+        }
+        Some(Phase::Resuming | Phase::Running | Phase::Resetting) if seen.permit == Permit::Stop => {
+            draft.suspend(seen);
+            Vec::new()
+        }
+        Some(Phase::Resuming) => deploy::resume(seen, &mut draft, clock),
+        Some(Phase::Running) => health::check(seen, &mut draft, clock),
+        Some(Phase::Resetting) => resetting(seen, &mut draft, clock),
+        Some(Phase::Suspending) => suspending(seen, &mut draft, clock),
+        Some(Phase::Failed) => failed(seen, &mut draft, clock),
+        Some(Phase::Succeeded) => succeeded(seen, &mut draft, clock),
+    };
+    draft.finish(then)
+}
+
+fn suspended(seen: &Seen, draft: &mut Draft, clock: &mut Clock) -> Stages {
+    if !teardown::is_done(seen) {
+        return teardown::remove(seen, draft.since(DEPLOYED), clock);
+    }
+    let keep_finalizer = seen.permit != Permit::Stop;
+    if let Some(write) = set_finalizer(seen.wrapper, names::WRAPPER_FINALIZER, keep_finalizer) {
+        return vec![vec![Task::Write(write)]];
+    }
+    match seen.permit {
+        Permit::Run => draft.resume(seen.layout),
+        Permit::Hold => {}
+        // Nobody has looked at it yet, and it may be admitted before there is anything to say.
+        Permit::Stop if seen.queued && seen.waiting.is_none() => {}
+        Permit::Stop => draft.rest(seen.waiting),
+    }
+    Vec::new()
+}
+
+fn suspending(seen: &Seen, draft: &mut Draft, clock: &mut Clock) -> Stages {
+    if !teardown::is_done(seen) {
+        return teardown::remove(seen, draft.since(DELETING), clock);
+    }
+    draft.undeployed("Suspended");
+    draft.rest(seen.waiting);
+    Vec::new()
+}
+
+fn resetting(seen: &Seen, draft: &mut Draft, clock: &mut Clock) -> Stages {
+    if !teardown::is_done(seen) {
+        // Ranks die within seconds of a peer's node, and Kubernetes takes longer to notice.
+        if let Some(fault) = seen.gang.lost_node(Span::zero(), clock) {
+            draft.refund(&fault);
+        }
+        return teardown::remove(seen, draft.since(DELETING), clock);
+    }
+    draft.undeployed("Resetting");
+    let pause = match draft.status.attempts.last() {
+        Some(last) if last.cluster_fault => repeat_pause(cluster_faults_in_a_row(&draft.status.attempts)),
+        _ => seen.policy.retry_pause,
+    };
+    if clock.elapsed(draft.since(UNHEALTHY), pause) && seen.permit == Permit::Run {
+        draft.resume(seen.layout);
+    }
+    Vec::new()
+}
+
+fn cluster_faults_in_a_row(attempts: &[Attempt]) -> u32 {
+    let was_short = |attempt: &Attempt| {
+        let lasted = attempt
+            .started_at
+            .as_ref()
+            .map(|start| time::to_model(&attempt.ended_at) - time::to_model(start));
+        lasted.is_none_or(|lasted| lasted < STEADY_RUN)
+    };
+    let faults = attempts.iter().rev().filter(|attempt| attempt.cause != SUSPENDED);
+    faults.take_while(|attempt| attempt.cluster_fault && was_short(attempt)).count() as u32
+}
+
+/// Ends the attempt, and resets the gang or gives up.
+fn retry(seen: &Seen, draft: &mut Draft, condition: &str, fault: &Fault) {
+    let policy = seen.policy;
+    let is_terminal = |code: &i32| {
+        policy.terminal_exit_codes.contains(code)
+            || !(policy.retryable_exit_codes.is_empty() || policy.retryable_exit_codes.contains(code))
+    };
+    // A rank that dies because a peer did exits with 1, which says nothing about the cause.
+    let is_own = |code: &i32| *code != 1 || fault.exit_code.is_none_or(|first| first == 1);
+    let spent = draft.status.resetting_count.unwrap_or(0);
+    if fault.cluster {
+        draft.reset(seen, condition, fault);
+    } else if let Some(code) = seen.gang.exit_codes().filter(is_own).find(is_terminal) {
+        draft.fail(seen, condition, fault, &format!("exit code {code} is not retried"));
+    } else if i64::from(spent) >= i64::from(policy.retry_limit) {
+        draft.fail(seen, condition, fault, &format!("the retry limit of {} is reached", policy.retry_limit));
+    } else {
+        draft.status.resetting_count = Some(spent + 1);
+        draft.reset(seen, condition, fault);
+    }
+}
+
+fn failed(seen: &Seen, draft: &mut Draft, clock: &mut Clock) -> Stages {
+    if !draft.holds(DEPLOYED) {
+        return Vec::new();
+    }
+    if !draft.holds(DELETING) {
+        let paused_at = draft.since(DELETING);
+        if seen.permit == Permit::Stop || clock.elapsed(paused_at, seen.policy.deletion_on_failure_grace) {
+            draft.start_deleting();
+        }
+        return Vec::new();
+    }
+    if !teardown::is_done(seen) {
+        return teardown::remove(seen, draft.since(DELETING), clock);
+    }
+    draft.undeployed("Failed");
+    draft.set(QUOTA_RESERVED, false, "Failed", "");
+    Vec::new()
+}
+
+fn succeeded(seen: &Seen, draft: &mut Draft, clock: &mut Clock) -> Stages {
+    if !draft.holds(DEPLOYED) {
+        return Vec::new();
+    }
+    let succeeded_at = draft.since(QUOTA_RESERVED);
+    if !clock.elapsed(succeeded_at, seen.policy.success_ttl) {
+        // Finished pods stay, for their logs. Workers that outlived their job's success do not.
+        let forced = seen.gang.unfinished().next().is_some()
+            && clock.elapsed(succeeded_at, seen.policy.forceful_deletion_grace);
+        let mut writes = teardown::force_out(seen, clock);
+        for pod in seen.gang.unfinished().filter(|pod| pod.deletion_grace != Some(0)) {
+            if forced {
+                writes.push(pod_target(pod).force_delete());
+            } else if !pod.is_terminating() {
+                writes.push(pod_target(pod).delete());
+            }
+        }
+        return vec![writes.into_iter().map(Task::Write).collect()];
+    }
+    if !teardown::is_done(seen) {
+        return teardown::remove(seen, clock.now, clock);
+    }
+    draft.undeployed("Succeeded");
+    Vec::new()
+}
+
+fn terminate(seen: &Seen, mut draft: Draft, deleted_at: Time, clock: &mut Clock) -> Stages {
+    if teardown::is_done(seen) {
+        let write = set_finalizer(seen.wrapper, names::WRAPPER_FINALIZER, false);
+        return vec![write.map(Task::Write).into_iter().collect()];
+    }
+    if seen.gang.unfinished().next().is_some() {
+        draft.status.phase = Some(Phase::Terminating);
+        draft.start_deleting();
+    }
+    draft.finish(teardown::remove(seen, deleted_at, clock))
+}

@@ -1,0 +1,236 @@
+//! The next status of an AppWrapper: what each change of phase does to its conditions and history.
+
+use super::{Layout, Seen};
+use crate::api::appwrapper::{AppWrapper, AppWrapperStatus, Attempt, ComponentStatus, Phase};
+use crate::api::write::Target;
+use crate::api::{conditions, time};
+use crate::lifecycle::gang::Fault;
+use crate::lifecycle::task::{Stages, Task, Waiting};
+use crate::lifecycle::workload;
+use crate::model::{Cause, Span, Time};
+
+pub const QUOTA_RESERVED: &str = "QuotaReserved";
+pub const DEPLOYED: &str = "ResourcesDeployed";
+pub const PODS_READY: &str = "PodsReady";
+pub const UNHEALTHY: &str = "Unhealthy";
+pub const DELETING: &str = "DeletingResources";
+/// The cause of an attempt that ended because the job was suspended or evicted.
+pub const SUSPENDED: &str = "Suspended";
+/// How many ended attempts are kept.
+pub const HISTORY: u32 = 10;
+
+pub struct Draft<'a> {
+    wrapper: &'a AppWrapper,
+    pub status: AppWrapperStatus,
+    now: Time,
+    /// Evidence to secure before the status is stored, since storing it starts the teardown.
+    before: Vec<Task>,
+    notes: Vec<Task>,
+}
+
+impl<'a> Draft<'a> {
+    pub fn new(wrapper: &'a AppWrapper, now: Time) -> Self {
+        Self {
+            wrapper,
+            status: wrapper.status.clone().unwrap_or_default(),
+            now,
+            before: Vec::new(),
+            notes: Vec::new(),
+        }
+    }
+
+    /// Stores the status if it has changed, and only then does the rest.
+    pub fn finish(self, then: Stages) -> Stages {
+        let is_stored =
+            self.wrapper.status.as_ref().map_or(self.status.phase.is_none(), |stored| *stored == self.status);
+        if is_stored {
+            return then;
+        }
+        let write = Task::Write(Target::of(self.wrapper).put_status(&self.status));
+        [self.before, vec![write]].into_iter().chain(then).chain([self.notes]).collect()
+    }
+
+    pub fn set(&mut self, kind: &str, status: bool, reason: &str, message: &str) {
+        conditions::set(&mut self.status.conditions, kind, status, reason, message, self.now);
+    }
+
+    pub fn holds(&self, kind: &str) -> bool {
+        conditions::holds(&self.status.conditions, kind)
+    }
+
+    pub fn since(&self, kind: &str) -> Time {
+        conditions::since(&self.status.conditions, kind).unwrap_or(self.now)
+    }
+
+    /// Sets a condition whose time must be now, even if its status stays the same.
+    fn restart(&mut self, kind: &str, status: bool, reason: &str, message: &str) {
+        self.status.conditions.retain(|condition| condition.type_ != kind);
+        self.set(kind, status, reason, message);
+    }
+
+    fn note(&mut self, reason: &str, message: &str) {
+        self.notes.push(Task::Note(Target::of(self.wrapper).event(true, reason, message, self.now)));
+    }
+
+    pub fn rest(&mut self, waiting: Option<&Waiting>) {
+        self.status.phase = Some(Phase::Suspended);
+        if waiting.is_some() || self.status.attempt.is_some() {
+            self.set(QUOTA_RESERVED, false, "Suspended", waiting.map_or("", Waiting::obstacle));
+        }
+        workload::show(&mut self.status.conditions, waiting, self.now);
+        if let Some(never) = waiting.filter(|waiting| waiting.is(Cause::Never)) {
+            self.note("Inadmissible", &never.message);
+        }
+    }
+
+    pub fn resume(&mut self, layout: &[Layout]) {
+        self.status.phase = Some(Phase::Resuming);
+        self.status.attempt = Some(self.status.attempt.map_or(1, |attempt| attempt.saturating_add(1)));
+        self.set(QUOTA_RESERVED, true, "Resuming", "");
+        self.restart(DEPLOYED, true, "Resuming", "");
+        self.restart(PODS_READY, false, "Resuming", "");
+        self.set(UNHEALTHY, false, "Resuming", "");
+        workload::show(&mut self.status.conditions, None, self.now);
+        self.status.component_status = layout.iter().map(Layout::status).collect();
+        for component in &mut self.status.component_status {
+            conditions::set(
+                &mut component.conditions,
+                DEPLOYED,
+                false,
+                "ComponentCreationInitiated",
+                "",
+                self.now,
+            );
+            component.conditions[0].status = "Unknown".into();
+        }
+    }
+
+    pub fn component_created(&mut self, index: usize, layout: &Layout, name: &str) {
+        let all = &mut self.status.component_status;
+        all.resize(all.len().max(index + 1), ComponentStatus::default());
+        all[index] = ComponentStatus {
+            name: name.into(),
+            conditions: all[index].conditions.clone(),
+            ..layout.status()
+        };
+        conditions::set(
+            &mut all[index].conditions,
+            DEPLOYED,
+            true,
+            "ComponentCreatedSuccessfully",
+            "",
+            self.now,
+        );
+    }
+
+    pub fn component_refused(&mut self, index: usize, message: &str) {
+        if let Some(component) = self.status.component_status.get_mut(index) {
+            conditions::set(
+                &mut component.conditions,
+                DEPLOYED,
+                false,
+                "ComponentCreationErrored",
+                message,
+                self.now,
+            );
+        }
+    }
+
+    pub fn start_deleting(&mut self) {
+        self.set(DELETING, true, "DeletionInitiated", "");
+    }
+
+    pub fn undeployed(&mut self, reason: &str) {
+        self.set(DEPLOYED, false, reason, "");
+        self.set(DELETING, false, "DeletionComplete", "");
+        for component in &mut self.status.component_status {
+            conditions::set(&mut component.conditions, DEPLOYED, false, "ComponentDeleted", "", self.now);
+        }
+    }
+
+    pub fn suspend(&mut self, seen: &Seen) {
+        let message = seen.eviction.map_or("it was suspended", |evicted| &evicted.message);
+        if self.status.phase != Some(Phase::Resetting) {
+            self.end_attempt(seen, &Fault { cluster: true, ..Fault::of_job(SUSPENDED, message) });
+        }
+        self.status.phase = Some(Phase::Suspending);
+        self.set(PODS_READY, false, "Suspended", "");
+        self.set(UNHEALTHY, false, "Suspended", "");
+        self.start_deleting();
+        workload::show(&mut self.status.conditions, seen.waiting, self.now);
+    }
+
+    pub fn reset(&mut self, seen: &Seen, condition: &str, fault: &Fault) {
+        self.end_attempt(seen, fault);
+        self.status.phase = Some(Phase::Resetting);
+        self.set(UNHEALTHY, true, condition, &fault.message);
+        self.set(PODS_READY, false, "Resetting", "");
+        self.start_deleting();
+        let cost = match fault.cluster {
+            true => "no retry is spent".to_owned(),
+            false => {
+                format!("retry {} of {}", self.status.resetting_count.unwrap_or(0), seen.policy.retry_limit)
+            }
+        };
+        self.note(condition, &format!("{}; the gang restarts ({cost})", fault.message));
+    }
+
+    pub fn fail(&mut self, seen: &Seen, condition: &str, fault: &Fault, verdict: &str) {
+        let message = format!("{}; {verdict}", fault.message);
+        self.end_attempt(seen, fault);
+        self.status.phase = Some(Phase::Failed);
+        self.set(UNHEALTHY, true, condition, &message);
+        self.set(PODS_READY, false, "Failed", "");
+        if seen.policy.deletion_on_failure_grace > Span::zero() {
+            self.restart(
+                DELETING,
+                false,
+                "DeletionPaused",
+                "The pods and their quota are kept for debugging",
+            );
+        } else {
+            self.start_deleting();
+        }
+        self.note(condition, &message);
+    }
+
+    /// Gives back the retry of the last attempt, which turns out to have ended by the cluster's fault.
+    pub fn refund(&mut self, fault: &Fault) {
+        let Some(last) = self.status.attempts.last_mut().filter(|last| !last.cluster_fault) else { return };
+        *last = attempt(
+            last.number,
+            fault,
+            last.started_at.as_ref().map(time::to_model),
+            time::to_model(&last.ended_at),
+        );
+        self.status.resetting_count =
+            self.status.resetting_count.map(|spent| spent - 1).filter(|spent| *spent > 0);
+        self.set(UNHEALTHY, true, fault.cause, &fault.message);
+        self.note(fault.cause, &format!("{}; the retry is given back", fault.message));
+    }
+
+    fn end_attempt(&mut self, seen: &Seen, fault: &Fault) {
+        let number = *self.status.attempt.get_or_insert(1);
+        let ended = attempt(number, fault, Some(self.since(DEPLOYED)), self.now);
+        let history = &mut self.status.attempts;
+        history.push(ended);
+        history.drain(..history.len().saturating_sub(HISTORY as usize));
+        if let Some(container) = fault.log.clone().filter(|_| seen.config.faults.keep_logs) {
+            self.before.push(Task::KeepLog { wrapper: Target::of(self.wrapper), container, attempt: number });
+        }
+    }
+}
+
+fn attempt(number: u32, fault: &Fault, started: Option<Time>, ended: Time) -> Attempt {
+    Attempt {
+        number,
+        cause: fault.cause.into(),
+        message: fault.message.chars().take(512).collect(),
+        cluster_fault: fault.cluster,
+        pod: fault.pod.as_deref().map(Into::into),
+        node: fault.node.as_deref().map(Into::into),
+        exit_code: fault.exit_code,
+        started_at: started.map(time::from_model),
+        ended_at: time::from_model(ended),
+    }
+}

@@ -1,0 +1,198 @@
+use serde_json::json;
+
+use super::*;
+use crate::api::write::{Kind, Verb};
+use crate::lifecycle::gang::Nodes;
+use crate::lifecycle::samples::{at, failed, healthy, running};
+use crate::model::{Pod, PodPhase};
+
+/// An admitted AppWrapper around a PyTorchJob of two pods, and what is observed of it.
+struct Story {
+    wrapper: AppWrapper,
+    policy: Policy,
+    permit: Permit,
+    parts: Vec<Part>,
+    pods: Vec<Pod>,
+    nodes: Nodes,
+    findings: Findings,
+    wake_at: Option<Time>,
+}
+
+impl Story {
+    fn running() -> Self {
+        let role = json!({"replicas": 1, "template": {"spec": {"containers": [{"name": "pytorch"}]}}});
+        let job = json!({
+            "apiVersion": "kubeflow.org/v1", "kind": "PyTorchJob", "metadata": {"name": "train"},
+            "spec": {"pytorchReplicaSpecs": {"Master": role, "Worker": role}},
+        });
+        let metadata =
+            json!({"name": "train", "namespace": "team", "finalizers": [names::WRAPPER_FINALIZER]});
+        let mut story = Self {
+            wrapper: serde_json::from_value(
+                json!({"metadata": metadata, "spec": {"components": [{"template": job}]}}),
+            )
+            .unwrap(),
+            policy: Policy::default(),
+            permit: Permit::Run,
+            parts: Vec::new(),
+            pods: Vec::new(),
+            nodes: healthy(&["a", "b"]),
+            findings: Findings::default(),
+            wake_at: None,
+        };
+        story.deploy(0);
+        story
+    }
+
+    /// Takes one step, stores its status, and returns its other tasks.
+    fn step(&mut self, second: i64) -> Vec<Task> {
+        let mut clock = Clock::new(at(second));
+        let seen = Seen {
+            wrapper: &self.wrapper,
+            policy: &self.policy,
+            config: &Config::default(),
+            permit: self.permit,
+            queued: true,
+            waiting: None,
+            eviction: None,
+            layout: &layout(&self.wrapper),
+            parts: &self.parts,
+            gang: &Gang { pods: &self.pods.iter().collect::<Vec<_>>(), departed: &[], nodes: &self.nodes },
+            findings: &self.findings,
+        };
+        let mut tasks: Vec<Task> = step(&seen, &mut clock).into_iter().flatten().collect();
+        self.wake_at = clock.wake_at;
+        tasks.retain(|task| match task {
+            Task::Write(write) if write.verb == Verb::PutStatus => {
+                self.wrapper.status = serde_json::from_value(write.body["status"].clone()).unwrap();
+                false
+            }
+            _ => true,
+        });
+        tasks
+    }
+
+    fn phase_at(&mut self, second: i64) -> Phase {
+        self.step(second);
+        self.wrapper.phase().unwrap()
+    }
+
+    fn deploy(&mut self, second: i64) {
+        assert_eq!(self.phase_at(second), Phase::Resuming);
+        assert!(matches!(&self.step(second)[..], [Task::Component(write)] if write.verb == Verb::Create));
+        let target = Target::named(Kind::new("kubeflow.org/v1", "PyTorchJob"), "team", "train", "job");
+        self.parts = vec![Part { target, index: Some(0), deleting: false, outcome: None, replicas: Some(2) }];
+        self.pods = vec![running("master", "a"), running("worker", "b")];
+        assert_eq!([self.phase_at(second), self.phase_at(second)], [Phase::Running; 2]);
+    }
+
+    fn end_job(&mut self, succeeded: bool, second: i64) {
+        self.parts[0].outcome = Some((Outcome { succeeded, message: String::new() }, at(second)));
+    }
+
+    fn clear_away(&mut self) {
+        (self.parts, self.pods) = (Vec::new(), Vec::new());
+    }
+
+    fn retries(&self) -> i32 {
+        self.wrapper.status.as_ref().unwrap().resetting_count.unwrap_or(0)
+    }
+}
+
+#[test]
+fn a_failed_pod_gets_its_grace_and_the_retry_its_pause_counted_from_stored_times() {
+    let mut story = Story::running();
+    story.pods[1] = failed("worker", "b", 1, 10);
+    assert_eq!((story.phase_at(10), story.wake_at), (Phase::Running, Some(at(71))));
+    assert!(matches!(story.step(71)[..], [Task::KeepLog { attempt: 1, .. }, Task::Note(_)]));
+    assert_eq!((story.step(71).len(), story.retries()), (3, 1), "the job and both pods are deleted");
+    story.clear_away();
+    assert_eq!((story.phase_at(72), story.wake_at), (Phase::Resetting, Some(at(101))));
+    story.deploy(101);
+}
+
+#[test]
+fn the_last_retry_fails_the_job_and_the_history_stays_bounded() {
+    let mut story = Story::running();
+    story.policy = Policy { retry_limit: 12, retry_pause: Span::zero(), ..Policy::default() };
+    for _ in 0..12 {
+        story.end_job(false, 0);
+        assert_eq!(story.phase_at(0), Phase::Resetting);
+        story.clear_away();
+        story.deploy(0);
+    }
+    story.end_job(false, 0);
+    assert_eq!(story.phase_at(0), Phase::Failed);
+    let attempts = &story.wrapper.status.as_ref().unwrap().attempts;
+    assert_eq!(
+        attempts.iter().map(|attempt| attempt.number).collect::<Vec<_>>(),
+        (4..=13).collect::<Vec<_>>()
+    );
+}
+
+#[test]
+fn a_crash_that_turns_out_to_be_a_lost_node_is_refunded() {
+    let mut story = Story::running();
+    story.pods[0] = failed("master", "a", 1, 10);
+    story.end_job(false, 10);
+    assert_eq!((story.phase_at(10), story.retries()), (Phase::Resetting, 1));
+    story.nodes.get_mut("b").unwrap().not_ready_since = Some(at(50));
+    story.step(50);
+    assert_eq!(story.retries(), 0);
+    story.clear_away();
+    story.deploy(51);
+}
+
+#[test]
+fn the_clusters_faults_are_free_but_back_off_when_they_repeat() {
+    let mut story = Story::running();
+    for _ in 0..2 {
+        story.pods[0].disruption = Some("EvictionByEvictionAPI".into());
+        assert_eq!(story.phase_at(0), Phase::Resetting);
+        story.clear_away();
+        story.deploy(0);
+    }
+    story.pods[0].disruption = Some("PreemptionByScheduler".into());
+    story.step(0);
+    story.clear_away();
+    assert_eq!((story.phase_at(0), story.wake_at, story.retries()), (Phase::Resetting, Some(at(11)), 0));
+}
+
+#[test]
+fn a_master_that_exits_cleanly_when_evicted_has_not_succeeded() {
+    let mut story = Story::running();
+    story.pods[0] =
+        Pod { phase: PodPhase::Succeeded, disruption: Some("drain".into()), ..running("master", "a") };
+    story.end_job(true, 5);
+    assert_eq!(story.phase_at(500), Phase::Resetting);
+}
+
+#[test]
+fn a_component_that_the_cache_lacks_is_looked_for_before_the_job_fails() {
+    let mut story = Story::running();
+    story.parts.clear();
+    assert!(matches!(story.step(1)[..], [Task::Confirm(_)]));
+    story.findings.missing = true;
+    assert_eq!(story.phase_at(1), Phase::Failed);
+}
+
+#[test]
+fn only_logs_that_were_read_and_are_silent_are_a_hang() {
+    let mut story = Story::running();
+    story.policy.hang_timeout = Some(Span::minutes(20));
+    assert!(story.step(1200).is_empty());
+    assert!(matches!(story.step(1201)[..], [Task::Listen { .. }]));
+    story.findings.logs = Some(Logs::UnreadableAt(at(1201)));
+    assert_eq!((story.phase_at(1202), story.wake_at), (Phase::Running, Some(at(1231))));
+    story.findings.logs = Some(Logs::Silent);
+    assert_eq!((story.phase_at(1231), story.retries()), (Phase::Resetting, 1));
+}
+
+#[test]
+fn an_evicted_job_spends_no_retry_and_is_suspended_only_once_its_pods_are_gone() {
+    let mut story = Story::running();
+    story.permit = Permit::Stop;
+    assert_eq!([story.phase_at(1), story.phase_at(2)], [Phase::Suspending; 2]);
+    story.clear_away();
+    assert_eq!((story.phase_at(3), story.retries()), (Phase::Suspended, 0));
+}

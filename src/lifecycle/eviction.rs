@@ -1,0 +1,249 @@
+//! Why a workload loses its admission, how that is recorded, and how long it then backs off.
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
+
+use super::task::{Clock, STEADY_RUN, repeat_pause};
+use super::workload::{self, ADMITTED, DEACTIVATION, EVICTED, Owner, PODS_READY, PREEMPTED, REQUEUED, Seen};
+use crate::api::config::Config;
+use crate::api::kueue::{CheckState, EvictionCount, UnhealthyNode, Workload, WorkloadStatus};
+use crate::api::{conditions, duration, time};
+use crate::model::{Eviction, Name, PreemptionReason, Span, Time, after};
+
+pub const DEACTIVATED: &str = "Deactivated";
+pub const INACTIVE: &str = "the workload is deactivated";
+const NODE_FAILURES: &str = "NodeFailures";
+const READY_TIMEOUT: &str = "PodsReadyTimeout";
+const CHECK: &str = "AdmissionCheck";
+const FAILED_TO_START: &str = "FailedToStart";
+const UNSCHEDULABLE: &str = "Unschedulable";
+/// After this many placements that kube-scheduler would not bind, a workload is admitted on quota alone.
+const STRIKES: i32 = 3;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Evict {
+    pub reason: &'static str,
+    pub underlying: &'static str,
+    pub message: String,
+    pub preemption: Option<PreemptionReason>,
+    /// A node to avoid from now on.
+    pub node: Option<Name>,
+}
+
+impl Evict {
+    fn new(reason: &'static str, underlying: &'static str, message: impl Into<String>) -> Self {
+        Self { reason, underlying, message: message.into(), ..Self::default() }
+    }
+
+    /// `preemptor` is how the victim may know the job that takes its place.
+    pub fn decided(why: &Eviction, preemptor: &str) -> Self {
+        let reason = match why {
+            Eviction::ClusterQueueStopped => {
+                return Self::new("ClusterQueueStopped", "", "its ClusterQueue is being drained");
+            }
+            Eviction::LocalQueueStopped => {
+                return Self::new("LocalQueueStopped", "", "its LocalQueue is being drained");
+            }
+            Eviction::Preempted { reason, .. } => *reason,
+        };
+        let because = match reason {
+            PreemptionReason::InClusterQueue => "which comes first in their ClusterQueue",
+            PreemptionReason::InCohortReclamation => "whose queue takes back quota that it had lent",
+            PreemptionReason::InCohortFairSharing => "whose queue has less than its fair share",
+            PreemptionReason::InCohortReclaimWhileBorrowing => {
+                "which has a higher priority and needs the borrowed quota"
+            }
+            PreemptionReason::Reservation => "which had reserved the room that this preemptible job used",
+        };
+        Self {
+            preemption: Some(reason),
+            ..Self::new(PREEMPTED, "", format!("preempted by {preemptor}, {because}"))
+        }
+    }
+
+    /// The gang cannot go on where it is, through no fault of its own.
+    pub fn displaced(underlying: &'static str, message: String) -> Self {
+        Self::new(NODE_FAILURES, underlying, message)
+    }
+
+    pub fn unbindable(node: &Name, message: String) -> Self {
+        Self { node: Some(node.clone()), ..Self::displaced(UNSCHEDULABLE, message) }
+    }
+
+    pub fn unstorable(why: &str) -> Self {
+        Self::displaced("PlacementBroken", format!("its new placement cannot be stored: {why}"))
+    }
+
+    pub fn failed_to_start(why: &str) -> Self {
+        Self::new(FAILED_TO_START, "", format!("it could not be started: {why}"))
+    }
+
+    pub fn changed() -> Self {
+        Self::new("OutOfSync", "", "the job was changed and must be admitted again")
+    }
+
+    /// Whether the workload is also deactivated.
+    fn is_final(&self) -> bool {
+        self.reason == DEACTIVATED && !matches!(self.underlying, "" | "Held" | "Deleted")
+    }
+}
+
+/// An eviction that follows from the Workload and its job alone.
+pub fn due(seen: &Seen, clock: &mut Clock) -> Option<Evict> {
+    let workload = seen.workload;
+    if workload.metadata.deletion_timestamp.is_some() {
+        return Some(Evict::new(DEACTIVATED, "Deleted", "its Workload was deleted"));
+    }
+    if !workload::is_active(workload) {
+        return Some(Evict::new(DEACTIVATED, "", INACTIVE));
+    }
+    if matches!(seen.owner, Owner::Job(job) if job.held) {
+        return Some(Evict::new(DEACTIVATED, "Held", "the job was put on hold"));
+    }
+    let checks = || workload.status.iter().flat_map(|status| &status.admission_checks);
+    if let Some(check) = checks().find(|check| check.state == CheckState::Rejected) {
+        let message = format!("admission check {} rejected it: {}", check.name, check.message);
+        return Some(Evict::new(DEACTIVATED, CHECK, message));
+    }
+    if let Some(check) = checks().find(|check| check.state == CheckState::Retry) {
+        return Some(Evict::new(
+            CHECK,
+            "",
+            format!("admission check {} asks for a retry: {}", check.name, check.message),
+        ));
+    }
+    let admitted_at =
+        conditions::since(workload.conditions(), ADMITTED).filter(|_| workload::may_run(workload))?;
+    if workload::time_left(workload).is_some_and(|left| clock.elapsed(admitted_at, left)) {
+        let limit = duration::format(Span::seconds(workload.spec.maximum_execution_time_seconds?.into()));
+        return Some(Evict::new(
+            DEACTIVATED,
+            "MaximumExecutionTimeExceeded",
+            format!("it reached its time limit of {limit}"),
+        ));
+    }
+    not_ready_in_time(seen, admitted_at, clock)
+}
+
+fn not_ready_in_time(seen: &Seen, admitted_at: Time, clock: &mut Clock) -> Option<Evict> {
+    let limits = seen.config.wait_for_pods_ready.as_ref()?;
+    if !matches!(seen.owner, Owner::Job(job) if !job.ready && !job.times_itself) {
+        return None;
+    }
+    let (underlying, since, limit) = match conditions::find(seen.workload.conditions(), PODS_READY) {
+        Some(ready) if ready.status == "True" => return None,
+        Some(ready) if ready.reason == "WaitForRecovery" => {
+            ("WaitForRecovery", time::to_model(&ready.last_transition_time), limits.recovery_timeout?)
+        }
+        _ => ("WaitForStart", admitted_at, limits.timeout),
+    };
+    if !clock.elapsed(since, limit) {
+        return None;
+    }
+    let message = format!("not all of its pods were ready within {}", duration::format(limit));
+    let requeues =
+        seen.workload.status.as_ref().and_then(|status| status.requeue_state.as_ref()?.count).unwrap_or(0);
+    Some(match limits.backoff_limit {
+        Some(most) if i64::from(requeues) >= i64::from(most) => {
+            Evict::new(DEACTIVATED, "RequeuingLimitExceeded", format!("{message}, after {requeues} requeues"))
+        }
+        _ => Evict::new(READY_TIMEOUT, underlying, message),
+    })
+}
+
+pub fn record(status: &mut WorkloadStatus, evict: &Evict, config: &Config, now: Time) {
+    conditions::set(&mut status.conditions, EVICTED, true, evict.reason, &evict.message, now);
+    if let Some(reason) = evict.preemption {
+        conditions::set(&mut status.conditions, PREEMPTED, true, &format!("{reason:?}"), &evict.message, now);
+    }
+    if evict.is_final() {
+        conditions::set(&mut status.conditions, DEACTIVATION, true, evict.underlying, &evict.message, now);
+    }
+    if let Some(node) = &evict.node {
+        status.unhealthy_nodes.retain(|known| known.name != **node);
+        status.unhealthy_nodes.insert(0, UnhealthyNode { name: node.to_string() });
+        status.unhealthy_nodes.truncate(STRIKES as usize);
+    }
+    let counts = &mut status.scheduling_stats.get_or_insert_default().evictions;
+    match counts
+        .iter_mut()
+        .find(|count| count.reason == evict.reason && count.underlying_cause == evict.underlying)
+    {
+        Some(known) => known.count = known.count.saturating_add(1),
+        None => counts.push(EvictionCount {
+            reason: evict.reason.into(),
+            underlying_cause: evict.underlying.into(),
+            count: 1,
+        }),
+    }
+    if let Some(pause) = back_off(status, evict.reason, config, now) {
+        let until =
+            (pause > Span::zero()).then(|| time::from_model(after(after(now, pause), Span::seconds(1))));
+        status.requeue_state.get_or_insert_default().requeue_at = until;
+    }
+}
+
+/// Counts a requeue that calls for a back-off, and says how long that is.
+fn back_off(status: &mut WorkloadStatus, reason: &str, config: &Config, now: Time) -> Option<Span> {
+    let ran_steadily =
+        conditions::since(&status.conditions, ADMITTED).is_some_and(|since| now - since >= STEADY_RUN);
+    let mut count = |afresh: bool| {
+        let count = status.requeue_state.get_or_insert_default().count.get_or_insert(0);
+        *count = if afresh { 1 } else { count.saturating_add(1).max(1) };
+        count.unsigned_abs()
+    };
+    match (reason, &config.wait_for_pods_ready) {
+        (NODE_FAILURES, _) => Some(repeat_pause(count(ran_steadily))),
+        (FAILED_TO_START, _) => Some(repeat_pause(count(false).saturating_add(2))),
+        (READY_TIMEOUT, Some(limits)) => {
+            let doubled = limits.backoff_base.checked_mul(1 << (count(false) - 1).min(30));
+            Some(doubled.map_or(limits.backoff_max, |pause| pause.min(limits.backoff_max)))
+        }
+        (CHECK, _) => {
+            let retries = status.admission_checks.iter_mut().filter(|check| check.state == CheckState::Retry);
+            let pauses = retries.map(|check| {
+                let tries = check.retry_count.insert(check.retry_count.unwrap_or(0).saturating_add(1));
+                check
+                    .requeue_after_seconds
+                    .map_or(repeat_pause(tries.unsigned_abs()), |s| Span::seconds(s.into()))
+            });
+            pauses.max()
+        }
+        _ => None,
+    }
+}
+
+/// Whether the cause of an eviction keeps the workload from being tried again.
+pub fn outlasts_release(reason: &str) -> bool {
+    matches!(reason, DEACTIVATED | "ClusterQueueStopped" | "LocalQueueStopped")
+}
+
+/// Records that whatever kept an evicted workload from being tried has passed.
+pub fn note_requeued(all: &mut Vec<Condition>, now: Time) {
+    let Some(requeued) = conditions::find(all, REQUEUED).filter(|requeued| requeued.status != "True") else {
+        return;
+    };
+    let reason = match requeued.reason.as_str() {
+        DEACTIVATED => "Reactivated",
+        "ClusterQueueStopped" => "ClusterQueueRestarted",
+        "LocalQueueStopped" => "LocalQueueRestarted",
+        _ => "BackoffFinished",
+    };
+    conditions::set(all, REQUEUED, true, reason, "The workload is back in its queue", now);
+}
+
+/// The time from which an evicted workload queues, if it does not keep its old place.
+pub fn requeued_at(workload: &Workload, config: &Config) -> Option<Time> {
+    let evicted =
+        conditions::find(workload.conditions(), EVICTED).filter(|evicted| evicted.status == "True")?;
+    let keeps_place = config.wait_for_pods_ready.as_ref().is_some_and(|limits| limits.requeue_by_creation);
+    let goes_back = evicted.reason == CHECK || (evicted.reason == READY_TIMEOUT && !keeps_place);
+    goes_back.then(|| time::to_model(&evicted.last_transition_time))
+}
+
+/// Whether kube-scheduler has refused so many placements that it should choose the nodes itself.
+pub fn has_struck_out(workload: &Workload) -> bool {
+    let stats = workload.status.as_ref().and_then(|status| status.scheduling_stats.as_ref());
+    stats.is_some_and(|stats| {
+        stats.evictions.iter().any(|e| e.underlying_cause == UNSCHEDULABLE && e.count >= STRIKES)
+    })
+}

@@ -1,0 +1,181 @@
+//! Between a job and its Workload: which jobs are queued, what admission adds to their pods, and
+//! which changes to a job reach its Workload.
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::api::core::v1::PodSchedulingGate;
+use kube::ResourceExt;
+use serde_json::{Map, Value, json};
+
+use super::task::Waiting;
+use super::workload;
+use crate::api::appwrapper::PodSetInfo;
+use crate::api::config::Config;
+use crate::api::kueue::{PodSetAssignment, ResourceFlavor, Workload};
+use crate::api::pytorchjob::{JobCondition, JobStatus};
+use crate::api::write::{Kind, Target, Write};
+use crate::api::{conditions, names, time};
+use crate::kinds::{self, Job, Start};
+use crate::model::{Name, Time};
+
+pub fn target(job: Job) -> Target {
+    Target::new(Kind::new(job.api_version(), job.kind()), job.meta())
+}
+
+pub fn is_flagged(annotations: Option<&BTreeMap<String, String>>, name: &str) -> bool {
+    annotations.and_then(|all| all.get(name)).is_some_and(|value| value.eq_ignore_ascii_case("true"))
+}
+
+/// Whether a job that has no Workload should get one.
+pub fn should_queue(job: Job, in_managed_namespace: bool, config: &Config) -> bool {
+    let meta = job.meta();
+    let has_queue = meta.labels.as_ref().is_some_and(|labels| labels.contains_key(names::QUEUE));
+    // A job that another controller made may be part of an AppWrapper. The webhook follows its
+    // owners, and suspends it only if it is not.
+    let is_made = meta.owner_references.iter().flatten().any(|owner| owner.controller == Some(true));
+    in_managed_namespace
+        && (has_queue || config.manage_jobs_without_queue_name)
+        && (config.queue_batch_jobs || !matches!(job, Job::Batch(_)))
+        && (job.is_suspended() || !is_made)
+}
+
+/// What admission adds to each pod set, in the order of the Workload's.
+pub fn starts(workload: &Workload, flavors: &BTreeMap<Name, ResourceFlavor>) -> Vec<Start> {
+    let Some(admission) = workload.admission() else { return Vec::new() };
+    let starts = workload.spec.pod_sets.iter().map(|pod_set| {
+        let assignment =
+            admission.pod_set_assignments.iter().find(|assignment| assignment.name == pod_set.name);
+        let mut info = assignment.map(|assignment| from_flavors(assignment, flavors)).unwrap_or_default();
+        let labels = [
+            (names::POD_SET, pod_set.name.as_str()),
+            (names::LOCAL_QUEUE, workload.spec.queue_name.as_deref().unwrap_or_default()),
+            (names::CLUSTER_QUEUE, &admission.cluster_queue),
+        ];
+        // An object's name may be too long to be a label's value.
+        info.labels.extend(
+            labels.iter().filter(|(_, value)| value.len() <= 63).map(|(k, v)| ((*k).into(), (*v).into())),
+        );
+        info.annotations.insert(names::WORKLOAD.into(), workload.name_any());
+        info.scheduling_gates.push(PodSchedulingGate { name: names::GATE.into() });
+        let checks = workload.status.iter().flat_map(|status| &status.admission_checks);
+        for update in
+            checks.flat_map(|check| &check.pod_set_updates).filter(|update| update.name == pod_set.name)
+        {
+            info.labels.extend(update.labels.clone());
+            info.annotations.extend(update.annotations.clone());
+            info.node_selector.extend(update.node_selector.clone());
+            info.tolerations.extend(update.tolerations.iter().cloned());
+        }
+        let count = assignment.and_then(|assignment| assignment.count).unwrap_or(pod_set.count);
+        Start { count: count.try_into().unwrap_or(0), info }
+    });
+    starts.collect()
+}
+
+fn from_flavors(assignment: &PodSetAssignment, flavors: &BTreeMap<Name, ResourceFlavor>) -> PodSetInfo {
+    let mut info = PodSetInfo::default();
+    for flavor in assignment.flavors.values().filter_map(|name| flavors.get(name.as_str())) {
+        info.node_selector.extend(flavor.spec.node_labels.clone());
+        for toleration in &flavor.spec.tolerations {
+            if !info.tolerations.contains(toleration) {
+                info.tolerations.push(toleration.clone());
+            }
+        }
+    }
+    info
+}
+
+/// How a stored Workload compares with the one that its job would be given now.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Drift {
+    None,
+    Patch(Write),
+    /// The job now needs something other than what was admitted.
+    Readmit,
+}
+
+/// `new_value` says that the priority class's value has changed. Otherwise a priority that an admin
+/// set on the Workload stands.
+pub fn drift(job: Job, stored: &Workload, draft: &Workload, new_value: bool) -> Drift {
+    let (old, new) = (&stored.spec, &draft.spec);
+    let is_reserved = workload::is_reserved(stored);
+    let mut spec = Map::new();
+    if !is_reserved && old.queue_name != new.queue_name {
+        spec.insert("queueName".into(), json!(new.queue_name));
+    }
+    if !is_reserved && old.maximum_execution_time_seconds != new.maximum_execution_time_seconds {
+        spec.insert("maximumExecutionTimeSeconds".into(), json!(new.maximum_execution_time_seconds));
+    }
+    let named_by_label = new.priority_class_ref.as_ref().is_some_and(|class| class.is_workload_class());
+    let new_class = old.priority_class_ref != new.priority_class_ref && (named_by_label || !is_reserved);
+    let new_priority =
+        old.priority != new.priority && new.priority.is_some() && (old.priority.is_none() || new_value);
+    if (new_class && !(is_reserved && new.priority.is_none())) || new_priority {
+        spec.insert("priority".into(), json!(new.priority));
+        spec.insert("priorityClassRef".into(), json!(new.priority_class_ref));
+    }
+    if !is_reserved && old.pod_sets != new.pod_sets {
+        spec.insert("podSets".into(), json!(new.pod_sets));
+    }
+    // An AppWrapper's templates cannot change, and an elastic job is held to what was admitted.
+    let may_outgrow = match job {
+        Job::AppWrapper(_) => false,
+        Job::PyTorch(job) => job.spec.elastic_policy.is_none(),
+        Job::Batch(_) => true,
+    };
+    if is_reserved && may_outgrow && !kinds::same_pod_sets(&old.pod_sets, &new.pod_sets) {
+        Drift::Readmit
+    } else if spec.is_empty() {
+        Drift::None
+    } else {
+        Drift::Patch(Target::of(stored).patch(json!({"spec": spec})))
+    }
+}
+
+/// The write that makes an object show the estimated start, or no longer show one.
+pub fn show_estimate(
+    target: Target,
+    annotations: Option<&BTreeMap<String, String>>,
+    start: Option<Time>,
+) -> Option<Write> {
+    let wanted = start.map(|start| start.to_rfc3339_opts(chrono::SecondsFormat::Secs, true));
+    let shown = annotations.and_then(|all| all.get(names::ESTIMATED_START));
+    (shown != wanted.as_ref())
+        .then(|| target.patch(json!({"metadata": {"annotations": {names::ESTIMATED_START: wanted}}})))
+}
+
+/// kubectl shows the last condition as a PyTorchJob's state, so the reason for waiting goes before it.
+pub fn show_on_pytorchjob(status: &mut JobStatus, waiting: Option<&Waiting>, now: Time) {
+    let all = &mut status.conditions;
+    let old = all.iter().position(|condition| condition.type_ == names::WAITING).map(|at| all.remove(at));
+    let (Some(waiting), Some(last)) = (waiting, all.len().checked_sub(1)) else { return };
+    let since = old.and_then(|old| old.last_transition_time).unwrap_or_else(|| time::from_model(now));
+    let condition = JobCondition {
+        type_: names::WAITING.into(),
+        status: "True".into(),
+        reason: Some(waiting.reason.clone()),
+        message: Some(waiting.message.clone()),
+        last_update_time: Some(since.clone()),
+        last_transition_time: Some(since),
+    };
+    all.insert(last, condition);
+}
+
+/// The conditions to merge into a batch Job's status, if what it shows is not `waiting`.
+pub fn show_on_batch_job(shown: Option<Waiting>, waiting: Option<&Waiting>, now: Time) -> Option<Value> {
+    let condition = match waiting {
+        _ if shown.as_ref() == waiting => return None,
+        None => json!({"type": names::WAITING, "$patch": "delete"}),
+        Some(Waiting { reason, message }) => json!({
+            "type": names::WAITING, "status": "True", "reason": reason, "message": message,
+            "lastTransitionTime": time::from_model(now),
+        }),
+    };
+    Some(json!({"conditions": [condition]}))
+}
+
+/// What a Workload says about its waiting.
+pub fn shown_on(workload: &Workload) -> Option<Waiting> {
+    let condition = conditions::find(workload.conditions(), names::WAITING)?;
+    Some(Waiting { reason: condition.reason.clone(), message: condition.message.clone() })
+}

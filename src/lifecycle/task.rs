@@ -1,0 +1,112 @@
+//! What a lifecycle asks to have done, and when it wants to look again.
+
+use super::seats::Seat;
+use crate::api::names;
+use crate::api::write::{Kind, Target, Write};
+use crate::model::{Blocker, Cause, Container, Pod, Span, Time, after};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Task {
+    Write(Write),
+    /// Creates or deletes a component of an AppWrapper.
+    Component(Write),
+    /// Pins a pod that another controller made, and lifts its gate.
+    Ungate {
+        pod: Target,
+        seat: Seat,
+    },
+    /// An event. Nothing depends on it.
+    Note(Write),
+    /// Stores the end of a failed rank's log, if it can be read.
+    KeepLog {
+        wrapper: Target,
+        container: Container,
+        attempt: u32,
+    },
+    /// Asks the API server whether a component that the cache lacks is really gone.
+    Confirm(Target),
+    /// Looks for a log line later than `since`.
+    Listen {
+        containers: Vec<Container>,
+        since: Time,
+    },
+}
+
+/// The tasks of a stage run side by side, and a stage runs only if the one before it was stored.
+pub type Stages = Vec<Vec<Task>>;
+
+/// The present, and the earliest deadline that was asked about and has not come yet.
+#[derive(Clone, Copy, Debug)]
+pub struct Clock {
+    pub now: Time,
+    pub wake_at: Option<Time>,
+}
+
+impl Clock {
+    pub fn new(now: Time) -> Self {
+        Self { now, wake_at: None }
+    }
+
+    pub fn reached(&mut self, deadline: Time) -> bool {
+        if self.now < deadline {
+            self.wake_at = Some(self.wake_at.map_or(deadline, |earlier| earlier.min(deadline)));
+        }
+        self.now >= deadline
+    }
+
+    /// Whether `span` has passed since a stored time. Storing drops the fraction of a second, so a
+    /// second is added and no period is ever cut short.
+    pub fn elapsed(&mut self, since: Time, span: Span) -> bool {
+        span <= Span::zero() || self.reached(after(after(since, span), Span::seconds(1)))
+    }
+}
+
+/// Why a job does not run, as its conditions say it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Waiting {
+    pub reason: String,
+    pub message: String,
+}
+
+impl Waiting {
+    pub fn new(cause: Cause, what: &str, advice: &str) -> Self {
+        // A condition's message is limited to 32 KiB, and parts of this one are users' text.
+        let mut message: String = what.chars().take(2000).collect();
+        if !advice.is_empty() {
+            let stop = if message.ends_with('.') { "" } else { "." };
+            message = format!("{message}{stop}{}{advice}", names::ADVICE);
+        }
+        Self { reason: format!("{cause:?}"), message }
+    }
+
+    pub fn is(&self, cause: Cause) -> bool {
+        self.reason == format!("{cause:?}")
+    }
+
+    /// What is in the way, without the advice.
+    pub fn obstacle(&self) -> &str {
+        self.message.split(names::ADVICE).next().unwrap_or_default()
+    }
+}
+
+impl From<&Blocker> for Waiting {
+    fn from(blocker: &Blocker) -> Self {
+        Self::new(blocker.cause(), &blocker.to_string(), &blocker.advice())
+    }
+}
+
+/// The pod, at any version.
+pub fn pod_target(pod: &Pod) -> Target {
+    Target::named(Kind::pod(), &pod.namespace, &pod.name, &pod.uid)
+}
+
+/// Nothing for the first two in a row, then ten seconds, doubling up to ten minutes.
+pub fn repeat_pause(in_a_row: u32) -> Span {
+    match in_a_row.checked_sub(3) {
+        None => Span::zero(),
+        Some(doublings) => Span::seconds(10 << doublings.min(6)).min(Span::minutes(10)),
+    }
+}
+
+/// A run that lasted this long ends a series of repeated faults.
+pub const STEADY_RUN: Span = Span::minutes(10);

@@ -1,0 +1,379 @@
+//! A Workload's status: admission, checks, eviction, release and the end.
+//!
+//! The stored Workload is the record of what is charged. Quota is given back in one place, `release`,
+//! and only once the job is seen stopped.
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
+use serde_json::json;
+
+use super::eviction::{self, Evict};
+use super::task::{Clock, Waiting};
+use crate::api::config::Config;
+use crate::api::kueue::{
+    Admission, AdmissionCheckState, CheckState, DelayedTopologyRequest, PodSetRequest, ReclaimablePod,
+    Workload, WorkloadStatus,
+};
+use crate::api::write::{Target, Write, set_finalizer};
+use crate::api::{conditions, names, time};
+use crate::kinds::Outcome;
+use crate::model::{Cause, Name, Span, Stage, Time};
+
+pub const QUOTA_RESERVED: &str = "QuotaReserved";
+pub const ADMITTED: &str = "Admitted";
+pub const EVICTED: &str = "Evicted";
+pub const PREEMPTED: &str = "Preempted";
+pub const REQUEUED: &str = "Requeued";
+pub const FINISHED: &str = "Finished";
+pub const PODS_READY: &str = "PodsReady";
+pub const DEACTIVATION: &str = "DeactivationTarget";
+
+/// How long whoever runs a Workload that has no owner is given to acknowledge an eviction.
+const UNOWNED_GRACE: Span = Span::seconds(5);
+
+/// The engine's decisions about a workload that are in its books and not yet stored.
+#[derive(Clone, Debug, Default)]
+pub struct Intent {
+    pub grant: Option<Grant>,
+    /// The same admission with another placement.
+    pub moved: Option<Admission>,
+    pub evict: Option<Evict>,
+}
+
+impl Intent {
+    pub fn is_empty(&self) -> bool {
+        self.grant.is_none() && self.moved.is_none() && self.evict.is_none()
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Grant {
+    pub admission: Admission,
+    pub checks: Vec<Name>,
+    pub borrowing: bool,
+    /// Why a pod set is admitted on quota alone although its flavor is placed.
+    pub unplaced: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Owner {
+    /// The Workload was created directly.
+    None,
+    /// A job of a kind whose own controller starts and stops it.
+    Foreign,
+    Gone,
+    Job(JobState),
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct JobState {
+    pub outcome: Option<Outcome>,
+    pub held: bool,
+    /// Suspended and restored, with nothing deployed.
+    pub stopped: bool,
+    pub ready: bool,
+    /// An AppWrapper has deadlines of its own, so `waitForPodsReady` does not evict it.
+    pub times_itself: bool,
+    pub reclaimable: Vec<ReclaimablePod>,
+}
+
+pub struct Seen<'a> {
+    pub workload: &'a Workload,
+    pub owner: &'a Owner,
+    /// Whether any pod may still be running.
+    pub has_pods: bool,
+    pub intent: &'a Intent,
+    pub waiting: Option<&'a Waiting>,
+    pub requests: &'a dyn Fn() -> Vec<PodSetRequest>,
+    /// Whether the ClusterQueue still asks for this admission check.
+    pub requires: &'a dyn Fn(&str) -> bool,
+    pub config: &'a Config,
+}
+
+/// Whether it is charged. Another controller may give quota up by the condition alone.
+pub fn is_reserved(workload: &Workload) -> bool {
+    workload.admission().is_some()
+        && conditions::find(workload.conditions(), QUOTA_RESERVED).is_none_or(|c| c.status == "True")
+}
+
+pub fn holds(workload: &Workload, condition: &str) -> bool {
+    conditions::holds(workload.conditions(), condition)
+}
+
+pub fn may_run(workload: &Workload) -> bool {
+    is_reserved(workload)
+        && holds(workload, ADMITTED)
+        && !holds(workload, EVICTED)
+        && !holds(workload, FINISHED)
+}
+
+pub fn is_active(workload: &Workload) -> bool {
+    workload.spec.active != Some(false) && !holds(workload, DEACTIVATION)
+}
+
+/// How far a reserved workload has come.
+pub fn stage(workload: &Workload) -> Stage {
+    let since = |kind| conditions::since(workload.conditions(), kind).filter(|_| holds(workload, kind));
+    match (since(EVICTED).or(since(FINISHED)), since(ADMITTED)) {
+        (Some(at), _) => Stage::Draining(at),
+        (None, Some(at)) => Stage::Admitted(at),
+        _ if workload.status.as_ref().is_some_and(checks_are_ready) => Stage::Placing,
+        _ => Stage::Checking,
+    }
+}
+
+/// What is left of the enforced run time, counted from the present admission.
+pub fn time_left(workload: &Workload) -> Option<Span> {
+    let spent = workload.status.as_ref().and_then(|status| status.accumulated_past_execution_time_seconds);
+    let limit = workload.spec.maximum_execution_time_seconds?;
+    Some(Span::seconds((i64::from(limit) - i64::from(spent.unwrap_or(0))).max(0)))
+}
+
+/// Why a workload waits, where the engine has no say in it.
+pub fn own_reason(workload: &Workload, owner: &Owner) -> Option<Waiting> {
+    let message_of = |kind| conditions::find(workload.conditions(), kind).map_or("", |c| c.message.as_str());
+    if matches!(owner, Owner::Job(JobState { held: true, .. })) {
+        Some(Waiting::new(Cause::Held, "the job is on hold", "release it with `muster release`."))
+    } else if !is_active(workload) {
+        let what = match conditions::find(workload.conditions(), EVICTED) {
+            Some(evicted) if evicted.reason == eviction::DEACTIVATED => evicted.message.as_str(),
+            _ => eviction::INACTIVE,
+        };
+        Some(Waiting::new(
+            Cause::Held,
+            what,
+            "submit it again, or have an admin set spec.active on its Workload.",
+        ))
+    } else if !is_reserved(workload) || holds(workload, FINISHED) {
+        None
+    } else if holds(workload, EVICTED) {
+        Some(Waiting::new(
+            Cause::Evicted,
+            message_of(EVICTED),
+            "nothing: it is requeued once its pods have stopped.",
+        ))
+    } else if stage(workload) == Stage::Checking {
+        let checks = workload.status.iter().flat_map(|status| &status.admission_checks);
+        let pending: Vec<_> =
+            checks.filter(|c| c.state != CheckState::Ready).map(|c| c.name.as_str()).collect();
+        let what =
+            format!("quota is reserved, and these admission checks are not ready: {}", pending.join(", "));
+        Some(Waiting::new(Cause::Checks, &what, "their controllers say more in the Workload's status."))
+    } else {
+        None
+    }
+}
+
+/// The next write, if the stored Workload is behind.
+pub fn step(seen: &Seen, clock: &mut Clock) -> Option<Write> {
+    let workload = seen.workload;
+    let let_go = || set_finalizer(workload, names::IN_USE, false).filter(|_| !seen.has_pods);
+    let is_deleted = workload.metadata.deletion_timestamp.is_some();
+    let is_charged = is_reserved(workload) || seen.intent.grant.is_some();
+    if holds(workload, FINISHED) || (!is_charged && (is_deleted || *seen.owner == Owner::Gone)) {
+        return let_go();
+    }
+    if holds(workload, DEACTIVATION) && workload.spec.active != Some(false) {
+        return Some(Target::of(workload).patch(json!({"spec": {"active": false}})));
+    }
+    let stored = workload.status.clone().unwrap_or_default();
+    let mut status = stored.clone();
+    advance(seen, &mut status, clock);
+    (status != stored).then(|| Target::of(workload).put_status(&status))
+}
+
+fn advance(seen: &Seen, status: &mut WorkloadStatus, clock: &mut Clock) {
+    let now = clock.now;
+    if let Some((reason, message)) = ending(seen.owner) {
+        status.conditions.retain(|condition| condition.type_ != names::WAITING);
+        return conditions::set(&mut status.conditions, FINISHED, true, reason, message, now);
+    }
+    if let Owner::Job(job) = seen.owner {
+        status.reclaimable_pods.clone_from(&job.reclaimable);
+    }
+    if !is_reserved(seen.workload) {
+        if status.admission.is_some() {
+            release(seen, status, now);
+        }
+        return match &seen.intent.grant {
+            Some(grant) => reserve(status, grant, now),
+            None => wait(seen, status, clock),
+        };
+    }
+    if holds(seen.workload, EVICTED) {
+        if has_stopped(seen, clock) {
+            release(seen, status, now);
+        }
+        return;
+    }
+    if let Some(evict) = seen.intent.evict.clone().or_else(|| eviction::due(seen, clock)) {
+        return eviction::record(status, &evict, seen.config, now);
+    }
+    if let Some(moved) = &seen.intent.moved {
+        status.admission = Some(moved.clone());
+    }
+    if !holds(seen.workload, ADMITTED) {
+        status.admission_checks.retain(|check| (seen.requires)(&check.name));
+        show(&mut status.conditions, seen.waiting, now);
+        admit_if_ready(status, now);
+    }
+    if let (Owner::Job(job), Some(_), true) =
+        (seen.owner, &seen.config.wait_for_pods_ready, may_run(seen.workload))
+    {
+        note_readiness(status, job.ready, now);
+    }
+}
+
+fn ending(owner: &Owner) -> Option<(&'static str, &str)> {
+    match owner {
+        Owner::Gone => Some(("OwnerNotFound", "the job was deleted")),
+        Owner::Job(JobState { outcome: Some(outcome), .. }) => {
+            Some((if outcome.succeeded { "Succeeded" } else { "Failed" }, &outcome.message))
+        }
+        _ => None,
+    }
+}
+
+fn has_stopped(seen: &Seen, clock: &mut Clock) -> bool {
+    let evicted_at = conditions::since(seen.workload.conditions(), EVICTED).unwrap_or(clock.now);
+    let stopped = match seen.owner {
+        Owner::Job(job) => job.stopped,
+        Owner::None => !holds(seen.workload, ADMITTED) || clock.elapsed(evicted_at, UNOWNED_GRACE),
+        Owner::Foreign | Owner::Gone => false,
+    };
+    stopped && !seen.has_pods
+}
+
+fn reserve(status: &mut WorkloadStatus, grant: &Grant, now: Time) {
+    let queue = &grant.admission.cluster_queue;
+    let all = &mut status.conditions;
+    all.retain(|c| {
+        ![names::WAITING, names::BORROWING, names::PLACED, PODS_READY].contains(&c.type_.as_str())
+    });
+    conditions::set(
+        all,
+        QUOTA_RESERVED,
+        true,
+        QUOTA_RESERVED,
+        &format!("Quota reserved in ClusterQueue {queue}"),
+        now,
+    );
+    for kind in [EVICTED, PREEMPTED] {
+        if let Some(old) = conditions::find(all, kind).filter(|old| old.status == "True") {
+            let message = format!("Previously: {}", old.message);
+            conditions::set(all, kind, false, QUOTA_RESERVED, &message, now);
+        }
+    }
+    eviction::note_requeued(all, now);
+    if grant.borrowing {
+        let message =
+            format!("admitted above the nominal quota of ClusterQueue {queue}; the lender may take it back");
+        conditions::set(all, names::BORROWING, true, "Borrowing", &message, now);
+    }
+    if let Some(why) = &grant.unplaced {
+        conditions::set(all, names::PLACED, false, "QuotaOnly", why, now);
+    }
+    let earlier = std::mem::take(&mut status.admission_checks);
+    status.admission_checks = grant.checks.iter().map(|name| pending_check(name, &earlier, now)).collect();
+    status.admission = Some(grant.admission.clone());
+    status.resource_requests.clear();
+    if let Some(state) = &mut status.requeue_state {
+        state.requeue_at = None;
+    }
+    admit_if_ready(status, now);
+}
+
+fn pending_check(name: &str, earlier: &[AdmissionCheckState], now: Time) -> AdmissionCheckState {
+    AdmissionCheckState {
+        name: name.into(),
+        last_transition_time: Some(time::from_model(now)),
+        retry_count: earlier.iter().find(|check| check.name == name).and_then(|check| check.retry_count),
+        ..AdmissionCheckState::default()
+    }
+}
+
+fn checks_are_ready(status: &WorkloadStatus) -> bool {
+    status.admission_checks.iter().all(|check| check.state == CheckState::Ready)
+}
+
+fn admit_if_ready(status: &mut WorkloadStatus, now: Time) {
+    let mut assignments = status.admission.iter().flat_map(|admission| &admission.pod_set_assignments);
+    let unplaced = assignments.any(|a| a.delayed_topology_request == Some(DelayedTopologyRequest::Pending));
+    let (admitted, reason, message) = match (checks_are_ready(status), unplaced) {
+        (false, _) => (false, "UnsatisfiedAdmissionChecks", "Not all admission checks are ready"),
+        (true, true) => {
+            (false, "PendingDelayedTopologyRequests", "The checks are ready, and the pods need nodes")
+        }
+        (true, false) => (true, ADMITTED, "The workload is admitted"),
+    };
+    conditions::set(&mut status.conditions, ADMITTED, admitted, reason, message, now);
+    if admitted {
+        show(&mut status.conditions, None, now);
+    }
+}
+
+fn release(seen: &Seen, status: &mut WorkloadStatus, now: Time) {
+    let evicted = conditions::find(&status.conditions, EVICTED).cloned();
+    let admitted_at =
+        conditions::since(&status.conditions, ADMITTED).filter(|_| holds(seen.workload, ADMITTED));
+    if let (Some(from), Some(_)) = (admitted_at, seen.workload.spec.maximum_execution_time_seconds) {
+        let until = conditions::since(&status.conditions, EVICTED).unwrap_or(now);
+        let ran = i32::try_from((until - from).num_seconds().max(0)).unwrap_or(i32::MAX);
+        let total = status.accumulated_past_execution_time_seconds.get_or_insert(0);
+        *total = total.saturating_add(ran);
+    }
+    // Whoever reactivates a workload gives it a fresh start.
+    if holds(seen.workload, DEACTIVATION) {
+        status.accumulated_past_execution_time_seconds = None;
+        status.requeue_state = None;
+    }
+    status.admission = None;
+    let checks = std::mem::take(&mut status.admission_checks);
+    status.admission_checks = checks.iter().map(|check| pending_check(&check.name, &checks, now)).collect();
+    let all = &mut status.conditions;
+    all.retain(|c| ![DEACTIVATION, names::BORROWING, names::PLACED].contains(&c.type_.as_str()));
+    let (reason, message) =
+        evicted.as_ref().map_or(("Pending", ""), |c| (c.reason.as_str(), c.message.as_str()));
+    conditions::set(all, QUOTA_RESERVED, false, "Pending", message, now);
+    conditions::set(all, ADMITTED, false, "NoReservation", "The workload has no reservation", now);
+    let backs_off = status.requeue_state.as_ref().is_some_and(|state| state.requeue_at.is_some());
+    conditions::set(all, REQUEUED, !backs_off && !eviction::outlasts_release(reason), reason, message, now);
+    if conditions::holds(all, PODS_READY) {
+        conditions::set(all, PODS_READY, false, "WaitForStart", "Not all pods are ready", now);
+    }
+}
+
+fn wait(seen: &Seen, status: &mut WorkloadStatus, clock: &mut Clock) {
+    let Some(waiting) = seen.waiting else { return };
+    let is_blocked = [Cause::Held, Cause::Backoff, Cause::Evicted].iter().any(|cause| waiting.is(*cause));
+    if !is_blocked {
+        eviction::note_requeued(&mut status.conditions, clock.now);
+    }
+    let by_its_queue = waiting.is(Cause::Held) && own_reason(seen.workload, seen.owner).is_none();
+    let reason = if waiting.is(Cause::Never) || by_its_queue { "Inadmissible" } else { "Pending" };
+    conditions::set(&mut status.conditions, QUOTA_RESERVED, false, reason, waiting.obstacle(), clock.now);
+    show(&mut status.conditions, Some(waiting), clock.now);
+    status.resource_requests = (seen.requests)();
+}
+
+/// Sets or removes the condition that says why something waits.
+pub fn show(all: &mut Vec<Condition>, waiting: Option<&Waiting>, now: Time) {
+    match waiting {
+        Some(waiting) => conditions::set(all, names::WAITING, true, &waiting.reason, &waiting.message, now),
+        None => all.retain(|condition| condition.type_ != names::WAITING),
+    }
+}
+
+fn note_readiness(status: &mut WorkloadStatus, ready: bool, now: Time) {
+    let before = conditions::find(&status.conditions, PODS_READY).map(|c| c.reason.as_str());
+    let reason = match (ready, before) {
+        (true, None | Some("WaitForStart" | "Started")) => "Started",
+        (true, _) => "Recovered",
+        (false, None | Some("WaitForStart")) => "WaitForStart",
+        (false, _) => "WaitForRecovery",
+    };
+    let message = if ready { "All pods are ready" } else { "Not all pods are ready" };
+    conditions::set(&mut status.conditions, PODS_READY, ready, reason, message, now);
+}
+
+#[cfg(test)]
+mod tests;

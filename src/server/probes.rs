@@ -1,0 +1,41 @@
+//! `/healthz`, `/readyz` and `/metrics`, in plain HTTP.
+
+use std::time::Duration;
+
+use axum::Router;
+use axum::http::{StatusCode, header};
+use axum::routing::get;
+use prometheus::proto::MetricFamily;
+use prometheus::{TEXT_FORMAT, TextEncoder};
+use tokio::net::TcpListener;
+use tokio::sync::{mpsc, oneshot, watch};
+use tokio::time::timeout;
+
+/// Asks the controller for its metrics.
+pub type Scrape = oneshot::Sender<Vec<MetricFamily>>;
+
+const SCRAPE_DEADLINE: Duration = Duration::from_secs(8);
+
+pub fn serve_health(listener: TcpListener, ready: watch::Receiver<bool>) {
+    let readyz = async move || match *ready.borrow() {
+        true => (StatusCode::OK, "ok"),
+        false => (StatusCode::SERVICE_UNAVAILABLE, "starting"),
+    };
+    let router = Router::new().route("/healthz", get(async || "ok")).route("/readyz", get(readyz));
+    tokio::spawn(axum::serve(listener, router).into_future());
+}
+
+pub fn serve_metrics(listener: TcpListener, scrapes: mpsc::Sender<Scrape>) {
+    let metrics = async move || {
+        let text = timeout(SCRAPE_DEADLINE, scrape(&scrapes)).await.ok().flatten();
+        let unanswered = (StatusCode::SERVICE_UNAVAILABLE, "the controller did not answer");
+        text.map(|text| ([(header::CONTENT_TYPE, TEXT_FORMAT)], text)).ok_or(unanswered)
+    };
+    tokio::spawn(axum::serve(listener, Router::new().route("/metrics", get(metrics))).into_future());
+}
+
+async fn scrape(scrapes: &mpsc::Sender<Scrape>) -> Option<String> {
+    let (scrape, families) = oneshot::channel();
+    scrapes.send(scrape).await.ok()?;
+    TextEncoder.encode_to_string(&families.await.ok()?).ok()
+}
