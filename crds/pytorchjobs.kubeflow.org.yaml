@@ -144,6 +144,10 @@ spec:
             type: object
           status:
             properties:
+              autoscalerGeneration:
+                description: The generation for which the autoscaler was last applied.
+                format: int64
+                type: integer
               completionTime:
                 format: date-time
                 type: string
@@ -169,9 +173,19 @@ spec:
                   - status
                   type: object
                 type: array
+              countedPods:
+                description: The UIDs of failed pods that have been counted and are not gone yet.
+                items:
+                  type: string
+                type: array
               lastReconcileTime:
                 format: date-time
                 type: string
+              pastRestarts:
+                description: The container restarts of those pods, which count too.
+                format: int32
+                minimum: 0.0
+                type: integer
               recreatedPods:
                 description: How many failed pods were made again. They count against backoffLimit.
                 format: int32

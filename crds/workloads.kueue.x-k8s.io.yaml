@@ -435,8 +435,6 @@ spec:
                 type: array
             type: object
         type: object
-    selectableFields:
-    - jsonPath: .status.admission.clusterQueue
     served: true
     storage: false
     subresources:

@@ -248,6 +248,8 @@ fn old_cluster_queue(version: &mut Value) {
 }
 
 fn old_workload(version: &mut Value) {
+    // The API server refuses the same selectable fields on versions whose schemas differ.
+    version["selectableFields"] = Value::Null;
     let spec = fields(version, "spec");
     kueue::rename(spec, "priorityClassRef", "priorityClassName");
     spec["priorityClassName"] = json!({"type": "string"});
