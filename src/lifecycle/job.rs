@@ -34,6 +34,7 @@ pub fn should_queue(job: Job, in_managed_namespace: bool, config: &Config) -> bo
     // owners, and suspends it only if it is not.
     let is_made = meta.owner_references.iter().flatten().any(|owner| owner.controller == Some(true));
     in_managed_namespace
+        && job.is_ours()
         && (has_queue || config.manage_jobs_without_queue_name)
         && (config.queue_batch_jobs || !matches!(job, Job::Batch(_)))
         && (job.is_suspended() || !is_made)
