@@ -8,12 +8,12 @@ mod cli;
 mod cluster;
 mod control;
 mod dashboard;
+#[doc(hidden)]
+pub mod engine;
 mod generator;
 mod kinds;
 mod lifecycle;
 mod metrics;
-#[doc(hidden)]
-pub mod engine;
 #[doc(hidden)]
 pub mod model;
 mod rules;

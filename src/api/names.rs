@@ -18,6 +18,8 @@ pub const WRAPPER_CONTROLLER: &str = "workload.codeflare.dev/appwrapper-controll
 /// Precedes the name of each fault-tolerance annotation.
 pub const POLICY_PREFIX: &str = "workload.codeflare.dev.appwrapper/";
 pub const GPU_HEALTH: &str = "autopilot.ibm.com/gpuhealth";
+/// With it a PyTorch worker waits for its master's name.
+pub const INIT_CONTAINER: &str = "init-pytorch";
 
 /// On a ResourceFlavor: `nodes` or `quota-only`.
 pub const PLACEMENT: &str = "muster.dev/placement";

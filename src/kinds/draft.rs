@@ -3,8 +3,8 @@
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde_json::Value;
 
+use super::Job;
 use super::template::{self, REQUIRED, items};
-use super::{Job, pytorch};
 use crate::api::config::Config;
 use crate::api::kueue::{PodSet, PodSetTopologyRequest, PriorityClassRef, Workload, WorkloadSpec};
 use crate::api::{Json, names};
@@ -107,7 +107,7 @@ fn same_pod_set(a: &PodSet, b: &PodSet) -> bool {
     let needs = |set: &PodSet| {
         let mut spec = Template::parse(set.template.text()).ok()?.spec;
         if from_kueue {
-            spec.init_containers.0.retain(|container| &*container.name != pytorch::INIT_CONTAINER);
+            spec.init_containers.0.retain(|container| &*container.name != names::INIT_CONTAINER);
             spec.overhead = Default::default();
         }
         if from_kueue && !matches!(set.name.as_str(), "main" | "master" | "worker") {

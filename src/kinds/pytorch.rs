@@ -5,12 +5,12 @@ use serde_json::{Value, json};
 use super::Outcome;
 use super::template::{items, list};
 use crate::api::config::Config;
+use crate::api::names::INIT_CONTAINER;
 use crate::api::pytorchjob::PyTorchJob;
 
 pub const MASTER: &str = "Master";
 pub const WORKER: &str = "Worker";
 pub const CONTAINER: &str = "pytorch";
-pub const INIT_CONTAINER: &str = "init-pytorch";
 
 pub const JOB_NAME: &str = "training.kubeflow.org/job-name";
 pub const REPLICA_TYPE: &str = "training.kubeflow.org/replica-type";

@@ -10,7 +10,7 @@ use super::{constraints, count, quantity, requests};
 use crate::api::config::Config;
 use crate::api::kueue::{self, PodSetTopologyRequest, Workload};
 use crate::api::names;
-use crate::model::{Level, Name, PODS, PodSet, Resources, Shape, Span, TopologyRequest};
+use crate::model::{Amount, Level, Name, PODS, PodSet, Resources, Shape, Span, TopologyRequest};
 
 /// The error says why the workload's pods could not be made as things stand. It can also befall a
 /// running workload, when a LimitRange or a RuntimeClass changes under it.
@@ -33,7 +33,7 @@ pub fn pod_sets(
     let mut shapes = Vec::new();
     for (set, (_, template)) in declared.iter().zip(&gang) {
         let shape = constraints::shape(template, &gang, namespace, environment).and_then(|shape| {
-            Ok(Shape { charge: charge(&shape.requests, config)?, topology: topology(set)?, ..shape })
+            Ok(Shape { charge: charge(&chargeable(template), config)?, topology: topology(set)?, ..shape })
         });
         shapes.push(shape.map_err(|why| within(set, why))?);
     }
@@ -75,6 +75,23 @@ fn make_mutual(shapes: &mut [Shape], gang: &constraints::Gang) {
             |other: &usize| asked[one].contains(&gang[*other].0) || asked[*other].contains(&gang[one].0);
         shape.apart_from = (0..gang.len()).filter(is_apart).map(|other| gang[other].0.clone()).collect();
     }
+}
+
+/// The init container that muster adds to workers takes room but no quota, as under Kueue. Otherwise a
+/// queue that covers only GPUs could run no job with workers.
+fn chargeable(template: &Template) -> Resources {
+    let is_small = |(resource, amount): (&Name, Amount)| match &**resource {
+        "cpu" => amount <= Amount::from_millis(50),
+        "memory" => amount <= Amount::from_units(10 << 20),
+        _ => false,
+    };
+    let mut spec = template.spec.clone();
+    spec.init_containers.0.retain(|container| {
+        &*container.name != names::INIT_CONTAINER
+            || container.is_sidecar()
+            || !container.resources.requests.iter().all(is_small)
+    });
+    spec.requests()
 }
 
 /// The quota that one pod takes.
