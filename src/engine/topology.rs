@@ -157,7 +157,28 @@ impl Placer<'_> {
                 draft.commit(part, from);
             }
         }
+        if parts.iter().all(|&part| start.seats[part].is_empty()) {
+            self.join_ranks(&mut draft, parts, layout);
+        }
         Some(draft)
+    }
+
+    /// Makes each part's ranks begin in the domains where those of the part before it end.
+    fn join_ranks(&self, draft: &mut Draft, parts: &[usize], layout: &Layout) {
+        let mut parts = parts.to_vec();
+        parts.sort_by_key(|&part| self.parts[part].sets.first().map(|set| set.0));
+        let domains = |node| {
+            let at = layout.position(node);
+            layout.domains.iter().map(move |level| at.map(|at| level.partition_point(|d| d.end <= at)))
+        };
+        for pair in parts.windows(2) {
+            let is_sliced =
+                self.parts[pair[1]].demand.topology.as_ref().is_some_and(|t| !t.slices.is_empty());
+            if let Some(&(last, _)) = draft.seats[pair[0]].last().filter(|_| !is_sliced) {
+                let shared = |node| domains(node).zip(domains(last)).take_while(|(a, b)| a == b).count();
+                draft.seats[pair[1]].sort_by_cached_key(|seat| std::cmp::Reverse(shared(seat.0)));
+            }
+        }
     }
 
     pub(super) fn count_in_one_domain(&self, demand: &Demand, spread: &Spread, enough: u32) -> u32 {
