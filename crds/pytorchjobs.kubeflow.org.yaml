@@ -174,7 +174,7 @@ spec:
                   type: object
                 type: array
               countedPods:
-                description: The UIDs of failed pods that have been counted and are not gone yet.
+                description: "The UIDs of pods that are being removed: failed and counted, or scaled away."
                 items:
                   type: string
                 type: array

@@ -89,7 +89,7 @@ records! {
         pub recreated_pods: Option<u32>,
         /// The container restarts of those pods, which count too.
         pub past_restarts: Option<u32>,
-        /// The UIDs of failed pods that have been counted and are not gone yet.
+        /// The UIDs of pods that are being removed: failed and counted, or scaled away.
         pub counted_pods: Vec<String>,
         /// The generation for which the autoscaler was last applied.
         pub autoscaler_generation: Option<i64>,

@@ -160,6 +160,11 @@ impl Step<'_> {
                 newly_failed.get_or_insert(pod);
             }
         }
+        // The job may be scaled up again before these are gone, and they must not then look like failures.
+        for pod in &census.surplus {
+            self.status.counted_pods.push(pod.uid.to_string());
+            self.plan.status_first |= !counted.iter().any(|uid| **uid == *pod.uid);
+        }
         newly_failed
     }
 
