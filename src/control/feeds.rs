@@ -238,8 +238,9 @@ impl Feeds {
                 feed.task.abort();
                 State::Refused { status, message, at: now }
             }
-            Health::Down { message, .. } => {
-                if before != State::Down {
+            Health::Down { status, message } => {
+                // The API server answers 429 for a moment after a CRD is installed.
+                if before != State::Down && (&before, status) != (&State::Starting, 429) {
                     tracing::warn!(
                         kind = feed.kind.name,
                         "a watch is down, and decisions wait for it: {message}"
