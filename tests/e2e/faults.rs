@@ -139,12 +139,13 @@ fn pods_that_never_start_or_are_refused_spend_retries() {
     let team = w.team("a", 8);
     let hasty = |name| job(name, 1, 1).policy("retryLimit", "1").policy("admissionGracePeriodDuration", "3s");
     team.submit(hasty("slow").policy("warmupGracePeriodDuration", "2s").simulate("start-delay", "forever"));
-    team.submit(hasty("refused").pod_specs(json!({"serviceAccountName": "nobody"})));
+    w.patch("Namespace", &team.name, json!({}).label("pod-security.kubernetes.io/enforce", "baseline"));
+    team.submit(hasty("refused").pod_specs(json!({"hostPID": true})));
     for (name, cause) in [("slow", "NeverStarted"), ("refused", "PodsRefused")] {
         team.reaches(name, "Failed");
         assert_eq!((last_attempt(&team, name).text("/cause"), team.retries(name)), (cause, 1));
     }
-    assert_contains(last_attempt(&team, "refused").text("/message"), &["nobody"]);
+    assert_contains(last_attempt(&team, "refused").text("/message"), &["hostPID"]);
     until("the quota is back", || team.usage(GPU) == "0");
 }
 

@@ -120,7 +120,7 @@ fn a_placement_that_a_foreign_pod_breaks_is_repaired() {
     until("it is placed elsewhere", || placed().is_some_and(|node| node != stolen));
 
     until("its own gate is lifted", || {
-        let gates = json!({"spec": {"schedulingGates": [{"name": "kueue.x-k8s.io/topology"}]}});
+        let gates = json!({"spec": {"schedulingGates": null}});
         team.try_patch("Pod", "train-master-0", gates).is_ok()
     });
     assert_ne!(team.runs("train", 1)[0].node(), stolen);

@@ -137,7 +137,7 @@ fn a_job_goes_where_its_volume_is_even_if_it_brings_the_claim_itself() {
 fn a_constraint_beyond_the_model_is_quota_only_unless_a_topology_is_required() {
     let w = World::new();
     let team = racks(&w, [1, 1]);
-    let spread = json!([{"maxSkew": 1, "topologyKey": RACK, "whenUnsatisfiable": "DoNotSchedule", "labelSelector": {}}]);
+    let spread = json!([{"maxSkew": 1, "topologyKey": RACK, "whenUnsatisfiable": "DoNotSchedule", "labelSelector": {"matchLabels": {WRAPPER: "loose"}}}]);
     let spread = |name| job(name, 2, 1).pod_specs(json!({"topologySpreadConstraints": spread}));
     assert_eq!(distinct_nodes(&team.start(spread("loose"))), 2);
     assert_contains(team.workload("loose").message("muster.dev/Placed"), &["spread constraint"]);
