@@ -14,7 +14,7 @@ spec:
           name: muster-webhook
           namespace: muster-system
           path: /convert
-          port: 443
+          port: 9443
       conversionReviewVersions:
       - v1
   group: kueue.x-k8s.io

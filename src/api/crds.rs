@@ -228,7 +228,7 @@ fn serve_v1beta1(spec: &mut Value) {
 
     spec["versions"] = json!([old, new]);
     if kueue::RENAMED.iter().any(|renamed| renamed.0 == kind) {
-        let service = json!({"namespace": DEFAULT_NAMESPACE, "name": WEBHOOK_SERVICE, "path": CONVERSION_PATH, "port": 443});
+        let service = json!({"namespace": DEFAULT_NAMESPACE, "name": WEBHOOK_SERVICE, "path": CONVERSION_PATH, "port": 9443});
         spec["conversion"] = json!({
             "strategy": "Webhook",
             "webhook": {"conversionReviewVersions": ["v1"], "clientConfig": {"service": service}},

@@ -65,7 +65,11 @@ fn job_webhooks(target: &WebhookClientConfig, config: &Config) -> Vec<Value> {
     let is_run = |kind| kind == JobKind::AppWrapper || kind == JobKind::PyTorch && config.pytorch.reconciler;
     let is_only_queued = |kind: JobKind| kind.can_queue(config) && !is_run(kind);
 
-    let run = webhook("jobs", target, rules(&["CREATE", "UPDATE"], &is_run));
+    // The manifests ship this one too, so no setting may change its rules.
+    let wrappers =
+        webhook("appwrappers", target, rules(&["CREATE", "UPDATE"], &|kind| kind == JobKind::AppWrapper));
+    let torch = rules(&["CREATE", "UPDATE"], &|kind| kind == JobKind::PyTorch);
+    let torch = config.pytorch.reconciler.then(|| webhook("pytorchjobs", target, torch));
 
     let in_scope = |kind| is_only_queued(kind) || kind == JobKind::MustBeWrapped;
     let mut queued = webhook("queued", target, rules(&["CREATE", "UPDATE"], &in_scope));
@@ -93,7 +97,7 @@ fn job_webhooks(target: &WebhookClientConfig, config: &Config) -> Vec<Value> {
     unqueued["matchConditions"] =
         json!([{"name": "has-no-owner", "expression": "!has(object.metadata.ownerReferences)"}]);
 
-    [run, queued, wrapped, unqueued].into_iter().chain(is_needed.then_some(unlabelled)).collect()
+    [wrappers, queued, wrapped, unqueued].into_iter().chain(torch).chain(is_needed.then_some(unlabelled)).collect()
 }
 
 /// Lets the request through when muster does not answer.

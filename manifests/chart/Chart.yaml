@@ -1,0 +1,7 @@
+apiVersion: v2
+name: muster
+description: Batch queueing and gang scheduling for Kubernetes, behind the Kueue, AppWrapper and PyTorchJob APIs
+type: application
+version: 0.1.0
+appVersion: 0.1.0
+kubeVersion: ">=1.31.0-0"

@@ -1,0 +1,31 @@
+image:
+  # Where you pushed the image.
+  repository: muster
+  # Empty is the chart's appVersion.
+  tag: ""
+  pullSecrets: []
+
+# One replica leads. All serve the webhooks.
+replicas: 2
+
+# muster's settings, which config/default.yaml lists, or a whole Kueue Configuration.
+config:
+  apiVersion: muster.dev/v1
+  kind: Configuration
+
+# false leaves PyTorchJobs and their CRD to an installed training operator.
+pytorchReconciler: true
+
+# More flags for `muster run`.
+extraArgs: []
+
+# More kinds that an AppWrapper may hold. For example:
+#   - {apiGroups: [leaderworkerset.x-k8s.io], resources: [leaderworkersets]}
+extraWrappedKinds: []
+
+resources:
+  requests: {cpu: 100m, memory: 128Mi}
+  limits: {memory: 2Gi}
+nodeSelector: {kubernetes.io/os: linux}
+tolerations: []
+priorityClassName: ""

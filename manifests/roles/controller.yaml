@@ -1,0 +1,128 @@
+# The controller's rights across the cluster: every ClusterRole with this label. The other files
+# here add to it, and so can you.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: muster-controller
+aggregationRule:
+  clusterRoleSelectors:
+    - matchLabels: {muster.dev/aggregate-to-controller: "true"}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: muster-scheduling
+  labels: {muster.dev/aggregate-to-controller: "true"}
+rules:
+  # What decides where a pod fits, and what it costs.
+  - apiGroups: [""]
+    resources: [limitranges, persistentvolumeclaims, persistentvolumes]
+    verbs: [list, watch]
+  - apiGroups: [""]
+    resources: [namespaces]
+    verbs: [get, list, watch]
+  - apiGroups: [scheduling.k8s.io]
+    resources: [priorityclasses]
+    verbs: [list, watch]
+  - apiGroups: [node.k8s.io]
+    resources: [runtimeclasses]
+    verbs: [list, watch]
+  # The only patch is the annotation that sets a node aside.
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [list, watch, patch]
+
+  # Queues. Patches add and remove the in-use finalizer.
+  - apiGroups: [kueue.x-k8s.io]
+    resources: [admissionchecks, cohorts, topologies, workloadpriorityclasses]
+    verbs: [list, watch]
+  - apiGroups: [kueue.x-k8s.io]
+    resources: [localqueues]
+    verbs: [get, list, watch]
+  - apiGroups: [kueue.x-k8s.io]
+    resources: [clusterqueues, resourceflavors]
+    verbs: [list, watch, patch]
+  - apiGroups: [kueue.x-k8s.io]
+    resources: [workloads]
+    verbs: [get, list, watch, create, patch, delete]
+  - apiGroups: [kueue.x-k8s.io]
+    resources: [clusterqueues/status, cohorts/status, localqueues/status, workloads/status]
+    verbs: [update]
+
+  # Jobs. Where owner references are guarded, as on OpenShift, a child needs its owner's finalizers.
+  - apiGroups: [workload.codeflare.dev]
+    resources: [appwrappers]
+    verbs: [get, list, watch, patch]
+  - apiGroups: [workload.codeflare.dev]
+    resources: [appwrappers/finalizers, appwrappers/status]
+    verbs: [update]
+  - apiGroups: [kubeflow.org]
+    resources: [pytorchjobs]
+    verbs: [get, list, watch, patch, delete]
+  - apiGroups: [kubeflow.org]
+    resources: [pytorchjobs/finalizers, pytorchjobs/status]
+    verbs: [update]
+  - apiGroups: [batch]
+    resources: [jobs]
+    verbs: [get, list, watch, patch]
+  - apiGroups: [batch]
+    resources: [jobs/finalizers]
+    verbs: [update]
+  - apiGroups: [batch]
+    resources: [jobs/status]
+    verbs: [patch]
+
+  # What a job is made of. Patching a pod pins it to its node; logs tell whether a gang hangs.
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [get, list, watch, create, patch, delete]
+  - apiGroups: [""]
+    resources: [pods/log]
+    verbs: [get]
+  - apiGroups: [""]
+    resources: [services]
+    verbs: [get, list, watch, create, delete]
+  - apiGroups: [autoscaling]
+    resources: [horizontalpodautoscalers]
+    verbs: [list, watch, create, patch, delete]
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create]
+
+  # Whether a submitter may create what an AppWrapper wraps.
+  - apiGroups: [authorization.k8s.io]
+    resources: [subjectaccessreviews]
+    verbs: [create]
+
+  # Whether Kueue, the AppWrapper controller or the training operator still runs.
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames:
+      - 1ca428e5.training-operator.kubeflow.org
+      - c1f6bfd2.kueue.x-k8s.io
+      - f134c674.codeflare.dev
+    verbs: [list, watch]
+
+  # Publishing the webhooks' certificates.
+  - apiGroups: [admissionregistration.k8s.io]
+    resources: [mutatingwebhookconfigurations, validatingwebhookconfigurations]
+    resourceNames: [muster]
+    verbs: [get, update]
+  - apiGroups: [apiextensions.k8s.io]
+    resources: [customresourcedefinitions]
+    resourceNames:
+      - clusterqueues.kueue.x-k8s.io
+      - localqueues.kueue.x-k8s.io
+      - workloads.kueue.x-k8s.io
+    verbs: [get, patch]
+  - apiGroups: [apiextensions.k8s.io]
+    resources: [customresourcedefinitions]
+    resourceNames:
+      - admissionchecks.kueue.x-k8s.io
+      - appwrappers.workload.codeflare.dev
+      - cohorts.kueue.x-k8s.io
+      - pytorchjobs.kubeflow.org
+      - resourceflavors.kueue.x-k8s.io
+      - topologies.kueue.x-k8s.io
+      - workloadpriorityclasses.kueue.x-k8s.io
+    verbs: [get]

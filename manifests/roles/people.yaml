@@ -1,0 +1,104 @@
+# For researchers and their workbenches. Bind it in a team's namespace, with a RoleBinding.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: muster-user
+aggregationRule:
+  clusterRoleSelectors:
+    - matchLabels: {muster.dev/aggregate-to-user: "true"}
+---
+# For those who set quotas. Bind it with a ClusterRoleBinding.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: muster-admin
+aggregationRule:
+  clusterRoleSelectors:
+    - matchLabels: {muster.dev/aggregate-to-user: "true"}
+    - matchLabels: {muster.dev/aggregate-to-admin: "true"}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: muster-view-jobs
+  labels:
+    muster.dev/aggregate-to-user: "true"
+    rbac.authorization.k8s.io/aggregate-to-view: "true"
+rules:
+  - apiGroups: [workload.codeflare.dev]
+    resources: [appwrappers]
+    verbs: [get, list, watch]
+  - apiGroups: [kubeflow.org]
+    resources: [pytorchjobs]
+    verbs: [get, list, watch]
+  - apiGroups: [batch]
+    resources: [jobs]
+    verbs: [get, list, watch]
+  - apiGroups: [kueue.x-k8s.io]
+    resources: [localqueues, workloads]
+    verbs: [get, list, watch]
+  - apiGroups: [""]
+    resources: [configmaps, events, persistentvolumeclaims, pods, services]
+    verbs: [get, list, watch]
+  - apiGroups: [""]
+    resources: [pods/log]
+    verbs: [get]
+---
+# No right to write a Workload, a queue or a status is here: each would be a way round quota.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: muster-edit-jobs
+  labels:
+    muster.dev/aggregate-to-user: "true"
+    rbac.authorization.k8s.io/aggregate-to-edit: "true"
+rules:
+  - apiGroups: [workload.codeflare.dev]
+    resources: [appwrappers]
+    verbs: [create, update, patch, delete, deletecollection]
+  - apiGroups: [kubeflow.org]
+    resources: [pytorchjobs]
+    verbs: [create, update, patch, delete, deletecollection]
+  - apiGroups: [kubeflow.org]
+    resources: [pytorchjobs/scale]
+    verbs: [get, update, patch]
+  - apiGroups: [batch]
+    resources: [jobs]
+    verbs: [create, update, patch, delete, deletecollection]
+  # `muster submit --code` wraps a ConfigMap, and Kubeflow's SDK makes claims.
+  - apiGroups: [""]
+    resources: [configmaps, persistentvolumeclaims]
+    verbs: [create, update, patch, delete]
+  # The logs of earlier attempts. Whoever can run a job can mount any Secret of its namespace anyway.
+  - apiGroups: [""]
+    resources: [secrets]
+    verbs: [get]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: muster-edit-queues
+  labels:
+    muster.dev/aggregate-to-admin: "true"
+rules:
+  - apiGroups: [kueue.x-k8s.io]
+    resources:
+      - admissionchecks
+      - clusterqueues
+      - cohorts
+      - localqueues
+      - resourceflavors
+      - topologies
+      - workloadpriorityclasses
+      - workloads
+    verbs: [get, list, watch, create, update, patch, delete, deletecollection]
+  # What `muster check` and the dashboard compare quotas with.
+  - apiGroups: [""]
+    resources: [limitranges, namespaces, nodes, persistentvolumes]
+    verbs: [get, list, watch]
+  - apiGroups: [scheduling.k8s.io]
+    resources: [priorityclasses]
+    verbs: [get, list, watch]
+  - apiGroups: [node.k8s.io]
+    resources: [runtimeclasses]
+    verbs: [get, list, watch]
