@@ -1,0 +1,42 @@
+# For `promtool test rules`: the alerts that take too long to wait for. There is a sample a minute.
+rule_files: [rules.yaml]
+tests:
+  - name: a change of leader is no outage, and a standby alone is one
+    interval: 1m
+    input_series:
+      - {series: 'muster_scheduling{pod="a"}', values: 1 1 0 0 0 0 0 0 0 0}
+      - {series: 'muster_scheduling{pod="b"}', values: 0 0 0 1 1 0 0 0 0 0}
+    promql_expr_test:
+      - {expr: 'count(ALERTS{alertstate="firing"})', eval_time: 2m, exp_samples: []}
+      - {expr: 'count(ALERTS{alertstate="firing"})', eval_time: 6m, exp_samples: []}
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 7m
+        exp_samples: [{labels: '{alertname="MusterNoLeader"}', value: 1}]
+
+  - name: a long wait is stuck only in a queue that runs nothing
+    interval: 1m
+    input_series:
+      - {series: muster_scheduling, values: 1+0x90}
+      - {series: 'muster_oldest_waiting_seconds{cluster_queue="busy"}', values: 0+60x90}
+      - {series: 'muster_oldest_waiting_seconds{cluster_queue="stuck"}', values: 0+60x90}
+      - {series: 'kueue_admitted_active_workloads{cluster_queue="busy"}', values: 1+0x90}
+      - {series: 'kueue_admitted_active_workloads{cluster_queue="stuck"}', values: 1+0x55 0+0x34}
+    promql_expr_test:
+      - {expr: count(ALERTS), eval_time: 65m, exp_samples: []}
+      - expr: count by (alertname, cluster_queue) (ALERTS{alertstate="firing"})
+        eval_time: 75m
+        exp_samples: [{labels: '{alertname="MusterQueueStuck", cluster_queue="stuck"}', value: 1}]
+
+  - name: GPUs that are kept for a reservation are not idle
+    interval: 1m
+    input_series:
+      - {series: muster_scheduling, values: 1+0x90}
+      - {series: muster_gpus_allocatable, values: 100+0x90}
+      - {series: muster_gpus_free, values: 20+0x90}
+      - {series: muster_gpus_reserved_idle, values: 16+0x39 0+0x50}
+      - {series: 'muster_waiting_gpus{cause="Quota"}', values: 8+0x90}
+    promql_expr_test:
+      - {expr: 'count(ALERTS{alertstate="firing"})', eval_time: 69m, exp_samples: []}
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 70m
+        exp_samples: [{labels: '{alertname="MusterGPUsIdleWhileJobsWait"}', value: 1}]
