@@ -5,7 +5,9 @@ use crate::harness::*;
 /// Importing PyTorch in several pods at once is slow on a small machine.
 const SECONDS: u64 = 300;
 
-const ALL_REDUCE: &str = "
+pub const LAUNCH: &str = "torchrun --nnodes=$WORLD_SIZE --node_rank=$RANK --nproc_per_node=1 --rdzv_id=101 \
+    --rdzv_endpoint=$MASTER_ADDR:$MASTER_PORT --no-python python -c \"$PROGRAM\"";
+pub const ALL_REDUCE: &str = "
 import os, torch, torch.distributed as dist
 dist.init_process_group('gloo')
 value = torch.tensor(int(os.environ['SCALE']) * (dist.get_rank() + 1))
@@ -15,7 +17,7 @@ dist.destroy_process_group()
 ";
 
 #[track_caller]
-fn succeeds(team: &Team, job: &str) -> Value {
+pub fn succeeds(team: &Team, job: &str) -> Value {
     let has_ended = |wrapper: &Value| ["Succeeded", "Failed"].contains(&wrapper.phase());
     let wrapper = within(SECONDS, &format!("{job} has ended"), || Some(team.wrapper(job)).filter(has_ended));
     assert_eq!(wrapper.phase(), "Succeeded", "{}", team.get("Secret", &format!("{job}-muster-logs")));
@@ -28,12 +30,10 @@ fn two_gloo_jobs_on_the_same_port_each_all_reduce_to_their_own_sum() {
     let w = World::exec(&tools::pytorch());
     w.nodes([8, 8, 8]);
     let team = w.team("a", 24);
-    let launch = "torchrun --nnodes=$WORLD_SIZE --node_rank=$RANK --nproc_per_node=1 --rdzv_id=101 \
-        --rdzv_endpoint=$MASTER_ADDR:$MASTER_PORT --no-python python -c \"$PROGRAM\"";
     let jobs = [("three", 3, "1", "the sum is 6."), ("two", 2, "100", "the sum is 300.")];
     for (name, pods, scale, _) in jobs {
         let variables = json!([{"name": "PROGRAM", "value": ALL_REDUCE}, {"name": "SCALE", "value": scale}]);
-        let container = json!({"command": ["sh", "-c", launch], "env": variables});
+        let container = json!({"command": ["sh", "-c", LAUNCH], "env": variables});
         team.create(job(name, pods, 4).containers(container).policy("retryLimit", "0"));
     }
     for (name, pods, _, sum) in jobs {

@@ -1,0 +1,62 @@
+//! Real PyTorch in real containers, whose ranks find each other through cluster DNS.
+
+mod node;
+
+use std::path::Path;
+
+use node::{IMAGE, Node};
+
+use crate::harness::*;
+use crate::training::{ALL_REDUCE, LAUNCH, succeeds};
+
+/// Set, to a folder for the node's files, in the run of the test that is under isolate.sh.
+const INSIDE: &str = "MUSTER_TEST_NODE";
+
+#[test]
+#[ignore = "needs root, Debian and cgroup v1; installs PyTorch, a kubelet and containerd"]
+fn a_gloo_job_loses_a_rank_and_then_all_reduces_on_a_real_kubelet() {
+    if let Some(folder) = std::env::var_os(INSIDE) {
+        return train(folder.as_ref());
+    }
+    let (kubernetes, runtime, _) = (node::kubernetes(), node::runtime(), tools::pytorch());
+    let path = ["usr/bin", "usr/sbin", "bin"].map(|bin| runtime.join(bin).display().to_string()).join(":");
+    let (_permit, folder) = (Permit::wait(), scratch("node"));
+    let mut again = command(repository("tests/e2e/kubelet/isolate.sh"));
+    again.arg(&folder).arg(std::env::current_exe().unwrap());
+    again.args(["--ignored", "--exact", std::thread::current().name().unwrap()]);
+    again
+        .env(INSIDE, &folder)
+        .env("KUBEBUILDER_ASSETS", kubernetes)
+        .env("PATH", tools::path_with(path.as_ref()));
+    assert_contains(run(&mut again, "").ok(), &["1 passed"]);
+}
+
+fn train(folder: &Path) {
+    let w = World::custom(|sandbox| _ = sandbox.arg("--no-kubelet"));
+    w.add_controller(&["--pytorch-init-container-image", IMAGE]);
+    let _node = Node::start(&w, folder, 6);
+    let team = w.team("a", 6);
+
+    let pytorch = tools::pytorch().parent().unwrap().to_owned();
+    let script =
+        format!("if [ $MUSTER_ATTEMPT$RANK = 12 ]; then echo out of luck; exit 3; fi; exec {LAUNCH}");
+    let container = json!({
+        "image": IMAGE,
+        "command": ["sh", "-c", script],
+        "env": [{"name": "PROGRAM", "value": ALL_REDUCE}, {"name": "SCALE", "value": "1"}],
+        "volumeMounts": [{"name": "pytorch", "mountPath": pytorch, "readOnly": true}],
+    });
+    let pod = json!({"terminationGracePeriodSeconds": 2, "volumes": [{"name": "pytorch", "hostPath": {"path": pytorch}}]});
+    team.create(job("job", 3, 2).containers(container).pod_specs(pod).policy("retryLimit", "1"));
+
+    let attempt = succeeds(&team, "job")["status"]["attempts"][0].take();
+    assert_eq!((attempt.text("/pod"), attempt.number("/exitCode")), ("job-worker-1", 3));
+    let kept = ["--namespace", &team.name, "get", "secret", "job-muster-logs"];
+    let decode = r#"--template={{index .data "attempt-1.log" | base64decode}}"#;
+    assert_eq!(w.kubectl(&[&kept[..], &[decode]].concat()).ok(), "out of luck\n");
+    for pod in ["job-master-0", "job-worker-0", "job-worker-1"] {
+        assert_contains(team.logs(pod), &["the sum is 6."]);
+    }
+    team.delete("AppWrapper", "job");
+    until("nothing is left", || ["Pod", "Service", "Workload"].iter().all(|kind| team.list(kind).is_empty()));
+}
