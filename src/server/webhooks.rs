@@ -97,7 +97,11 @@ fn job_webhooks(target: &WebhookClientConfig, config: &Config) -> Vec<Value> {
     unqueued["matchConditions"] =
         json!([{"name": "has-no-owner", "expression": "!has(object.metadata.ownerReferences)"}]);
 
-    [wrappers, queued, wrapped, unqueued].into_iter().chain(torch).chain(is_needed.then_some(unlabelled)).collect()
+    [wrappers, queued, wrapped, unqueued]
+        .into_iter()
+        .chain(torch)
+        .chain(is_needed.then_some(unlabelled))
+        .collect()
 }
 
 /// Lets the request through when muster does not answer.

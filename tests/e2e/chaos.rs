@@ -41,8 +41,8 @@ impl Chaos {
         let seed =
             std::env::var("CHAOS_SEED").map_or(1, |seed| seed.parse().expect("CHAOS_SEED is a number"));
         println!("CHAOS_SEED={seed}");
-        let w = World::private(&["--leader-elect", "--namespace=default"]);
-        w.add_controller(&["--leader-elect", "--namespace=default"]);
+        let w = World::private(&["--leader-elect"]);
+        w.add_controller(&["--leader-elect"]);
         let preemption = json!({"withinClusterQueue": "LowerPriority", "reclaimWithinCohort": "Any"});
         let sharing = |queue: Value| {
             let queue = queue.with_at(GPU_QUOTA, json!({"borrowingLimit": BORROWING_LIMIT}));

@@ -2,15 +2,15 @@
 
 use crate::harness::*;
 
-fn lease_holder(w: &World) -> String {
-    w.in_namespace("kube-public").get("Lease", "muster").text("/spec/holderIdentity").to_owned()
+fn lease_holder(w: &World, namespace: &str) -> String {
+    w.in_namespace(namespace).get("Lease", "muster").text("/spec/holderIdentity").to_owned()
 }
 
 #[test]
 fn a_standby_serves_the_webhooks_and_takes_over_from_a_frozen_leader() {
     let flags = ["--leader-elect", "--namespace=kube-public"];
-    let w = World::private(&flags);
-    let (first, second) = (w.controller(), w.add_controller(&flags));
+    let w = World::without_controller();
+    let [first, second] = [(); 2].map(|()| w.add_local_controller(&flags));
     w.nodes([8, 8]);
     let team = w.team("a", 8);
     let pods = team.start(job("running", 1, 8));
@@ -27,22 +27,22 @@ fn a_standby_serves_the_webhooks_and_takes_over_from_a_frozen_leader() {
     team.undisturbed("running", &pods);
 
     assert!(second.end(Signal::TERM).success());
-    assert_eq!(lease_holder(&w), "", "a clean shutdown releases the lease");
+    assert_eq!(lease_holder(&w, "kube-public"), "", "a clean shutdown releases the lease");
 }
 
 #[test]
 fn an_api_server_restart_costs_neither_a_job_nor_the_lease() {
-    let w = World::private(&["--leader-elect", "--namespace=kube-public", "--log-format=json"]);
+    let w = World::private(&["--leader-elect", "--log-format=json"]);
     w.nodes([8, 8]);
     let team = w.team("a", 8);
     let pods = team.start(job("running", 1, 8));
     team.submit(job("waiting", 1, 8));
-    let leader = lease_holder(&w);
+    let leader = lease_holder(&w, MUSTER_NAMESPACE);
     w.restart_api_server();
     team.undisturbed("running", &pods);
     team.finish("running");
     team.runs("waiting", 1);
-    assert_eq!((lease_holder(&w), team.peak_gpus()), (leader, 8));
+    assert_eq!((lease_holder(&w, MUSTER_NAMESPACE), team.peak_gpus()), (leader, 8));
     assert!(
         w.controller()
             .log()

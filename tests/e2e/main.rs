@@ -2,12 +2,17 @@
 
 mod chaos;
 mod cli;
+mod clients;
 mod controller;
 mod dashboard;
 mod door;
 mod faults;
 mod gang;
 mod harness;
+mod install;
+mod kubelet;
+mod migration;
+mod monitoring;
 mod placement;
 mod pytorchjob;
 mod quota;

@@ -137,6 +137,7 @@ fn an_unknown_kind_runs_by_its_declared_pod_sets() {
     let team = w.team("a", 8);
     let group = format!("{}.example.com", w.name);
     define(&w, &group, "v1", "Sweep");
+    w.let_muster_wrap(&group, "sweeps");
     let sweep = custom(
         &format!("{group}/v1"),
         "Sweep",

@@ -12,6 +12,7 @@ use super::*;
 
 /// A control plane takes most of a core while it starts.
 const MOST_PRIVATE: usize = 2;
+const NO_ELECTION: &str = "--leader-elect=false";
 
 /// Leave to run one more control plane beside the shared one.
 pub struct Permit(());
@@ -42,7 +43,8 @@ pub struct Cluster {
     /// Has `kubeconfig`, `controller.kubeconfig`, `bin/`, `logs/` and `claims/`.
     pub folder: PathBuf,
     pub history: History,
-    controllers: Mutex<Vec<Arc<Controller>>>,
+    pub(super) proxy: Mutex<Option<Proxy>>,
+    pub(super) controllers: Arc<Mutex<Vec<Arc<Controller>>>>,
     sandbox: Mutex<Background>,
     _permit: Option<Permit>,
 }
@@ -72,12 +74,32 @@ impl Cluster {
         sandbox.prints("The sandbox is ready");
         let api = Api::connect(&folder.join("kubeconfig"));
         let (history, sandbox) = (History::start(&api), Mutex::new(sandbox));
-        Self { api, folder, history, controllers: Mutex::default(), sandbox, _permit: permit }
+        Self {
+            api,
+            folder,
+            history,
+            proxy: Mutex::default(),
+            controllers: Arc::default(),
+            sandbox,
+            _permit: permit,
+        }
     }
 
-    /// Starts one more `muster run --local` with these flags, and waits until it is ready.
+    /// Installs the manifests, starts one more replica with these flags and only the shipped
+    /// service account's rights, and waits until it is ready. It holds no election unless told to.
     #[track_caller]
     pub fn add_controller(&self, flags: &[&str]) -> Arc<Controller> {
+        self.install();
+        let alone: &[&str] = if flags.contains(&"--leader-elect") { &[] } else { &[NO_ELECTION] };
+        let controller = self.new_replica(MUSTER_NAMESPACE, &[alone, flags].concat());
+        controller.start();
+        self.webhooks_answer();
+        controller
+    }
+
+    /// Starts one more `muster run --local` with an administrator's rights, and waits until it is ready.
+    #[track_caller]
+    pub fn add_local_controller(&self, flags: &[&str]) -> Arc<Controller> {
         let controller =
             self.new_controller(&self.folder.join("controller.kubeconfig"), &[&["--local"], flags].concat());
         controller.start();
@@ -158,7 +180,7 @@ impl Cluster {
     pub fn kubeconfig_of(&self, namespace: &str, account: &str) -> String {
         let api = self.in_namespace(namespace);
         api.try_create(object("ServiceAccount", account, Value::Null));
-        let request = object("TokenRequest", account, json!({}))
+        let request = object("TokenRequest", account, json!({"expirationSeconds": 86_400}))
             .with(json!({"apiVersion": "authentication.k8s.io/v1"}));
         let token =
             api.send("POST", &api.path("ServiceAccount", &format!("{account}/token")), &request).object();
@@ -205,7 +227,11 @@ impl Controller {
     #[track_caller]
     pub fn start(&self) {
         self.spawn();
-        within(240, "the controller is ready", || self.is_ready() || self.exit_status().is_some());
+        // In a cluster, a replica is ready as soon as it serves the webhooks.
+        let must_schedule = self.flags.iter().any(|flag| flag == NO_ELECTION);
+        let has_started =
+            || self.is_ready() && (!must_schedule || self.metric("muster_scheduling", &[]) == Some(1.0));
+        within(240, "the controller is ready", || has_started() || self.exit_status().is_some());
         assert_eq!(self.exit_status(), None, "the controller ended:\n{}", self.log());
     }
 

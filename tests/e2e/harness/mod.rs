@@ -9,6 +9,7 @@ mod api;
 mod build;
 mod cluster;
 mod history;
+mod installed;
 mod process;
 mod team;
 pub mod tools;
@@ -21,6 +22,7 @@ pub use {
     build::*,
     cluster::*,
     history::*,
+    installed::*,
     process::*,
     serde_json::{Value, json},
     team::*,

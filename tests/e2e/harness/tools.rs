@@ -22,6 +22,24 @@ pub fn venv(name: &str, packages: &[&str]) -> PathBuf {
     })
 }
 
+/// A folder into which these Debian packages are unpacked, without their dependencies. Nothing is
+/// installed on the system. Needs `apt-get`.
+pub fn debian(name: &str, packages: &[&str]) -> PathBuf {
+    let bin = environment(name, packages, |folder| {
+        let downloads = tempfile::tempdir().unwrap();
+        fs::create_dir_all(downloads.path().join("lists/partial")).unwrap();
+        let lists = format!("-oDir::State::Lists={}", downloads.path().join("lists").display());
+        for action in [&["update"], &[&["download"], packages].concat()[..]] {
+            run(command("apt-get").current_dir(&downloads).arg(&lists).args(action), "").ok();
+        }
+        let files = fs::read_dir(&downloads).unwrap().map(|file| file.unwrap().path());
+        for package in files.filter(|file| file.is_file()) {
+            run(command("dpkg-deb").arg("--extract").arg(package).arg(folder), "").ok();
+        }
+    });
+    bin.parent().unwrap().to_owned()
+}
+
 /// Has `python` and `torchrun`.
 pub fn pytorch() -> PathBuf {
     conda("pytorch", &["python=3.12", "pytorch-cpu"])

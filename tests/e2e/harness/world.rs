@@ -242,10 +242,12 @@ impl World {
 /// Where the GPU quota of a team's ClusterQueue is, for [`Object::with_at`].
 pub const GPU_QUOTA: &str = "/spec/resourceGroups/0/flavors/0/resources/0";
 
-/// After a failure, shows the state of the world and what the controllers logged about it.
+/// Fails a test in which muster lacked a right. After a failure, shows the state of the world and what the controllers logged about it.
 impl Drop for World {
     fn drop(&mut self) {
         if !std::thread::panicking() {
+            let forbidden = self.forbidden_writes(&self.name);
+            assert!(forbidden.is_empty(), "manifests/roles lacks rights that muster needs: {forbidden:#?}");
             return;
         }
         println!("--- world {}; logs are in {}", self.name, self.folder.join("logs").display());
