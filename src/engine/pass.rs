@@ -87,9 +87,7 @@ impl Engine {
             match timer {
                 Timer::Queue(queue) => self.wake_queue(queue),
                 Timer::Overdue(job) if self.jobs.get(job).is_some() => self.revise(job, |_| {}),
-                Timer::Notice(class) if self.classes.get(class).is_some() => {
-                    drop(self.due.notices.insert(class))
-                }
+                Timer::Notice(class) if self.classes.get(class).is_some() => self.due.notices.extend([class]),
                 Timer::Sample => self.sample_usage(),
                 _ => {}
             }

@@ -58,7 +58,7 @@ impl Engine {
                 let broken = self.is_broken(job, node);
                 match self.jobs[job].held.as_mut().filter(|held| !held.is_draining()) {
                     Some(held) if broken => newly.extend(held.broken.insert(node).then_some(job)),
-                    Some(held) => drop(held.broken.remove(&node)),
+                    Some(held) => held.broken.retain(|other| *other != node),
                     None => {}
                 }
             }

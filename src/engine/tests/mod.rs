@@ -1,1 +1,11 @@
+//! Stories and seeded properties, told through the engine's own interface.
 
+mod backfill;
+mod build;
+mod oracle;
+mod placing;
+mod preempting;
+mod properties;
+mod queueing;
+mod random;
+mod world;

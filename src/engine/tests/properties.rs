@@ -1,0 +1,244 @@
+//! What holds in every random cluster. In all of these, `World` also checks each admission against
+//! every limit and node, and audits the books after each step.
+
+use std::collections::BTreeMap;
+
+use super::build::*;
+use super::random::{Chaos, Mix, for_seeds};
+use crate::engine::Engine;
+use crate::model::*;
+
+const STEPS: usize = 60;
+const EVERYTHING: Mix = Mix { preemption: true, reservations: true, trimmings: true };
+
+fn acts(decisions: &[Decision]) -> Vec<&Decision> {
+    let acts = |decision: &&Decision| {
+        matches!(decision, Decision::Admit { .. } | Decision::Place { .. } | Decision::Evict { .. })
+    };
+    decisions.iter().filter(acts).collect()
+}
+
+/// What is held now, on each node and in each queue and cohort.
+fn books(engine: &mut Engine) -> BTreeMap<String, Amount> {
+    engine.refresh();
+    let mut books = BTreeMap::new();
+    for (_, node, host) in engine.room.hosts.iter() {
+        let name = |resource| format!("{node} {}", engine.units.resource_name(resource));
+        books.extend(host.stock.iter().map(|stock| (name(stock.resource), stock.allocatable - stock.now)));
+    }
+    let queues = engine.queues.iter().map(|(id, name, _)| (name, id));
+    for (owner, id) in queues.chain(engine.ledger.cohorts.iter().map(|(name, id)| (name, *id))) {
+        for account in &engine.ledger[id].accounts {
+            let (flavor, resource) = (
+                engine.units.flavor_name(account.cell.flavor),
+                engine.units.resource_name(account.cell.resource),
+            );
+            books.insert(format!("{owner} {flavor} {resource}"), account.now);
+        }
+    }
+    books.retain(|_, used| *used != Amount::ZERO);
+    books
+}
+
+#[test]
+fn a_rebuilt_engine_has_the_same_books() {
+    for_seeds(60, |seed| {
+        let mut chaos = Chaos::new(seed, EVERYTHING);
+        for step in 0..STEPS {
+            chaos.step();
+            if step % 6 == 0 {
+                let mut rebuilt = chaos.world.rebuilt(&mut chaos.random);
+                assert_eq!(books(&mut rebuilt), books(&mut chaos.world.engine));
+                rebuilt.pass(chaos.world.now);
+                assert_eq!(rebuilt.audit(), Ok(()));
+            }
+        }
+    });
+}
+
+#[test]
+fn the_same_events_give_the_same_decisions() {
+    for_seeds(10, |seed| {
+        let [first, second] = [(); 2].map(|()| {
+            let mut chaos = Chaos::new(seed, EVERYTHING);
+            (0..STEPS).flat_map(|_| chaos.step()).collect::<Vec<_>>()
+        });
+        assert_eq!(first, second);
+    });
+}
+
+#[test]
+fn nothing_that_fits_is_left_waiting() {
+    for_seeds(60, |seed| {
+        let mut chaos = Chaos::new(seed, Mix::default());
+        for _ in 0..STEPS {
+            chaos.step();
+            let world = &chaos.world;
+            for waiting in
+                world.workloads.values().filter(|workload| !world.holdings.contains_key(&workload.id))
+            {
+                let flavors = &world.queues[&waiting.queue.namespace].groups[0].flavors;
+                assert!(
+                    !flavors.iter().any(|f| world.would_fit(waiting, &f.flavor, &[])),
+                    "{:?} fits",
+                    waiting.id
+                );
+            }
+        }
+    });
+}
+
+#[test]
+fn a_sweep_finds_no_missed_wake_up() {
+    for_seeds(120, |seed| {
+        let mut chaos =
+            Chaos::new(seed, Mix { preemption: seed % 2 == 0, trimmings: true, reservations: false });
+        for step in 0..STEPS {
+            chaos.step();
+            if step % 4 == 0 {
+                chaos.world.engine.sweep();
+                assert_eq!(acts(&chaos.world.settle()), [] as [&Decision; 0]);
+            }
+        }
+    });
+}
+
+#[test]
+fn every_waiting_workload_has_been_told_why() {
+    for_seeds(60, |seed| {
+        let mut chaos = Chaos::new(seed, EVERYTHING);
+        for step in 0..STEPS {
+            chaos.step();
+            let world = &mut chaos.world;
+            for id in world.workloads.keys().filter(|id| !world.holdings.contains_key(id)) {
+                assert!(
+                    world.told(&id.0).is_some() && world.engine.blocker(id).is_some(),
+                    "{id:?} does not know why"
+                );
+            }
+            if step % 16 == 0 {
+                world.engine.sweep();
+            }
+        }
+    });
+}
+
+#[test]
+fn every_victim_was_needed_and_together_they_suffice() {
+    let checked = std::cell::Cell::new(0);
+    for_seeds(100, |seed| {
+        let mut chaos = Chaos::new(seed, Mix { preemption: true, ..Mix::default() });
+        for _ in 0..STEPS {
+            chaos.step();
+            chaos.world.let_victims_go();
+            let job = chaos.job();
+            let quiet = chaos.world.engine.claims.is_empty() && chaos.world.engine.holders.leaving.is_empty();
+            chaos.world.note(Event::Workload(job.clone()));
+            let (decisions, world) = (chaos.world.settle(), &chaos.world);
+            let victims = acts(&decisions).into_iter().map(|decision| match decision {
+                Decision::Evict { workload, why: Eviction::Preempted { by, reason } } if *by == job.id => {
+                    Some((workload.clone(), *reason))
+                }
+                _ => None,
+            });
+            let Some(victims) = victims.collect::<Option<Vec<_>>>().filter(|all| quiet && !all.is_empty())
+            else {
+                continue;
+            };
+            let claim = &world.engine.claims[&world.engine.jobs.find(&job.id).unwrap()];
+            let (flavor, all) =
+                (claim.plan.choice.flavor_names()[0], victims.iter().map(|victim| victim.0.clone()));
+            assert!(world.would_fit(&job, flavor, &all.clone().collect::<Vec<_>>()));
+            // To take back what it has lent, a queue must first get within its own quota.
+            let reclaims = victims.iter().any(|victim| victim.1 != PreemptionReason::InClusterQueue);
+            for (spared, _) in
+                victims.iter().filter(|victim| !reclaims || victim.1 != PreemptionReason::InClusterQueue)
+            {
+                let others: Vec<_> = all.clone().filter(|other| other != spared).collect();
+                assert!(!world.would_fit(&job, flavor, &others), "{spared:?} was not needed");
+                checked.set(checked.get() + 1);
+            }
+        }
+    });
+    assert!(checked.get() > 100, "only {} victims were checked", checked.get());
+}
+
+#[test]
+fn with_no_new_input_evictions_stop() {
+    for_seeds(150, |seed| {
+        let mut chaos = Chaos::new(seed, Mix { reservations: seed % 3 == 0, ..EVERYTHING });
+        for _ in 0..3 {
+            (0..STEPS / 3).for_each(|_| drop(chaos.step()));
+            let calm = (0..60).any(|_| {
+                chaos.world.wait(30);
+                chaos.world.engine.sweep();
+                chaos.world.settle();
+                chaos.world.let_victims_go() == 0
+            });
+            assert!(
+                calm,
+                "still evicting: {:?}",
+                chaos.world.evictions().iter().rev().take(12).collect::<Vec<_>>()
+            );
+        }
+    });
+}
+
+#[test]
+fn backfill_never_delays_a_reserved_start() {
+    let (kept, passed) = (std::cell::Cell::new(0), std::cell::Cell::new(0));
+    for_seeds(100, |seed| {
+        let mut chaos = Chaos::new(seed, Mix { reservations: true, ..Mix::default() });
+        let (mut promised, mut ends) =
+            (BTreeMap::<WorkloadId, Time>::new(), BTreeMap::<WorkloadId, Time>::new());
+        for _ in 0..150 {
+            let from = chaos.world.heard.len();
+            if chaos.random.bool() {
+                let job = chaos.job().priority(0);
+                chaos.world.note(Event::Workload(job));
+            }
+            let (world, random) = (&mut chaos.world, &mut chaos.random);
+            let now = world.now;
+            ends.extract_if(.., |_, end| *end <= now).for_each(|(id, _)| world.note(Event::WorkloadGone(id)));
+            world.settle();
+            while world.let_victims_go() > 0 {}
+            for decision in &world.heard[from..] {
+                match decision {
+                    Decision::Estimate { workload, start: Some(start) }
+                        if !world.holdings.contains_key(workload) =>
+                    {
+                        assert!(
+                            promised.insert(workload.clone(), *start).is_none_or(|before| *start <= before)
+                        );
+                    }
+                    Decision::Admit { workload, .. } => {
+                        let limit =
+                            world.workloads[workload].time_limit.map_or(300, |limit| limit.num_seconds());
+                        ends.insert(
+                            workload.clone(),
+                            world.now + seconds(if random.bool() { limit } else { random.i64(1..=limit) }),
+                        );
+                        match promised.remove(workload) {
+                            Some(_) => kept.set(kept.get() + 1),
+                            None => passed.set(passed.get() + promised.len()),
+                        }
+                    }
+                    Decision::Evict { workload, .. } => drop(ends.remove(workload)),
+                    _ => {}
+                }
+            }
+            assert!(
+                promised.values().all(|start| *start > world.now),
+                "at {}, late: {promised:?}",
+                world.now
+            );
+            world.now = ends.values().copied().fold(world.now + seconds(random.i64(1..20)), Time::min);
+        }
+    });
+    assert!(
+        kept.get() > 100 && passed.get() > 100,
+        "{} reservations, passed {} times",
+        kept.get(),
+        passed.get()
+    );
+}
