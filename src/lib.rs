@@ -20,6 +20,7 @@ mod rules;
 #[cfg(feature = "sandbox")]
 mod sandbox;
 mod server;
+mod simulate;
 mod translate;
 mod view;
 mod yaml;

@@ -21,6 +21,10 @@ pub fn title(path: &Path) -> String {
 
 /// The text of a file, or of standard input for `-`.
 pub fn text(path: &Path, most_mebibytes: u64) -> anyhow::Result<String> {
+    String::from_utf8(bytes(path, most_mebibytes)?).map_err(|_| anyhow!("it is not UTF-8 text; save it with that encoding"))
+}
+
+pub fn bytes(path: &Path, most_mebibytes: u64) -> anyhow::Result<Vec<u8>> {
     let source: Box<dyn Read> =
         if path == "-" { Box::new(io::stdin()) } else { Box::new(fs::File::open(path)?) };
     let mut bytes = Vec::new();
@@ -29,7 +33,7 @@ pub fn text(path: &Path, most_mebibytes: u64) -> anyhow::Result<String> {
         bytes.len() as u64 <= most_mebibytes << 20,
         "it is larger than the limit of {most_mebibytes} MiB"
     );
-    String::from_utf8(bytes).map_err(|_| anyhow!("it is not UTF-8 text; save it with that encoding"))
+    Ok(bytes)
 }
 
 /// The path itself, or the YAML and JSON files directly in it.

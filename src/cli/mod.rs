@@ -15,6 +15,7 @@ mod render;
 mod run;
 #[cfg(feature = "sandbox")]
 mod sandbox;
+mod simulate;
 mod steer;
 mod submit;
 mod target;
@@ -66,6 +67,8 @@ enum Command {
     /// Watch two teams' jobs queue, run, lose a pod, retry and succeed in a sandbox
     #[cfg(feature = "sandbox")]
     Demo(demo::Args),
+    /// Replay a job log through the scheduler, to see what another quota or strategy would do
+    Simulate(Box<simulate::Args>),
     /// Run a throwaway cluster with virtual GPU nodes on this machine
     #[cfg(feature = "sandbox")]
     Sandbox(sandbox::Args),
@@ -103,6 +106,7 @@ pub fn main() -> ExitCode {
         #[cfg(feature = "sandbox")]
         Command::SandboxHelper(helper) => helper.run(),
         Command::Run(args) => run::run(*args),
+        Command::Simulate(args) => simulate::run(*args),
         Command::Crds(args) => crds::run(args),
         Command::Completions(args) => completions::run(args),
     };

@@ -1,0 +1,89 @@
+use super::*;
+
+const HEADER: &str = "job_id,submission_time,duration,num_gpu";
+
+fn facts(text: &str) -> Vec<(String, Millis, Millis, u32)> {
+    let jobs = Trace::parse(text).unwrap().jobs;
+    jobs.into_iter().map(|job| (job.id, job.submitted, job.duration, job.gpus)).collect()
+}
+
+#[test]
+fn a_file_saved_by_a_spreadsheet_reads_like_a_clean_one() {
+    let clean = facts(&format!("{HEADER}\na,1200,30.5,8\nb,1234567,60,1\n"));
+    assert_eq!(clean[0], ("a".into(), 1_200_000, 30_500, 8));
+    for saved in [
+        "job_id,submission_time,duration,num_gpu\r\na,1200,30.5,8\r\nb,1234567,60,1",
+        "job_id,submission_time,duration,num_gpu\ra,1200,30.5,8\rb,1234567,60,1\r",
+        "Jobs, March\n\n,Job ID,Submission Time,DURATION,Num GPU,\n,a,1200,30.5,8.0,\n,,,,,\n,b,1234567,60,1,\n",
+        "sep=;\njob_id;submission_time;duration;num_gpu\na;1.200;30,5;8\nb;1.234.567;60;1\n",
+        "num_gpu\tjob_id\tduration\tsubmission_time\n8\ta\t30.5\t1 200\n1\tb\t1m\t1.234567E+06\n",
+        "job_id,submission_time,duration,num_gpu\n a ,\"1,200\",30.5,8\nb,\"1,234,567\",0:01:00,1\n",
+        "job_id,submission_time,duration,num_gpu\nb,1234567,60,1\njob_id,submission_time,duration,num_gpu\na,1200,30.5,8\n",
+    ] {
+        assert_eq!(facts(saved), clean, "{saved:?}");
+    }
+}
+
+#[test]
+fn jobs_submitted_together_keep_the_order_of_the_file() {
+    let ids: Vec<_> = facts(&format!("{HEADER}\nz,5,1,1\ny,0,1,1\nx,5,1,1\n")).into_iter().map(|job| job.0).collect();
+    assert_eq!(ids, ["y", "z", "x"]);
+}
+
+#[test]
+fn optional_columns_are_read_and_unknown_ones_are_named() {
+    let text = format!(
+        "{HEADER},queue,priority,time_limit,preemptible,user\n\
+         a,2025-01-31 14:30:00,1-00:00:10,1,red,-5,2d,TRUE,x\n\
+         b,2025-01-31T15:30:01+01:00,1,1,,,UNLIMITED\n"
+    );
+    let Trace { jobs, ignored_columns } = Trace::parse(&text).unwrap();
+    let [a, b] = &jobs[..] else { panic!("{jobs:?}") };
+    assert_eq!((a.duration, a.priority, a.time_limit, a.preemptible), (86_410_000, -5, Some(172_800_000), true));
+    assert_eq!((a.queue.as_deref(), b.queue.as_deref(), b.time_limit), (Some("red"), None, None));
+    assert_eq!(b.submitted - a.submitted, 1000);
+    assert_eq!(ignored_columns, ["user"]);
+}
+
+#[test]
+fn a_bad_row_is_named_by_its_line_under_every_line_end() {
+    for (row, expected) in [
+        ("b,1,soon,1", "duration \"soon\" is not a number"),
+        ("b,1,NaN,1", "duration \"NaN\" is not a number"),
+        ("b,1,-4,1", "duration \"-4\" is negative"),
+        ("b,1,1e30,1", "duration \"1e30\" is more than ten years"),
+        ("b,1,1,0.5", "num_gpu \"0.5\" is not a whole number"),
+        ("b,1,1", "num_gpu is empty"),
+        ("b,1,200,1,1", "the row has 5 cells and the header 4"),
+        ("b,1700000000000,1,1", "submission_time \"1700000000000\" is too large"),
+        ("b,01/02/2024 10:00,1,1", "submission_time \"01/02/2024 10:00\" is not a number"),
+        ("b,2024-02-01 10:00,1,1", "submission_time \"2024-02-01 10:00\" is not written like"),
+        ("\"b,1,1,1", "a quotation mark is not closed"),
+    ] {
+        for end in ["\n", "\r\n", "\r"] {
+            let text = ["A title", HEADER, "a,0,1,1", "", "", row, "c,0,1,1"].join(end);
+            let error = Trace::parse(&text).unwrap_err();
+            assert!(error.starts_with(&format!("line 6: {expected}")), "{error}");
+        }
+    }
+}
+
+#[test]
+fn a_number_that_could_be_read_two_ways_is_refused() {
+    let error = Trace::parse("job_id;submission_time;duration;num_gpu\na;0;1.234;1\n").unwrap_err();
+    assert!(error.starts_with("line 2: duration \"1.234\" could be 1.234 or 1234"), "{error}");
+}
+
+#[test]
+fn a_bad_header_is_explained() {
+    for (text, expected) in [
+        ("", "found no header"),
+        ("a,0,1,1\n", "found no header"),
+        ("job_id,submission_time,num_gpu\n", "line 1: the header lacks duration"),
+        ("job_id,submission_time,duration,num_gpu,Duration\n", "line 1: the header has two columns for duration"),
+        (HEADER, "there is no job below the header"),
+    ] {
+        let error = Trace::parse(text).unwrap_err();
+        assert!(error.starts_with(expected), "{error}");
+    }
+}
