@@ -21,7 +21,8 @@ pub fn title(path: &Path) -> String {
 
 /// The text of a file, or of standard input for `-`.
 pub fn text(path: &Path, most_mebibytes: u64) -> anyhow::Result<String> {
-    String::from_utf8(bytes(path, most_mebibytes)?).map_err(|_| anyhow!("it is not UTF-8 text; save it with that encoding"))
+    String::from_utf8(bytes(path, most_mebibytes)?)
+        .map_err(|_| anyhow!("it is not UTF-8 text; save it with that encoding"))
 }
 
 pub fn bytes(path: &Path, most_mebibytes: u64) -> anyhow::Result<Vec<u8>> {

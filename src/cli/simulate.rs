@@ -247,23 +247,29 @@ fn parse_span(text: &str) -> Result<Span, String> {
 }
 
 fn parse_factor(text: &str) -> Result<f64, &'static str> {
-    text.parse().ok().filter(|factor| (1.0..=1000.0).contains(factor)).ok_or("must be a number from 1 to 1000")
+    text.parse()
+        .ok()
+        .filter(|factor| (1.0..=1000.0).contains(factor))
+        .ok_or("must be a number from 1 to 1000")
 }
 
 /// Spreadsheets also save UTF-16.
 fn read(path: &Path) -> Result<String> {
-    let bytes = files::bytes(path, MAX_FILE_MIB).with_context(|| format!("cannot read {}", files::title(path)))?;
+    let bytes =
+        files::bytes(path, MAX_FILE_MIB).with_context(|| format!("cannot read {}", files::title(path)))?;
     Ok(encoding_rs::UTF_8.decode(&bytes).0.into_owned())
 }
 
 fn read_config(path: &Path) -> Result<Config> {
-    let (config, warnings) = Config::parse(&read(path)?).map_err(|why| anyhow!("{}: {why}", path.display()))?;
+    let (config, warnings) =
+        Config::parse(&read(path)?).map_err(|why| anyhow!("{}: {why}", path.display()))?;
     warnings.iter().for_each(|warning| warn(warning));
     Ok(config)
 }
 
 fn write_report(path: &Path, trace: &Path, runs: &[Summary]) -> Result<()> {
-    let is_the_trace = fs::canonicalize(path).is_ok_and(|path| fs::canonicalize(trace).is_ok_and(|t| t == path));
+    let is_the_trace =
+        fs::canonicalize(path).is_ok_and(|path| fs::canonicalize(trace).is_ok_and(|t| t == path));
     ensure!(!is_the_trace, "the report would overwrite the trace {}", trace.display());
     let name = trace.file_name().unwrap_or_default().to_string_lossy();
     fs::write(path, simulate::page(&name, runs)).with_context(|| format!("cannot write {}", path.display()))

@@ -21,6 +21,9 @@ impl Engine {
         let by = self.jobs.key(job).clone();
         let mut stopping = victims.already_leaving;
         for (victim, reason) in victims.chosen {
+            if self.reservations.of(victim).is_none() {
+                self.strike(victim, plan.queue);
+            }
             if self.jobs[victim].held.is_some() {
                 self.evict(victim, Eviction::Preempted { by: by.clone(), reason });
                 stopping += 1;

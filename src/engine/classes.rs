@@ -16,6 +16,7 @@ pub struct Likeness {
     pub local: LocalId,
     pub gang: Gang,
     pub preemptible: bool,
+    pub restrained: bool,
     /// A workload with an obstacle, a claim or a reservation is like no other.
     pub alone: Option<JobId>,
 }
@@ -43,8 +44,13 @@ impl Engine {
         let job = &self.jobs[id];
         let promised = self.claims.contains_key(&id) || self.reservations.of(id).is_some();
         let alone = (promised || job.obstacle.is_some()).then_some(id);
-        let likeness =
-            Likeness { local: job.local, gang: job.gang.clone(), preemptible: job.preemptible, alone };
+        let likeness = Likeness {
+            local: job.local,
+            gang: job.gang.clone(),
+            preemptible: job.preemptible,
+            restrained: job.is_restrained(),
+            alone,
+        };
         let (turn, span, local) = (job.turn, job.span, &mut self.locals[job.local]);
         let class = self.classes.intern(&likeness, || Class {
             queue: local.open_to.filter(|_| job.obstacle.is_none()),

@@ -125,6 +125,7 @@ impl Engine {
         self.locals.ids().into_iter().for_each(|local| self.connect(local));
         self.rebook_reservations();
         self.line_up_again();
+        self.forgive_all();
         self.wake_everything();
         self.schedule_sampling();
         self.due.drains = true;

@@ -145,7 +145,7 @@ impl Engine {
         trial
     }
 
-    /// Whether the gang will fit where and when it has reserved. The reservation must not be booked.
+    /// Whether the gang will fit where and when it has reserved.
     pub(super) fn still_stands(&mut self, Reservation { seniority, plan, start }: &Reservation) -> bool {
         let view =
             View { own: Some(*seniority), as_reserved: true, ..View::new(Tense::Later, View::FOR_EVER) };

@@ -29,6 +29,8 @@ pub enum Gate {
     Usage(OwnerId),
     /// Some node has more room. Nothing more exact is known.
     Nodes,
+    /// Someone has taken quota or room, perhaps what was coming free.
+    Taken,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -43,7 +45,7 @@ impl Gate {
             Self::Quota { owner, .. } | Self::Nominal { owner, .. } | Self::Usage(owner) => {
                 Topic::Quota(*owner)
             }
-            Self::Room { .. } | Self::Nodes => Topic::Room,
+            Self::Room { .. } | Self::Nodes | Self::Taken => Topic::Room,
         }
     }
 }
@@ -94,7 +96,7 @@ impl Engine {
             }
             Gate::Nominal { owner, cell, wanted } => !self.ledger[*owner].borrows(*cell, *wanted),
             Gate::Room { demand, pods, lease } => self.counter(*lease).count(demand, *pods) >= *pods,
-            Gate::Usage(_) | Gate::Nodes => false,
+            Gate::Usage(_) | Gate::Nodes | Gate::Taken => false,
         }
     }
 
@@ -160,7 +162,7 @@ impl Engine {
     fn rattle(&mut self, id: GateId) {
         // Waking the classes of one gate may have emptied another.
         let Some(waiting) = self.gates.waiting.get(id) else { return };
-        if matches!(self.gates.waiting.key(id), Gate::Usage(_) | Gate::Nodes) {
+        if matches!(self.gates.waiting.key(id), Gate::Usage(_) | Gate::Nodes | Gate::Taken) {
             let classes: Vec<_> = waiting.iter().map(|entry| entry.1).collect();
             classes.into_iter().for_each(|class| self.wake(class));
         } else if let Some(&(rank, _)) = waiting.first() {
@@ -188,8 +190,9 @@ impl Engine {
         if self.queues[queue].spec.preemption.within_queue != crate::model::Victims::Never {
             self.wake_queue(queue);
         }
-        let gate = self.gates.waiting.find(&Gate::Usage(self.ledger[queue].root));
-        gate.into_iter().for_each(|gate| self.rattle(gate));
+        for gate in [Gate::Usage(self.ledger[queue].root), Gate::Taken] {
+            self.gates.waiting.find(&gate).into_iter().for_each(|gate| self.rattle(gate));
+        }
     }
 
     pub(super) fn room_freed(&mut self) {

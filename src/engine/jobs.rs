@@ -17,6 +17,8 @@ pub struct Job {
     pub held: Option<Box<Held>>,
     /// The kind of blocker that the caller last heard of.
     pub told: Option<Kind>,
+    /// How often it has been preempted of late.
+    pub strikes: u8,
 }
 
 #[derive(PartialEq)]
@@ -74,7 +76,8 @@ impl Engine {
             Some(job) => self.change_waiting(job, spec),
             None => {
                 spec.turn.job = self.jobs.next_id();
-                let job = self.jobs.intern(&id, || Job { spec, class: None, held: None, told: None });
+                let job =
+                    self.jobs.intern(&id, || Job { spec, class: None, held: None, told: None, strikes: 0 });
                 self.enqueue(job);
             }
         }
@@ -116,6 +119,9 @@ impl Engine {
 
     pub(super) fn remove_workload(&mut self, job: JobId) {
         self.withdraw(job);
+        if let Some(queue) = self.jobs[job].held.as_ref().map(|held| held.queue) {
+            self.forgive_tree_of(queue);
+        }
         self.release(job);
         self.reservations.estimates.remove(&job);
         self.jobs.remove(job);

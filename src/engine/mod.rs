@@ -31,6 +31,7 @@ mod quota;
 mod repair;
 mod reports;
 mod reservations;
+mod restraint;
 mod room;
 mod shelves;
 mod table;
@@ -69,6 +70,8 @@ pub struct Engine {
     holders: holdings::Holders,
     claims: BTreeMap<JobId, claims::Claim>,
     reservations: reservations::Reservations,
+    /// Workloads that have been preempted, by the root of their tree.
+    struck: BTreeMap<OwnerId, BTreeSet<JobId>>,
 
     classes: Table<ClassId, classes::Likeness, classes::Class>,
     gates: gates::Gates,

@@ -59,7 +59,9 @@ impl Engine {
         let anything = [Gate::Usage(self.ledger[queue].root), Gate::Nodes];
         match self.find_victims(&bid, candidates.list) {
             // What it needs is coming free by itself, and it has no more right to that than others.
-            Ok(found) if found.chosen.is_empty() && candidates.leaving == 0 => gates.extend(anything),
+            Ok(found) if found.chosen.is_empty() && candidates.leaving == 0 => {
+                gates.extend(anything.into_iter().chain([Gate::Taken]))
+            }
             Ok(Found { chosen, seats, rank }) => {
                 let already_leaving = if chosen.is_empty() { candidates.leaving } else { 0 };
                 let plan = Plan { queue, choice: choice.clone(), seats };
@@ -83,8 +85,9 @@ impl Engine {
             let charge = self.charge_of(candidate.job).into_iter().flat_map(Charge::iter);
             charge.for_each(|(cell, amount)| bid.own.add(cell, amount));
         }
-        let evicts_fillers = view.own.is_some() && !self.holders.preemptible.is_empty();
-        let reaches_out = self.may_reach_out(bid, gates);
+        let free = !self.jobs[job].is_restrained();
+        let evicts_fillers = free && view.own.is_some() && !self.holders.preemptible.is_empty();
+        let reaches_out = free && self.may_reach_out(bid, gates);
         let hopeless = if reaches_out || evicts_fillers {
             false
         } else if found.list.is_empty() && found.leaving == 0 {

@@ -123,13 +123,14 @@ impl Account {
     }
 
     /// The reservations that count for `view`: their sum, and the most that may be used beside it.
-    fn booked(&self, view: &View) -> (Amount, Option<Amount>) {
+    fn booked(&self, view: &View, wanted: Amount) -> (Amount, Option<Amount>) {
         if self.bookings.is_empty() || !view.heeds_reservations() {
             return (ZERO, None);
         }
         let planning = view.stay == Stay::Planning;
-        let holds_here = || self.bookings.iter().any(|booking| Some(booking.seniority) == view.own);
-        let juniors_too = view.as_reserved || (!planning && view.own.is_some() && holds_here());
+        // Younger reservations were planned around as much as it has booked here, and no more.
+        let juniors_too =
+            self.bookings.iter().any(|own| Some(own.seniority) == view.own && own.amount >= wanted);
         let (mut total, mut limit) = (ZERO, None::<Amount>);
         for booking in &self.bookings {
             if booking.suspended || view.ignores(booking.seniority, juniors_too) {
@@ -145,12 +146,12 @@ impl Account {
     }
 
     /// What is left under its own limits, now and later. `None` is no limit.
-    fn headroom(&self, view: &View) -> [Option<Amount>; 2] {
+    fn headroom(&self, view: &View, wanted: Amount) -> [Option<Amount>; 2] {
         let now = self.ceiling.filter(|_| view.tense != Tense::Later).map(|ceiling| ceiling - self.now);
         if view.tense == Tense::Now {
             return [now, None];
         }
-        let (booked, limit) = self.booked(view);
+        let (booked, limit) = self.booked(view, wanted);
         let limits = self.ceiling.into_iter().chain(limit.map(|limit| limit - booked));
         [now, limits.min().map(|limit| limit - self.later)]
     }
@@ -267,13 +268,13 @@ impl Ledger {
         let mut worst: Option<Short> = None;
         for owner in self.path(queue) {
             let Some(account) = self[owner].account(cell) else { break };
-            for (headroom, want) in account.headroom(view).into_iter().zip(wanted) {
+            for (headroom, want) in account.headroom(view, wanted[1]).into_iter().zip(wanted) {
                 let by = headroom.map_or(ZERO, |headroom| want - headroom.max(ZERO));
                 if by > worst.map_or(ZERO, |worst| worst.by) {
                     worst = Some(Short { owner, cell, wanted: wanted[0].min(wanted[1]), by });
                 }
             }
-            let planned = if view.stay == Stay::Planning { account.booked(view).0 } else { ZERO };
+            let planned = if view.stay == Stay::Planning { account.booked(view, ZERO).0 } else { ZERO };
             wanted =
                 [account.spill(account.now, wanted[0]), account.spill(account.later + planned, wanted[1])];
         }
@@ -281,7 +282,8 @@ impl Ledger {
     }
 
     pub fn has_headroom(&self, owner: OwnerId, cell: Cell, wanted: Amount, view: &View) -> bool {
-        let headroom = self[owner].account(cell).map(|account| account.headroom(view)).unwrap_or_default();
+        let headroom =
+            self[owner].account(cell).map(|account| account.headroom(view, wanted)).unwrap_or_default();
         headroom.into_iter().flatten().all(|headroom| headroom.max(ZERO) >= wanted)
     }
 

@@ -18,6 +18,7 @@ use crate::model::{Decision, Time, after};
 /// How many queues that were refused a reservation try again when another promise ends.
 const RETRIED: usize = 2;
 
+#[derive(Clone)]
 pub struct Reservation {
     pub seniority: Seniority,
     pub plan: Plan,
@@ -208,14 +209,19 @@ impl Engine {
     pub(super) fn review_next_reservation(&mut self) {
         let next = self.reservations.to_review.pop_first();
         let Some(&job) = next.and_then(|next| self.reservations.by_seniority.get(&next)) else { return };
-        let Some(old) = self.unbook(job) else { return };
+        let Some(old) = self.reservations.of(job).cloned() else { return };
         let stands = self.still_stands(&old);
+        self.unbook(job);
         let to_beat = stands.then(|| old.start.unwrap_or(Time::MAX_UTC));
         // A start that has come cannot be bettered.
         let hopeful = to_beat.is_none_or(|start| start > self.now);
         match hopeful.then(|| self.forecast(job, old.plan.queue, to_beat)).flatten() {
             Some(Forecast { plan, start }) => {
-                self.promise_ended(&old.plan);
+                if (start, &plan.seats, plan.choice.serial)
+                    != (old.start, &old.plan.seats, old.plan.choice.serial)
+                {
+                    self.promise_ended(&old.plan);
+                }
                 self.book(job, Reservation { plan, start, ..old });
             }
             None if stands => self.book(job, old),

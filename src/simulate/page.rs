@@ -99,7 +99,13 @@ fn wait_distribution(runs: &[Summary]) -> Markup {
     };
     let series: Vec<_> = runs.iter().map(line).collect();
     let x = Axis::up_to(100.0, "jobs, from the shortest wait to the longest (%)");
-    plot::lines("Every job's wait", &x, &Axis::up_to(longest / length, format!("wait ({unit})")), &series, &[])
+    plot::lines(
+        "Every job's wait",
+        &x,
+        &Axis::up_to(longest / length, format!("wait ({unit})")),
+        &series,
+        &[],
+    )
 }
 
 fn wait_bars(runs: &[Summary], caption: &str, x_title: &str, of: fn(&Summary) -> &Vec<Group>) -> Markup {
@@ -119,6 +125,7 @@ fn wait_bars(runs: &[Summary], caption: &str, x_title: &str, of: fn(&Summary) ->
         let wait = (*group)?.waits.mean_wait_seconds;
         Some((wait.as_f64() / length, text::span(wait)))
     };
-    let bars: Vec<_> = groups.iter().map(|(name, groups)| (*name, groups.iter().map(bar).collect())).collect();
+    let bars: Vec<_> =
+        groups.iter().map(|(name, groups)| (*name, groups.iter().map(bar).collect())).collect();
     plot::bars(&caption, x_title, &Axis::up_to(longest / length, format!("wait ({unit})")), &bars)
 }

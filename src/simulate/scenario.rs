@@ -9,8 +9,9 @@ use std::sync::Arc;
 use super::Millis;
 use super::trace::Job;
 use crate::model::{
-    Amount, ClusterQueue, Event, Flavor, FlavorQuotas, HOSTNAME, Labels, LocalQueue, LocalQueueId, Name, Node,
-    PODS, PodSet, Quota, ResourceGroup, Resources, Selector, Settings, Shape, Span, Strategy, Toleration, is_gpu,
+    Amount, ClusterQueue, Event, Flavor, FlavorQuotas, HOSTNAME, Labels, LocalQueue, LocalQueueId, Name,
+    Node, PODS, PodSet, Quota, ResourceGroup, Resources, Selector, Settings, Shape, Span, Strategy,
+    Toleration, is_gpu,
 };
 
 const DEFAULT_GPU: &str = "nvidia.com/gpu";
@@ -82,7 +83,10 @@ pub(super) struct Route {
 enum Routes {
     /// The files have no queues, so all jobs share one.
     Shared(Route),
-    Named { default: Option<String>, by_name: BTreeMap<String, Vec<Route>> },
+    Named {
+        default: Option<String>,
+        by_name: BTreeMap<String, Vec<Route>>,
+    },
 }
 
 #[derive(Default)]
@@ -101,7 +105,9 @@ impl Scenario {
             (Some(nodes), true) => objects.make_up_nodes(nodes),
             (Some(_), false) => return Err("the files have nodes of their own; leave out --nodes".into()),
             (None, true) => {
-                return Err("there are no nodes: give --nodes and --gpus-per-node, or -f with Node objects".into());
+                return Err(
+                    "there are no nodes: give --nodes and --gpus-per-node, or -f with Node objects".into()
+                );
             }
             (None, false) => {}
         }
@@ -144,7 +150,8 @@ impl Scenario {
         let Some(name) = job.queue.as_ref().or(default.as_ref()) else {
             let mut all = by_name.values().flatten();
             let only = all.next().filter(|first| all.all(|other| other.cluster_queue == first.cluster_queue));
-            return only.ok_or_else(|| format!("the job names no queue; give --queue with one of {}", valid()));
+            return only
+                .ok_or_else(|| format!("the job names no queue; give --queue with one of {}", valid()));
         };
         // Names of Kubernetes objects are lower-case.
         match by_name.get(&name.to_lowercase()).map(Vec::as_slice) {
@@ -165,7 +172,8 @@ impl Scenario {
     /// A limit counts from admission, so one that is made up leaves time to start.
     pub(super) fn time_limit(&self, job: &Job) -> Option<Millis> {
         let made_up = |factor: f64| (job.duration as f64 * factor).ceil() as Millis;
-        job.time_limit.or(self.limit_factor.map(|factor| made_up(factor) + self.delays.start.num_milliseconds()))
+        job.time_limit
+            .or(self.limit_factor.map(|factor| made_up(factor) + self.delays.start.num_milliseconds()))
     }
 }
 
@@ -214,7 +222,8 @@ impl Objects {
     }
 
     fn into_events(self) -> Vec<Event> {
-        let namespaces = self.local_queues.keys().map(|id| Event::Namespace(id.namespace.clone(), Labels::new()));
+        let namespaces =
+            self.local_queues.keys().map(|id| Event::Namespace(id.namespace.clone(), Labels::new()));
         let mut events: Vec<_> = namespaces.chain(self.others).collect();
         events.extend(self.nodes.into_values().map(Event::Node));
         events.extend(self.flavors.into_values().map(Event::Flavor));
@@ -241,7 +250,8 @@ impl Objects {
             labels.insert(HOSTNAME.into(), name.clone());
             let gpu = pool.map_or(DEFAULT_GPU, |(_, gpu)| gpu);
             let room = [(gpu, nodes.gpus_each.into()), (PODS, PODS_ON_A_MADE_UP_NODE)];
-            let allocatable = room.into_iter().map(|(name, units)| (name, Amount::from_units(units))).collect();
+            let allocatable =
+                room.into_iter().map(|(name, units)| (name, Amount::from_units(units))).collect();
             let node = Node { name: name.into(), labels, taints: Vec::new(), allocatable, open: true };
             self.nodes.insert(node.name.clone(), node);
         }
@@ -254,7 +264,8 @@ impl Objects {
         let quotas = vec![Quota { resource: gpu.clone(), nominal, ..Quota::default() }];
         let flavors = vec![FlavorQuotas { flavor: ALL.into(), quotas }];
         let groups = vec![ResourceGroup { resources: vec![gpu], flavors }];
-        let flavor = Flavor { name: ALL.into(), tolerations: vec![Toleration::default()], ..Flavor::default() };
+        let flavor =
+            Flavor { name: ALL.into(), tolerations: vec![Toleration::default()], ..Flavor::default() };
         self.flavors.insert(ALL.into(), flavor);
         let queue = ClusterQueue { name: ALL.into(), groups, ..ClusterQueue::default() };
         self.cluster_queues.insert(ALL.into(), queue);
@@ -262,7 +273,8 @@ impl Objects {
     }
 
     fn commonest_gpu(&self) -> Name {
-        let amounts = self.open_nodes().flat_map(|node| node.allocatable.iter()).filter(|(name, _)| is_gpu(name));
+        let amounts =
+            self.open_nodes().flat_map(|node| node.allocatable.iter()).filter(|(name, _)| is_gpu(name));
         let all: Resources = amounts.map(|(name, amount)| (name.clone(), amount)).collect();
         all.iter().max_by_key(|(_, amount)| *amount).map_or(DEFAULT_GPU.into(), |(name, _)| name.clone())
     }
@@ -292,7 +304,8 @@ impl Objects {
     /// Through a LocalQueue of its own, in a namespace that no real one can be named like.
     fn direct_route(&mut self, cluster_queue: &Name) -> Route {
         let id = LocalQueueId { namespace: "(trace)".into(), name: cluster_queue.clone() };
-        let queue = LocalQueue { id: id.clone(), cluster_queue: cluster_queue.clone(), ..LocalQueue::default() };
+        let queue =
+            LocalQueue { id: id.clone(), cluster_queue: cluster_queue.clone(), ..LocalQueue::default() };
         let route = self.route_through(&queue);
         self.local_queues.insert(id, queue);
         route

@@ -111,10 +111,17 @@ impl Summary {
             waits: all.waits,
             makespan_seconds: Seconds(makespan.into()),
             utilisation: all.utilisation,
-            utilisation_while_jobs_wait: running_while_jobs_wait(&samples).map(|gpus| gpus / scenario.gpus as f64),
+            utilisation_while_jobs_wait: running_while_jobs_wait(&samples)
+                .map(|gpus| gpus / scenario.gpus as f64),
             preemptions: records.iter().map(|record| u64::from(record.evictions)).sum(),
-            timed_out: records.iter().filter(|record| matches!(record.ending, Some(Ending::TimedOut(_)))).count(),
-            by_queue: by_queue.iter().filter_map(|(name, members)| group((*name).to_owned(), members)).collect(),
+            timed_out: records
+                .iter()
+                .filter(|record| matches!(record.ending, Some(Ending::TimedOut(_))))
+                .count(),
+            by_queue: by_queue
+                .iter()
+                .filter_map(|(name, members)| group((*name).to_owned(), members))
+                .collect(),
             by_size: by_size.values().filter_map(|members| group(size_range(members), members)).collect(),
             warnings: warnings(scenario, &records, &never_started),
             never_started,
@@ -141,7 +148,8 @@ impl Summary {
 impl Group {
     fn new(name: String, members: &[&Record<'_>], capacity_gpu_hours: f64) -> Self {
         let waits = sorted_waits(members);
-        let work: i128 = members.iter().map(|record| i128::from(record.ran) * i128::from(record.job.gpus)).sum();
+        let work: i128 =
+            members.iter().map(|record| i128::from(record.ran) * i128::from(record.job.gpus)).sum();
         let gpu_hours = work as f64 / MILLIS_PER_HOUR;
         let total: i128 = waits.iter().copied().map(i128::from).sum();
         Self {
@@ -234,7 +242,8 @@ fn warnings(scenario: &Scenario, records: &[Record<'_>], never_started: &[Strand
             records.len()
         ));
     }
-    let may_backfill = |record: &Record<'_>| record.job.preemptible || scenario.time_limit(record.job).is_some();
+    let may_backfill =
+        |record: &Record<'_>| record.job.preemptible || scenario.time_limit(record.job).is_some();
     if scenario.reserves && !records.iter().any(may_backfill) {
         let advice = "add a time_limit column, or give --time-limit-factor";
         warnings.push(format!("no job has a time limit, so none can use reserved room; {advice}"));

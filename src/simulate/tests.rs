@@ -140,7 +140,9 @@ fn a_borrower_is_preempted_and_resumes_where_it_stopped() {
 
 #[test]
 fn a_queue_that_cannot_be_told_is_named_by_line() {
-    for (queue, expected) in [("green", "no queue \"green\""), ("main", "several namespaces"), ("", "--queue")] {
+    for (queue, expected) in
+        [("green", "no queue \"green\""), ("main", "several namespaces"), ("", "--queue")]
+    {
         let error = try_run(two_teams(), &format!("a,0,1,1,red-quota b,0,1,1,{queue}")).err().unwrap();
         assert!(error.starts_with("line 3: ") && error.contains(expected), "{error}");
         assert!(error.contains("blue/main"), "{error}");
@@ -151,6 +153,10 @@ fn a_queue_that_cannot_be_told_is_named_by_line() {
 fn the_page_shows_both_runs_and_keeps_names_as_text() {
     let rows = "a,0,10,8,<script>x</script> <img>,0,10,99";
     let page = page("<b>.csv", &[1, 2].map(|nodes| run(cluster(nodes, 8, Policy::BestEffort), rows)));
-    assert!(page.contains("&lt;script&gt;") && page.contains("&lt;img&gt;") && page.contains("<polyline class=\"run-1\""));
+    assert!(
+        page.contains("&lt;script&gt;")
+            && page.contains("&lt;img&gt;")
+            && page.contains("<polyline class=\"run-1\"")
+    );
     assert!(["<script", "<img", "<b>.csv", "NaN", "http"].iter().all(|text| !page.contains(text)));
 }

@@ -68,7 +68,8 @@ pub(super) fn aligned(runs: &[Summary], of: fn(&Summary) -> &Vec<Group>) -> Vec<
 
 /// With two runs, each group has two rows, one above the other.
 pub(super) fn groups(runs: &[Summary], heading: &str, of: fn(&Summary) -> &Vec<Group>) -> Table {
-    let headings = [heading, "", "Jobs", "GPU-hours", "Utilisation", "Mean wait", "Median", "95th", "Longest"];
+    let headings =
+        [heading, "", "Jobs", "GPU-hours", "Utilisation", "Mean wait", "Median", "95th", "Longest"];
     let mut table = vec![headings.map(str::to_owned).to_vec()];
     for (name, groups) in aligned(runs, of) {
         let present = groups.into_iter().enumerate().filter_map(|(index, group)| Some((index, group?)));
@@ -104,7 +105,12 @@ pub(super) fn stranded(runs: &[Summary]) -> impl Iterator<Item = (String, Table)
         }
         let mut table = vec![["Line", "Job", "GPUs", "Why"].map(str::to_owned).to_vec()];
         for job in run.never_started.iter().take(STRANDED_SHOWN) {
-            table.push(vec![job.line.to_string(), job.job_id.clone(), job.num_gpu.to_string(), job.reason.clone()]);
+            table.push(vec![
+                job.line.to_string(),
+                job.job_id.clone(),
+                job.num_gpu.to_string(),
+                job.reason.clone(),
+            ]);
         }
         (title, table)
     })

@@ -185,7 +185,9 @@ impl<'a> World<'a> {
         loop {
             for decision in self.engine.pass(time(self.now)) {
                 match decision {
-                    Decision::Admit { workload, admission, .. } => self.admit(index_of(&workload), &admission),
+                    Decision::Admit { workload, admission, .. } => {
+                        self.admit(index_of(&workload), &admission)
+                    }
                     Decision::Evict { workload, .. } => self.evict(index_of(&workload))?,
                     // There are no checks to wait for, and no node fails.
                     _ => {}
@@ -295,7 +297,9 @@ impl<'a> World<'a> {
         record.evictions += 1;
         if record.evictions > MAX_EVICTIONS_OF_A_JOB {
             let line = record.job.line;
-            return Err(format!("line {line}: gave up after the job was evicted {MAX_EVICTIONS_OF_A_JOB} times"));
+            return Err(format!(
+                "line {line}: gave up after the job was evicted {MAX_EVICTIONS_OF_A_JOB} times"
+            ));
         }
         self.stop(index);
         Ok(())
@@ -336,7 +340,8 @@ impl<'a> World<'a> {
         for index in 0..self.records.len() {
             if self.records[index].ending.is_none() {
                 let blocker = self.engine.blocker(&id_of(index));
-                let why = blocker.map_or("it still waited on the empty cluster".into(), |why| why.to_string());
+                let why =
+                    blocker.map_or("it still waited on the empty cluster".into(), |why| why.to_string());
                 self.conclude(index, Ending::Never(why));
             }
         }

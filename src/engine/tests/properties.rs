@@ -145,7 +145,10 @@ fn every_victim_was_needed_and_together_they_suffice() {
             else {
                 continue;
             };
-            let claim = &world.engine.claims[&world.engine.jobs.find(&job.id).unwrap()];
+            // A workload with a better right may have taken the claim over.
+            let Some(claim) = world.engine.claims.get(&world.engine.jobs.find(&job.id).unwrap()) else {
+                continue;
+            };
             let (flavor, all) =
                 (claim.plan.choice.flavor_names()[0], victims.iter().map(|victim| victim.0.clone()));
             assert!(world.would_fit(&job, flavor, &all.clone().collect::<Vec<_>>()));

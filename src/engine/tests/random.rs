@@ -22,7 +22,7 @@ pub struct Chaos {
     made: u32,
 }
 
-/// Runs a property on a range of seeds, or on `MUSTER_SEEDS` of them, and names the one that fails.
+/// Runs a property on the usual seeds, or the range in `MUSTER_SEEDS`, and names the one that fails.
 pub fn for_seeds(usual: u64, property: impl Fn(u64)) {
     struct Seed(u64);
     impl Drop for Seed {
@@ -32,8 +32,11 @@ pub fn for_seeds(usual: u64, property: impl Fn(u64)) {
             }
         }
     }
-    let seeds = std::env::var("MUSTER_SEEDS").ok().and_then(|seeds| seeds.parse().ok()).unwrap_or(usual);
-    (0..seeds).map(Seed).for_each(|seed| property(seed.0));
+    let asked = std::env::var("MUSTER_SEEDS").ok().map(|range| {
+        let (from, to) = range.split_once("..").expect("MUSTER_SEEDS is a range, such as 0..5000");
+        from.parse().unwrap()..to.parse().unwrap()
+    });
+    asked.unwrap_or(0..usual).map(Seed).for_each(|seed| property(seed.0));
 }
 
 impl Chaos {

@@ -90,7 +90,8 @@ impl Numbers {
             Some(seconds @ ..=MAX_INSTANT_SECONDS) => (Clock::Seconds, to_millis(seconds)),
             Some(_) => return Err("is too large for a time in seconds; is it in milliseconds?".into()),
             None => {
-                let millis = date(text).ok_or("is not a number of seconds or a time like 2025-01-31 14:30:00")?;
+                let millis =
+                    date(text).ok_or("is not a number of seconds or a time like 2025-01-31 14:30:00")?;
                 (Clock::Dates, millis)
             }
         };

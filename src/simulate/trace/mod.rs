@@ -51,7 +51,9 @@ impl Trace {
 
         let mut clock = None;
         let mut jobs = body()
-            .map(|row| header.job(&row, numbers, &mut clock).map_err(|why| format!("line {}: {why}", row.line)))
+            .map(|row| {
+                header.job(&row, numbers, &mut clock).map_err(|why| format!("line {}: {why}", row.line))
+            })
             .collect::<Result<Vec<_>, _>>()?;
         if jobs.is_empty() {
             return Err(format!("there is no job below the header on line {}", header.line));
@@ -163,7 +165,9 @@ impl Header {
 
     /// Logs that were joined end to end have the header more than once.
     fn is_repeated_by(&self, row: &Row) -> bool {
-        REQUIRED.into_iter().all(|name| self.position(name).and_then(|at| column_named(row.cell(at))) == Some(name))
+        REQUIRED
+            .into_iter()
+            .all(|name| self.position(name).and_then(|at| column_named(row.cell(at))) == Some(name))
     }
 
     fn optional<T>(
@@ -190,7 +194,9 @@ impl Header {
             return Err(format!("the row has {} cells and the header {}", row.width(), self.columns.len()));
         }
         let swallows_rows = |cell: &str| {
-            cell.lines().skip(1).any(|line| line.split(char::from(self.separator)).count() >= self.columns.len())
+            cell.lines()
+                .skip(1)
+                .any(|line| line.split(char::from(self.separator)).count() >= self.columns.len())
         };
         if row.cells.iter().any(swallows_rows) {
             return Err("a quotation mark is not closed".into());

@@ -26,7 +26,8 @@ fn a_file_saved_by_a_spreadsheet_reads_like_a_clean_one() {
 
 #[test]
 fn jobs_submitted_together_keep_the_order_of_the_file() {
-    let ids: Vec<_> = facts(&format!("{HEADER}\nz,5,1,1\ny,0,1,1\nx,5,1,1\n")).into_iter().map(|job| job.0).collect();
+    let ids: Vec<_> =
+        facts(&format!("{HEADER}\nz,5,1,1\ny,0,1,1\nx,5,1,1\n")).into_iter().map(|job| job.0).collect();
     assert_eq!(ids, ["y", "z", "x"]);
 }
 
@@ -39,7 +40,10 @@ fn optional_columns_are_read_and_unknown_ones_are_named() {
     );
     let Trace { jobs, ignored_columns } = Trace::parse(&text).unwrap();
     let [a, b] = &jobs[..] else { panic!("{jobs:?}") };
-    assert_eq!((a.duration, a.priority, a.time_limit, a.preemptible), (86_410_000, -5, Some(172_800_000), true));
+    assert_eq!(
+        (a.duration, a.priority, a.time_limit, a.preemptible),
+        (86_410_000, -5, Some(172_800_000), true)
+    );
     assert_eq!((a.queue.as_deref(), b.queue.as_deref(), b.time_limit), (Some("red"), None, None));
     assert_eq!(b.submitted - a.submitted, 1000);
     assert_eq!(ignored_columns, ["user"]);
@@ -80,7 +84,10 @@ fn a_bad_header_is_explained() {
         ("", "found no header"),
         ("a,0,1,1\n", "found no header"),
         ("job_id,submission_time,num_gpu\n", "line 1: the header lacks duration"),
-        ("job_id,submission_time,duration,num_gpu,Duration\n", "line 1: the header has two columns for duration"),
+        (
+            "job_id,submission_time,duration,num_gpu,Duration\n",
+            "line 1: the header has two columns for duration",
+        ),
         (HEADER, "there is no job below the header"),
     ] {
         let error = Trace::parse(text).unwrap_err();
