@@ -4,6 +4,7 @@
 //! modules are public only for the benchmarks.
 
 mod api;
+mod check;
 mod cli;
 mod cluster;
 mod control;

@@ -6,11 +6,14 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, anyhow, ensure};
 use glob::{MatchOptions, Pattern};
+use serde_json::Value;
 use walkdir::WalkDir;
 
 use super::terminal::warn;
+use crate::api::config::Config;
 use crate::generator::code::{self, Code};
 
+const LARGEST_DUMP_MIB: u64 = 512;
 /// Left out of shipped code unless an ignore file says otherwise.
 const USUALLY_IGNORED: &str = ".*\n__pycache__/\nvenv/\nnode_modules/";
 
@@ -25,7 +28,7 @@ pub fn text(path: &Path, most_mebibytes: u64) -> anyhow::Result<String> {
         .map_err(|_| anyhow!("it is not UTF-8 text; save it with that encoding"))
 }
 
-pub fn bytes(path: &Path, most_mebibytes: u64) -> anyhow::Result<Vec<u8>> {
+fn bytes(path: &Path, most_mebibytes: u64) -> anyhow::Result<Vec<u8>> {
     let source: Box<dyn Read> =
         if path == "-" { Box::new(io::stdin()) } else { Box::new(fs::File::open(path)?) };
     let mut bytes = Vec::new();
@@ -37,8 +40,32 @@ pub fn bytes(path: &Path, most_mebibytes: u64) -> anyhow::Result<Vec<u8>> {
     Ok(bytes)
 }
 
+/// The text of a large file that a program wrote. Spreadsheets and PowerShell also write UTF-16.
+pub fn dump(path: &Path) -> anyhow::Result<String> {
+    let bytes = bytes(path, LARGEST_DUMP_MIB).with_context(|| format!("cannot read {}", title(path)))?;
+    Ok(encoding_rs::UTF_8.decode(&bytes).0.into_owned())
+}
+
+/// The controller's configuration in a file, or else the default.
+pub fn config(path: Option<&Path>) -> anyhow::Result<Config> {
+    let Some(path) = path else { return Ok(Config::default()) };
+    let (config, warnings) = Config::parse(&dump(path)?).map_err(|why| anyhow!("{}: {why}", title(path)))?;
+    warnings.iter().for_each(|warning| warn(warning));
+    Ok(config)
+}
+
+/// The Kubernetes objects in a file, or in each file of a folder.
+pub fn objects(place: &Path) -> anyhow::Result<Vec<(PathBuf, Vec<Value>)>> {
+    let read = |path: PathBuf| {
+        let documents =
+            crate::yaml::documents(&dump(&path)?).map_err(|why| anyhow!("{}: {why}", title(&path)))?;
+        Ok((path, crate::translate::manifests::objects(documents)))
+    };
+    manifests(place).with_context(|| title(place))?.into_iter().map(read).collect()
+}
+
 /// The path itself, or the YAML and JSON files directly in it.
-pub fn manifests(path: &Path) -> io::Result<Vec<PathBuf>> {
+fn manifests(path: &Path) -> io::Result<Vec<PathBuf>> {
     if !path.is_dir() {
         return Ok(vec![path.into()]);
     }

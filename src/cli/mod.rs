@@ -1,5 +1,6 @@
 //! The command line: one file for each command. This file only dispatches and reports errors.
 
+mod check;
 mod completions;
 mod connection;
 mod crds;
@@ -62,6 +63,8 @@ enum Command {
     Release(steer::Args),
     /// Show quota, use and borrowing along the cohort tree
     Queues(queues::Args),
+    /// Find quota above capacity, flavors without nodes, dangling queues and jobs that can never start
+    Check(check::Args),
     /// Serve a live, read-only web page of queues, jobs and GPUs
     Dashboard(dashboard::Args),
     /// Watch two teams' jobs queue, run, lose a pod, retry and succeed in a sandbox
@@ -98,6 +101,7 @@ pub fn main() -> ExitCode {
         Command::Hold(args) => steer::run(args, steer::Action::Hold),
         Command::Release(args) => steer::run(args, steer::Action::Release),
         Command::Queues(args) => queues::run(args),
+        Command::Check(args) => check::run(args),
         Command::Dashboard(args) => dashboard::run(args),
         #[cfg(feature = "sandbox")]
         Command::Demo(args) => demo::run(args),

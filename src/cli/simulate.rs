@@ -12,13 +12,11 @@ use serde::Serialize;
 
 use super::files;
 use super::terminal::{self, Cell, Format, Table, warn};
-use crate::api::config::Config;
 use crate::api::duration;
 use crate::model::Span;
 use crate::simulate::{self, Blueprint, Delays, MadeUpNodes, Policy, Scenario, Summary, Trace};
-use crate::{translate, yaml};
+use crate::translate;
 
-const MAX_FILE_MIB: u64 = 512;
 const START_DELAY: Span = Span::seconds(10);
 const STOP_DELAY: Span = Span::seconds(5);
 
@@ -117,7 +115,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let configurations: Vec<_> = [args.configuration].into_iter().chain(second).collect();
     let scenarios = configurations.iter().map(Configuration::scenario).collect::<Result<Vec<_>>>()?;
     let in_trace = |why: String| anyhow!("{}: {why}", files::title(&args.trace));
-    let trace = Trace::parse(&read(&args.trace)?).map_err(in_trace)?;
+    let trace = Trace::parse(&files::dump(&args.trace)?).map_err(in_trace)?;
     if !trace.ignored_columns.is_empty() {
         warn(&format!("these columns are not used: {:?}", trace.ignored_columns));
     }
@@ -194,13 +192,13 @@ impl Configuration {
         let mut objects = Vec::new();
         for place in &self.files {
             let known = objects.len();
-            for path in files::manifests(place).with_context(|| files::title(place))? {
-                let events = yaml::documents(&read(&path)?).and_then(translate::manifests::events);
+            for (path, found) in files::objects(place)? {
+                let events = translate::manifests::events(found);
                 objects.extend(events.map_err(Error::msg).with_context(|| files::title(&path))?);
             }
             ensure!(objects.len() > known, "{} holds no node, queue, flavor or cohort", files::title(place));
         }
-        let config = self.config.as_deref().map(read_config).transpose()?.unwrap_or_default();
+        let config = files::config(self.config.as_deref())?;
         let (start, stop) = self.delays();
         let blueprint = Blueprint {
             objects,
@@ -251,20 +249,6 @@ fn parse_factor(text: &str) -> Result<f64, &'static str> {
         .ok()
         .filter(|factor| (1.0..=1000.0).contains(factor))
         .ok_or("must be a number from 1 to 1000")
-}
-
-/// Spreadsheets also save UTF-16.
-fn read(path: &Path) -> Result<String> {
-    let bytes =
-        files::bytes(path, MAX_FILE_MIB).with_context(|| format!("cannot read {}", files::title(path)))?;
-    Ok(encoding_rs::UTF_8.decode(&bytes).0.into_owned())
-}
-
-fn read_config(path: &Path) -> Result<Config> {
-    let (config, warnings) =
-        Config::parse(&read(path)?).map_err(|why| anyhow!("{}: {why}", path.display()))?;
-    warnings.iter().for_each(|warning| warn(warning));
-    Ok(config)
 }
 
 fn write_report(path: &Path, trace: &Path, runs: &[Summary]) -> Result<()> {

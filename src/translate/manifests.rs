@@ -8,8 +8,7 @@ use super::queues;
 use crate::api::kueue;
 use crate::model::{Event, Labels};
 
-const KUEUE_GROUP: &str = "kueue.x-k8s.io/";
-const STORED_VERSION: &str = "kueue.x-k8s.io/v1beta2";
+pub const KUEUE_GROUP: &str = "kueue.x-k8s.io/";
 const QUEUE_KINDS: [&str; 6] =
     ["ResourceFlavor", "Topology", "Cohort", "AdmissionCheck", "ClusterQueue", "LocalQueue"];
 /// The kubelet's default `maxPods`.
@@ -38,32 +37,33 @@ pub fn objects(documents: Vec<Value>) -> Vec<Value> {
     all
 }
 
-/// An event for each node, namespace and queue object. Objects of other kinds are passed over.
-pub fn events(documents: Vec<Value>) -> Result<Vec<Event>, String> {
-    let mut events = Vec::new();
-    for (index, object) in objects(documents).into_iter().enumerate() {
-        let Some(kind) = object["kind"].as_str().map(str::to_owned) else {
-            return Err(format!("object {} is not a Kubernetes object: it has no kind", index + 1));
+/// An event for each node, namespace and queue object.
+pub fn events(objects: Vec<Value>) -> Result<Vec<Event>, String> {
+    let read = |(index, object): (usize, Value)| {
+        let title = match (object["kind"].as_str(), object["metadata"]["name"].as_str()) {
+            (Some(kind), Some(name)) => format!("{kind} {name}"),
+            _ => format!("object {}", index + 1),
         };
-        let is_kueues = object["apiVersion"].as_str().is_none_or(|version| version.starts_with(KUEUE_GROUP));
-        if !(matches!(&*kind, "Node" | "Namespace") || is_kueues && QUEUE_KINDS.contains(&&*kind)) {
-            continue;
-        }
-        let Some(name) = object["metadata"]["name"].as_str().map(str::to_owned) else {
-            return Err(format!("object {}, a {kind}, has no metadata.name that is a string", index + 1));
-        };
-        events.push(event(&kind, &name, object).map_err(|why| format!("{kind} {name}: {why}"))?);
-    }
-    Ok(events)
+        event(object).map_err(|why| format!("{title}: {why}")).transpose()
+    };
+    objects.into_iter().enumerate().filter_map(read).collect()
 }
 
-fn event(kind: &str, name: &str, mut object: Value) -> Result<Event, String> {
-    Ok(match kind {
+/// `None` for an object of another kind.
+pub fn event(mut object: Value) -> Result<Option<Event>, String> {
+    let kind = object["kind"].as_str().ok_or("it is not a Kubernetes object: it has no kind")?.to_owned();
+    let is_kueues = object["apiVersion"].as_str().is_none_or(|version| version.starts_with(KUEUE_GROUP));
+    if !(matches!(&*kind, "Node" | "Namespace") || is_kueues && QUEUE_KINDS.contains(&&*kind)) {
+        return Ok(None);
+    }
+    let name =
+        object["metadata"]["name"].as_str().ok_or("it has no metadata.name that is a string")?.to_owned();
+    Ok(Some(match &*kind {
         "Node" => node(object)?,
         "Namespace" => {
             let labels: Option<Labels> = decode(object["metadata"]["labels"].take())?;
             let mut labels = labels.unwrap_or_default();
-            labels.insert("kubernetes.io/metadata.name".into(), name.into());
+            labels.insert("kubernetes.io/metadata.name".into(), name.clone());
             Event::Namespace(name.into(), labels)
         }
         "ResourceFlavor" => Event::Flavor(queues::flavor(&stored(object)?)),
@@ -76,7 +76,7 @@ fn event(kind: &str, name: &str, mut object: Value) -> Result<Event, String> {
             queue.metadata.namespace.get_or_insert_with(|| "default".into());
             Event::LocalQueue(queues::local_queue(&queue))
         }
-    })
+    }))
 }
 
 /// A node that someone typed has no kubelet to report for it, so it gets what one would report.
@@ -94,7 +94,7 @@ fn node(mut object: Value) -> Result<Event, String> {
 }
 
 fn stored<T: DeserializeOwned>(object: Value) -> Result<T, String> {
-    decode(kueue::convert(object, STORED_VERSION)?)
+    decode(kueue::convert(object, kueue::V1BETA2)?)
 }
 
 fn decode<T: DeserializeOwned>(value: Value) -> Result<T, String> {
@@ -108,7 +108,7 @@ mod tests {
     use crate::yaml;
 
     fn read(text: &str) -> Result<Vec<Event>, String> {
-        events(yaml::documents(text).unwrap())
+        events(objects(yaml::documents(text).unwrap()))
     }
 
     #[test]
@@ -150,8 +150,8 @@ items: [{metadata: {name: a}, spec: {cohortName: lab}}]
     #[test]
     fn an_error_names_the_object_and_the_field() {
         for (text, expected) in [
-            ("just some words", "object 1 is not a Kubernetes object"),
-            ("{kind: Node, metadata: 3}", "object 1, a Node, has no metadata.name"),
+            ("just some words", "object 1: it is not a Kubernetes object"),
+            ("{kind: Node, metadata: 3}", "object 1: it has no metadata.name"),
             ("{kind: Node, metadata: {name: a}, status: []}", "Node a: it has no status.allocatable"),
             (
                 "{apiVersion: kueue.x-k8s.io/v1beta2, kind: ClusterQueue, metadata: {name: a}, spec: {queueingStrategy: X}}",

@@ -40,6 +40,21 @@ pub enum Subject {
 impl Subject {
     pub const JOBS: [Self; 4] = [Self::AppWrapper, Self::PyTorchJob, Self::Job, Self::Workload];
 
+    pub const SETUP: [Self; 12] = [
+        Self::LocalQueue,
+        Self::LimitRange,
+        Self::ClusterQueue,
+        Self::Cohort,
+        Self::ResourceFlavor,
+        Self::Topology,
+        Self::AdmissionCheck,
+        Self::WorkloadPriorityClass,
+        Self::PriorityClass,
+        Self::RuntimeClass,
+        Self::Node,
+        Self::Namespace,
+    ];
+
     pub fn kind(self) -> Kind {
         let api_version = match self {
             Self::AppWrapper => "workload.codeflare.dev/v1beta2",

@@ -13,7 +13,7 @@ pub mod samples;
 mod tree;
 
 pub use board::Board;
-pub use feed::{Feed, Gap, RawChange, Scope, Subject};
+pub use feed::{Feed, Gap, Scope, Subject};
 pub use gpus::{GpuMap, NodeGpus};
 pub use jobs::{Job, State, Why};
 pub use records::Kind;

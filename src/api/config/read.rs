@@ -29,7 +29,6 @@ const DIALECTS: [(&str, Dialect); 3] = [
 
 impl Config {
     /// The defaults overridden by a file, and a warning for each setting in it that is not honoured.
-    #[cfg(test)]
     pub fn parse(text: &str) -> Result<(Self, Vec<String>), String> {
         let mut config = Self::default();
         let warnings = config.read(text)?;

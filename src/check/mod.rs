@@ -1,0 +1,180 @@
+//! Mistakes in a set-up, found in its objects alone. A cluster and a set of files are read alike.
+
+mod capacity;
+mod jobs;
+mod queues;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeMap;
+
+pub use jobs::never;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::api::config::Config;
+use crate::engine::Engine;
+use crate::model::{
+    ClusterQueue, Cohort, Event, Flavor, Labels, LocalQueue, Name, Node, PlacementMode, Selector, Time,
+};
+use crate::translate::{self, Environment, manifests};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+pub enum Problem {
+    Invalid,
+    QuotaAboveCapacity,
+    FlavorWithoutNodes,
+    DanglingQueue,
+    JobNeverStarts,
+}
+
+#[derive(Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+pub struct Finding {
+    pub problem: Problem,
+    /// Its kind and name.
+    pub object: String,
+    /// Goes on from `object` as one sentence.
+    pub message: String,
+}
+
+#[derive(Debug, Default, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Report {
+    pub findings: Vec<Finding>,
+    /// What could not be checked, and why.
+    pub not_checked: Vec<&'static str>,
+    /// How many objects were of a kind that is checked.
+    pub objects: usize,
+}
+
+impl Report {
+    fn add(&mut self, problem: Problem, object: String, message: String) {
+        self.findings.push(Finding { problem, object, message });
+    }
+}
+
+/// Files often hold only a part of a set-up, so what they have none of is not held against them.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Origin {
+    Cluster,
+    Files,
+}
+
+#[derive(Default)]
+struct Setup {
+    nodes: BTreeMap<Name, Node>,
+    namespaces: BTreeMap<Name, Labels>,
+    flavors: BTreeMap<Name, Flavor>,
+    cohorts: BTreeMap<Name, Cohort>,
+    cluster_queues: BTreeMap<Name, ClusterQueue>,
+    local_queues: Vec<LocalQueue>,
+    others: Vec<Event>,
+    environment: Environment,
+    jobs: Vec<Value>,
+}
+
+pub fn check(objects: Vec<Value>, origin: Origin, config: &Config) -> Report {
+    let (mut setup, mut report) = (Setup::default(), Report::default());
+    for object in objects {
+        let title = title(&object);
+        match setup.add(object, config) {
+            Ok(is_known) => report.objects += usize::from(is_known),
+            Err(why) => report.add(Problem::Invalid, title, format!("is invalid: {why}")),
+        }
+    }
+    let mut settings = translate::settings(config);
+    if origin == Origin::Files && setup.nodes.is_empty() {
+        report.not_checked.push("The files hold no Node, so capacity and the fit of pods are not checked.");
+        settings.default_placement = PlacementMode::QuotaOnly;
+        setup.flavors.values_mut().for_each(|flavor| flavor.placement = None);
+    }
+    setup.assume_missing_namespaces(&mut report);
+    capacity::check(&setup, settings.default_placement, &mut report);
+
+    let mut engine = Engine::new(settings);
+    setup.events().for_each(|event| engine.apply(event, Time::UNIX_EPOCH));
+    engine.pass(Time::UNIX_EPOCH);
+    queues::check(&setup, &engine, &mut report);
+    jobs::check(&setup, origin, config, &mut engine, &mut report);
+    report.findings.sort();
+    report
+}
+
+fn namespace(object: &Value) -> &str {
+    object["metadata"]["namespace"].as_str().unwrap_or("default")
+}
+
+fn title(object: &Value) -> String {
+    let (kind, metadata) = (object["kind"].as_str().unwrap_or("An object"), &object["metadata"]);
+    let name = metadata["name"].as_str().or(metadata["generateName"].as_str()).unwrap_or("(unnamed)");
+    match metadata["namespace"].as_str() {
+        Some(namespace) => format!("{kind} {namespace}/{name}"),
+        None => format!("{kind} {name}"),
+    }
+}
+
+impl Setup {
+    /// Whether the object is of a kind that matters. A later object replaces one of the same name.
+    fn add(&mut self, object: Value, config: &Config) -> Result<bool, String> {
+        fn read<'a, T: Deserialize<'a>>(value: &'a Value) -> Result<T, String> {
+            serde_path_to_error::deserialize(value).map_err(|error| error.to_string())
+        }
+        let name = Name::from(object["metadata"]["name"].as_str().unwrap_or_default());
+        let is_kueues = object["apiVersion"].as_str().is_some_and(|v| v.starts_with(manifests::KUEUE_GROUP));
+        let refusal = is_kueues.then(|| crate::rules::check_kueue_object(&object, None, config).refusal());
+        let known = &mut self.environment;
+        match object["kind"].as_str().ok_or("it has no kind")? {
+            "AppWrapper" | "PyTorchJob" | "Job" | "Workload" => self.jobs.push(object),
+            "PriorityClass" => drop(known.priority_classes.insert(name, read(&object)?)),
+            "RuntimeClass" => drop(known.runtime_classes.insert(name, read(&object)?)),
+            "LimitRange" => {
+                drop(known.limit_ranges.insert((namespace(&object).into(), name), read(&object)?))
+            }
+            "WorkloadPriorityClass" => {
+                known
+                    .workload_priorities
+                    .insert(name, read(&object["value"]).map_err(|_| "value: not a number")?);
+            }
+            _ => match manifests::event(object).map_err(|why| refusal.clone().flatten().unwrap_or(why))? {
+                None => return Ok(false),
+                Some(Event::Node(node)) => drop(self.nodes.insert(name, node)),
+                Some(Event::Namespace(_, labels)) => drop(self.namespaces.insert(name, labels)),
+                Some(Event::Flavor(flavor)) => drop(self.flavors.insert(name, flavor)),
+                Some(Event::Cohort(cohort)) => drop(self.cohorts.insert(name, cohort)),
+                Some(Event::ClusterQueue(queue)) => drop(self.cluster_queues.insert(name, queue)),
+                Some(Event::LocalQueue(queue)) => self.local_queues.push(queue),
+                Some(other) => self.others.push(other),
+            },
+        }
+        refusal.flatten().map_or(Ok(true), Err)
+    }
+
+    /// A queue that serves a namespace whose labels are unknown is taken to admit it.
+    fn assume_missing_namespaces(&mut self, report: &mut Report) {
+        let mut has_assumed = false;
+        for local in
+            self.local_queues.iter().filter(|local| !self.namespaces.contains_key(&local.id.namespace))
+        {
+            self.others.push(Event::Namespace(local.id.namespace.clone(), Labels::new()));
+            let queue = self.cluster_queues.get_mut(&local.cluster_queue);
+            if let Some(selector) = queue.and_then(|queue| queue.namespaces.as_mut()) {
+                has_assumed |= std::mem::take(selector) != Selector::default();
+            }
+        }
+        if has_assumed {
+            report.not_checked.push("Some Namespaces are not in the files, so their labels are not checked.");
+        }
+    }
+
+    fn events(&self) -> impl Iterator<Item = Event> {
+        let namespaces =
+            self.namespaces.clone().into_iter().map(|(name, labels)| Event::Namespace(name, labels));
+        namespaces
+            .chain(self.nodes.values().cloned().map(Event::Node))
+            .chain(self.flavors.values().cloned().map(Event::Flavor))
+            .chain(self.cohorts.values().cloned().map(Event::Cohort))
+            .chain(self.cluster_queues.values().cloned().map(Event::ClusterQueue))
+            .chain(self.local_queues.iter().cloned().map(Event::LocalQueue))
+            .chain(self.others.iter().cloned())
+    }
+}
