@@ -139,7 +139,9 @@ where
             None => api.create(&params, wanted).await,
             Some(mut installed) => {
                 let before = json!(installed);
-                installed.annotations_mut().extend(wanted.annotations().clone());
+                for (key, value) in wanted.annotations().clone() {
+                    installed.annotations_mut().insert(key, value);
+                }
                 let mut after: Value = json!(installed);
                 after[field] = json!(wanted)[field].take();
                 if after == before {
