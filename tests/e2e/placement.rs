@@ -129,6 +129,7 @@ fn a_job_goes_where_its_volume_is_even_if_it_brings_the_claim_itself() {
             .is_object()
     );
 
+    w.let_muster_wrap("", "persistentvolumeclaims");
     assert_eq!(team.start(wrap([claim("own"), mounting("unplaced", "own")]))[0].node(), near);
     assert_contains(team.workload("unplaced").message("muster.dev/Placed"), &["\"own\""]);
 }

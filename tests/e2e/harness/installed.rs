@@ -67,9 +67,10 @@ impl Cluster {
     pub fn let_muster_wrap(&self, group: &str, plural: &str) {
         let verbs = ["get", "list", "watch", "create", "delete"];
         let rules = json!({"rules": [{"apiGroups": [group], "resources": [plural], "verbs": verbs}]});
-        let role = object("ClusterRole", &format!("muster-wrap-{plural}.{group}"), Value::Null).with(rules);
-        self.create(role.label("muster.dev/aggregate-to-controller", "true"));
-        self.aggregates("muster-controller", &[group]);
+        let role = object("ClusterRole", &format!("muster-wrap-{group}-{plural}"), Value::Null).with(rules);
+        let rule =
+            self.create(role.label("muster.dev/aggregate-to-controller", "true"))["rules"][0].to_string();
+        self.aggregates("muster-controller", &[&rule]);
     }
 
     /// A kubeconfig for a new service account that holds one ClusterRole in one namespace.
