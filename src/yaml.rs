@@ -25,7 +25,17 @@ pub fn documents(text: &str) -> Result<Vec<Value>, String> {
         },
     };
     let mut documents: Vec<Value> =
-        serde_saphyr::from_multiple_with_options(text, options).map_err(|error| error.to_string())?;
+        serde_saphyr::from_multiple_with_options(text, options).map_err(|error| {
+            // Text pasted from a web page has these, and no editor shows them.
+            match text.lines().position(|line| {
+                line.contains(":\u{a0}") || line.trim_start_matches(' ').starts_with('\u{a0}')
+            }) {
+                Some(at) => {
+                    format!("{error}; line {} has a no-break space, so type its spaces again", at + 1)
+                }
+                None => error.to_string(),
+            }
+        })?;
     documents.retain(|document| !document.is_null());
     Ok(documents)
 }
@@ -46,6 +56,11 @@ mod tests {
     fn scalars_mean_what_they_mean_to_kubectl() {
         let read = documents("[0644, yes, off, 1_000, 12:30, '8', 16Gi, ~]").unwrap();
         assert_eq!(read, [json!([420, true, false, 1000, "12:30", "8", "16Gi", null])]);
+    }
+
+    #[test]
+    fn a_no_break_space_is_named() {
+        assert!(documents("a:\u{a0}1\nb: 2\n").unwrap_err().contains("line 1 has a no-break space"));
     }
 
     #[test]

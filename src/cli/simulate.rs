@@ -116,9 +116,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let scenarios = configurations.iter().map(Configuration::scenario).collect::<Result<Vec<_>>>()?;
     let in_trace = |why: String| anyhow!("{}: {why}", files::title(&args.trace));
     let trace = Trace::parse(&files::dump(&args.trace)?).map_err(in_trace)?;
-    if !trace.ignored_columns.is_empty() {
-        warn(&format!("these columns are not used: {:?}", trace.ignored_columns));
-    }
+    trace.warnings.iter().for_each(|warning| warn(warning));
 
     let mut runs = Vec::new();
     for (configuration, scenario) in configurations.iter().zip(&scenarios) {

@@ -83,7 +83,7 @@ impl Numbers {
         Ok(Some(self.span(text)?).filter(|&limit| limit > 0))
     }
 
-    /// Seconds, or an ISO 8601 date and time, which is UTC unless it says otherwise.
+    /// Seconds, or a date and time, which is UTC unless it says otherwise.
     pub fn instant(self, text: &str, clock: &mut Option<Clock>) -> Result<Millis, String> {
         let (used, millis) = match self.number(text)? {
             Some(..0.0) => return Err("is negative".into()),
@@ -152,10 +152,12 @@ fn clock_span(text: &str) -> Option<f64> {
 }
 
 fn date(text: &str) -> Option<Millis> {
-    let local = |format| NaiveDateTime::parse_from_str(text, format).ok().map(|time| time.and_utc());
+    let local = |format: String| NaiveDateTime::parse_from_str(text, &format).ok().map(|time| time.and_utc());
     let time = DateTime::parse_from_rfc3339(text).ok().map(|time| time.to_utc());
-    let formats = ["%Y-%m-%d %H:%M:%S%.f", "%Y-%m-%dT%H:%M:%S%.f", "%Y-%m-%d %H:%M"];
-    let millis = time.or_else(|| formats.into_iter().find_map(local))?.timestamp_millis();
+    // `01/02/2024` is not among them, because it could be in January or February.
+    let days = ["%Y-%m-%d ", "%Y-%m-%dT", "%Y/%m/%d ", "%d.%m.%Y ", "%d %b %Y "];
+    let mut formats = days.into_iter().flat_map(|day| [format!("{day}%H:%M:%S%.f"), format!("{day}%H:%M")]);
+    let millis = time.or_else(|| formats.find_map(local))?.timestamp_millis();
     // A year of two digits is more likely a day or a month.
     (0..=to_millis(MAX_INSTANT_SECONDS)).contains(&millis).then_some(millis)
 }

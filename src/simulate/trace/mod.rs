@@ -13,14 +13,16 @@ const SEPARATORS: [u8; 4] = [b',', b';', b'\t', b'|'];
 /// How many rows of titles and notes may stand above the header.
 const ROWS_ABOVE_HEADER: usize = 50;
 const MAX_GPUS: i64 = 1_000_000;
+/// The years 2009 to 2064, as a spreadsheet writes dates that have lost their format.
+const SERIAL_DAYS: std::ops::Range<Millis> = 40_000..60_000;
 const REQUIRED: [&str; 4] = ["job_id", "submission_time", "duration", "num_gpu"];
 
 /// Jobs in the order of their submission, with ties in the order of the file. Never empty.
 #[derive(Debug, PartialEq)]
 pub struct Trace {
     pub jobs: Vec<Job>,
-    /// Headings that name no known column.
-    pub ignored_columns: Vec<String>,
+    /// What was left out, or may have been misread.
+    pub warnings: Vec<String>,
 }
 
 #[derive(Debug, PartialEq)]
@@ -49,8 +51,15 @@ impl Trace {
             .find_map(|row| numeric.iter().find_map(|&at| Numbers::shown_by(row.cell(at))))
             .unwrap_or(Numbers::usual_with(header.separator));
 
+        let mut warnings = Vec::new();
+        if !header.ignored.is_empty() {
+            warnings.push(format!("these columns are not used: {:?}", header.ignored));
+        }
+        let totals = body().last().filter(Row::is_of_totals).map(|row| row.line);
+        warnings.extend(totals.map(|line| format!("line {line} holds totals, and is left out")));
         let mut clock = None;
         let mut jobs = body()
+            .filter(|row| Some(row.line) != totals)
             .map(|row| {
                 header.job(&row, numbers, &mut clock).map_err(|why| format!("line {}: {why}", row.line))
             })
@@ -59,7 +68,12 @@ impl Trace {
             return Err(format!("there is no job below the header on line {}", header.line));
         }
         jobs.sort_by_key(|job| job.submitted);
-        Ok(Self { jobs, ignored_columns: header.ignored })
+        if jobs.iter().all(|job| SERIAL_DAYS.contains(&(job.submitted / 1000)))
+            && jobs.iter().any(|job| job.submitted % 1000 != 0)
+        {
+            warnings.push("submission_time is read as seconds, but looks like a spreadsheet's count of days; if it is, format that column as YYYY-MM-DD HH:MM:SS".into());
+        }
+        Ok(Self { jobs, warnings })
     }
 }
 
@@ -71,6 +85,11 @@ struct Row {
 impl Row {
     fn cell(&self, at: usize) -> &str {
         self.cells.get(at).unwrap_or_default()
+    }
+
+    fn is_of_totals(&self) -> bool {
+        let label = self.cells.iter().find(|cell| !cell.is_empty()).unwrap_or_default().to_lowercase();
+        ["total", "totals", "grand total", "sum"].contains(&label.trim_end_matches(':'))
     }
 
     /// Up to the last cell that holds something.
@@ -201,15 +220,14 @@ impl Header {
         if row.cells.iter().any(swallows_rows) {
             return Err("a quotation mark is not closed".into());
         }
-        let text = |text: &str| Ok(text.to_owned());
         let priority = |text: &str| numbers.whole(text, i32::MIN.into(), i32::MAX.into());
         Ok(Job {
             line: row.line,
-            id: self.required(row, "job_id", text)?,
+            id: self.required(row, "job_id", |id| Ok(id.to_owned()))?,
             submitted: self.required(row, "submission_time", |text| numbers.instant(text, clock))?,
             duration: self.required(row, "duration", |text| numbers.span(text))?,
             gpus: self.required(row, "num_gpu", |text| numbers.whole(text, 0, MAX_GPUS))? as u32,
-            queue: self.optional(row, "queue", text)?,
+            queue: self.optional(row, "queue", |name| Ok(name.to_lowercase()))?,
             priority: self.optional(row, "priority", priority)?.unwrap_or(0) as i32,
             time_limit: self.optional(row, "time_limit", |text| numbers.limit(text))?.flatten(),
             preemptible: self.optional(row, "preemptible", cell::flag)?.unwrap_or(false),

@@ -35,10 +35,10 @@ fn jobs_submitted_together_keep_the_order_of_the_file() {
 fn optional_columns_are_read_and_unknown_ones_are_named() {
     let text = format!(
         "{HEADER},queue,priority,time_limit,preemptible,user\n\
-         a,2025-01-31 14:30:00,1-00:00:10,1,red,-5,2d,TRUE,x\n\
+         a,2025-01-31 14:30:00,1-00:00:10,1,Red,-5,2d,TRUE,x\n\
          b,2025-01-31T15:30:01+01:00,1,1,,,UNLIMITED\n"
     );
-    let Trace { jobs, ignored_columns } = Trace::parse(&text).unwrap();
+    let Trace { jobs, warnings } = Trace::parse(&text).unwrap();
     let [a, b] = &jobs[..] else { panic!("{jobs:?}") };
     assert_eq!(
         (a.duration, a.priority, a.time_limit, a.preemptible),
@@ -46,7 +46,24 @@ fn optional_columns_are_read_and_unknown_ones_are_named() {
     );
     assert_eq!((a.queue.as_deref(), b.queue.as_deref(), b.time_limit), (Some("red"), None, None));
     assert_eq!(b.submitted - a.submitted, 1000);
-    assert_eq!(ignored_columns, ["user"]);
+    assert_eq!(warnings, [r#"these columns are not used: ["user"]"#]);
+}
+
+#[test]
+fn dates_may_be_written_in_any_way_that_has_one_meaning() {
+    let at = |time| facts(&format!("{HEADER}\na,{time},1,1\n"))[0].1;
+    for time in ["2025/02/01 14:30:00", "01.02.2025 14:30", "1 Feb 2025 14:30:00"] {
+        assert_eq!(at(time), at("2025-02-01T14:30:00Z"), "{time}");
+    }
+}
+
+#[test]
+fn a_row_of_totals_and_dates_saved_as_days_draw_warnings() {
+    let trace = Trace::parse(&format!("{HEADER}\na,45688.6041,1,1\nb,45689,1,1\nTotal,,2,2\n")).unwrap();
+    assert_eq!(trace.jobs.len(), 2);
+    assert!(
+        trace.warnings[0].starts_with("line 4 holds totals") && trace.warnings[1].contains("count of days")
+    );
 }
 
 #[test]
