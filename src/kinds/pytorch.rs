@@ -41,9 +41,10 @@ pub fn wait_for_master(template: &mut Value, master: &str, config: &Config) {
     if containers.iter().any(|own| own["name"] == INIT_CONTAINER) {
         return;
     }
-    // The job's name is a DNS label, so it is safe in a script.
+    // The job's name is a DNS label, so it is safe in a script. The exit code of nslookup is no use:
+    // in recent BusyBox it is 1 unless the name exists under every search domain.
     let script = format!(
-        "left={}; until nslookup {master}; do left=$((left - 1)); [ $left -gt 0 ] || exit 1; sleep 2; done",
+        "left={}; until nslookup {master} | grep ^Name:; do left=$((left - 1)); [ $left -gt 0 ] || exit 1; sleep 2; done",
         config.pytorch.init_container_max_tries
     );
     containers.push(json!({

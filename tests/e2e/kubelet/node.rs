@@ -69,7 +69,9 @@ fn containerd(folder: &Path) -> Command {
     let addresses = json!({"type": "host-local", "ranges": [[{"subnet": SUBNET}]]});
     let bridge = json!({"type": "bridge", "bridge": "cni0", "isGateway": true, "ipam": addresses});
     let network = json!({"cniVersion": "1.0.0", "name": "pods", "plugins": [bridge]});
-    fs::write(folder.join("pods.conflist"), network.to_string()).unwrap();
+    let networks = folder.join("cni");
+    fs::create_dir(&networks).unwrap();
+    fs::write(networks.join("pods.conflist"), network.to_string()).unwrap();
     let (root, plugins) = (folder.join("containerd"), runtime().join("usr/lib/cni"));
     let config = format!(
         r#"version = 2
@@ -79,7 +81,7 @@ fn containerd(folder: &Path) -> Command {
         sandbox_image = "{IMAGE}"
         restrict_oom_score_adj = true
         disable_apparmor = true
-        cni = {{ bin_dir = {plugins:?}, conf_dir = {folder:?} }}"#
+        cni = {{ bin_dir = {plugins:?}, conf_dir = {networks:?} }}"#
     );
     fs::write(folder.join("containerd.toml"), config).unwrap();
     let mut containerd = command("containerd");
@@ -94,7 +96,7 @@ fn image(folder: &Path) -> PathBuf {
         fs::create_dir_all(root.join(name)).unwrap();
     }
     fs::copy(runtime().join("bin/busybox"), root.join("bin/busybox")).unwrap();
-    for applet in ["sh", "sleep", "nslookup", "seq"] {
+    for applet in ["sh", "sleep", "nslookup", "grep"] {
         std::os::unix::fs::symlink("busybox", root.join("bin").join(applet)).unwrap();
     }
     fs::write(root.join("etc/passwd"), "root:x:0:0::/tmp:/bin/sh\n").unwrap();
