@@ -104,8 +104,7 @@ pub async fn line_after(
         let text = String::from_utf8_lossy(&bytes);
         anyhow::Ok(text.split_whitespace().next().map(str::parse::<Time>).transpose()?)
     };
-    let mut answers =
-        stream::iter(containers).map(|container| last_line(container)).buffer_unordered(READS_AT_ONCE);
+    let mut answers = stream::iter(containers).map(last_line).buffer_unordered(READS_AT_ONCE);
     let mut silence = Ok(None);
     while let Some(answer) = answers.next().await {
         match answer {

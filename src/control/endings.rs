@@ -51,9 +51,9 @@ fn learn(family: &mut Family, ending: Ending, now: Time) {
     };
     match (verb, target.kind.name.as_str()) {
         (Verb::Delete, _) => {
-            if outcome == Outcome::Stored(0) || (outcome == Outcome::Outdated && target.version.is_empty()) {
-                attempt.deleted.insert(target.uid);
-            }
+            let is_gone =
+                outcome == Outcome::Stored(0) || (outcome == Outcome::Outdated && target.version.is_empty());
+            attempt.deleted.extend(is_gone.then_some(target.uid));
         }
         (Verb::Create, _) if is_component => {
             attempt.findings.component_refusal = component_refusal(&target, outcome, &family.objects.id);

@@ -249,7 +249,7 @@ impl Move<'_> {
             let slots = kept.get_mut(node)?;
             let staying = pods.min(*slots).min(left);
             (*slots, left) = (*slots - staying, left - staying);
-            (staying > 0).then(|| (id, staying)).inspect(|_| draft.seat(part, id, staying))
+            (staying > 0).then_some((id, staying)).inspect(|_| draft.seat(part, id, staying))
         };
         let staying: Vec<_> = self.old[set].iter().map(|(node, pods)| stays(node, *pods)).collect();
         let mut ranks = Ranks::new();

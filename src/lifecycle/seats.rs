@@ -125,7 +125,7 @@ pub fn repair<'a>(admission: &Admission, pods: &[&'a Pod], broken: &[Name]) -> R
         let members = || pods.iter().filter(|pod| pod.pod_set.as_ref() == Some(&assignment.pod_set));
         // The slot of a finished pod matters again only when another pod waits for it.
         let reused = members().any(|pod| is_gated(pod) && pod.phase == PodPhase::Pending);
-        let owners = members().filter(|pod| !is_gated(pod) && !(reused && pod.is_finished()));
+        let owners = members().filter(|pod| !(is_gated(pod) || reused && pod.is_finished()));
         let mut taken = tally(owners.filter_map(|pod| node_of(pod)));
         for (node, slots) in placement {
             let count = take(&mut taken, node, *slots);

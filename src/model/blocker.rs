@@ -414,7 +414,7 @@ fn list(names: &[Name]) -> String {
     const SHOWN: usize = 12;
     match names.len() {
         0 => "none".to_owned(),
-        ..=SHOWN => names.join(", "),
+        1..=SHOWN => names.join(", "),
         all => format!("{} and {} more", names[..SHOWN].join(", "), all - SHOWN),
     }
 }

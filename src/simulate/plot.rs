@@ -58,8 +58,11 @@ pub fn lines(caption: &str, x: &Axis, y: &Axis, series: &[Vec<(f64, f64)>], leve
     frame(caption, &x.title, y, marks)
 }
 
-/// For each name, one bar for each run that has a value, with the words that its tooltip shows.
-pub fn bars(caption: &str, x_title: &str, y: &Axis, groups: &[(&str, Vec<Option<(f64, String)>>)]) -> Markup {
+/// A value, and the words that its tooltip shows.
+type Bar = (f64, String);
+
+/// For each name, one bar for each run that has a value.
+pub fn bars(caption: &str, x_title: &str, y: &Axis, groups: &[(&str, Vec<Option<Bar>>)]) -> Markup {
     let room = (RIGHT - LEFT) / groups.len().max(1) as f64;
     let letters = (room / 7.0) as usize;
     let marks = html! {

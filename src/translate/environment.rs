@@ -110,7 +110,7 @@ pub(super) fn unknown<T>(kind: &str, name: &str, known: &BTreeMap<Name, T>) -> S
     let names: Vec<&str> = known.keys().take(SHOWN).map(|name| &**name).collect();
     let others = match known.len() {
         0 => "the cluster has none".into(),
-        ..=SHOWN => format!("the valid names are {}", names.join(", ")),
+        1..=SHOWN => format!("the valid names are {}", names.join(", ")),
         all => format!("the valid names are {} and {} more", names.join(", "), all - SHOWN),
     };
     format!("{kind} {name:?} does not exist; {others}")

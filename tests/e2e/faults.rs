@@ -60,7 +60,8 @@ fn the_clusters_faults_spend_no_retry_and_skip_the_pause() {
         job(name, 2, 8).policy("retryLimit", "0").policy("retryPausePeriodDuration", "1d").pod_specs(grace)
     };
     let unwell = json!({"metadata": {"labels": {"autopilot.ibm.com/gpuhealth": "EVICT"}}});
-    let faults: [(&str, &str, &dyn Fn(&Value)); 4] = [
+    type Strike<'a> = &'a dyn Fn(&Value);
+    let faults: [(&str, &str, Strike); 4] = [
         ("drained", "Disrupted", &|pod| assert!(w.evict(pod).is_ok())),
         ("powerless", "NodeLost", &|pod| w.lose_node(pod.node())),
         ("unwell", "AutopilotNoExecute", &|pod| _ = w.patch("Node", pod.node(), unwell.clone())),
