@@ -62,6 +62,12 @@ pub struct Spread {
     pub slices: Vec<(usize, u32)>,
 }
 
+impl Demand {
+    pub fn is_sliced(&self) -> bool {
+        self.topology.as_ref().is_some_and(|spread| !spread.slices.is_empty())
+    }
+}
+
 impl Spread {
     pub fn constrains(&self) -> bool {
         self.level.is_some() || !self.slices.is_empty()

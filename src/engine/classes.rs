@@ -133,7 +133,8 @@ impl Engine {
         }
         self.queues.ids().into_iter().for_each(|queue| self.wake_queue(queue));
         self.reservations.review_all();
-        (self.due.claims, self.due.placing) = (true, true);
+        self.due.claims.extend(self.claims.keys());
+        self.due.placing = true;
     }
 
     /// Puts every class in the line that its LocalQueue now leads to.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::Engine;
 use super::choice::Choice;
 use super::offer::Plan;
-use super::placement::Seats;
+use super::placement::{Placer, Seats};
 use super::reservations::Reservation;
 use super::table::{JobId, OwnerId};
 use super::trial::{Books, Trial};
@@ -13,6 +13,7 @@ use super::view::{Stay, Tense, View};
 use crate::model::Time;
 
 const PLANNING: View = View::new(Tense::Later, Stay::Planning);
+const ON_EMPTY_NODES: View = View::new(Tense::Empty, Stay::Planning);
 
 pub struct Forecast {
     pub plan: Plan,
@@ -80,16 +81,18 @@ impl Engine {
         if let Some(seats) = self.seats(job, queue, choice, PLANNING) {
             return Some((seats, self.now));
         }
-        self.seats(job, queue, choice, View::new(Tense::Empty, Stay::Planning))?;
+        self.seats(job, queue, choice, ON_EMPTY_NODES)?;
+        let ends = self.holders.by_end.iter().copied().take_while(|next| in_time(&next.0));
+        let mut ends = Vec::from_iter(ends).into_iter().peekable();
         let mut trial = self.trial();
         trial.watch(&choice.parts, PLANNING);
-        let mut next = trial.holders.by_end.first().copied().filter(|next| in_time(&next.0));
         // Under a topology, many placements may fail though there are seats. They are spaced out.
         let (mut failures, mut to_skip) = (0, 0);
-        while let Some((end, ending)) = next {
-            trial.lift(ending, Books::ROOM);
-            next =
-                trial.holders.by_end.range((end, ending)..).nth(1).copied().filter(|next| in_time(&next.0));
+        while let Some((end, ending)) = ends.next() {
+            if trial.is_in_the_way(ending, choice) {
+                trial.lift(ending, Books::ROOM);
+            }
+            let next = ends.peek();
             let last_known = next.is_none_or(|next| next.0 == Time::MAX_UTC && end < next.0);
             if !trial.may_have_room() {
                 continue;
@@ -104,6 +107,14 @@ impl Engine {
             }
         }
         None
+    }
+
+    /// Whether a running workload is on a node that the gang could use if it were empty.
+    fn is_in_the_way(&self, job: JobId, choice: &Choice) -> bool {
+        let placer = Placer::new(&self.room, &self.pools, &[], ON_EMPTY_NODES);
+        let usable =
+            |&node: &_| choice.parts.iter().any(|part| placer.capacity_alone(&part.demand, node) > 0);
+        self.jobs[job].held.iter().flat_map(|held| &self.room.parties[held.party].nodes).any(usable)
     }
 
     /// *Later* leaves draining workloads out, but they take time to go.

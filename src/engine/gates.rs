@@ -23,8 +23,12 @@ pub enum Gate {
     Quota { owner: OwnerId, cell: Cell, wanted: Amount, tense: Tense, lease: Lease },
     /// The cohort could take this much and stay within its nominal quota.
     Nominal { owner: OwnerId, cell: Cell, wanted: Amount },
+    /// A member of the cohort has a larger share than this.
+    Share { cohort: OwnerId, above: u64 },
     /// This many pods fit.
     Room { demand: Demand, pods: u32, lease: Lease },
+    /// Fewer pods than this will fit once the workloads that are leaving have left.
+    Scarce { demand: Demand, pods: u32 },
     /// Usage has changed at or below the owner. Nothing more exact is known.
     Usage(OwnerId),
     /// Some node has more room. Nothing more exact is known.
@@ -36,7 +40,9 @@ pub enum Gate {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Topic {
     Quota(OwnerId),
+    Shares(OwnerId),
     Room,
+    Taken,
 }
 
 impl Gate {
@@ -45,7 +51,9 @@ impl Gate {
             Self::Quota { owner, .. } | Self::Nominal { owner, .. } | Self::Usage(owner) => {
                 Topic::Quota(*owner)
             }
-            Self::Room { .. } | Self::Nodes | Self::Taken => Topic::Room,
+            Self::Share { cohort, .. } => Topic::Shares(*cohort),
+            Self::Room { .. } | Self::Nodes => Topic::Room,
+            Self::Scarce { .. } | Self::Taken => Topic::Taken,
         }
     }
 }
@@ -95,7 +103,12 @@ impl Engine {
                 self.ledger.has_headroom(*owner, *cell, *wanted, &View::new(*tense, lease.from(self.now)))
             }
             Gate::Nominal { owner, cell, wanted } => !self.ledger[*owner].borrows(*cell, *wanted),
+            Gate::Share { cohort, above } => self.ledger.top_share_in(*cohort) > *above,
             Gate::Room { demand, pods, lease } => self.counter(*lease).count(demand, *pods) >= *pods,
+            Gate::Scarce { demand, pods } => {
+                let view = View::new(Tense::Later, View::FOR_EVER);
+                Placer::new(&self.room, &self.pools, &[], view).count(demand, *pods) < *pods
+            }
             Gate::Usage(_) | Gate::Nodes | Gate::Taken => false,
         }
     }
@@ -183,6 +196,20 @@ impl Engine {
         for owner in path {
             self.gates.about(Topic::Quota(owner)).into_iter().for_each(|gate| self.rattle(gate));
         }
+        // A workload that will not stop is counted again.
+        self.shares_grown(queue);
+    }
+
+    fn shares_grown(&mut self, queue: OwnerId) {
+        for cohort in self.ledger.path(queue).skip(1).collect::<Vec<_>>() {
+            let gates = self.gates.about(Topic::Shares(cohort));
+            let top = if gates.is_empty() { 0 } else { self.ledger.top_share_in(cohort) };
+            for id in gates {
+                if matches!(self.gates.waiting.key(id), Gate::Share { above, .. } if *above < top) {
+                    self.rattle(id);
+                }
+            }
+        }
     }
 
     /// Follows up on admissions to `queue`, which others may now be able to preempt.
@@ -190,9 +217,9 @@ impl Engine {
         if self.queues[queue].spec.preemption.within_queue != crate::model::Victims::Never {
             self.wake_queue(queue);
         }
-        for gate in [Gate::Usage(self.ledger[queue].root), Gate::Taken] {
-            self.gates.waiting.find(&gate).into_iter().for_each(|gate| self.rattle(gate));
-        }
+        let usage = self.gates.waiting.find(&Gate::Usage(self.ledger[queue].root));
+        usage.into_iter().chain(self.gates.about(Topic::Taken)).for_each(|gate| self.rattle(gate));
+        self.shares_grown(queue);
     }
 
     pub(super) fn room_freed(&mut self) {
@@ -211,7 +238,10 @@ impl Engine {
                 self.rattle(id);
             }
         }
+        // A node that has changed may also have less room.
+        self.gates.about(Topic::Taken).into_iter().for_each(|gate| self.rattle(gate));
         self.review_reservations_on(&nodes);
-        (self.due.claims, self.due.placing) = (true, true);
+        self.doubt_claims_on(&nodes);
+        self.due.placing = true;
     }
 }

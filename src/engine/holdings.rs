@@ -146,9 +146,12 @@ impl Engine {
         self.count_held(job, Change::Add);
         self.seat(job);
         self.due.taken.insert(queue);
-        self.due.claims |= !self.claims.is_empty();
+        let mut nodes = self.room.parties[party].nodes.clone();
+        nodes.sort_unstable();
+        self.doubt_claims_beside(queue);
+        self.doubt_claims_on(&nodes);
         // A stored placement may be on nodes that have changed since.
-        self.room.disturbed.extend(&self.room.parties[party].nodes);
+        self.room.disturbed.extend(nodes);
     }
 
     pub(super) fn release(&mut self, job: JobId) {

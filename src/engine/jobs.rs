@@ -91,7 +91,7 @@ impl Engine {
             self.give_up_promises(job);
             self.set_told(job, None);
         } else if old.priority() < spec.priority() {
-            self.due.claims = true;
+            self.due.claims.extend(self.claims.keys());
         }
         self.dequeue(job);
         self.jobs[job].spec = spec;

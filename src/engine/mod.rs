@@ -143,14 +143,14 @@ impl Engine {
 
     fn add_pod(&mut self, pod: &Occupant) {
         let footprint = self.units.footprint(&pod.requests, &pod.host_ports);
-        self.due.claims |= self.room.add_pod(pod, footprint);
+        self.room.add_pod(pod, footprint);
         if let Some((workload, _)) = &pod.member_of {
             self.follow_pods(workload);
         }
     }
 
     fn remove_pod(&mut self, uid: &Name) {
-        if let Some(workload) = self.room.remove_pod(uid).and_then(|(_, workload)| workload) {
+        if let Some(workload) = self.room.remove_pod(uid) {
             self.follow_pods(&workload);
         }
     }

@@ -53,16 +53,20 @@ impl Engine {
     /// With partial admission, it is the offer for the largest gang that has one.
     pub(super) fn offer(&mut self, job: JobId, queue: OwnerId) -> Result<Offer, Refusal> {
         let gang = self.jobs[job].gang.clone();
-        let whole = self.offer_for(job, queue, &gang);
-        if whole.is_ok() || gang.spare_pods() == 0 {
-            return whole;
-        }
+        let whole = match self.offer_for(job, queue, &gang) {
+            Err(refusal) if gang.spare_pods() > 0 => refusal,
+            settled => return settled,
+        };
         let (mut too_few, mut enough) = (0, gang.spare_pods());
         let without = |engine: &mut Self, pods| {
             let smaller = engine.gangs.reduced(&gang, pods, &mut engine.units);
             engine.offer_for(job, queue, &smaller)
         };
-        let mut best = without(self, enough)?;
+        let mut best = without(self, enough).map_err(|mut smallest| {
+            // The whole gang may come to preempt while the smallest only waits for others to leave.
+            smallest.gates.extend(whole.gates);
+            Refusal { rank: smallest.rank.min(whole.rank), ..smallest }
+        })?;
         while enough - too_few > 1 {
             let middle = too_few.midpoint(enough);
             match without(self, middle) {

@@ -22,9 +22,10 @@ pub struct Due {
     pub taken: BTreeSet<OwnerId>,
     /// Classes whose members may have a new blocker to hear of.
     pub notices: BTreeSet<ClassId>,
+    /// Workloads whose claims may have broken, or may land.
+    pub claims: BTreeSet<JobId>,
     pub nodes: bool,
     pub drains: bool,
-    pub claims: bool,
     pub placing: bool,
 }
 
@@ -67,9 +68,8 @@ impl Engine {
         self.config.stale
             || *nodes
             || *drains
-            || *claims
             || *placing
-            || !(freed.is_empty() && taken.is_empty() && notices.is_empty())
+            || !(freed.is_empty() && taken.is_empty() && notices.is_empty() && claims.is_empty())
             || !(self.room.grown.is_empty() && self.room.disturbed.is_empty())
             || !self.agenda.is_empty()
             || self.reservations.needs_review()
@@ -98,10 +98,10 @@ impl Engine {
     fn step(&mut self) -> bool {
         if let Some(queue) = self.due.freed.pop_first() {
             self.quota_freed(queue);
-            self.due.claims = true;
+            self.doubt_claims_beside(queue);
         } else if !self.room.grown.is_empty() {
             self.room_freed();
-        } else if take(&mut self.due.claims) {
+        } else if !self.due.claims.is_empty() {
             self.settle_claims();
         } else if take(&mut self.due.placing) {
             self.place_delayed();

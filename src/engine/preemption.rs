@@ -56,11 +56,11 @@ impl Engine {
             Bid { job, queue, choice, view, short: Vec::new(), lacks_room: false, own: Charge::default() };
         let mut candidates = self.candidates(&mut bid, gates)?;
         self.sort_candidates(&mut candidates.list);
-        let anything = [Gate::Usage(self.ledger[queue].root), Gate::Nodes];
+        let usage = Gate::Usage(self.ledger[queue].root);
         match self.find_victims(&bid, candidates.list) {
             // What it needs is coming free by itself, and it has no more right to that than others.
             Ok(found) if found.chosen.is_empty() && candidates.leaving == 0 => {
-                gates.extend(anything.into_iter().chain([Gate::Taken]))
+                gates.extend([usage, self.gate_for_loss_of_room(&bid)])
             }
             Ok(Found { chosen, seats, rank }) => {
                 let already_leaving = if chosen.is_empty() { candidates.leaving } else { 0 };
@@ -71,10 +71,20 @@ impl Engine {
                     act: Act::Preempt(plan, Victims { chosen, already_leaving }),
                 });
             }
-            Err(Failure::Quota) if !bid.lacks_room => gates.push(Gate::Usage(self.ledger[queue].root)),
-            Err(_) => gates.extend(anything),
+            Err(Failure::Quota) if !bid.lacks_room => gates.push(usage),
+            Err(_) => gates.extend([usage, Gate::Nodes]),
         }
         None
+    }
+
+    /// Counting seats tells whether a gang fits only if its pods are alike.
+    fn gate_for_loss_of_room(&self, bid: &Bid) -> Gate {
+        match self.queues[bid.queue].parts(bid.choice) {
+            [part] if bid.view.own.is_none() && !part.demand.is_sliced() => {
+                Gate::Scarce { demand: part.demand.clone(), pods: part.count }
+            }
+            _ => Gate::Taken,
+        }
     }
 
     /// Completes the bid and lists its candidates, unless simple sums show that it is hopeless.

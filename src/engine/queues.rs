@@ -24,6 +24,8 @@ pub struct Queue {
     pub line: BTreeSet<(Turn, ClassId)>,
     /// The workloads that hold its quota, by priority.
     pub held: BTreeSet<(i32, JobId)>,
+    /// The workloads that have a claim on its quota.
+    pub claimants: BTreeSet<JobId>,
     pub tally: Tally,
 }
 
@@ -76,6 +78,7 @@ impl Queue {
             locals: Vec::new(),
             line: BTreeSet::new(),
             held: BTreeSet::new(),
+            claimants: BTreeSet::new(),
             tally: Tally::default(),
         }
     }

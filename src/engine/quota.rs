@@ -308,6 +308,14 @@ impl Ledger {
         self.share_with(owner, owner, &Charge::default())
     }
 
+    /// The most that a member of the cohort can have. A reservation may take one to any share.
+    pub fn top_share_in(&self, cohort: OwnerId) -> u64 {
+        let reserves =
+            |member: OwnerId| self[member].accounts.iter().any(|account| !account.bookings.is_empty());
+        let share = |&member: &OwnerId| if reserves(member) { u64::MAX } else { self.share(member) };
+        self[cohort].children.iter().map(share).max().unwrap_or(0)
+    }
+
     /// The share of `owner` if `queue`, which is at or below it, took `charge`.
     pub fn share_with(&self, owner: OwnerId, queue: OwnerId, charge: &Charge) -> u64 {
         self.share_after(owner, queue, charge, 1)
@@ -315,8 +323,13 @@ impl Ledger {
 
     /// The same for a multiple of `charge`, which is negative if the queue gives it back.
     pub fn share_after(&self, owner: OwnerId, queue: OwnerId, charge: &Charge, times: i32) -> u64 {
+        self.share_if(owner, queue, |cell| Amount::from_millis(charge.get(cell).millis() * i128::from(times)))
+    }
+
+    /// The same for any change in the queue's usage.
+    pub fn share_if(&self, owner: OwnerId, queue: OwnerId, change: impl Fn(Cell) -> Amount) -> u64 {
         let borrowed = |account: &Account| {
-            let change = Amount::from_millis(charge.get(account.cell).millis() * i128::from(times));
+            let change = change(account.cell);
             let extra = if change == ZERO { ZERO } else { self.reaching(queue, owner, account.cell, change) };
             (account.later + extra - account.subtree).max(ZERO)
         };

@@ -96,8 +96,8 @@ impl Room {
         [grown, disturbed].into_iter().for_each(|nodes| nodes.retain(|&node| hosts.get(node).is_some()));
     }
 
-    /// Returns whether the books changed, which they do not when a pod just fills its slot.
-    pub fn add_pod(&mut self, pod: &Occupant, footprint: Footprint) -> bool {
+    /// The books do not change when a pod just fills its slot.
+    pub fn add_pod(&mut self, pod: &Occupant, footprint: Footprint) {
         let node = self.node(&pod.node);
         let member_of = |room: &mut Self| {
             pod.member_of.as_ref().map(|(id, set)| (room.parties.intern(id, Party::default), set.clone()))
@@ -107,9 +107,9 @@ impl Room {
         if tenant
             .is_some_and(|tenant| tenant.pods.iter().any(|(uid, had)| *uid == pod.uid && *had == footprint))
         {
-            return false;
+            return;
         }
-        let removed = self.remove_pod(&pod.uid).is_some_and(|(changed, _)| changed);
+        self.remove_pod(&pod.uid);
         // Removing the pod's earlier record may have removed its party.
         let member = member_of(self);
         self.pods.insert(pod.uid.clone(), (node, member.clone()));
@@ -123,11 +123,10 @@ impl Room {
             self.grown.push(node);
         }
         self.disturbed.push(node);
-        changed || removed
     }
 
-    /// Returns whether the books changed, and whose pod it was.
-    pub fn remove_pod(&mut self, uid: &Name) -> Option<(bool, Option<WorkloadId>)> {
+    /// Returns whose pod it was.
+    pub fn remove_pod(&mut self, uid: &Name) -> Option<WorkloadId> {
         let (node, member) = self.pods.remove(uid)?;
         let workload = member.as_ref().map(|member| self.parties.key(member.0).clone());
         let changed = self.edit(node, member, |tenant| {
@@ -139,7 +138,7 @@ impl Room {
             self.grown.push(node);
         }
         self.disturbed.push(node);
-        Some((changed, workload))
+        workload
     }
 
     /// The party of a workload that holds quota. It lasts until `release`.

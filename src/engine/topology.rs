@@ -172,8 +172,7 @@ impl Placer<'_> {
             layout.domains.iter().map(move |level| at.map(|at| level.partition_point(|d| d.end <= at)))
         };
         for pair in parts.windows(2) {
-            let is_sliced =
-                self.parts[pair[1]].demand.topology.as_ref().is_some_and(|t| !t.slices.is_empty());
+            let is_sliced = self.parts[pair[1]].demand.is_sliced();
             if let Some(&(last, _)) = draft.seats[pair[0]].last().filter(|_| !is_sliced) {
                 let shared = |node| domains(node).zip(domains(last)).take_while(|(a, b)| a == b).count();
                 draft.seats[pair[1]].sort_by_cached_key(|seat| std::cmp::Reverse(shared(seat.0)));

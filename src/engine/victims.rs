@@ -80,17 +80,28 @@ impl Engine {
         if rules.reclaim == Victims::Never || self.ledger[bid.queue].parent.is_none() {
             return false;
         }
-        if self.settings.fair_sharing.is_some() || rules.while_borrowing != Victims::Never {
+        let fair = self.settings.fair_sharing.is_some();
+        if !fair && rules.while_borrowing != Victims::Never {
             return true;
         }
         let mut branches = self.ledger.path(bid.queue).filter(|&owner| self.ledger[owner].parent.is_some());
         branches.any(|owner| match self.excess(bid, owner, &bid.own) {
             Some((cell, wanted)) => {
                 gates.extend((owner != bid.queue).then_some(Gate::Nominal { owner, cell, wanted }));
-                false
+                fair && self.may_have_smaller_share(bid, owner, gates)
             }
             None => true,
         })
+    }
+
+    /// Whether `owner`, after evicting all that it may in the bid's queue, would not have the top share.
+    fn may_have_smaller_share(&self, bid: &Bid, owner: OwnerId, gates: &mut Vec<Gate>) -> bool {
+        let Some(cohort) = self.ledger[owner].parent else { return false };
+        let net = |cell| bid.choice.charge.get(cell) - bid.own.get(cell);
+        let gate = Gate::Share { cohort, above: self.ledger.share_if(owner, bid.queue, net) };
+        let open = self.is_open(&gate);
+        gates.extend((!open).then_some(gate));
+        open
     }
 
     /// Where the bid takes `owner` above its nominal quota, though its queue frees `freed`.
@@ -165,8 +176,7 @@ impl Engine {
         }
         let most = if policy == Victims::Any { i32::MAX } else { ours.priority.0 };
         let held = entry.held.iter().take_while(|entry| entry.0 <= most).map(|entry| entry.1);
-        let promised = self.claims.iter().filter(|(_, claim)| claim.plan.queue == queue).map(|(job, _)| *job);
-        for job in held.chain(promised).chain(self.reservations.holder_in(queue)) {
+        for job in held.chain(entry.claimants.iter().copied()).chain(self.reservations.holder_in(queue)) {
             let theirs = self.jobs[job].turn;
             let allowed = match policy {
                 Victims::LowerOrNewerEqualPriority => ours < theirs,
