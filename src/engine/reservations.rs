@@ -62,6 +62,11 @@ impl Reservations {
         !self.to_review.is_empty()
     }
 
+    fn grant(&mut self) -> Seniority {
+        self.granted += 1;
+        self.granted
+    }
+
     pub fn review_all(&mut self) {
         self.to_review.extend(self.by_seniority.keys());
         self.denied.clear();
@@ -118,8 +123,7 @@ impl Engine {
         outranked.into_iter().for_each(|holder| self.suspend_reservation(holder, true));
         let forecast = self.forecast(job, queue, None);
         outranked.into_iter().for_each(|holder| self.suspend_reservation(holder, false));
-        self.reservations.granted += 1;
-        let seniority = self.reservations.granted;
+        let seniority = self.reservations.grant();
         let Some(Forecast { plan, start }) = forecast else {
             self.reservations.denied.insert(queue, (seniority, job));
             return;
@@ -217,12 +221,15 @@ impl Engine {
         let hopeful = to_beat.is_none_or(|start| start > self.now);
         match hopeful.then(|| self.forecast(job, old.plan.queue, to_beat)).flatten() {
             Some(Forecast { plan, start }) => {
+                let mut seniority = old.seniority;
                 if (start, &plan.seats, plan.choice.serial)
                     != (old.start, &old.plan.seats, old.plan.choice.serial)
                 {
                     self.promise_ended(&old.plan);
+                    // The others were planned around its old place, not this one.
+                    seniority = self.reservations.grant();
                 }
-                self.book(job, Reservation { plan, start, ..old });
+                self.book(job, Reservation { seniority, plan, start });
             }
             None if stands => self.book(job, old),
             None => {

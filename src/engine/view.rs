@@ -49,7 +49,7 @@ impl Lease {
     }
 }
 
-/// The order in which reservations were granted.
+/// The order in which reservations were granted, or last moved.
 pub type Seniority = u64;
 
 #[derive(Clone, Copy, Debug)]

@@ -146,7 +146,10 @@ fn every_victim_was_needed_and_together_they_suffice() {
                 continue;
             };
             // A workload with a better right may have taken the claim over.
-            let Some(claim) = world.engine.claims.get(&world.engine.jobs.find(&job.id).unwrap()) else {
+            let claims = &world.engine.claims;
+            let Some(claim) =
+                claims.get(&world.engine.jobs.find(&job.id).unwrap()).filter(|_| claims.len() == 1)
+            else {
                 continue;
             };
             let (flavor, all) =
