@@ -81,7 +81,7 @@ impl View {
     pub fn passes(&self, start: Option<Time>) -> bool {
         match self.stay {
             Stay::Exempt => true,
-            Stay::Filler(from) => start.is_none_or(|start| from <= start),
+            Stay::Filler(from) => start.is_none_or(|start| from < start),
             Stay::Until(end) => start.is_some_and(|start| end <= start),
             Stay::Planning => false,
         }
