@@ -356,7 +356,9 @@ impl Ledger {
             while let Some(id) = next.filter(|_| amount > ZERO) {
                 next = self[id].parent;
                 let account = self.owners[id.index()].open(cell);
-                let used = account.later + account.bookings.iter().map(|booking| booking.amount).sum();
+                // It was planned around the older ones only.
+                let older = account.bookings.iter().filter(|booking| booking.seniority < seniority);
+                let used = account.later + older.map(|booking| booking.amount).sum();
                 let spill = account.spill(used, amount);
                 // What it takes from guaranteed quota is booked nowhere above, so it must stay there.
                 let local = (spill < amount).then_some(account.guaranteed + spill);
