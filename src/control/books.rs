@@ -117,6 +117,7 @@ impl Look<'_> {
         for pod_set in pod_sets.iter_mut().flatten().filter(|_| struck_out) {
             std::sync::Arc::make_mut(&mut pod_set.shape).unmodelled.get_or_insert_with(|| STRUCK_OUT.into());
         }
+        pod_sets.iter_mut().flatten().for_each(|pod_set| self.shapes.share(&mut pod_set.shape));
         self.memo.translation =
             Some(Translation { source, pod_sets, stop_grace: translate::workload::stop_grace(workload) });
     }

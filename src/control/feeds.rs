@@ -91,8 +91,9 @@ fn lean<K: Resource>(mut object: K) -> K {
     object
 }
 
-fn boxed<K: Resource>(object: K) -> Box<K> {
-    Box::new(lean(object))
+/// Parsing leaves spare capacity in every list, and a copy has none.
+fn boxed<K: Resource + Clone>(object: K) -> Box<K> {
+    Box::new(lean(object).clone())
 }
 
 fn setup(change: Setup) -> Arrival {

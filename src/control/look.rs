@@ -9,7 +9,7 @@ use super::agenda::Key;
 use super::catalog::Catalog;
 use super::family::{self, Family, Memo, Objects};
 use super::feeds::Feeds;
-use super::store::Dependents;
+use super::store::{Dependents, Shapes};
 use crate::api::appwrapper::Phase;
 use crate::api::config::Config;
 use crate::api::kueue::Workload;
@@ -33,6 +33,7 @@ pub struct Look<'a> {
     pub config: &'a Config,
     pub services: &'a Dependents,
     pub autoscalers: &'a Dependents,
+    pub shapes: &'a mut Shapes,
     pub engine: &'a mut Engine,
     pub feeds: &'a mut Feeds,
     pub counters: &'a mut Sheet,
@@ -66,6 +67,7 @@ impl Controller {
             config: &self.config,
             services: &self.store.services,
             autoscalers: &self.store.autoscalers,
+            shapes: &mut self.store.shapes,
             engine: &mut self.engine,
             feeds: &mut self.feeds,
             counters: &mut self.counters,

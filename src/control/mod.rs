@@ -247,6 +247,7 @@ impl Controller {
         if now >= self.sweep_at {
             self.sweep_at = after(now, SWEEP_EVERY);
             self.engine.sweep();
+            self.store.shapes.forget_unused();
             self.forget_series();
             self.suspects.forget_old(&self.config.faults.set_aside, now);
         }

@@ -1,6 +1,7 @@
 //! Jobs, Workloads and what they own, filed by family as the watches deliver them.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::sync::Arc;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 
@@ -14,7 +15,7 @@ use crate::cluster::watch::{Change, Identity};
 use crate::kinds::batch::BatchJob;
 use crate::kinds::component;
 use crate::lifecycle::appwrapper::Part;
-use crate::model::{Name, Pod, PodPhase, WorkloadId};
+use crate::model::{Name, Pod, PodPhase, Shape, WorkloadId};
 
 /// Enough for the largest gang, and a bound for a Deployment that replaces pods for months.
 const MOST_DEPARTED: usize = 10_000;
@@ -127,6 +128,23 @@ impl Dependents {
     }
 }
 
+/// One copy of each pod shape, since most jobs in a long queue are alike.
+#[derive(Default)]
+pub struct Shapes(HashSet<Arc<Shape>>);
+
+impl Shapes {
+    pub fn share(&mut self, shape: &mut Arc<Shape>) {
+        match self.0.get(shape) {
+            Some(known) => *shape = known.clone(),
+            None => drop(self.0.insert(shape.clone())),
+        }
+    }
+
+    pub fn forget_unused(&mut self) {
+        self.0.retain(|shape| Arc::strong_count(shape) > 1);
+    }
+}
+
 #[derive(Default)]
 pub struct Store {
     pub families: HashMap<Name, Box<Family>>,
@@ -139,6 +157,7 @@ pub struct Store {
     homes: HashMap<(Shelf, Name), Name>,
     /// The families that have changed since the engine was last told.
     pub touched: BTreeSet<Name>,
+    pub shapes: Shapes,
     arrivals: u64,
 }
 

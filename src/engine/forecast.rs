@@ -14,6 +14,8 @@ use crate::model::Time;
 
 const PLANNING: View = View::new(Tense::Later, Stay::Planning);
 const ON_EMPTY_NODES: View = View::new(Tense::Empty, Stay::Planning);
+/// To better a reservation, this many of the workloads that end first are tried, and those on its own nodes.
+const MOST_TRIED_ELSEWHERE: usize = 256;
 
 pub struct Forecast {
     pub plan: Plan,
@@ -26,12 +28,14 @@ impl Engine {
         &mut self,
         job: JobId,
         queue: OwnerId,
-        mut to_beat: Option<Time>,
+        to_beat: Option<&Reservation>,
     ) -> Option<Forecast> {
+        let home = to_beat.map(|old| &old.plan);
+        let mut to_beat = to_beat.map(|old| old.start.unwrap_or(Time::MAX_UTC));
         let gang = self.smallest_gang(&self.jobs[job].gang.clone());
         let mut best = None;
         for choice in &self.route(queue, &gang).choices {
-            if let Some((plan, start)) = self.forecast_for(job, queue, choice, to_beat) {
+            if let Some((plan, start)) = self.forecast_for(job, queue, choice, to_beat, home) {
                 to_beat = Some(start);
                 best = Some(Forecast { plan, start: Some(start).filter(|start| *start < Time::MAX_UTC) });
             }
@@ -45,13 +49,14 @@ impl Engine {
         queue: OwnerId,
         choice: &Arc<Choice>,
         to_beat: Option<Time>,
+        home: Option<&Plan>,
     ) -> Option<(Plan, Time)> {
         let in_time = |time: &Time| to_beat.is_none_or(|to_beat| *time < to_beat);
         if !self.could_ever_fit(queue, choice) {
             return None;
         }
         let quota_at = self.quota_free_at(queue, choice).filter(in_time)?;
-        let (seats, room_at) = self.room_free_at(job, queue, choice, &in_time)?;
+        let (seats, room_at) = self.room_free_at(job, queue, choice, &in_time, home)?;
         let plan = Plan { queue, choice: choice.clone(), seats };
         let start = self.leavers_gone_at(&plan).max(quota_at).max(room_at);
         in_time(&start).then_some((plan, start))
@@ -77,24 +82,30 @@ impl Engine {
         queue: OwnerId,
         choice: &Choice,
         in_time: &dyn Fn(&Time) -> bool,
+        home: Option<&Plan>,
     ) -> Option<(Seats, Time)> {
         if let Some(seats) = self.seats(job, queue, choice, PLANNING) {
             return Some((seats, self.now));
         }
         self.seats(job, queue, choice, ON_EMPTY_NODES)?;
-        let ends = self.holders.by_end.iter().copied().take_while(|next| in_time(&next.0));
-        let mut ends = Vec::from_iter(ends).into_iter().peekable();
+        let most = if home.is_some() { MOST_TRIED_ELSEWHERE } else { usize::MAX };
+        let mut ends: Vec<_> = self.holders.by_end.iter().copied().take(most).collect();
+        ends.extend(home.into_iter().flat_map(|plan| self.ends_on(plan)));
+        ends.sort();
+        ends.dedup();
+        let mut ends = ends.into_iter().take_while(|next| in_time(&next.0)).peekable();
         let mut trial = self.trial();
         trial.watch(&choice.parts, PLANNING);
         // Under a topology, many placements may fail though there are seats. They are spaced out.
-        let (mut failures, mut to_skip) = (0, 0);
+        let (mut failures, mut to_skip, mut changed) = (0, 0, false);
         while let Some((end, ending)) = ends.next() {
             if trial.is_in_the_way(ending, choice) {
                 trial.lift(ending, Books::ROOM);
+                changed = true;
             }
             let next = ends.peek();
             let last_known = next.is_none_or(|next| next.0 == Time::MAX_UTC && end < next.0);
-            if !trial.may_have_room() {
+            if !changed || !trial.may_have_room() {
                 continue;
             }
             if to_skip > 0 && !last_known {
@@ -102,7 +113,7 @@ impl Engine {
             } else if let Some(seats) = trial.seats(job, queue, choice, PLANNING) {
                 return Some((seats, end));
             } else {
-                failures += 1;
+                (failures, changed) = (failures + 1, false);
                 to_skip = (1usize << (failures / 4).min(16)) - 1;
             }
         }
@@ -132,6 +143,15 @@ impl Engine {
         jobs.filter_map(|job| Some((self.end_of(job)?, job))).collect()
     }
 
+    fn ends_on(&self, plan: &Plan) -> Vec<(Time, JobId)> {
+        let tenants = plan.seats.iter().flatten().flat_map(|seat| &self.room.hosts[seat.0].tenants);
+        let jobs = tenants.filter_map(|tenant| self.jobs.find(self.room.parties.key(tenant.party()?)));
+        let mut ends: Vec<_> = jobs.filter_map(|job| Some((self.end_of(job)?, job))).collect();
+        ends.sort_unstable();
+        ends.dedup();
+        ends
+    }
+
     fn end_of(&self, job: JobId) -> Option<Time> {
         self.jobs[job].held.as_ref().filter(|held| !held.outlook.leaving).map(|held| held.outlook.until)
     }
@@ -139,20 +159,11 @@ impl Engine {
     /// The quota, and perhaps the nodes, of a plan as they will be at `time`.
     pub(super) fn trial_at(&mut self, plan: &Plan, time: Time, with_room: bool) -> Trial<'_> {
         let in_tree = self.ends_in_tree(plan.queue);
-        let seats = plan.seats.iter().flatten().filter(|_| with_room);
-        let parties =
-            seats.flat_map(|seat| &self.room.hosts[seat.0].tenants).filter_map(|tenant| tenant.party());
-        let mut on_nodes: Vec<_> =
-            parties.filter_map(|party| self.jobs.find(self.room.parties.key(party))).collect();
-        on_nodes.retain(|&job| self.end_of(job).is_some_and(|end| end <= time));
-        on_nodes.sort_unstable();
-        on_nodes.dedup();
+        let on_nodes = if with_room { self.ends_on(plan) } else { Vec::new() };
         let mut trial = self.trial();
-        in_tree
-            .into_iter()
-            .filter(|(end, _)| *end <= time)
-            .for_each(|(_, job)| trial.lift(job, Books::QUOTA));
-        on_nodes.into_iter().for_each(|job| trial.lift(job, Books::ROOM));
+        for (ends, books) in [(in_tree, Books::QUOTA), (on_nodes, Books::ROOM)] {
+            ends.into_iter().filter(|(end, _)| *end <= time).for_each(|(_, job)| trial.lift(job, books));
+        }
         trial
     }
 

@@ -93,8 +93,21 @@ impl Engine {
         }
         match self.ledger.shortage(queue, &choice.charge, &self.view(job, queue, choice)) {
             Some(short) => gates.push(Gate::Usage(short.owner)),
-            None => gates.push(Gate::Nodes),
+            None => gates.push(self.gate_for_holder(job, queue, choice).unwrap_or(Gate::Nodes)),
         }
+    }
+
+    /// The seats that the holder of a reservation needs beside its own, whose changes wake it anyway.
+    fn gate_for_holder(&self, job: JobId, queue: OwnerId, choice: &Choice) -> Option<Gate> {
+        let seats = self.reservations.of(job)?.plan.seats.iter().flatten();
+        let own: BTreeSet<_> = seats.map(|seat| seat.0).collect();
+        let (lease, exempt) = (self.lease(job, queue, choice), self.counter(Lease::Exempt));
+        self.queues[queue].parts(choice).iter().find_map(|part| {
+            let demand = Demand { topology: None, ..part.demand.clone() };
+            let seats = own.iter().map(|&node| exempt.capacity_alone(&demand, node));
+            let pods = seats.fold(part.count, u32::saturating_sub);
+            Some(Gate::Room { demand, pods, lease }).filter(|gate| !self.is_open(gate))
+        })
     }
 
     pub(super) fn is_open(&self, gate: &Gate) -> bool {

@@ -216,9 +216,9 @@ impl Engine {
         let Some(old) = self.reservations.of(job).cloned() else { return };
         let stands = self.still_stands(&old);
         self.unbook(job);
-        let to_beat = stands.then(|| old.start.unwrap_or(Time::MAX_UTC));
+        let to_beat = stands.then_some(&old);
         // A start that has come cannot be bettered.
-        let hopeful = to_beat.is_none_or(|start| start > self.now);
+        let hopeful = to_beat.and_then(|old| old.start).is_none_or(|start| start > self.now);
         match hopeful.then(|| self.forecast(job, old.plan.queue, to_beat)).flatten() {
             Some(Forecast { plan, start }) => {
                 let mut seniority = old.seniority;

@@ -6,6 +6,11 @@ use std::ops::Range;
 use super::choice::{Demand, Spread};
 use super::placement::{Draft, Placer, Run};
 use super::pools::Layout;
+use super::units::times_in;
+use crate::model::Amount;
+
+/// With more free nodes than this, domains are put in order by their free GPUs alone.
+const MOST_SURVEYED: usize = 256;
 
 /// How many pods of one part fit on each node of a domain.
 struct Survey<'a> {
@@ -90,23 +95,20 @@ impl Placer<'_> {
 
     fn arrange_anywhere(&self, start: &Draft, parts: &[usize], spread: &Spread) -> Option<Draft> {
         let layout = self.pools.layout(&spread.levels)?;
-        let everything = 0..layout.order.len();
         let main = *parts.iter().max_by_key(|&&part| self.missing(start, part))?;
         let wanted = u64::from(self.missing(start, main));
         let seated = parts.iter().flat_map(|&part| &start.seats[part]);
         let seated: Vec<_> = seated.map(|seat| layout.position(seat.0)).collect();
         let widest = if spread.required { spread.level.unwrap_or(0) } else { 0 };
-        let mut free = vec![0u32; layout.order.len()];
-        for node in self.candidates(&self.parts[main].demand) {
-            if let Some(at) = layout.position(node) {
-                free[at] = self.capacity(start, main, node);
-            }
+        let free = self.survey_roughly(start, main, layout);
+        let total: u64 = free.iter().map(|seat| seat.1).sum();
+        if total < wanted {
+            return None;
         }
-        let survey = Survey::new(layout, &[], &everything, |at| free[at]);
         for level in spread.level.into_iter().flat_map(|narrowest| (widest..=narrowest).rev()) {
             let holds_seated =
                 |run: &Range<usize>| seated.iter().all(|at| at.is_some_and(|at| run.contains(&at)));
-            let mut domains: Vec<_> = survey.children(&everything, level).collect();
+            let mut domains = sum_by_domain(&free, &layout.domains[level]);
             domains.retain(|(run, pods)| *pods >= wanted && holds_seated(run));
             domains.sort_by_key(|domain| domain.1);
             if let Some(draft) =
@@ -115,8 +117,23 @@ impl Placer<'_> {
                 return Some(draft);
             }
         }
-        let may_spread = !spread.required && survey.pods(&everything, 0) >= wanted;
-        may_spread.then(|| self.arrange_in(start, parts, layout, &everything))?
+        (!spread.required).then(|| self.arrange_in(start, parts, layout, &(0..layout.order.len())))?
+    }
+
+    /// The positions of nodes with seats for a part, in order, and the most that each may have.
+    fn survey_roughly(&self, draft: &Draft, part: usize, layout: &Layout) -> Vec<(usize, u64)> {
+        let (demand, shelves) = (&self.parts[part].demand, self.room.shelves(self.view.tense));
+        let nodes: Vec<_> = self.candidates(demand).collect();
+        let by_gpus = nodes.len() > MOST_SURVEYED && demand.pod.gpus > Amount::ZERO;
+        let pods = |node| match shelves.gpus_of(node).filter(|_| by_gpus) {
+            Some(free) => times_in(free, demand.pod.gpus),
+            None => self.capacity(draft, part, node),
+        };
+        let seats =
+            nodes.into_iter().filter_map(|node| Some((layout.position(node)?, u64::from(pods(node)))));
+        let mut seats: Vec<_> = seats.filter(|seat| seat.1 > 0).collect();
+        seats.sort();
+        seats
     }
 
     fn arrange_in(
@@ -211,6 +228,21 @@ impl Placer<'_> {
             })
         })
     }
+}
+
+/// The domains that have any of these seats, which are in order, and how many.
+fn sum_by_domain<'a>(
+    mut seats: &[(usize, u64)],
+    domains: &'a [Range<usize>],
+) -> Vec<(&'a Range<usize>, u64)> {
+    let mut sums = Vec::new();
+    while let Some(&(first, _)) = seats.first() {
+        let domain = &domains[domains.partition_point(|domain| domain.end <= first)];
+        let inside;
+        (inside, seats) = seats.split_at(seats.iter().take_while(|seat| seat.0 < domain.end).count());
+        sums.push((domain, inside.iter().map(|seat| seat.1).sum()));
+    }
+    sums
 }
 
 fn contains(outer: &Range<usize>, inner: &Range<usize>) -> bool {
