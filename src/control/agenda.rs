@@ -41,10 +41,11 @@ pub enum Lane {
 impl Lane {
     const ALL: [Self; 3] = [Self::Running, Self::Waiting, Self::Setup];
 
-    /// How many batches may be in flight.
-    fn width(self) -> usize {
+    /// How many batches may be in flight. Under load, many a job starts before its wait is written.
+    fn width(self, running_in_flight: usize) -> usize {
         match self {
             Self::Running => 32,
+            Self::Waiting if running_in_flight > 0 => 1,
             Self::Waiting | Self::Setup => 4,
         }
     }
@@ -118,8 +119,9 @@ impl Agenda {
     /// The next key whose lane has room. Follow it with `start` or `rest`.
     pub fn next(&mut self) -> Option<(Key, Lane)> {
         for lane in Lane::ALL {
+            let width = lane.width(self.lines[Lane::Running as usize].in_flight);
             let line = &mut self.lines[lane as usize];
-            while line.in_flight < lane.width()
+            while line.in_flight < width
                 && let Some(key) = line.pop()
             {
                 // A key that moved to a quicker lane leaves its old place behind.
@@ -220,6 +222,17 @@ mod tests {
         agenda.add(key("a3"), Lane::Running, "a".into());
         let order: Vec<Key> = std::iter::from_fn(|| agenda.next()).map(|(key, _)| key).collect();
         assert_eq!(order, ["a3", "a1", "b1", "a2"].map(key));
+    }
+
+    #[test]
+    fn waiting_jobs_go_one_at_a_time_while_a_running_job_is_written() {
+        let mut agenda = Agenda::default();
+        agenda.start(&key("running"), Lane::Running);
+        agenda.start(&key("first"), Lane::Waiting);
+        agenda.add(key("second"), Lane::Waiting, "a".into());
+        assert_eq!(agenda.next(), None);
+        agenda.finish(key("running"), Lane::Running, Vec::new(), false, NOW);
+        assert_eq!(agenda.next(), Some((key("second"), Lane::Waiting)));
     }
 
     #[test]

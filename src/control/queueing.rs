@@ -10,8 +10,8 @@ use super::family;
 use super::look::{Look, Standing};
 use crate::api::appwrapper::Phase;
 use crate::api::kueue::{PodSetRequest, Workload};
-use crate::api::names;
 use crate::api::write::{self, Target, Verb, Write};
+use crate::api::{Json, names};
 use crate::kinds::{self, Job};
 use crate::lifecycle::appwrapper::Permit;
 use crate::lifecycle::eviction::Evict;
@@ -181,7 +181,9 @@ impl Look<'_> {
                 self.memo.translation.iter().flat_map(|translation| &translation.pod_sets).flatten();
             let request = |set: &crate::model::PodSet| PodSetRequest {
                 name: set.name.to_string(),
-                resources: quantity::spell_all(&set.shape.charge.times(set.count)),
+                resources: Json::new(&serde_json::json!(quantity::spell_all(
+                    &set.shape.charge.times(set.count)
+                ))),
             };
             pod_sets.map(request).collect()
         };

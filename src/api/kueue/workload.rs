@@ -116,7 +116,9 @@ records! {
 
     pub struct PodSetRequest {
         pub name: String,
-        pub resources: BTreeMap<String, Quantity>,
+        // Kept as text: every waiting job has these, and nothing reads them.
+        #[schemars(with = "BTreeMap<String, Quantity>")]
+        pub resources: Json,
     }
 
     pub struct SchedulingStats {
