@@ -142,20 +142,22 @@ fn burst(size: Size) -> String {
 }
 
 fn steady(size: Size, policy: Policy) -> String {
+    // With fair sharing, each end leads to several preemptions.
+    let endings = if policy == Policy::FairSharing { ENDINGS / 10 } else { ENDINGS };
     let mut run = Run::new(size, policy);
     run.settle();
     // The backlog is `waiting` jobs beside those that run.
     (0..run.admissions).for_each(|_| run.submit());
-    for _ in 0..ENDINGS {
+    for _ in 0..endings {
         run.turn_over();
     }
     (run.admissions, run.evictions) = (0, 0);
     let start = cpu_time();
-    let mut times: Vec<_> = (0..ENDINGS).map(|_| run.turn_over()).collect();
-    let cycle = millis((cpu_time() - start) / ENDINGS as u32);
+    let mut times: Vec<_> = (0..endings).map(|_| run.turn_over()).collect();
+    let cycle = millis((cpu_time() - start) / endings as u32);
     times.sort_unstable();
     assert_eq!(run.engine.audit(), Ok(()));
-    let [median, p99] = [50, 99].map(|percent| millis(times[ENDINGS * percent / 100]));
+    let [median, p99] = [50, 99].map(|percent| millis(times[endings * percent / 100]));
     let gpus = run.engine.gpus();
     let busy = 100.0 * (1.0 - gpus.free.as_f64() / gpus.total.as_f64());
     let Run { admissions, evictions, .. } = run;
