@@ -210,8 +210,8 @@ impl<'a> Search<'a> {
     }
 
     fn lift_all(&mut self, candidates: &[Candidate]) -> bool {
-        let grounded =
-            candidates.iter().filter_map(|one| Some((*one, self.any_grounds(one, &self.own_left)?)));
+        let candidates = candidates.iter().filter(|one| !self.trial.would_reclaim_in_turn(one));
+        let grounded = candidates.filter_map(|one| Some((*one, self.any_grounds(one, &self.own_left)?)));
         grounded.collect::<Vec<_>>().into_iter().any(|(candidate, reason)| self.lift(candidate, reason))
     }
 

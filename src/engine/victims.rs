@@ -213,6 +213,24 @@ impl Engine {
         }
     }
 
+    /// Whether a neighbour's workload is within its queue's quota but for lower priorities, which it
+    /// may evict. It would then be owed its place, and two such workloads would evict each other.
+    pub(super) fn would_reclaim_in_turn(&self, Candidate { job, queue, relation }: &Candidate) -> bool {
+        let (entry, priority) = (&self.queues[*queue], self.jobs[*job].priority());
+        let rules = entry.spec.preemption;
+        let lower = || entry.held.iter().take_while(move |held| held.0 < priority);
+        let staying = || {
+            lower().filter_map(|held| self.jobs[held.1].held.as_ref()).filter(|held| !held.outlook.leaving)
+        };
+        let within = |(cell, _): (Cell, Amount)| {
+            let freed: Amount = staying().map(|held| held.charge.get(cell)).sum();
+            !self.ledger[*queue].borrows(cell, Amount::ZERO - freed)
+        };
+        matches!(relation, Relation::Neighbour { .. })
+            && ![rules.within_queue, rules.reclaim].contains(&Victims::Never)
+            && self.jobs[*job].held.as_ref().is_some_and(|held| held.charge.iter().all(within))
+    }
+
     /// Whether evicting it frees any quota or room that the bid lacks.
     pub(super) fn is_useful(&self, bid: &Bid, candidate: &Candidate) -> bool {
         let uses = |charge: &Charge| bid.short.iter().any(|&cell| charge.get(cell) > Amount::ZERO);

@@ -47,6 +47,19 @@ fn nobody_is_evicted_for_a_gang_that_still_would_not_fit() {
 }
 
 #[test]
+fn a_job_within_its_quota_is_not_reclaimed_for_what_lower_priorities_borrow() {
+    let teams = ["a", "b", "c"].map(|name| assertive(name, 8, "all"));
+    let mut world = teams.into_iter().fold(World::new(&[8, 8]), World::team);
+    world.run(job("b/high", 1, 8).priority(1).shaped(on("n0")));
+    world.run(job("b/low", 1, 1));
+    world.run(job("c/owed", 1, 1));
+    world.submit(job("a/whole", 1, 8));
+    assert_eq!(world.evictions(), []);
+    world.finish("c/owed");
+    assert_eq!(world.evictions(), [("b/low", InCohortReclamation)]);
+}
+
+#[test]
 fn freed_room_is_kept_for_the_preemptor() {
     let mut world = World::new(&[8]).team(assertive("a", 8, "all")).team(queue("b", 8));
     world.run(job("a/low", 1, 4));
