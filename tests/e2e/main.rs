@@ -3,6 +3,7 @@
 mod chaos;
 mod cli;
 mod clients;
+mod connections;
 mod controller;
 mod dashboard;
 mod door;
@@ -17,6 +18,8 @@ mod placement;
 mod pytorchjob;
 mod quota;
 mod sandbox;
+mod sharing;
+mod showing;
 mod training;
 mod unwrapped;
 mod wrapped_kinds;

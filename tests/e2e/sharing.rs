@@ -1,0 +1,1 @@
+//! Kueue's quota and fair-sharing rules, end to end.
