@@ -40,11 +40,16 @@ impl Controller {
                 .filter(|(_, flavor)| flavor.metadata.deletion_timestamp.is_some());
             let keys: Vec<Key> = leaving.map(|(name, _)| Key::Flavor(name.clone())).collect();
             keys.into_iter().for_each(|key| self.add_setup(key));
-            // It may no longer ask for a check that they wait for.
+            // It may ask for other checks than its workloads have.
+            let has_checks = self
+                .catalog
+                .cluster_queues
+                .get(queue)
+                .is_some_and(|q| q.spec.admission_checks_strategy.is_some());
             let checking = self.store.families.iter().filter(|(_, family)| {
                 let status = family.objects.workload.as_ref().and_then(|workload| workload.status.as_ref());
                 status.is_some_and(|s| {
-                    !s.admission_checks.is_empty()
+                    (has_checks || !s.admission_checks.is_empty())
                         && s.admission.as_ref().is_some_and(|a| *a.cluster_queue == **queue)
                 })
             });
@@ -102,7 +107,7 @@ impl Controller {
                 let (cohort, report) = (self.catalog.cohorts.get(name)?, self.engine.cohort(name)?);
                 put(cohort, &cohort.status, status::cohort(cohort, &report, now))
             }
-            Key::Family(_) | Key::Flavor(_) | Key::Node(_) => None,
+            _ => None,
         }
     }
 

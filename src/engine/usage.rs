@@ -92,15 +92,9 @@ impl Engine {
     }
 
     fn score(&mut self, id: LocalId) {
-        let (local, weights) = (&mut self.locals[id], &self.settings.usage_decay.weights);
-        let weighted = local
-            .past
-            .consumed
-            .iter()
-            .map(|(name, units)| units * weights.get(name).map_or(1.0, |w| w.as_f64()));
-        let weight = local.spec.as_ref().and_then(|spec| spec.weight).map_or(1.0, Amount::as_f64);
-        let score = if weight > 0.0 { weighted.sum::<f64>() / weight } else { f64::INFINITY };
-        // The bits of floats that are not negative are in the same order as their values.
-        local.past.score = if score > 0.0 { score.to_bits() } else { 0 };
+        let local = &mut self.locals[id];
+        let consumed = local.past.consumed.iter().map(|(name, units)| (name, *units));
+        local.past.score =
+            self.settings.usage_decay.score(consumed, local.spec.as_ref().and_then(|spec| spec.weight));
     }
 }

@@ -2,11 +2,13 @@
 //!
 //! Everything here is a plain value: parsed once, exact, and free of Kubernetes types.
 
+mod affinity;
 mod amount;
 mod blocker;
 mod decision;
 mod event;
 mod node;
+mod order;
 mod pod;
 mod queue;
 mod report;
@@ -15,11 +17,13 @@ mod selector;
 mod settings;
 mod workload;
 
+pub use affinity::*;
 pub use amount::*;
 pub use blocker::*;
 pub use decision::*;
 pub use event::*;
 pub use node::*;
+pub use order::*;
 pub use pod::*;
 pub use queue::*;
 pub use report::*;

@@ -1,6 +1,6 @@
 //! Nodes, and the pods that take room on them.
 
-use super::{Labels, Name, Resources, Taint, WorkloadId};
+use super::{Labels, Name, Pod, Resources, Taint, WorkloadId};
 
 pub const HOSTNAME: &str = "kubernetes.io/hostname";
 
@@ -39,4 +39,11 @@ pub struct Occupant {
     pub host_ports: Vec<HostPort>,
     /// The workload and pod set whose slot on this node the pod fills, if they have one there.
     pub member_of: Option<(WorkloadId, Name)>,
+}
+
+impl Occupant {
+    pub fn of(pod: &Pod, node: Name, member_of: Option<(WorkloadId, Name)>) -> Self {
+        let Pod { uid, requests, host_ports, .. } = pod;
+        Self { uid: uid.clone(), node, requests: requests.clone(), host_ports: host_ports.clone(), member_of }
+    }
 }

@@ -49,6 +49,9 @@ pub struct ResourceGroup {
     pub flavors: Vec<FlavorQuotas>,
 }
 
+/// The most cohorts on the way from a queue to its root, the root included.
+pub const MAX_COHORT_DEPTH: usize = 32;
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Cohort {
     pub name: Name,

@@ -20,7 +20,7 @@ use crate::translate;
 pub fn cluster_queue(spec: &ClusterQueueSpec, config: &Config, findings: &mut Findings) {
     let lacking =
         reference("spec.cohortName", &spec.cohort_name, findings).is_none().then_some("spec.cohortName");
-    groups(&spec.resource_groups, lacking, findings);
+    groups(&spec.resource_groups, Sharing { lacking, has_members: false }, findings);
     weight(&spec.fair_sharing, config.fair_sharing.is_some(), findings);
     match &spec.namespace_selector {
         Some(selector) => drop(findings.require("spec.namespaceSelector", translate::selector(selector))),
@@ -65,7 +65,7 @@ pub fn cluster_queue(spec: &ClusterQueueSpec, config: &Config, findings: &mut Fi
 pub fn cohort(spec: &CohortSpec, config: &Config, findings: &mut Findings) {
     let lacking =
         reference("spec.parentName", &spec.parent_name, findings).is_none().then_some("spec.parentName");
-    groups(&spec.resource_groups, lacking, findings);
+    groups(&spec.resource_groups, Sharing { lacking, has_members: true }, findings);
     weight(&spec.fair_sharing, config.fair_sharing.is_some(), findings);
 }
 
@@ -144,8 +144,16 @@ fn weight(sharing: &Option<FairSharing>, has_effect: bool, findings: &mut Findin
     }
 }
 
-/// `lacking` is the field that would have to be set for there to be anyone to share with.
-fn groups(groups: &[ResourceGroup], lacking: Option<&str>, findings: &mut Findings) {
+/// What decides the limits that a queue or a cohort may set.
+#[derive(Clone, Copy)]
+struct Sharing {
+    /// The field that would have to be set for there to be anyone to share with.
+    lacking: Option<&'static str>,
+    /// A cohort lends its members' quota too, so it may lend more than its own.
+    has_members: bool,
+}
+
+fn groups(groups: &[ResourceGroup], sharing: Sharing, findings: &mut Findings) {
     let (mut covered, mut flavors) = (BTreeSet::new(), BTreeSet::new());
     for (index, group) in groups.iter().enumerate() {
         let path = format!("spec.resourceGroups[{index}]");
@@ -161,7 +169,7 @@ fn groups(groups: &[ResourceGroup], lacking: Option<&str>, findings: &mut Findin
                 format!("{path}.name"),
                 syntax::object_name(&flavor.name).and(once(&flavor.name, &mut flavors)),
             );
-            flavor_quotas(&path, flavor, &group.covered_resources, lacking, findings);
+            flavor_quotas(&path, flavor, &group.covered_resources, sharing, findings);
         }
     }
 }
@@ -170,7 +178,7 @@ fn flavor_quotas(
     path: &str,
     flavor: &FlavorQuotas,
     covered: &[String],
-    lacking: Option<&str>,
+    sharing: Sharing,
     findings: &mut Findings,
 ) {
     for name in covered.iter().filter(|name| flavor.resources.iter().all(|quota| quota.name != **name)) {
@@ -185,20 +193,20 @@ fn flavor_quotas(
             findings
                 .refuse(format!("{path}.name"), format!("{:?} is not in coveredResources", resource.name));
         }
-        quota(&path, resource, lacking, findings);
+        quota(&path, resource, sharing, findings);
     }
 }
 
-fn quota(path: &str, quota: &ResourceQuota, lacking: Option<&str>, findings: &mut Findings) {
+fn quota(path: &str, quota: &ResourceQuota, sharing: Sharing, findings: &mut Findings) {
     let Quantity(nominal_text) = &quota.nominal_quota;
     let nominal = resources::amount(&format!("{path}.nominalQuota"), &quota.name, nominal_text, findings);
     for (field, limit) in [("borrowingLimit", &quota.borrowing_limit), ("lendingLimit", &quota.lending_limit)]
     {
         let (path, Some(Quantity(text))) = (format!("{path}.{field}"), limit) else { continue };
         let limit = resources::amount(&path, &quota.name, text, findings);
-        if let Some(lacking) = lacking {
+        if let Some(lacking) = sharing.lacking {
             findings.refuse(path, format!("{text} needs a cohort to share with; set {lacking}"));
-        } else if field == "lendingLimit" && nominal.is_some() && limit > nominal {
+        } else if field == "lendingLimit" && !sharing.has_members && nominal.is_some() && limit > nominal {
             findings.refuse(path, format!("{text} is above nominalQuota, {nominal_text}"));
         }
     }

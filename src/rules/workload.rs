@@ -1,10 +1,14 @@
 //! Workloads that someone other than muster creates or edits, in v1beta2's terms.
 
+use std::collections::BTreeSet;
+
 use serde_json::Value;
 
 use super::pod::{self, Use};
 use super::{Findings, queues, syntax};
-use crate::api::kueue::{GROUP, PodSet, PodSetTopologyRequest, WorkloadSpec};
+use crate::api::kueue::{ADMISSION_GATED_BY, GROUP, PodSet, PodSetTopologyRequest, WorkloadSpec};
+
+const LONGEST_GATE: usize = 63;
 
 pub fn check(spec: &WorkloadSpec, findings: &mut Findings) {
     if spec.pod_sets.is_empty() {
@@ -90,4 +94,38 @@ pub fn check_update(workload: &Value, old: &Value, findings: &mut Findings) {
         );
     }
     super::footprint::check_unchanged(workload, old, when.trim_start(), findings);
+}
+
+/// Gates are set when a job or a Workload is made, and from then on can only be removed.
+pub fn check_admission_gates(object: &Value, old: Option<&Value>, findings: &mut Findings) {
+    let path = format!("metadata.annotations[{ADMISSION_GATED_BY}]");
+    let gates = admission_gates(object);
+    if let Some(had) = old.map(admission_gates) {
+        let had: BTreeSet<_> = had.into_iter().collect();
+        if let Some(new) = gates.iter().find(|gate| !had.contains(*gate)) {
+            findings
+                .refuse(path, format!("{new:?} cannot be added after creation; gates can only be removed"));
+        }
+        return;
+    }
+    let mut seen = BTreeSet::new();
+    for gate in gates {
+        let is_path_letter =
+            |letter: char| letter.is_ascii_alphanumeric() || "/-._~%!$&'()*+;=:".contains(letter);
+        let is_named = gate.split_once('/').is_some_and(|(domain, rest)| {
+            syntax::object_name(domain).is_ok() && !rest.is_empty() && rest.chars().all(is_path_letter)
+        });
+        if !is_named || gate.len() > LONGEST_GATE {
+            let form = format!("a name such as example.com/budget, of at most {LONGEST_GATE} characters");
+            return findings.refuse(path, format!("{gate:?} is not {form}"));
+        }
+        if !seen.insert(gate) {
+            return findings.refuse(path, format!("{gate:?} is listed twice"));
+        }
+    }
+}
+
+fn admission_gates(object: &Value) -> Vec<&str> {
+    let list = syntax::annotation(object, ADMISSION_GATED_BY).filter(|list| !list.is_empty());
+    list.into_iter().flat_map(|list| list.split(',')).map(str::trim).collect()
 }

@@ -3,6 +3,8 @@
 //! A wrong pin is worse than none, so whatever the node model cannot express is named in
 //! `Shape::unmodelled`, which makes the pod set quota-only.
 
+pub mod anti_affinity;
+
 use k8s_openapi::api::core::v1::PodAffinityTerm;
 
 use super::environment::Environment;

@@ -8,6 +8,7 @@ use std::collections::BTreeSet;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 
 use super::{matching, quantity};
+use crate::api::config::Config;
 use crate::api::kueue::{self, AdmissionMode, FungibilityPolicy, FungibilityPreference, PreemptionPolicy};
 use crate::api::{Quantity, conditions, duration, names, time};
 use crate::model::{
@@ -98,6 +99,13 @@ pub fn local_queue(queue: &kueue::LocalQueue) -> LocalQueue {
         weight: weight(&queue.spec.fair_sharing).ok().flatten(),
         consumed: consumed(),
     }
+}
+
+/// What orders the LocalQueues of a usage-based ClusterQueue, lightest first, as of the stored status.
+pub fn past_usage(queue: &kueue::LocalQueue, config: &Config) -> u64 {
+    let LocalQueue { consumed, weight, .. } = local_queue(queue);
+    let consumed = consumed.iter().flat_map(|(consumed, _)| consumed.iter());
+    config.admission_fair_sharing.score(consumed.map(|(name, amount)| (name, amount.as_f64())), weight)
 }
 
 /// The value, or its default once the first error has been kept.

@@ -15,3 +15,6 @@ pub use workload::*;
 pub const GROUP: &str = "kueue.x-k8s.io";
 pub const V1BETA1: &str = "kueue.x-k8s.io/v1beta1";
 pub const V1BETA2: &str = "kueue.x-k8s.io/v1beta2";
+
+/// On a job and its Workload: controllers, separated by commas, that must each let it be admitted.
+pub const ADMISSION_GATED_BY: &str = "kueue.x-k8s.io/admission-gated-by";

@@ -3,18 +3,25 @@
 //! The stored Workload is the record of what is charged. Quota is given back in one place, `release`,
 //! and only once the job is seen stopped.
 
+mod annotations;
+mod checks;
+mod order;
+
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use serde_json::json;
 
+pub use self::annotations::{annotations, gated, sync_annotations};
+pub use self::checks::RequiredChecks;
+use self::checks::{Requires, pending_check};
+pub use self::order::{arrival, queue_order};
 use super::eviction::{self, Evict};
 use super::task::{Clock, Waiting};
 use crate::api::config::Config;
 use crate::api::kueue::{
-    Admission, AdmissionCheckState, CheckState, DelayedTopologyRequest, PodSetRequest, ReclaimablePod,
-    Workload, WorkloadStatus,
+    Admission, CheckState, DelayedTopologyRequest, PodSetRequest, ReclaimablePod, Workload, WorkloadStatus,
 };
 use crate::api::write::{Target, Write, set_finalizer};
-use crate::api::{conditions, names, time};
+use crate::api::{conditions, names};
 use crate::kinds::Outcome;
 use crate::model::{Cause, Name, Span, Stage, Time};
 
@@ -84,8 +91,7 @@ pub struct Seen<'a> {
     pub intent: &'a Intent,
     pub waiting: Option<&'a Waiting>,
     pub requests: &'a dyn Fn() -> Vec<PodSetRequest>,
-    /// Whether the ClusterQueue still asks for this admission check.
-    pub requires: &'a dyn Fn(&str) -> bool,
+    pub requires: &'a dyn Requires,
     pub config: &'a Config,
 }
 
@@ -205,14 +211,19 @@ fn advance(seen: &Seen, status: &mut WorkloadStatus, clock: &mut Clock) {
         }
         return;
     }
-    if let Some(evict) = seen.intent.evict.clone().or_else(|| eviction::due(seen, clock)) {
+    // A check that is no longer asked for must not evict, so a change to the list is stored first.
+    seen.requires.apply(&mut status.admission_checks, now);
+    let same_checks =
+        seen.workload.status.as_ref().is_some_and(|s| s.admission_checks == status.admission_checks);
+    if let Some(evict) =
+        seen.intent.evict.clone().or_else(|| same_checks.then(|| eviction::due(seen, clock))?)
+    {
         return eviction::record(status, &evict, seen.config, now);
     }
     if let Some(moved) = &seen.intent.moved {
         status.admission = Some(moved.clone());
     }
     if !holds(seen.workload, ADMITTED) {
-        status.admission_checks.retain(|check| (seen.requires)(&check.name));
         show(&mut status.conditions, seen.waiting, now);
         admit_if_ready(status, now);
     }
@@ -282,15 +293,6 @@ fn reserve(status: &mut WorkloadStatus, grant: &Grant, now: Time) {
     admit_if_ready(status, now);
 }
 
-fn pending_check(name: &str, earlier: &[AdmissionCheckState], now: Time) -> AdmissionCheckState {
-    AdmissionCheckState {
-        name: name.into(),
-        last_transition_time: Some(time::from_model(now)),
-        retry_count: earlier.iter().find(|check| check.name == name).and_then(|check| check.retry_count),
-        ..AdmissionCheckState::default()
-    }
-}
-
 fn checks_are_ready(status: &WorkloadStatus) -> bool {
     status.admission_checks.iter().all(|check| check.state == CheckState::Ready)
 }
@@ -349,8 +351,13 @@ fn wait(seen: &Seen, status: &mut WorkloadStatus, clock: &mut Clock) {
         eviction::note_requeued(&mut status.conditions, clock.now);
     }
     let by_its_queue = waiting.is(Cause::Held) && own_reason(seen.workload, seen.owner).is_none();
-    let reason = if waiting.is(Cause::Never) || by_its_queue { "Inadmissible" } else { "Pending" };
-    conditions::set(&mut status.conditions, QUOTA_RESERVED, false, reason, waiting.obstacle(), clock.now);
+    let gated = gated(seen.workload, None).map(|gated| gated.to_string());
+    let (reason, message) = match &gated {
+        Some(message) => ("AdmissionGated", message.as_str()),
+        None if waiting.is(Cause::Never) || by_its_queue => ("Inadmissible", waiting.obstacle()),
+        None => ("Pending", waiting.obstacle()),
+    };
+    conditions::set(&mut status.conditions, QUOTA_RESERVED, false, reason, message, clock.now);
     show(&mut status.conditions, Some(waiting), clock.now);
     status.resource_requests = (seen.requests)();
 }

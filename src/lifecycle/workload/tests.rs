@@ -8,6 +8,7 @@ struct Story {
     job: JobState,
     has_pods: bool,
     intent: Intent,
+    required: RequiredChecks,
     wake_at: Option<Time>,
 }
 
@@ -20,6 +21,7 @@ impl Story {
             job: JobState::default(),
             has_pods: false,
             intent: Intent::default(),
+            required: RequiredChecks::default(),
             wake_at: None,
         };
         story.grant(checks, 0);
@@ -43,7 +45,7 @@ impl Story {
                 intent: &std::mem::take(&mut self.intent),
                 waiting: None,
                 requests: &Vec::new,
-                requires: &|_| true,
+                requires: &self.required,
                 config: &Config::default(),
             };
             let write = step(&seen, &mut clock);
@@ -115,4 +117,60 @@ fn a_check_admits_requeues_or_deactivates() {
     assert_eq!(stage(&story.workload), Stage::Admitted(at(3)));
     story.check(CheckState::Rejected, 4);
     assert!(!is_active(&story.workload) && !is_reserved(&story.workload));
+}
+
+#[test]
+fn a_workload_that_holds_quota_follows_its_queues_checks() {
+    let mut story = Story::granted(&["old"]);
+    let admission = story.workload.status.as_mut().unwrap().admission.as_mut().unwrap();
+    admission.pod_set_assignments =
+        serde_json::from_value(json!([{"name": "main", "flavors": {"cpu": "spot"}}])).unwrap();
+    let mut asks_for = |rules: serde_json::Value| {
+        let queue = json!({"metadata": {}, "spec": {"admissionChecksStrategy": {"admissionChecks": rules}}});
+        let queues = [(Name::default(), serde_json::from_value(queue).unwrap())].into();
+        story.required = RequiredChecks::of(&story.workload, &queues);
+        story.settle(1);
+        let checks = story.workload.status.iter().flat_map(|status| &status.admission_checks);
+        (checks.map(|check| check.name.as_str()).collect::<Vec<_>>().join(" "), may_run(&story.workload))
+    };
+    let moved = json!({"name": "old", "onFlavors": ["reserved"]});
+    assert_eq!(asks_for(json!([moved, {"name": "new", "onFlavors": ["spot"]}])), ("new".into(), false));
+    assert_eq!(asks_for(json!([moved])), (String::new(), true));
+    assert_eq!(asks_for(json!([{"name": "late"}])), ("late".into(), true), "a running job is left alone");
+}
+
+fn submitted(second: i64, version: u64) -> Workload {
+    let metadata = json!({"creationTimestamp": at(second), "resourceVersion": version.to_string()});
+    serde_json::from_value(json!({"metadata": metadata, "spec": {}})).unwrap()
+}
+
+fn patched(workload: &Workload, write: Write) -> Workload {
+    let mut stored = json!(workload);
+    json_patch::merge(&mut stored, &write.body);
+    serde_json::from_value(stored).unwrap()
+}
+
+#[test]
+fn jobs_of_one_second_keep_their_order_whenever_their_workloads_are_written() {
+    let [third, tenth] = [(93, 500), (100, 200)].map(|(arrival, version)| {
+        let (job, workload) = (submitted(1, arrival).metadata, submitted(7, version));
+        let workload = patched(&workload, sync_annotations(&workload, Some(&job), arrival).unwrap());
+        assert_eq!(sync_annotations(&workload, Some(&job), 999), None, "a restart changes nothing");
+        queue_order(&workload, &Config::default())
+    });
+    assert!(third < tenth && tenth < queue_order(&submitted(2, 1), &Config::default()));
+    assert_eq!((third.queued_at, third.arrival), (at(1), 93));
+}
+
+#[test]
+fn a_jobs_admission_gates_reach_its_workload_and_leave_it() {
+    let mut job = submitted(1, 1).metadata;
+    job.annotations = Some([(crate::api::kueue::ADMISSION_GATED_BY.into(), "a.io/x".into())].into());
+    let mut workload = submitted(1, 2);
+    assert_eq!(gated(&workload, Some(&job)).unwrap().to_string(), "Admission is gated by: a.io/x");
+    workload.metadata.annotations = Some(annotations(&job, 1));
+    job.annotations = None;
+    assert!(gated(&workload, Some(&job)).is_some());
+    let workload = patched(&workload, sync_annotations(&workload, Some(&job), 1).unwrap());
+    assert_eq!(gated(&workload, Some(&job)), None);
 }

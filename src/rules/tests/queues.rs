@@ -110,3 +110,33 @@ fn a_workload_is_fixed_while_it_holds_quota_but_can_be_stopped() {
     );
     door().accepts(admitted.clone().with("/spec", json!({"active": false, "priority": 5})), Some(&admitted));
 }
+
+#[test]
+fn a_cohort_may_lend_more_than_its_own_quota() {
+    let groups =
+        queue().with(QUOTA, json!({"nominalQuota": 3, "lendingLimit": 5}))["spec"]["resourceGroups"].take();
+    let cohort = kueue("Cohort", json!({"parentName": "all", "resourceGroups": groups}));
+    assert_eq!(check_kueue_object(&cohort, None, &Config::default()).refusal(), None);
+}
+
+#[test]
+fn admission_gates_are_named_at_creation_and_then_only_removed() {
+    let gated = |gates: &str| workload().annotate(kueue::ADMISSION_GATED_BY, gates);
+    let refusal = |new: &str, old: Option<&str>| {
+        let mut findings = Findings::default();
+        workload::check_admission_gates(&gated(new), old.map(gated).as_ref(), &mut findings);
+        findings.refusal().unwrap_or_default()
+    };
+    for (new, old) in [("a.io/x, b.io/y", None), ("b.io/y", Some("a.io/x,b.io/y")), ("", Some("a.io/x"))] {
+        assert_eq!(refusal(new, old), "");
+    }
+    for (new, old, expected) in [
+        ("budget", None, "example.com/budget"),
+        ("a.io/x,", None, "\"\" is not"),
+        ("a.io/x,a.io/x", None, "twice"),
+        ("a.io/x", Some(""), "only be removed"),
+        ("a.io/x,b.io/y", Some("a.io/x"), "\"b.io/y\" cannot be added"),
+    ] {
+        assert!(refusal(new, old).contains(expected), "{new}: {}", refusal(new, old));
+    }
+}
