@@ -144,5 +144,5 @@ pytorch:
   # false leaves PyTorchJobs to an installed training operator, and only queues them.
   reconciler: true
   # With it, workers wait until the master's name resolves. "" leaves it out.
-  initContainerImage: alpine:3.10
+  initContainerImage: alpine:3.23
   initContainerMaxTries: 100

@@ -178,6 +178,11 @@ spec:
                 items:
                   type: string
                 type: array
+              failuresInARow:
+                description: How many times in a row pods have failed soon after they were made again.
+                format: int32
+                minimum: 0.0
+                type: integer
               lastReconcileTime:
                 format: date-time
                 type: string
@@ -197,6 +202,9 @@ spec:
                     active:
                       format: int32
                       type: integer
+                    completedIndexes:
+                      description: The replicas that have succeeded, such as 0-3,7. Their pods are not made again.
+                      type: string
                     failed:
                       format: int32
                       type: integer
@@ -230,6 +238,9 @@ spec:
                       type: integer
                   type: object
                 type: object
+              retryTime:
+                format: date-time
+                type: string
               startTime:
                 format: date-time
                 type: string

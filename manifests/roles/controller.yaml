@@ -16,7 +16,7 @@ metadata:
 rules:
   # What decides where a pod fits, and what it costs.
   - apiGroups: [""]
-    resources: [limitranges, persistentvolumeclaims, persistentvolumes]
+    resources: [limitranges, persistentvolumeclaims, persistentvolumes, resourcequotas]
     verbs: [list, watch]
   - apiGroups: [""]
     resources: [namespaces]

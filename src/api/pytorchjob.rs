@@ -91,6 +91,10 @@ records! {
         pub past_restarts: Option<u32>,
         /// The UIDs of pods that are being removed: failed and counted, or scaled away.
         pub counted_pods: Vec<String>,
+        /// How many times in a row pods have failed soon after they were made again.
+        pub failures_in_a_row: Option<u32>,
+        /// No pod is made again before this time.
+        pub retry_time: Option<Time>,
         /// The generation for which the autoscaler was last applied.
         pub autoscaler_generation: Option<i64>,
     }
@@ -110,6 +114,8 @@ records! {
         pub active: Option<i32>,
         pub succeeded: Option<i32>,
         pub failed: Option<i32>,
+        /// The replicas that have succeeded, such as 0-3,7. Their pods are not made again.
+        pub completed_indexes: Option<String>,
         pub label_selector: Option<LabelSelector>,
         pub selector: Option<String>,
     }

@@ -29,6 +29,8 @@ pub enum Ripple {
     Node(Name),
     /// What jobs request, or whether they are queued: in one namespace, or in all.
     Jobs(Option<Name>),
+    /// What the ResourceQuotas of this namespace have left.
+    ResourceQuota(Name),
     /// The value of this WorkloadPriorityClass.
     Priority(Name),
 }
@@ -120,6 +122,12 @@ impl Catalog {
             Setup::RuntimeClass(change) => everywhere(&mut environment.runtime_classes, change),
             Setup::Volume(change) => everywhere(&mut environment.volumes, change),
             Setup::LimitRange(change) => in_its_namespace(&mut environment.limit_ranges, change),
+            Setup::ResourceQuota(change) => {
+                match in_its_namespace(&mut environment.resource_quotas, change) {
+                    Ripple::Jobs(Some(namespace)) => Ripple::ResourceQuota(namespace),
+                    unchanged => unchanged,
+                }
+            }
             Setup::Claim(change) => in_its_namespace(&mut environment.claims, change),
         }
     }
@@ -132,12 +140,16 @@ impl Catalog {
         {
             self.by_hostname.remove(hostname);
         }
-        let Change::Set(_, NodeState { node, uid, not_ready_since, cordoned, set_aside_until, .. }) = change
+        let Change::Set(
+            _,
+            NodeState { node, uid, not_ready_since, lost, fenced, cordoned, set_aside_until, .. },
+        ) = change
         else {
             tell(Event::NodeGone(name.clone()));
             return Ripple::Node(name);
         };
-        let health = NodeHealth { not_ready_since, cordoned, failing: failing_resources(&node, config) };
+        let health =
+            NodeHealth { not_ready_since, lost, fenced, cordoned, failing: failing_resources(&node, config) };
         let same = old_health.as_ref() == Some(&health)
             && old.is_some_and(|old| old.set_aside_until == set_aside_until);
         let hostname = node.labels.get(HOSTNAME).cloned();

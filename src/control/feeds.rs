@@ -26,7 +26,7 @@ use crate::kinds::batch::BatchJob;
 use crate::model::{Labels, Pod, Span, Time};
 use crate::translate::node::{NodeState, RawNode};
 use crate::translate::pod::RawPod;
-use crate::translate::{Claim, LimitRange, PriorityClass, RuntimeClass, Volume};
+use crate::translate::{Claim, LimitRange, PriorityClass, ResourceQuota, RuntimeClass, Volume};
 
 const REPLICA_LABEL: &str = "training.kubeflow.org/operator-name";
 /// How long the refusal to watch a wrapped kind is believed.
@@ -37,6 +37,8 @@ pub const REFUSAL_LASTS: Span = Span::seconds(5);
 #[serde(default)]
 pub struct Outline {
     pub metadata: OutlineMeta,
+    /// Null unless the watch asks for whole objects.
+    pub status: serde_json::Value,
 }
 
 #[derive(Debug, Default, Deserialize)]
@@ -62,6 +64,7 @@ pub enum Setup {
     PriorityClass(Change<PriorityClass>),
     RuntimeClass(Change<RuntimeClass>),
     LimitRange(Change<LimitRange>),
+    ResourceQuota(Change<ResourceQuota>),
     Claim(Change<Claim>),
     Volume(Change<Volume>),
 }
@@ -150,6 +153,7 @@ impl Feeds {
         self.follow(all("scheduling.k8s.io/v1", "PriorityClass"), |c| setup(Setup::PriorityClass(c)));
         self.follow(all("node.k8s.io/v1", "RuntimeClass"), |c| setup(Setup::RuntimeClass(c)));
         self.follow(all("v1", "LimitRange"), |c| setup(Setup::LimitRange(c)));
+        self.follow(all("v1", "ResourceQuota"), |c| setup(Setup::ResourceQuota(c)));
         self.follow(all("v1", "PersistentVolumeClaim"), |c| setup(Setup::Claim(c)));
         self.follow(all("v1", "PersistentVolume"), |c| setup(Setup::Volume(c)));
     }
@@ -199,7 +203,9 @@ impl Feeds {
         if *kind == Kind::of::<PyTorchJob>() {
             return State::Live;
         }
-        let source = || Source::labelled(kind.clone(), names::WRAPPER);
+        // Pods and Jobs have watches of their own, and no other core kind says how it has ended.
+        let metadata_only = matches!(kind.api_version.as_str(), "v1" | "batch/v1");
+        let source = || Source { metadata_only, ..Source::labelled(kind.clone(), names::WRAPPER) };
         let Some(&at) = self.parts.get(kind) else {
             self.parts.insert(kind.clone(), self.feeds.len());
             let task = self.spawn(self.feeds.len(), source(), Arrival::Part);

@@ -106,7 +106,7 @@ impl Controller {
             }
             Ripple::Jobs(namespace) => drop(self.ripples.namespaces.insert(namespace)),
             Ripple::Priority(class) if self.started => drop(self.ripples.priority_classes.insert(class)),
-            Ripple::Priority(_) | Ripple::None => {}
+            Ripple::Priority(_) | Ripple::ResourceQuota(_) | Ripple::None => {}
         }
     }
 

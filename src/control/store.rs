@@ -242,7 +242,7 @@ impl Store {
 
     pub fn part(&mut self, kind: &Kind, change: Change<Outline>) {
         let (id, new) = change.split();
-        let new = new.and_then(|Outline { metadata }| {
+        let new = new.and_then(|Outline { metadata, .. }| {
             let owner = family::controller_among(&metadata.owner_references)
                 .filter(|owner| family::is_wrapper(owner))?;
             let part = Part {

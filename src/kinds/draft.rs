@@ -4,7 +4,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde_json::Value;
 
 use super::Job;
-use super::template::{self, REQUIRED, items};
+use super::template;
 use crate::api::config::Config;
 use crate::api::kueue::{PodSet, PodSetTopologyRequest, PriorityClassRef, Workload, WorkloadSpec};
 use crate::api::{Json, names};
@@ -27,13 +27,9 @@ pub fn pod_sets(sketches: Vec<Sketch>) -> Result<Vec<PodSet>, String> {
     if !(1..=MOST_POD_SETS).contains(&sketches.len()) {
         return Err(format!("it has {} pod sets, and a job needs 1 to {MOST_POD_SETS}", sketches.len()));
     }
-    let repels = |sketch: &Sketch| {
-        !items(&sketch.template["spec"]["affinity"]["podAntiAffinity"][REQUIRED]).is_empty()
-    };
-    let labels_matter = sketches.iter().any(repels);
     let pod_set = |sketch: Sketch| PodSet {
         name: sketch.name,
-        template: Json::new(&template::cut_down(&sketch.template, labels_matter)),
+        template: Json::new(&template::cut_down(&sketch.template)),
         count: stored(sketch.count),
         min_count: sketch.min_count.map(stored),
         topology_request: sketch.topology,

@@ -174,7 +174,7 @@ fn requests(template: &Value, resource: &str) -> bool {
 }
 
 /// Only what queueing and placement read. Every waiting job keeps a copy of this in its Workload.
-pub fn cut_down(template: &Value, with_labels: bool) -> Value {
+pub fn cut_down(template: &Value) -> Value {
     let own = &template["spec"];
     let mut spec = pick(
         own,
@@ -183,6 +183,7 @@ pub fn cut_down(template: &Value, with_labels: bool) -> Value {
             "nodeName",
             "nodeSelector",
             "overhead",
+            "preemptionPolicy",
             "priorityClassName",
             "resourceClaims",
             "resources",
@@ -213,7 +214,8 @@ pub fn cut_down(template: &Value, with_labels: bool) -> Value {
     }
     section(&mut spec, &[]).retain(|_, value| *value != json!([]) && *value != json!({}));
     let mut cut = json!({"spec": spec});
-    if with_labels {
+    // Another job's anti-affinity may select them.
+    if template["metadata"]["labels"].is_object() {
         cut["metadata"] = pick(&template["metadata"], &["labels"]);
     }
     drop_nulls(&mut cut);

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::task::{Clock, pod_target};
 use crate::api::write::Write;
-use crate::model::{Amount, Container, Exit, Name, Pod, PodPhase, Span, Time, after};
+use crate::model::{Amount, Container, Exit, Loss, Name, Pod, PodPhase, Span, Time, after};
 
 /// How long past its termination grace a pod on a dead node keeps its job's quota.
 const ABANDON_AFTER: Span = Span::seconds(30);
@@ -12,6 +12,8 @@ const ABANDON_AFTER: Span = Span::seconds(30);
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct NodeHealth {
     pub not_ready_since: Option<Time>,
+    pub lost: Option<(Loss, Time)>,
+    pub fenced: bool,
     pub cordoned: bool,
     /// Resources whose users Autopilot's labels tell to leave.
     pub failing: Vec<Name>,

@@ -24,6 +24,10 @@ pub enum Cause {
     Held,
     /// Its admission checks are not ready.
     Checks,
+    /// Its namespace's ResourceQuota has no room for all of its pods.
+    ResourceQuota,
+    /// An earlier pod may still be writing, on a node that is out of reach.
+    Fencing,
     /// It cannot start until someone changes it, its queue or the cluster.
     Never,
 }

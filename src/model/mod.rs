@@ -15,6 +15,7 @@ mod report;
 mod resources;
 mod selector;
 mod settings;
+mod slots;
 mod workload;
 
 pub use affinity::*;
@@ -30,6 +31,7 @@ pub use report::*;
 pub use resources::*;
 pub use selector::*;
 pub use settings::*;
+pub use slots::*;
 pub use workload::*;
 
 /// A name that is cheap to clone.

@@ -52,6 +52,28 @@ pub struct Pod {
     pub containers: Vec<Name>,
 }
 
+/// A way in which Kubernetes says that a node is lost.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Loss {
+    OutOfService,
+    Unreachable,
+    NotReady,
+}
+
+impl Loss {
+    /// The most certain comes first.
+    pub const ALL: [Self; 3] = [Self::OutOfService, Self::Unreachable, Self::NotReady];
+
+    /// The key of its NoExecute taint.
+    pub fn taint(self) -> &'static str {
+        match self {
+            Self::OutOfService => "node.kubernetes.io/out-of-service",
+            Self::Unreachable => "node.kubernetes.io/unreachable",
+            Self::NotReady => "node.kubernetes.io/not-ready",
+        }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Owner {
     pub kind: Name,

@@ -7,6 +7,7 @@ use serde::Deserialize;
 
 use super::fields::{List, OrEmpty, Quantities};
 use super::limit_range::LimitRange;
+use super::resource_quota::ResourceQuota;
 use crate::api::kueue::PriorityClassRef;
 use crate::model::{Labels, Name};
 
@@ -15,6 +16,7 @@ use crate::model::{Labels, Name};
 pub struct Environment {
     pub runtime_classes: BTreeMap<Name, RuntimeClass>,
     pub limit_ranges: BTreeMap<(Name, Name), LimitRange>,
+    pub resource_quotas: BTreeMap<(Name, Name), ResourceQuota>,
     pub claims: BTreeMap<(Name, Name), Claim>,
     pub volumes: BTreeMap<Name, Volume>,
     pub priority_classes: BTreeMap<Name, PriorityClass>,

@@ -12,6 +12,7 @@ pub mod pod;
 pub mod quantity;
 pub mod queues;
 mod requests;
+pub mod resource_quota;
 pub mod status;
 pub mod template;
 pub mod workload;
@@ -19,6 +20,7 @@ pub mod workload;
 pub use environment::*;
 pub use limit_range::LimitRange;
 pub use matching::selector;
+pub use resource_quota::ResourceQuota;
 
 use crate::api::config::Config;
 use crate::model::Settings;

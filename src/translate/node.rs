@@ -5,7 +5,10 @@ use serde::Deserialize;
 
 use super::fields::{List, OrEmpty, Quantities, Word};
 use super::matching;
-use crate::model::{Labels, Name, Node, Time};
+use crate::api::time;
+use crate::model::{Labels, Loss, Name, Node, Time};
+
+const SHUTDOWN: &str = "node.cloudprovider.kubernetes.io/shutdown";
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct NodeState {
@@ -14,6 +17,10 @@ pub struct NodeState {
     pub uid: Name,
     pub version: Name,
     pub not_ready_since: Option<Time>,
+    /// The taint with which Kubernetes evicts the node's pods as lost, and when it was added.
+    pub lost: Option<(Loss, Time)>,
+    /// An admin or the cloud says that the machine is off.
+    pub fenced: bool,
     pub cordoned: bool,
     pub set_aside_until: Option<Time>,
 }
@@ -73,7 +80,16 @@ impl From<RawNode> for NodeState {
             ready => Some(ready.and_then(|c| c.last_transition_time).unwrap_or(*metadata.creation_timestamp)),
         };
         let set_aside_until = metadata.annotations.set_aside_until.parse().ok();
+        let lost = Loss::ALL.into_iter().find_map(|loss| {
+            let taint =
+                spec.taints.iter().find(|taint| taint.key == loss.taint() && taint.effect == "NoExecute")?;
+            let added = taint.time_added.as_ref().map(time::to_model);
+            Some((loss, added.or(not_ready_since).unwrap_or(*metadata.creation_timestamp)))
+        });
+        let fences = [Loss::OutOfService.taint(), SHUTDOWN];
         Self {
+            lost,
+            fenced: spec.taints.iter().any(|taint| fences.contains(&taint.key.as_str())),
             node: Node {
                 name: metadata.name.0,
                 labels: metadata.labels.0,

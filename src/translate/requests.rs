@@ -12,6 +12,15 @@ pub struct Container {
     pub resources: OrEmpty<Requirements>,
     pub restart_policy: Word,
     ports: List<Port>,
+    pub volume_mounts: List<Mount>,
+    pub volume_devices: List<Mount>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Mount {
+    pub name: Word,
+    pub read_only: OrEmpty<bool>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]

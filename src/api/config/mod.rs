@@ -160,7 +160,7 @@ impl Default for Config {
             },
             pytorch: PyTorchConfig {
                 reconciler: true,
-                init_container_image: Some("alpine:3.10".into()),
+                init_container_image: Some("alpine:3.23".into()),
                 init_container_max_tries: 100,
             },
             listen: Listen::default(),

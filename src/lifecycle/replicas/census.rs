@@ -154,7 +154,7 @@ impl<'a> Census<'a> {
                 }),
                 failed: count(&[State::Replaceable, State::Fatal]),
                 selector: Some(self.blueprint.selector(role)),
-                label_selector: None,
+                ..ReplicaStatus::default()
             };
             (role.title.clone(), status)
         };

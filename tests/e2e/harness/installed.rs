@@ -133,7 +133,7 @@ impl Drop for Proxy {
 async fn forward(mut client: TcpStream, ports: Vec<(u16, u16)>) -> Option<()> {
     let if_ready = async |(health, webhook): (u16, u16)| {
         let (mut probe, mut answer) = (TcpStream::connect(("127.0.0.1", health)).await?, String::new());
-        probe.write_all(b"GET /readyz HTTP/1.0\r\n\r\n").await?;
+        probe.write_all(b"GET /readyz?exclude=scheduling HTTP/1.0\r\n\r\n").await?;
         probe.read_to_string(&mut answer).await?;
         anyhow::ensure!(answer.contains(" 200 "), "not ready");
         Ok(webhook)
