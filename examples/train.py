@@ -8,8 +8,10 @@ muster restarts the whole gang after a fault. Three habits make that cheap and e
 """
 
 import argparse
+import glob
 import os
 import time
+import uuid
 from pathlib import Path
 
 import torch
@@ -26,13 +28,22 @@ def batch(seed: int) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def save(state: dict[str, object], path: Path) -> None:
-    """A crash at any moment leaves either the old checkpoint or the new one."""
-    partial = path.with_suffix(".partial")
-    with partial.open("wb") as file:
+    """A crash at any moment leaves either the old checkpoint or the new one.
+
+    Each save has a file of its own, so a rank of an earlier attempt that still runs cannot write into it.
+    """
+    partial = path.with_name(f"{path.name}.{uuid.uuid4().hex}.partial")
+    with partial.open("xb") as file:
         torch.save(state, file)
         file.flush()
         os.fsync(file.fileno())
     partial.replace(path)
+
+
+def remove_partial_saves(path: Path) -> None:
+    """Clears what earlier attempts were writing. If one of them still is, its rename fails."""
+    for partial in path.parent.glob(f"{glob.escape(path.name)}.*.partial"):
+        partial.unlink(missing_ok=True)
 
 
 def train(checkpoint: Path, steps: int, save_every: int, pause: float) -> None:
@@ -40,6 +51,8 @@ def train(checkpoint: Path, steps: int, save_every: int, pause: float) -> None:
     torch.manual_seed(0)
     model = torch.nn.Sequential(torch.nn.Linear(FEATURES, 32), torch.nn.Tanh(), torch.nn.Linear(32, 1))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
+    if rank == 0:
+        remove_partial_saves(checkpoint)
     done = 0
     if checkpoint.exists():
         state = torch.load(checkpoint)
