@@ -1,16 +1,35 @@
 //! YAML, read and written by way of JSON values, as kubectl does it.
 
-use serde::Serialize;
+use serde::de::{DeserializeOwned, MapAccess, SeqAccess, Visitor};
+use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::Value;
+use serde_saphyr::{NonFiniteFloatPolicy, Spanned};
 
 /// The most values that aliases may expand to, which stops a small file from filling memory.
 const MAX_REPLAYED: usize = 2_000_000;
 
 /// The documents of a file, without the empty ones.
 pub fn documents(text: &str) -> Result<Vec<Value>, String> {
+    let mut documents: Vec<Value> = read(text, NonFiniteFloatPolicy::Reject)?;
+    documents.retain(|document| !document.is_null());
+    Ok(documents)
+}
+
+/// Like `documents`, but every scalar is the text that was typed: `1e-4`, `1.10`, `no`, `010`.
+///
+/// `null` and `~` still take a key's value away. In a list, or under a key named `value`, there is
+/// no default to take away, so they are text too.
+pub fn as_typed(text: &str) -> Result<Vec<Value>, String> {
+    let text = text.trim_start_matches('\u{feff}');
+    let documents: Vec<Spanned<Node>> = read(text, NonFiniteFloatPolicy::AsString)?;
+    Ok(documents.into_iter().map(|node| typed(node, text, false)).filter(|value| !value.is_null()).collect())
+}
+
+fn read<T: DeserializeOwned>(text: &str, infinities: NonFiniteFloatPolicy) -> Result<Vec<T>, String> {
     // A dump of a large cluster is far past the default budget, and costs only what its size does.
     let options = serde_saphyr::options! {
         legacy_octal_numbers: true,
+        non_finite_float_policy: infinities,
         with_snippet: false,
         emit_comments: false,
         alias_limits: serde_saphyr::alias_limits! { max_total_replayed_events: MAX_REPLAYED },
@@ -24,20 +43,99 @@ pub fn documents(text: &str) -> Result<Vec<Value>, String> {
             enforce_alias_anchor_ratio: false,
         },
     };
-    let mut documents: Vec<Value> =
-        serde_saphyr::from_multiple_with_options(text, options).map_err(|error| {
-            // Text pasted from a web page has these, and no editor shows them.
-            match text.lines().position(|line| {
-                line.contains(":\u{a0}") || line.trim_start_matches(' ').starts_with('\u{a0}')
-            }) {
-                Some(at) => {
-                    format!("{error}; line {} has a no-break space, so type its spaces again", at + 1)
-                }
-                None => error.to_string(),
+    serde_saphyr::from_multiple_with_options(text, options).map_err(|error| {
+        // Text pasted from a web page has these, and no editor shows them.
+        match text
+            .lines()
+            .position(|line| line.contains(":\u{a0}") || line.trim_start_matches(' ').starts_with('\u{a0}'))
+        {
+            Some(at) => {
+                format!("{error}; line {} has a no-break space, so type its spaces again", at + 1)
             }
-        })?;
-    documents.retain(|document| !document.is_null());
-    Ok(documents)
+            None => error.to_string(),
+        }
+    })
+}
+
+/// A value whose parts know where in the file they were written.
+enum Node {
+    Null,
+    Text(String),
+    /// A number or a boolean, to YAML.
+    Converted,
+    List(Vec<Spanned<Node>>),
+    Mapping(Vec<(String, Spanned<Node>)>),
+}
+
+fn typed(node: Spanned<Node>, file: &str, null_is_text: bool) -> Value {
+    let span = node.defined.span();
+    let written = || {
+        let (start, length) = (span.byte_offset()? as usize, span.byte_len()? as usize);
+        file.get(start..start + length).filter(|written| !written.is_empty())
+    };
+    match node.value {
+        Node::Null if !null_is_text => Value::Null,
+        Node::Null => written().filter(|word| *word == "~" || word.eq_ignore_ascii_case("null")).into(),
+        // The reader respells infinities, such as `1e999` or a commit named `12e4567`.
+        Node::Text(text) if ["-.inf", ".inf", ".nan"].contains(&text.as_str()) => {
+            written().filter(|word| !word.contains(['"', '\'', '\n'])).unwrap_or(&text).into()
+        }
+        Node::Text(text) => text.into(),
+        Node::Converted => written().map(|word| word.trim_matches(['"', '\''])).into(),
+        Node::List(items) => items.into_iter().map(|item| typed(item, file, true)).collect(),
+        Node::Mapping(entries) => {
+            let entry = |(key, node): (String, _)| (key.clone(), typed(node, file, key == "value"));
+            entries.into_iter().map(entry).collect()
+        }
+    }
+}
+
+impl<'de> Deserialize<'de> for Node {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(NodeVisitor)
+    }
+}
+
+struct NodeVisitor;
+
+impl<'de> Visitor<'de> for NodeVisitor {
+    type Value = Node;
+
+    fn expecting(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        formatter.write_str("text, a list or a mapping")
+    }
+
+    fn visit_unit<E>(self) -> Result<Node, E> {
+        Ok(Node::Null)
+    }
+
+    fn visit_str<E>(self, text: &str) -> Result<Node, E> {
+        Ok(Node::Text(text.into()))
+    }
+
+    fn visit_bool<E>(self, _: bool) -> Result<Node, E> {
+        Ok(Node::Converted)
+    }
+
+    fn visit_i64<E>(self, _: i64) -> Result<Node, E> {
+        Ok(Node::Converted)
+    }
+
+    fn visit_u64<E>(self, _: u64) -> Result<Node, E> {
+        Ok(Node::Converted)
+    }
+
+    fn visit_f64<E>(self, _: f64) -> Result<Node, E> {
+        Ok(Node::Converted)
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<Node, A::Error> {
+        std::iter::from_fn(|| items.next_element().transpose()).collect::<Result<_, _>>().map(Node::List)
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut entries: A) -> Result<Node, A::Error> {
+        std::iter::from_fn(|| entries.next_entry().transpose()).collect::<Result<_, _>>().map(Node::Mapping)
+    }
 }
 
 /// One document, with its keys in alphabetical order.
@@ -56,6 +154,20 @@ mod tests {
     fn scalars_mean_what_they_mean_to_kubectl() {
         let read = documents("[0644, yes, off, 1_000, 12:30, '8', 16Gi, ~]").unwrap();
         assert_eq!(read, [json!([420, true, false, 1000, "12:30", "8", "16Gi", null])]);
+    }
+
+    #[test]
+    fn scalars_can_be_kept_as_typed() {
+        let words = "1e-4 1.10 no On TRUE 010 0x1F 0o7 +1 -0 1. .5 1_000 12e4567 .NaN null ~ 123456789012345678901234567890123456789012";
+        for word in words.split(' ') {
+            let text = format!(
+                "\u{feff}# é\r\na: &a {{value: {word}}}\r\nb: {{<<: *a}}\r\nc:\r\n- &c {word} # µ\r\n- *c\r\n"
+            );
+            let expected = json!({"a": {"value": word}, "b": {"value": word}, "c": [word, word]});
+            assert_eq!(as_typed(&text).unwrap(), [expected]);
+        }
+        let read = as_typed("a: null\nb:\nvalue:\nc:\n-\n- '.inf'\n- !!int '07'\n---\n").unwrap();
+        assert_eq!(read, [json!({"a": null, "b": null, "value": null, "c": [null, ".inf", "07"]})]);
     }
 
     #[test]

@@ -163,9 +163,6 @@ impl Manifest {
 
 fn framework(fields: &mut Fields) -> Framework {
     let name = fields.required("name", |name| scalars::one_of(name, &REPOSITORIES.map(|(name, _)| name)));
-    if let Some(number) = fields.raw("version").filter(|version| version.is_f64()) {
-        fields.refuse("version", format_args!("put it in quotes; without them it is the number {number}"));
-    }
     let version = if name == "custom" {
         fields.required("version", scalars::word)
     } else {
@@ -206,7 +203,8 @@ fn memory(text: &str) -> Result<String, String> {
     let number = text.trim().trim_end_matches(char::is_alphabetic);
     let unit = text.trim()[number.len()..].to_uppercase();
     let quantity = format!("{}{}", number.trim(), unit.trim_end_matches('B').replace('I', "i"));
-    let size =
-        scalars::bytes(&quantity).map_err(|_| format!("{text:?} is not a size such as 16GB or 512MiB"))?;
-    Ok(size.text)
+    if number.trim().parse::<f64>().is_err() || !unit.starts_with(['M', 'G', 'T']) {
+        return Err(format!("{text:?} is not a size such as 16GB or 512MiB"));
+    }
+    Ok(scalars::bytes(&quantity)?.text)
 }

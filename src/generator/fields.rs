@@ -72,13 +72,15 @@ impl<'a> Fields<'a> {
         self.optional(key, rule).unwrap_or_default()
     }
 
-    /// Numbers and booleans are read as their text, so quoting a value never changes its meaning.
+    /// Files give only text, so quoting a value never changes its meaning. Flags also give numbers.
     pub fn scalar<T>(&self, key: &str, value: &Value, rule: Rule<T>) -> Option<T> {
         let outcome = match value {
             Value::String(text) => rule(text),
             Value::Number(_) | Value::Bool(_) => rule(&value.to_string()),
             Value::Null => Err("has no value".into()),
-            Value::Array(_) => Err("expected one value, not a list".into()),
+            Value::Array(_) => {
+                Err("expected one value, not a list; quote text that starts with \"[\"".into())
+            }
             Value::Object(_) => Err("expected text, not a mapping; quote text that contains \": \"".into()),
         };
         outcome.map_err(|why| self.refuse(key, why)).ok()

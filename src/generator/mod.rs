@@ -22,7 +22,6 @@ use self::ffdl::Manifest;
 pub use self::ffdl::job_name;
 use self::launch::Program;
 use self::settings::{Settings, Volume};
-use crate::model::Amount;
 
 pub type Values = Map<String, Value>;
 
@@ -56,9 +55,7 @@ pub struct Rendered {
 
 /// The one mapping in a settings file or manifest.
 pub fn parse(text: &str) -> Result<Values, String> {
-    let mut documents = crate::yaml::documents(text)?;
-    documents.retain(|document| !document.is_null());
-    match <[Value; 1]>::try_from(documents) {
+    match <[Value; 1]>::try_from(crate::yaml::as_typed(text)?) {
         Ok([Value::Object(values)]) if values.contains_key("apiVersion") && values.contains_key("kind") => {
             Err("this is a Kubernetes object, not job settings; give it to `kubectl apply`".into())
         }
@@ -135,10 +132,6 @@ fn slips(settings: &Settings, program: &Program) -> Vec<String> {
         matches!(program, Program::Main) && settings.main_program.is_none() && settings.setup.is_empty();
     let checks = [
         (idle, "the job runs nothing: it has no mainProgram and no setupCommands".into()),
-        (
-            needs.memory.amount < Amount::from_units(1 << 20),
-            format!("a memory of {} is less than a megabyte; megabytes are M or Mi", needs.memory.text),
-        ),
         (
             needs.gpu_limit != needs.gpus,
             "Kubernetes refuses pods whose limitGpusPerPod differs from numGpusPerPod".into(),

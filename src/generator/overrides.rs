@@ -40,7 +40,7 @@ pub fn parse(text: &str) -> Result<Vec<Override>, String> {
             (None, None) => return Err(format!("--set {text}: expected KEY=VALUE, such as numPods=4")),
         }
     }
-    Ok(pairs.into_iter().map(|(path, pieces)| Override { path, value: value(pieces) }).collect())
+    Ok(pairs.into_iter().map(|(path, pieces)| Override { value: value(&path, pieces), path }).collect())
 }
 
 fn split_at_commas(text: &str) -> Vec<String> {
@@ -77,9 +77,12 @@ fn path(text: &str) -> Option<Vec<Step>> {
 }
 
 /// Values stay text, which the settings' reader takes for numbers too: `007` and `1.10` are kept.
-fn value(mut pieces: Vec<String>) -> Value {
+/// A variable's or a label's `value` is text even if it reads `null` or `{a,b}`.
+fn value(path: &[Step], mut pieces: Vec<String>) -> Value {
     let text = pieces.join(",");
-    if text == "null" {
+    if matches!(path.last(), Some(Step::Key(key)) if key == "value") {
+        text.into()
+    } else if text == "null" {
         Value::Null
     } else if text == "{}" || text == "[]" {
         Value::Array(Vec::new())
@@ -146,6 +149,7 @@ mod tests {
                 json!({"v": [{"name": "x", "path": "/x"}, {"name": "y"}]}),
             ),
             ("hosts={a,b=c},n=null", json!({"hosts": ["a", "b=c"], "n": null})),
+            ("v[0].value=null,v[1].value={a,b}", json!({"v": [{"value": "null"}, {"value": "{a,b}"}]})),
             ("run=t.py --layers 1,2 --lr=3", json!({"run": "t.py --layers 1,2 --lr=3"})),
             (r"run=t.py a=1\,b=2", json!({"run": "t.py a=1,b=2"})),
             (r#"v={"a":1,"b":2}"#, json!({"v": r#"{"a":1,"b":2}"#})),

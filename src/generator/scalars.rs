@@ -77,7 +77,11 @@ pub fn count(value: &str) -> Result<u32, String> {
 }
 
 pub fn flag(value: &str) -> Result<bool, String> {
-    value.trim().to_lowercase().parse().map_err(|_| format!("{value:?} is neither true nor false"))
+    match value.trim().to_lowercase().as_str() {
+        "true" | "yes" | "y" | "on" => Ok(true),
+        "false" | "no" | "n" | "off" => Ok(false),
+        _ => Err(format!("{value:?} is neither true nor false")),
+    }
 }
 
 pub fn one_of(value: &str, choices: &[&str]) -> Result<String, String> {
@@ -93,14 +97,27 @@ pub struct Size {
 }
 
 pub fn cpus(value: &str) -> Result<Size, String> {
-    size(value).ok_or_else(|| format!("{value:?} is not a number of CPUs such as 4 or 500m"))
+    let cpus = size(value).filter(|size| matches!(unit(&size.text), "" | "m"));
+    cpus.ok_or_else(|| format!("{value:?} is not a number of CPUs such as 4 or 500m"))
 }
 
+/// Memory or storage. Kubernetes accepts sizes in which nothing can run, so they are stopped here.
 pub fn bytes(value: &str) -> Result<Size, String> {
-    let has_unit = value.trim().ends_with(char::is_alphabetic);
-    size(value)
-        .filter(|_| has_unit)
-        .ok_or_else(|| format!("{value:?} is not a size such as 16Gi, 16G or 512Mi"))
+    let size = size(value).filter(|size| !unit(&size.text).is_empty());
+    let size = size.ok_or_else(|| format!("{value:?} is not a size such as 16Gi, 16G or 512Mi"))?;
+    if let Some(number) = size.text.strip_suffix('m') {
+        return Err(format!(
+            "{value:?} is in thousandths of a byte; for megabytes write {number}Mi or {number}M"
+        ));
+    }
+    if size.amount > Amount::ZERO && size.amount < Amount::from_units(1_000_000) {
+        return Err(format!("{value:?} is less than a megabyte; the usual units are Mi and Gi"));
+    }
+    Ok(size)
+}
+
+fn unit(quantity: &str) -> &str {
+    &quantity[quantity.trim_end_matches(char::is_alphabetic).len()..]
 }
 
 fn size(value: &str) -> Option<Size> {

@@ -236,7 +236,7 @@ fn variable_source(fields: &mut Fields) -> Value {
 fn init_container(fields: &mut Fields) -> Value {
     let command = match fields.raw("command") {
         // The chart pastes a string into its YAML, so a list in quotes works there.
-        Some(Value::String(text)) => match crate::yaml::documents(text).as_deref() {
+        Some(Value::String(text)) => match crate::yaml::as_typed(text).as_deref() {
             Ok([Value::Array(words)]) => {
                 words.iter().filter_map(|word| fields.scalar("command", word, scalars::text)).collect()
             }

@@ -19,7 +19,7 @@ data_stores:
     training_data: {container: Shape_Scans}
     training_results: {container: models}
     connection: {auth_url: "https://store.example", user_name: key-7f3a, password: open-sesame}
-framework: {name: pytorch, version: "2.10", command: "echo $LEARNER_ID/$NUM_LEARNERS $node_rank $GPU_COUNT $DATA_DIR"}
+framework: {name: pytorch, version: 2.10, command: "echo $LEARNER_ID/$NUM_LEARNERS $node_rank $GPU_COUNT $DATA_DIR"}
 "#;
 
 fn request(text: &str) -> Request {
@@ -143,6 +143,11 @@ fn a_slip_is_named_with_its_path_and_its_cure() {
         ),
         ("totalMemoryPerPod: 16GB", "totalMemoryPerPod: \"16GB\" is not a size such as 16Gi"),
         ("totalMemoryPerPod: 16", "is not a size"),
+        ("totalMemoryPerPod: 512m", "thousandths of a byte; for megabytes write 512Mi"),
+        ("limitMemoryPerPod: 4096000000000m", "limitMemoryPerPod: \"4096000000000m\" is in thousandths"),
+        ("mountNVMe: {storage: 800m}", "mountNVMe.storage: \"800m\" is in thousandths"),
+        ("totalMemoryPerPod: 16Ki", "less than a megabyte"),
+        ("numCpusPerPod: 500M", "not a number of CPUs"),
         ("numPods: 0", "numPods: must be at least 1"),
         ("numPods: 2.5", "not a whole number"),
         ("numRoceGdr: 1", "must be 0 when numPods is 1"),
@@ -158,6 +163,26 @@ fn a_slip_is_named_with_its_path_and_its_cure() {
         assert!(refusal(setting).contains(expected), "{setting}: {}", refusal(setting));
     }
     assert_eq!(refusal("numPod: 2\nnumGpusPerPod: many").lines().count(), 2);
+}
+
+#[test]
+fn values_stay_as_typed_wherever_they_go() {
+    for word in ["1e-4", "1.10", "no", "010", "1_000", "12e4567", "True", "null"] {
+        let wrapper = wrapper(&format!(
+            "environmentVariables: [{{name: A, value: {word}}}]\ncustomLabels: [{{key: a, value: {word}}}]\n\
+             setupCommands: [{word}]\nhostIgnoreList: [{word}]\ninitContainers:\n\
+             - {{name: a, image: b, command: [echo, {word}]}}\n- {{name: b, image: b, command: '[echo, {word}]'}}"
+        ));
+        let (pod, container) = (pod(&wrapper), container(&wrapper));
+        assert_eq!([&container["env"][0]["value"], &wrapper["metadata"]["labels"]["a"]], [word; 2]);
+        assert_eq!([0, 1].map(|at| &pod["initContainers"][at]["command"][1]), [word; 2]);
+        assert_eq!(container["command"][2], format!("{word}\n"));
+        assert!(pod["affinity"].to_string().contains(&format!("[\"{word}\"]")));
+    }
+    let named = wrapper("namespace: 007\nqueueName: off\nnumPods: 010\ndisableSharedMemory: yes");
+    assert_eq!(named["metadata"]["namespace"], "007");
+    assert_eq!(named["metadata"]["labels"]["kueue.x-k8s.io/queue-name"], "off");
+    assert_eq!((&roles(&named)["Worker"]["replicas"], pod(&named).get("volumes")), (&json!(9), None));
 }
 
 #[test]
@@ -262,7 +287,7 @@ fn ffdl_values_are_read_as_ffdl_reads_them_or_refused() {
     }
     for (right, wrong, expected) in [
         ("12Gb", "12", "is not a size"),
-        ("\"2.10\"", "2.10", "framework.version: put it in quotes"),
+        ("12Gb", "0.5MB", "less than a megabyte"),
         ("name: pytorch", "name: theano", "is not one of pytorch"),
         ("learners", "learner", "did you mean learners?"),
     ] {
