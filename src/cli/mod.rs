@@ -16,6 +16,7 @@ mod render;
 mod run;
 #[cfg(feature = "sandbox")]
 mod sandbox;
+mod shipping;
 mod simulate;
 mod steer;
 mod submit;

@@ -7,8 +7,8 @@ use anyhow::{Context, anyhow, bail, ensure};
 use serde_json::{Value, json};
 
 use super::connection::Connection;
-use super::files;
 use super::terminal::{self, Format};
+use super::{files, shipping};
 use crate::api::names;
 use crate::generator::{self, Request, scalars};
 
@@ -58,7 +58,7 @@ pub struct JobFlags {
     /// Stop the job once it has run this long, such as 2h. Jobs with a limit can be backfilled
     #[arg(long, value_name = "DURATION", value_parser = seconds)]
     time: Option<i32>,
-    /// Ship this folder and run in it; at most 512 KiB once compressed
+    /// Ship this folder, less what git ignores, and run in it; at most 512 KiB once compressed
     #[arg(long, value_name = "DIR")]
     code: Option<PathBuf>,
     /// Set an environment variable
@@ -170,7 +170,7 @@ impl JobFlags {
 
 /// Packs the folder. A program that is named by way of the folder is renamed to its place inside it.
 fn ship(folder: &Path, program: Option<&mut String>) -> anyhow::Result<generator::code::Code> {
-    let (code, shipped) = files::code(folder).with_context(|| format!("--code {}", folder.display()))?;
+    let (code, shipped) = shipping::pack(folder).with_context(|| format!("--code {}", folder.display()))?;
     let is_shipped = |path: &Path| shipped.iter().any(|file| file == path.strip_prefix(".").unwrap_or(path));
     if let Some(program) = program.filter(|word| word.ends_with(".py") && !is_shipped(word.as_ref())) {
         match Path::new(program).strip_prefix(folder) {
