@@ -124,6 +124,9 @@ impl Look<'_> {
 
     /// What keeps a waiting workload from being tried.
     fn obstacle(&mut self, workload: &Workload, has_pods: bool) -> Option<Blocker> {
+        if let Some(gated) = workload::gated(workload, self.objects.job().map(|job| job.meta())) {
+            return Some(gated);
+        }
         let outside = |cause, message: &str, advice: &str| {
             Some(Blocker::Outside { cause, message: message.into(), advice: advice.into() })
         };
@@ -218,7 +221,7 @@ impl Look<'_> {
             },
             priority: self.priority(workload).unwrap_or(0),
             queued_at: eviction::requeued_at(workload, self.config).unwrap_or(created),
-            arrival: self.memo.arrival,
+            arrival: workload::arrival(workload).unwrap_or(self.memo.arrival),
             pod_sets: self.pod_sets(workload),
             time_limit: workload::time_left(workload),
             stop_grace: translation.map(|translation| translation.stop_grace).unwrap_or_default(),

@@ -41,7 +41,7 @@ pub struct Objects {
 /// What is known beyond the objects. A restart loses it, and nothing is done twice for that.
 #[derive(Default)]
 pub struct Memo {
-    /// The order in which jobs were first seen.
+    /// The resource version with which the job was first seen.
     pub arrival: u64,
     pub intent: Intent,
     pub commit: Commit,

@@ -151,11 +151,5 @@ fn occupancy(change: &Change<Box<Pod>>) -> Event {
         return Event::OccupantGone(pod.uid.clone());
     };
     let workload = pod.workload.as_ref().map(|name| workload_id(&pod.namespace, name));
-    Event::Occupant(Occupant {
-        uid: pod.uid.clone(),
-        node: node.clone(),
-        requests: pod.requests.clone(),
-        host_ports: pod.host_ports.clone(),
-        member_of: workload.zip(pod.pod_set.clone()),
-    })
+    Event::Occupant(Occupant::of(pod, node.clone(), workload.zip(pod.pod_set.clone())))
 }

@@ -3,6 +3,7 @@
 
 use std::hash::BuildHasher;
 
+use kube::ResourceExt;
 use rustc_hash::FxBuildHasher;
 use serde_json::json;
 
@@ -49,7 +50,10 @@ impl Look<'_> {
             }
             _ => None,
         };
-        self.send(draft.ok().map(|draft| Write::create(&self.objects.namespace, json!(draft))));
+        if let Ok(mut draft) = draft {
+            draft.annotations_mut().extend(workload::annotations(meta, self.memo.arrival));
+            self.send([Write::create(&self.objects.namespace, json!(draft))]);
+        }
         let is_written = stop.is_some();
         self.send(stop);
         Some(Standing { queued: true, permit: Permit::Stop, waiting, is_written })
@@ -63,7 +67,11 @@ impl Look<'_> {
         let waiting = workload::own_reason(workload, &owner).or_else(|| self.reason(workload));
         let workload_write = match drift {
             Drift::Patch(write) => Some(write),
-            Drift::None | Drift::Readmit => self.store_status(workload, &owner, waiting.as_ref()),
+            Drift::None | Drift::Readmit => {
+                self.store_status(workload, &owner, waiting.as_ref()).or_else(|| {
+                    workload::sync_annotations(workload, job.map(|job| job.meta()), self.memo.arrival)
+                })
+            }
         };
         let estimate = self.memo.estimate;
         let workload_write = workload_write.or_else(|| {
@@ -187,19 +195,7 @@ impl Look<'_> {
             };
             pod_sets.map(request).collect()
         };
-        let requires = |check: &str| {
-            let queue = workload
-                .admission()
-                .and_then(|admission| self.catalog.cluster_queues.get(&*admission.cluster_queue));
-            queue.is_none_or(|queue| {
-                let mut checks = queue
-                    .spec
-                    .admission_checks_strategy
-                    .iter()
-                    .flat_map(|strategy| &strategy.admission_checks);
-                checks.any(|rule| rule.name == check)
-            })
-        };
+        let requires = workload::RequiredChecks::of(workload, &self.catalog.cluster_queues);
         let (intent, config) = (&self.memo.intent, self.config);
         let seen = workload::Seen {
             workload,

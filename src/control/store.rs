@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use kube::Resource;
 
 use super::family::{self, AttemptMemo, Family, Memo, Objects, workload_id};
 use super::feeds::Outline;
@@ -11,7 +12,7 @@ use crate::api::appwrapper::AppWrapper;
 use crate::api::kueue::Workload;
 use crate::api::pytorchjob::PyTorchJob;
 use crate::api::write::{Kind, Target};
-use crate::cluster::watch::{Change, Identity};
+use crate::cluster::watch::{Change, Identity, version_number};
 use crate::kinds::batch::BatchJob;
 use crate::kinds::component;
 use crate::lifecycle::appwrapper::Part;
@@ -158,7 +159,8 @@ pub struct Store {
     /// The families that have changed since the engine was last told.
     pub touched: BTreeSet<Name>,
     pub shapes: Shapes,
-    arrivals: u64,
+    /// The resource version of the job or Workload that is being filed.
+    arriving: u64,
 }
 
 /// A wrapped job lives with its AppWrapper, and any other heads a family of its own.
@@ -171,10 +173,9 @@ impl Store {
     fn open(&mut self, id: &Name, namespace: &Name) -> &mut Family {
         self.touched.insert(id.clone());
         self.families.entry(id.clone()).or_insert_with(|| {
-            self.arrivals += 1;
             Box::new(Family {
                 objects: Objects { id: id.clone(), namespace: namespace.clone(), ..Objects::default() },
-                memo: Memo { arrival: self.arrivals, ..Memo::default() },
+                memo: Memo { arrival: self.arriving, ..Memo::default() },
             })
         })
     }
@@ -197,13 +198,20 @@ impl Store {
         old
     }
 
+    fn unpack<K: Resource>(&mut self, change: Change<Box<K>>) -> (Identity, Option<Box<K>>) {
+        let (id, new) = change.split();
+        let version = new.as_ref().and_then(|new| new.meta().resource_version.as_deref());
+        self.arriving = version.map_or(self.arriving, version_number);
+        (id, new)
+    }
+
     /// An owner reference never reaches into another namespace.
     fn is_in(&self, family: &str, namespace: &Name) -> bool {
         self.families.get(family).is_none_or(|family| family.objects.namespace == *namespace)
     }
 
     pub fn wrapper(&mut self, change: Change<Box<AppWrapper>>) {
-        let (id, new) = change.split();
+        let (id, new) = self.unpack(change);
         let key = (id.namespace.clone(), id.name);
         match new {
             Some(_) => self.by_wrapper.insert(key, id.uid.clone()),
@@ -223,7 +231,7 @@ impl Store {
     }
 
     pub fn torch_job(&mut self, change: Change<Box<PyTorchJob>>) {
-        let (id, new) = change.split();
+        let (id, new) = self.unpack(change);
         self.file(Shelf::Torch, &id, new.map(|job| (home_of(&job.metadata, &id), job)), |all| {
             &mut all.torch_jobs
         });
@@ -234,7 +242,7 @@ impl Store {
     }
 
     pub fn batch_job(&mut self, change: Change<Box<BatchJob>>) {
-        let (id, new) = change.split();
+        let (id, new) = self.unpack(change);
         self.file(Shelf::Batch, &id, new.map(|job| (home_of(&job.metadata, &id), job)), |all| {
             &mut all.batch_jobs
         });
@@ -258,7 +266,7 @@ impl Store {
     }
 
     pub fn workload(&mut self, change: Change<Box<Workload>>) {
-        let (id, new) = change.split();
+        let (id, new) = self.unpack(change);
         let key = workload_id(&id.namespace, &id.name);
         // A Workload stays with the family it joined, so that what it holds is never charged twice.
         let old_home = self.homes.remove(&(Shelf::Workload, id.uid.clone()));

@@ -1,6 +1,8 @@
 //! What the lifecycles need to know about a pod. Watches reduce pods to this as they arrive.
 
-use super::{HostPort, Name, Resources, Time};
+use std::sync::Arc;
+
+use super::{HostPort, Name, PodIdentity, Resources, Time};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Pod {
@@ -25,6 +27,7 @@ pub struct Pod {
     pub role: Option<Name>,
     /// The replica, completion or StatefulSet index.
     pub index: Option<u32>,
+    pub identity: Arc<PodIdentity>,
     pub gates: Vec<Name>,
     /// The one node that its required affinity names by `metadata.name`.
     pub pinned_to: Option<Name>,

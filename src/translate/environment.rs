@@ -74,6 +74,7 @@ pub(super) struct VolumeSpec {
 pub struct PriorityClass {
     pub value: i32,
     pub global_default: bool,
+    pub preemption_policy: Option<String>,
 }
 
 impl Environment {
@@ -128,7 +129,9 @@ mod tests {
         assert_eq!(priority(None, None, &known), Ok((0, None)));
         known.workload_priorities.insert("urgent".into(), 9);
         for (name, value, global_default) in [("high", 5, false), ("usual", 3, true), ("low", 2, true)] {
-            known.priority_classes.insert(name.into(), PriorityClass { value, global_default });
+            known
+                .priority_classes
+                .insert(name.into(), PriorityClass { value, global_default, ..Default::default() });
         }
         assert_eq!(priority(Some("urgent"), Some("high"), &known).unwrap().0, 9);
         assert_eq!(priority(None, Some("high"), &known), Ok((5, Some(PriorityClassRef::pod_class("high")))));

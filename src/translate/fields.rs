@@ -13,7 +13,7 @@ use super::quantity;
 use crate::model::{Amount, Name, Resources};
 
 /// Text that many objects repeat, such as a namespace or a resource name. Equal words share memory.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Word(pub Name);
 
 /// Forgetting the words now and then bounds the table, and costs only a second copy of those in use.

@@ -3,11 +3,14 @@
 //! Every change to every pod in the cluster passes through here, so the structs name only what is
 //! read: the decoder skips the rest without allocating.
 
+use std::collections::BTreeMap;
+
 use serde::Deserialize;
 
+use super::constraints::anti_affinity::{self, PodAntiAffinity};
 use super::fields::{List, OrEmpty, Quantities, Word};
 use super::requests::{self, Container, Requirements};
-use crate::model::{Exit, Name, Owner, Pod, PodPhase, Resources, Time};
+use crate::model::{Exit, Name, Owner, Pod, PodIdentity, PodPhase, Resources, Time};
 
 /// On the pods of a JobSet, whose completion indexes start again in each of its Jobs.
 pub const PODS_PER_JOB: &str = "muster.dev/pods-per-job";
@@ -31,7 +34,7 @@ struct Metadata {
     deletion_timestamp: Option<Time>,
     deletion_grace_period_seconds: Option<i64>,
     owner_references: List<OwnerReference>,
-    labels: OrEmpty<Labels>,
+    labels: OrEmpty<BTreeMap<Word, Word>>,
     annotations: OrEmpty<Annotations>,
 }
 
@@ -42,25 +45,6 @@ struct OwnerReference {
     name: Word,
     uid: Word,
     controller: OrEmpty<bool>,
-}
-
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default)]
-struct Labels {
-    #[serde(rename = "workload.codeflare.dev/appwrapper")]
-    wrapper: Word,
-    #[serde(rename = "kueue.x-k8s.io/podset")]
-    pod_set: Word,
-    #[serde(rename = "training.kubeflow.org/replica-type")]
-    role: Word,
-    #[serde(rename = "training.kubeflow.org/replica-index")]
-    replica_index: Word,
-    #[serde(rename = "batch.kubernetes.io/job-completion-index")]
-    completion_index: Word,
-    #[serde(rename = "apps.kubernetes.io/pod-index")]
-    ordinal: Word,
-    #[serde(rename = "jobset.sigs.k8s.io/job-index")]
-    job_index: Word,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -94,6 +78,7 @@ struct Gate {
 #[serde(default, rename_all = "camelCase")]
 struct Affinity {
     node_affinity: OrEmpty<NodeAffinity>,
+    pod_anti_affinity: OrEmpty<PodAntiAffinity>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -180,10 +165,16 @@ struct StateDetail {
 
 impl From<RawPod> for Pod {
     fn from(RawPod { metadata, spec, status }: RawPod) -> Self {
-        let (labels, annotations) = (metadata.labels.0, metadata.annotations.0);
+        let annotations = metadata.annotations.0;
+        let labels = metadata.labels.0.into_iter().map(|(key, value)| (key.0, value.0)).collect();
+        let identity =
+            anti_affinity::identity(metadata.namespace.0.clone(), labels, &spec.affinity.pod_anti_affinity);
+        let label = |key| identity.label(key).filter(|value| !value.is_empty()).cloned();
+        let [wrapper, pod_set, role] =
+            [crate::api::names::WRAPPER, crate::api::names::POD_SET, "training.kubeflow.org/replica-type"]
+                .map(label);
         let owner = metadata.owner_references.0.into_iter().find(|owner| *owner.controller);
-        let in_a_job =
-            [&labels.wrapper, &labels.role, &annotations.workload].iter().any(|tag| !tag.is_empty());
+        let in_a_job = wrapper.is_some() || role.is_some() || !annotations.workload.is_empty();
         let scheduled = status.condition("PodScheduled").filter(|c| &*c.reason == "Unschedulable");
         Self {
             uid: metadata.uid,
@@ -194,11 +185,12 @@ impl From<RawPod> for Pod {
             deleted_by: metadata.deletion_timestamp,
             deletion_grace: metadata.deletion_grace_period_seconds,
             owner: owner.map(|owner| Owner { kind: owner.kind.0, name: owner.name.0, uid: owner.uid.0 }),
-            index: index(&labels, &annotations),
-            wrapper: labels.wrapper.if_set(),
+            index: index(&identity, &annotations),
+            wrapper,
             workload: annotations.workload.if_set(),
-            pod_set: labels.pod_set.if_set(),
-            role: labels.role.if_set(),
+            pod_set,
+            role,
+            identity,
             gates: spec.scheduling_gates.iter().map(|gate| gate.name.0.clone()).collect(),
             pinned_to: pin(&spec.affinity.node_affinity.required.node_selector_terms),
             requests: requests_of(&spec, &status),
@@ -226,11 +218,15 @@ impl From<RawPod> for Pod {
     }
 }
 
-fn index(labels: &Labels, annotations: &Annotations) -> Option<u32> {
-    let number = |word: &Word| word.parse::<u32>().ok();
-    let own =
-        [&labels.replica_index, &labels.completion_index, &labels.ordinal].into_iter().find_map(number)?;
-    match number(&labels.job_index).zip(number(&annotations.pods_per_job)) {
+fn index(pod: &PodIdentity, annotations: &Annotations) -> Option<u32> {
+    let number = |label| pod.label(label)?.parse::<u32>().ok();
+    let labels = [
+        "training.kubeflow.org/replica-index",
+        "batch.kubernetes.io/job-completion-index",
+        "apps.kubernetes.io/pod-index",
+    ];
+    let own = labels.into_iter().find_map(number)?;
+    match number("jobset.sigs.k8s.io/job-index").zip(annotations.pods_per_job.parse().ok()) {
         Some((job, pods)) => job.checked_mul(pods)?.checked_add(own),
         None => Some(own),
     }

@@ -32,6 +32,8 @@ pub struct Spec {
     pub overhead: Quantities,
     pub runtime_class_name: Word,
     pub scheduler_name: Word,
+    pub priority_class_name: Word,
+    pub preemption_policy: Word,
     pub node_name: Word,
     pub node_selector: OrEmpty<Labels>,
     pub affinity: OrEmpty<Affinity>,
