@@ -43,6 +43,22 @@ fn two_gloo_jobs_on_the_same_port_each_all_reduce_to_their_own_sum() {
     }
 }
 
+#[test]
+#[ignore = "installs PyTorch, and needs user namespaces"]
+fn torchrun_reads_a_standalone_elastic_policy_whose_other_texts_are_empty() {
+    let w = World::exec(&tools::pytorch());
+    w.nodes([8]);
+    let team = w.team("a", 8);
+    let policy = json!({"standalone": true, "rdzvBackend": "", "rdzvHost": "", "rdzvId": "", "rdzvConf": [{"key": "timeout"}]});
+    let spec = json!({"elasticPolicy": policy, "nprocPerNode": "2", "pytorchReplicaSpecs": {"Master": null}});
+    let alone = pytorch("alone", 2, 1).with(json!({"spec": spec}));
+    let container =
+        json!({"command": ["torchrun", "--no-python", "sh", "-c", "echo rank $RANK of $WORLD_SIZE"]});
+    team.create(wrap([alone]).containers(container).policy("retryLimit", "0"));
+    succeeds(&team, "alone");
+    assert_contains(team.logs("alone-worker-0"), &["rank 0 of 2", "rank 1 of 2"]);
+}
+
 /// Submits examples/train.yaml for a new team, with changes to its AppWrapper.
 fn example(w: &World, team: &str, change: impl FnOnce(Value) -> Value) -> Team {
     let team = w.team(team, 24);

@@ -136,23 +136,25 @@ impl World<'_> {
     }
 
     fn rendezvous(&self, policy: &ElasticPolicy) -> Variables {
+        // torchrun takes an empty variable for a value, where the API means "not set".
+        let given = |text: &Option<String>| text.clone().filter(|text| !text.is_empty());
         let host =
-            policy.rdzv_host.clone().unwrap_or_else(|| format!("{}-worker-0", Job::PyTorch(self.job).name()));
+            given(&policy.rdzv_host).unwrap_or_else(|| format!("{}-worker-0", Job::PyTorch(self.job).name()));
         let port = policy.rdzv_port.map_or(self.worker_port, |port| count(port).into());
         let (min, max) = bounds(policy, self.nodes);
         let pairs = policy
             .rdzv_conf
             .iter()
-            .map(|pair| [&pair.key, &pair.value].map(|part| part.as_deref().unwrap_or_default()).join("="));
+            .filter_map(|pair| Some(format!("{}={}", given(&pair.key)?, given(&pair.value)?)));
         let all = [
             ("PET_RDZV_ENDPOINT", Some(format!("{host}:{port}"))),
-            ("PET_RDZV_BACKEND", Some(policy.rdzv_backend.clone().unwrap_or_else(|| "c10d".into()))),
+            ("PET_RDZV_BACKEND", Some(given(&policy.rdzv_backend).unwrap_or_else(|| "c10d".into()))),
             ("PET_NNODES", Some(format!("{min}:{max}"))),
             ("PET_MAX_RESTARTS", policy.max_restarts.map(|restarts| restarts.to_string())),
             ("PET_NPROC_PER_NODE", policy.n_proc_per_node.map(|processes| processes.to_string())),
-            ("PET_RDZV_ID", policy.rdzv_id.clone()),
+            ("PET_RDZV_ID", given(&policy.rdzv_id)),
             ("PET_RDZV_CONF", Some(pairs.collect::<Vec<_>>().join(",")).filter(|conf| !conf.is_empty())),
-            ("PET_STANDALONE", (policy.standalone == Some(true)).then(String::new)),
+            ("PET_STANDALONE", (policy.standalone == Some(true)).then(|| "1".into())),
         ];
         all.into_iter().filter_map(|(name, value)| Some((name, value?))).collect()
     }
