@@ -9,6 +9,9 @@ apiVersion: v1
 kind: Namespace
 metadata:
   name: research
+  labels:
+    # A job that names no queue goes to default-queue, instead of running outside the quota.
+    muster.dev/require-queue: "true"
 ---
 apiVersion: kueue.x-k8s.io/v1beta2
 kind: ClusterQueue

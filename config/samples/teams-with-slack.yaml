@@ -11,6 +11,9 @@ apiVersion: v1
 kind: Namespace
 metadata:
   name: vision
+  labels:
+    # A job that names no queue goes to default-queue, instead of running outside the quota.
+    muster.dev/require-queue: "true"
 ---
 apiVersion: kueue.x-k8s.io/v1beta2
 kind: ClusterQueue
@@ -50,6 +53,9 @@ apiVersion: v1
 kind: Namespace
 metadata:
   name: speech
+  labels:
+    # A job that names no queue goes to default-queue, instead of running outside the quota.
+    muster.dev/require-queue: "true"
 ---
 apiVersion: kueue.x-k8s.io/v1beta2
 kind: ClusterQueue

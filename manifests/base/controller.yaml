@@ -43,8 +43,9 @@ spec:
           livenessProbe:
             httpGet: {path: /healthz, port: health}
             timeoutSeconds: 5
+          # A replica that has stopped scheduling must still serve the webhooks.
           readinessProbe:
-            httpGet: {path: /readyz, port: health}
+            httpGet: {path: "/readyz?exclude=scheduling", port: health}
             periodSeconds: 5
             timeoutSeconds: 5
           # The API server goes on calling a pod for a moment after it is deleted.

@@ -102,6 +102,10 @@ rules:
       - c1f6bfd2.kueue.x-k8s.io
       - f134c674.codeflare.dev
     verbs: [list, watch]
+  # Whether such a Lease is in the namespace of a controller, or of a team.
+  - apiGroups: [rbac.authorization.k8s.io]
+    resources: [clusterrolebindings, clusterroles]
+    verbs: [list, watch]
 
   # Publishing the webhooks' certificates.
   - apiGroups: [admissionregistration.k8s.io]

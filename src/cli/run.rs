@@ -14,10 +14,11 @@ use tracing_subscriber::EnvFilter;
 
 use super::files;
 use crate::api::config::Config;
-use crate::cluster::client::connect;
+use crate::cluster::client::{connect, connect_for_lookups};
 use crate::cluster::lease::{Election, Tenure};
 use crate::control::{self, Lines};
 use crate::model::PlacementMode;
+use crate::server::probes::Readiness;
 use crate::server::{self, Mode, probes};
 
 #[derive(clap::Args)]
@@ -179,7 +180,7 @@ impl Replica {
         let webhook =
             listen("webhook-bind-address", webhook, 9443, args.local && args.webhook_url.is_none()).await?;
 
-        let (synced, ready) = watch::channel(false);
+        let (readiness, ready) = watch::channel(Readiness::Starting);
         let (scrape, scrapes) = mpsc::channel(4);
         health.into_iter().for_each(|listener| probes::serve_health(listener, ready.clone()));
         metrics.into_iter().for_each(|listener| probes::serve_metrics(listener, scrape.clone()));
@@ -190,7 +191,7 @@ impl Replica {
         };
         let listener = webhook.context("the webhooks cannot be turned off")?;
         server::start(server::Options {
-            client: connect(cluster.clone())?,
+            client: connect_for_lookups(cluster.clone())?,
             config: config.clone(),
             listener,
             mode,
@@ -198,7 +199,9 @@ impl Replica {
         })
         .await?;
         // Listing may need the conversion webhook, which the API server calls only on ready pods.
-        synced.send_replace(!args.local);
+        if !args.local {
+            readiness.send_replace(Readiness::Ready);
+        }
 
         let elects = args.leader_elect.unwrap_or(!args.local);
         let election = elects
@@ -215,7 +218,7 @@ impl Replica {
             control::run(
                 connect(cluster)?,
                 config,
-                Lines { questions: asked, scrapes, synced },
+                Lines { questions: asked, scrapes, readiness },
                 tenure,
                 stopping,
             )

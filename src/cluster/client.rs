@@ -18,6 +18,11 @@ use tokio_rustls::rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use tokio_rustls::rustls::server::ParsedCertificate;
 use tokio_rustls::rustls::{CertificateError, DigitallySignedStruct, Error, RootCertStore, SignatureScheme};
 
+use super::pool::{self, Reads};
+
+/// Bounds what each connection buffers of a reply.
+const READ_BUFFER: usize = 64 << 10;
+
 /// The one set of ciphers that muster uses, as a client and as a server.
 #[expect(deprecated, reason = "ring has no post-quantum key exchange, but is what kube builds with")]
 pub fn crypto() -> Arc<CryptoProvider> {
@@ -25,7 +30,16 @@ pub fn crypto() -> Arc<CryptoProvider> {
 }
 
 /// The client never retries by itself: only the caller knows whether a write may be sent twice.
-pub fn connect(mut config: Config) -> anyhow::Result<Client> {
+pub fn connect(config: Config) -> anyhow::Result<Client> {
+    pool::renewing(Box::new(move || open(config.clone())), Reads::SentOnce)
+}
+
+/// A client for a caller that has only seconds to answer, and so cannot wait out a dead connection.
+pub fn connect_for_lookups(config: Config) -> anyhow::Result<Client> {
+    pool::renewing(Box::new(move || open(config.clone())), Reads::Hedged)
+}
+
+fn open(mut config: Config) -> anyhow::Result<Client> {
     config.default_retry = false;
     // kube's own stack also follows proxies and renews the credentials of exec plugins.
     if config.proxy_url.is_some() || config.auth_info.exec.is_some() {
@@ -46,6 +60,7 @@ pub fn connect(mut config: Config) -> anyhow::Result<Client> {
     tcp.set_nodelay(true);
     tcp.set_connect_timeout(config.connect_timeout);
     let mut pool = hyper_util::client::legacy::Builder::new(TokioExecutor::new());
+    pool.http1_max_buf_size(READ_BUFFER);
     let service = tower::ServiceBuilder::new()
         .layer(config.base_uri_layer())
         .option_layer(config.auth_layer()?)

@@ -96,13 +96,15 @@ pub fn at_path(webhook: &WebhookClientConfig, path: &str) -> WebhookClientConfig
     webhook
 }
 
+/// A CRD that is not installed is not waited for: it may be optional, and the watches say if it is not.
 pub async fn wait_until_served(client: &Client) -> Result<()> {
     const PATIENCE: Duration = Duration::from_secs(60);
     let api = &Api::<CustomResourceDefinition>::all(client.clone());
     let wait = |name: String| async move {
         let deadline = tokio::time::Instant::now() + PATIENCE;
         loop {
-            let crd = api.get(&name).await.with_context(|| format!("cannot read the CRD {name}"))?;
+            let crd = api.get_opt(&name).await.with_context(|| format!("cannot read the CRD {name}"))?;
+            let Some(crd) = crd else { return Ok(()) };
             let conditions = crd.status.and_then(|status| status.conditions).unwrap_or_default();
             if conditions
                 .iter()

@@ -2,7 +2,8 @@
 //!
 //! Every write to the Lease is conditional on the version read. A candidate times expiry on its own
 //! clock, from when it saw the Lease last change. The leader stops writing `RENEW_DEADLINE` after it
-//! *sent* its last successful renewal, so its last write ends before anyone else may take over.
+//! *sent* its last successful renewal, and cancels its writes in flight `LAST_WRITES` later,
+//! before anyone else may take over.
 
 use std::time::Duration;
 
@@ -12,14 +13,17 @@ use k8s_openapi::jiff::Timestamp;
 use kube::api::PostParams;
 use kube::{Api, Client};
 use tokio::sync::watch;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 const NAME: &str = "muster";
 const DURATION: Duration = Duration::from_secs(15);
 const RENEW_DEADLINE: Duration = Duration::from_secs(10);
 const RENEW_EVERY: Duration = Duration::from_secs(2);
 const RETRY_EVERY: Duration = Duration::from_secs(1);
-const _: () = assert!(RENEW_DEADLINE.as_secs() + super::writer::DEADLINE.as_secs() < DURATION.as_secs());
+const LAST_WRITES: Duration = Duration::from_secs(4);
+/// A renewal that meets a dead connection leaves time for another on a new one.
+const REPLY_DEADLINE: Duration = Duration::from_secs(4);
+const _: () = assert!(RENEW_DEADLINE.as_secs() + LAST_WRITES.as_secs() < DURATION.as_secs());
 
 /// Whether this replica may write.
 #[derive(Clone)]
@@ -37,6 +41,15 @@ impl Tenure {
 
     pub fn holds(&self) -> bool {
         self.0.as_ref().is_none_or(|until| Instant::now() < *until.borrow())
+    }
+
+    /// Returns when the writes in flight must be cancelled, because another replica may soon lead.
+    pub async fn runs_out(&self) {
+        let Some(until) = &self.0 else { return std::future::pending().await };
+        let end = || *until.borrow() + LAST_WRITES;
+        while Instant::now() < end() {
+            sleep_until(end()).await;
+        }
     }
 }
 
@@ -115,7 +128,7 @@ impl Election {
         let mut pause = RENEW_EVERY;
         loop {
             sleep(pause).await;
-            pause = match timeout(super::writer::DEADLINE, self.renew()).await {
+            pause = match timeout(REPLY_DEADLINE, self.renew()).await {
                 Ok(Ok(true)) => RENEW_EVERY,
                 Ok(Ok(false)) => {
                     self.until.send_replace(Instant::now());
@@ -145,7 +158,7 @@ impl Election {
     /// Lets a standby take over at once. Call it only when no write is in flight.
     pub async fn release(self) {
         self.until.send_replace(Instant::now());
-        if !matches!(timeout(super::writer::DEADLINE, self.clear_holder()).await, Ok(Ok(()))) {
+        if !matches!(timeout(REPLY_DEADLINE, self.clear_holder()).await, Ok(Ok(()))) {
             tracing::warn!("cannot release the lease, so it has to run out");
         }
     }
@@ -173,4 +186,19 @@ impl Election {
 
 pub fn holder(lease: &Lease) -> Option<&str> {
     lease.spec.as_ref()?.holder_identity.as_deref().filter(|name| !name.is_empty())
+}
+
+#[cfg(test)]
+mod tests {
+    use futures::FutureExt;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn writes_in_flight_outlast_the_right_to_begin_one_but_not_the_lease() {
+        let renewed = |ago: Duration| Tenure(Some(watch::channel(Instant::now() - ago + RENEW_DEADLINE).1));
+        let (lapsed, lost) = (renewed(RENEW_DEADLINE), renewed(DURATION));
+        assert!(!lapsed.holds() && lapsed.runs_out().now_or_never().is_none());
+        assert!(lost.runs_out().now_or_never().is_some());
+    }
 }

@@ -1,9 +1,14 @@
 //! Talking to the API server: watches in, conditional writes out.
 
+pub mod bulk;
 pub mod client;
+mod field_owners;
 pub mod install;
 pub mod lease;
 pub mod logs;
+mod pages;
 pub mod paths;
+mod pool;
+mod throttle;
 pub mod watch;
 pub mod writer;

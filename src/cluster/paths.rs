@@ -3,8 +3,9 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use kube::Client;
+use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use kube::core::{ApiResource, GroupVersion, Status};
+use kube::{Api, Client};
 
 use crate::api::write::Kind;
 
@@ -29,6 +30,19 @@ impl Paths {
         let root = if kind.api_version.contains('/') { "apis" } else { "api" };
         let scope = if namespace.is_empty() { String::new() } else { format!("/namespaces/{namespace}") };
         Ok(format!("/{root}/{}{scope}/{plural}", kind.api_version))
+    }
+
+    pub async fn object(&self, kind: &Kind, namespace: &str, name: &str) -> kube::Result<String> {
+        let name = percent_encoding::utf8_percent_encode(name, percent_encoding::NON_ALPHANUMERIC);
+        Ok(format!("{}/{name}", self.collection(kind, namespace).await?))
+    }
+
+    /// Whether no CRD serves the kind. A 404 alone may come from an API server that is still starting.
+    pub async fn is_undefined(&self, kind: &Kind) -> kube::Result<bool> {
+        let Some((group, version)) = kind.api_version.split_once('/') else { return Ok(false) };
+        let name = format!("{}.{group}", self.plural(kind).await?);
+        let found = Api::<CustomResourceDefinition>::all(self.client.clone()).get_opt(&name).await?;
+        Ok(found.is_none_or(|crd| !crd.spec.versions.iter().any(|it| it.served && it.name == version)))
     }
 
     async fn plural(&self, kind: &Kind) -> kube::Result<String> {

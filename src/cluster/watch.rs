@@ -3,12 +3,16 @@
 //! kube's watcher hides three things that the controller needs: whether the watch is connected, how
 //! far it has read, and which single object failed to decode. A relist is turned into updates and
 //! removals, and a name that returns with a new UID into a removal and an update.
+//!
+//! A watch is short and is then renewed, because its punctual end is the only proof that a quiet
+//! connection works. So a live watch sends an update at least every 15 s.
 
 use std::collections::HashMap;
+use std::ops::RangeInclusive;
 use std::pin::pin;
 use std::time::Duration;
 
-use futures::{AsyncBufReadExt, TryStreamExt};
+use futures::{AsyncBufReadExt, AsyncReadExt, TryStreamExt};
 use kube::Client;
 use kube::api::{ListParams, WatchParams};
 use kube::core::Request;
@@ -16,18 +20,24 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::value::RawValue;
 use tokio::sync::mpsc;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
+use super::bulk;
+use super::pages::Page;
 use super::paths::Paths;
+use super::pool::SilenceLimit;
 use crate::api::write::Kind;
 use crate::model::Name;
 
-/// Bounds the memory that a list takes, whatever the size of the cluster.
 const PAGE: u32 = 250;
-const WATCH_SECONDS: u32 = 290;
-/// Ends a watch whose connection has died without a word.
-const WATCH_DEADLINE: Duration = Duration::from_secs(WATCH_SECONDS as u64 + 10);
-const LIST_DEADLINE: Duration = Duration::from_secs(70);
+/// Spread out, so that of many watches one is always about to prove the connections.
+const WATCH_SECONDS: RangeInclusive<u32> = 10..=15;
+/// How late a watch may end before its connection counts as dead.
+const OVERDUE: Duration = Duration::from_secs(6);
+const LIST_SILENCE: SilenceLimit = SilenceLimit(Duration::from_secs(40));
+const LOOKUP_DEADLINE: Duration = Duration::from_secs(15);
+/// A resumed watch sends what it missed at once, so a pause this long means that it has.
+const CAUGHT_UP: Duration = Duration::from_millis(500);
 const FIRST_RETRY: Duration = Duration::from_millis(100);
 const LONGEST_RETRY: Duration = Duration::from_secs(3);
 
@@ -39,11 +49,23 @@ pub struct Source {
     pub labels: Option<String>,
     pub fields: Option<String>,
     pub metadata_only: bool,
+    /// While no CRD defines the kind, the watch is live and has no objects.
+    pub optional: bool,
+    /// Large objects come with references in place of their bulk.
+    pub without_bulk: bool,
 }
 
 impl Source {
     pub fn all(kind: Kind) -> Self {
-        Self { kind, namespace: String::new(), labels: None, fields: None, metadata_only: false }
+        Self {
+            kind,
+            namespace: String::new(),
+            labels: None,
+            fields: None,
+            metadata_only: false,
+            optional: false,
+            without_bulk: false,
+        }
     }
 
     /// The metadata of the objects that have this label.
@@ -85,7 +107,7 @@ impl<T> Change<T> {
 
 #[derive(Debug)]
 pub enum Health {
-    /// Everything has been listed and the watch is open.
+    /// Everything up to now has been delivered, and the watch is open. It is said again at each renewal.
     Live,
     /// What was delivered may be out of date. The HTTP status is 0 if there was none.
     Down { status: u16, message: String },
@@ -129,13 +151,6 @@ struct Head {
 }
 
 #[derive(Deserialize)]
-struct Page<'a> {
-    metadata: k8s_openapi::apimachinery::pkg::apis::meta::v1::ListMeta,
-    #[serde(borrow)]
-    items: Option<Vec<&'a RawValue>>,
-}
-
-#[derive(Deserialize)]
 struct Line<'a> {
     r#type: &'a str,
     #[serde(borrow)]
@@ -145,46 +160,80 @@ struct Line<'a> {
 /// The UID last delivered for each namespace and name.
 type Known = HashMap<(Name, Name), Name>;
 
+/// How far a watch has come.
+#[derive(Default)]
+struct Cursor {
+    known: Known,
+    /// `None` until it has listed.
+    version: Option<String>,
+    /// It has missed nothing since it listed, or last caught up.
+    is_current: bool,
+}
+
 impl<T: DeserializeOwned, C> Watch<T, C> {
     /// Returns when the receiver is dropped.
     pub async fn run(self) {
-        let mut known = Known::new();
-        let mut version = None;
+        let mut cursor = Cursor::default();
         let mut pause = FIRST_RETRY;
         while !self.updates.is_closed() {
-            let began = tokio::time::Instant::now();
-            let ended = self.follow(&mut known, &mut version).await;
+            let began = Instant::now();
+            let Err(error) = self.follow(&mut cursor).await else {
+                pause = FIRST_RETRY;
+                continue;
+            };
             if began.elapsed() > LONGEST_RETRY {
                 pause = FIRST_RETRY;
             }
-            let (status, message) = match ended {
-                Ok(()) => (0, "the watch ended".to_owned()),
-                Err(error) => match error.downcast::<kube::Error>() {
-                    Ok(kube::Error::Api(status)) => (status.code, status.message),
-                    Ok(other) => (0, other.to_string()),
-                    Err(other) => (0, other.to_string()),
-                },
+            let (status, message) = match error.downcast_ref::<kube::Error>() {
+                Some(kube::Error::Api(status)) => (status.code, status.message.clone()),
+                _ => (0, error.root_cause().to_string()),
             };
-            // 410: the version has expired. 504: this API server has not reached it.
-            if matches!(status, 410 | 504) {
-                version = None;
+            cursor.is_current = false;
+            // 404: the kind has gone. 410: the version has expired. 504: this API server has not reached it.
+            if matches!(status, 404 | 410 | 504) {
+                cursor.version = None;
             }
-            if began.elapsed() < Duration::from_secs(WATCH_SECONDS.into()) {
-                self.send(0, News::Health(Health::Down { status, message })).await;
-                sleep(pause).await;
-                pause = (pause * 2).min(LONGEST_RETRY);
-            }
+            let health = if status == 404 && self.is_undefined().await {
+                self.remove_all(cursor.known.clone(), &mut cursor.known).await;
+                Health::Live
+            } else {
+                Health::Down { status, message }
+            };
+            self.send(0, News::Health(health)).await;
+            sleep(pause).await;
+            pause = (pause * 2).min(LONGEST_RETRY);
         }
     }
 
-    async fn follow(&self, known: &mut Known, version: &mut Option<String>) -> anyhow::Result<()> {
-        let collection =
-            Request::new(self.paths.collection(&self.source.kind, &self.source.namespace).await?);
-        let version = match version {
-            Some(version) => version,
-            None => version.insert(self.list(&collection, known).await?),
+    async fn is_undefined(&self) -> bool {
+        self.source.optional
+            && matches!(
+                timeout(LOOKUP_DEADLINE, self.paths.is_undefined(&self.source.kind)).await,
+                Ok(Ok(true))
+            )
+    }
+
+    /// Succeeds if the watch lasted its time.
+    async fn follow(&self, cursor: &mut Cursor) -> anyhow::Result<()> {
+        let path = self.paths.collection(&self.source.kind, &self.source.namespace);
+        let collection = Request::new(timeout(LOOKUP_DEADLINE, path).await??);
+        let (version, present) = match &mut cursor.version {
+            Some(version) if cursor.is_current => (version, 0),
+            Some(version) => (version, timeout(LOOKUP_DEADLINE, self.present_version(&collection)).await??),
+            unlisted => (unlisted.insert(self.list(&collection, &mut cursor.known).await?), 0),
         };
-        timeout(WATCH_DEADLINE, self.watch(&collection, known, version)).await?
+        let (seconds, began) = (fastrand::u32(WATCH_SECONDS), Instant::now());
+        cursor.is_current = self.watch(&collection, &mut cursor.known, version, present, seconds).await?;
+        anyhow::ensure!(began.elapsed().as_secs() + 1 >= seconds.into(), "the watch ended early");
+        Ok(())
+    }
+
+    async fn present_version(&self, collection: &Request) -> anyhow::Result<u64> {
+        let field_selector = self.source.fields.clone();
+        let params = ListParams { field_selector, limit: Some(1), ..ListParams::default() };
+        let mut page = Page::default();
+        page.push(self.client.request_text(collection.list_metadata(&params)?).await?.as_bytes());
+        Ok(version_number(&page.finish()?.resource_version.unwrap_or_default()))
     }
 
     async fn list(&self, collection: &Request, known: &mut Known) -> anyhow::Result<String> {
@@ -194,48 +243,64 @@ impl<T: DeserializeOwned, C> Watch<T, C> {
             limit: Some(PAGE),
             ..ListParams::default()
         };
-        let mut unseen = known.clone();
+        let (mut unseen, mut chunk) = (known.clone(), vec![0; 32 << 10]);
         loop {
-            let request = match self.source.metadata_only {
+            let mut request = match self.source.metadata_only {
                 true => collection.list_metadata(&params)?,
                 false => collection.list(&params)?,
             };
-            let text = timeout(LIST_DEADLINE, self.client.request_text(request)).await??;
-            let page: Page = serde_json::from_str(&text)?;
-            for object in page.items.unwrap_or_default() {
-                let Head { metadata: identity } = serde_json::from_str(object.get())?;
-                unseen.remove(&(identity.namespace.clone(), identity.name.clone()));
-                self.set(known, identity, object, 0).await;
-            }
-            params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
-            if params.continue_token.is_none() {
-                for ((namespace, name), uid) in unseen {
-                    self.remove(known, Identity { namespace, name, uid, ..Identity::default() }, 0).await;
+            request.extensions_mut().insert(LIST_SILENCE);
+            let (mut body, mut page) = (pin!(self.client.request_stream(request).await?), Page::default());
+            while let length @ 1.. = body.read(&mut chunk).await? {
+                for item in page.push(&chunk[..length]) {
+                    let object: &RawValue = serde_json::from_slice(&item)?;
+                    let Head { metadata: identity } = serde_json::from_str(object.get())?;
+                    unseen.remove(&(identity.namespace.clone(), identity.name.clone()));
+                    self.set(known, identity, object, 0).await?;
                 }
-                return Ok(page.metadata.resource_version.unwrap_or_default());
+            }
+            let page = page.finish()?;
+            params.continue_token = page.continue_.filter(|token| !token.is_empty());
+            if params.continue_token.is_none() {
+                self.remove_all(unseen, known).await;
+                return Ok(page.resource_version.unwrap_or_default());
             }
         }
     }
 
+    /// It is live only once it has caught up with the `present` version. Says whether it has.
     async fn watch(
         &self,
         collection: &Request,
         known: &mut Known,
         version: &mut String,
-    ) -> anyhow::Result<()> {
+        present: u64,
+        seconds: u32,
+    ) -> anyhow::Result<bool> {
         let params = WatchParams {
             label_selector: self.source.labels.clone(),
             field_selector: self.source.fields.clone(),
-            timeout: Some(WATCH_SECONDS),
+            timeout: Some(seconds),
             ..WatchParams::default()
         };
-        let request = match self.source.metadata_only {
+        let mut request = match self.source.metadata_only {
             true => collection.watch_metadata(&params, version)?,
             false => collection.watch(&params, version)?,
         };
+        request.extensions_mut().insert(SilenceLimit(Duration::from_secs(seconds.into()) + OVERDUE));
         let mut lines = pin!(self.client.request_stream(request).await?.lines());
-        self.send(version_number(version), News::Health(Health::Live)).await;
-        while let Some(text) = lines.try_next().await? {
+        let mut is_live = false;
+        loop {
+            let is_behind = !is_live && version_number(version) < present;
+            let missed = if is_behind { timeout(CAUGHT_UP, lines.try_next()).await.ok() } else { None };
+            if missed.is_none() && !std::mem::replace(&mut is_live, true) {
+                self.send(version_number(version), News::Health(Health::Live)).await;
+            }
+            let next = match missed {
+                Some(next) => next,
+                None => lines.try_next().await,
+            };
+            let Some(text) = next? else { return Ok(is_live) };
             let line: Line = serde_json::from_str(&text)?;
             if line.r#type == "ERROR" {
                 return Err(kube::Error::Api(serde_json::from_str(line.object.get())?).into());
@@ -246,20 +311,30 @@ impl<T: DeserializeOwned, C> Watch<T, C> {
             match line.r#type {
                 "BOOKMARK" => self.send(reached, News::Progress).await,
                 "DELETED" => self.remove(known, identity, reached).await,
-                _ => self.set(known, identity, line.object, reached).await,
+                _ => self.set(known, identity, line.object, reached).await?,
             }
         }
-        Ok(())
     }
 
-    async fn set(&self, known: &mut Known, identity: Identity, object: &RawValue, version: u64) {
+    async fn set(
+        &self,
+        known: &mut Known,
+        identity: Identity,
+        object: &RawValue,
+        version: u64,
+    ) -> kube::Result<()> {
+        let mut slim = None;
+        if self.source.without_bulk && bulk::is_large(object) {
+            let path = self.paths.object(&self.source.kind, &identity.namespace, &identity.name).await?;
+            slim = Some(bulk::cut(object, &path));
+        }
         let previous =
             known.insert((identity.namespace.clone(), identity.name.clone()), identity.uid.clone());
         if let Some(uid) = previous.filter(|uid| *uid != identity.uid) {
             self.send(0, News::Change((self.reduce)(Change::Gone(Identity { uid, ..identity.clone() }))))
                 .await;
         }
-        let news = match serde_json::from_str(object.get())
+        let news = match serde_json::from_str(slim.as_deref().unwrap_or(object.get()))
             .map(|object| (self.reduce)(Change::Set(identity.clone(), object)))
         {
             Ok(change) => News::Change(change),
@@ -270,6 +345,13 @@ impl<T: DeserializeOwned, C> Watch<T, C> {
             }
         };
         self.send(version, news).await;
+        Ok(())
+    }
+
+    async fn remove_all(&self, gone: Known, known: &mut Known) {
+        for ((namespace, name), uid) in gone {
+            self.remove(known, Identity { namespace, name, uid, ..Identity::default() }, 0).await;
+        }
     }
 
     async fn remove(&self, known: &mut Known, identity: Identity, version: u64) {

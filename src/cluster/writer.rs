@@ -1,5 +1,7 @@
 //! Sends writes, each with a deadline and only while this replica leads, and says how each ended.
 
+use std::borrow::Cow;
+use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -7,18 +9,29 @@ use http::Method;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::Client;
 use serde::Deserialize;
-use tokio::sync::Semaphore;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+use serde_json::value::RawValue;
+use tokio::sync::Mutex;
 use tokio::time::timeout;
 
+use super::bulk::{self, Reference};
+use super::field_owners;
 use super::lease::Tenure;
 use super::paths::Paths;
+use super::throttle::Throttle;
 use super::watch::version_number;
 use crate::api::write::{Target, Verb, Write};
 
-/// With the renew deadline, this stays below the lease's duration.
-pub const DEADLINE: Duration = Duration::from_secs(4);
-/// The client speaks HTTP/1.1, so each request in flight takes a connection.
-const CONNECTIONS: usize = 32;
+/// Admission webhooks may take 30 s, and the API server gives up after 34.
+const WRITE_DEADLINE: Duration = Duration::from_secs(36);
+/// Of a read.
+const DEADLINE: Duration = Duration::from_secs(10);
+/// How many jobs' bulk is kept, so that a gang's pods cost one read.
+const BULK_KEPT: usize = 8;
+const JSON: &str = "application/json";
+/// Objects are learnt from watches alone, so the API server need not send one back.
+const METADATA: &str = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1,application/json";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Outcome {
@@ -54,7 +67,9 @@ pub struct Writer {
     pub client: Client,
     pub paths: Paths,
     tenure: Tenure,
-    connections: Arc<Semaphore>,
+    throttle: Arc<Throttle>,
+    /// The pieces of the objects last read, by digest.
+    bulk: Arc<Mutex<VecDeque<HashMap<String, String>>>>,
 }
 
 #[derive(Default, Deserialize)]
@@ -68,6 +83,27 @@ struct Reply {
 struct ReplyMeta {
     resource_version: String,
     owner_references: Vec<OwnerReference>,
+    managed_fields: Vec<field_owners::Entry>,
+}
+
+/// Turns a write's body into its text, which waits for its turn in a twentieth of the memory.
+pub fn pack(write: &mut Write) {
+    write.body = Value::String(text(write).into_owned());
+}
+
+fn text(write: &Write) -> Cow<'_, str> {
+    write.body.as_str().map_or_else(|| write.body.to_string().into(), Cow::from)
+}
+
+fn failure(error: kube::Error, verb: Verb) -> Outcome {
+    let kube::Error::Api(status) = error else { return Outcome::Unknown(error.to_string()) };
+    match status.code {
+        409 if verb == Verb::Create => Outcome::Taken { controller: None },
+        404 if verb != Verb::Create => Outcome::Outdated,
+        409 => Outcome::Outdated,
+        408 | 429 | 500.. => Outcome::Unknown(status.message),
+        code => Outcome::Refused { status: code, message: status.message },
+    }
 }
 
 impl Writer {
@@ -76,7 +112,8 @@ impl Writer {
             paths: Paths::new(client.clone()),
             client,
             tenure,
-            connections: Arc::new(Semaphore::new(CONNECTIONS)),
+            throttle: Arc::default(),
+            bulk: Arc::default(),
         }
     }
 
@@ -85,21 +122,11 @@ impl Writer {
     }
 
     pub async fn send(&self, write: &Write) -> Outcome {
-        let _connection = self.connections.acquire().await;
-        if !self.may_write() {
-            return Outcome::Unknown("this replica no longer leads".into());
-        }
-        let outcome = match timeout(DEADLINE, self.request(write)).await {
-            Ok(Ok(reply)) => Outcome::Stored(version_number(&reply.metadata.resource_version)),
-            Ok(Err(kube::Error::Api(status))) => match (status.code, write.verb) {
-                (409, Verb::Create) => self.holder_of(&write.target).await,
-                (404, verb) if verb != Verb::Create => Outcome::Outdated,
-                (409, _) => Outcome::Outdated,
-                (408 | 429 | 500.., _) => Outcome::Unknown(status.message),
-                (code, _) => Outcome::Refused { status: code, message: status.message },
-            },
-            Ok(Err(error)) => Outcome::Unknown(error.to_string()),
-            Err(_) => Outcome::Unknown("no reply in time".into()),
+        let outcome = match self.request::<Reply>(write, "", METADATA).await {
+            Ok(reply) if write.verb == Verb::Patch => Box::pin(self.release_spec(&write.target, reply)).await,
+            Ok(reply) => Outcome::Stored(version_number(&reply.metadata.resource_version)),
+            Err(Outcome::Taken { .. }) => Box::pin(self.holder_of(&write.target)).await,
+            Err(outcome) => outcome,
         };
         let Target { kind, namespace, name, .. } = &write.target;
         match &outcome {
@@ -111,10 +138,22 @@ impl Writer {
         outcome
     }
 
-    /// Runs a read when a connection is free.
-    pub async fn in_turn<F: Future>(&self, read: impl FnOnce() -> F) -> F::Output {
-        let _connection = self.connections.acquire().await;
-        read().await
+    /// The object as the API server would store it, without its bulk. Nothing is stored.
+    pub async fn dry_run(&self, write: &Write) -> Result<Box<RawValue>, Outcome> {
+        let object: Box<RawValue> = self.request(write, "&dryRun=All", JSON).await?;
+        RawValue::from_string(bulk::cut(&object, "")).map_err(|error| Outcome::Unknown(error.to_string()))
+    }
+
+    /// Reads an object that may be large, and returns it without its bulk.
+    pub async fn read<T: DeserializeOwned>(&self, target: &Target) -> Result<T, Outcome> {
+        /// The size is not known beforehand. With this, 32 reads run at once in a namespace.
+        const ASSUMED_BYTES: usize = 256 << 10;
+        let read = async || {
+            let path = self.path(target).await?;
+            let slim = bulk::cut(&self.get::<Box<RawValue>>(&path, JSON).await?, &path);
+            serde_json::from_str(&slim).map_err(|error| Outcome::Unknown(error.to_string()))
+        };
+        self.throttle.run(&target.namespace, ASSUMED_BYTES, read).await
     }
 
     /// Asks the API server, not a cache. `None` if it does not answer.
@@ -127,62 +166,145 @@ impl Writer {
     }
 
     async fn holder_of(&self, target: &Target) -> Outcome {
-        let read =
-            async { self.call(Method::GET, self.path(target).await?, "application/json", Vec::new()).await };
-        match timeout(DEADLINE, read).await {
-            Ok(Ok(reply)) => {
+        let read = async || self.get::<Reply>(&self.path(target).await?, METADATA).await;
+        match self.throttle.run(&target.namespace, 0, read).await {
+            Ok(reply) => {
                 let controller =
                     reply.metadata.owner_references.into_iter().find(|owner| owner.controller == Some(true));
                 Outcome::Taken { controller: controller.map(|owner| owner.uid) }
             }
-            Ok(Err(kube::Error::Api(status))) if status.code == 404 => Outcome::Outdated,
-            Ok(Err(error)) => Outcome::Unknown(error.to_string()),
-            Err(_) => Outcome::Unknown("no reply in time".into()),
+            Err(outcome) => outcome,
         }
     }
 
-    async fn path(&self, target: &Target) -> kube::Result<String> {
-        let name = percent_encoding::utf8_percent_encode(&target.name, percent_encoding::NON_ALPHANUMERIC);
-        Ok(format!("{}/{name}", self.paths.collection(&target.kind, &target.namespace).await?))
+    /// Follows a patch that was stored. The job is started or stopped whether or not this succeeds.
+    async fn release_spec(&self, target: &Target, mut reply: Reply) -> Outcome {
+        const TRIES: usize = 4;
+        for _ in 0..TRIES {
+            let Some(patch) = field_owners::release(&target.kind, &reply.metadata.managed_fields) else {
+                break;
+            };
+            let Ok(path) = self.path(target).await else { break };
+            let (address, format) = (format!("{path}?fieldManager=muster"), "application/json-patch+json");
+            let sent = self.call(Method::PATCH, address, format, METADATA, patch.to_string());
+            // Another write may have reordered the entries.
+            match self.while_leading(Verb::Patch, sent).await {
+                Ok(released) => reply = released,
+                Err(_) if let Ok(again) = self.get(&path, METADATA).await => reply = again,
+                Err(_) => break,
+            }
+        }
+        Outcome::Stored(version_number(&reply.metadata.resource_version))
     }
 
-    async fn request(&self, write: &Write) -> kube::Result<Reply> {
+    async fn path(&self, target: &Target) -> Result<String, Outcome> {
+        let path = self.paths.object(&target.kind, &target.namespace, &target.name);
+        within(DEADLINE, Verb::Patch, path).await
+    }
+
+    async fn request<T: DeserializeOwned>(
+        &self,
+        write: &Write,
+        options: &str,
+        accept: &str,
+    ) -> Result<T, Outcome> {
         let (method, tail, content_type) = match write.verb {
-            Verb::Create => (Method::POST, "?fieldManager=muster", "application/json"),
+            Verb::Create => (Method::POST, "?fieldManager=muster", JSON),
             Verb::Apply => (Method::PATCH, "?fieldManager=muster&force=true", "application/apply-patch+yaml"),
-            Verb::PutStatus => (Method::PUT, "/status?fieldManager=muster", "application/json"),
+            Verb::PutStatus => (Method::PUT, "/status?fieldManager=muster", JSON),
             Verb::Patch => (Method::PATCH, "?fieldManager=muster", "application/merge-patch+json"),
             Verb::PatchStatus => {
                 (Method::PATCH, "/status?fieldManager=muster", "application/strategic-merge-patch+json")
             }
-            Verb::Delete => (Method::DELETE, "", "application/json"),
+            Verb::Delete => (Method::DELETE, "", JSON),
         };
-        let path = match write.verb {
-            Verb::Create => self.paths.collection(&write.target.kind, &write.target.namespace).await?,
-            _ => self.path(&write.target).await?,
+        let (Target { kind, namespace, .. }, text) = (&write.target, text(write));
+        let parts = bulk::parts(&text);
+        let bytes =
+            parts.iter().map(|(plain, piece)| plain.len() + piece.as_ref().map_or(0, |it| it.bytes)).sum();
+        let send = async || {
+            let path = match write.verb {
+                Verb::Create => within(DEADLINE, write.verb, self.paths.collection(kind, namespace)).await?,
+                _ => self.path(&write.target).await?,
+            };
+            let mut body = String::with_capacity(bytes);
+            for (plain, reference) in &parts {
+                body.push_str(plain);
+                if let Some(reference) = reference {
+                    self.restore(reference, &mut body).await?;
+                }
+            }
+            self.while_leading(
+                write.verb,
+                self.call(method, path + tail + options, content_type, accept, body),
+            )
+            .await
         };
-        let body = serde_json::to_vec(&write.body).map_err(kube::Error::SerdeError)?;
-        self.call(method, path + tail, content_type, body).await
+        self.throttle.run(namespace, bytes, send).await
     }
 
-    async fn call(
+    /// Appends a piece of bulk. If its object no longer has it, the decision is outdated.
+    async fn restore(&self, reference: &Reference<'_>, body: &mut String) -> Result<(), Outcome> {
+        let mut kept = self.bulk.lock().await;
+        if !kept.iter().any(|pieces| pieces.contains_key(reference.digest)) {
+            let object: Box<RawValue> = self.get(reference.path, JSON).await?;
+            kept.truncate(BULK_KEPT - 1);
+            kept.push_front(bulk::pieces(&object));
+        }
+        body.push_str(kept.iter().find_map(|pieces| pieces.get(reference.digest)).ok_or(Outcome::Outdated)?);
+        Ok(())
+    }
+
+    /// A write may take as long as its webhooks do, provided that the lease is renewed meanwhile.
+    async fn while_leading<T>(
+        &self,
+        verb: Verb,
+        write: impl Future<Output = kube::Result<T>>,
+    ) -> Result<T, Outcome> {
+        if self.may_write() {
+            tokio::select! {
+                ended = within(WRITE_DEADLINE, verb, write) => return ended,
+                () = self.tenure.runs_out() => {}
+            }
+        }
+        Err(Outcome::Unknown("this replica no longer leads".into()))
+    }
+
+    async fn get<T: DeserializeOwned>(&self, path: &str, accept: &str) -> Result<T, Outcome> {
+        let read = self.call(Method::GET, path.to_owned(), JSON, accept, String::new());
+        within(DEADLINE, Verb::Patch, read).await.map_err(|outcome| match outcome {
+            // It says nothing of the write for which it was read.
+            Outcome::Refused { message, .. } => Outcome::Unknown(message),
+            other => other,
+        })
+    }
+
+    async fn call<T: DeserializeOwned>(
         &self,
         method: Method,
         path: String,
         content_type: &str,
-        body: Vec<u8>,
-    ) -> kube::Result<Reply> {
+        accept: &str,
+        body: String,
+    ) -> kube::Result<T> {
         let request = http::Request::builder()
             .method(method)
             .uri(path)
             .header(http::header::CONTENT_TYPE, content_type)
-            // Objects are learnt from watches alone, so the API server need not send one back.
-            .header(
-                http::header::ACCEPT,
-                "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1,application/json",
-            )
-            .body(body)
+            .header(http::header::ACCEPT, accept)
+            .body(body.into_bytes())
             .map_err(kube::Error::HttpError)?;
         self.client.request(request).await
+    }
+}
+
+async fn within<T>(
+    deadline: Duration,
+    verb: Verb,
+    request: impl Future<Output = kube::Result<T>>,
+) -> Result<T, Outcome> {
+    match timeout(deadline, request).await {
+        Ok(ended) => ended.map_err(|error| failure(error, verb)),
+        Err(_) => Err(Outcome::Unknown("no reply in time".into())),
     }
 }

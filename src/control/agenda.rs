@@ -55,7 +55,8 @@ impl Lane {
 struct Line {
     turns: VecDeque<Name>,
     keys: FxHashMap<Name, VecDeque<Key>>,
-    in_flight: usize,
+    /// The namespace of each batch in flight.
+    writing: FxHashMap<Key, Name>,
 }
 
 impl Line {
@@ -67,8 +68,10 @@ impl Line {
         keys.push_back(key);
     }
 
-    fn pop(&mut self) -> Option<Key> {
-        let namespace = self.turns.pop_front()?;
+    /// With `only_idle`, from the next namespace that has no batch in flight.
+    fn pop(&mut self, only_idle: bool) -> Option<Key> {
+        let may_go = |namespace: &Name| !only_idle || !self.writing.values().any(|other| other == namespace);
+        let namespace = self.turns.remove(self.turns.iter().position(may_go)?)?;
         let keys = self.keys.get_mut(&namespace)?;
         let key = keys.pop_front();
         if keys.is_empty() {
@@ -119,10 +122,12 @@ impl Agenda {
     /// The next key whose lane has room. Follow it with `start` or `rest`.
     pub fn next(&mut self) -> Option<(Key, Lane)> {
         for lane in Lane::ALL {
-            let width = lane.width(self.lines[Lane::Running as usize].in_flight);
+            let width = lane.width(self.lines[Lane::Running as usize].writing.len());
             let line = &mut self.lines[lane as usize];
-            while line.in_flight < width
-                && let Some(key) = line.pop()
+            // One namespace whose pod webhook is slow can fill the lane, but not keep others out.
+            let most = if lane == Lane::Running { 2 * width } else { width };
+            while line.writing.len() < most
+                && let Some(key) = line.pop(line.writing.len() >= width)
             {
                 // A key that moved to a quicker lane leaves its old place behind.
                 let entry = self.entries.get_mut(&key).filter(|entry| !entry.busy);
@@ -134,9 +139,9 @@ impl Agenda {
         None
     }
 
-    pub fn start(&mut self, key: &Key, lane: Lane) {
+    pub fn start(&mut self, key: &Key, lane: Lane, namespace: &Name) {
         self.entries.entry(key.clone()).or_default().busy = true;
-        self.lines[lane as usize].in_flight += 1;
+        self.lines[lane as usize].writing.insert(key.clone(), namespace.clone());
     }
 
     /// There was nothing to write.
@@ -148,7 +153,7 @@ impl Agenda {
 
     /// A batch has ended. One that failed is tried again after a pause that doubles.
     pub fn finish(&mut self, key: Key, lane: Lane, versions: Vec<(usize, u64)>, failed: bool, now: Time) {
-        self.lines[lane as usize].in_flight -= 1;
+        self.lines[lane as usize].writing.remove(&key);
         let entry = self.entries.entry(key.clone()).or_default();
         entry.failures = if failed { entry.failures.saturating_add(1) } else { 0 };
         if failed {
@@ -227,8 +232,8 @@ mod tests {
     #[test]
     fn waiting_jobs_go_one_at_a_time_while_a_running_job_is_written() {
         let mut agenda = Agenda::default();
-        agenda.start(&key("running"), Lane::Running);
-        agenda.start(&key("first"), Lane::Waiting);
+        agenda.start(&key("running"), Lane::Running, &"a".into());
+        agenda.start(&key("first"), Lane::Waiting, &"a".into());
         agenda.add(key("second"), Lane::Waiting, "a".into());
         assert_eq!(agenda.next(), None);
         agenda.finish(key("running"), Lane::Running, Vec::new(), false, NOW);
@@ -236,9 +241,18 @@ mod tests {
     }
 
     #[test]
+    fn a_namespace_that_fills_the_running_lane_keeps_no_other_out() {
+        let mut agenda = Agenda::default();
+        (0..32).for_each(|n| agenda.start(&key(&n.to_string()), Lane::Running, &"slow".into()));
+        agenda.add(key("more"), Lane::Running, "slow".into());
+        agenda.add(key("other"), Lane::Running, "other".into());
+        assert_eq!([agenda.next(), agenda.next()], [Some((key("other"), Lane::Running)), None]);
+    }
+
+    #[test]
     fn a_key_is_not_looked_at_until_its_write_has_been_delivered() {
         let mut agenda = Agenda::default();
-        agenda.start(&key("job"), Lane::Running);
+        agenda.start(&key("job"), Lane::Running, &"a".into());
         agenda.add(key("job"), Lane::Running, "a".into());
         agenda.finish(key("job"), Lane::Running, vec![(0, 7)], false, NOW);
         agenda.settle(|_, version| version <= 6, NOW);

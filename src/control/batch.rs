@@ -1,17 +1,16 @@
 //! Carries out the tasks of one look at one key, and reports how each ended.
 
 use futures::future::join_all;
-use k8s_openapi::api::core::v1::Pod;
-use kube::api::{Api, ApiResource, DynamicObject};
+use kube::api::DynamicObject;
 use serde_json::json;
-use tokio::time::timeout;
+use serde_json::value::RawValue;
 
 use super::agenda::{Key, Lane};
 use super::now;
 use crate::api::write::{Target, Verb};
 use crate::cluster::logs;
 use crate::cluster::watch::version_number;
-use crate::cluster::writer::{DEADLINE, Outcome, Writer};
+use crate::cluster::writer::{self, Outcome, Writer};
 use crate::lifecycle::appwrapper::{HISTORY, Logs};
 use crate::lifecycle::seats::{self, Seat};
 use crate::lifecycle::task::{Stages, Task};
@@ -36,6 +35,11 @@ pub enum Ending {
     /// Whether a component exists, if the API server answered.
     Exists(Option<bool>),
     Heard(Logs),
+    /// The pod as it would be stored, without its bulk. `None` if it was refused, or nothing answered.
+    DryRun {
+        digest: u64,
+        pod: Option<Box<RawValue>>,
+    },
 }
 
 pub struct Report {
@@ -56,16 +60,24 @@ impl Ending {
             }
             Self::Wrote { .. } => false,
             Self::Exists(exists) => *exists == Some(false),
-            Self::Heard(_) => true,
+            Self::Heard(_) | Self::DryRun { .. } => true,
         }
     }
 }
 
 impl Batch {
-    pub async fn run(mut self, writer: Writer) -> Report {
-        let strands = std::mem::take(&mut self.strands);
-        let endings = join_all(strands.into_iter().map(|stages| self.strand(stages, &writer))).await;
-        Report { key: self.key, lane: self.lane, endings: endings.into_iter().flatten().collect() }
+    pub fn run(mut self, writer: Writer) -> impl Future<Output = Report> {
+        let mut strands = std::mem::take(&mut self.strands);
+        // At once, because one turn of the loop makes many batches before any of them is polled.
+        for task in strands.iter_mut().flatten().flatten() {
+            if let Task::Write(write) | Task::Component(write) | Task::DryRun { write, .. } = task {
+                writer::pack(write);
+            }
+        }
+        async move {
+            let endings = join_all(strands.into_iter().map(|stages| self.strand(stages, &writer))).await;
+            Report { key: self.key, lane: self.lane, endings: endings.into_iter().flatten().collect() }
+        }
     }
 
     async fn strand(&self, stages: Stages, writer: &Writer) -> Vec<Ending> {
@@ -91,6 +103,13 @@ impl Batch {
             Task::Ungate { pod, seat } => {
                 let outcome = Box::pin(ungate(writer, &pod, &seat)).await;
                 Some(Ending::Wrote { verb: Verb::Patch, target: pod, is_component, outcome })
+            }
+            Task::DryRun { digest, write } => {
+                let failed = |outcome: &Outcome| tracing::debug!(namespace = %self.namespace, ?outcome, "a dry run failed");
+                Some(Ending::DryRun {
+                    digest,
+                    pod: Box::pin(writer.dry_run(&write)).await.inspect_err(failed).ok(),
+                })
             }
             Task::Note(write) => {
                 writer.send(&write).await;
@@ -119,13 +138,10 @@ impl Batch {
 
 /// The store keeps no pod's affinity, so the pod is read, and patched at the version read.
 async fn ungate(writer: &Writer, target: &Target, seat: &Seat) -> Outcome {
-    let resource = ApiResource::erase::<Pod>(&());
-    let pods = Api::<DynamicObject>::namespaced_with(writer.client.clone(), &target.namespace, &resource);
-    let mut pod = match writer.in_turn(|| timeout(DEADLINE, pods.get_opt(&target.name))).await {
-        Ok(Ok(Some(pod))) if pod.metadata.uid.as_ref() == Some(&target.uid) => pod,
-        Ok(Ok(_)) => return Outcome::Outdated,
-        Ok(Err(error)) => return Outcome::Unknown(error.to_string()),
-        Err(_) => return Outcome::Unknown("no reply in time".into()),
+    let mut pod = match writer.read::<DynamicObject>(target).await {
+        Ok(pod) if pod.metadata.uid.as_ref() == Some(&target.uid) => pod,
+        Ok(_) => return Outcome::Outdated,
+        Err(outcome) => return outcome,
     };
     let spec = &mut pod.data["spec"];
     if spec["schedulingGates"].as_array().is_none_or(Vec::is_empty) {
@@ -133,5 +149,7 @@ async fn ungate(writer: &Writer, target: &Target, seat: &Seat) -> Outcome {
     }
     seats::release(spec, seat);
     let patch = json!({"spec": {"schedulingGates": spec["schedulingGates"], "affinity": spec["affinity"]}});
-    writer.send(&Target::new(target.kind.clone(), &pod.metadata).patch(patch)).await
+    let write = Target::new(target.kind.clone(), &pod.metadata).patch(patch);
+    drop(pod);
+    writer.send(&write).await
 }

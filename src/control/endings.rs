@@ -42,6 +42,7 @@ fn learn(family: &mut Family, ending: Ending, now: Time) {
     let attempt = &mut family.memo.attempt;
     let (verb, target, is_component, outcome) = match ending {
         Ending::Exists(exists) => return attempt.findings.missing = exists == Some(false),
+        Ending::DryRun { .. } => return,
         Ending::Heard(logs) => return attempt.findings.logs = Some(logs),
         Ending::Wrote { verb, target, is_component, outcome } => (verb, target, is_component, outcome),
     };

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use k8s_openapi::api::coordination::v1::Lease;
+use k8s_openapi::api::rbac::v1::{ClusterRole, ClusterRoleBinding};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::Resource;
 use serde::Deserialize;
@@ -10,7 +11,7 @@ use serde::de::DeserializeOwned;
 use tokio::sync::mpsc;
 use tokio::task::{AbortHandle, JoinSet};
 
-use super::rivals;
+use super::rivals::{self, Evidence};
 use crate::api::appwrapper::AppWrapper;
 use crate::api::config::Config;
 use crate::api::kueue::{
@@ -81,7 +82,7 @@ pub enum Arrival {
     Part(Change<Outline>),
     Service(Change<Outline>),
     Autoscaler(Change<Outline>),
-    Rival(Change<Box<Lease>>),
+    Rival(Evidence),
 }
 
 /// Drops the bulk of an object's metadata, which muster never reads or writes back.
@@ -97,6 +98,15 @@ fn lean<K: Resource>(mut object: K) -> K {
 /// Parsing leaves spare capacity in every list, and a copy has none.
 fn boxed<K: Resource + Clone>(object: K) -> Box<K> {
     Box::new(lean(object).clone())
+}
+
+/// A kind without which the others can still be scheduled.
+fn optional<K: Resource<DynamicType = ()>>() -> Source {
+    Source { optional: true, ..Source::all(Kind::of::<K>()) }
+}
+
+fn without_bulk(source: Source) -> Source {
+    Source { without_bulk: true, ..source }
 }
 
 fn setup(change: Setup) -> Arrival {
@@ -120,6 +130,8 @@ struct Feed {
     kind: Kind,
     is_part: bool,
     state: State,
+    /// Why it was last down.
+    error: String,
     reached: u64,
     task: AbortHandle,
 }
@@ -144,12 +156,12 @@ impl Feeds {
         self.follow(all("v1", "Node"), |c: Change<RawNode>| setup(Setup::Node(c.map(NodeState::from))));
         self.follow(Source { metadata_only: true, ..all("v1", "Namespace") }, |c| setup(Setup::Namespace(c)));
         self.follow(Source::all(Kind::of::<ResourceFlavor>()), |c| setup(Setup::Flavor(c.map(lean))));
-        self.follow(Source::all(Kind::of::<Topology>()), |c| setup(Setup::Topology(c)));
-        self.follow(Source::all(Kind::of::<AdmissionCheck>()), |c| setup(Setup::Check(c)));
-        self.follow(Source::all(Kind::of::<Cohort>()), |c| setup(Setup::Cohort(c.map(lean))));
+        self.follow(optional::<Topology>(), |c| setup(Setup::Topology(c)));
+        self.follow(optional::<AdmissionCheck>(), |c| setup(Setup::Check(c)));
+        self.follow(optional::<Cohort>(), |c| setup(Setup::Cohort(c.map(lean))));
         self.follow(Source::all(Kind::of::<ClusterQueue>()), |c| setup(Setup::ClusterQueue(c.map(lean))));
         self.follow(Source::all(Kind::of::<LocalQueue>()), |c| setup(Setup::LocalQueue(c.map(lean))));
-        self.follow(Source::all(Kind::of::<WorkloadPriorityClass>()), |c| setup(Setup::WorkloadPriority(c)));
+        self.follow(optional::<WorkloadPriorityClass>(), |c| setup(Setup::WorkloadPriority(c)));
         self.follow(all("scheduling.k8s.io/v1", "PriorityClass"), |c| setup(Setup::PriorityClass(c)));
         self.follow(all("node.k8s.io/v1", "RuntimeClass"), |c| setup(Setup::RuntimeClass(c)));
         self.follow(all("v1", "LimitRange"), |c| setup(Setup::LimitRange(c)));
@@ -162,18 +174,24 @@ impl Feeds {
         self.follow(Source::all(Kind::pod()), |c: Change<RawPod>| {
             Arrival::Pod(c.map(|pod| Box::new(pod.into())))
         });
-        self.follow(Source::all(Kind::of::<AppWrapper>()), |c| Arrival::Wrapper(c.map(boxed)));
-        self.follow(Source::all(Kind::of::<PyTorchJob>()), |c| Arrival::Torch(c.map(boxed)));
-        self.follow(Source::all(Kind::of::<Workload>()), |c| Arrival::Workload(c.map(boxed)));
-        self.follow(Source::all(Kind::of::<BatchJob>()), |c| Arrival::Batch(c.map(boxed)));
+        self.follow(without_bulk(optional::<AppWrapper>()), |c| Arrival::Wrapper(c.map(boxed)));
+        self.follow(without_bulk(optional::<PyTorchJob>()), |c| Arrival::Torch(c.map(boxed)));
+        self.follow(without_bulk(Source::all(Kind::of::<Workload>())), |c| Arrival::Workload(c.map(boxed)));
+        self.follow(without_bulk(Source::all(Kind::of::<BatchJob>())), |c| Arrival::Batch(c.map(boxed)));
         if config.pytorch.reconciler {
             self.follow(Source::labelled(service(), REPLICA_LABEL), Arrival::Service);
             self.follow(Source { metadata_only: true, ..Source::all(autoscaler()) }, Arrival::Autoscaler);
         }
         for lease in rivals::leases(config) {
             let fields = Some(format!("metadata.name={lease}"));
-            self.follow(Source { fields, ..Source::all(Kind::of::<Lease>()) }, Arrival::Rival);
+            self.follow(Source { fields, ..Source::all(Kind::of::<Lease>()) }, |c| {
+                Arrival::Rival(Evidence::Lease(c))
+            });
         }
+        self.follow(Source::all(Kind::of::<ClusterRole>()), |c| Arrival::Rival(Evidence::of_role(c)));
+        self.follow(Source::all(Kind::of::<ClusterRoleBinding>()), |c| {
+            Arrival::Rival(Evidence::of_binding(c))
+        });
     }
 
     fn follow<T: DeserializeOwned + Send + 'static>(
@@ -183,7 +201,14 @@ impl Feeds {
     ) {
         let kind = source.kind.clone();
         let task = self.spawn(self.feeds.len(), source, reduce);
-        self.feeds.push(Feed { kind, is_part: false, state: State::Starting, reached: 0, task });
+        self.feeds.push(Feed {
+            kind,
+            is_part: false,
+            state: State::Starting,
+            error: String::new(),
+            reached: 0,
+            task,
+        });
     }
 
     fn spawn<T: DeserializeOwned + Send + 'static>(
@@ -213,6 +238,7 @@ impl Feeds {
                 kind: kind.clone(),
                 is_part: true,
                 state: State::Starting,
+                error: String::new(),
                 reached: 0,
                 task,
             });
@@ -253,6 +279,7 @@ impl Feeds {
                         "a watch is down, and decisions wait for it: {message}"
                     );
                 }
+                feed.error = message;
                 State::Down
             }
         };
@@ -262,6 +289,16 @@ impl Feeds {
     /// Whether what the controller knows is current, so that it may decide.
     pub fn are_live(&self) -> bool {
         self.feeds.iter().all(|feed| feed.is_part || feed.state == State::Live)
+    }
+
+    /// Why it is not, preferably in the words of a watch that has failed.
+    pub fn blindness(&self) -> Option<String> {
+        let waiting = self.feeds.iter().filter(|feed| !feed.is_part && feed.state != State::Live);
+        let Feed { kind, state, error, .. } = waiting.min_by_key(|feed| feed.state != State::Down)?;
+        Some(match state {
+            State::Down => format!("the watch of {} is down: {error}", kind.name),
+            _ => format!("the list of {} is not complete", kind.name),
+        })
     }
 
     /// The feeds that will deliver a write to an object of this kind.

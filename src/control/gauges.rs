@@ -4,6 +4,7 @@ use prometheus::proto::MetricFamily;
 
 use super::Controller;
 use super::catalog::Catalog;
+use super::halt::Halt;
 use crate::api::appwrapper::Phase;
 use crate::api::time;
 use crate::lifecycle::appwrapper::SUSPENDED;
@@ -18,7 +19,11 @@ impl Controller {
     pub(super) fn scrape(&mut self, now: Time) -> Vec<MetricFamily> {
         let mut sheet = self.counters.blank();
         let leads = self.leads && self.writer.may_write();
-        let is_scheduling = leads && self.started && self.feeds.are_live() && self.yielding_to.is_none();
+        let is_scheduling = leads && self.started && self.halted.is_none();
+        for cause in Halt::CAUSES {
+            let holds = self.halted.as_ref().is_some_and(|halt| halt.cause() == cause);
+            sheet.add(&names::HALTED, &[("cause", cause)], f64::from(holds));
+        }
         sheet.add(&names::LEADER, &[], f64::from(leads));
         sheet.add(&names::SCHEDULING, &[], f64::from(is_scheduling));
         if leads && self.started {
@@ -106,6 +111,9 @@ impl Controller {
         sheet.add(&names::FREE_GPUS, &[], gpus.free.as_f64());
         sheet.add(&names::RESERVED_GPUS, &[], gpus.reserved_idle.as_f64());
         sheet.add(&names::FRAGMENTED_GPUS, &[], gpus.fragmented.as_f64());
+        for (namespace, gpus) in self.gpu_pods.unqueued(&self.store) {
+            sheet.add(&names::UNQUEUED_GPUS, &[("namespace", namespace)], gpus);
+        }
         self.suspects.aside().for_each(|node| sheet.add(&names::SET_ASIDE, &[("node", node)], 1.0));
     }
 }

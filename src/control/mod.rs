@@ -13,6 +13,7 @@ mod endings;
 mod family;
 mod feeds;
 mod gauges;
+mod halt;
 mod ingest;
 mod look;
 mod placement;
@@ -23,6 +24,7 @@ mod setup;
 mod store;
 mod tally;
 mod torch;
+mod unqueued;
 mod unwrapped;
 mod wrapped;
 
@@ -38,25 +40,28 @@ use self::agenda::{Agenda, Key};
 use self::batch::{Batch, Report};
 use self::catalog::Catalog;
 use self::feeds::{Arrival, Feeds};
+use self::halt::Halt;
 use self::ingest::Ripples;
 use self::rivals::Rivals;
 use self::setup::Pace;
 use self::store::Store;
+use self::unqueued::GpuPods;
 use crate::api::config::Config;
 use crate::cluster::lease::Tenure;
-use crate::cluster::watch::Update;
+use crate::cluster::watch::{News, Update};
 use crate::cluster::writer::Writer;
 use crate::engine::Engine;
 use crate::lifecycle::suspects::Suspects;
 use crate::metrics::{Sheet, names};
 use crate::model::{Decision, Span, Time, after};
 use crate::server::Question;
-use crate::server::probes::Scrape;
+use crate::server::probes::{Readiness, Scrape};
 use crate::translate;
 
 /// How many updates are taken in, and how many keys looked at, before the other gets its turn.
 const STRIDE: usize = 256;
-const AWAIT_RENEWAL: Span = Span::milliseconds(250);
+/// How long the first lists may take before that counts as a halt.
+const START_GRACE: Span = Span::seconds(30);
 const REFRESH_EVERY: Span = Span::seconds(15);
 const SWEEP_EVERY: Span = Span::seconds(60);
 
@@ -64,8 +69,7 @@ const SWEEP_EVERY: Span = Span::seconds(60);
 pub struct Lines {
     pub questions: mpsc::Receiver<Question>,
     pub scrapes: mpsc::Receiver<Scrape>,
-    /// Set once every watch has been listed.
-    pub synced: watch::Sender<bool>,
+    pub readiness: watch::Sender<Readiness>,
 }
 
 /// Stands by until `elected`, then leads until `stop`. It returns with no write in flight.
@@ -115,8 +119,11 @@ struct Controller {
     counters: Sheet,
     suspects: Suspects,
     rivals: Rivals,
-    /// Why it has last said that it waits for another controller.
-    yielding_to: Option<String>,
+    gpu_pods: GpuPods,
+    /// The halt that was last reported.
+    halted: Option<Halt>,
+    /// Set until the first lists are complete.
+    starting_until: Option<Time>,
     refresh_at: Time,
     sweep_at: Time,
 }
@@ -131,6 +138,8 @@ impl Controller {
         if leads {
             feeds.follow_jobs(&config);
         }
+        let mut counters = Sheet::new(role);
+        Halt::CAUSES.iter().for_each(|cause| counters.add(&names::HALTS, &[("cause", cause)], 0.0));
         Self {
             engine: Engine::new(translate::settings(&config)),
             config,
@@ -145,10 +154,12 @@ impl Controller {
             agenda: Agenda::default(),
             batches: JoinSet::new(),
             pace: Pace::default(),
-            counters: Sheet::new(role),
+            counters,
             suspects: Suspects::default(),
             rivals: Rivals::default(),
-            yielding_to: None,
+            gpu_pods: GpuPods::default(),
+            halted: None,
+            starting_until: Some(after(now(), START_GRACE)),
             refresh_at: after(now(), REFRESH_EVERY),
             sweep_at: after(now(), SWEEP_EVERY),
         }
@@ -157,13 +168,18 @@ impl Controller {
     async fn serve(mut self, lines: &mut Lines, stop: impl Future) {
         let mut stop = pin!(stop);
         loop {
-            let wake_at = self.turn(now());
-            if self.feeds.are_live() {
-                lines.synced.send_if_modified(|synced| !std::mem::replace(synced, true));
-            }
+            let halt = self.halt(now());
+            self.report(halt.as_ref(), &lines.readiness, now());
+            let wake_at = match halt {
+                None if self.leads => self.turn(now()),
+                halt => {
+                    self.agenda.extend_deliveries(now());
+                    halt.and_then(|halt| halt.check_at(now()))
+                }
+            };
             tokio::select! {
                 _ = &mut stop => break,
-                Some(update) = self.updates.recv() => self.ingest(update, now()),
+                Some(update) = self.updates.recv() => self.receive(update, now()),
                 Some(report) = self.batches.join_next() => self.ended(report.expect("a batch panicked"), now()),
                 Some(question) = lines.questions.recv() => {
                     self.catch_up();
@@ -177,11 +193,18 @@ impl Controller {
         while self.batches.join_next().await.is_some() {}
     }
 
+    fn receive(&mut self, update: Update<Arrival>, now: Time) {
+        if let News::Change(Arrival::Pod(change)) = &update.news {
+            self.gpu_pods.observe(change);
+        }
+        self.ingest(update, now);
+    }
+
     fn catch_up(&mut self) {
         let now = now();
         for _ in 0..STRIDE {
             let Ok(update) = self.updates.try_recv() else { break };
-            self.ingest(update, now);
+            self.receive(update, now);
         }
         while let Some(report) = self.batches.try_join_next() {
             self.ended(report.expect("a batch panicked"), now);
@@ -190,16 +213,6 @@ impl Controller {
 
     /// Decides what can be decided, and returns when to do so again if nothing arrives.
     fn turn(&mut self, now: Time) -> Option<Time> {
-        if !self.leads || !self.feeds.are_live() {
-            self.agenda.extend_deliveries(now);
-            return None;
-        }
-        if !self.writer.may_write() {
-            return Some(after(now, AWAIT_RENEWAL));
-        }
-        if let Some(until) = self.yield_to_rival(now) {
-            return Some(until);
-        }
         self.agenda.settle(|feed, version| self.feeds.has_reached(feed, version), now);
         while let Some(key) = self.agenda.pop_due(now) {
             match key {
@@ -234,13 +247,24 @@ impl Controller {
         self.decided(decisions, now);
     }
 
-    fn yield_to_rival(&mut self, now: Time) -> Option<Time> {
-        let (rival, until) = self.rivals.leading(now).unzip();
-        if let Some(rival) = rival.as_ref().filter(|rival| self.yielding_to.as_ref() != Some(rival)) {
-            tracing::error!("{rival}; muster changes nothing until it has stopped");
+    /// Tells the log, the counter and the probe when a halt begins or ends.
+    fn report(&mut self, halt: Option<&Halt>, readiness: &watch::Sender<Readiness>, now: Time) {
+        if matches!(halt, Some(Halt::Blind(_))) && self.starting_until.is_some_and(|until| now < until) {
+            return;
         }
-        self.yielding_to = rival;
-        until
+        self.starting_until = None;
+        let new = halt.map_or(Readiness::Ready, |halt| Readiness::Halted(halt.to_string()));
+        let is_reworded = readiness.send_replace(new.clone()) != new;
+        let is_new = halt.map(Halt::cause) != self.halted.as_ref().map(Halt::cause);
+        match halt {
+            Some(halt) if is_new || (is_reworded && !matches!(halt, Halt::Blind(_))) => {
+                tracing::error!("{halt}; nothing is decided until that is over");
+                self.counters.add(&names::HALTS, &[("cause", halt.cause())], f64::from(is_new));
+            }
+            None if is_new => tracing::info!("the halt is over"),
+            _ => {}
+        }
+        self.halted = halt.cloned();
     }
 
     fn chores(&mut self, now: Time) {
@@ -270,7 +294,7 @@ impl Controller {
                 self.agenda.rest(&key);
                 continue;
             }
-            self.agenda.start(&key, lane);
+            self.agenda.start(&key, lane, &namespace);
             let batch = Batch { key, lane, namespace, strands, log_lines: self.config.faults.log_tail_lines };
             self.batches.spawn(batch.run(self.writer.clone()));
         }

@@ -15,6 +15,11 @@ pub enum Task {
         pod: Target,
         seat: Seat,
     },
+    /// Asks what the API server would make of a pod. `digest` comes back with the answer.
+    DryRun {
+        digest: u64,
+        write: Write,
+    },
     /// An event. Nothing depends on it.
     Note(Write),
     /// Stores the end of a failed rank's log, if it can be read.

@@ -48,6 +48,8 @@ metrics! {
 
     LEADER: Gauge, "muster_leader", "1 if this replica leads";
     SCHEDULING: Gauge, "muster_scheduling", "1 if it leads, its watches are live and no other controller is in its way";
+    HALTED: Gauge, "muster_halted", "1 for the cause for which this replica decides nothing";
+    HALTS: Counter, "muster_halts_total", "Times that it stopped deciding, by cause";
     WRITES: Counter, "muster_api_writes_total", "Writes to the API server, by how they ended";
     OLDEST_WAIT: Gauge, "muster_oldest_waiting_seconds", "How long a queue's oldest waiting workload has waited";
     WAITING_GPUS: Gauge, "muster_waiting_gpus", "GPUs that waiting workloads ask for, by what is in their way";
@@ -55,6 +57,7 @@ metrics! {
     FREE_GPUS: Gauge, "muster_gpus_free", "Those that no pod uses and no slot keeps";
     RESERVED_GPUS: Gauge, "muster_gpus_reserved_idle", "Free GPUs that are kept for a reservation";
     FRAGMENTED_GPUS: Gauge, "muster_gpus_fragmented", "Free GPUs in pieces too small for any waiting pod";
+    UNQUEUED_GPUS: Gauge, "muster_gpus_unqueued", "GPUs held by pods that no queue has admitted";
     GPU_SECONDS: Counter, "muster_gpu_seconds_total", "GPU time held by gangs: running whole, or lost to starts, faults and stops";
     RETRIES: Counter, "muster_retries_total", "Restarts of an AppWrapper's gang";
     RECENT_RETRIES: Gauge, "muster_job_recent_retries", "An unfinished AppWrapper's restarts in the last hour, if it had any";

@@ -1,5 +1,6 @@
 //! The kinds of job that the webhook sees, and what muster does with each.
 
+use super::ownership;
 use crate::api::config::Config;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -50,7 +51,17 @@ impl JobKind {
 
     /// Whether muster queues it as it is, unwrapped.
     pub fn can_queue(self, config: &Config) -> bool {
-        self.is_musters_own() || self == Self::Batch && config.queue_batch_jobs
+        ownership::can_queue(self.name(), config)
+    }
+
+    /// Empty for those that stand for several kinds.
+    pub(super) fn name(self) -> &'static str {
+        match self {
+            Self::AppWrapper => "AppWrapper",
+            Self::PyTorch => "PyTorchJob",
+            Self::Batch => "Job",
+            Self::MustBeWrapped | Self::Unqueued => "",
+        }
     }
 
     /// Whether muster defines its CRD, so that nothing else validates it.

@@ -8,19 +8,25 @@ mod findings;
 mod footprint;
 mod job_kind;
 mod metadata;
+#[path = "../kinds/ownership.rs"]
+mod ownership;
 mod pod;
 mod pytorchjob;
 mod queueing;
 mod queues;
+mod reapply;
 mod resources;
 mod syntax;
 mod workload;
 
 pub use findings::Findings;
 pub use job_kind::JobKind;
-pub use queueing::{Circumstances, is_queued, owner_matters, queue_of};
+pub use pod::is_variable_name;
+pub use queueing::{Circumstances, REQUIRE_QUEUE, is_queued, outside_every_queue, owner_matters, queue_of};
+pub use reapply::is_apply;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
+pub use syntax::did_you_mean;
 
 use crate::api::config::Config;
 use crate::api::kueue;

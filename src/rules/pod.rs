@@ -189,13 +189,17 @@ fn check_container(path: &str, container: &Container, findings: &mut Findings) {
         );
     }
     for (index, variable) in container.env.iter().flatten().enumerate() {
-        if variable.name.is_empty() || variable.name.contains('=') {
+        if !is_variable_name(&variable.name) {
             findings.refuse(
                 format!("{path}.env[{index}].name"),
                 format!("{:?} cannot name a variable", variable.name),
             );
         }
     }
+}
+
+pub fn is_variable_name(name: &str) -> bool {
+    !name.is_empty() && !name.contains('=')
 }
 
 /// Only a warning, because another admission webhook may add the volume.

@@ -3,13 +3,19 @@
 //! The AppWrapper label on an object means that its ownership was verified when it was created.
 //! muster puts it on components itself, and this module puts it on their descendants.
 
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::syntax::{annotation, label, to_label_value};
-use super::{Findings, JobKind, footprint};
+use super::{Findings, JobKind, footprint, ownership, reapply};
 use crate::api::config::Config;
 use crate::api::names;
+use crate::model::{Amount, is_gpu};
+use crate::translate::quantity;
 
+/// On a Namespace: `"true"` lets no job run there outside a queue.
+pub const REQUIRE_QUEUE: &str = "muster.dev/require-queue";
 const USER: &str = "workload.codeflare.dev/user";
 const USER_ID: &str = "workload.codeflare.dev/userid";
 
@@ -20,7 +26,10 @@ pub struct Circumstances {
     pub user: String,
     pub user_id: String,
     pub in_managed_namespace: bool,
-    /// For a new job that names no queue.
+    /// The request applies a file.
+    pub is_apply: bool,
+    /// These two are for a new job that names no queue.
+    pub requires_queue: bool,
     pub default_queue: Option<String>,
     /// For a new job: the AppWrapper that was verified to own it.
     pub wrapper: Option<String>,
@@ -32,27 +41,61 @@ pub fn queue_of(job: &Value) -> Option<&str> {
 
 /// Whether muster gives the job a Workload of its own.
 pub fn is_queued(kind: JobKind, job: &Value, around: &Circumstances, config: &Config) -> bool {
-    kind.can_queue(config)
-        && needs_quota(job, around, config)
-        && other_manager(kind, job).is_none()
-        && !is_wrapped(kind, job)
+    let is_ours = other_manager(kind, job).is_none();
+    ownership::is_queued(kind.name(), &meta(job), is_ours, around.in_managed_namespace, config)
+}
+
+/// The part of the metadata that says whose a job is.
+fn meta(job: &Value) -> ObjectMeta {
+    ObjectMeta {
+        labels: Deserialize::deserialize(&job["metadata"]["labels"]).ok(),
+        owner_references: Deserialize::deserialize(&job["metadata"]["ownerReferences"]).ok(),
+        ..ObjectMeta::default()
+    }
+}
+
+/// What to tell someone who submits GPU work that names no queue, if the namespace has one.
+pub fn outside_every_queue(
+    kind: JobKind,
+    job: &Value,
+    around: &Circumstances,
+    config: &Config,
+) -> Option<String> {
+    let is_outside = around.in_managed_namespace
+        && queue_of(job).is_none()
+        && !is_queued(kind, job, around, config)
+        && !ownership::is_component(kind.name(), &meta(job));
+    let templates = footprint::templates("", job);
+    let containers = templates.iter().flat_map(|(_, template)| {
+        ["containers", "initContainers"]
+            .into_iter()
+            .filter_map(|key| template["spec"][key].as_array())
+            .flatten()
+    });
+    let lists =
+        containers.flat_map(|container| ["limits", "requests"].map(|side| &container["resources"][side]));
+    let asks_for_gpus = lists.filter_map(Value::as_object).flatten().any(|(name, amount)| {
+        is_gpu(name)
+            && quantity::parse(&super::resources::text(amount)).is_ok_and(|amount| amount > Amount::ZERO)
+    });
+    let advice = match kind.can_queue(config) {
+        true => format!("name one of the namespace's LocalQueues in the label {}", names::QUEUE),
+        false => wrap_it(job),
+    };
+    (is_outside && asks_for_gpus)
+        .then(|| format!("this will use GPUs outside every queue and its quota; {advice}"))
 }
 
 /// Whether a new job's fate depends on who owns it.
 pub fn owner_matters(kind: JobKind, job: &Value, around: &Circumstances, config: &Config) -> bool {
-    let is_held = needs_quota(job, around, config) || around.default_queue.is_some();
+    let is_held = needs_quota(job, around, config) || around.requires_queue || around.default_queue.is_some();
     kind != JobKind::AppWrapper
         && job["metadata"]["ownerReferences"].is_array()
         && (is_held || names_a_wrapper(job).is_some())
 }
 
 fn needs_quota(job: &Value, around: &Circumstances, config: &Config) -> bool {
-    around.in_managed_namespace
-        && (label(job, names::QUEUE).is_some() || config.manage_jobs_without_queue_name)
-}
-
-fn is_wrapped(kind: JobKind, job: &Value) -> bool {
-    kind != JobKind::AppWrapper && wrapper_label(job).is_some()
+    ownership::needs_quota(&meta(job), around.in_managed_namespace, config)
 }
 
 /// The path and the value of the AppWrapper label, on the job or on one of its pod templates.
@@ -91,8 +134,8 @@ fn is_suspended(kind: JobKind, job: &Value) -> bool {
     holder["suspend"] == true
 }
 
-fn suspend(kind: JobKind, job: &mut Value) {
-    let flag = json!({"suspend": true});
+fn set_suspended(kind: JobKind, job: &mut Value, suspended: bool) {
+    let flag = json!({"suspend": suspended});
     json_patch::merge(
         job,
         &json!({"spec": if kind == JobKind::PyTorch { json!({"runPolicy": flag}) } else { flag }}),
@@ -139,7 +182,7 @@ pub fn create(
         _ => {}
     }
 
-    let needs_quota = needs_quota(job, around, config);
+    let needs_quota = needs_quota(job, around, config) || around.requires_queue;
     if kind == JobKind::MustBeWrapped && needs_quota {
         must_be_wrapped(job, findings);
     } else if let Some(name) = names_a_wrapper(job).filter(|_| needs_quota || kind.is_musters_own()) {
@@ -155,7 +198,7 @@ pub fn create(
     {
         findings.warn(path, format!("muster neither queues nor runs a job that is managed by {manager:?}"));
     } else if is_queued(kind, job, around, config) {
-        suspend(kind, job);
+        set_suspended(kind, job, true);
     }
 }
 
@@ -182,20 +225,36 @@ pub fn update(
     config: &Config,
     findings: &mut Findings,
 ) {
-    if is_wrapped(kind, old) {
+    let [was_component, is_component] =
+        [old, &*job].map(|it| ownership::is_component(kind.name(), &meta(it)));
+    let [was_queued, is_queued] = [old, &*job].map(|it| is_queued(kind, it, around, config));
+    let gains_a_queue = needs_quota(job, around, config) && !needs_quota(old, around, config);
+    // A component that has lost its owner may still have pods that were admitted.
+    let is_orphan =
+        kind != JobKind::AppWrapper && label(old, names::WRAPPER).is_some() && !was_queued && !is_queued;
+    if was_component || is_orphan {
         let why = "in an object that an AppWrapper owns";
         keep_label(names::WRAPPER, job, old, why, findings);
-        return footprint::check_unchanged(job, old, why, findings);
+        // Its claim to be a component was verified only if it had the label from the start.
+        if gains_a_queue {
+            keep_label(names::QUEUE, job, old, why, findings);
+        }
+        footprint::check_unchanged(job, old, why, findings);
+        if !is_queued {
+            return;
+        }
+    } else if is_component && needs_quota(job, around, config) {
+        let why = "with this owner it would pass for part of an AppWrapper, and no AppWrapper created it";
+        findings.refuse("metadata.ownerReferences", why);
     }
     if kind == JobKind::AppWrapper {
         keep_label(USER, job, old, "", findings);
         keep_label(USER_ID, job, old, "", findings);
     }
-    if kind == JobKind::MustBeWrapped && needs_quota(job, around, config) && !needs_quota(old, around, config)
-    {
+    if kind == JobKind::MustBeWrapped && gains_a_queue {
         must_be_wrapped(job, findings);
     }
-    if !is_queued(kind, old, around, config) && !is_queued(kind, job, around, config) {
+    if !was_queued && !is_queued {
         return;
     }
 
@@ -203,7 +262,9 @@ pub fn update(
         findings
             .refuse("metadata.ownerReferences", format!("the AppWrapper {name} did not create this object"));
     }
-    if let Some((path, name)) = wrapper_label(job).filter(|_| kind != JobKind::AppWrapper) {
+    if let Some((path, name)) = wrapper_label(job)
+        .filter(|new| kind != JobKind::AppWrapper && Some(new) != wrapper_label(old).as_ref())
+    {
         findings.refuse(path, format!("the AppWrapper {name:?} did not create this object"));
     }
     for key in [names::QUEUE, names::PRIORITY_CLASS] {
@@ -211,10 +272,20 @@ pub fn update(
             findings.refuse(label_path(key), format!("{value:?} cannot be removed"));
         }
     }
+    if around.is_apply && kind != JobKind::AppWrapper {
+        reapply::keep_additions(kind, job, old);
+    }
     if !is_suspended(kind, old) {
+        if around.is_apply && was_queued && is_suspended(kind, job) {
+            set_suspended(kind, job, false);
+            findings.note(format!(
+                "the job was admitted and stays unsuspended; the annotation {} stops it",
+                names::HOLD
+            ));
+        }
         check_started(kind, job, old, findings);
     } else if !is_suspended(kind, job) {
-        suspend(kind, job);
+        set_suspended(kind, job, true);
         findings.note("the job stays suspended: muster starts a queued job when it is admitted".to_owned());
     }
 }
@@ -240,14 +311,7 @@ fn check_started(kind: JobKind, job: &mut Value, old: &Value, findings: &mut Fin
     if kind != JobKind::AppWrapper {
         return footprint::check_unchanged(job, old, why, findings);
     }
-    // Applying the original file again replaces the whole list, and would take these with it.
-    let components = job.pointer_mut("/spec/components").and_then(Value::as_array_mut).into_iter().flatten();
-    for (index, component) in components.filter_map(Value::as_object_mut).enumerate() {
-        match old["spec"]["components"][index].get("podSetInfos") {
-            Some(infos) => component.insert("podSetInfos".into(), infos.clone()),
-            None => component.remove("podSetInfos"),
-        };
-    }
+    reapply::keep_pod_set_infos(job, old);
 }
 
 fn keep_label(key: &str, job: &Value, old: &Value, why: &str, findings: &mut Findings) {

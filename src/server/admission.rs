@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use axum::Json;
+use axum::body::{Body, HttpBody, to_bytes};
 use axum::extract::State;
 use axum::http::StatusCode;
 use base64::Engine;
@@ -17,7 +18,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::sync::oneshot;
 
-use super::{Context, Question, access, lookups, webhooks};
+use super::{Context, Question, access, lookups, slim, webhooks};
 use crate::api::{kueue, names};
 use crate::rules::{self, Circumstances, Findings, JobKind};
 
@@ -26,8 +27,16 @@ const QUESTION_TIMEOUT: Duration = Duration::from_secs(1);
 /// A dry run is made to hear just that.
 const DRY_RUN_TIMEOUT: Duration = Duration::from_secs(5);
 
+/// A review holds an object twice.
+const MAX_REVIEW: usize = 16 << 20;
+/// Smaller reviews never wait for others.
+const LARGE_REVIEW: usize = 128 << 10;
+pub const BYTES_AT_ONCE: usize = 4 << 20;
+/// The API server has given up by then.
+const READ_TIMEOUT: Duration = Duration::from_secs(10);
+
 #[derive(Deserialize)]
-pub struct Review {
+struct Review {
     request: Request,
 }
 
@@ -43,6 +52,8 @@ pub struct Request {
     old_object: Option<Value>,
     #[serde(default)]
     dry_run: bool,
+    #[serde(default)]
+    options: Value,
 }
 
 /// Allowed unless the findings hold an error.
@@ -55,8 +66,11 @@ struct Verdict {
 
 pub async fn serve(
     State(context): State<Arc<Context>>,
-    Json(Review { request }): Json<Review>,
+    body: Body,
 ) -> Result<Json<Value>, (StatusCode, String)> {
+    let bytes = body.size_hint().exact().map_or(MAX_REVIEW, |bytes| bytes as usize).min(BYTES_AT_ONCE);
+    let _held = context.review_bytes.acquire_many(if bytes < LARGE_REVIEW { 0 } else { bytes as u32 }).await;
+    let request = read(body).await.map_err(|error| (StatusCode::BAD_REQUEST, error.to_string()))?;
     let verdict = judge(&context, &request).await.map_err(|error| {
         tracing::warn!(
             kind = request.kind.kind,
@@ -68,6 +82,11 @@ pub async fn serve(
     let mut response = response(verdict, &request.object);
     response["uid"] = json!(request.uid);
     Ok(Json(json!({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response})))
+}
+
+async fn read(body: Body) -> Result<Request> {
+    let bytes = tokio::time::timeout(READ_TIMEOUT, to_bytes(body, MAX_REVIEW)).await??;
+    Ok(slim::read::<Review>(serde_json::from_slice(&bytes)?)?.request)
 }
 
 fn response(Verdict { findings, defaulted }: Verdict, submitted: &Value) -> Value {
@@ -112,6 +131,13 @@ async fn judge_job(context: &Context, request: &Request, kind: JobKind) -> Resul
         access::check_components(context, request, &mut findings).await?;
     }
 
+    if old.is_none()
+        && let Some(warning) = rules::outside_every_queue(kind, &job, &circumstances, config)
+        && lookups::has_queue(context, &request.namespace).await
+    {
+        findings.note(warning);
+    }
+
     let moves = |old: &Value| {
         let labels = |job: &Value| {
             [names::QUEUE, names::PRIORITY_CLASS].map(|key| job["metadata"]["labels"][key].clone())
@@ -138,11 +164,18 @@ async fn circumstances(context: &Context, request: &Request, kind: JobKind) -> R
         user: request.user_info.username.clone().unwrap_or_default(),
         user_id: request.user_info.uid.clone().unwrap_or_default(),
         in_managed_namespace: lookups::is_managed_namespace(context, &request.namespace).await?,
+        is_apply: rules::is_apply(
+            &request.object,
+            request.options["fieldManager"].as_str().unwrap_or_default(),
+        ),
         ..Circumstances::default()
     };
     if request.old_object.is_none() {
-        if rules::queue_of(&request.object).is_none() && kind.can_queue(&context.config) {
-            found.default_queue = lookups::default_queue(context, kind, &found).await?;
+        if rules::queue_of(&request.object).is_none() && kind != JobKind::Unqueued {
+            found.requires_queue = lookups::requires_queue(context, kind, &found).await?;
+            if kind.can_queue(&context.config) {
+                found.default_queue = lookups::default_queue(context, kind, &found).await?;
+            }
         }
         if rules::owner_matters(kind, &request.object, &found, &context.config) {
             found.wrapper = lookups::wrapper(context, request).await?;

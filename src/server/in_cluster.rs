@@ -28,7 +28,8 @@ pub async fn start(context: Arc<Context>, server: Arc<Server>, namespace: String
     tokio::spawn(async move {
         loop {
             tokio::time::sleep(INTERVAL).await;
-            if let Err(error) = tend(&context, &server, &namespace).await {
+            let tended = tokio::time::timeout(2 * INTERVAL, tend(&context, &server, &namespace)).await;
+            if let Err(error) = tended.context("the API server did not answer").flatten() {
                 tracing::warn!("cannot keep the webhooks' registration current: {error:#}");
             }
         }

@@ -174,7 +174,8 @@ async fn register(context: &Context, own: &WebhookClientConfig) -> Result<()> {
 
 /// Follows the registration, and takes it back whenever the replica that holds it is gone.
 async fn stand_by(context: Arc<Context>, own: WebhookClientConfig) {
-    let only_ours = watcher::Config::default().fields(&format!("metadata.name={}", webhooks::NAME));
+    let only_ours =
+        watcher::Config::default().timeout(30).fields(&format!("metadata.name={}", webhooks::NAME));
     let api = Api::<ValidatingWebhookConfiguration>::all(context.client.clone());
     let mut changes = pin!(watcher(api, only_ours).default_backoff().applied_objects());
     let mut holder: Option<String> = None;

@@ -5,17 +5,18 @@ use anyhow::{Context as _, Result};
 use k8s_openapi::api::authorization::v1::ResourceAttributes;
 use k8s_openapi::api::core::v1::Namespace;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference};
-use kube::api::{ApiResource, DynamicObject};
+use kube::api::{ApiResource, DynamicObject, GetParams, ListParams};
 use kube::core::{Selector, SelectorExt};
 use kube::{Api, ResourceExt};
 use serde::Deserialize;
 use serde_json::Value;
+use serde_json::value::RawValue;
 
 use super::admission::Request;
-use super::{Context, access};
+use super::{Context, access, slim};
 use crate::api::appwrapper::AppWrapper;
 use crate::api::kueue::LocalQueue;
-use crate::rules::{Circumstances, JobKind};
+use crate::rules::{Circumstances, JobKind, REQUIRE_QUEUE};
 
 const NAME_LABEL: &str = "kubernetes.io/metadata.name";
 /// The LocalQueue that takes a namespace's unlabelled jobs.
@@ -38,15 +39,34 @@ pub async fn is_managed_namespace(context: &Context, name: &str) -> Result<bool>
     Ok(Selector::try_from(selector.clone())?.matches(&labels))
 }
 
-/// The queue of a job that names none. For an AppWrapper that is the configured default, unless the
-/// namespace lacks that queue and has one named `default`.
+/// Whether the namespace lets no job of this kind run outside a queue.
+pub async fn requires_queue(context: &Context, kind: JobKind, job: &Circumstances) -> Result<bool> {
+    let gets_one_anyway =
+        kind == JobKind::AppWrapper && !context.config.appwrapper.default_queue_name.is_empty();
+    if !job.in_managed_namespace || gets_one_anyway {
+        return Ok(false);
+    }
+    let namespace = Api::<Namespace>::all(context.client.clone()).get_metadata_opt(&job.namespace).await;
+    let namespace = namespace.with_context(|| format!("cannot read the namespace {}", job.namespace))?;
+    Ok(namespace.is_some_and(|it| it.labels().get(REQUIRE_QUEUE).is_some_and(|value| value == "true")))
+}
+
+/// False if that cannot be told: only a warning depends on it.
+pub async fn has_queue(context: &Context, namespace: &str) -> bool {
+    let queues = Api::<LocalQueue>::namespaced(context.client.clone(), namespace);
+    queues.list_metadata(&ListParams::default().limit(1)).await.is_ok_and(|list| !list.items.is_empty())
+}
+
+/// The queue of a job that names none. For an AppWrapper, and for any job where a queue is required,
+/// that is the configured default, unless the namespace lacks that queue and has one named `default`.
 pub async fn default_queue(context: &Context, kind: JobKind, job: &Circumstances) -> Result<Option<String>> {
     let queues = Api::<LocalQueue>::namespaced(context.client.clone(), &job.namespace);
     let exists = async |name: &str| -> Result<bool> {
         Ok(queues.get_metadata_opt(name).await.context("cannot read the namespace's LocalQueues")?.is_some())
     };
     let configured = Some(context.config.appwrapper.default_queue_name.clone())
-        .filter(|name| kind == JobKind::AppWrapper && !name.is_empty());
+        .filter(|name| (kind == JobKind::AppWrapper || job.requires_queue) && !name.is_empty())
+        .or(job.requires_queue.then(|| DEFAULT_QUEUE.to_owned()));
     if !job.in_managed_namespace || !exists(DEFAULT_QUEUE).await? {
         return Ok(configured);
     }
@@ -157,8 +177,12 @@ async fn fetch(
     let gvk = owner.api_version.parse::<kube::core::GroupVersion>()?.with_kind(&owner.kind);
     let resource = ApiResource::from_gvk_with_plural(&gvk, &served.plural);
     let api = Api::<DynamicObject>::namespaced_with(context.client.clone(), namespace, &resource);
-    match api.get(&owner.name).await {
-        Ok(found) => Ok((found.metadata.uid.as_ref() == Some(&owner.uid)).then_some((resource, found))),
+    let get = kube::core::Request::new(api.resource_url()).get(&owner.name, &GetParams::default())?;
+    match context.client.request::<Box<RawValue>>(get).await {
+        Ok(found) => {
+            let found: DynamicObject = slim::read(&found)?;
+            Ok((found.metadata.uid.as_ref() == Some(&owner.uid)).then_some((resource, found)))
+        }
         Err(kube::Error::Api(status)) if matches!(status.code, 403 | 404) => Ok(None),
         Err(error) => {
             Err(error).with_context(|| format!("cannot read the owner {} {}", owner.kind, owner.name))

@@ -11,6 +11,7 @@ mod in_cluster;
 mod local;
 mod lookups;
 pub mod probes;
+mod slim;
 pub mod webhooks;
 
 use std::sync::Arc;
@@ -20,7 +21,7 @@ use axum::extract::DefaultBodyLimit;
 use axum::routing::post;
 use serde_json::Value;
 use tokio::net::TcpListener;
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::{Semaphore, mpsc, oneshot};
 
 use crate::api::config::Config;
 use crate::api::crds;
@@ -59,16 +60,19 @@ struct Context {
     /// muster's own.
     username: String,
     questions: mpsc::Sender<Question>,
+    /// The bytes that large reviews may take at once.
+    review_bytes: Semaphore,
 }
 
 /// Returns once the CRDs are served. The server and its upkeep run on in the background.
 pub async fn start(options: Options) -> anyhow::Result<()> {
     let Options { client, config, listener, mode, questions } = options;
     let username = install::username(&client).await?;
-    let context = Arc::new(Context { client, config, username, questions });
-    // A review holds an object twice. A conversion may hold a whole list.
+    let review_bytes = Semaphore::new(admission::BYTES_AT_ONCE);
+    let context = Arc::new(Context { client, config, username, questions, review_bytes });
+    // A conversion may hold a whole list.
     let router = Router::new()
-        .route(webhooks::ADMISSION_PATH, post(admission::serve).layer(DefaultBodyLimit::max(16 << 20)))
+        .route(webhooks::ADMISSION_PATH, post(admission::serve))
         .route(crds::CONVERSION_PATH, post(conversion::serve).layer(DefaultBodyLimit::max(1 << 30)))
         .with_state(context.clone());
     let address = listener.local_addr()?;

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use axum::Router;
+use axum::extract::RawQuery;
 use axum::http::{StatusCode, header};
 use axum::routing::get;
 use prometheus::proto::MetricFamily;
@@ -16,10 +17,23 @@ pub type Scrape = oneshot::Sender<Vec<MetricFamily>>;
 
 const SCRAPE_DEADLINE: Duration = Duration::from_secs(8);
 
-pub fn serve_health(listener: TcpListener, ready: watch::Receiver<bool>) {
-    let readyz = async move || match *ready.borrow() {
-        true => (StatusCode::OK, "ok"),
-        false => (StatusCode::SERVICE_UNAVAILABLE, "starting"),
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Readiness {
+    Starting,
+    Ready,
+    /// The webhooks are served, but nothing is decided, for this reason.
+    Halted(String),
+}
+
+/// The pod's own probe asks for `/readyz?exclude=scheduling`. A pod that is not ready gets no webhook
+/// calls, and the lists that would end a halt may need its conversion webhook.
+pub fn serve_health(listener: TcpListener, readiness: watch::Receiver<Readiness>) {
+    let readyz = async move |RawQuery(query): RawQuery| match &*readiness.borrow() {
+        Readiness::Starting => (StatusCode::SERVICE_UNAVAILABLE, "starting".to_owned()),
+        Readiness::Halted(why) if query.as_deref() != Some("exclude=scheduling") => {
+            (StatusCode::SERVICE_UNAVAILABLE, why.clone())
+        }
+        _ => (StatusCode::OK, "ok".to_owned()),
     };
     let router = Router::new().route("/healthz", get(async || "ok")).route("/readyz", get(readyz));
     tokio::spawn(axum::serve(listener, router).into_future());

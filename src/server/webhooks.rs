@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 use crate::api::config::Config;
 use crate::api::{kueue, names};
 use crate::cluster::install;
-use crate::rules::JobKind;
+use crate::rules::{JobKind, REQUIRE_QUEUE};
 
 /// The name of both configurations.
 pub const NAME: &str = "muster";
@@ -81,11 +81,15 @@ fn job_webhooks(target: &WebhookClientConfig, config: &Config) -> Vec<Value> {
     let mut wrapped = webhook("wrapped", target, rules(&["UPDATE"], &|kind| !is_run(kind)));
     wrapped["objectSelector"] = label(names::WRAPPER, "Exists");
 
-    // No selector can say "in a namespace that has a LocalQueue named default". So this one sees
-    // jobs that are none of muster's business, and must let them through when muster is down.
-    let unlabelled = rules(&["CREATE"], &is_only_queued);
-    let is_needed = !config.manage_jobs_without_queue_name && !unlabelled.is_empty();
-    let mut unlabelled = optional(webhook("default-queue", target, unlabelled));
+    // In a namespace that asks for it, nothing is let through unseen.
+    let mut required = webhook("required", target, rules(&["CREATE"], &in_scope));
+    required["namespaceSelector"] = json!(config.managed_namespaces);
+    required["namespaceSelector"]["matchLabels"][REQUIRE_QUEUE] = json!("true");
+    required["objectSelector"] = label(names::QUEUE, "DoesNotExist");
+
+    // No selector can say "in a namespace that has a LocalQueue". So this one sees jobs that are
+    // none of muster's business, and must let them through when muster is down.
+    let mut unlabelled = optional(webhook("default-queue", target, rules(&["CREATE"], &in_scope)));
     unlabelled["namespaceSelector"] = json!(config.managed_namespaces);
     unlabelled["objectSelector"] = label(names::QUEUE, "DoesNotExist");
 
@@ -93,15 +97,22 @@ fn job_webhooks(target: &WebhookClientConfig, config: &Config) -> Vec<Value> {
     let mut unqueued = rules(&["CREATE"], &|kind| kind == JobKind::Unqueued);
     unqueued.push(rule("", &["v1"], &["pods"], &["CREATE"]));
     let mut unqueued = optional(webhook("unqueued", target, unqueued));
+    let has_no_owner = json!({"name": "has-no-owner", "expression": "!has(object.metadata.ownerReferences)"});
+    let mut with_gpus = unqueued.clone();
     unqueued["objectSelector"] = label(names::QUEUE, "Exists");
-    unqueued["matchConditions"] =
-        json!([{"name": "has-no-owner", "expression": "!has(object.metadata.ownerReferences)"}]);
+    unqueued["matchConditions"] = json!([has_no_owner]);
 
-    [wrappers, queued, wrapped, unqueued]
-        .into_iter()
-        .chain(torch)
-        .chain(is_needed.then_some(unlabelled))
-        .collect()
+    // Without the label, only those that may ask for GPUs are worth a call.
+    let asks = "(object.kind == 'Pod' ? object.spec : object.spec.template.spec).containers.exists(c, \
+                c.?resources.?limits.orValue({}).exists(name, name.contains('/')))";
+    with_gpus["name"] = json!("unqueued-gpus.muster.dev");
+    with_gpus["namespaceSelector"] = json!(config.managed_namespaces);
+    with_gpus["objectSelector"] = label(names::QUEUE, "DoesNotExist");
+    with_gpus["matchConditions"] = json!([has_no_owner, {"name": "asks-for-devices", "expression": asks}]);
+
+    let for_unlabelled =
+        [required, unlabelled].into_iter().filter(|_| !config.manage_jobs_without_queue_name);
+    [wrappers, queued, wrapped, unqueued, with_gpus].into_iter().chain(torch).chain(for_unlabelled).collect()
 }
 
 /// Lets the request through when muster does not answer.

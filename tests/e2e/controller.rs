@@ -78,6 +78,76 @@ fn a_reset_and_a_preemption_survive_a_kill_and_other_work_goes_on_meanwhile() {
 }
 
 #[test]
+fn optional_kinds_may_go_and_come_while_the_rest_is_scheduled() {
+    let w = World::private(&[]);
+    w.nodes([8]);
+    let team = w.team("a", 8);
+    let optional = ["topologies", "cohorts", "admissionchecks", "workloadpriorityclasses"];
+    let optional = optional.map(|plural| format!("{plural}.kueue.x-k8s.io"));
+    for crd in optional.iter().map(String::as_str).chain(["pytorchjobs.kubeflow.org"]) {
+        w.kubectl(&["delete", "crd", crd]).ok();
+    }
+    team.start(batch_job("without", 1, 1).queued());
+    w.controller().kill();
+    w.controller().start();
+    team.start(wrap([batch_job("restarted", 1, 1)]));
+
+    w.kubectl(&[
+        "apply",
+        "--server-side",
+        "--force-conflicts",
+        "-k",
+        repository("manifests/base").to_str().unwrap(),
+    ])
+    .ok();
+    until("the kind is served", || team.try_create(pytorch("back", 1, 1).queued()).is_ok());
+    team.runs("back", 1);
+}
+
+#[test]
+fn a_large_job_gets_all_its_variables_and_files_bare_or_wrapped() {
+    let w = World::new();
+    w.nodes([8]);
+    let team = w.team("a", 8);
+    let env: Vec<_> =
+        (0..1000).map(|n| json!({"name": format!("V{n}"), "value": format!("\"{n}\" <é>")})).collect();
+    let bulk = json!({"env": env, "args": vec!["--flag"; 1000]});
+    let settings =
+        object("ConfigMap", "settings", Value::Null).with(json!({"data": {"a": "x".repeat(50_000)}}));
+    let wrapper = wrap([settings.clone(), pytorch("wrapped", 2, 1)]).containers(bulk.clone());
+    let others = [pytorch("bare", 2, 1).queued(), wrap([batch_job("batch", 2, 1)])];
+    for job in others.map(|job| job.containers(bulk.clone())).into_iter().chain([wrapper.clone()]) {
+        for pod in team.start(job) {
+            assert!(pod.items("/spec/containers/0/env")[..1000] == env);
+            assert!(pod["spec"]["containers"][0]["args"] == bulk["args"]);
+        }
+    }
+    assert!(team.get("ConfigMap", "settings")["data"] == settings["data"]);
+    let template = "/spec/components/1/template";
+    assert!(team.wrapper("wrapped").pointer(template) == wrapper.pointer(template));
+
+    let edited = wrapper.to_string().replace("V999", "W999").parse::<Value>().unwrap();
+    let refusal = team.try_patch("AppWrapper", "wrapped", json!({"spec": edited["spec"]})).refusal();
+    assert_contains(refusal, &["env", "cannot be changed"]);
+}
+
+#[test]
+fn workers_are_made_under_the_restricted_standard() {
+    let w = World::new();
+    w.nodes([8]);
+    let team = w.team("a", 8);
+    w.patch("Namespace", &team.name, json!({}).label("pod-security.kubernetes.io/enforce", "restricted"));
+    let own =
+        json!({"securityContext": {"allowPrivilegeEscalation": false, "capabilities": {"drop": ["ALL"]}}});
+    let either =
+        json!({"securityContext": {"runAsNonRoot": true, "seccompProfile": {"type": "RuntimeDefault"}}});
+    for job in [job("pod", 2, 1).pod_specs(either.clone()), job("container", 2, 1).containers(either)] {
+        let pods = team.start(job.containers(own.clone()));
+        assert_eq!(pods[1].number("/spec/initContainers/0/securityContext/runAsUser"), 65_534);
+    }
+}
+
+#[test]
 fn nothing_is_written_while_nothing_changes() {
     let w = World::private(&[]);
     w.nodes([8]);

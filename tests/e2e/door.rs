@@ -90,3 +90,99 @@ fn queues_read_the_same_in_both_versions_and_ignored_fields_draw_a_warning() {
     assert_contains(team.warns(pytorch("train", 1, 0).with(ignored)), &["minAvailable"]);
     assert_eq!(team.get("PyTorchJob", "train").number("/spec/runPolicy/schedulingPolicy/minAvailable"), 1);
 }
+
+#[test]
+fn applying_an_unchanged_job_again_conflicts_with_nothing_and_undoes_nothing() {
+    let w = World::new();
+    w.nodes([8]);
+    let tolerations = json!({"spec": {"tolerations": [{"key": "flavors", "operator": "Exists"}]}});
+    w.create(w.flavor(&w.name).with(tolerations));
+    let team = w.team_with("a", 8, |queue| queue.with(json!({"spec": {"stopPolicy": "Hold"}})));
+    let own =
+        json!({"nodeSelector": {"world": w.name}, "tolerations": [{"key": "own", "operator": "Exists"}]});
+    let suspend = |suspend| json!({"suspend": suspend});
+    let jobs = [
+        job("wrapper", 1, 1).with(json!({"metadata": {"labels": null, "annotations": null}})),
+        job("suspended-wrapper", 1, 1).with_at("/spec", suspend(true)),
+        pytorch("torch", 1, 1).queued().with(json!({"spec": {"runPolicy": suspend(false)}})),
+        pytorch("suspended-torch", 1, 1).queued().with(json!({"spec": {"runPolicy": suspend(true)}})),
+        batch_job("batch", 1, 1).queued().with_at("/spec", suspend(false)),
+        batch_job("suspended-batch", 1, 1).queued().with_at("/spec", suspend(true)),
+    ]
+    .map(|job| job.pod_specs(own.clone()));
+    let file = w.file("jobs.json", json!({"apiVersion": "v1", "kind": "List", "items": jobs}).to_string());
+    let apply = || w.kubectl(&["apply", "--server-side", "-n", &team.name, "-f", &file]).ok();
+    let stored = || jobs.each_ref().map(|job| team.get(job.text("/kind"), job.name()));
+    let changes_nothing = || {
+        let specs = || stored().map(|job| (job.number("/metadata/generation"), job["spec"].clone()));
+        let before = specs();
+        apply();
+        assert_eq!(specs(), before);
+    };
+    let stop = |policy| w.patch("ClusterQueue", &team.name, json!({"spec": {"stopPolicy": policy}}));
+    apply();
+    changes_nothing();
+
+    stop("None");
+    jobs.iter().for_each(|job| _ = team.runs(job.name(), 1));
+    changes_nothing();
+    changes_nothing();
+
+    stop("HoldAndDrain");
+    until("all are back in the queue", || team.list("Workload").iter().all(|it| !it.holds("QuotaReserved")));
+    changes_nothing();
+}
+
+#[test]
+fn gpus_outside_every_queue_draw_a_warning_and_are_counted() {
+    let w = World::new();
+    w.nodes([8]);
+    let (team, queueless) = (w.team("a", 8), w.namespace("b"));
+    for work in [batch_job("batch", 1, 1), pytorch("torch", 1, 1), pod("pod", 1)] {
+        assert_contains(team.warns(work), &["outside every queue"]);
+    }
+    assert_eq!([team.warns(batch_job("no-gpus", 1, 0)), queueless.warns(batch_job("batch", 1, 1))], [""; 2]);
+    team.start(job("queued", 1, 4));
+    let unqueued = || w.controller().metric("muster_gpus_unqueued", &[("namespace", &team.name)]);
+    until("three GPUs are counted", || unqueued() == Some(3.0));
+    team.finish("batch");
+    until("two are left", || unqueued() == Some(2.0));
+}
+
+#[test]
+fn in_the_sample_set_up_no_job_gets_round_its_queue_even_while_muster_is_down() {
+    let w = World::private(&[]);
+    w.kubectl(&["apply", "-f", repository("config/samples/one-team.yaml").to_str().unwrap()]).ok();
+    let team = Team::new(&w.cluster, "research".into());
+    for job in [batch_job("batch", 1, 8), pytorch("torch", 1, 8), batch_job("empty", 1, 8).label(QUEUE, "")] {
+        assert_eq!(team.submit(job).text("/spec/queueName"), "default-queue");
+    }
+    assert_contains(team.refuses(batch_job("copied", 1, 8).label(WRAPPER, "other")), &["did not create"]);
+    w.controller().kill();
+    assert_eq!(team.try_create(batch_job("unseen", 1, 8)).code, 500);
+}
+
+#[test]
+fn a_copied_appwrapper_label_lets_no_job_past_its_quota() {
+    let w = World::new();
+    w.nodes([8]);
+    let team = w.team("a", 1);
+    let suspended = |name| batch_job(name, 1, 8).with(json!({"spec": {"suspend": true}}));
+    for job in [
+        suspended("own").label(WRAPPER, "copied"),
+        suspended("pods").templates(json!({}).label(WRAPPER, "copied")),
+    ] {
+        let name = job.name().to_owned();
+        team.create(job);
+        team.patch("Job", &name, json!({}).queued());
+        until("it has a Workload", || !team.workload(&name).is_null());
+        assert_eq!(team.patch("Job", &name, json!({"spec": {"suspend": false}}))["spec"]["suspend"], true);
+    }
+    let parent = team.create(object("ConfigMap", "pipeline", Value::Null));
+    let owner = json!({"apiVersion": "v1", "kind": "ConfigMap", "name": "pipeline", "uid": parent.uid(), "controller": true});
+    let owned =
+        |job: Value| job.label(WRAPPER, "copied").with(json!({"metadata": {"ownerReferences": [owner]}}));
+    team.create(owned(suspended("forged")));
+    assert_contains(team.try_patch("Job", "forged", json!({}).queued()).refusal(), &[QUEUE]);
+    team.start(owned(job("owned", 1, 1)));
+}

@@ -58,7 +58,7 @@ spec:
             httpGet: {path: /healthz, port: health}
             timeoutSeconds: 5
           readinessProbe:
-            httpGet: {path: /readyz, port: health}
+            httpGet: {path: "/readyz?exclude=scheduling", port: health}
             periodSeconds: 5
             timeoutSeconds: 5
           lifecycle:

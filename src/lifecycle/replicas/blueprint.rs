@@ -155,6 +155,12 @@ impl Blueprint<'_> {
         json!({"name": name, "namespace": self.meta.namespace, "ownerReferences": [self.owner]})
     }
 
+    /// How many pods one plan may hold, so that it takes a few megabytes whatever their size.
+    pub fn pods_per_plan(&self) -> usize {
+        const PLAN_BYTES: usize = 4 << 20;
+        (PLAN_BYTES / self.roles.iter().map(|role| weight(&role.template)).max().unwrap_or(1)).max(1)
+    }
+
     pub fn pod(&self, role: &Role, index: u32) -> Value {
         let mut metadata = self.metadata(&self.replica_name(role, index));
         for key in ["labels", "annotations", "finalizers"] {
@@ -210,5 +216,16 @@ impl Blueprint<'_> {
             "metadata": metadata,
             "spec": {"scaleTargetRef": target, "minReplicas": min, "maxReplicas": max, "metrics": metrics},
         }))
+    }
+}
+
+/// About how many bytes a value takes. The least part of a map has room for eleven entries.
+fn weight(value: &Value) -> usize {
+    match value {
+        Value::Object(fields) => {
+            640 + fields.iter().map(|(key, field)| key.len() + weight(field)).sum::<usize>()
+        }
+        Value::Array(items) => 32 + items.iter().map(weight).sum::<usize>(),
+        other => 64 + other.as_str().map_or(0, str::len),
     }
 }

@@ -10,7 +10,7 @@ fn started(job: Value, pod_spec: &str) -> Value {
 fn owned(job: Value) -> Value {
     job.with(
         "/metadata",
-        json!({"ownerReferences": [{"kind": "AppWrapper", "name": "real", "controller": true}]}),
+        json!({"ownerReferences": [{"apiVersion": "workload.codeflare.dev/v1beta2", "kind": "AppWrapper", "name": "real", "controller": true}]}),
     )
 }
 
@@ -122,6 +122,83 @@ fn a_wrapped_object_may_be_respelt_but_not_enlarged() {
         Some(&old),
         &["workerGroupSpecs[0].template", "added"],
     );
+}
+
+fn made_by_a_cron_job(job: Value) -> Value {
+    job.with(
+        "/metadata",
+        json!({"ownerReferences": [{"kind": "CronJob", "name": "nightly", "controller": true}]}),
+    )
+}
+
+#[test]
+fn no_order_of_edits_gives_a_job_a_queue_label_and_lets_it_run() {
+    let edits: [fn(Value) -> Value; 6] = [
+        queued,
+        owned,
+        made_by_a_cron_job,
+        |job| job.label(names::WRAPPER, "copied"),
+        |job| job.with("/spec/template", json!({"metadata": {"labels": {names::WRAPPER: "copied"}}})),
+        |job| job.with("/spec", json!({"suspend": false})),
+    ];
+    let (door, suspended) = (door(), batch().with("/spec", json!({"suspend": true})));
+    let (mut stored, mut next) = (Vec::<Value>::new(), vec![None]);
+    while let Some(old) = next.pop() {
+        for chosen in 0..1 << edits.len() {
+            let edits = edits.iter().enumerate().filter(|(at, _)| chosen >> at & 1 == 1);
+            let job = edits.fold(old.clone().unwrap_or(suspended.clone()), |job, (_, edit)| edit(job));
+            let (job, findings) = door.review(job, old.as_ref());
+            if findings.is_clean() && !stored.contains(&job) {
+                stored.push(job.clone());
+                next.push(Some(job));
+            }
+        }
+    }
+    stored.retain(|job| queue_of(job).is_some());
+    assert!(stored.len() > 4, "a copied label alone does not keep a job out of a queue");
+    for job in stored {
+        assert!(
+            job["spec"]["suspend"] == true && is_queued(JobKind::Batch, &job, &door.around, &door.config),
+            "{job}"
+        );
+    }
+}
+
+#[test]
+fn an_appwrapper_is_queued_whoever_owns_it() {
+    let wrapper = made_by_a_cron_job(wrap([batch()])).label(names::WRAPPER, "copied");
+    assert_eq!(door().accepts(wrapper, None)["spec"]["suspend"], true);
+}
+
+#[test]
+fn gpu_work_that_names_no_queue_is_told_so() {
+    let Door { around, config } = door();
+    let told = |kind, job| outside_every_queue(kind, &job, &around, &config).unwrap_or_default();
+    mentions(&told(JobKind::PyTorch, pytorch()), &["outside every queue", names::QUEUE]);
+    mentions(&told(JobKind::MustBeWrapped, ray()), &["outside every queue", "wrap it"]);
+    let no_gpus =
+        batch().with("/spec/template/spec/containers/0/resources/limits", json!({"nvidia.com/gpu": 0}));
+    for job in [no_gpus, queued(batch()), owned(batch())] {
+        assert_eq!(told(JobKind::Batch, job), "");
+    }
+}
+
+#[test]
+fn applying_a_started_job_again_keeps_its_admission_and_its_lowered_size() {
+    let own = json!({"nodeSelector": {"disk": "ssd"}, "tolerations": [{"key": "own"}]});
+    let file = queued(batch()).with("/spec", json!({"suspend": true, "template": {"spec": own}}));
+    let added = json!({"nodeSelector": {"pool": "a"}, "tolerations": [{"key": "gpu"}]});
+    let note = json!({"main": {"added": added, "queued": 2, "lowered": 1}}).to_string();
+    let file = file.annotate("muster.dev/started-with", note);
+    let all = json!({"nodeSelector": {"pool": "a"}, "tolerations": [{"key": "own"}, {"key": "gpu"}]});
+    let running =
+        file.clone().with("/spec", json!({"suspend": false, "parallelism": 1, "template": {"spec": all}}));
+    let mut door = door();
+    door.around.is_apply = true;
+    let (stored, findings) = door.review(file.clone(), Some(&running));
+    assert_eq!((stored, findings.refusal()), (running.clone(), None));
+    let moved = file.with("/spec/template/spec/nodeSelector", json!({"disk": "other"}));
+    door.refuses(moved, Some(&running), &["nodeSelector"]);
 }
 
 #[test]

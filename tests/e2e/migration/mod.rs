@@ -18,10 +18,11 @@ fn apply(w: &World, folder: &str) -> Output {
 
 /// Renews a controller's Lease, for so many seconds.
 #[track_caller]
-fn renew(w: &World, lease: &str, seconds: u32) {
+fn renew(w: &World, namespace: &str, lease: &str, seconds: u32) {
     let now = format!("{:.6}", k8s_openapi::jiff::Timestamp::now());
     let spec = json!({"holderIdentity": "old", "leaseDurationSeconds": seconds, "renewTime": now});
-    w.apply(&object("Lease", lease, spec).to_string()).ok();
+    w.apply(&object("Lease", lease, spec).with(json!({"metadata": {"namespace": namespace}})).to_string())
+        .ok();
 }
 
 fn uids(team: &Team, kind: &str) -> Vec<String> {
@@ -32,19 +33,30 @@ fn uids(team: &Team, kind: &str) -> Vec<String> {
 fn nothing_is_scheduled_while_a_replaced_controller_renews_its_lease() {
     let w = World::without_controller();
     w.nodes([8]);
-    renew(&w, KUEUE_LEASE, 3600);
     let controller = w.add_controller(&["--leader-elect"]);
     let team = w.team("a", 8);
-    for (name, lease) in [("first", KUEUE_LEASE), ("second", APPWRAPPER_LEASE), ("third", OPERATOR_LEASE)] {
-        renew(&w, lease, 3600);
-        until("the log names the Lease", || controller.log().contains(lease));
+    let unusual = w.namespace("platform").name;
+    let subjects = json!([{"kind": "ServiceAccount", "namespace": unusual, "name": "manager"}]);
+    let binding = json!({"roleRef": {"kind": "ClusterRole", "name": "cluster-admin"}, "subjects": subjects});
+    w.create(object("ClusterRoleBinding", "old", Value::Null).with(binding));
+    for (name, namespace, lease) in [
+        ("first", "default", KUEUE_LEASE),
+        ("second", &unusual, APPWRAPPER_LEASE),
+        ("third", "kube-system", OPERATOR_LEASE),
+    ] {
+        // A team's own Lease of that name outlasts the real one, and stops nothing.
+        renew(&w, &team.name, lease, 3600);
+        renew(&w, namespace, lease, 3600);
+        until("the log names the Lease", || controller.log().contains(&format!("{namespace}/{lease}")));
         team.create(job(name, 1, 1));
         team.waits(&[name]);
-        assert!(team.workload(name).is_null());
+        assert!(team.workload(name).is_null() && !controller.is_ready());
         assert_eq!(controller.metric("muster_scheduling", &[]), Some(0.0));
+        assert_eq!(controller.metric("muster_halted", &[("cause", "previous_controller")]), Some(1.0));
         // It is killed, and so leaves its name in the Lease.
-        renew(&w, lease, 1);
+        renew(&w, namespace, lease, 1);
         team.runs(name, 1);
+        assert!(controller.is_ready());
     }
 }
 
@@ -102,7 +114,7 @@ fn an_installed_training_operator_keeps_its_crd_its_lease_and_its_pods() {
     let w = World::without_controller();
     w.nodes([8, 8]);
     define(&w, "kubeflow.org/v1", "PyTorchJob", "Namespaced");
-    renew(&w, OPERATOR_LEASE, 3600);
+    renew(&w, "default", OPERATOR_LEASE, 3600);
     let definition = || w.get("CustomResourceDefinition", "pytorchjobs.kubeflow.org");
     let theirs = definition();
     // A definition that was ever stored in an alpha version has to go first.

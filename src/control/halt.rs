@@ -1,0 +1,65 @@
+//! Why the controller decides nothing. The loop, the log, `/readyz` and the metrics all read this.
+
+use std::fmt;
+
+use super::Controller;
+use crate::model::{Span, Time, after};
+
+const AWAIT_RENEWAL: Span = Span::milliseconds(250);
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Halt {
+    /// What it knows may be out of date, and this says which watch is not live.
+    Blind(String),
+    LeaseNotRenewed,
+    PreviousController {
+        which: String,
+        until: Time,
+    },
+}
+
+impl Halt {
+    /// The values of the metric's label.
+    pub const CAUSES: [&str; 3] = ["blind", "lease", "previous_controller"];
+
+    pub fn cause(&self) -> &'static str {
+        Self::CAUSES[match self {
+            Self::Blind(_) => 0,
+            Self::LeaseNotRenewed => 1,
+            Self::PreviousController { .. } => 2,
+        }]
+    }
+
+    /// When it may be over, even if no watch says anything.
+    pub fn check_at(&self, now: Time) -> Option<Time> {
+        match self {
+            Self::Blind(_) => None,
+            Self::LeaseNotRenewed => Some(after(now, AWAIT_RENEWAL)),
+            Self::PreviousController { until, .. } => Some(*until),
+        }
+    }
+}
+
+impl fmt::Display for Halt {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Blind(why) => write!(out, "muster cannot see the cluster: {why}"),
+            Self::LeaseNotRenewed => write!(out, "muster cannot renew its lease"),
+            Self::PreviousController { which, .. } => write!(out, "{which}"),
+        }
+    }
+}
+
+impl Controller {
+    pub(super) fn halt(&self, now: Time) -> Option<Halt> {
+        if let Some(why) = self.feeds.blindness() {
+            return Some(Halt::Blind(why));
+        }
+        if !self.writer.may_write() {
+            return Some(Halt::LeaseNotRenewed);
+        }
+        let has_queue =
+            |namespace: &str| self.catalog.local_queues.keys().any(|id| *id.namespace == *namespace);
+        self.rivals.leading(has_queue, now).map(|(which, until)| Halt::PreviousController { which, until })
+    }
+}

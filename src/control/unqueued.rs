@@ -1,0 +1,39 @@
+//! GPUs that are used outside every queue.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+
+use super::store::Store;
+use crate::cluster::watch::Change;
+use crate::lifecycle::workload;
+use crate::model::{Amount, Name, Pod};
+
+/// The namespace and the GPUs of every pod that holds some, by UID. The store has only the pods of jobs.
+#[derive(Default)]
+pub struct GpuPods(HashMap<Name, (Name, Amount)>);
+
+impl GpuPods {
+    pub fn observe(&mut self, change: &Change<Box<Pod>>) {
+        match change {
+            Change::Set(id, pod)
+                if pod.node.is_some() && !pod.is_finished() && pod.requests.gpus() > Amount::ZERO =>
+            {
+                self.0.insert(id.uid.clone(), (pod.namespace.clone(), pod.requests.gpus()))
+            }
+            Change::Set(id, _) | Change::Gone(id) => self.0.remove(&id.uid),
+        };
+    }
+
+    /// By namespace, those of the pods that belong to no Workload with quota.
+    pub fn unqueued(&self, store: &Store) -> BTreeMap<&Name, f64> {
+        let families = store.families.values().map(|family| &family.objects);
+        let charged =
+            families.filter(|objects| objects.workload.as_deref().is_some_and(workload::is_reserved));
+        let queued: HashSet<&Name> =
+            charged.flat_map(|objects| store.pods.of(objects)).map(|pod| &pod.uid).collect();
+        let mut sums = BTreeMap::new();
+        for (_, (namespace, gpus)) in self.0.iter().filter(|(uid, _)| !queued.contains(uid)) {
+            *sums.entry(namespace).or_default() += gpus.as_f64();
+        }
+        sums
+    }
+}
