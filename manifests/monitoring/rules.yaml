@@ -13,8 +13,49 @@ spec:
           annotations:
             summary: No replica of muster is scheduling
             description: >-
-              Running jobs go on, but none starts or recovers. muster's log names a watch that is
-              down, or another controller that still runs.
+              Running jobs go on, but none starts or recovers. muster_halted, /readyz and the log
+              give the cause.
+
+        - alert: MusterHalted
+          expr: max by (cause) (muster_halted) == 1
+          for: 1m
+          labels: {severity: critical}
+          annotations:
+            summary: "A replica of muster decides nothing: {{ $labels.cause }}"
+            description: >-
+              Its /readyz and its log name the watch that is down, or the Lease that a previous
+              controller still renews.
+
+        - alert: MusterLosingConnections
+          expr: max(increase(muster_halts_total{cause="blind"}[30m])) >= 3
+          labels: {severity: warning}
+          annotations:
+            summary: muster keeps losing sight of the cluster
+            description: >-
+              It reconnects each time. Check the API server and the load balancer in front of it.
+
+        - alert: MusterNodeNeedsFencing
+          expr: max by (node) (muster_jobs_waiting_for_fence) > 0
+          for: 1m
+          labels: {severity: critical}
+          annotations:
+            summary: Jobs wait for the lost node {{ $labels.node }} to be fenced
+            description: >-
+              Their old pods may still write to shared storage. Make sure that the node is powered
+              off, then run `kubectl taint node {{ $labels.node }}
+              node.kubernetes.io/out-of-service=nodeshutdown:NoExecute`.
+
+        - alert: MusterGPUsOutsideQueues
+          expr: |
+            max by (namespace) (muster_gpus_unqueued) > 0
+            and on (namespace) kueue_local_queue_status
+          for: 15m
+          labels: {severity: warning}
+          annotations:
+            summary: "{{ $labels.namespace }} uses {{ $value }} GPUs outside its queues"
+            description: >-
+              No quota is charged for them. See `muster queues`. To queue every job there, run
+              `kubectl label namespace {{ $labels.namespace }} muster.dev/require-queue=true`.
 
         - alert: MusterQueueStuck
           expr: |

@@ -62,6 +62,7 @@ metrics! {
     RETRIES: Counter, "muster_retries_total", "Restarts of an AppWrapper's gang";
     RECENT_RETRIES: Gauge, "muster_job_recent_retries", "An unfinished AppWrapper's restarts in the last hour, if it had any";
     RECOVERY: Histogram(WAITS), "muster_recovery_seconds", "From the end of a failed attempt to every pod running again";
+    AWAITING_FENCE: Gauge, "muster_jobs_waiting_for_fence", "Jobs that cannot restart until a lost node is fenced";
     SET_ASIDE: Gauge, "muster_node_set_aside", "1 for each node that is set aside";
 }
 
