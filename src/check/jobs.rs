@@ -1,4 +1,6 @@
-//! Jobs that could not start even if nothing else ran.
+//! Jobs that could not start even if nothing else ran, and jobs that wait for an administrator.
+
+use std::sync::Arc;
 
 use serde::Deserialize;
 use serde_json::Value;
@@ -14,7 +16,7 @@ use crate::kinds::batch::BatchJob;
 use crate::kinds::{self, Job};
 use crate::lifecycle::job::should_queue;
 use crate::lifecycle::workload::{FINISHED, holds, is_reserved};
-use crate::model::{self, LocalQueueId};
+use crate::model::{self, Effect, LocalQueueId, PodSet, Toleration};
 use crate::rules::{self, Circumstances, JobKind};
 use crate::translate::{self, Environment};
 
@@ -47,9 +49,29 @@ fn probe(workload: &Workload, known: &Environment, config: &Config, engine: &mut
         namespace: workload.metadata.namespace.as_deref().unwrap_or_default().into(),
         name: workload.spec.queue_name.as_deref().unwrap_or_default().into(),
     };
-    translate::workload::pod_sets(workload, known, config).map_or_else(Some, |pod_sets| {
+    translate::workload::pod_sets(workload, known, config).map_or_else(Some, |mut pod_sets| {
+        pod_sets.iter_mut().for_each(tolerate_own_devices);
         engine.never(&model::Workload { queue, pod_sets, ..Default::default() }).map(|why| why.to_string())
     })
+}
+
+/// The API server may let a pod tolerate the taint of each extended resource that it asks for, as on GKE.
+fn tolerate_own_devices(set: &mut PodSet) {
+    let shape = Arc::make_mut(&mut set.shape);
+    let devices =
+        shape.requests.iter().filter(|(name, _)| name.contains('/') && !name.contains("kubernetes.io/"));
+    shape.tolerations.extend(devices.map(|(name, _)| Toleration {
+        key: Some(name.to_string()),
+        value: None,
+        effect: Some(Effect::NoSchedule),
+    }));
+}
+
+/// The message of the condition with which a job waits for a lost node to be fenced.
+fn fence_wanted(job: &Value) -> Option<&str> {
+    let conditions = job["status"]["conditions"].as_array().filter(|_| job["kind"] != "Workload")?;
+    let waits = |c: &&Value| c["type"] == names::WAITING && c["status"] == "True" && c["reason"] == "Fencing";
+    conditions.iter().find(waits)?["message"].as_str()
 }
 
 pub fn check(setup: &Setup, origin: Origin, config: &Config, engine: &mut Engine, report: &mut Report) {
@@ -58,6 +80,13 @@ pub fn check(setup: &Setup, origin: Origin, config: &Config, engine: &mut Engine
     let checks_classes = origin == Origin::Cluster || !has_no_classes;
     let mut has_skipped = false;
     for object in &setup.jobs {
+        if let Some(why) = fence_wanted(object) {
+            report.add(
+                Problem::NodeNeedsFencing,
+                title(object),
+                format!("waits for a node to be fenced: {why}"),
+            );
+        }
         let is_managed = setup.namespaces.get(namespace(object)).is_none_or(|labels| {
             translate::selector(&config.managed_namespaces).is_ok_and(|selector| selector.matches(labels))
         });

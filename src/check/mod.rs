@@ -16,6 +16,7 @@ use crate::api::config::Config;
 use crate::engine::Engine;
 use crate::model::{
     ClusterQueue, Cohort, Event, Flavor, Labels, LocalQueue, Name, Node, PlacementMode, Selector, Time,
+    is_gpu,
 };
 use crate::translate::{self, Environment, manifests};
 
@@ -26,6 +27,7 @@ pub enum Problem {
     FlavorWithoutNodes,
     DanglingQueue,
     JobNeverStarts,
+    NodeNeedsFencing,
 }
 
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -113,6 +115,16 @@ fn title(object: &Value) -> String {
     }
 }
 
+/// A node whose kubelet is down or whose GPUs are unhealthy offers none of them, and is expected back.
+fn as_when_well(mut object: Value) -> Value {
+    let capacity = object.pointer("/status/capacity").and_then(Value::as_object).cloned();
+    let is_node = object["kind"] == "Node";
+    if let Some(Value::Object(allocatable)) = object.pointer_mut("/status/allocatable").filter(|_| is_node) {
+        allocatable.extend(capacity.into_iter().flatten().filter(|(resource, _)| is_gpu(resource)));
+    }
+    object
+}
+
 impl Setup {
     /// Whether the object is of a kind that matters. A later object replaces one of the same name.
     fn add(&mut self, object: Value, config: &Config) -> Result<bool, String> {
@@ -135,7 +147,9 @@ impl Setup {
                     .workload_priorities
                     .insert(name, read(&object["value"]).map_err(|_| "value: not a number")?);
             }
-            _ => match manifests::event(object).map_err(|why| refusal.clone().flatten().unwrap_or(why))? {
+            _ => match manifests::event(as_when_well(object))
+                .map_err(|why| refusal.clone().flatten().unwrap_or(why))?
+            {
                 None => return Ok(false),
                 Some(Event::Node(node)) => drop(self.nodes.insert(name, node)),
                 Some(Event::Namespace(_, labels)) => drop(self.namespaces.insert(name, labels)),

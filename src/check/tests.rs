@@ -73,6 +73,13 @@ fn a_flavor_needs_nodes_unless_it_is_quota_only() {
 }
 
 #[test]
+fn a_node_that_offers_no_gpus_for_now_still_counts() {
+    let mut down = node("two", "a100");
+    down["status"] = json!({"capacity": {"nvidia.com/gpu": 8}, "allocatable": {"nvidia.com/gpu": 0}});
+    assert_finds([down, job("fits", 2, 8)], &[]);
+}
+
+#[test]
 fn queues_dangle_at_either_end() {
     let ([unfed, _], [_, stray], [mut closed, shut_out]) =
         (team("b", "any", 0), team("c", "any", 0), team("d", "any", 0));
@@ -96,6 +103,25 @@ fn only_jobs_that_wait_for_the_impossible_are_named() {
         [job("fits", 2, 8), job("many", 3, 8), job("wide", 1, 9), running],
         &["Job a/many can never start: It needs 24", "Job a/wide can never start: A pod needs 9"],
     );
+}
+
+#[test]
+fn the_taint_of_a_device_that_the_job_asks_for_is_no_obstacle() {
+    let tainted = |key: &str| {
+        let mut node = node("two", "a100");
+        node["spec"] = json!({"taints": [{"key": key, "value": "present", "effect": "NoSchedule"}]});
+        [node, job("both", 2, 8)]
+    };
+    assert_finds(tainted("nvidia.com/gpu"), &[]);
+    assert_finds(tainted("example.com/reserved"), &["Job a/both can never start"]);
+}
+
+#[test]
+fn a_job_that_waits_for_a_fence_is_named() {
+    let mut stuck = job("stuck", 1, 8);
+    let waits = json!({"type": "muster.dev/Waiting", "status": "True", "reason": "Fencing", "message": "Node one is lost."});
+    (stuck["metadata"]["uid"], stuck["status"]) = (json!("1"), json!({"conditions": [waits]}));
+    assert_finds([stuck], &["Job a/stuck waits for a node to be fenced: Node one is lost."]);
 }
 
 #[test]

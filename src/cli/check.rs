@@ -8,14 +8,14 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, ensure};
 use console::Style;
 use kube::Client;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::connection::Connection;
 use super::files;
 use super::terminal::{self, Format};
 use crate::check::{Origin, check};
 use crate::cluster::watch::Change;
-use crate::view::{Feed, Gap, Scope, Subject, counted};
+use crate::view::{Board, Feed, Gap, Scope, Subject, counted};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -34,40 +34,65 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<ExitCode> {
     let config = files::config(args.config.as_deref())?;
-    let report = if args.files.is_empty() {
+    let (report, board) = if args.files.is_empty() {
         let scope = if args.connection.namespace.is_some() { Scope::Own } else { Scope::Widest };
-        check(args.connection.run(async |client| read(&client, scope).await)?, Origin::Cluster, &config)
+        let (objects, board, sees_pods) = args.connection.run(async |client| read(&client, scope).await)?;
+        let mut report = check(objects, Origin::Cluster, &config);
+        if !sees_pods {
+            report
+                .not_checked
+                .push("You may not list all pods, so GPU jobs outside every queue may be missed.");
+        }
+        (report, board)
     } else {
         let mut objects = Vec::new();
         for place in &args.files {
             objects.extend(files::objects(place)?.into_iter().flat_map(|(_, objects)| objects));
         }
+        let board = Board::of_dump(&objects);
         let report = check(objects, Origin::Files, &config);
         ensure!(report.objects + report.findings.len() > 0, "the files hold no node, queue, flavor or job");
-        report
+        (report, board)
     };
-    if !terminal::print_data(args.output, &report)? {
+    let (closed, unqueued) = (board.closed(None), board.unqueued());
+    let mut data = json!(report);
+    (data["closedNodes"], data["unqueued"]) = (json!(closed), json!(unqueued));
+    if !terminal::print_data(args.output, &data)? {
         for finding in &report.findings {
             let object = terminal::paint(&finding.object, &Style::new().bold());
             writeln!(io::stdout(), "{object} {}", terminal::plain(&finding.message))?;
         }
+        super::queues::print_capacity(&closed, &unqueued)?;
         report.not_checked.iter().for_each(|gap| terminal::warn(gap));
         writeln!(io::stdout(), "Found {}.", counted(report.findings.len(), "problem"))?;
     }
     Ok(if report.findings.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
-async fn read(client: &Client, jobs: Scope) -> Result<Vec<Value>> {
-    let (mut feed, mut objects) = (Feed::new(client), BTreeMap::new());
+/// The set-up and the jobs as objects, the nodes and pods as a board, and whether all pods could be read.
+async fn read(client: &Client, jobs: Scope) -> Result<(Vec<Value>, Board, bool)> {
+    let (mut feed, mut board, mut objects) = (Feed::new(client), Board::default(), BTreeMap::new());
+    board.gpu_pods_only = true;
     feed.add(&Subject::SETUP, Scope::Widest);
     feed.add(&Subject::JOBS, jobs);
-    feed.settle(|subject, change| match change {
-        Change::Set(id, object) => drop(objects.insert((subject, id.namespace, id.name), object)),
-        Change::Gone(id) => drop(objects.remove(&(subject, id.namespace, id.name))),
+    feed.add_unfinished_pods(jobs);
+    feed.settle(|subject, change| {
+        if matches!(subject, Subject::Node | Subject::Pod | Subject::Workload) {
+            board.take_in(subject, &change);
+        }
+        match change {
+            _ if subject == Subject::Pod => {}
+            Change::Set(id, object) => drop(objects.insert((subject, id.namespace, id.name), object)),
+            Change::Gone(id) => drop(objects.remove(&(subject, id.namespace, id.name))),
+        }
     })
     .await?;
-    let forbidden = feed.gaps.iter().filter(|(_, gap)| matches!(gap, Gap::Forbidden(_))).map(|gap| gap.0);
-    let hidden: Vec<_> = forbidden.chain(&feed.narrowed).map(|subject| format!("{subject:?}")).collect();
+    board.note_reach(&feed);
+    let forbidden =
+        feed.gaps().into_iter().filter(|(_, gap)| matches!(gap, Gap::Forbidden(_))).map(|gap| gap.0);
+    let (pods, hidden): (Vec<_>, Vec<_>) =
+        forbidden.chain(feed.narrowed.clone()).partition(|subject| *subject == Subject::Pod);
+    let hidden: Vec<_> = hidden.iter().map(|subject| format!("{subject:?}")).collect();
     ensure!(
         hidden.is_empty(),
         "checking a cluster takes an administrator's rights, and you may not list these everywhere: {}",
@@ -81,5 +106,6 @@ async fn read(client: &Client, jobs: Scope) -> Result<Vec<Value>> {
         object["kind"] = (*kind.name).into();
         Ok(object)
     });
-    typed.collect::<serde_json::Result<_>>().context("cannot read an object")
+    let objects = typed.collect::<serde_json::Result<_>>().context("cannot read an object")?;
+    Ok((objects, board, pods.is_empty()))
 }

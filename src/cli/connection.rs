@@ -1,4 +1,4 @@
-//! kubectl's flags for choosing a cluster, a user and a namespace.
+//! kubectl's flags for choosing a cluster, a user and a namespace, and what to say when it does not answer.
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -8,7 +8,12 @@ use anyhow::Context;
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::{Client, Config};
 
+use super::terminal;
 use crate::generator::scalars;
+use crate::view::{self, Feed};
+
+/// Longer than the 30 s that an admission webhook may take.
+const PATIENCE: Duration = Duration::from_secs(40);
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Cluster")]
@@ -52,6 +57,43 @@ impl Connection {
             config.auth_info.impersonate_groups = Some(self.groups.clone());
         }
         Ok(config)
+    }
+}
+
+/// A request that gives up on a connection that has gone silent. Watches notice that by themselves.
+pub async fn answered<T, E>(request: impl Future<Output = Result<T, E>>) -> anyhow::Result<T>
+where
+    anyhow::Error: From<E>,
+{
+    let reply = tokio::time::timeout(PATIENCE, request).await;
+    Ok(reply.map_err(|_| anyhow::anyhow!("the cluster did not answer within {} s", PATIENCE.as_secs()))??)
+}
+
+/// Like `answered`, for a write. Only a reply shows that it was not stored.
+pub async fn stored<T>(write: impl Future<Output = kube::Result<T>>) -> anyhow::Result<T> {
+    answered(write).await.map_err(|error| match error.downcast_ref() {
+        Some(kube::Error::Api(_)) => error,
+        _ => error.context("it is not known whether the change was made; `muster list` will show"),
+    })
+}
+
+/// Tells someone who is following changes when they stop coming, and when they come again.
+#[derive(Default)]
+pub struct Blindness {
+    pub is_blind: bool,
+}
+
+impl Blindness {
+    /// Whether an outage has just ended.
+    pub fn report(&mut self, feed: &Feed) -> bool {
+        let outage = feed.outage();
+        let was_blind = std::mem::replace(&mut self.is_blind, outage.is_some());
+        match outage {
+            Some(outage) if !was_blind => terminal::warn(&outage.sentence(view::now())),
+            None if was_blind => terminal::remark("The cluster answers again."),
+            _ => {}
+        }
+        was_blind && !self.is_blind
     }
 }
 

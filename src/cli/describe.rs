@@ -9,7 +9,7 @@ use kube::Api;
 use kube::api::ListParams;
 use serde_json::json;
 
-use super::connection::Connection;
+use super::connection::{Connection, answered};
 use super::target::{JobName, Target};
 use super::terminal::{self, Cell, Format, Table};
 use super::{list, logs, why};
@@ -32,14 +32,14 @@ pub struct Args {
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     args.connection.run(async |client| {
         let mut target = Target::find(&client, &args.job).await?.with_pods().await?;
-        let rivals = why::rivals(&client, &mut target.job).await?;
+        let surroundings = why::surroundings(&client, &mut target).await?;
         let (job, timeline) = (&target.job, target.job.timeline());
         let mut data = json!(job);
         data["timeline"] = timeline.iter().map(|(time, text)| json!({"time": time, "event": text})).collect();
         if terminal::print_data(args.output, &data)? {
             return Ok(ExitCode::SUCCESS);
         }
-        facts(job, rivals).print()?;
+        facts(job, surroundings).print()?;
         section(
             "Timeline",
             &[],
@@ -49,21 +49,23 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         let pods = logs::in_rank_order(&target.board).into_iter().map(pod_row);
         section("Pods", &["NAME", "STATUS", "NODE", "RESTARTS"], pods)?;
         let about_job = ListParams::default().fields(&format!("involvedObject.uid={}", job.uid));
-        match Api::<Event>::default_namespaced(client).list(&about_job).await {
+        match answered(Api::<Event>::default_namespaced(client).list(&about_job)).await {
             Ok(found) => section("Events", &[], events(found.items))?,
-            Err(error) => terminal::warn(&format!("no events: {}", super::describe_error(&error.into()))),
+            Err(error) => {
+                terminal::warn(&format!("cannot read its events: {}", super::describe_error(&error)))
+            }
         }
         Ok(ExitCode::SUCCESS)
     })
 }
 
-fn facts(job: &Job, rivals: Vec<(&'static str, String)>) -> Table {
+fn facts(job: &Job, surroundings: Vec<(&'static str, String)>) -> Table {
     let mut table = Table::default();
     table.row(["Name:".into(), Cell::from(&job.name)]);
     table.row(["Namespace:".into(), Cell::from(&job.namespace)]);
     table.row(["Kind:".into(), format!("{:?}", job.kind).into()]);
     table.row(["State:".into(), list::state(job.state)]);
-    let borrowing = if job.borrowing { ", on borrowed quota" } else { "" };
+    let borrowing = job.loan().map(|loan| format!(", {loan}")).unwrap_or_default();
     let facts = [
         ("Queue:", job.queue.clone()),
         ("ClusterQueue:", job.cluster_queue.as_ref().map(|name| format!("{name}{borrowing}"))),
@@ -74,7 +76,7 @@ fn facts(job: &Job, rivals: Vec<(&'static str, String)>) -> Table {
         ("Retries:", Some(job.retries.to_string())),
     ];
     let facts = facts.into_iter().filter_map(|(label, text)| Some((label, text?)));
-    for (label, text) in facts.chain(why::details(job, view::now())).chain(rivals) {
+    for (label, text) in facts.chain(why::details(job, view::now())).chain(surroundings) {
         table.row([label.into(), text.into()]);
     }
     table
@@ -103,7 +105,7 @@ fn attempts(job: &Job) -> impl Iterator<Item = Vec<Cell>> {
                 attempt.started_at.as_ref().map(|start| brief(to_model(&attempt.ended_at) - to_model(start))),
             ),
             Cell::from(&attempt.cause),
-            if attempt.cluster_fault { "cluster" } else { "job" }.into(),
+            Cell::or_dash(view::blame(attempt)),
             Cell::or_dash(attempt.pod.as_ref()),
             Cell::or_dash(attempt.node.as_ref()),
             Cell::or_dash(attempt.exit_code),

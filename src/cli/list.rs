@@ -1,6 +1,6 @@
 //! `muster list`: jobs, with their place in the queue.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::process::ExitCode;
 use std::time::Duration;
 
@@ -8,7 +8,7 @@ use console::Style;
 use kube::Client;
 use serde_json::json;
 
-use super::connection::Connection;
+use super::connection::{Blindness, Connection};
 use super::terminal::{self, Cell, Format, Table};
 use crate::model::{Span, Time};
 use crate::view::{self, Board, Feed, Gap, Job, Kind, Scope, State, Subject, brief};
@@ -69,29 +69,37 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         let now = view::now();
         jobs.iter().for_each(|job| table.row(args.row(job, now)));
         table.print()?;
+        if jobs.iter().any(|job| job.position.is_none() && job.position_in_namespace.is_some()) {
+            terminal::remark("≥: jobs of other namespaces, which you may not read, can be ahead too.");
+        }
         Ok(ExitCode::SUCCESS)
     })
 }
 
-/// All jobs, and what it takes to number them.
+/// The jobs in `scope`, and all that can be read of the queues that they stand in.
 pub async fn read(client: &Client, scope: Scope) -> anyhow::Result<(Feed, Board)> {
     let (mut feed, mut board) = (Feed::new(client), Board::default());
-    feed.add(&Subject::JOBS, scope);
-    feed.add(&[Subject::LocalQueue], scope);
+    feed.add_jobs(scope);
     feed.settle(|subject, change| board.apply(subject, change)).await?;
-    if feed.gaps.contains_key(&Subject::PyTorchJob) {
+    board.note_reach(&feed);
+    board.only = (scope == Scope::Own).then(|| client.default_namespace().into());
+    let gaps = feed.gaps();
+    if gaps.contains_key(&Subject::PyTorchJob) {
         feed.require(Subject::AppWrapper)?;
     }
-    for (subject, _) in feed.gaps.iter().filter(|(_, gap)| matches!(gap, Gap::Forbidden(_))) {
-        terminal::warn(&format!("you are not allowed to list {subject:?}s, so some things are missing"));
+    for (subject, gap) in gaps {
+        if matches!(gap, Gap::Forbidden(_)) && subject != Subject::ClusterQueue {
+            terminal::warn(&format!("you are not allowed to list {subject:?}s, so some things are missing"));
+        }
     }
     Ok((feed, board))
 }
 
 async fn watch(args: &Args, mut feed: Feed, mut board: Board, mut table: Table) -> anyhow::Result<ExitCode> {
     let essence =
-        |job: &Job| (job.state, job.position, job.retries, job.estimated_start, job.cause().to_owned());
+        |job: &Job| (job.state, job.place(), job.retries, job.estimated_start, job.cause().to_owned());
     let mut shown: BTreeMap<String, Job> = BTreeMap::new();
+    let mut blindness = Blindness::default();
     loop {
         let (jobs, now) = (args.select(&board), view::now());
         let mut news = Vec::new();
@@ -121,6 +129,17 @@ async fn watch(args: &Args, mut feed: Feed, mut board: Board, mut table: Table) 
         }
         shown = jobs.into_iter().map(|job| (job.uid.clone(), job)).collect();
         feed.gather(GATHER, |subject, change| board.apply(subject, change)).await;
+        blindness.report(&feed);
+        board.note_reach(&feed);
+        // A job that may no longer be read is not gone.
+        if !blindness.is_blind {
+            shown
+                .values()
+                .map(|job| job.kind.subject())
+                .collect::<BTreeSet<_>>()
+                .into_iter()
+                .try_for_each(|subject| feed.require(subject))?;
+        }
     }
 }
 
@@ -150,13 +169,14 @@ impl Args {
         } else {
             format!("{}/{}", job.kind.word(), job.name)
         };
-        let cause = job.why.as_ref().map(|why| why.cause.as_str()).or(job.borrowing.then_some("Borrowing"));
+        let loan = job.loan().map(|_| if job.borrowing.is_some() { "Borrowing" } else { "AdmittedOnLoan" });
+        let cause = job.why.as_ref().map(|why| why.cause.as_str()).or(loan);
         let mut row = Vec::from_iter(self.all_namespaces.then(|| Cell::from(&job.namespace)));
         row.extend([
             name.into(),
             state(job.state),
             Cell::or_dash(job.queue.as_ref()),
-            Cell::or_dash(job.position),
+            Cell::or_dash(job.place()),
             job.gpus.to_string().into(),
             job.retries.to_string().into(),
             brief(Span::seconds(job.wait_seconds)).into(),

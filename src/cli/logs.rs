@@ -1,9 +1,11 @@
 //! `muster logs`: what every rank has written, and the kept tails of earlier attempts.
 
+use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, Write};
 use std::pin::pin;
 use std::process::ExitCode;
+use std::rc::Rc;
 use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
@@ -11,10 +13,11 @@ use console::Style;
 use futures::stream::FuturesUnordered;
 use futures::{AsyncBufReadExt, AsyncReadExt, StreamExt};
 use k8s_openapi::api::core::v1 as core;
+use k8s_openapi::jiff::{SignedDuration, Timestamp};
 use kube::api::LogParams;
 use kube::{Api, Client};
 
-use super::connection::Connection;
+use super::connection::{Blindness, Connection, answered};
 use super::target::{JobName, Target};
 use super::terminal::{self, paint, plain};
 use crate::api::appwrapper::log_secret;
@@ -66,16 +69,23 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         let mut target = Target::find(&client, &args.job).await?.with_pods().await?;
         let job = &target.job;
         let pods = args.choice.pods(&target.board);
-        let wants_current = !args.previous && args.attempt.is_none_or(|n| n == job.attempt.unwrap_or(1));
-        let mut tails = match kept_tails(&client, job).await {
+        let tails = kept_tails(&client, job).await;
+        // A bare job does not number its attempts, but each one that was stopped has left a tail.
+        let last_kept = tails.iter().flat_map(BTreeMap::keys).max().copied().unwrap_or(0);
+        let current =
+            job.attempt.unwrap_or(if job.state.is_over() { last_kept.max(1) } else { last_kept + 1 });
+        let wants_current = !args.previous && args.attempt.is_none_or(|n| n == current);
+        let mut tails = match tails {
             Err(error) if wants_current => {
-                terminal::warn(&super::describe_error(&error));
+                if pods.is_empty() || !job.attempts.is_empty() {
+                    terminal::warn(&super::describe_error(&error));
+                }
                 BTreeMap::new()
             }
             tails => tails?,
         };
         // A pod that is still there has the whole of the log whose tail was kept.
-        let is_live = |number: &u32| wants_current && !pods.is_empty() && job.attempt == Some(*number);
+        let is_live = |number: &u32| wants_current && !pods.is_empty() && *number == current;
         tails.retain(|number, _| args.attempt.is_none_or(|n| n == *number) && !is_live(number));
         if args.choice.rank.is_some() && wants_current {
             tails.clear();
@@ -100,7 +110,9 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         }
         let mut code = ExitCode::SUCCESS;
         for (index, pod) in pods.into_iter().enumerate() {
-            match print_log(&client, pod, &job.name, index, args.choice.params(pod, false)).await? {
+            match print_log(&client, pod, &job.name, index, args.choice.params(pod, false), &Cell::default())
+                .await?
+            {
                 Ok(()) => {}
                 Err(error) => code = super::report(&error),
             }
@@ -117,23 +129,30 @@ pub async fn follow(
     mut on_change: impl FnMut(&Job),
 ) -> anyhow::Result<()> {
     let name = target.job.name.clone();
-    let mut followed = BTreeSet::new();
+    let (mut followed, mut blindness) = (BTreeSet::new(), Blindness::default());
+    let mut bookmarks: BTreeMap<_, Rc<Cell<Bookmark>>> = BTreeMap::new();
     let mut streams = FuturesUnordered::new();
     let complain =
         |outcome: anyhow::Result<()>| outcome.unwrap_or_else(|e| terminal::warn(&super::describe_error(&e)));
     loop {
+        // The logs' connections went the way of the watches'.
+        if blindness.report(&target.feed) {
+            streams.clear();
+            followed.clear();
+        }
         on_change(&target.job);
         for (index, pod) in choice.pods(&target.board).into_iter().enumerate() {
             if followed.insert((pod.uid.clone(), pod.restarts)) {
                 let (pod, params, name) = (pod.clone(), choice.params(pod, true), &name);
-                streams.push(async move { print_log(client, &pod, name, index, params).await });
+                let bookmark = bookmarks.entry((pod.uid.clone(), pod.restarts)).or_default().clone();
+                streams.push(async move { print_log(client, &pod, name, index, params, &bookmark).await });
             }
         }
-        if target.is_gone || target.job.state.is_over() {
+        if (target.is_gone || target.job.state.is_over()) && !blindness.is_blind {
             break;
         }
         tokio::select! {
-            () = target.changed() => {}
+            changed = target.changed() => changed?,
             Some(ended) = streams.next() => complain(ended?),
         }
     }
@@ -183,32 +202,59 @@ impl Choice {
     }
 }
 
-/// The outer error is a failure to print. The inner one concerns this pod alone.
+/// How far a log has been printed: the time of the last line, and how many lines had that time.
+#[derive(Clone, Copy, Default, PartialEq, PartialOrd)]
+struct Bookmark(Option<Timestamp>, usize);
+
+/// Prints what follows the bookmark. The outer error is a failure to print; the inner one concerns this pod alone.
 async fn print_log(
     client: &Client,
     pod: &Pod,
     job: &str,
     colour: usize,
-    params: LogParams,
+    mut params: LogParams,
+    bookmark: &Cell<Bookmark>,
 ) -> io::Result<anyhow::Result<()>> {
     let label = label(&pod.name, job, "", colour);
     let failed = |error: anyhow::Error| Ok(Err(error.context(format!("the log of {}", pod.name))));
-    let mut log = pin!(match Api::<core::Pod>::default_namespaced(client.clone())
-        .log_stream(&pod.name, &params)
-        .await
-    {
+    let shows_times = std::mem::replace(&mut params.timestamps, true);
+    if let Bookmark(Some(time), _) = bookmark.get() {
+        // The request has whole seconds.
+        (params.since_time, params.tail_lines) = (time.checked_sub(SignedDuration::from_secs(1)).ok(), None);
+    }
+    let pods = Api::<core::Pod>::default_namespaced(client.clone());
+    let mut log = pin!(match answered(pods.log_stream(&pod.name, &params)).await {
         Ok(log) => log,
-        Err(error) => return failed(error.into()),
+        Err(error) => return failed(error),
     });
-    let mut line = Vec::new();
+    let (mut line, mut read, mut is_new) = (Vec::new(), Bookmark::default(), bookmark.get().0.is_none());
     loop {
+        let starts_line = line.last().is_none_or(|last| *last == b'\n');
         line.clear();
-        match log.as_mut().take(LONGEST_LINE).read_until(b'\n', &mut line).await {
+        let mut piece = log.as_mut().take(LONGEST_LINE);
+        let next = piece.read_until(b'\n', &mut line);
+        // A running pod may have nothing to say for hours.
+        let may_wait = params.follow && !pod.is_finished();
+        match if may_wait { next.await.map_err(Into::into) } else { answered(next).await } {
             Ok(0) => return Ok(Ok(())),
-            Ok(_) => print_line(&label, &line)?,
-            Err(error) => return failed(error.into()),
+            Ok(_) => {}
+            Err(error) => return failed(error),
+        }
+        let stamped = split_time(&line).filter(|_| starts_line);
+        if let Some((time, _)) = stamped {
+            read = Bookmark(Some(time), if read.0 == Some(time) { read.1 + 1 } else { 1 });
+            is_new |= read > bookmark.get();
+        }
+        if is_new {
+            bookmark.set(read);
+            print_line(&label, stamped.filter(|_| !shows_times).map_or(&line, |(_, text)| text))?;
         }
     }
+}
+
+fn split_time(line: &[u8]) -> Option<(Timestamp, &[u8])> {
+    let space = line.iter().position(|byte| *byte == b' ')?;
+    Some((str::from_utf8(&line[..space]).ok()?.parse().ok()?, &line[space + 1..]))
 }
 
 fn label(pod: &str, job: &str, more: &str, colour: usize) -> String {
@@ -224,11 +270,12 @@ fn print_line(label: &str, line: &[u8]) -> io::Result<()> {
 }
 
 async fn kept_tails(client: &Client, job: &Job) -> anyhow::Result<BTreeMap<u32, Vec<u8>>> {
-    if job.kind != Kind::AppWrapper || job.attempts.is_empty() {
+    if job.kind == Kind::Workload || (job.kind == Kind::AppWrapper && job.attempt.is_none()) {
         return Ok(BTreeMap::new());
     }
     let secrets = Api::<core::Secret>::default_namespaced(client.clone());
-    let secret = secrets.get_opt(&log_secret(&job.name)).await.context("the logs of earlier attempts")?;
+    let secret =
+        answered(secrets.get_opt(&log_secret(&job.name))).await.context("the logs of earlier attempts")?;
     let is_ours =
         |secret: &core::Secret| secret.metadata.owner_references.iter().flatten().any(|o| o.uid == job.uid);
     let entries = secret.filter(is_ours).and_then(|secret| secret.data).into_iter().flatten();
@@ -242,7 +289,7 @@ fn print_tail(job: &Job, number: u32, tail: &[u8], most_lines: Option<u32>) -> i
         .iter()
         .find(|attempt| attempt.number == number)
         .and_then(|attempt| attempt.pod.as_deref());
-    let label = label(pod.unwrap_or("failed rank"), &job.name, &format!(", attempt {number}"), 3);
+    let label = label(pod.unwrap_or("kept log"), &job.name, &format!(", attempt {number}"), 3);
     let lines: Vec<_> = tail.split_inclusive(|byte| *byte == b'\n').collect();
     let first = most_lines.map_or(0, |most| lines.len().saturating_sub(most as usize));
     lines[first..].iter().try_for_each(|line| print_line(&label, line))

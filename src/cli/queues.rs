@@ -1,5 +1,6 @@
 //! `muster queues`: quota, use and borrowing along the cohort tree.
 
+use std::io::{self, Write};
 use std::process::ExitCode;
 
 use console::Style;
@@ -8,9 +9,10 @@ use serde_json::json;
 use super::connection::Connection;
 use super::terminal::{self, Cell, Format, Table};
 use crate::model::Amount;
-use crate::view::{Board, Branch, Feed, Level, Scope, Share, Subject, figure};
+use crate::view::{Board, Branch, Closed, Feed, Level, Scope, Share, Subject, Unqueued, figure};
 
 const BAR_WIDTH: f64 = 20.0;
+const MOST_UNQUEUED: usize = 20;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -26,30 +28,64 @@ pub struct Args {
 
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let is_confined = args.connection.namespace.is_some() && !args.all_namespaces;
-    let (tree, sees_quota) = args.connection.run(async |client| {
+    let (board, sees_quota) = args.connection.run(async |client| {
         let (mut feed, mut board) = (Feed::new(&client), Board::default());
         let scope = if is_confined { Scope::Own } else { Scope::Widest };
-        feed.add(&[Subject::Cohort, Subject::ClusterQueue, Subject::LocalQueue], scope);
+        board.gpu_pods_only = true;
+        feed.add(
+            &[Subject::Cohort, Subject::ClusterQueue, Subject::LocalQueue, Subject::Workload, Subject::Node],
+            scope,
+        );
+        feed.add_unfinished_pods(scope);
         feed.settle(|subject, change| board.apply(subject, change)).await?;
         feed.require(Subject::ClusterQueue).or_else(|_| feed.require(Subject::LocalQueue))?;
-        Ok((board.tree(), feed.require(Subject::ClusterQueue).is_ok()))
+        board.note_reach(&feed);
+        Ok((board, feed.require(Subject::ClusterQueue).is_ok()))
     })?;
-    if terminal::print_data(args.output, &json!({"items": tree}))? {
+    let (tree, closed, unqueued) = (board.tree(), board.closed(None), board.unqueued());
+    if terminal::print_data(
+        args.output,
+        &json!({"items": tree, "closedNodes": closed, "unqueued": unqueued}),
+    )? {
         return Ok(ExitCode::SUCCESS);
     }
     if tree.is_empty() {
         terminal::remark("No queues found.");
-        return Ok(ExitCode::SUCCESS);
+    } else {
+        print_tree(&tree, sees_quota, args.output == Some(Format::Wide))?;
     }
+    print_capacity(&closed, &unqueued)?;
+    Ok(ExitCode::SUCCESS)
+}
+
+/// Says what quota promises and the queues cannot use.
+pub fn print_capacity(closed: &[Closed], unqueued: &[Unqueued]) -> io::Result<()> {
+    let mut lines: Vec<_> = closed.iter().map(Closed::sentence).collect();
+    lines.extend(unqueued.iter().take(MOST_UNQUEUED).map(Unqueued::sentence));
+    if unqueued.len() > MOST_UNQUEUED {
+        lines.push(format!("So do {} more; `-o yaml` lists them all.", unqueued.len() - MOST_UNQUEUED));
+    }
+    lines.extend(unqueued.first().map(|_| Unqueued::ADVICE.into()));
+    lines.iter().try_for_each(|line| {
+        writeln!(
+            io::stdout(),
+            "{} {}",
+            terminal::paint("note:", &Style::new().yellow()),
+            terminal::plain(line)
+        )
+    })
+}
+
+fn print_tree(tree: &[Branch], sees_quota: bool, is_wide: bool) -> io::Result<()> {
     let mut table = Table::default();
     let columns = ["NAME", "KIND", "RUNNING", "WAITING", "RESOURCE", "USED", "QUOTA", "BORROWED"];
     table.heading(&columns[..if sees_quota { 8 } else { 6 }]);
     for (index, branch) in tree.iter().enumerate() {
         let has_children = tree.get(index + 1).is_some_and(|next| next.path.len() > branch.path.len());
-        add_rows(&mut table, branch, has_children, args.output == Some(Format::Wide));
+        add_rows(&mut table, branch, has_children, is_wide);
     }
     table.print()?;
-    for branch in &tree {
+    for branch in tree {
         if let Some(why) = &branch.inactive {
             terminal::warn(&format!("{} admits nothing: {why}", branch.title()));
         }
@@ -57,7 +93,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     if !sees_quota {
         terminal::remark("Quota is kept in ClusterQueues, which you are not allowed to read.");
     }
-    Ok(ExitCode::SUCCESS)
+    Ok(())
 }
 
 fn add_rows(table: &mut Table, branch: &Branch, has_children: bool, is_wide: bool) {

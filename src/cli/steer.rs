@@ -8,7 +8,7 @@ use kube::Client;
 use kube::api::{DeleteParams, Patch, PatchParams, Preconditions};
 use serde_json::json;
 
-use super::connection::Connection;
+use super::connection::{Connection, stored};
 use super::target::{JobName, Target};
 use crate::api::names;
 
@@ -48,7 +48,7 @@ async fn act(client: &Client, name: &JobName, action: Action) -> anyhow::Result<
     let (job, title, api) = (&target.job, target.title(), target.api(client)?);
     if action == Action::Cancel {
         let same_job = Preconditions { uid: Some(job.uid.clone()), resource_version: None };
-        api.delete(&job.name, &DeleteParams::background().preconditions(same_job)).await?;
+        stored(api.delete(&job.name, &DeleteParams::background().preconditions(same_job))).await?;
         return Ok(format!("{title} cancelled"));
     }
     let hold = action == Action::Hold;
@@ -61,6 +61,6 @@ async fn act(client: &Client, name: &JobName, action: Action) -> anyhow::Result<
     }
     let patch = json!({"metadata": {"uid": job.uid, "annotations": {names::HOLD: hold.then_some("true")}}});
     let params = PatchParams { field_manager: Some(super::FIELD_MANAGER.into()), ..PatchParams::default() };
-    api.patch(&job.name, &params, &Patch::Merge(patch)).await?;
+    stored(api.patch(&job.name, &params, &Patch::Merge(patch))).await?;
     Ok(format!("{title} {}", if hold { "held" } else { "released" }))
 }

@@ -9,7 +9,7 @@ use kube::core::{Request, Status};
 use kube::{Client, Resource};
 use serde_json::Value;
 
-use super::connection::Connection;
+use super::connection::{Connection, answered, stored};
 use super::render::JobFlags;
 use super::target::{JobName, Target};
 use super::terminal::{self, Format};
@@ -69,8 +69,11 @@ async fn create(client: &Client, wrapper: &Value, dry_run: bool) -> anyhow::Resu
     let params = PostParams { dry_run, field_manager: Some(super::FIELD_MANAGER.into()) };
     let path = AppWrapper::url_path(&(), Some(client.default_namespace()));
     let request = Request::new(path).create(&params, serde_json::to_vec(wrapper)?)?;
-    let (head, body) = client.send(request.map(Into::into)).await?.into_parts();
-    let body = body.collect_bytes().await?;
+    let exchange = async {
+        let (head, body) = client.send(request.map(Into::into)).await?.into_parts();
+        Ok((head, body.collect_bytes().await?))
+    };
+    let (head, body) = if dry_run { answered(exchange).await? } else { stored(exchange).await? };
     if head.status.is_success() {
         let warnings = head.headers.get_all(http::header::WARNING).into_iter();
         return Ok((

@@ -32,7 +32,7 @@ impl FromStr for JobName {
 
 /// One job, with its Workload and pods.
 pub struct Target {
-    feed: Feed,
+    pub feed: Feed,
     pub board: Board,
     /// As last seen.
     pub job: Job,
@@ -77,13 +77,18 @@ impl Target {
         self.feed.require(Subject::Pod)
     }
 
-    /// Waits for a change. Safe to cancel.
-    pub async fn changed(&mut self) {
+    /// Waits for a change, and fails if the job may no longer be read. Safe to cancel.
+    pub async fn changed(&mut self) -> anyhow::Result<()> {
         self.feed.step(|subject, change| self.board.apply(subject, change)).await;
         match self.board.jobs(view::now()).into_iter().find(|job| job.uid == self.job.uid) {
             Some(job) => self.job = job,
-            None => self.is_gone = true,
+            None if self.feed.outage().is_some() => {}
+            None => {
+                self.feed.require(self.job.kind.subject())?;
+                self.is_gone = true;
+            }
         }
+        Ok(())
     }
 
     pub fn api(&self, client: &Client) -> anyhow::Result<Api<DynamicObject>> {

@@ -9,7 +9,7 @@ use super::connection::Connection;
 use super::target::{JobName, Target};
 use super::terminal::{self, Format, Table};
 use crate::model::{Pod, PodPhase, Span, Time};
-use crate::view::{self, Job, Scope, State, Subject, brief, counted, stamp};
+use crate::view::{self, Job, Scope, State, Subject, brief, counted, listed, stamp};
 
 const MOST_NAMED: usize = 5;
 
@@ -26,14 +26,14 @@ pub struct Args {
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     args.connection.run(async |client| {
         let mut target = Target::find(&client, &args.job).await?.with_pods().await?;
-        let rivals = rivals(&client, &mut target.job).await?;
+        let surroundings = surroundings(&client, &mut target).await?;
         let (job, now) = (&target.job, view::now());
         if !terminal::print_data(args.output, job)? {
             writeln!(io::stdout(), "{}", terminal::plain(&headline(job)))?;
             let pods = target.board.pods.values().filter(|_| job.state == State::Starting);
             let mut table = Table::indented();
             let stuck = pods.filter_map(trouble).take(MOST_NAMED).map(|trouble| ("Pod:", trouble));
-            for (label, text) in details(job, now).into_iter().chain(rivals).chain(stuck) {
+            for (label, text) in details(job, now).into_iter().chain(surroundings).chain(stuck) {
                 table.row([label.into(), text.into()]);
             }
             table.print()?;
@@ -42,47 +42,83 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     })
 }
 
-/// Sets a waiting job's position, and says who else is in its queue, as far as the caller may see.
-pub async fn rivals(client: &Client, job: &mut Job) -> anyhow::Result<Vec<(&'static str, String)>> {
-    if job.state != State::Waiting || job.cause() == "Never" {
+/// Sets a job's position or loan, and says what else bears on its wait, as far as the caller may see.
+pub async fn surroundings(
+    client: &Client,
+    target: &mut Target,
+) -> anyhow::Result<Vec<(&'static str, String)>> {
+    let job = &mut target.job;
+    if job.state > State::Waiting {
         return Ok(Vec::new());
     }
-    let (feed, board) = super::list::read(client, Scope::Widest).await?;
+    let scope = if job.state == State::Waiting { Scope::Widest } else { Scope::Own };
+    let (mut feed, mut board) = super::list::read(client, scope).await?;
     let jobs = board.jobs(view::now());
-    let Some(fresh) = jobs.iter().find(|other| other.uid == job.uid) else { return Ok(Vec::new()) };
-    job.clone_from(fresh);
-    let (Some(position), Some(queue)) = (job.position, &job.cluster_queue) else { return Ok(Vec::new()) };
-    let peers = || jobs.iter().filter(|other| other.cluster_queue == job.cluster_queue);
-    let place = match feed.narrowed.contains(&Subject::Workload) {
-        true => format!("namespace {}", job.namespace),
-        false => format!("ClusterQueue {queue}"),
-    };
-    let length = peers().filter(|other| other.position.is_some()).count();
-    let mut lines = vec![("Position:", format!("{position} of {length} waiting in {place}"))];
-    let ahead = peers().filter(|other| other.position.is_some_and(|other| other < position));
-    lines.extend(name_some(job, ahead.collect()).map(|names| ("Ahead of it:", names)));
-    let running = peers().filter(|other| other.state < State::Waiting);
-    lines.extend(name_some(job, running.collect()).map(|names| ("Using the queue:", names)));
+    if let Some(fresh) = jobs.iter().find(|other| other.uid == job.uid) {
+        job.clone_from(fresh);
+    }
+    let mut lines = neighbours(job, &jobs);
+    if job.cause() == "MasterDone" {
+        let ranks = super::logs::in_rank_order(&target.board).into_iter().filter(|pod| !pod.is_finished());
+        lines.push(("Still running:", listed(&ranks.map(|pod| &pod.name).collect::<Vec<_>>())));
+    }
+    if matches!(job.cause(), "Quota" | "Capacity" | "Fragmentation" | "JobAhead" | "Backoff" | "Never") {
+        feed.add(&[Subject::Node, Subject::ResourceFlavor], Scope::Widest);
+        feed.settle(|subject, change| board.apply(subject, change)).await?;
+        let closed = board.closed(job.cluster_queue.as_deref());
+        lines.extend(closed.iter().map(|closed| ("Out of use:", closed.sentence())));
+    }
     Ok(lines)
 }
 
-fn name_some(job: &Job, others: Vec<&Job>) -> Option<String> {
-    let name = |other: &&Job| {
-        let place =
-            if other.namespace == job.namespace { String::new() } else { format!("{}/", other.namespace) };
-        format!("{place}{} ({})", other.name, counted(other.gpus, "GPU"))
+fn neighbours(job: &Job, jobs: &[Job]) -> Vec<(&'static str, String)> {
+    let (Some(own), Some(queue)) = (job.position_in_namespace, &job.cluster_queue) else { return Vec::new() };
+    let peers = || jobs.iter().filter(|other| other.cluster_queue == job.cluster_queue);
+    let line: Vec<_> = peers().filter(|other| other.position_in_namespace.is_some()).collect();
+    let position = match job.position {
+        Some(position) => {
+            let length = line.iter().filter_map(|other| other.position).max().unwrap_or(position);
+            format!("{position} of {length} waiting in ClusterQueue {queue}")
+        }
+        None => format!(
+            "not known, as you may not read other namespaces' jobs in ClusterQueue {queue}; behind {} of namespace {}",
+            counted(own - 1, "job"),
+            job.namespace
+        ),
     };
-    let mut names: Vec<_> = others.iter().take(MOST_NAMED).map(name).collect();
-    if others.len() > MOST_NAMED {
-        names.push(format!("and {} more", others.len() - MOST_NAMED));
-    }
-    (!names.is_empty()).then(|| names.join(", "))
+    let names = |others: Vec<&Job>| {
+        let name = |other: &Job| {
+            let place = if other.namespace == job.namespace {
+                String::new()
+            } else {
+                format!("{}/", other.namespace)
+            };
+            format!("{place}{} ({})", other.name, counted(other.gpus, "GPU"))
+        };
+        listed(&others.into_iter().map(name).collect::<Vec<_>>())
+    };
+    let mut lines = vec![
+        ("Position:", position),
+        ("Ahead of it:", names(line.into_iter().take_while(|other| other.uid != job.uid).collect())),
+        ("Using the queue:", names(peers().filter(|other| other.state < State::Waiting).collect())),
+    ];
+    lines.retain(|(_, text)| !text.is_empty());
+    lines
 }
 
 /// The job's state and its cause, as one sentence.
 pub fn headline(job: &Job) -> String {
     let state = match job.state {
-        State::Running if job.borrowing => "is running on borrowed quota, which its owner may take back",
+        State::Running if job.has_pods_waiting => "is running, but some of its pods wait",
+        State::Starting | State::Retrying if job.has_pods_waiting => "has its quota, but waits",
+        _ if job.has_pods_waiting => "cannot finish stopping",
+        State::Running if job.why.as_ref().is_some_and(|why| why.headline().is_some()) => "is still running",
+        State::Running if job.borrowing == Some(true) => {
+            "is running on borrowed quota, which its owner may take back"
+        }
+        State::Running if job.loan().is_some() => {
+            "is running, and was admitted on borrowed quota, which its owner may take back"
+        }
         State::Running => "is running",
         State::Starting => "is starting",
         State::Retrying => "is about to start again after a fault",
@@ -101,7 +137,10 @@ pub fn headline(job: &Job) -> String {
 pub fn details(job: &Job, now: Time) -> Vec<(&'static str, String)> {
     let mut lines = Vec::new();
     if let Some(why) = &job.why {
-        lines.push((if job.state == State::Waiting { "In the way:" } else { "Cause:" }, why.message.clone()));
+        lines.push((
+            if job.state == State::Waiting || job.has_pods_waiting { "In the way:" } else { "Cause:" },
+            why.message.clone(),
+        ));
         lines.extend(why.advice.clone().map(|advice| ("What would help:", advice)));
     }
     if job.state == State::Waiting {
@@ -113,7 +152,7 @@ pub fn details(job: &Job, now: Time) -> Vec<(&'static str, String)> {
             lines.push(("Earliest start:", start));
         }
     }
-    if matches!(job.state, State::Failed | State::Retrying) {
+    if matches!(job.state, State::Failed | State::Retrying | State::Stopped) {
         lines.push(("Logs:", format!("muster logs -n {} {}", job.namespace, job.name)));
     }
     lines

@@ -1,6 +1,6 @@
 //! How many jobs waited in each queue over the last hour, and its chart.
 //!
-//! The time before the dashboard started is worked out from the jobs that still exist.
+//! The time before the dashboard started, or in which it could not see, is worked out from the jobs that still exist.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, VecDeque};
@@ -12,6 +12,8 @@ use crate::view::{Job, State};
 
 const STEP_SECONDS: i64 = 5;
 const POINTS: usize = 720;
+/// The most steps for which a count is taken to have lasted.
+const LONGEST_HELD: usize = 2;
 const FEWEST_SHOWN: usize = 24;
 const MOST_BANDS: usize = 6;
 const WIDTH: f64 = 440.0;
@@ -29,8 +31,14 @@ impl Depth {
     pub fn sample(&mut self, jobs: &[Job], now: Time) {
         let step = now.timestamp() / STEP_SECONDS;
         match self.step.replace(step) {
-            None => self.recall(jobs, step),
-            Some(last) => self.advance(usize::try_from(step - last).unwrap_or(0).min(POINTS)),
+            None => self.recall(jobs, step, POINTS),
+            Some(last) => {
+                let steps = usize::try_from(step - last).unwrap_or(0).min(POINTS);
+                self.advance(steps);
+                if steps > LONGEST_HELD {
+                    self.recall(jobs, step, steps);
+                }
+            }
         }
         self.queues.values_mut().for_each(|counts| counts[POINTS - 1] = 0);
         for job in jobs.iter().filter(|job| job.state == State::Waiting) {
@@ -46,9 +54,12 @@ impl Depth {
         }
     }
 
-    fn recall(&mut self, jobs: &[Job], step: i64) {
+    /// Works out the last `points` points.
+    fn recall(&mut self, jobs: &[Job], step: i64, points: usize) {
+        let first = POINTS - points;
+        self.queues.values_mut().for_each(|counts| counts.range_mut(first..).for_each(|count| *count = 0));
         let point = |seconds: i64| {
-            (seconds / STEP_SECONDS - step + POINTS as i64 - 1).clamp(0, POINTS as i64) as usize
+            (seconds / STEP_SECONDS - step + POINTS as i64 - 1).clamp(first as i64, POINTS as i64) as usize
         };
         for job in jobs.iter().filter(|job| job.state != State::Held) {
             let is_waiting = job.state == State::Waiting;
@@ -84,7 +95,10 @@ impl Depth {
     }
 
     /// Bands stacked on each other, from just before the first job waited.
-    pub fn chart(&self, now: Time) -> Markup {
+    pub fn chart(&self) -> Markup {
+        let Some(now) = self.step.and_then(|step| Time::from_timestamp(step * STEP_SECONDS, 0)) else {
+            return html! {};
+        };
         let bands = self.bands();
         let totals: Vec<u32> =
             (0..POINTS).map(|at| bands.iter().map(|(_, counts)| counts[at]).sum()).collect();
@@ -124,7 +138,7 @@ impl Depth {
                 @for (index, (name, counts)) in bands.iter().enumerate() {
                     li { i class={ "hue" (index) } {} (name) " " b { (counts[POINTS - 1]) } }
                 }
-                @if bands.is_empty() { li { "No job has waited in the last hour." } }
+                @if bands.is_empty() { li { "Nothing waited in the hour before " (now.format("%H:%M")) "." } }
             }
         }
     }
@@ -154,6 +168,17 @@ mod tests {
         assert_eq!(
             Vec::from_iter(depth.queues["shared"].range(POINTS - 7..).copied()),
             [0, 1, 2, 1, 1, 1, 0]
+        );
+
+        // A job that came and started during an outage.
+        let mut later = Sample::running("lab", "unseen").created(40);
+        later.workload["status"]["conditions"][0]["lastTransitionTime"] = serde_json::json!(at(50));
+        let mut board = Board::default();
+        later.add_to(&mut board);
+        depth.sample(&board.jobs(at(55)), at(55));
+        assert_eq!(
+            Vec::from_iter(depth.queues["shared"].range(POINTS - 8..).copied()),
+            [1, 0, 0, 0, 1, 1, 0, 0]
         );
 
         depth.sample(&[], at(5000));

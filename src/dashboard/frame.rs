@@ -4,7 +4,7 @@ use maud::{DOCTYPE, Markup, html};
 use serde::{Deserialize, Serialize};
 
 use super::Snapshot;
-use crate::view::{Gap, State, Subject};
+use crate::view::{Gap, State, Subject, brief};
 
 const REFRESH_SECONDS: u32 = 3;
 
@@ -51,18 +51,27 @@ impl Choices {
 }
 
 pub fn page(path: &str, snapshot: &Snapshot, choices: &Choices, body: Markup) -> Markup {
-    let is_live = choices.paused != Some(true) && choices.typing != Some(true);
-    let running = snapshot.jobs.iter().filter(|job| job.state < State::Waiting).count();
+    let reloads = choices.paused != Some(true) && choices.typing != Some(true);
+    let is_blind = snapshot.is_blank() || snapshot.outage.is_some();
+    let time = snapshot.now.format("%H:%M:%S UTC");
     let waiting = snapshot.jobs.iter().filter(|job| job.state == State::Waiting).count();
-    let toggle = Choices { paused: is_live.then_some(true), ..choices.clone() }.link(path);
+    let (title, pulse) = match &snapshot.outage {
+        _ if snapshot.is_blank() => ("Not connected".into(), "Not connected".into()),
+        Some((_, now)) => ("Out of date".into(), format!("{} old · {time}", brief(*now - snapshot.now))),
+        None => (
+            format!("{} running, {waiting} waiting", snapshot.admitted),
+            format!("{} · {time}", if reloads { "Live" } else { "Paused" }),
+        ),
+    };
+    let toggle = Choices { paused: reloads.then_some(true), ..choices.clone() }.link(path);
     html! {
         (DOCTYPE)
         html lang="en" {
             head {
                 meta charset="utf-8";
                 meta name="viewport" content="width=device-width, initial-scale=1";
-                @if is_live { meta http-equiv="refresh" content=(REFRESH_SECONDS); }
-                title { (running) " running, " (waiting) " waiting · muster" }
+                @if reloads { meta http-equiv="refresh" content=(REFRESH_SECONDS); }
+                title { (title) " · muster" }
                 link rel="icon" href="/icon.svg";
                 link rel="stylesheet" href="/style.css";
             }
@@ -77,15 +86,14 @@ pub fn page(path: &str, snapshot: &Snapshot, choices: &Choices, body: Markup) ->
                     span.faint {
                         @match &snapshot.namespace {
                             Some(namespace) => { "Namespace " (namespace) }
+                            None if snapshot.is_blank() => {}
                             None => "All namespaces",
                         }
                     }
-                    a.pulse.live[is_live] href=(toggle) title=(if is_live { "Pause" } else { "Resume" }) {
-                        @if is_live { "Live" } @else { "Paused" }
-                        " · " (snapshot.now.format("%H:%M:%S UTC"))
-                    }
+                    a.pulse.live[reloads && !is_blind].blind[is_blind] href=(toggle)
+                        title=(if reloads { "Pause" } else { "Resume" }) { (pulse) }
                 }
-                main {
+                main.stale[is_blind] {
                     @if let Some(text) = trouble(snapshot) { p.trouble role="alert" { (text) } }
                     (body)
                 }
@@ -100,18 +108,18 @@ pub fn notice(text: &str) -> Markup {
 
 /// What spoils the whole page. Rights that a researcher usually lacks are mentioned where they matter.
 fn trouble(snapshot: &Snapshot) -> Option<String> {
-    let unreachable = snapshot.gaps.values().find_map(|gap| match gap {
-        Gap::Unreachable(why) => {
-            Some(format!("The cluster is not answering, so this may be out of date: {why}"))
+    if let Some((outage, now)) = &snapshot.outage {
+        return Some(outage.sentence(*now));
+    }
+    [Subject::AppWrapper, Subject::Workload, Subject::LocalQueue].into_iter().find_map(|subject| {
+        match snapshot.gaps.get(&subject)? {
+            Gap::NotServed => {
+                Some(format!("This cluster has no {subject:?} kind. Is muster installed there?"))
+            }
+            Gap::Forbidden(_) => {
+                Some(format!("You are not allowed to list {subject:?}s here. Choose your namespace with -n."))
+            }
+            Gap::Unreachable(_) => None,
         }
-        _ => None,
-    });
-    let missing =
-        [Subject::AppWrapper, Subject::Workload, Subject::LocalQueue].into_iter().find_map(|subject| {
-            Some(match snapshot.gaps.get(&subject)? {
-                Gap::NotServed => format!("This cluster has no {subject:?} kind. Is muster installed there?"),
-                _ => format!("You are not allowed to list {subject:?}s here. Choose your namespace with -n."),
-            })
-        });
-    unreachable.or(missing)
+    })
 }

@@ -39,7 +39,9 @@ pub fn map(snapshot: &Snapshot, nodes: &[NodeGpus]) -> Markup {
                 }
             }
         }
-        @if is_partial {
+        @if (is_partial || nodes.is_empty()) && snapshot.outage.is_some() {
+            (notice("The nodes and pods cannot all be seen now."))
+        } @else if is_partial {
             (notice("Only your own pods' GPUs are shown: you are not allowed to read all nodes and pods."))
         } @else if nodes.is_empty() {
             (notice("No node has GPUs."))
@@ -55,15 +57,16 @@ pub fn map(snapshot: &Snapshot, nodes: &[NodeGpus]) -> Markup {
 fn node(node: &NodeGpus, is_partial: bool, hue: &impl Fn(&str) -> String) -> Markup {
     let taken =
         node.tenants.iter().flat_map(|(tenant, gpus)| repeat_n(Some((tenant, *gpus)), *gpus as usize));
-    let free = if is_partial { 0 } else { node.total.saturating_sub(node.used()) };
+    let idle = if is_partial { 0 } else { node.total.saturating_sub(node.used()) };
+    let free = idle.min(node.offered.saturating_sub(node.used()));
     html! {
         div.node.closed[node.closed.is_some()] {
             div.caption {
                 span title=(node.name) { (node.name) }
-                span.faint { @if let Some(why) = node.closed { (why) } @else if free > 0 { (free) " free" } }
+                span.faint { @if let Some(why) = node.closed { (why) } @else if free > 0 { (free) " free" } @else if idle > 0 { (idle) " unhealthy" } }
             }
             div.squares {
-                @for square in taken.chain(repeat_n(None, free as usize)).take(MOST_SQUARES) {
+                @for square in taken.chain(repeat_n(None, idle as usize)).take(MOST_SQUARES) {
                     @if let Some(((namespace, job), gpus)) = square {
                         i class=(hue(namespace)) title={ (namespace) "/" (job) ": " (counted(gpus, "GPU")) } {}
                     } @else { i {} }

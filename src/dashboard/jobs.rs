@@ -8,7 +8,7 @@ use super::Snapshot;
 use super::frame::{Choices, notice};
 use crate::api::time::to_model;
 use crate::model::Span;
-use crate::view::{Job, State, brief, counted, stamp};
+use crate::view::{Job, State, Subject, blame, brief, counted, stamp};
 
 const PAGE: usize = 100;
 
@@ -68,7 +68,11 @@ fn search(choices: &Choices) -> Markup {
 
 pub fn table(snapshot: &Snapshot, choices: &Choices, jobs: &[&Job]) -> Markup {
     if jobs.is_empty() {
-        return notice("There are no jobs.");
+        return notice(match snapshot.jobs.is_empty() {
+            false => "None of the jobs matches.",
+            true if Subject::JOBS.into_iter().all(|subject| snapshot.knows(subject)) => "There are no jobs.",
+            true => "The jobs cannot all be seen now.",
+        });
     }
     html! {
         table {
@@ -86,7 +90,7 @@ pub fn table(snapshot: &Snapshot, choices: &Choices, jobs: &[&Job]) -> Markup {
                 }
                 td { (state(job)) }
                 td { (job.queue.as_deref().unwrap_or_default()) }
-                td.number { @if let Some(position) = job.position { (position) } }
+                td.number { @if let Some(place) = job.place() { (place) } }
                 td.number { (job.gpus) }
                 td.number { @if job.retries > 0 { (job.retries) } }
                 td.number { (brief(Span::seconds(job.wait_seconds))) }
@@ -96,10 +100,13 @@ pub fn table(snapshot: &Snapshot, choices: &Choices, jobs: &[&Job]) -> Markup {
                     } @else if let Some(last) = job.attempts.last() {
                         span.faint { "Attempt " (last.number) " ended: " (last.message) }
                     }
-                    @if job.borrowing { span.tag.warm { "borrowing" } }
+                    @if let Some(loan) = job.loan() { span.tag.warm[job.borrowing.is_some()] { (loan) } }
                     @if let Some(start) = job.starts_in(snapshot.now) { span.tag { "starts " (start) } }
                 }
             } } }
+        }
+        @if jobs.iter().any(|job| job.position.is_none() && job.position_in_namespace.is_some()) {
+            (notice("≥: jobs of other namespaces, which are hidden from you, can be ahead too."))
         }
     }
 }
@@ -126,7 +133,8 @@ pub fn job_page(snapshot: &Snapshot, choices: &Choices) -> Option<Markup> {
         ("Size", Some(format!("{}, {}", counted(job.pods, "pod"), counted(job.gpus, "GPU")))),
         ("Queue", job.queue.clone()),
         ("ClusterQueue", job.cluster_queue.clone()),
-        ("Position", job.position.map(|position| position.to_string())),
+        ("Position", job.place()),
+        ("Quota", job.loan()),
         ("Priority", job.priority.map(|priority| priority.to_string())),
         ("Wait", Some(brief(Span::seconds(job.wait_seconds)))),
         ("Earliest start", job.estimated_start.or(job.retry_at).map(stamp)),
@@ -159,7 +167,7 @@ fn attempts(job: &Job) -> Markup {
                 td { (attempt.number) }
                 td { (stamp(to_model(&attempt.ended_at))) }
                 td { (attempt.cause) }
-                td { @if attempt.cluster_fault { "the cluster's" } @else { "the job's" } }
+                td { @if let Some(whose) = blame(attempt) { "the " (whose) "'s" } @else { "nobody's" } }
                 td { (attempt.pod.as_deref().unwrap_or_default()) }
                 td { (attempt.node.as_deref().unwrap_or_default()) }
                 td { @if let Some(code) = attempt.exit_code { (code) } }

@@ -29,7 +29,9 @@ use tokio::time::timeout;
 use self::depth::Depth;
 use self::frame::Choices;
 use crate::model::Time;
-use crate::view::{self, Board, Branch, Feed, Gap, GpuMap, Job, Scope, Subject};
+use crate::view::{
+    self, Board, Branch, Closed, Feed, Gap, GpuMap, Job, Outage, Reach, Scope, Subject, Unqueued,
+};
 
 const GATHER: Duration = Duration::from_secs(1);
 /// With no news, a snapshot is still taken this often, since it holds waits and the chart.
@@ -39,7 +41,12 @@ const FIRST_WAIT: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 struct Snapshot {
+    /// The present, or in an outage the time that the data is from.
     now: Time,
+    /// Set until the cluster has been read for the first time.
+    is_loading: bool,
+    /// With the time at which it was last seen to last.
+    outage: Option<(Outage, Time)>,
     /// The one namespace that is shown, if not all are.
     namespace: Option<String>,
     gaps: BTreeMap<Subject, Gap>,
@@ -47,6 +54,43 @@ struct Snapshot {
     tree: Vec<Branch>,
     gpus: GpuMap,
     depth: Depth,
+    admitted: usize,
+    closed: Vec<Closed>,
+    unqueued: Vec<Unqueued>,
+}
+
+impl Snapshot {
+    fn of(board: &Board, outage: Option<Outage>, now: Time) -> Self {
+        let as_of = outage.as_ref().and_then(|outage| outage.as_of).unwrap_or(now);
+        let jobs = board.jobs(as_of);
+        Self {
+            now: as_of,
+            outage: outage.map(|outage| (outage, now)),
+            namespace: board.only.clone(),
+            tree: board.tree_counting(&jobs),
+            gpus: board.gpu_map(),
+            admitted: board.admitted(),
+            closed: board.closed(None),
+            unqueued: board.unqueued(),
+            jobs,
+            ..Self::default()
+        }
+    }
+
+    /// Whether there is nothing to show, not even something old.
+    fn is_blank(&self) -> bool {
+        self.is_loading || self.outage.as_ref().is_some_and(|(outage, _)| outage.as_of.is_none())
+    }
+
+    /// Whether the lack of an object of this kind shows that there is none.
+    fn knows(&self, subject: Subject) -> bool {
+        self.outage.is_none()
+            && !matches!(self.gaps.get(&subject), Some(Gap::Forbidden(_) | Gap::Unreachable(_)))
+    }
+
+    fn is_forbidden(&self, subject: Subject) -> bool {
+        matches!(self.gaps.get(&subject), Some(Gap::Forbidden(_)))
+    }
 }
 
 type Latest = watch::Receiver<Option<Arc<Snapshot>>>;
@@ -84,57 +128,61 @@ fn asset(kind: &'static str, text: &'static str) -> MethodRouter<Latest> {
 fn page(path: &'static str, render: Page) -> MethodRouter<Latest> {
     get(async move |State(mut latest): State<Latest>, Query(choices): Query<Choices>| -> Response {
         let _ = timeout(FIRST_WAIT, latest.wait_for(Option::is_some)).await;
-        let Some(snapshot) = latest.borrow().clone() else {
-            let body = frame::notice("Reading the cluster…");
-            return Html(frame::page(path, &Snapshot::default(), &choices, body).0).into_response();
-        };
-        let (status, body) = match render(&snapshot, &choices) {
-            Some(body) => (StatusCode::OK, body),
-            None => (StatusCode::NOT_FOUND, frame::notice("There is no such job. It may have been deleted.")),
-        };
-        (status, Html(frame::page(path, &snapshot, &choices, body).0)).into_response()
+        let snapshot = latest.borrow().clone();
+        let snapshot =
+            snapshot.unwrap_or_else(|| Arc::new(Snapshot { is_loading: true, ..Snapshot::default() }));
+        let (status, page) = answer(path, render, &snapshot, &choices);
+        (status, Html(page)).into_response()
     })
 }
 
+fn answer(path: &str, render: Page, snapshot: &Snapshot, choices: &Choices) -> (StatusCode, String) {
+    let (status, body) = match (!snapshot.is_blank()).then(|| render(snapshot, choices)) {
+        None => (StatusCode::OK, frame::notice("Nothing has been read from the cluster yet.")),
+        Some(Some(body)) => (StatusCode::OK, body),
+        Some(None) if Subject::JOBS.into_iter().all(|subject| snapshot.knows(subject)) => {
+            let place = snapshot.namespace.as_ref().map(|name| format!(" in namespace {name}"));
+            let text =
+                format!("There is no such job{}. It may have been deleted.", place.unwrap_or_default());
+            (StatusCode::NOT_FOUND, frame::notice(&text))
+        }
+        Some(None) => (StatusCode::SERVICE_UNAVAILABLE, frame::notice("This job cannot be looked up now.")),
+    };
+    (status, frame::page(path, snapshot, choices, body).0)
+}
+
 async fn observe(scope: Scope, client: Client, snapshots: watch::Sender<Option<Arc<Snapshot>>>) {
-    use Subject::{ClusterQueue, Cohort, LocalQueue, Node, Pod, Topology};
+    use Subject::{AppWrapper, Cohort, Node, Pod, Topology};
     let (mut feed, mut board, mut depth) = (Feed::new(&client), Board::default(), Depth::default());
     board.gpu_pods_only = true;
-    feed.add(&Subject::JOBS, scope);
-    feed.add(&[LocalQueue, ClusterQueue, Cohort, Topology, Node], scope);
+    feed.add_jobs(scope);
+    feed.add(&[Cohort, Topology, Node], scope);
     // A map of nodes with only one namespace's pods on it would show others' GPUs as free.
-    let unfinished = "spec.nodeName!=,status.phase!=Succeeded,status.phase!=Failed";
-    feed.add_where(Pod, Scope::Widest, None, Some(unfinished.into()));
+    feed.add_unfinished_pods(Scope::Widest);
     loop {
-        if feed.is_settled() {
-            let now = view::now();
-            let jobs = board.jobs(now);
-            depth.sample(&jobs, now);
-            let is_confined = scope == Scope::Own || feed.narrowed.contains(&Subject::AppWrapper);
-            let mut gpus = board.gpu_map();
-            gpus.is_partial =
-                feed.narrowed.contains(&Pod) || [Pod, Node].iter().any(|s| is_hidden(&feed, *s));
-            snapshots.send_replace(Some(Arc::new(Snapshot {
-                now,
-                namespace: is_confined.then(|| client.default_namespace().into()),
-                gaps: feed.gaps.clone(),
-                jobs,
-                tree: board.tree(),
-                gpus,
-                depth: depth.clone(),
-            })));
+        let outage = feed.outage();
+        if feed.is_settled() || outage.is_some() {
+            let is_confined = scope == Scope::Own || feed.narrowed.contains(&AppWrapper);
+            board.only = is_confined.then(|| client.default_namespace().into());
+            board.note_reach(&feed);
+            let mut snapshot = Snapshot { gaps: feed.gaps(), ..Snapshot::of(&board, outage, view::now()) };
+            if snapshot.outage.is_none() {
+                depth.sample(&snapshot.jobs, snapshot.now);
+            }
+            snapshot.depth = depth.clone();
+            snapshot.gpus.is_partial =
+                [Pod, Node].iter().any(|subject| feed.reach(*subject) != Reach::Cluster);
+            snapshots.send_replace(Some(Arc::new(snapshot)));
+        } else {
+            snapshots.send_if_modified(|snapshot| snapshot.take().is_some());
         }
         let take = |subject, change| board.apply(subject, change);
         if snapshots.borrow().is_none() {
-            feed.step(take).await;
+            let _ = timeout(QUIET, feed.step(take)).await;
         } else {
             let _ = timeout(QUIET, feed.gather(GATHER, take)).await;
         }
     }
-}
-
-fn is_hidden(feed: &Feed, subject: Subject) -> bool {
-    matches!(feed.gaps.get(&subject), Some(Gap::Forbidden(_)))
 }
 
 #[cfg(test)]
@@ -145,8 +193,7 @@ mod tests {
     use crate::view::samples::{Sample, at, condition};
 
     fn snapshot(board: &Board) -> Snapshot {
-        let mut snapshot =
-            Snapshot { now: at(60), jobs: board.jobs(at(60)), tree: board.tree(), ..Snapshot::default() };
+        let mut snapshot = Snapshot::of(board, None, at(60));
         snapshot.depth.sample(&snapshot.jobs, at(60));
         snapshot
     }
@@ -168,6 +215,54 @@ mod tests {
             let page = frame::page("/", &snapshot, &choices, render(&snapshot, &choices).unwrap()).0;
             assert!(page.contains("&lt;script&gt;") && !page.contains("<script"), "{page}");
         }
+    }
+
+    #[test]
+    fn in_an_outage_every_page_gives_its_age_and_denies_nothing() {
+        for as_of in [Some(at(0)), None] {
+            let outage = Outage { why: "refused".into(), as_of };
+            let mut snapshot = Snapshot::of(&Board::whole(), Some(outage), at(660));
+            let all = Subject::JOBS.into_iter().chain(Subject::SETUP);
+            snapshot.gaps = all.map(|subject| (subject, Gap::Unreachable("refused".into()))).collect();
+            snapshot.gpus.is_partial = as_of.is_none();
+            for render in [overview::page as Page, jobs::list_page, jobs::job_page, gpus::page] {
+                let (_, page) = answer("/", render, &snapshot, &Choices::default());
+                assert!(page.contains("not answering") && page.contains("http-equiv=\"refresh\""), "{page}");
+                assert_eq!(page.contains("11m old"), as_of.is_some());
+                for claim in [
+                    "live",
+                    "not allowed",
+                    "no job",
+                    "no such",
+                    "deleted",
+                    "no queues",
+                    "no node",
+                    "0 running",
+                ] {
+                    assert!(!page.to_lowercase().contains(claim), "{claim} is in {page}");
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn the_running_tile_is_the_sum_of_the_queues() {
+        let mut board = Board::whole();
+        board.add_cluster_queue("shared", "", 64, 32);
+        board.add_local_queue("lab", "shared");
+        Sample::running("lab", "queued").add_to(&mut board);
+        let mut kept = Sample::running("lab", "kept-for-debugging");
+        kept.wrapper["status"]["phase"] = json!("Failed");
+        kept.add_to(&mut board);
+        for name in ["outside", "outside-too"] {
+            let mut outside = Sample::running("lab", name);
+            outside.wrapper["metadata"]["labels"].take();
+            outside.workload.take();
+            outside.add_to(&mut board);
+        }
+        let snapshot = snapshot(&board);
+        assert_eq!(Vec::from_iter(snapshot.tree.iter().map(|branch| branch.running)), [2, 2]);
+        assert!(overview::page(&snapshot, &Choices::default()).unwrap().0.contains("Running</h2><b>2</b>"));
     }
 
     #[test]

@@ -5,11 +5,12 @@ use maud::{Markup, html};
 use super::frame::{Choices, notice};
 use super::{Snapshot, gpus, jobs};
 use crate::model::{Amount, Span};
-use crate::view::{Branch, Level, Share, State, Subject, brief, counted, figure};
+use crate::view::{Branch, Level, Share, State, Subject, Unqueued, brief, counted, figure};
 
 const MOST_BRANCHES: usize = 500;
 const MOST_NODES: usize = 64;
 const MOST_RUNNING: usize = 15;
+const MOST_UNQUEUED: usize = 10;
 const MOST_JOBS: usize = 40;
 
 pub fn page(snapshot: &Snapshot, choices: &Choices) -> Option<Markup> {
@@ -20,9 +21,10 @@ pub fn page(snapshot: &Snapshot, choices: &Choices) -> Option<Markup> {
     let some_jobs: Vec<_> = running.chain(rest).take(MOST_JOBS).collect();
     Some(html! {
         (tiles(snapshot))
+        (unusable(snapshot))
         div.pair {
             section { h2 { "Queues" } (tree(snapshot)) }
-            section { h2 { "Queue depth" } (snapshot.depth.chart(snapshot.now)) }
+            section { h2 { "Queue depth" } (snapshot.depth.chart()) }
         }
         section {
             h2 { "GPUs" @if nodes.len() > MOST_NODES { a href=(choices.fresh().link("/gpus")) { "All " (nodes.len()) " nodes →" } } }
@@ -36,7 +38,11 @@ pub fn page(snapshot: &Snapshot, choices: &Choices) -> Option<Markup> {
 }
 
 fn tiles(snapshot: &Snapshot) -> Markup {
-    let admitted = || snapshot.jobs.iter().filter(|job| job.state < State::Waiting);
+    let borrowers = snapshot.jobs.iter().filter(|job| job.loan().is_some()).count();
+    let is_current = snapshot.jobs.iter().all(|job| job.loan().is_none() || job.borrowing.is_some());
+    let closed: u64 = snapshot.closed.iter().map(|closed| closed.gpus).sum();
+    let strays =
+        snapshot.jobs.iter().filter(|job| job.state == State::Waiting && job.cluster_queue.is_none()).count();
     let waiting = || snapshot.jobs.iter().filter(|job| job.state == State::Waiting);
     let wanted =
         waiting().filter(|job| job.cause() != "Never").fold(0_i64, |sum, job| sum.saturating_add(job.gpus));
@@ -50,19 +56,29 @@ fn tiles(snapshot: &Snapshot) -> Markup {
             used.to_string(),
             match snapshot.gpus.is_partial {
                 true => "by the pods that you can see".into(),
+                false if closed > 0 => {
+                    format!("of {total}; {closed} unavailable")
+                }
                 false => format!("of {total} on {}", counted(nodes.len(), "node")),
             },
         ),
         (
             "Running",
-            admitted().count().to_string(),
-            format!("{} on borrowed quota", admitted().filter(|job| job.borrowing).count()),
+            snapshot.admitted.to_string(),
+            format!("{borrowers} {}on borrowed quota", if is_current { "" } else { "admitted " }),
         ),
-        ("Waiting", waiting().count().to_string(), format!("for {}", counted(wanted, "GPU"))),
+        (
+            "Waiting",
+            waiting().count().to_string(),
+            match strays {
+                0 => format!("for {}", counted(wanted, "GPU")),
+                _ => format!("for {}; {strays} in no known queue", counted(wanted, "GPU")),
+            },
+        ),
         (
             "Longest wait",
             longest.map_or("–".into(), |job| brief(Span::seconds(job.wait_seconds))),
-            longest.map_or("no job waits".into(), |job| job.name.clone()),
+            longest.map(|job| job.name.clone()).unwrap_or_default(),
         ),
     ];
     html! {
@@ -72,18 +88,40 @@ fn tiles(snapshot: &Snapshot) -> Markup {
     }
 }
 
+/// What quota promises and the queues cannot use.
+fn unusable(snapshot: &Snapshot) -> Markup {
+    let (closed, unqueued) = (&snapshot.closed, &snapshot.unqueued);
+    html! {
+        @if !closed.is_empty() || !unqueued.is_empty() {
+            section {
+                h2 { "Capacity that the queues cannot use" }
+                @for closed in closed { p { (closed.sentence()) } }
+                @for job in unqueued.iter().take(MOST_UNQUEUED) { p { (job.sentence()) } }
+                @if unqueued.len() > MOST_UNQUEUED {
+                    (notice(&format!("`muster queues -o yaml` lists the other {}.", unqueued.len() - MOST_UNQUEUED)))
+                }
+                @if !unqueued.is_empty() { (notice(Unqueued::ADVICE)) }
+            }
+        }
+    }
+}
+
 fn tree(snapshot: &Snapshot) -> Markup {
     let tree = &snapshot.tree;
     html! {
-        @if tree.is_empty() { (notice("There are no queues.")) } @else {
+        @if tree.is_empty() {
+            (notice(if snapshot.knows(Subject::LocalQueue) { "There are no queues." } else { "The queues cannot be seen now." }))
+        } @else {
             table.queues {
                 thead { tr { th { "Name" } th.number { "Running" } th.number { "Waiting" } th { "Use and quota" } } }
                 tbody { @for branch in tree.iter().take(MOST_BRANCHES) { (row(branch)) } }
             }
         }
         @if tree.len() > MOST_BRANCHES { (notice(&format!("`muster queues` shows the other {}.", tree.len() - MOST_BRANCHES))) }
-        @if snapshot.gaps.contains_key(&Subject::ClusterQueue) && !tree.is_empty() {
+        @if snapshot.is_forbidden(Subject::ClusterQueue) && !tree.is_empty() {
             (notice("Quota and cohorts are not shown: you are not allowed to read ClusterQueues."))
+        } @else if snapshot.namespace.is_some() && tree.iter().any(|branch| branch.namespace.is_none()) {
+            (notice("ClusterQueues and cohorts count the jobs of every namespace."))
         }
     }
 }

@@ -7,32 +7,40 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::Subject;
+use super::capacity::Machine;
 use super::feed::RawChange;
 use super::records::{Kind, Submitted, Ticket};
+use super::{Feed, Reach, Subject};
 use crate::api::config::Config;
-use crate::api::kueue::{ClusterQueue, Cohort, LocalQueue, Topology, Workload};
+use crate::api::kueue::{ClusterQueue, Cohort, LocalQueue, ResourceFlavor, Topology, Workload};
 use crate::api::names;
 use crate::cluster::watch::Change;
 use crate::kinds;
 use crate::model::{Name, Pod};
-use crate::translate::node::{NodeState, RawNode};
+use crate::translate::node::RawNode;
 use crate::translate::pod::RawPod;
 
 #[derive(Default)]
 pub struct Board {
-    /// The controller's own settings cannot be read from here, and change nothing that is shown.
-    config: Config,
+    /// The defaults: the controller's own settings cannot be read from here.
+    pub(super) config: Config,
     pub(super) submitted: BTreeMap<Name, Submitted>,
     pub(super) tickets: BTreeMap<Name, Ticket>,
+    /// For each PyTorchJob whose ranks outlast its master, the UID of the job that it is shown as.
+    pub(super) outlasting: BTreeMap<Name, String>,
     pub(super) local_queues: BTreeMap<Name, LocalQueue>,
     pub(super) cluster_queues: BTreeMap<Name, ClusterQueue>,
     pub(super) cohorts: BTreeMap<Name, Cohort>,
     pub(super) topologies: BTreeMap<Name, Topology>,
-    pub(super) nodes: BTreeMap<Name, NodeState>,
+    pub(super) nodes: BTreeMap<Name, Machine>,
+    pub(super) flavors: BTreeMap<Name, ResourceFlavor>,
     pub pods: BTreeMap<Name, Pod>,
     /// Keep only the pods that have GPUs, as a view of a whole cluster should.
     pub gpu_pods_only: bool,
+    /// The one namespace to show. Others' Workloads still count towards positions and loans.
+    pub only: Option<String>,
+    /// Where every Workload and LocalQueue is known.
+    pub reach: Reach,
 }
 
 #[derive(Deserialize)]
@@ -42,9 +50,52 @@ struct Outline {
     status: Value,
 }
 
+impl Outline {
+    fn outlasting(&self) -> Option<String> {
+        let count = |role: &str, key: &str| self.status["replicaStatuses"][role][key].as_u64().unwrap_or(0);
+        let wrapper =
+            self.metadata.owner_references.iter().flatten().find(|owner| owner.kind == "AppWrapper");
+        let job = wrapper.map(|owner| &owner.uid).or(self.metadata.uid.as_ref());
+        job.filter(|_| count("Master", "succeeded") > 0 && count("Worker", "active") > 0).cloned()
+    }
+}
+
 impl Board {
+    /// What a dump of a cluster says of its nodes, pods and Workloads.
+    pub fn of_dump(objects: &[Value]) -> Self {
+        let mut board = Self { gpu_pods_only: true, reach: Reach::Cluster, ..Self::default() };
+        for (index, object) in objects.iter().enumerate() {
+            let subject = match object["kind"].as_str() {
+                Some("Node") => Subject::Node,
+                Some("Pod") => Subject::Pod,
+                Some("Workload") => Subject::Workload,
+                _ => continue,
+            };
+            // An object that no cluster has stored has no state to show.
+            if object["metadata"]["uid"].is_string() {
+                board.put(subject, &index.to_string().into(), Some(&object.to_string()));
+            }
+        }
+        if board.tickets.is_empty() {
+            board.reach = Reach::Nowhere;
+        }
+        board
+    }
+
+    pub fn note_reach(&mut self, feed: &Feed) {
+        self.reach = feed.reach(Subject::Workload).min(feed.reach(Subject::LocalQueue));
+    }
+
+    pub(super) fn shows(&self, namespace: &str) -> bool {
+        self.only.as_ref().is_none_or(|only| only == namespace)
+    }
+
     pub fn apply(&mut self, subject: Subject, change: RawChange) {
-        match &change {
+        self.take_in(subject, &change);
+    }
+
+    pub fn take_in(&mut self, subject: Subject, change: &RawChange) {
+        match change {
             Change::Set(identity, object) => self.put(subject, &identity.uid, Some(object.get())),
             Change::Gone(identity) => self.put(subject, &identity.uid, None),
         }
@@ -54,7 +105,9 @@ impl Board {
     pub(super) fn put(&mut self, subject: Subject, uid: &Name, text: Option<&str>) {
         match subject {
             Subject::AppWrapper | Subject::PyTorchJob | Subject::Job => {
-                let job = text.and_then(|text| self.job(subject, text));
+                let outline: Option<Outline> = decode(text);
+                store(&mut self.outlasting, uid, outline.as_ref().and_then(Outline::outlasting));
+                let job = outline.zip(text).and_then(|(outline, text)| self.job(subject, outline, text));
                 store(&mut self.submitted, uid, job);
             }
             Subject::Workload => {
@@ -65,7 +118,13 @@ impl Board {
             Subject::ClusterQueue => store(&mut self.cluster_queues, uid, decode(text)),
             Subject::Cohort => store(&mut self.cohorts, uid, decode(text)),
             Subject::Topology => store(&mut self.topologies, uid, decode(text)),
-            Subject::Node => store(&mut self.nodes, uid, decode::<RawNode>(text).map(Into::into)),
+            Subject::ResourceFlavor => store(&mut self.flavors, uid, decode(text)),
+            Subject::Node => {
+                let node = decode(text).map(|node: RawNode| {
+                    Machine::of(node.into(), decode(text).unwrap_or_default(), self.nodes.get(uid))
+                });
+                store(&mut self.nodes, uid, node);
+            }
             Subject::Pod => {
                 let wanted = |pod: &Pod| !self.gpu_pods_only || pod.requests.gpus().millis() > 0;
                 let pod = decode::<RawPod>(text).map(Pod::from).filter(wanted);
@@ -75,8 +134,7 @@ impl Board {
         }
     }
 
-    fn job(&self, subject: Subject, text: &str) -> Option<Submitted> {
-        let Outline { metadata, status } = decode(Some(text))?;
+    fn job(&self, subject: Subject, Outline { metadata, status }: Outline, text: &str) -> Option<Submitted> {
         let kind = Kind::parse(&subject.kind().name)?;
         let outline = Submitted::named(kind, &metadata);
         // A component is shown as part of its AppWrapper.

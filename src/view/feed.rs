@@ -1,6 +1,6 @@
 //! Reads objects, then keeps up with their changes, and notes what the caller may not read.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
 use anyhow::bail;
@@ -10,9 +10,12 @@ use tokio::sync::mpsc;
 use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::{Instant, timeout_at};
 
+use super::link::{Gap, Link};
+use super::{brief, now, stamp};
 use crate::api::write::Kind;
 use crate::cluster::paths::Paths;
-use crate::cluster::watch::{Change, Health, News, Source, Update, Watch};
+use crate::cluster::watch::{Change, Identity, News, Source, Update, Watch};
+use crate::model::{Name, Time};
 
 pub type RawChange = Change<Box<RawValue>>;
 
@@ -81,19 +84,47 @@ pub enum Scope {
     Widest,
 }
 
-/// Why a subject is missing or stale.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Gap {
-    Forbidden(String),
-    NotServed,
-    Unreachable(String),
+/// Where all the objects of a kind have been read.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Reach {
+    #[default]
+    Nowhere,
+    Namespace(String),
+    Cluster,
+}
+
+impl Reach {
+    pub fn covers(&self, namespace: &str) -> bool {
+        *self == Self::Cluster || matches!(self, Self::Namespace(own) if own == namespace)
+    }
+}
+
+/// The cluster cannot be seen, in whole or in part.
+#[derive(Clone, Debug)]
+pub struct Outage {
+    pub why: String,
+    /// When all that has been read was last known to be current. `None` if the jobs were never read.
+    pub as_of: Option<Time>,
+}
+
+impl Outage {
+    pub fn sentence(&self, now: Time) -> String {
+        let age = self
+            .as_of
+            .map(|time| format!(" What is shown is {} old, from {}.", brief(now - time), stamp(time)));
+        format!("The cluster is not answering ({}).{}", self.why, age.unwrap_or_default())
+    }
 }
 
 struct Stream {
     subject: Subject,
     source: Source,
     task: AbortHandle,
-    has_answered: bool,
+    link: Link,
+    /// What it has delivered, to be taken back if the right to read it is.
+    objects: HashMap<Name, Identity>,
+    /// A stream of one namespace has taken its place.
+    is_replaced: bool,
 }
 
 /// Dropping it ends its watches.
@@ -104,7 +135,6 @@ pub struct Feed {
     streams: Vec<Stream>,
     sender: mpsc::Sender<Update<RawChange>>,
     updates: mpsc::Receiver<Update<RawChange>>,
-    pub gaps: BTreeMap<Subject, Gap>,
     /// The subjects that `Scope::Widest` could read only in the client's namespace.
     pub narrowed: Vec<Subject>,
 }
@@ -119,13 +149,28 @@ impl Feed {
             streams: Vec::new(),
             sender,
             updates,
-            gaps: BTreeMap::new(),
             narrowed: Vec::new(),
         }
     }
 
     pub fn add(&mut self, subjects: &[Subject], scope: Scope) {
         subjects.iter().for_each(|subject| self.add_where(*subject, scope, None, None));
+    }
+
+    /// The jobs in `scope`. Their positions and loans depend on every Workload and queue.
+    pub fn add_jobs(&mut self, scope: Scope) {
+        self.add(&[Subject::AppWrapper, Subject::PyTorchJob, Subject::Job], scope);
+        self.add(&[Subject::Workload, Subject::LocalQueue, Subject::ClusterQueue], Scope::Widest);
+    }
+
+    /// The pods that have or want room on a node.
+    pub fn add_unfinished_pods(&mut self, scope: Scope) {
+        self.add_where(
+            Subject::Pod,
+            scope,
+            None,
+            Some("status.phase!=Succeeded,status.phase!=Failed".into()),
+        );
     }
 
     /// Only the objects that pass a label selector and a field selector.
@@ -154,21 +199,21 @@ impl Feed {
             subject,
             source,
             task: self.tasks.spawn(watch.run()),
-            has_answered: false,
+            link: Link::default(),
+            objects: HashMap::new(),
+            is_replaced: false,
         });
     }
 
     /// Whether every subject has been read to its end, or has been refused.
     pub fn is_settled(&self) -> bool {
-        self.streams.iter().all(|stream| stream.has_answered)
+        self.streams.iter().all(|stream| stream.link.has_answered)
     }
 
     pub async fn settle(&mut self, mut take: impl FnMut(Subject, RawChange)) -> anyhow::Result<()> {
         while !self.is_settled() {
             self.step(&mut take).await;
-            if let Some(Gap::Unreachable(why)) =
-                self.gaps.values().find(|gap| matches!(gap, Gap::Unreachable(_)))
-            {
+            if let Some(Outage { why, .. }) = self.outage() {
                 bail!("cannot read from the cluster: {why}");
             }
         }
@@ -180,10 +225,32 @@ impl Feed {
         let mut updates = Vec::new();
         self.updates.recv_many(&mut updates, 1024).await;
         for Update { feed, news, .. } in updates {
+            let stream = &mut self.streams[feed];
+            if stream.is_replaced {
+                continue;
+            }
             match news {
-                News::Change(change) => take(self.streams[feed].subject, change),
-                News::Health(health) => self.note(feed, health),
-                News::Progress => {}
+                News::Change(change) => {
+                    stream.link.hear(now());
+                    match &change {
+                        Change::Set(identity, _) => {
+                            stream.objects.insert(identity.uid.clone(), identity.clone())
+                        }
+                        Change::Gone(identity) => stream.objects.remove(&identity.uid),
+                    };
+                    take(stream.subject, change);
+                }
+                News::Progress => stream.link.hear(now()),
+                News::Health(health) => {
+                    stream.link.note(health, now());
+                    if let Some(Gap::Forbidden(_)) = stream.link.gap(now()) {
+                        stream
+                            .objects
+                            .drain()
+                            .for_each(|(_, identity)| take(stream.subject, Change::Gone(identity)));
+                        self.give_up(feed);
+                    }
+                }
             }
         }
     }
@@ -195,40 +262,51 @@ impl Feed {
         while Instant::now() < end && timeout_at(end, self.step(&mut take)).await.is_ok() {}
     }
 
-    fn note(&mut self, feed: usize, health: Health) {
+    /// Asking again every few seconds would only fill the audit log. One namespace may still be allowed.
+    fn give_up(&mut self, feed: usize) {
         let stream = &mut self.streams[feed];
-        let subject = stream.subject;
-        let gap = match health {
-            Health::Live => None,
-            // The watch lists again by itself.
-            Health::Down { status: 410, .. } => return,
-            Health::Down { status: 404, .. } => Some(Gap::NotServed),
-            Health::Down { status: 403, message } => Some(Gap::Forbidden(message)),
-            Health::Down { message, .. } => Some(Gap::Unreachable(message)),
-        };
-        stream.has_answered = true;
-        if let Some(Gap::Forbidden(_)) = gap {
-            // Asking again every few seconds would only fill the audit log.
-            stream.task.abort();
-            if subject.is_namespaced() && stream.source.namespace.is_empty() {
-                if !self.narrowed.contains(&subject) {
-                    let source =
-                        Source { namespace: self.client.default_namespace().into(), ..stream.source.clone() };
-                    self.narrowed.push(subject);
-                    self.start(subject, source);
-                }
-                return;
-            }
+        stream.task.abort();
+        if stream.subject.is_namespaced() && stream.source.namespace.is_empty() {
+            let source =
+                Source { namespace: self.client.default_namespace().into(), ..stream.source.clone() };
+            let subject = stream.subject;
+            stream.is_replaced = true;
+            self.narrowed.push(subject);
+            self.start(subject, source);
         }
-        match gap {
-            Some(gap) => self.gaps.insert(subject, gap),
-            None => self.gaps.remove(&subject),
-        };
+    }
+
+    fn current(&self) -> impl Iterator<Item = &Stream> {
+        self.streams.iter().filter(|stream| !stream.is_replaced)
+    }
+
+    pub fn gaps(&self) -> BTreeMap<Subject, Gap> {
+        self.current().filter_map(|stream| Some((stream.subject, stream.link.gap(now())?))).collect()
+    }
+
+    pub fn outage(&self) -> Option<Outage> {
+        let wanted = || self.current().filter(|stream| !stream.link.is_refused());
+        let why = wanted().find_map(|stream| match stream.link.gap(now()) {
+            Some(Gap::Unreachable(why)) => Some(why),
+            _ => None,
+        })?;
+        let lacks_jobs = wanted().any(|s| Subject::JOBS.contains(&s.subject) && s.link.heard.is_none());
+        let as_of = wanted().filter_map(|stream| stream.link.heard).min().filter(|_| !lacks_jobs);
+        Some(Outage { why, as_of })
+    }
+
+    pub fn reach(&self, subject: Subject) -> Reach {
+        let is_read = |stream: &&Stream| stream.link.heard.is_some() && !stream.link.is_refused();
+        match self.current().filter(is_read).find(|stream| stream.subject == subject) {
+            None => Reach::Nowhere,
+            Some(stream) if stream.source.namespace.is_empty() => Reach::Cluster,
+            Some(stream) => Reach::Namespace(stream.source.namespace.clone()),
+        }
     }
 
     /// Fails, saying why, unless this subject could be read.
     pub fn require(&self, subject: Subject) -> anyhow::Result<()> {
-        match self.gaps.get(&subject) {
+        match self.gaps().get(&subject) {
             None => Ok(()),
             Some(Gap::Forbidden(why) | Gap::Unreachable(why)) => bail!("{why}"),
             Some(Gap::NotServed) => bail!("this cluster has no {subject:?} kind; is muster installed there?"),

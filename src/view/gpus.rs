@@ -2,8 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use super::Board;
-use crate::model::{Amount, HOSTNAME, Name};
+use super::capacity::{Closure, Machine};
+use super::{Board, whole};
+use crate::model::{HOSTNAME, Name};
 
 const ZONE: &str = "topology.kubernetes.io/zone";
 
@@ -21,8 +22,9 @@ pub struct GpuMap {
 pub struct NodeGpus {
     pub name: Name,
     pub rack: String,
-    /// Zero for a node that cannot be read.
     pub total: u32,
+    /// Less than the total if some are unhealthy.
+    pub offered: u32,
     /// Why it takes no new pods.
     pub closed: Option<&'static str>,
     /// Namespace and job, and how many GPUs it has here.
@@ -40,13 +42,11 @@ impl Board {
     pub fn gpu_map(&self) -> GpuMap {
         let rack_label = self.rack_label();
         let mut nodes = BTreeMap::new();
-        for state in self.nodes.values().filter(|state| whole(state.node.allocatable.gpus()) > 0) {
-            let node = &state.node;
-            let reasons = [
-                state.not_ready_since.map(|_| "not ready"),
-                state.cordoned.then_some("cordoned"),
-                state.set_aside_until.map(|_| "set aside"),
-            ];
+        let has_gpus = |machine: &&Machine| {
+            machine.gpus > 0 || (machine.has_had_gpus && machine.state.not_ready_since.is_some())
+        };
+        for machine in self.nodes.values().filter(has_gpus) {
+            let node = &machine.state.node;
             let gpus = NodeGpus {
                 name: node.name.clone(),
                 rack: rack_label
@@ -54,8 +54,9 @@ impl Board {
                     .and_then(|label| node.labels.get(label))
                     .cloned()
                     .unwrap_or_default(),
-                total: whole(node.allocatable.gpus()),
-                closed: reasons.into_iter().flatten().next(),
+                total: machine.gpus,
+                offered: machine.offered(),
+                closed: machine.closure().map(Closure::words),
                 tenants: BTreeMap::new(),
             };
             nodes.insert(node.name.clone(), gpus);
@@ -71,6 +72,8 @@ impl Board {
             *held = held.saturating_add(whole(pod.requests.gpus()));
         }
         let mut nodes: Vec<_> = nodes.into_values().collect();
+        // A node that has stopped reporting its GPUs has at least those that its pods were given.
+        nodes.iter_mut().for_each(|node| node.total = node.total.max(node.used()));
         // Shorter names first puts node-9 before node-10.
         nodes.sort_by_cached_key(|node| (node.rack.len(), node.rack.clone(), node.name.len()));
         GpuMap { rack_label, nodes, is_partial: false }
@@ -80,12 +83,9 @@ impl Board {
     fn rack_label(&self) -> Option<String> {
         let levels = self.topologies.values().flat_map(|topology| topology.spec.levels.iter().rev());
         let levels = levels.map(|level| level.node_label.as_str()).filter(|label| *label != HOSTNAME);
-        let keys = || self.nodes.values().flat_map(|state| state.node.labels.keys()).map(String::as_str);
+        let keys =
+            || self.nodes.values().flat_map(|machine| machine.state.node.labels.keys()).map(String::as_str);
         let racks = keys().filter(|key| key.rsplit(['/', '.', '-', '_']).take(2).any(|word| word == "rack"));
         levels.chain(racks).chain([ZONE]).find(|label| keys().any(|key| key == *label)).map(Into::into)
     }
-}
-
-fn whole(gpus: Amount) -> u32 {
-    u32::try_from(gpus.millis() / 1000).unwrap_or(u32::MAX)
 }

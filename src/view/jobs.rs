@@ -1,12 +1,13 @@
 //! One line of truth for each job, from the job, its Workload and its queue.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Serialize;
 
-use super::records::{Kind, Mark, Marks, Submitted, Ticket};
-use super::{Board, brief};
+use super::records::{Kind, Submitted, Ticket};
+use super::standing::Standing;
+use super::{Board, Why, brief, counted, whole};
 use crate::api::appwrapper::{Attempt, Phase};
 use crate::api::{names, time};
 use crate::model::{Span, Time};
@@ -27,14 +28,6 @@ pub enum State {
     Succeeded,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize)]
-pub struct Why {
-    /// A `model::Cause` while it waits, else the reason of the condition that tells most.
-    pub cause: String,
-    pub message: String,
-    pub advice: Option<String>,
-}
-
 #[derive(Clone, Debug, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Job {
@@ -46,13 +39,18 @@ pub struct Job {
     pub state: State,
     pub queue: Option<String>,
     pub cluster_queue: Option<String>,
-    /// From 1, among the jobs that were read and that wait in the same ClusterQueue.
+    /// From 1, in the order in which its ClusterQueue tries jobs. Not known if other namespaces are hidden.
     pub position: Option<usize>,
+    /// The same, among the jobs of its own namespace.
+    pub position_in_namespace: Option<usize>,
     pub priority: Option<i32>,
     pub pods: u32,
     pub gpus: i64,
     pub retries: u32,
-    pub borrowing: bool,
+    /// Whether a part of what its ClusterQueue now borrows is laid on it, if that can be known.
+    pub borrowing: Option<bool>,
+    pub borrowed_gpus: u32,
+    pub admitted_on_borrowed_quota: bool,
     pub time_limit_seconds: Option<i32>,
     pub wait_seconds: i64,
     pub created: Time,
@@ -62,6 +60,9 @@ pub struct Job {
     pub admitted: Option<Time>,
     pub finished: Option<Time>,
     pub why: Option<Why>,
+    /// It is past its queue, and `why` says what some of its pods still wait for.
+    #[serde(skip)]
+    pub has_pods_waiting: bool,
     pub attempt: Option<u32>,
     pub attempts: Vec<Attempt>,
     #[serde(skip)]
@@ -83,38 +84,35 @@ impl Board {
         let is_bare =
             |ticket: &&Ticket| ticket.own.owner.as_ref().is_none_or(|(kind, _)| Kind::parse(kind).is_none());
         let bare = self.tickets.values().filter(is_bare).map(|ticket| (&ticket.own, Some(ticket)));
-        let routes: BTreeMap<_, _> = (self.local_queues.values())
-            .map(|queue| {
-                (
-                    (queue.metadata.namespace.as_deref(), queue.metadata.name.as_deref()),
-                    &queue.spec.cluster_queue,
-                )
+        let (routes, standings) = (self.routes(), self.standings(now));
+        let outlasting: BTreeSet<_> = self.outlasting.values().collect();
+        let shown = submitted.chain(bare).filter(|(job, _)| self.shows(&job.namespace));
+        let mut jobs: Vec<_> = shown
+            .map(|(submitted, ticket)| {
+                let standing = ticket.and_then(|ticket| standings.get(ticket.own.uid.as_str()));
+                let mut job = Job::of(submitted, ticket, standing.copied().unwrap_or_default(), now);
+                let route = routes.cluster_queue(&job.namespace, job.queue.as_deref()).map(Into::into);
+                job.cluster_queue = job.cluster_queue.or(route);
+                if job.state == State::Running && job.why.is_none() && outlasting.contains(&job.uid) {
+                    job.why = Some(Why::outlasting_ranks());
+                }
+                (job, ticket.map(|ticket| ticket.order))
             })
             .collect();
-        let mut jobs: Vec<_> = submitted.chain(bare).map(|(job, ticket)| Job::of(job, ticket, now)).collect();
-        for job in jobs.iter_mut().filter(|job| job.cluster_queue.is_none()) {
-            let route = routes.get(&(Some(job.namespace.as_str()), job.queue.as_deref()));
-            job.cluster_queue = route.and_then(|name| (*name).clone());
-        }
-        number(&mut jobs);
-        jobs.sort_by_key(|job| {
+        jobs.sort_by_cached_key(|(job, order)| {
             let state = if job.state.is_over() { State::Succeeded } else { job.state };
-            (state, job.position.unwrap_or(usize::MAX), Reverse(job.finished))
+            let place = job.position.or(job.position_in_namespace).unwrap_or(usize::MAX);
+            (
+                state,
+                place,
+                Reverse(job.finished),
+                Reverse(job.priority),
+                job.created,
+                *order,
+                job.name.clone(),
+            )
         });
-        jobs
-    }
-}
-
-/// Gives each job that competes for its turn a position.
-fn number(jobs: &mut [Job]) {
-    jobs.sort_by_cached_key(|job| {
-        (Reverse(job.priority), job.created, job.namespace.clone(), job.name.clone())
-    });
-    let mut lengths = BTreeMap::new();
-    for job in jobs.iter_mut().filter(|job| job.state == State::Waiting && job.cause() != "Never") {
-        if let (Some(queue), Some(_)) = (&job.cluster_queue, job.priority) {
-            job.position = Some(*lengths.entry(queue.clone()).and_modify(|length| *length += 1).or_insert(1));
-        }
+        jobs.into_iter().map(|(job, _)| job).collect()
     }
 }
 
@@ -126,8 +124,8 @@ impl State {
 
     fn of(job: &Submitted, ticket: Option<&Ticket>) -> Self {
         let is_queued = ticket.is_some() || job.queue.is_some();
-        let is_admitted = ticket.is_some_and(|ticket| ticket.own.marks.holding("Admitted").is_some());
-        let is_evicted = ticket.is_some_and(|ticket| ticket.own.marks.holding("Evicted").is_some());
+        let is_admitted = ticket.is_some_and(|ticket| ticket.own.holding("Admitted").is_some());
+        let is_evicted = ticket.is_some_and(|ticket| ticket.own.holding("Evicted").is_some());
         match (job.phase, &job.outcome) {
             (Some(Phase::Succeeded), _) | (_, Some((true, _))) => Self::Succeeded,
             (Some(Phase::Failed), _) | (_, Some((false, _))) => Self::Failed,
@@ -139,89 +137,20 @@ impl State {
             }
             _ if !is_admitted && (ticket.is_some() || job.suspended) => Self::Waiting,
             (Some(Phase::Resetting), _) => Self::Retrying,
-            _ if job.marks.holding("Restarting").is_some() => Self::Retrying,
+            _ if job.holding("Restarting").is_some() => Self::Retrying,
             _ if job.has_running_pods => Self::Running,
             _ => Self::Starting,
         }
     }
 }
 
-impl Why {
-    fn new(cause: &str, message: &str, advice: Option<&str>) -> Self {
-        Self { cause: cause.into(), message: message.into(), advice: advice.map(Into::into) }
-    }
-
-    fn from(mark: &Mark) -> Self {
-        let (message, advice) = mark.message.split_once(names::ADVICE).unzip();
-        Self::new(&mark.reason, message.unwrap_or(&mark.message), advice)
-    }
-
-    fn of(state: State, job: &Submitted, ticket: Option<&Ticket>) -> Option<Self> {
-        let none = Marks::default();
-        let queued = ticket.map_or(&none, |ticket| &ticket.own.marks);
-        let waiting = queued.holding(names::WAITING).or(job.marks.holding(names::WAITING));
-        let unhealthy = job.marks.holding("Unhealthy").or(job.marks.holding("Restarting"));
-        let last_attempt =
-            job.attempts.last().map(|attempt| Self::new(&attempt.cause, &attempt.message, None));
-        match state {
-            State::Held => {
-                let advice = format!("Run `muster release {}`.", job.name);
-                Some(Self::new("Held", "The job is on hold.", Some(&advice)))
-            }
-            State::Waiting => {
-                let refusal = queued.find("QuotaReserved").filter(|mark| !mark.holds);
-                let silence = "The controller has not looked at this job yet.";
-                let advice = "If this lasts, ask an administrator whether muster is running.";
-                Some(waiting.or(refusal).map_or(Self::new("Unseen", silence, Some(advice)), Self::from))
-            }
-            State::Stopping if job.deleting => {
-                Some(Self::new("Cancelled", "The job is being deleted.", None))
-            }
-            State::Stopping => queued.holding("Evicted").or(waiting).map(Self::from),
-            State::Stopped if ticket.is_none() => Some(Self::new("Suspended", "Its spec suspends it.", None)),
-            State::Stopped => {
-                let advice = "Submit it again, or ask an administrator to set spec.active on its Workload.";
-                let why = queued.holding("Evicted").map(Self::from);
-                let why = why.unwrap_or(Self::new("Deactivated", "Its Workload is deactivated.", None));
-                Some(Self { advice: Some(advice.into()), ..why })
-            }
-            State::Retrying => unhealthy.map(Self::from).or(last_attempt),
-            State::Running | State::Starting => unhealthy.map(Self::from),
-            State::Failed => {
-                let outcome = job.outcome.as_ref().map(|(_, message)| Self::new("Failed", message, None));
-                unhealthy.map(Self::from).or(last_attempt).or(outcome)
-            }
-            State::Succeeded => None,
-        }
-    }
-
-    /// The cause in plain words, to follow "because".
-    pub fn headline(&self) -> Option<&'static str> {
-        Some(match self.cause.as_str() {
-            "Quota" => "its queue's quota is in use",
-            "Capacity" => "the nodes have too little room",
-            "Fragmentation" => "of fragmentation: the free room is in pieces too small for it",
-            "JobAhead" => "a job ahead of it comes first",
-            "Preempting" => "it is preempting other jobs, which are still stopping",
-            "Preempted" => "it was preempted",
-            "Evicted" => "it was evicted",
-            "Backoff" => "it is in back-off",
-            "Held" => "it or its queue is held",
-            "Checks" => "its admission checks are not ready",
-            "Never" => "it can never start as things are",
-            _ => return None,
-        })
-    }
-}
-
 impl Job {
-    fn of(job: &Submitted, ticket: Option<&Ticket>, now: Time) -> Self {
+    fn of(job: &Submitted, ticket: Option<&Ticket>, standing: Standing, now: Time) -> Self {
         let state = State::of(job, ticket);
-        let mark = |name: &str| ticket.and_then(|ticket| ticket.own.marks.holding(name));
-        let admitted = mark("Admitted").and_then(|mark| mark.since);
-        let evicted = mark("Evicted").and_then(|mark| mark.since);
-        let own_end = ["Succeeded", "Failed", "Complete"].iter().find_map(|name| job.marks.holding(name));
-        let finished = mark("Finished").or(own_end).and_then(|mark| mark.since).or(evicted);
+        let since = |name: &str| ticket?.own.since(name);
+        let (admitted, evicted) = (since("Admitted"), since("Evicted"));
+        let own_end = ["Succeeded", "Failed", "Complete"].iter().find_map(|name| job.since(name));
+        let finished = since("Finished").or(own_end).or(evicted);
         let is_waiting = matches!(state, State::Waiting | State::Held);
         // After a second admission, the time in between was not all spent waiting.
         let first_start =
@@ -241,12 +170,15 @@ impl Job {
             state,
             queue: job.queue.clone().or_else(|| ticket?.own.queue.clone()),
             cluster_queue: ticket.and_then(|ticket| ticket.admitted_to.clone()),
-            position: None,
+            position: standing.position.filter(|_| state == State::Waiting),
+            position_in_namespace: standing.position_in_namespace.filter(|_| state == State::Waiting),
             priority: ticket.map(|ticket| ticket.priority),
             pods: job.pods,
             gpus: i64::try_from(job.gpus.millis() / 1000).unwrap_or(i64::MAX),
             retries: job.retries,
-            borrowing: state < State::Waiting && mark(names::BORROWING).is_some(),
+            borrowing: standing.borrowing,
+            borrowed_gpus: whole(standing.borrowed_gpus),
+            admitted_on_borrowed_quota: state < State::Waiting && since(names::BORROWING).is_some(),
             time_limit_seconds: ticket.and_then(|ticket| ticket.time_limit),
             wait_seconds: wait.num_seconds().max(0),
             created: job.created,
@@ -255,6 +187,7 @@ impl Job {
             admitted,
             finished: finished.filter(|_| state.is_over()),
             why: Why::of(state, job, ticket),
+            has_pods_waiting: Why::of_pods(state, job).is_some(),
             attempt: job.attempt,
             attempts: job.attempts.clone(),
             held: job.held,
@@ -264,6 +197,24 @@ impl Job {
 
     pub fn cause(&self) -> &str {
         self.why.as_ref().map_or("", |why| &why.cause)
+    }
+
+    /// `3`, or `≥3` if hidden jobs may be ahead of it.
+    pub fn place(&self) -> Option<String> {
+        let at_least = self.position_in_namespace.map(|position| format!("≥{position}"));
+        self.position.map(|position| position.to_string()).or(at_least)
+    }
+
+    /// What can truly be said of the quota that it borrows.
+    pub fn loan(&self) -> Option<String> {
+        match self.borrowing {
+            Some(true) if self.borrowed_gpus > 0 => {
+                Some(format!("borrowing {}", counted(self.borrowed_gpus, "GPU")))
+            }
+            Some(true) => Some("borrowing".into()),
+            None if self.admitted_on_borrowed_quota => Some("admitted on borrowed quota".into()),
+            Some(false) | None => None,
+        }
     }
 
     /// `in 5m`, for the estimated start or the end of a back-off.
@@ -293,27 +244,27 @@ impl Job {
 
 /// The changes of which conditions keep the time.
 fn moments(job: &Submitted, ticket: Option<&Ticket>) -> Vec<(Time, String)> {
-    let mark = |name: &str| ticket?.own.marks.holding(name);
+    let since = |name: &str| ticket?.own.since(name);
     let queue = ticket.and_then(|ticket| ticket.admitted_to.as_deref()).unwrap_or("its queue");
-    let running = job.marks.holding("PodsReady").or(job.marks.holding("Running"));
+    let eviction = ticket.and_then(|ticket| ticket.own.holding("Evicted"));
     let moments = [
-        mark("Admitted").map(|mark| (mark.since, format!("Admitted to {queue}"))),
-        running.map(|mark| (mark.since, "Running".into())),
-        mark("Evicted").map(|mark| (mark.since, format!("Evicted: {}", mark.message))),
+        since("Admitted").map(|time| (time, format!("Admitted to {queue}"))),
+        job.since("PodsReady").or(job.since("Running")).map(|time| (time, "Running".into())),
+        since("Evicted").zip(eviction.map(|evicted| format!("Evicted: {}", evicted.message))),
     ];
-    moments.into_iter().flatten().filter_map(|(time, text)| Some((time?, text))).collect()
+    moments.into_iter().flatten().collect()
 }
 
 #[cfg(test)]
 mod tests {
     use serde_json::json;
 
-    use super::super::samples::{Sample, at, condition};
+    use super::super::samples::{Sample, at};
     use super::*;
 
     #[test]
     fn positions_go_by_priority_then_age_and_skip_jobs_that_do_not_compete() {
-        let mut board = Board::default();
+        let mut board = Board::whole();
         board.add_local_queue("lab", "shared");
         board.add_local_queue("other", "shared");
         Sample::waiting("lab", "old", "Quota").created(1).add_to(&mut board);
@@ -340,20 +291,8 @@ mod tests {
     }
 
     #[test]
-    fn a_job_that_ran_out_of_time_is_over_and_says_why() {
-        let mut board = Board::default();
-        let mut sample = Sample::waiting("lab", "slow", "Held");
-        sample.workload["spec"]["active"] = json!(false);
-        sample.workload["status"]["conditions"] = json!([condition("Evicted", "Deactivated", "out of time")]);
-        sample.add_to(&mut board);
-        let job = &board.jobs(at(60))[0];
-        assert!(job.state.is_over());
-        assert_eq!(job.why.as_ref().unwrap().message, "out of time");
-    }
-
-    #[test]
     fn a_job_that_cannot_be_decoded_is_still_listed() {
-        let mut board = Board::default();
+        let mut board = Board::whole();
         let mut sample = Sample::waiting("lab", "odd", "Never");
         sample.wrapper["spec"]["components"] = json!("none");
         sample.add_to(&mut board);

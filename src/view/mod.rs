@@ -4,22 +4,31 @@
 //! with kubectl. `feed` does the reading; the rest is pure.
 
 mod board;
+mod capacity;
 mod feed;
 mod gpus;
 mod jobs;
+mod link;
 mod records;
 #[cfg(test)]
 pub mod samples;
+mod standing;
 mod tree;
+mod why;
 
 pub use board::Board;
-pub use feed::{Feed, Gap, Scope, Subject};
+pub use capacity::{Closed, Unqueued};
+pub use feed::{Feed, Outage, Reach, Scope, Subject};
 pub use gpus::{GpuMap, NodeGpus};
-pub use jobs::{Job, State, Why};
+pub use jobs::{Job, State};
+pub use link::Gap;
 pub use records::Kind;
 pub use tree::{Branch, Level, Share};
+pub use why::{Why, blame};
 
 use crate::model::{Amount, Span, Time};
+
+const MOST_LISTED: usize = 5;
 
 pub fn now() -> Time {
     std::time::SystemTime::now().into()
@@ -54,4 +63,15 @@ pub fn figure(amount: Amount, resource: &str) -> String {
 pub fn counted(count: impl ToString, noun: &str) -> String {
     let count = count.to_string();
     format!("{count} {noun}{}", if count == "1" { "" } else { "s" })
+}
+
+/// `a, b, c, d, e, and 3 more`.
+pub fn listed(names: &[impl AsRef<str>]) -> String {
+    let more = (names.len() > MOST_LISTED).then(|| format!("and {} more", names.len() - MOST_LISTED));
+    let first = names.iter().take(MOST_LISTED).map(AsRef::as_ref);
+    first.chain(more.as_deref()).collect::<Vec<_>>().join(", ")
+}
+
+fn whole(gpus: Amount) -> u32 {
+    u32::try_from(gpus.millis() / 1000).unwrap_or(u32::MAX)
 }

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::{Board, Subject};
+use super::{Board, Reach, Subject};
 use crate::api::names;
 use crate::model::Time;
 
@@ -54,10 +54,27 @@ impl Sample {
 
     pub fn running(namespace: &str, name: &str) -> Self {
         let status = json!({"phase": "Running", "conditions": [condition("PodsReady", "Ready", "")]});
-        Self::new(namespace, name, status, condition("Admitted", "Admitted", ""))
+        let mut sample = Self::new(namespace, name, status, condition("Admitted", "Admitted", ""));
+        let set = json!({"count": 2, "flavors": {"nvidia.com/gpu": "any"}, "resourceUsage": {"nvidia.com/gpu": 16}});
+        sample.workload["status"]["admission"] =
+            json!({"clusterQueue": "shared", "podSetAssignments": [set]});
+        sample
     }
 
-    pub fn created(mut self, seconds: i64) -> Self {
+    pub fn admitted_borrowing(mut self) -> Self {
+        let conditions = self.workload["status"]["conditions"].as_array_mut().unwrap();
+        conditions.push(condition(names::BORROWING, "Borrowing", ""));
+        self
+    }
+
+    pub fn created(self, seconds: i64) -> Self {
+        self.submitted(seconds, 1)
+    }
+
+    /// Created in that second, with that resource version.
+    pub fn submitted(mut self, seconds: i64, version: u32) -> Self {
+        self.workload["metadata"]["annotations"]["muster.dev/submitted"] =
+            json!(format!("{} {version}", at(seconds).to_rfc3339()));
         self.wrapper["metadata"]["creationTimestamp"] = json!(at(seconds));
         self
     }
@@ -79,8 +96,32 @@ impl Sample {
 }
 
 impl Board {
+    /// As an administrator sees a cluster.
+    pub fn whole() -> Self {
+        Self { reach: Reach::Cluster, ..Self::default() }
+    }
+
     fn add(&mut self, subject: Subject, object: &Value) {
-        self.put(subject, &object["metadata"].to_string().into(), Some(&object.to_string()));
+        let uid = format!("{}/{}", object["metadata"]["namespace"], object["metadata"]["name"]);
+        self.put(subject, &uid.into(), Some(&object.to_string()));
+    }
+
+    /// A ready node with 8 GPUs, but for `change`.
+    pub fn add_node(&mut self, name: &str, change: Value) {
+        let gpus = json!({"nvidia.com/gpu": "8"});
+        let status = json!({"capacity": gpus, "allocatable": gpus, "conditions": [{"type": "Ready", "status": "True"}]});
+        let mut node = json!({"metadata": {"name": name}, "status": status});
+        json_patch::merge(&mut node, &change);
+        self.add(Subject::Node, &node);
+    }
+
+    /// A bound pod with 8 GPUs, but for `change`.
+    pub fn add_pod(&mut self, namespace: &str, name: &str, change: Value) {
+        let container = json!({"name": "main", "resources": {"requests": {"nvidia.com/gpu": "8"}}});
+        let spec = json!({"nodeName": "node", "containers": [container]});
+        let mut pod = json!({"metadata": {"namespace": namespace, "name": name}, "spec": spec});
+        json_patch::merge(&mut pod, &change);
+        self.add(Subject::Pod, &pod);
     }
 
     pub fn add_local_queue(&mut self, namespace: &str, cluster_queue: &str) {

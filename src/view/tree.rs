@@ -7,10 +7,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use serde::{Serialize, Serializer};
 
-use super::Board;
+use super::{Board, Job, Reach, State};
 use crate::api::conditions;
-use crate::api::kueue::FlavorUsage;
-use crate::model::{Amount, ResourceGroup, is_gpu};
+use crate::api::kueue::{ClusterQueue, FlavorUsage};
+use crate::model::{Amount, MAX_COHORT_DEPTH, ResourceGroup, is_gpu};
 use crate::translate::{quantity, queues};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -55,10 +55,50 @@ pub struct Branch {
 type Key = (Level, Option<String>, String);
 
 impl Board {
-    /// Each branch follows its parent.
+    /// Each branch follows its parent. The counts of jobs are those in the queues' status.
     pub fn tree(&self) -> Vec<Branch> {
-        let mut branches: BTreeMap<Key, Branch> =
-            self.branches().map(|branch| (branch.key(), branch)).collect();
+        Self::grow(self.branches())
+    }
+
+    /// The tree with counts that agree with `jobs` and `admitted` at this instant. A status lags behind them.
+    pub fn tree_counting(&self, jobs: &[Job]) -> Vec<Branch> {
+        let mut counts: BTreeMap<Key, (i64, i64)> = BTreeMap::new();
+        let keys = |namespace: &str, local: &Option<String>, cluster: &Option<String>| {
+            let local = local.clone().map(|name| (Level::LocalQueue, Some(namespace.to_owned()), name));
+            local.into_iter().chain(cluster.clone().map(|name| (Level::ClusterQueue, None, name)))
+        };
+        for ticket in self.tickets.values().filter(|ticket| ticket.is_admitted()) {
+            for key in keys(&ticket.own.namespace, &ticket.own.queue, &ticket.admitted_to) {
+                counts.entry(key).or_default().0 += 1;
+            }
+        }
+        for job in jobs.iter().filter(|job| job.state == State::Waiting) {
+            for key in keys(&job.namespace, &job.queue, &job.cluster_queue) {
+                counts.entry(key).or_default().1 += 1;
+            }
+        }
+        Self::grow(self.branches().map(|mut branch| {
+            let is_seen_whole = match &branch.namespace {
+                Some(namespace) => self.reach.covers(namespace),
+                None => self.reach == Reach::Cluster && self.only.is_none(),
+            };
+            if is_seen_whole {
+                (branch.running, branch.waiting) = counts.get(&branch.key()).copied().unwrap_or_default();
+            }
+            branch
+        }))
+    }
+
+    /// How many of the shown jobs their queues count as running: from admission until the quota is returned.
+    pub fn admitted(&self) -> usize {
+        self.tickets
+            .values()
+            .filter(|ticket| ticket.is_admitted() && self.shows(&ticket.own.namespace))
+            .count()
+    }
+
+    fn grow(branches: impl Iterator<Item = Branch>) -> Vec<Branch> {
+        let mut branches: BTreeMap<Key, Branch> = branches.map(|branch| (branch.key(), branch)).collect();
         let parents: Vec<_> = branches.values().filter_map(Branch::parent_key).collect();
         for key in parents.into_iter().filter(|key| key.0 == Level::Cohort) {
             branches.entry(key.clone()).or_insert_with(|| Branch::new(Level::Cohort, Some(&key.2), None));
@@ -79,7 +119,7 @@ impl Board {
                 waiting: status.pending_workloads.unwrap_or(0).into(),
                 running: status.admitted_workloads.unwrap_or(0).into(),
                 inactive: inactive(&status.conditions),
-                shares: shares(&queues::cluster_queue(queue).groups, &status.flavors_reservation),
+                shares: quota_and_use(queue),
                 ..Branch::new(
                     Level::ClusterQueue,
                     queue.metadata.name.as_ref(),
@@ -102,11 +142,14 @@ impl Board {
                 )
             }
         });
+        let local_queues =
+            local_queues.filter(|queue| self.shows(queue.namespace.as_deref().unwrap_or_default()));
         cohorts.chain(cluster_queues).chain(local_queues)
     }
 }
 
-/// Depth first from the roots. Cohorts in a cycle have no root, and come last.
+/// Depth first from the roots. Cohorts in a cycle have no root, and come last. What is nested too deep
+/// to admit anything starts again at the margin.
 fn arrange(mut branches: BTreeMap<Key, Branch>) -> Vec<Branch> {
     let mut children: BTreeMap<Option<Key>, Vec<Key>> = BTreeMap::new();
     for (key, branch) in &branches {
@@ -123,8 +166,10 @@ fn arrange(mut branches: BTreeMap<Key, Branch>) -> Vec<Branch> {
         let Some(branch) = branches.remove(&key) else { continue };
         let mut below = children.remove(&Some(key)).unwrap_or_default();
         below.retain(|child| branches.contains_key(child));
+        let is_too_deep = branch.level == Level::Cohort && path.len() >= MAX_COHORT_DEPTH;
         for (from_end, child) in below.into_iter().rev().enumerate() {
-            stack.push((child, [path.as_slice(), &[from_end == 0]].concat()));
+            let path = if is_too_deep { Vec::new() } else { [path.as_slice(), &[from_end == 0]].concat() };
+            stack.push((child, path));
         }
         tree.push(Branch { path, ..branch });
     }
@@ -213,6 +258,11 @@ impl Share {
     }
 }
 
+pub(super) fn quota_and_use(queue: &ClusterQueue) -> Vec<Share> {
+    let usage = queue.status.as_ref().map_or(&[][..], |status| &status.flavors_reservation);
+    shares(&queues::cluster_queue(queue).groups, usage)
+}
+
 fn shares(groups: &[ResourceGroup], usage: &[FlavorUsage]) -> Vec<Share> {
     let mut shares = Vec::new();
     for flavor in groups.iter().flat_map(|group| &group.flavors) {
@@ -229,7 +279,7 @@ fn shares(groups: &[ResourceGroup], usage: &[FlavorUsage]) -> Vec<Share> {
     shares
 }
 
-fn entry<'a>(shares: &'a mut Vec<Share>, flavor: &str, resource: &str) -> &'a mut Share {
+pub(super) fn entry<'a>(shares: &'a mut Vec<Share>, flavor: &str, resource: &str) -> &'a mut Share {
     let found = shares.iter().position(|share| share.flavor == flavor && share.resource == resource);
     let index = found.unwrap_or_else(|| {
         shares.push(Share { flavor: flavor.into(), resource: resource.into(), ..Share::default() });
@@ -287,6 +337,17 @@ mod tests {
             "-slack 2/16+0",
         ];
         assert_eq!(outline(&board), expected);
+    }
+
+    #[test]
+    fn a_long_chain_of_cohorts_is_not_indented_without_end() {
+        let mut board = Board::default();
+        (1..200).for_each(|n| board.add_cohort(&format!("c{n}"), &format!("c{}", n - 1)));
+        let tree = board.tree();
+        assert_eq!(
+            (tree.len(), tree.iter().map(|branch| branch.path.len()).max()),
+            (200, Some(MAX_COHORT_DEPTH))
+        );
     }
 
     #[test]

@@ -42,7 +42,7 @@ impl<'a> Researcher<'a> {
         command
     }
 
-    fn muster(&self, arguments: &[&str]) -> Output {
+    pub fn muster(&self, arguments: &[&str]) -> Output {
         run(&mut self.command(arguments), "")
     }
 
@@ -52,7 +52,7 @@ impl<'a> Researcher<'a> {
 
     /// Waits until a command's output has all of `parts`, and returns it.
     #[track_caller]
-    fn sees(&self, arguments: &[&str], parts: &[&str]) -> String {
+    pub fn sees(&self, arguments: &[&str], parts: &[&str]) -> String {
         until(&format!("{arguments:?} prints {parts:?}"), || {
             Some(squeezed(&self.muster(arguments).ok()))
                 .filter(|text| parts.iter().all(|part| text.contains(part)))
@@ -61,7 +61,7 @@ impl<'a> Researcher<'a> {
 }
 
 /// With single spaces between columns.
-fn squeezed(text: &str) -> String {
+pub fn squeezed(text: &str) -> String {
     text.lines().map(|line| line.split_whitespace().collect::<Vec<_>>().join(" ") + "\n").collect()
 }
 
@@ -78,10 +78,10 @@ fn a_researcher_submits_asks_why_holds_releases_and_cancels() {
     team.runs("first", 2);
     assert_contains(submit("first").failure(), &["already exists", "--name"]);
     submit("second").ok();
-    ada.sees(&["list"], &["first Running default-queue - 16 0", "second Waiting default-queue 1 16 0"]);
+    ada.sees(&["list"], &["first Running default-queue - 16 0", "second Waiting default-queue ≥1 16 0"]);
     ada.sees(
         &["why", "second"],
-        &["quota is in use", "What would help:", "Position: 1 of 1", "first (16 GPUs)"],
+        &["quota is in use", "What would help:", "Position: not known", "first (16 GPUs)"],
     );
     ada.sees(&["describe", "first"], &["Time limit: 2h", "Admitted to", "first-worker-0 Running"]);
 
@@ -92,7 +92,7 @@ fn a_researcher_submits_asks_why_holds_releases_and_cancels() {
     watch.prints("Held");
     ada.sees(&["why", "first"], &["first is held", "muster release first"]);
     ada.muster(&["release", "aw/first"]).ok();
-    ada.sees(&["list", "--state=waiting"], &["first Waiting default-queue 1"]);
+    ada.sees(&["list", "--state=waiting"], &["first Waiting default-queue ≥1"]);
 
     assert_contains(ada.muster(&["cancel", "absent", "second"]).failure(), &["absent not found"]);
     team.runs("first", 2);
@@ -111,7 +111,7 @@ fn a_researcher_sees_nothing_of_another_team_and_an_admin_sees_all() {
     ours.submit(job("mine", 1, 8));
     let seen = [
         ada.sees(&["list", "-A", "-owide"], &["mine Waiting"]),
-        ada.sees(&["why", "mine"], &["In the way:", "waiting in namespace"]),
+        ada.sees(&["why", "mine"], &["In the way:", "behind 0 jobs of namespace"]),
         ada.sees(&["describe", "mine", "-oyaml"], &["state: Waiting"]),
         ada.sees(&["queues"], &["default-queue LocalQueue 0 1"]),
     ];
@@ -220,7 +220,7 @@ fn wait_ends_when_the_job_succeeds_runs_out_of_time_or_is_cancelled() {
     for (wait, code) in &mut waits {
         assert_eq!(until("it ends", || wait.exit_status()).code(), Some(*code), "{}", wait.output());
     }
-    ada.sees(&["why", "slow"], &["slow was stopped", "time"]);
+    ada.sees(&["why", "slow"], &["slow was stopped because it reached its time limit"]);
 }
 
 #[test]
@@ -234,7 +234,7 @@ fn unwrapped_jobs_are_listed_and_steered_too() {
     team.create(batch_job("unqueued", 1, 0));
     let list = ada.sees(
         &["list"],
-        &["pytorchjob/twin Running default-queue - 8", "\njob/twin Waiting default-queue 1 2"],
+        &["pytorchjob/twin Running default-queue - 8", "\njob/twin Waiting default-queue ≥1 2"],
     );
     assert!(!list.contains("unqueued"));
     assert_contains(ada.muster(&["why", "twin"]).failure(), &["pytorchjob/twin", "job/twin"]);

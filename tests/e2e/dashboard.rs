@@ -7,13 +7,13 @@ use std::process::Command;
 use crate::cli::Researcher;
 use crate::harness::*;
 
-struct Dashboard {
+pub struct Dashboard {
     port: u16,
     _process: Background,
 }
 
 impl Dashboard {
-    fn start(mut muster: Command) -> Self {
+    pub fn start(mut muster: Command) -> Self {
         let port = free_port();
         muster.args(["dashboard", "--port", &port.to_string()]);
         let mut process = Background::start(muster, &scratch("dashboard").join("output"));
@@ -21,12 +21,12 @@ impl Dashboard {
         Self { port, _process: process }
     }
 
-    fn url(&self, path: &str) -> String {
+    pub fn url(&self, path: &str) -> String {
         format!("http://127.0.0.1:{}{path}", self.port)
     }
 
     #[track_caller]
-    fn shows(&self, path: &str, parts: &[&str]) -> String {
+    pub fn shows(&self, path: &str, parts: &[&str]) -> String {
         until(&format!("{path} shows {parts:?}"), || {
             http_get(&self.url(path)).filter(|page| parts.iter().all(|part| page.contains(part)))
         })

@@ -1,0 +1,176 @@
+//! Why a job is in its state, from the condition that tells most.
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
+use serde::Serialize;
+
+use super::State;
+use super::records::{Submitted, Ticket};
+use crate::api::appwrapper::Attempt;
+use crate::api::{conditions, names};
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Why {
+    /// A `model::Cause` while it waits, else the reason of the condition that tells most.
+    pub cause: String,
+    pub message: String,
+    pub advice: Option<String>,
+}
+
+impl Why {
+    pub(super) fn new(cause: &str, message: &str, advice: Option<&str>) -> Self {
+        Self { cause: cause.into(), message: message.into(), advice: advice.map(Into::into) }
+    }
+
+    fn from(condition: &Condition) -> Self {
+        let (message, advice) = condition.message.split_once(names::ADVICE).unzip();
+        Self::new(&condition.reason, message.unwrap_or(&condition.message), advice)
+    }
+
+    /// What holds up pods of a job that is no longer in line. A fence also holds up a job that is stopping.
+    pub(super) fn of_pods(state: State, job: &Submitted) -> Option<Self> {
+        let applies = |condition: &&Condition| {
+            state < State::Stopping || (condition.reason == "Fencing" && state != State::Waiting)
+        };
+        job.holding(names::WAITING).filter(applies).map(Self::from)
+    }
+
+    pub(super) fn outlasting_ranks() -> Self {
+        Self::new(
+            "MasterDone",
+            "The master has succeeded, and other ranks still run. Their quota stays charged.",
+            Some(
+                "If they should have ended with it, cancel the job, or submit it with the annotation muster.dev/success-grace-period: 60s.",
+            ),
+        )
+    }
+
+    pub(super) fn of(state: State, job: &Submitted, ticket: Option<&Ticket>) -> Option<Self> {
+        if let Some(why) = Self::of_pods(state, job) {
+            return Some(why);
+        }
+        let none = Submitted::default();
+        let queued = ticket.map_or(&none, |ticket| &ticket.own);
+        let own = job.holding(names::WAITING);
+        let waiting =
+            own.filter(|condition| condition.reason == "Fencing").or(queued.holding(names::WAITING)).or(own);
+        let unhealthy = job.holding("Unhealthy").or(job.holding("Restarting"));
+        let last_attempt =
+            job.attempts.last().map(|attempt| Self::new(&attempt.cause, &attempt.message, None));
+        match state {
+            State::Held => {
+                let advice = format!("Run `muster release {}`.", job.name);
+                Some(Self::new("Held", "The job is on hold.", Some(&advice)))
+            }
+            State::Waiting => {
+                let refusal = conditions::find(&queued.conditions, "QuotaReserved")
+                    .filter(|condition| condition.status != "True");
+                let silence = "The controller has not looked at this job yet.";
+                let advice = "If this lasts, ask an administrator whether muster is running.";
+                Some(waiting.or(refusal).map_or(Self::new("Unseen", silence, Some(advice)), Self::from))
+            }
+            State::Stopping if job.deleting => {
+                Some(Self::new("Cancelled", "The job is being deleted.", None))
+            }
+            State::Stopping | State::Stopped if ticket.is_some_and(|ticket| ticket.is_out_of_time) => {
+                let message =
+                    queued.holding("Evicted").map_or("It ran out of time.", |condition| &condition.message);
+                Some(Self::new(
+                    "TimeLimit",
+                    message,
+                    Some("Submit it again with a longer --time, and resume from its checkpoint."),
+                ))
+            }
+            State::Stopping => queued.holding("Evicted").or(waiting).map(Self::from),
+            State::Stopped if ticket.is_none() => Some(Self::new("Suspended", "Its spec suspends it.", None)),
+            State::Stopped => {
+                let advice = "Submit it again, or ask an administrator to set spec.active on its Workload.";
+                let why = queued.holding("Evicted").map(Self::from);
+                let why = why.unwrap_or(Self::new("Deactivated", "Its Workload is deactivated.", None));
+                Some(Self { advice: Some(advice.into()), ..why })
+            }
+            State::Retrying => unhealthy.map(Self::from).or(last_attempt),
+            State::Running | State::Starting => unhealthy.map(Self::from),
+            State::Failed => {
+                let outcome = job.outcome.as_ref().map(|(_, message)| Self::new("Failed", message, None));
+                unhealthy.map(Self::from).or(last_attempt).or(outcome)
+            }
+            State::Succeeded => None,
+        }
+    }
+
+    /// The cause in plain words, to follow "because".
+    pub fn headline(&self) -> Option<&'static str> {
+        Some(match self.cause.as_str() {
+            "Quota" => "its queue's quota is in use",
+            "Capacity" => "the nodes have too little room",
+            "Fragmentation" => "of fragmentation: the free room is in pieces too small for it",
+            "JobAhead" => "a job ahead of it comes first",
+            "Preempting" => "it is preempting other jobs, which are still stopping",
+            "Preempted" => "it was preempted",
+            "Evicted" => "it was evicted",
+            "Backoff" => "it is in back-off",
+            "Held" => "it or its queue is held",
+            "Checks" => "its admission checks are not ready",
+            "ResourceQuota" => "its namespace's ResourceQuota has no room for all of its pods",
+            "Fencing" => "a pod on a lost node may still be writing, and the node must be fenced first",
+            "TimeLimit" => "it reached its time limit",
+            "MasterDone" => "some ranks outlast its master",
+            "Never" => "it can never start as things are",
+            _ => return None,
+        })
+    }
+}
+
+/// Whose fault it was that an attempt ended. A time limit, a hold and a preemption are nobody's.
+pub fn blame(attempt: &Attempt) -> Option<&'static str> {
+    let is_fault = !matches!(attempt.cause.as_str(), "TimeLimit" | "Suspended");
+    is_fault.then_some(if attempt.cluster_fault { "cluster" } else { "job" })
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::super::samples::{Sample, at, condition};
+    use super::super::{Board, Job};
+    use super::*;
+
+    fn shown(sample: Sample) -> Job {
+        let mut board = Board::whole();
+        sample.add_to(&mut board);
+        board.jobs(at(60)).remove(0)
+    }
+
+    #[test]
+    fn an_admitted_job_that_waits_says_so_in_every_phase() {
+        for (phase, cause) in [
+            ("Running", "ResourceQuota"),
+            ("Resetting", "Fencing"),
+            ("Suspending", "Fencing"),
+            ("Failed", "Fencing"),
+        ] {
+            let mut sample = Sample::running("lab", "stuck");
+            let waits = condition(names::WAITING, cause, &format!("It waits.{}Act.", names::ADVICE));
+            sample.wrapper["status"] =
+                json!({"phase": phase, "conditions": [condition("Unhealthy", "Lost", ""), waits]});
+            let job = shown(sample);
+            assert!(job.has_pods_waiting);
+            assert_eq!(job.why, Some(Why::new(cause, "It waits.", Some("Act."))), "{phase}");
+        }
+    }
+
+    #[test]
+    fn a_time_limit_is_named_and_is_nobodys_fault() {
+        let mut sample = Sample::waiting("lab", "slow", "Held");
+        sample.workload["spec"]["active"] = json!(false);
+        sample.workload["status"] = json!({
+            "conditions": [condition("Evicted", "Deactivated", "out of time")],
+            "schedulingStats": {"evictions": [{"reason": "Deactivated", "underlyingCause": "MaximumExecutionTimeExceeded", "count": 1}]},
+        });
+        let attempt = |cause| json!({"number": 1, "cause": cause, "message": "", "clusterFault": true, "endedAt": at(9)});
+        sample.wrapper["status"]["attempts"] = json!(["NodeLost", "Suspended", "TimeLimit"].map(attempt));
+        let job = shown(sample);
+        assert_eq!((job.state, job.cause()), (State::Stopped, "TimeLimit"));
+        assert_eq!(Vec::from_iter(job.attempts.iter().map(blame)), [Some("cluster"), None, None]);
+    }
+}
