@@ -103,7 +103,7 @@ fn pod_set(name: &str, count: u32, gpus: i64, cpus_per_gpu: i64, level: Level) -
     let requests = resources(gpus, gpus * cpus_per_gpu, gpus * 96);
     let topology = TopologyRequest { level, ..TopologyRequest::default() };
     let shape = Shape { charge: requests.clone(), requests, topology, ..Shape::default() };
-    PodSet { name: name.into(), count, min_count: None, shape: Arc::new(shape) }
+    PodSet { name: name.into(), count, min_count: None, shape: Arc::new(shape), identity: None }
 }
 
 /// 1,024 whole nodes that must share a block.

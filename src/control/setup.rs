@@ -142,7 +142,8 @@ impl Controller {
                 let jobs = self.suspects.verdict(name, self.catalog.nodes.len(), rules, now)?;
                 let until = after(now, rules.duration).to_rfc3339_opts(chrono::SecondsFormat::Secs, true);
                 let message = format!(
-                    "{jobs} jobs failed first on this node within {}, so it gets no new gangs until {until}. \
+                    "{jobs} faults within {} were put down to this node (jobs that failed here ran well elsewhere, \
+                     or its kubelet turned pods away), so it gets no new gangs until {until}. \
                      To release it: kubectl annotate node {name} {}-",
                     duration::format(rules.within),
                     names::SET_ASIDE_UNTIL

@@ -8,6 +8,7 @@ use std::cmp::Reverse;
 use super::Engine;
 use super::offer::Plan;
 use super::preemption::Victims;
+use super::retraction::UnsentEviction;
 use super::table::{JobId, NodeId, OwnerId};
 use super::trial::Books;
 use super::view::{Change, Presence, Tense, View};
@@ -22,17 +23,28 @@ pub struct Claim {
 
 impl Engine {
     pub(super) fn preempt(&mut self, job: JobId, plan: Plan, victims: Victims) {
+        let overturned = victims.chosen.iter().filter(|victim| self.overturn(victim.0, job, plan.queue));
+        if overturned.count() > 0 {
+            return;
+        }
         let by = self.jobs.key(job).clone();
         let mut stopping = victims.already_leaving;
         for (victim, reason) in victims.chosen {
             if self.reservations.of(victim).is_none() {
                 self.strike(victim, plan.queue);
             }
-            if self.jobs[victim].held.is_some() {
-                self.evict(victim, Eviction::Preempted { by: by.clone(), reason });
-                stopping += 1;
-            } else {
-                self.give_up_promises(victim);
+            match self.jobs[victim].held.as_ref().map(|held| held.holding.stage) {
+                Some(_) if self.retract_admission(victim) => {}
+                Some(stage_before) => {
+                    self.evict(victim, Eviction::Preempted { by: by.clone(), reason });
+                    let eviction = UnsentEviction { victim, by: job, stage_before };
+                    self.unsent.evictions.entry(job).or_default().push(eviction);
+                    stopping += 1;
+                }
+                None => {
+                    self.pass_on_evictions(victim, job);
+                    self.give_up_promises(victim);
+                }
             }
         }
         self.drop_reservation(job);
@@ -61,6 +73,14 @@ impl Engine {
             self.promise_ended(&plan);
             self.reclassify(job);
         }
+    }
+
+    /// Puts in a plan with the same quota and seats.
+    pub(super) fn restate_claim(&mut self, job: JobId, plan: Plan) {
+        self.count_claim(job, Books::ROOM, Change::Remove);
+        self.room.grown.extend(plan.slots().map(|slots| slots.node));
+        self.claims.entry(job).and_modify(|claim| claim.plan = plan);
+        self.count_claim(job, Books::ROOM, Change::Add);
     }
 
     /// Enters the claims in a new quota ledger.
@@ -110,7 +130,10 @@ impl Engine {
                 None if stands => {
                     self.claims.get_mut(&job).into_iter().for_each(|claim| claim.has_quota = has_quota)
                 }
-                None => self.drop_claim(job),
+                None => {
+                    self.retract_evictions(job);
+                    self.drop_claim(job);
+                }
             }
         }
     }

@@ -1,7 +1,7 @@
 //! The shape of the cohort tree, and the quota that flows up it.
 //!
 //! An owner's `subtree` quota is its own plus what its children lend. The part that it does not
-//! lend is `guaranteed`. An owner that is in a cycle, or below one, is cut loose and marked.
+//! lend is `guaranteed`. A queue whose cohort has a flaw is cut loose.
 
 use std::collections::BTreeMap;
 
@@ -9,10 +9,11 @@ use petgraph::Direction;
 use petgraph::stable_graph::{NodeIndex, StableDiGraph};
 use petgraph::visit::Dfs;
 
+use super::hierarchy::Hierarchy;
 use super::quota::{Account, Owner};
 use super::table::{Id, OwnerId};
 use super::units::{ONE, Units, supply};
-use crate::model::{Amount, ClusterQueue, Cohort, Name, ResourceGroup};
+use crate::model::{Amount, ClusterQueue, Name, ResourceGroup};
 
 pub struct Forest {
     /// The queues at their own indexes, then the cohorts.
@@ -20,19 +21,17 @@ pub struct Forest {
     pub cohorts: BTreeMap<Name, OwnerId>,
 }
 
-pub fn build(
-    queues: &[(OwnerId, &ClusterQueue)],
-    declared: &BTreeMap<Name, Cohort>,
-    units: &mut Units,
-) -> Forest {
+pub fn build(queues: &[(OwnerId, &ClusterQueue)], hierarchy: &Hierarchy, units: &mut Units) -> Forest {
     let first_cohort = queues.iter().map(|(id, _)| id.index() + 1).max().unwrap_or(0);
-    let named = queues.iter().filter_map(|(_, queue)| queue.cohort.as_ref());
-    let named =
-        named.chain(declared.keys()).chain(declared.values().filter_map(|cohort| cohort.parent.as_ref()));
+    let declared = hierarchy.sound();
+    let cohort_of = |queue: &ClusterQueue| queue.cohort.clone().filter(|name| hierarchy.flaw(name).is_none());
+    let named = queues.iter().filter_map(|(_, queue)| cohort_of(queue));
+    let named = named.chain(declared.keys().map(|&name| name.clone()));
+    let named = named.chain(declared.values().filter_map(|cohort| cohort.parent.clone()));
     let mut cohorts = BTreeMap::new();
     for name in named {
         let next = OwnerId::new(first_cohort + cohorts.len());
-        cohorts.entry(name.clone()).or_insert(next);
+        cohorts.entry(name).or_insert(next);
     }
 
     let mut owners: Vec<_> =
@@ -44,7 +43,7 @@ pub fn build(
         open_accounts(owner, groups, units);
     };
     for (id, queue) in queues {
-        describe(*id, &queue.cohort, &queue.groups, queue.weight.unwrap_or(ONE));
+        describe(*id, &cohort_of(queue), &queue.groups, queue.weight.unwrap_or(ONE));
     }
     for cohort in declared.values() {
         describe(cohorts[&cohort.name], &cohort.parent, &cohort.groups, cohort.weight);
@@ -68,7 +67,7 @@ fn open_accounts(owner: &mut Owner, groups: &[ResourceGroup], units: &mut Units)
     }
 }
 
-/// Fills in children, roots and cycles. Returns every owner, parents before their children.
+/// Fills in children and roots. Returns every owner, parents before their children.
 fn link(owners: &mut [Owner]) -> Vec<OwnerId> {
     let mut graph = StableDiGraph::<(), ()>::new();
     let nodes: Vec<NodeIndex> = owners.iter().map(|_| graph.add_node(())).collect();
@@ -89,12 +88,6 @@ fn link(owners: &mut [Owner]) -> Vec<OwnerId> {
             }
             downwards.push(id);
         }
-    }
-    // Each owner has one parent, so whatever no root reaches is in a cycle or below one.
-    for at in walk.discovered.zeroes().take_while(|&at| at < nodes.len()) {
-        owners[at].parent = None;
-        owners[at].in_cycle = true;
-        downwards.push(OwnerId::new(at));
     }
     downwards
 }

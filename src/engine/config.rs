@@ -3,6 +3,7 @@
 
 use std::collections::BTreeMap;
 
+use super::hierarchy::Hierarchy;
 use super::pools::Levels;
 use super::queues::{Local, Queue};
 use super::quota::Ledger;
@@ -14,7 +15,7 @@ pub struct Config {
     pub flavors: BTreeMap<Name, Flavor>,
     pub topologies: BTreeMap<Name, Levels>,
     pub checks: BTreeMap<Name, bool>,
-    pub cohorts: BTreeMap<Name, Cohort>,
+    pub cohorts: Hierarchy,
     pub namespaces: BTreeMap<Name, Labels>,
     /// While it is set, the quota ledger is out of date and is left alone.
     pub stale: bool,
@@ -42,8 +43,10 @@ fn put<V: PartialEq>(map: &mut BTreeMap<Name, V>, name: Name, value: Option<V>) 
 
 impl Engine {
     pub(super) fn set_namespace(&mut self, name: Name, labels: Option<Labels>) {
-        if put(&mut self.config.namespaces, name.clone(), labels) && !self.config.stale {
-            self.config.stale = self.locals.iter().any(|(_, id, _)| id.namespace == name);
+        if put(&mut self.config.namespaces, name.clone(), labels) {
+            self.terms.namespace_changed(&name);
+            self.config.stale =
+                self.config.stale || self.locals.iter().any(|(_, id, _)| id.namespace == name);
         }
     }
 
@@ -66,8 +69,14 @@ impl Engine {
         self.config.stale |= put(&mut self.config.checks, name, active);
     }
 
-    pub(super) fn set_cohort(&mut self, name: Name, cohort: Option<Cohort>) {
-        self.config.stale |= put(&mut self.config.cohorts, name, cohort);
+    pub(super) fn set_cohort(&mut self, name: &Name, cohort: Option<Cohort>) {
+        let before = self.config.cohorts.flaw(name);
+        if self.config.cohorts.set(name, cohort) {
+            // A cohort that was in no tree, and is in none now, changes no quota.
+            let after = self.config.cohorts.flaw(name);
+            let is_news = after.is_none() || before.is_some_and(|before| Some(before) != after);
+            self.config.stale |= is_news || self.ledger.cohorts.contains_key(name);
+        }
     }
 
     pub(super) fn set_queue(&mut self, name: &Name, spec: Option<ClusterQueue>) {
@@ -102,6 +111,7 @@ impl Engine {
     /// Brings everything that is derived from the configuration and the nodes' labels up to date.
     pub(super) fn refresh(&mut self) {
         self.pools.refresh_layouts(&self.room);
+        self.refresh_marks();
         if !self.config.stale {
             return;
         }

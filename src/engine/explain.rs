@@ -1,20 +1,24 @@
 //! Why a workload waits: the first thing in its way, lasting causes before passing ones.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
 use super::Engine;
-use super::choice::{Choice, Part};
+use super::choice::{Choice, Demand, Part};
 use super::gang::Gang;
 use super::host::Host;
 use super::placement::Placer;
+use super::pools::Filter;
 use super::quota::Short;
 use super::shelves;
 use super::table::{Id, JobId, NodeId, OwnerId};
 use super::units::{ONE, Resource, times_in};
 use super::view::{Tense, View};
-use crate::model::{Amount, Blocker, Cause, Selector, Shortage, Stage, Strategy, Workload, WorkloadId};
+use crate::model::{
+    Amount, Blocker, Cause, Node, Selector, Shortage, Stage, Strategy, Tainted, Workload, WorkloadId,
+};
 
 const EMPTY: View = View::exempt(Tense::Empty);
 const FREE: View = View::exempt(Tense::Both);
@@ -53,7 +57,8 @@ impl Engine {
             return Some(closure);
         }
         let queue = self.locals[self.locals.find(&workload.queue)?].parent?;
-        let gang = self.gangs.of(&workload.pod_sets, &mut self.units);
+        let marks = self.mark(&Vec::from_iter(workload.pod_sets.iter().map(|set| set.identity.clone())));
+        let gang = self.gangs.of(&workload.pod_sets, &marks, &mut self.units);
         self.in_every_flavor(queue, &gang, |engine, choice| match engine.when_empty(queue, choice) {
             Some(Blocker::Room(shortage)) if shortage.closed_nodes > 0 => None,
             other => other,
@@ -194,6 +199,9 @@ impl Engine {
         if self.ledger.shortage(queue, &choice.charge, &FREE).is_some() {
             return Some(Blocker::Claimed);
         }
+        if self.ledger.is_withheld(queue, &choice.charge) {
+            return Some(Blocker::NotLent);
+        }
         let blocked = !self.reservations.is_empty()
             && self.fit(job, queue, choice, self.view(job, queue, choice)).is_none();
         blocked.then_some(Blocker::Reserved)
@@ -211,23 +219,30 @@ impl Engine {
         choice.parts.iter().find_map(|part| {
             let hosts =
                 || self.pools.members[part.demand.pool].ones().map(|at| &self.room.hosts[NodeId::new(at)]);
+            let pod = &part.demand.pod;
+            let size = |host: &Host, resource| host.stock_of(resource).allocatable;
+            if hosts().any(|host| pod.iter().all(|(resource, needed)| size(host, resource) >= needed)) {
+                return None;
+            }
+            if let Some(tainted) = self.tainted(&part.demand) {
+                return Some(Blocker::Tainted(tainted));
+            }
             if hosts().next().is_none() {
+                let filter = self.pools.members.key(part.demand.pool);
+                let nodes = || self.room.hosts.iter().filter_map(|(.., host)| host.spec.as_deref());
+                if let Some(tainted) = commonest_taint(filter, nodes()) {
+                    return Some(Blocker::Tainted(tainted));
+                }
                 let flavors = self.config.flavors_of(choice.sets[part.sets.first()?.0].flavors.values());
                 let selectors: Vec<_> =
                     flavors.iter().map(|flavor| Selector::exactly(&flavor.node_labels)).collect();
-                let nodes = self.room.hosts.iter().filter_map(|(.., host)| host.spec.as_ref());
                 let flavor_nodes =
-                    nodes.filter(|node| selectors.iter().all(|s| s.matches(&node.labels))).count();
+                    nodes().filter(|node| selectors.iter().all(|s| s.matches(&node.labels))).count();
                 let named = flavors.iter().find(|flavor| !flavor.node_labels.is_empty()).or(flavors.first());
                 return Some(Blocker::NoNodes {
                     flavor: named.map(|flavor| flavor.name.clone()),
                     flavor_nodes,
                 });
-            }
-            let pod = &part.demand.pod;
-            let size = |host: &Host, resource| host.stock_of(resource).allocatable;
-            if hosts().any(|host| pod.iter().all(|(resource, needed)| size(host, resource) >= needed)) {
-                return None;
             }
             let largest = |resource| hosts().map(|host| size(host, resource)).max().unwrap_or_default();
             let (resource, needed) =
@@ -240,6 +255,15 @@ impl Engine {
         })
     }
 
+    /// The taint that keeps such pods off nodes that are large enough.
+    fn tainted(&self, demand: &Demand) -> Option<Tainted> {
+        let is_large = |host: &&Host| {
+            demand.pod.iter().all(|(resource, each)| host.stock_of(resource).allocatable >= each)
+        };
+        let hosts = self.room.hosts.iter().map(|(.., host)| host).filter(is_large);
+        commonest_taint(self.pools.members.key(demand.pool), hosts.filter_map(|host| host.spec.as_deref()))
+    }
+
     fn lack_of_room(&self, parts: &[Part], view: View, beyond_cluster: bool) -> Option<Blocker> {
         let placer = Placer::new(&self.room, &self.pools, parts, view);
         if placer.place().is_some() {
@@ -247,7 +271,12 @@ impl Engine {
         }
         let counted = || parts.iter().map(|part| (part, placer.count(&part.demand, part.count)));
         let (part, found) = counted().find(|(part, found)| *found < part.count).or(counted().next())?;
-        Some(Blocker::Room(Box::new(Shortage { beyond_cluster, ..self.shortage(&placer, part, found) })))
+        let tainted = beyond_cluster.then(|| self.tainted(&part.demand)).flatten();
+        Some(Blocker::Room(Box::new(Shortage {
+            beyond_cluster,
+            tainted,
+            ..self.shortage(&placer, part, found)
+        })))
     }
 
     fn shortage(&self, placer: &Placer, part: &Part, found: u32) -> Shortage {
@@ -268,6 +297,11 @@ impl Engine {
         let scraps = || pieces().filter(|piece| *piece > Amount::ZERO && *piece < each);
         let large = |host: &&Host| times_in(host.stock_of(resource).allocatable, each) > 1;
         let spread = demand.topology.as_ref().filter(|spread| spread.required);
+        let unmarked = demand.pod.marks().next().map(|_| demand.pod.with_marks(&[]));
+        let holds = |host: &Host, pod| host.capacity(pod, view, |_| Amount::ZERO) > 0;
+        let repels = |host: &&&Host| {
+            unmarked.as_ref().is_some_and(|pod| holds(host, pod) && !holds(host, &demand.pod))
+        };
         Shortage {
             pods: part.count,
             found,
@@ -279,7 +313,20 @@ impl Engine {
                 || !pool.ones().map(|at| &self.room.hosts[NodeId::new(at)]).take(64).any(|host| large(&host)),
             level: spread.and_then(|spread| spread.levels.get(spread.level?).cloned()),
             closed_nodes: pool.intersection_count(&self.room.closed) as u32,
+            repelling_nodes: hosts.iter().filter(repels).count() as u32,
+            tainted: None,
             beyond_cluster: false,
         }
     }
+}
+
+fn commonest_taint<'a>(filter: &Filter, nodes: impl Iterator<Item = &'a Node>) -> Option<Tainted> {
+    let mut counts = BTreeMap::<_, u32>::new();
+    for taint in nodes.filter(|node| filter.selects(node)).filter_map(|node| filter.untolerated(node)) {
+        *counts.entry(taint).or_default() += 1;
+    }
+    counts
+        .into_iter()
+        .max_by_key(|entry| entry.1)
+        .map(|(taint, nodes)| Tainted { taint: taint.clone(), nodes })
 }

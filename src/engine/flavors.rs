@@ -122,7 +122,7 @@ impl Engine {
         let mut asks = Vec::new();
         for (at, set) in gang.sets.iter().enumerate() {
             for (group, (resources, flavors)) in menu.iter().enumerate() {
-                if set.count == 0 || !resources.iter().any(|resource| wants(set, resource)) {
+                if !resources.iter().any(|resource| wants(set, resource)) {
                     continue;
                 }
                 let mut eligible = Vec::new();
@@ -140,14 +140,16 @@ impl Engine {
 }
 
 fn wants(set: &Set, resource: &str) -> bool {
-    resource == PODS || set.shape.charge.get(resource) > Amount::ZERO
+    resource == PODS
+        || set.shape.charge.get(resource) > Amount::ZERO
+        || set.shape.zero_requests.iter().any(|name| **name == *resource)
 }
 
 /// Only the labels that the flavor sets are compared. The rest is for the nodes to answer.
 fn mismatch(shape: &Shape, flavor: &Flavor) -> Option<Mismatch> {
     let tolerations = || shape.tolerations.iter().chain(&flavor.tolerations);
     if let Some(taint) = flavor.node_taints.iter().find(|taint| taint.repels(tolerations())) {
-        return Some(Mismatch::Taint(taint.key.clone()));
+        return Some(Mismatch::Taint(taint.clone()));
     }
     let label = |key: &String| flavor.node_labels.get(key);
     let selected =

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
+use super::anti_affinity::Marks;
 use super::units::{Footprint, Units};
 use crate::model::{Amount, PodSet, Shape};
 
@@ -20,8 +21,9 @@ pub struct Set {
     pub count: u32,
     /// The fewest pods that it can start with.
     pub least: u32,
-    /// Without `apart_from` and the topology group, which hold names.
+    /// Without the topology group, which is a name.
     pub shape: Arc<Shape>,
+    pub marks: Marks,
     /// The pod sets that it may not share a node with, whichever of the two said so.
     pub apart: SetMask,
     /// The first pod set of its topology group.
@@ -38,6 +40,7 @@ pub struct Details {
     pub sets: Vec<Set>,
     pub pods: Vec<Arc<Footprint>>,
     pub gpus: Amount,
+    pub may_preempt: bool,
 }
 
 impl std::ops::Deref for Gang {
@@ -75,30 +78,30 @@ pub struct Gangs {
 }
 
 impl Gangs {
-    pub fn of(&mut self, pod_sets: &[PodSet], units: &mut Units) -> Gang {
+    /// `marks` has an entry for each pod set, or none at all.
+    pub fn of(&mut self, pod_sets: &[PodSet], marks: &[Marks], units: &mut Units) -> Gang {
         let sets = pod_sets.iter().map(|set| {
-            let apart = |other: &PodSet| {
-                set.shape.apart_from.contains(&other.name) || other.shape.apart_from.contains(&set.name)
-            };
             let group = &set.shape.topology.group;
             let mut shape = set.shape.clone();
-            if group.is_some() || !shape.apart_from.is_empty() {
-                let shape = Arc::make_mut(&mut shape);
-                (shape.apart_from, shape.topology.group) = (Vec::new(), None);
+            if group.is_some() {
+                Arc::make_mut(&mut shape).topology.group = None;
             }
             Set {
                 count: set.count,
                 least: set.min_count.map_or(set.count, |least| least.max(1).min(set.count)),
                 shape,
-                apart: (0..pod_sets.len())
-                    .filter(|&at| apart(&pod_sets[at]))
-                    .fold(0, |mask, at| mask | bit(at)),
+                marks: Marks::new(),
+                apart: 0,
                 group: pod_sets
                     .iter()
                     .position(|other| group.is_some() && other.shape.topology.group == *group),
             }
         });
-        self.intern(sets.collect(), units)
+        self.intern(with_marks(sets.collect(), marks), units)
+    }
+
+    pub fn marked(&mut self, gang: &Gang, marks: &[Marks], units: &mut Units) -> Gang {
+        self.intern(with_marks(gang.sets.clone(), marks), units)
     }
 
     pub fn resized(&mut self, gang: &Gang, counts: impl Iterator<Item = u32>, units: &mut Units) -> Gang {
@@ -121,11 +124,23 @@ impl Gangs {
     fn intern(&mut self, sets: Vec<Set>, units: &mut Units) -> Gang {
         let gang = self.known.entry(sets).or_insert_with_key(|sets| {
             self.made += 1;
-            let pod = |set: &Set| Arc::new(units.footprint(&set.shape.requests, &set.shape.host_ports));
+            let pod =
+                |set: &Set| Arc::new(units.footprint(&set.shape.requests, &set.shape.host_ports, &set.marks));
             let pods: Vec<_> = sets.iter().map(pod).collect();
             let gpus = sets.iter().zip(&pods).map(|(set, pod)| pod.gpus * set.count).sum();
-            Gang(Arc::new(Details { serial: self.made, sets: sets.clone(), pods, gpus }))
+            let may_preempt = sets.iter().all(|set| !set.shape.never_preempts);
+            Gang(Arc::new(Details { serial: self.made, sets: sets.clone(), pods, gpus, may_preempt }))
         });
         gang.clone()
     }
+}
+
+fn with_marks(mut sets: Vec<Set>, marks: &[Marks]) -> Vec<Set> {
+    for (set, own) in sets.iter_mut().zip(marks) {
+        let repels =
+            |theirs: &Marks| own.iter().filter_map(|mark| mark.opposite()).any(|mark| theirs.contains(&mark));
+        set.apart = (0..marks.len()).filter(|&at| repels(&marks[at])).fold(0, |mask, at| mask | bit(at));
+        set.marks.clone_from(own);
+    }
+    sets
 }

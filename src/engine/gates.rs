@@ -93,6 +93,14 @@ impl Engine {
         }
         match self.ledger.shortage(queue, &choice.charge, &self.view(job, queue, choice)) {
             Some(short) => gates.push(Gate::Usage(short.owner)),
+            None if self.ledger.is_withheld(queue, &choice.charge) => {
+                // Its own reservation would let it pass, once that has room.
+                gates.extend(
+                    [Gate::Usage(self.ledger[queue].root)]
+                        .into_iter()
+                        .chain(self.reservations.of(job).map(|_| Gate::Nodes)),
+                );
+            }
             None => gates.push(self.gate_for_holder(job, queue, choice).unwrap_or(Gate::Nodes)),
         }
     }

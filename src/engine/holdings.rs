@@ -80,6 +80,7 @@ impl Engine {
         let admission = self.admission(job, plan);
         self.set_holding(job, Holding { admission: admission.clone(), since: self.now, stage });
         self.count_entry(job);
+        self.unsent.admitted.insert(job);
         let (workload, borrowing) = (self.jobs.key(job).clone(), self.borrows(job));
         self.decisions.push(Decision::Admit { workload, admission, checks, borrowing });
     }

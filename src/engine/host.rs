@@ -7,6 +7,9 @@ use super::units::{Footprint, ONE, Resource, times_in};
 use super::view::{Change, Presence, Seniority, Stay, Tense, View};
 use crate::model::{Amount, Name, Node, Time};
 
+/// What a node has of each mark of anti-affinity: more than its pods can ever take.
+const MARKS: Amount = Amount::from_units(1 << 60);
+
 /// A node that is known, or only named by a pod or a placement.
 #[derive(Default)]
 pub struct Host {
@@ -92,7 +95,12 @@ impl Stock {
     }
 
     pub fn unlisted(resource: Resource) -> Self {
-        Self::full(resource, if matches!(resource, Resource::Port(_)) { ONE } else { Amount::ZERO })
+        let allocatable = match resource {
+            Resource::Gpu(_) | Resource::Plain(_) => Amount::ZERO,
+            Resource::Port(_) => ONE,
+            Resource::Avoids(_) | Resource::Selected(_) => MARKS,
+        };
+        Self::full(resource, allocatable)
     }
 }
 
@@ -167,6 +175,12 @@ impl Host {
             if pods == 0 {
                 break;
             }
+            if let Some(opposite) = resource.opposite() {
+                if self.free(opposite, view) - taken(opposite) < MARKS {
+                    return 0;
+                }
+                continue;
+            }
             let free = self.free(resource, view) - taken(resource);
             if pods == u32::MAX || free < each * pods {
                 pods = pods.min(times_in(free, each));
@@ -183,9 +197,17 @@ impl Host {
         })
     }
 
-    /// The tenants whose unfilled slots must yield because the node is overbooked, newest first.
+    /// The tenants whose unfilled slots must yield, to a pod that repels them or because the node is
+    /// overbooked. There the newest yields first.
     pub fn crowded_out(&self) -> Vec<usize> {
-        let mut yielding = Vec::new();
+        let is_repelled = |&index: &usize| {
+            let tenant = &self.tenants[index];
+            let others = self.tenants.iter().filter(|other| other.party() != tenant.party());
+            tenant.unfilled() > 0
+                && tenant.slot.marks().next().is_some()
+                && others.flat_map(|other| &other.pods).any(|(_, pod)| tenant.slot.repels(pod))
+        };
+        let mut yielding: Vec<_> = (0..self.tenants.len()).filter(is_repelled).collect();
         if self.stock.iter().all(|entry| entry.now >= Amount::ZERO) {
             return yielding;
         }

@@ -1,6 +1,7 @@
 //! Every workload that the engine knows. Each either waits in a class or holds quota.
 
 use std::cmp::Reverse;
+use std::sync::Arc;
 
 use super::Engine;
 use super::gang::Gang;
@@ -9,7 +10,7 @@ use super::notices::Kind;
 use super::order::Turn;
 use super::queues::Local;
 use super::table::{ClassId, Id, JobId, LocalId};
-use crate::model::{Blocker, Name, Span, Workload};
+use crate::model::{Blocker, Name, PodIdentity, QueueOrder, Span, Workload};
 
 pub struct Job {
     pub spec: Spec,
@@ -28,6 +29,8 @@ pub struct Spec {
     pub gang: Gang,
     /// Of the gang's pod sets.
     pub names: Box<[Name]>,
+    /// The same, or empty if none has one.
+    pub identities: Box<[Option<Arc<PodIdentity>>]>,
     /// The longest that it can stay once admitted, the time to stop included.
     pub span: Option<Span>,
     pub stop_grace: Span,
@@ -54,15 +57,18 @@ impl Engine {
         let Workload { id, priority, queued_at, arrival, pod_sets, .. } = workload;
         let known = self.jobs.find(&id);
         let stop_grace = workload.stop_grace.max(Span::zero());
+        let has_identity = pod_sets.iter().any(|set| set.identity.is_some());
+        let identities: Box<[_]> =
+            pod_sets.iter().filter(|_| has_identity).map(|set| set.identity.clone()).collect();
+        let marks = self.mark(&identities);
         let mut spec = Spec {
             local: self.locals.intern(&workload.queue, Local::default),
             turn: Turn {
-                priority: Reverse(priority),
-                queued_at,
-                arrival,
+                order: QueueOrder { priority: Reverse(priority), queued_at, arrival },
                 job: known.unwrap_or(JobId::new(0)),
             },
-            gang: self.gangs.of(&pod_sets, &mut self.units),
+            gang: self.gangs.of(&pod_sets, &marks, &mut self.units),
+            identities,
             names: pod_sets.into_iter().map(|set| set.name).collect(),
             span: workload.time_limit.and_then(|limit| limit.max(Span::zero()).checked_add(&stop_grace)),
             stop_grace,
@@ -84,6 +90,7 @@ impl Engine {
     }
 
     fn change_waiting(&mut self, job: JobId, spec: Spec) {
+        self.forget_setbacks_around(job);
         let old = &self.jobs[job];
         let same_request =
             old.gang == spec.gang && old.local == spec.local && old.preemptible == spec.preemptible;
@@ -100,6 +107,7 @@ impl Engine {
 
     /// Takes a workload out of the line, if it is in one.
     pub(super) fn withdraw(&mut self, job: JobId) {
+        self.forget_setbacks_around(job);
         self.give_up_promises(job);
         self.set_told(job, None);
         self.dequeue(job);

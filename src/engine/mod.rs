@@ -5,20 +5,24 @@
 //! Look-alike waiting workloads form a class. A class that does not fit is parked at gates, and is
 //! not looked at again until one of them opens.
 
+mod anti_affinity;
 mod audit;
 mod choice;
 mod claims;
 mod classes;
 mod cohorts;
 mod config;
+mod contention;
 mod explain;
 mod flavors;
 mod forecast;
 mod gang;
 mod gates;
+mod hierarchy;
 mod holdings;
 mod host;
 mod jobs;
+mod lending;
 mod notices;
 mod offer;
 mod order;
@@ -32,7 +36,9 @@ mod repair;
 mod reports;
 mod reservations;
 mod restraint;
+mod retraction;
 mod room;
+mod shares;
 mod shelves;
 mod table;
 #[cfg(test)]
@@ -59,6 +65,7 @@ pub struct Engine {
     units: units::Units,
     gangs: gang::Gangs,
     routes: flavors::Routes,
+    terms: anti_affinity::Terms,
 
     ledger: quota::Ledger,
     room: room::Room,
@@ -72,6 +79,7 @@ pub struct Engine {
     reservations: reservations::Reservations,
     /// Workloads that have been preempted, by the root of their tree.
     struck: BTreeMap<OwnerId, BTreeSet<JobId>>,
+    setbacks: BTreeMap<JobId, retraction::Setbacks>,
 
     classes: Table<ClassId, classes::Likeness, classes::Class>,
     gates: gates::Gates,
@@ -82,6 +90,7 @@ pub struct Engine {
     findings: explain::Findings,
     changed: reports::Touched,
     decisions: Vec<Decision>,
+    unsent: retraction::Unsent,
 }
 
 impl Engine {
@@ -105,8 +114,8 @@ impl Engine {
             Event::TopologyGone(name) => self.set_topology(name, None),
             Event::Check(name, active) => self.set_check(name, Some(active)),
             Event::CheckGone(name) => self.set_check(name, None),
-            Event::Cohort(cohort) => self.set_cohort(cohort.name.clone(), Some(cohort)),
-            Event::CohortGone(name) => self.set_cohort(name, None),
+            Event::Cohort(cohort) => self.set_cohort(&cohort.name.clone(), Some(cohort)),
+            Event::CohortGone(name) => self.set_cohort(&name, None),
             Event::ClusterQueue(queue) => self.set_queue(&queue.name.clone(), Some(queue)),
             Event::ClusterQueueGone(name) => self.set_queue(&name, None),
             Event::LocalQueue(local) => self.set_local(&local.id.clone(), Some(local)),
@@ -121,6 +130,7 @@ impl Engine {
     /// Tries everything that is parked again, and forgets what nothing refers to any more.
     pub fn sweep(&mut self) {
         self.refresh();
+        self.forget_unused_terms();
         self.wake_everything();
         self.forget_unused_routes();
         self.forget_unused_queues();
@@ -142,7 +152,8 @@ impl Engine {
     }
 
     fn add_pod(&mut self, pod: &Occupant) {
-        let footprint = self.units.footprint(&pod.requests, &pod.host_ports);
+        let marks = self.mark(std::slice::from_ref(&pod.identity)).pop().unwrap_or_default();
+        let footprint = self.units.footprint(&pod.requests, &pod.host_ports, &marks);
         self.room.add_pod(pod, footprint);
         if let Some((workload, _)) = &pod.member_of {
             self.follow_pods(workload);

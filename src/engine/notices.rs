@@ -90,7 +90,7 @@ impl Engine {
             let Some(entry) = self.queues.get(queue) else { continue };
             if entry.spec.preemption != Default::default() {
                 self.due.freed.insert(queue);
-            } else if entry.spec.reserve_after.is_some() {
+            } else if entry.spec.reserve_after.is_some() || self.ledger.awaits_quota(queue) {
                 self.agenda.add(Item::Queue(queue), None);
             }
         }

@@ -156,10 +156,12 @@ impl Engine {
         {
             return Some(plan.seats.clone());
         }
-        self.ledger
-            .shortage(queue, &choice.charge, &view)
-            .is_none()
-            .then(|| self.seats(job, queue, choice, view))?
+        self.has_quota(queue, choice, &view).then(|| self.seats(job, queue, choice, view))?
+    }
+
+    pub(super) fn has_quota(&self, queue: OwnerId, choice: &Choice, view: &View) -> bool {
+        self.ledger.shortage(queue, &choice.charge, view).is_none()
+            && !self.ledger.is_withheld(queue, &choice.charge)
     }
 
     pub(super) fn seats(&self, job: JobId, queue: OwnerId, choice: &Choice, view: View) -> Option<Seats> {

@@ -8,23 +8,30 @@ use rustc_hash::FxBuildHasher;
 use super::Engine;
 use super::table::{ClassId, GateId, JobId, OwnerId};
 use super::units::Charge;
-use crate::model::Time;
+use crate::model::QueueOrder;
 
 /// A workload's place in its queue.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Turn {
-    pub priority: Reverse<i32>,
-    pub queued_at: Time,
-    pub arrival: u64,
+    pub order: QueueOrder,
     pub job: JobId,
 }
+
+impl std::ops::Deref for Turn {
+    type Target = QueueOrder;
+    fn deref(&self) -> &QueueOrder {
+        &self.order
+    }
+}
+
+pub type Shares = [u64; 4];
 
 /// A workload's place among those that the other queues put forward.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Rank {
     pub borrows: bool,
     /// With fair sharing, the shares that it would lead to, from the top of the tree down.
-    shares: [u64; 4],
+    shares: Shares,
     turn: Turn,
 }
 
@@ -77,12 +84,19 @@ impl Engine {
         let mut rank = Rank::best(turn);
         rank.borrows = self.ledger[queue].parent.is_some() && self.ledger.borrows(queue, charge);
         if self.settings.fair_sharing.is_some() {
-            for owner in self.ledger.path(queue).filter(|&owner| self.ledger[owner].parent.is_some()) {
-                rank.shares.rotate_right(1);
-                rank.shares[0] = self.ledger.share_with(owner, queue, charge);
-            }
+            rank.shares = self.shares_down_to(queue, |owner| self.ledger.share_with(owner, queue, charge));
         }
         rank
+    }
+
+    /// The shares of the top branches on the way from the root to a queue.
+    pub(super) fn shares_down_to(&self, queue: OwnerId, mut share: impl FnMut(OwnerId) -> u64) -> Shares {
+        let mut shares = Shares::default();
+        for owner in self.ledger.path(queue).filter(|&owner| self.ledger[owner].parent.is_some()) {
+            shares.rotate_right(1);
+            shares[0] = share(owner);
+        }
+        shares
     }
 
     /// A queue's classes in the order in which they are tried.

@@ -59,6 +59,7 @@ impl Engine {
             }
         }
         self.announce_estimates();
+        self.unsent = Default::default();
         take(&mut self.decisions)
     }
 
@@ -66,6 +67,7 @@ impl Engine {
     pub fn is_busy(&self) -> bool {
         let Due { freed, taken, notices, nodes, drains, claims, placing } = &self.due;
         self.config.stale
+            || self.terms.is_outdated()
             || *nodes
             || *drains
             || *placing
@@ -125,7 +127,9 @@ impl Engine {
     }
 
     fn take_turn(&mut self, queue: OwnerId) {
-        let Some(offer) = self.best_offer(queue) else { return };
+        let offer = self.best_offer(queue);
+        self.review_lending(queue, offer.is_none());
+        let Some(offer) = offer else { return };
         if self.agenda.may_beat(offer.rank) {
             return self.agenda.add(Item::Queue(queue), Some(offer.rank));
         }

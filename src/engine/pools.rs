@@ -8,7 +8,7 @@ use fixedbitset::FixedBitSet;
 
 use super::room::Room;
 use super::table::{Id, NodeId, PoolId, Table};
-use crate::model::{Flavor, HOSTNAME, Labels, Node, NodeTerm, Selector, Shape, Toleration};
+use crate::model::{Flavor, HOSTNAME, Labels, Node, NodeTerm, Selector, Shape, Taint, Toleration};
 
 /// A pod's constraints together with those that its flavors add.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
@@ -29,16 +29,23 @@ impl Filter {
         Self { selector, affinity: shape.affinity.clone(), tolerations }
     }
 
-    /// A closed node's own taints are left out, so that it reads as closed, not as a mismatch.
     pub fn accepts(&self, node: &Node) -> bool {
-        let mut taints =
-            node.taints.iter().filter(|t| node.open || !t.key.starts_with("node.kubernetes.io/"));
+        self.selects(node) && self.untolerated(node).is_none()
+    }
+
+    pub fn selects(&self, node: &Node) -> bool {
         self.selector.matches(&node.labels)
             && self
                 .affinity
                 .iter()
                 .all(|terms| terms.iter().any(|term| term.matches(&node.name, &node.labels)))
-            && !taints.any(|taint| taint.repels(&self.tolerations))
+    }
+
+    /// A closed node's own taints are left out, so that it reads as closed, not as a mismatch.
+    pub fn untolerated<'a>(&self, node: &'a Node) -> Option<&'a Taint> {
+        let mut taints =
+            node.taints.iter().filter(|t| node.open || !t.key.starts_with("node.kubernetes.io/"));
+        taints.find(|taint| taint.repels(&self.tolerations))
     }
 }
 

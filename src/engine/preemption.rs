@@ -3,8 +3,11 @@
 //! Candidates are lifted in order until the whole gang fits. Then every one that is not needed is
 //! put back. Nothing is evicted here: the result is an offer.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
 
 use super::Engine;
 use super::choice::Choice;
@@ -50,10 +53,13 @@ impl Engine {
         choice: &Arc<Choice>,
         gates: &mut Vec<Gate>,
     ) -> Option<Offer> {
+        if !choice.gang.may_preempt {
+            return None;
+        }
         // A claim does not know when it will start, so it passes no reservation.
         let view = View { tense: Tense::Later, stay: View::FOR_EVER, ..self.view(job, queue, choice) };
-        let mut bid =
-            Bid { job, queue, choice, view, short: Vec::new(), lacks_room: false, own: Charge::default() };
+        let (short, uncontested, scarce, own) = Default::default();
+        let mut bid = Bid { job, queue, choice, view, short, uncontested, lacks_room: false, scarce, own };
         let mut candidates = self.candidates(&mut bid, gates)?;
         self.sort_candidates(&mut candidates.list);
         let usage = Gate::Usage(self.ledger[queue].root);
@@ -97,6 +103,9 @@ impl Engine {
         }
         let free = !self.jobs[job].is_restrained();
         let evicts_fillers = free && view.own.is_some() && !self.holders.preemptible.is_empty();
+        if free {
+            self.find_uncontested(bid, gates);
+        }
         let reaches_out = free && self.may_reach_out(bid, gates);
         let hopeless = if reaches_out || evicts_fillers {
             false
@@ -111,12 +120,16 @@ impl Engine {
             bid.short = choice.charge.iter().filter(short).map(|entry| entry.0).collect();
             bid.lacks_room = self.seats(job, queue, choice, view).is_none();
             if reaches_out {
+                self.find_scarce(bid, gates);
                 self.add_neighbours(bid, &mut found);
             }
             if evicts_fillers {
                 self.add_fillers(&mut found);
             }
-            found.list.retain(|candidate| self.is_useful(bid, candidate));
+            let setbacks = self.setbacks.get(&job);
+            found
+                .list
+                .retain(|one| self.is_useful(bid, one) && setbacks.is_none_or(|all| !all.rules_out(one.job)));
         }
         self.timers.extend(found.unshielded_at.map(|at| (at, Timer::Queue(queue))));
         (!hopeless).then_some(found)
@@ -227,15 +240,26 @@ impl<'a> Search<'a> {
         lines
     }
 
-    /// The first of the common line, or else of the queue with the highest share.
+    /// The first of the common line, or else of the queue that following the highest share down
+    /// from the root leads to. Among equal shares, the order of the candidates decides.
     fn next(&self, lines: &mut BTreeMap<Option<OwnerId>, VecDeque<Candidate>>) -> Option<Candidate> {
+        if let Some(first) = lines.get_mut(&None).and_then(VecDeque::pop_front) {
+            return Some(first);
+        }
         let (ledger, Bid { queue, choice, .. }) = (&self.trial.ledger, self.bid);
-        let shares = |first: &Candidate| match first.relation {
-            Relation::Neighbour { theirs, .. } => (ledger.share(theirs), ledger.share(first.queue)),
-            _ => (ledger.share_with(*queue, *queue, &choice.charge), 0),
+        let mut of_cohorts = FxHashMap::default();
+        let share = |owner| match ledger.path(*queue).any(|ours| ours == owner) {
+            true => ledger.share_with(owner, *queue, &choice.charge),
+            false => ledger.share(owner),
         };
-        let common = lines.get_mut(&None).and_then(VecDeque::pop_front);
-        common.or_else(|| lines.values_mut().max_by_key(|line| line.front().map(shares))?.pop_front())
+        let mut known_share = |owner| match ledger[owner].is_cohort {
+            true => *of_cohorts.entry(owner).or_insert_with(|| share(owner)),
+            false => share(owner),
+        };
+        let mut standing = |first: &Candidate| {
+            (self.trial.shares_down_to(first.queue, &mut known_share), Reverse(first.position))
+        };
+        lines.values_mut().max_by_key(|line| line.front().map(&mut standing))?.pop_front()
     }
 
     /// Returns whether the gang fits now.
@@ -256,7 +280,7 @@ impl<'a> Search<'a> {
         let placer = Placer::new(&trial.room, &trial.pools, &choice.parts, *view);
         let seated = self.seats.as_ref().is_some_and(|seats| !lacks_room || placer.holds(seats));
         if seated && view.own.is_none() {
-            return trial.ledger.shortage(*queue, &choice.charge, view).is_none();
+            return trial.has_quota(*queue, choice, view);
         }
         trial.fit(*job, *queue, choice, *view).map(|seats| self.seats = Some(seats)).is_some()
     }

@@ -110,9 +110,8 @@ impl Engine {
             ("Terminating", "it is being deleted".into())
         } else if let Some(why) = &spec.invalid {
             ("InvalidSpec", why.clone())
-        } else if self.ledger[id].in_cycle {
-            let cohort = spec.cohort.as_deref().unwrap_or_default();
-            ("CohortCycle", format!("the parents of cohort {cohort} form a cycle"))
+        } else if let Some(flaw) = spec.cohort.as_ref().and_then(|cohort| self.flaw_of(cohort)) {
+            flaw
         } else if let Some(name) = flavors().find(|name| !config.flavors.contains_key(*name)) {
             ("FlavorNotFound", format!("ResourceFlavor \"{name}\" does not exist"))
         } else if let Some(name) = topologies.find(|name| !config.topologies.contains_key(*name)) {
@@ -126,6 +125,10 @@ impl Engine {
         } else {
             return None;
         })
+    }
+
+    pub(super) fn flaw_of(&self, cohort: &str) -> Option<(&'static str, String)> {
+        self.config.cohorts.flaw(cohort).map(|flaw| flaw.describe(cohort))
     }
 
     pub(super) fn connect(&mut self, id: LocalId) {

@@ -2,6 +2,8 @@
 //!
 //! A cohort's usage is what its children use beyond their guaranteed quota.
 
+mod withholding;
+
 use std::collections::BTreeMap;
 use std::iter::successors;
 use std::ops::Index;
@@ -13,15 +15,12 @@ use super::view::{Change, Presence, Seniority, Stay, Tense, View};
 use crate::model::{Amount, Name, Time};
 
 const ZERO: Amount = Amount::ZERO;
-/// A share of all that the parent can lend, at weight 1.
-pub const WHOLE_SHARE: u64 = 1_000_000_000;
 
 pub struct Owner {
     pub parent: Option<OwnerId>,
     pub root: OwnerId,
     pub children: Vec<OwnerId>,
     pub is_cohort: bool,
-    pub in_cycle: bool,
     pub weight: Amount,
     /// Sorted by cell, so the flavors of one resource are neighbours.
     pub accounts: Vec<Account>,
@@ -42,6 +41,10 @@ pub struct Account {
     pub lendable: Amount,
     pub borrowing_limit: Option<Amount>,
     pub lending_limit: Option<Amount>,
+    /// What `later` would grow by if strict queues took the unused quota that they wait for.
+    withheld: Amount,
+    /// The part of that which is counted in the parent.
+    withheld_above: Amount,
 }
 
 /// The part of a reservation that falls on one account.
@@ -56,6 +59,9 @@ struct Booking {
     suspended: bool,
 }
 
+/// What one reservation had in each account.
+pub type Booked = Vec<(OwnerId, Cell, Amount)>;
+
 /// The first limit that a charge would break.
 #[derive(Clone, Copy, Debug)]
 pub struct Short {
@@ -69,7 +75,7 @@ pub struct Short {
 impl Owner {
     pub fn new(id: OwnerId) -> Self {
         let (children, accounts) = (Vec::new(), Vec::new());
-        Self { parent: None, root: id, children, is_cohort: false, in_cycle: false, weight: ONE, accounts }
+        Self { parent: None, root: id, children, is_cohort: false, weight: ONE, accounts }
     }
 
     pub fn account(&self, cell: Cell) -> Option<&Account> {
@@ -111,7 +117,13 @@ impl Account {
             lendable: ZERO,
             borrowing_limit: None,
             lending_limit: None,
+            withheld: ZERO,
+            withheld_above: ZERO,
         }
+    }
+
+    pub fn is_booked(&self) -> bool {
+        !self.bookings.is_empty()
     }
 
     /// How much of a change in usage reaches the parent.
@@ -161,6 +173,8 @@ impl Account {
 pub struct Ledger {
     owners: Vec<Owner>,
     pub cohorts: BTreeMap<Name, OwnerId>,
+    /// What the first workloads of strict queues wait for, of their own queues' quota.
+    awaited: BTreeMap<OwnerId, Charge>,
     /// During a what-if, the changes to credit that putting a workload back does not undo.
     drift: Option<Vec<(OwnerId, Cell, Seniority, Amount)>>,
 }
@@ -174,7 +188,7 @@ impl Index<OwnerId> for Ledger {
 
 impl Ledger {
     pub fn new(Forest { owners, cohorts }: Forest) -> Self {
-        Self { owners, cohorts, drift: None }
+        Self { owners, cohorts, awaited: BTreeMap::new(), drift: None }
     }
 
     pub fn owners(&self) -> &[Owner] {
@@ -247,6 +261,9 @@ impl Ledger {
                 exact &= account.guaranteed == ZERO;
                 (now, later) = spilt;
             }
+            if !self.awaited.is_empty() {
+                self.recount_withheld(queue, cell);
+            }
         }
     }
 
@@ -303,52 +320,17 @@ impl Ledger {
         charge.iter().any(|(cell, amount)| self[owner].borrows(cell, amount))
     }
 
-    /// The largest part of any lendable resource that `owner` borrows, over its weight.
-    pub fn share(&self, owner: OwnerId) -> u64 {
-        self.share_with(owner, owner, &Charge::default())
-    }
-
-    /// The most that a member of the cohort can have. A reservation may take one to any share.
-    pub fn top_share_in(&self, cohort: OwnerId) -> u64 {
-        let reserves =
-            |member: OwnerId| self[member].accounts.iter().any(|account| !account.bookings.is_empty());
-        let share = |&member: &OwnerId| if reserves(member) { u64::MAX } else { self.share(member) };
-        self[cohort].children.iter().map(share).max().unwrap_or(0)
-    }
-
-    /// The share of `owner` if `queue`, which is at or below it, took `charge`.
-    pub fn share_with(&self, owner: OwnerId, queue: OwnerId, charge: &Charge) -> u64 {
-        self.share_after(owner, queue, charge, 1)
-    }
-
-    /// The same for a multiple of `charge`, which is negative if the queue gives it back.
-    pub fn share_after(&self, owner: OwnerId, queue: OwnerId, charge: &Charge, times: i32) -> u64 {
-        self.share_if(owner, queue, |cell| Amount::from_millis(charge.get(cell).millis() * i128::from(times)))
-    }
-
-    /// The same for any change in the queue's usage.
-    pub fn share_if(&self, owner: OwnerId, queue: OwnerId, change: impl Fn(Cell) -> Amount) -> u64 {
-        let borrowed = |account: &Account| {
-            let change = change(account.cell);
-            let extra = if change == ZERO { ZERO } else { self.reaching(queue, owner, account.cell, change) };
-            (account.later + extra - account.subtree).max(ZERO)
-        };
-        let resources = self[owner].accounts.chunk_by(|a, b| a.cell.resource == b.cell.resource);
-        let shares = resources.map(|flavors| {
-            let lendable = flavors.iter().map(|account| account.lendable).max().unwrap_or(ZERO);
-            share_of(flavors.iter().map(borrowed).sum(), lendable, self[owner].weight)
-        });
-        shares.max().unwrap_or(0)
-    }
-
     /// Books a reservation. Call it while the workloads that end by `start` are lifted, so that
     /// it falls on the accounts that it will really use, and pass the result to `credit`.
+    ///
+    /// It takes no less anywhere than it had `before`: younger reservations were planned around that.
     pub fn book(
         &mut self,
         queue: OwnerId,
         charge: &Charge,
         seniority: Seniority,
         start: Option<Time>,
+        before: &Booked,
     ) -> Vec<Amount> {
         let mut lifted = Vec::new();
         for (cell, mut amount) in charge.iter() {
@@ -359,7 +341,8 @@ impl Ledger {
                 // It was planned around the older ones only.
                 let older = account.bookings.iter().filter(|booking| booking.seniority < seniority);
                 let used = account.later + older.map(|booking| booking.amount).sum();
-                let spill = account.spill(used, amount);
+                let had = before.iter().find(|had| (Some(had.0), had.1) == (next, cell));
+                let spill = account.spill(used, amount).max(had.map_or(ZERO, |had| had.2));
                 // What it takes from guaranteed quota is booked nowhere above, so it must stay there.
                 let local = (spill < amount).then_some(account.guaranteed + spill);
                 let ceiling = account.ceiling.into_iter().chain(local).min();
@@ -391,8 +374,13 @@ impl Ledger {
         self.each_booking(queue, charge, seniority, |booking, _| booking.suspended = suspended);
     }
 
-    pub fn unbook(&mut self, queue: OwnerId, charge: &Charge, seniority: Seniority) {
-        self.each_account(queue, charge, |account| account.bookings.retain(|b| b.seniority != seniority));
+    pub fn unbook(&mut self, queue: OwnerId, charge: &Charge, seniority: Seniority) -> Booked {
+        let mut booked = Booked::new();
+        self.each_account(queue, charge, |owner, account| {
+            let own = account.bookings.extract_if(.., |booking| booking.seniority == seniority);
+            booked.extend(own.map(|booking| (owner, account.cell, booking.amount)));
+        });
+        booked
     }
 
     fn each_booking(
@@ -402,7 +390,7 @@ impl Ledger {
         seniority: Seniority,
         mut edit: impl FnMut(&mut Booking, Amount),
     ) {
-        self.each_account(queue, charge, |account| {
+        self.each_account(queue, charge, |_, account| {
             if let Some(booking) = account.bookings.iter_mut().find(|booking| booking.seniority == seniority)
             {
                 edit(booking, account.later);
@@ -410,22 +398,13 @@ impl Ledger {
         });
     }
 
-    fn each_account(&mut self, queue: OwnerId, charge: &Charge, mut edit: impl FnMut(&mut Account)) {
+    fn each_account(&mut self, queue: OwnerId, charge: &Charge, mut edit: impl FnMut(OwnerId, &mut Account)) {
         for (cell, _) in charge.iter() {
             let mut next = Some(queue);
             while let Some(id) = next {
                 next = self[id].parent;
-                edit(self.owners[id.index()].open(cell));
+                edit(id, self.owners[id.index()].open(cell));
             }
         }
     }
-}
-
-fn share_of(borrowed: Amount, lendable: Amount, weight: Amount) -> u64 {
-    if borrowed == ZERO || lendable == ZERO {
-        return 0;
-    }
-    let scaled = borrowed.millis().saturating_mul(i128::from(WHOLE_SHARE) * ONE.millis());
-    let share = scaled.checked_div(lendable.millis().saturating_mul(weight.millis()));
-    share.and_then(|share| u64::try_from(share).ok()).unwrap_or(u64::MAX).max(1)
 }

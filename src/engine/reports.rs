@@ -5,7 +5,7 @@ use std::mem::take;
 
 use super::Engine;
 use super::queues::{Local, Tally};
-use super::quota::WHOLE_SHARE;
+use super::shares::{WEIGHTLESS, WHOLE_SHARE};
 use super::table::{JobId, LocalId, OwnerId};
 use super::units::Cell;
 use crate::model::{
@@ -81,6 +81,9 @@ impl Engine {
 
     /// The sums over its queues. The nominal quota is its own and what its members lend.
     pub fn cohort(&self, name: &str) -> Option<QueueReport> {
+        if let inactive @ Some(_) = self.flaw_of(name) {
+            return Some(QueueReport { inactive, ..QueueReport::default() });
+        }
         let id = *self.ledger.cohorts.get(name)?;
         let (mut tally, mut pending, mut inadmissible) = (Tally::default(), 0, 0);
         for queue in self.ledger.queues_under(id).into_iter().filter_map(|queue| self.queues.get(queue)) {
@@ -99,11 +102,9 @@ impl Engine {
         let mut usage: Vec<_> =
             accounts.map(|account| self.usage(account.cell, &tally.usage, account.subtree)).collect();
         usage.sort_by(|a, b| (&a.flavor, &a.resource).cmp(&(&b.flavor, &b.resource)));
-        let inactive =
-            owner.in_cycle.then(|| ("CohortCycle", format!("the parents of cohort {name} form a cycle")));
         let (weighted_share, Tally { reserving, admitted, .. }) = (self.weighted_share(id), tally);
         Some(QueueReport {
-            inactive,
+            inactive: None,
             pending,
             inadmissible,
             reserving,
@@ -147,7 +148,7 @@ impl Engine {
     fn weighted_share(&self, owner: OwnerId) -> Option<i64> {
         let known = self.settings.fair_sharing.is_some() && !self.config.stale;
         known.then(|| match self.ledger.share(owner) {
-            u64::MAX => i64::MAX,
+            WEIGHTLESS.. => i64::MAX,
             share => share.div_ceil(WHOLE_SHARE / 1000) as i64,
         })
     }

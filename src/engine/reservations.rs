@@ -11,6 +11,7 @@ use super::forecast::Forecast;
 use super::offer::{Act, Offer, Plan};
 use super::order::Item;
 use super::pass::Timer;
+use super::quota::Booked;
 use super::table::{JobId, NodeId, OwnerId};
 use super::view::Seniority;
 use crate::model::{Decision, Time, after};
@@ -130,7 +131,7 @@ impl Engine {
         };
         outranked.into_iter().for_each(|holder| self.drop_reservation(holder));
         self.reservations.denied.remove(&queue);
-        self.book(job, Reservation { seniority, plan, start });
+        self.book(job, Reservation { seniority, plan, start }, &Booked::new());
         self.reclassify(job);
         self.due.taken.insert(queue);
         // In a strict queue, the others may pass from now on.
@@ -138,10 +139,10 @@ impl Engine {
         self.notice_queue(queue);
     }
 
-    fn book(&mut self, job: JobId, reservation: Reservation) {
+    fn book(&mut self, job: JobId, reservation: Reservation, before: &Booked) {
         let Reservation { seniority, plan, start } = &reservation;
         let mut trial = self.trial_at(plan, start.unwrap_or(Time::MAX_UTC), false);
-        let lifted = trial.ledger_mut().book(plan.queue, &plan.choice.charge, *seniority, *start);
+        let lifted = trial.ledger_mut().book(plan.queue, &plan.choice.charge, *seniority, *start, before);
         drop(trial);
         self.ledger.credit(plan.queue, &plan.choice.charge, *seniority, &lifted);
         plan.slots().for_each(|slots| self.room.book(&slots, *seniority, *start));
@@ -152,7 +153,7 @@ impl Engine {
         all.by_job.insert(job, reservation);
     }
 
-    fn unbook(&mut self, job: JobId) -> Option<Reservation> {
+    fn unbook(&mut self, job: JobId) -> Option<(Reservation, Booked)> {
         let all = &mut self.reservations;
         let reservation = all.by_job.remove(&job)?;
         let Reservation { seniority, plan, start } = &reservation;
@@ -160,15 +161,23 @@ impl Engine {
         all.by_queue.remove(&plan.queue);
         all.by_seniority.remove(seniority);
         all.to_review.remove(seniority);
-        if !self.config.stale {
-            self.ledger.unbook(plan.queue, &plan.choice.charge, *seniority);
-        }
+        let booked =
+            (!self.config.stale).then(|| self.ledger.unbook(plan.queue, &plan.choice.charge, *seniority));
         plan.slots().for_each(|slots| self.room.unbook(slots.node, *seniority));
-        Some(reservation)
+        Some((reservation, booked.unwrap_or_default()))
+    }
+
+    /// Puts in a plan with the same quota and seats.
+    pub(super) fn restate_reservation(&mut self, job: JobId, plan: Plan) {
+        let Some(old) = self.reservations.by_job.get_mut(&job) else { return };
+        plan.slots().for_each(|slots| self.room.unbook(slots.node, old.seniority));
+        plan.slots().for_each(|slots| self.room.book(&slots, old.seniority, old.start));
+        self.room.grown.extend(plan.slots().map(|slots| slots.node));
+        old.plan = plan;
     }
 
     pub(super) fn drop_reservation(&mut self, job: JobId) {
-        if let Some(reservation) = self.unbook(job) {
+        if let Some((reservation, _)) = self.unbook(job) {
             self.promise_ended(&reservation.plan);
             self.reclassify(job);
         }
@@ -195,9 +204,9 @@ impl Engine {
     /// Enters the reservations in a new quota ledger.
     pub(super) fn rebook_reservations(&mut self) {
         for job in self.reservations.by_seniority.values().copied().collect::<Vec<_>>() {
-            let Some(old) = self.unbook(job) else { continue };
+            let Some((old, booked)) = self.unbook(job) else { continue };
             if self.queues[old.plan.queue].spec.reserve_after.is_some() && self.is_current(job, &old.plan) {
-                self.book(job, old);
+                self.book(job, old, &booked);
             } else {
                 self.promise_ended(&old.plan);
                 self.reclassify(job);
@@ -215,7 +224,7 @@ impl Engine {
         let Some(&job) = next.and_then(|next| self.reservations.by_seniority.get(&next)) else { return };
         let Some(old) = self.reservations.of(job).cloned() else { return };
         let stands = self.still_stands(&old);
-        self.unbook(job);
+        let Some((_, mut booked)) = self.unbook(job) else { return };
         let to_beat = stands.then_some(&old);
         // A start that has come cannot be bettered.
         let hopeful = to_beat.and_then(|old| old.start).is_none_or(|start| start > self.now);
@@ -228,10 +237,11 @@ impl Engine {
                     self.promise_ended(&old.plan);
                     // The others were planned around its old place, not this one.
                     seniority = self.reservations.grant();
+                    booked.clear();
                 }
-                self.book(job, Reservation { seniority, plan, start });
+                self.book(job, Reservation { seniority, plan, start }, &booked);
             }
-            None if stands => self.book(job, old),
+            None if stands => self.book(job, old, &booked),
             None => {
                 self.promise_ended(&old.plan);
                 self.reclassify(job);

@@ -25,12 +25,14 @@ impl Engine {
     }
 
     pub(super) fn forgive_tree_of(&mut self, queue: OwnerId) {
-        let struck = self.ledger.get(queue).and_then(|owner| self.struck.remove(&owner.root));
-        struck.into_iter().flatten().for_each(|job| self.forgive(job));
+        let Some(root) = self.ledger.get(queue).map(|owner| owner.root) else { return };
+        self.struck.remove(&root).into_iter().flatten().for_each(|job| self.forgive(job));
+        self.forget_setbacks(|_, setbacks| setbacks.root == root);
     }
 
     pub(super) fn forgive_all(&mut self) {
         std::mem::take(&mut self.struck).into_values().flatten().for_each(|job| self.forgive(job));
+        self.forget_setbacks(|_, _| true);
     }
 
     fn forgive(&mut self, job: JobId) {

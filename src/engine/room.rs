@@ -10,9 +10,9 @@ use rustc_hash::FxHashMap;
 use super::host::{self, Booking, Host, Outlook, Stock, Tenant};
 use super::shelves::Shelves;
 use super::table::{Id, NodeId, PartyId, Table};
-use super::units::{Footprint, Units, supply};
+use super::units::{Footprint, Resource, Units, supply};
 use super::view::{Change, Presence, Seniority, Tense};
-use crate::model::{Name, Node, Occupant, Time, WorkloadId};
+use crate::model::{Name, Node, Occupant, PodIdentity, Time, WorkloadId};
 
 /// Slots for pods of one shape on one node.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -30,11 +30,18 @@ pub struct Party {
     held: bool,
 }
 
+/// Where a pod is in the books.
+struct Resident {
+    node: NodeId,
+    member: Option<(PartyId, Name)>,
+    identity: Option<Arc<PodIdentity>>,
+}
+
 #[derive(Default)]
 pub struct Room {
     pub hosts: Table<NodeId, Name, Host>,
     pub parties: Table<PartyId, WorkloadId, Party>,
-    pods: FxHashMap<Name, (NodeId, Option<(PartyId, Name)>)>,
+    pods: FxHashMap<Name, Resident>,
     by_free: Shelves,
     by_size: Shelves,
     /// Nodes that exist and take no new pods.
@@ -107,12 +114,19 @@ impl Room {
         if tenant
             .is_some_and(|tenant| tenant.pods.iter().any(|(uid, had)| *uid == pod.uid && *had == footprint))
         {
+            self.pods
+                .get_mut(&pod.uid)
+                .into_iter()
+                .for_each(|known| known.identity.clone_from(&pod.identity));
             return;
         }
         self.remove_pod(&pod.uid);
         // Removing the pod's earlier record may have removed its party.
         let member = member_of(self);
-        self.pods.insert(pod.uid.clone(), (node, member.clone()));
+        self.pods.insert(
+            pod.uid.clone(),
+            Resident { node, member: member.clone(), identity: pod.identity.clone() },
+        );
         let changed = self.edit(node, member, |tenant| {
             let at = tenant.pods.partition_point(|(uid, _)| *uid < pod.uid);
             let fills = tenant.unfilled() > 0 && tenant.slot.covers(&footprint);
@@ -125,9 +139,26 @@ impl Room {
         self.disturbed.push(node);
     }
 
+    pub fn identities(&self) -> impl Iterator<Item = (&Name, &PodIdentity)> {
+        self.pods.iter().filter_map(|(uid, pod)| Some((uid, pod.identity.as_deref()?)))
+    }
+
+    pub fn mark_pod(&mut self, uid: &Name, marks: &[Resource]) {
+        let Some(Resident { node, member, .. }) = self.pods.get(uid) else { return };
+        let (node, tenants) = (*node, &self.hosts[*node].tenants);
+        let pods =
+            tenants.iter().find(|tenant| tenant.member == *member).map_or(&[][..], |tenant| &tenant.pods);
+        let Ok(at) = pods.binary_search_by(|pod| pod.0.cmp(uid)) else { return };
+        if !pods[at].1.marks().eq(marks.iter().copied()) {
+            self.edit(node, member.clone(), |tenant| tenant.pods[at].1 = tenant.pods[at].1.with_marks(marks));
+            self.grown.push(node);
+            self.disturbed.push(node);
+        }
+    }
+
     /// Returns whose pod it was.
     pub fn remove_pod(&mut self, uid: &Name) -> Option<WorkloadId> {
-        let (node, member) = self.pods.remove(uid)?;
+        let Resident { node, member, .. } = self.pods.remove(uid)?;
         let workload = member.as_ref().map(|member| self.parties.key(member.0).clone());
         let changed = self.edit(node, member, |tenant| {
             let Some(at) = tenant.pods.iter().position(|pod| pod.0 == *uid) else { return false };

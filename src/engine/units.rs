@@ -3,7 +3,7 @@
 //! Amounts are clamped on the way in, so that no sum in a ledger saturates and every charge can
 //! be taken back exactly.
 
-use super::table::{FlavorId, ResourceId, Table};
+use super::table::{FlavorId, ResourceId, Table, TermId};
 use crate::model::{Amount, HostPort, Name, PODS, Protocol, Resources, is_gpu};
 
 /// Far above anything that Kubernetes accepts, and small enough to be summed billions of times.
@@ -37,11 +37,24 @@ pub enum Resource {
     Gpu(ResourceId),
     Plain(ResourceId),
     Port(HostPort),
+    /// The pod has this anti-affinity term.
+    Avoids(TermId),
+    /// This term selects the pod.
+    Selected(TermId),
 }
 
 impl Resource {
     pub fn is_gpu(self) -> bool {
         matches!(self, Self::Gpu(_))
+    }
+
+    /// For a mark of anti-affinity, the mark that may not be on the same node.
+    pub fn opposite(self) -> Option<Self> {
+        match self {
+            Self::Avoids(term) => Some(Self::Selected(term)),
+            Self::Selected(term) => Some(Self::Avoids(term)),
+            _ => None,
+        }
     }
 }
 
@@ -94,6 +107,27 @@ impl Footprint {
         self.iter().find(|entry| entry.0 == resource).map_or(Amount::ZERO, |entry| entry.1)
     }
 
+    pub fn marks(&self) -> impl Iterator<Item = Resource> {
+        self.iter().map(|entry| entry.0).filter(|resource| resource.opposite().is_some())
+    }
+
+    pub fn with_marks(&self, marks: &[Resource]) -> Self {
+        let unmarked = self.iter().filter(|entry| entry.0.opposite().is_none());
+        Self { amounts: unmarked.chain(marks.iter().map(|&mark| (mark, ONE))).collect(), gpus: self.gpus }
+    }
+
+    /// Whether anti-affinity keeps the two pods off one node.
+    pub fn repels(&self, other: &Self) -> bool {
+        self.marks().filter_map(Resource::opposite).any(|mark| other.get(mark) > Amount::ZERO)
+    }
+
+    /// The same pod, if it needed nothing but one resource.
+    pub fn only(&self, resource: Resource) -> Self {
+        let amount = self.get(resource);
+        let amounts = self.iter().filter(|entry| entry.0 == resource).collect();
+        Self { amounts, gpus: if resource.is_gpu() { amount } else { Amount::ZERO } }
+    }
+
     pub fn covers(&self, other: &Self) -> bool {
         other.iter().all(|(resource, amount)| amount <= self.get(resource))
     }
@@ -115,12 +149,13 @@ impl Units {
         Cell { resource: self.resource(resource), flavor: self.flavors.intern(flavor, || ()) }
     }
 
-    pub fn footprint(&mut self, requests: &Resources, ports: &[HostPort]) -> Footprint {
+    pub fn footprint(&mut self, requests: &Resources, ports: &[HostPort], marks: &[Resource]) -> Footprint {
         let requests = requests.iter().filter(|(name, amount)| &***name != PODS && *amount > Amount::ZERO);
         let mut amounts: Vec<_> =
             requests.map(|(name, amount)| (self.resource(name), demand(amount))).collect();
         amounts.push((self.resource(PODS), ONE));
         amounts.extend(ports.iter().map(|port| (Resource::Port(*port), ONE)));
+        amounts.extend(marks.iter().map(|&mark| (mark, ONE)));
         amounts.sort_unstable();
         amounts.dedup();
         let gpus = amounts.iter().filter(|entry| entry.0.is_gpu()).map(|entry| entry.1).sum();
@@ -130,6 +165,7 @@ impl Units {
     pub fn resource_name(&self, resource: Resource) -> Name {
         match resource {
             Resource::Gpu(id) | Resource::Plain(id) => self.resources.key(id).clone(),
+            Resource::Avoids(_) | Resource::Selected(_) => "pod anti-affinity".into(),
             Resource::Port(HostPort { protocol, number }) => {
                 let protocol = match protocol {
                     Protocol::Tcp => "TCP",

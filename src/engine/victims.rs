@@ -4,13 +4,14 @@
 //! anything that runs.
 
 use std::cmp::Reverse;
+use std::collections::BTreeMap;
 
 use super::Engine;
 use super::choice::Choice;
 use super::gates::Gate;
 use super::offer::Plan;
 use super::table::{Id, JobId, OwnerId};
-use super::units::{Cell, Charge};
+use super::units::{Cell, Charge, Resource};
 use super::view::{Lease, Tense, View};
 use crate::model::{Amount, FairStrategy, PreemptionReason, Stage, Time, Victims, after};
 
@@ -22,9 +23,21 @@ pub struct Bid<'a> {
     pub view: View,
     /// The quota that it lacks.
     pub short: Vec<Cell>,
+    /// What it would borrow, and can have without evicting anyone. That costs it no right to the rest.
+    pub uncontested: Vec<Cell>,
     pub lacks_room: bool,
+    /// What the nodes have too little of, if that is known.
+    pub scarce: Vec<Resource>,
     /// The most that it can free in its own queue.
     pub own: Charge,
+}
+
+impl Bid<'_> {
+    /// Whether borrowing this puts a workload in the bid's way.
+    fn contests(&self, cell: Cell) -> bool {
+        self.short.contains(&cell)
+            || (self.lacks_room && (self.scarce.is_empty() || self.scarce.contains(&cell.resource)))
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -44,6 +57,8 @@ pub struct Candidate {
     pub job: JobId,
     pub queue: OwnerId,
     pub relation: Relation,
+    /// Its place among all candidates, once they are sorted.
+    pub position: u32,
 }
 
 #[derive(Default)]
@@ -108,7 +123,13 @@ impl Engine {
     fn excess(&self, bid: &Bid, owner: OwnerId, freed: &Charge) -> Option<(Cell, Amount)> {
         let net =
             |(cell, amount)| (cell, self.ledger.reaching(bid.queue, owner, cell, amount - freed.get(cell)));
-        bid.choice.charge.iter().map(net).find(|&(cell, wanted)| self.ledger[owner].borrows(cell, wanted))
+        let counts = |(cell, _): &(Cell, Amount)| owner != bid.queue || !bid.uncontested.contains(cell);
+        bid.choice
+            .charge
+            .iter()
+            .filter(counts)
+            .map(net)
+            .find(|&(cell, wanted)| self.ledger[owner].borrows(cell, wanted))
     }
 
     /// Whether the bid is within the nominal quota of its queue, or of a cohort up to `top`.
@@ -156,7 +177,10 @@ impl Engine {
         found.list.retain(|candidate| !self.holders.preemptible.contains(&candidate.job));
         for &job in &self.holders.preemptible {
             if let Some(held) = &self.jobs[job].held {
-                self.consider(Candidate { job, queue: held.queue, relation: Relation::Filler }, found);
+                self.consider(
+                    Candidate { job, queue: held.queue, relation: Relation::Filler, position: 0 },
+                    found,
+                );
             }
         }
     }
@@ -174,6 +198,7 @@ impl Engine {
         if policy == Victims::Never || (self.jobs[bidder].preemptible && entry.spec.reserve_after.is_some()) {
             return;
         }
+        let by_shares = self.settings.fair_sharing.is_some() && relation != Relation::Own;
         let most = if policy == Victims::Any { i32::MAX } else { ours.priority.0 };
         let held = entry.held.iter().take_while(|entry| entry.0 <= most).map(|entry| entry.1);
         for job in held.chain(entry.claimants.iter().copied()).chain(self.reservations.holder_in(queue)) {
@@ -181,10 +206,12 @@ impl Engine {
             let allowed = match policy {
                 Victims::LowerOrNewerEqualPriority => ours < theirs,
                 Victims::Any if relation != Relation::Own => true,
+                // A claim has nothing to lose yet, so between equals the shares decide who starts.
+                _ if by_shares && self.claims.contains_key(&job) => ours.priority <= theirs.priority,
                 _ => ours.priority < theirs.priority,
             };
             if allowed {
-                self.consider(Candidate { job, queue, relation }, found);
+                self.consider(Candidate { job, queue, relation, position: 0 }, found);
             }
         }
     }
@@ -215,7 +242,7 @@ impl Engine {
 
     /// Whether a neighbour's workload is within its queue's quota but for lower priorities, which it
     /// may evict. It would then be owed its place, and two such workloads would evict each other.
-    pub(super) fn would_reclaim_in_turn(&self, Candidate { job, queue, relation }: &Candidate) -> bool {
+    pub(super) fn would_reclaim_in_turn(&self, Candidate { job, queue, relation, .. }: &Candidate) -> bool {
         let (entry, priority) = (&self.queues[*queue], self.jobs[*job].priority());
         let rules = entry.spec.preemption;
         let lower = || entry.held.iter().take_while(move |held| held.0 < priority);
@@ -244,7 +271,7 @@ impl Engine {
     }
 
     pub(super) fn sort_candidates(&self, list: &mut [Candidate]) {
-        list.sort_by_cached_key(|&Candidate { job: id, queue, relation }| {
+        list.sort_by_cached_key(|&Candidate { job: id, queue, relation, .. }| {
             let job = &self.jobs[id];
             let (group, usage) = match relation {
                 Relation::Filler => (0, 0),
@@ -254,6 +281,21 @@ impl Engine {
             let since = job.held.as_ref().map(|held| held.holding.since);
             (since.is_some(), group, Reverse(usage), job.priority(), Reverse((since, job.turn)))
         });
+        // Past usage compares only within a queue, so a neighbour's workloads trade places among themselves.
+        let mut places = BTreeMap::<OwnerId, Vec<usize>>::new();
+        for (at, one) in list.iter().enumerate() {
+            let is_running_neighbour =
+                || matches!(one.relation, Relation::Neighbour { .. }) && self.jobs[one.job].held.is_some();
+            if self.queues[one.queue].spec.usage_based && is_running_neighbour() {
+                places.entry(one.queue).or_default().push(at);
+            }
+        }
+        for (queue, places) in places {
+            let mut theirs: Vec<_> = places.iter().map(|&at| list[at]).collect();
+            theirs.sort_by_key(|one| Reverse(self.usage_score(queue, one.job)));
+            places.into_iter().zip(theirs).for_each(|(at, one)| list[at] = one);
+        }
+        list.iter_mut().zip(0..).for_each(|(one, position)| one.position = position);
     }
 
     /// Why the bid may evict a candidate that is still in the books. `freed` is what it has yet to
@@ -275,7 +317,7 @@ impl Engine {
         let (with, without): (i32, i32) =
             if self.reservations.of(candidate.job).is_some() { (1, 0) } else { (0, -1) };
         let borrowed = |(cell, amount): (Cell, Amount)| {
-            let contested = bid.lacks_room || bid.short.contains(&cell);
+            let contested = bid.contests(cell);
             let extra =
                 |owner| self.ledger.reaching(candidate.queue, owner, cell, amount * with.unsigned_abs());
             let mut path = self.ledger.path_to(candidate.queue, theirs);
@@ -284,7 +326,8 @@ impl Engine {
         if !charge.iter().any(borrowed) {
             return None;
         }
-        if self.is_owed(bid, ours, freed) {
+        let has_ours = |entry: (Cell, Amount)| !bid.uncontested.contains(&entry.0) && borrowed(entry);
+        if self.is_owed(bid, ours, freed) && (bid.uncontested.is_empty() || charge.iter().any(has_ours)) {
             return Some(PreemptionReason::InCohortReclamation);
         }
         if self.settings.fair_sharing.is_some() {

@@ -1,8 +1,8 @@
 //! Why a workload waits. Conditions, `muster why` and metrics all read this one value.
 
-use std::fmt;
+mod messages;
 
-use super::{Amount, Name, is_gpu};
+use super::{Amount, Name, Taint};
 
 /// The kind of a blocker. Its name is the reason of the `muster.dev/Waiting` condition.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -84,6 +84,8 @@ pub enum Blocker {
         flavor: Option<Name>,
         flavor_nodes: usize,
     },
+    /// Only a taint keeps the pods off every node that would hold one.
+    Tainted(Tainted),
     /// No node holds one pod. `largest` is the most of `resource` on any node that the pod may use.
     PodTooLarge {
         resource: Name,
@@ -106,6 +108,8 @@ pub enum Blocker {
     Reserved,
     /// What it needs is free, but kept for a workload that has preempted others.
     Claimed,
+    /// The quota that it would borrow is kept for the first workload of a strict queue that owns it.
+    NotLent,
     Preempting {
         victims: usize,
     },
@@ -115,8 +119,8 @@ pub enum Blocker {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Mismatch {
-    /// The key of a flavor's taint that the pods do not tolerate.
-    Taint(String),
+    /// A flavor's taint that the pods do not tolerate.
+    Taint(Taint),
     /// The pods' selector or affinity rejects the flavor's node labels.
     Labels,
     /// The pods require this topology level, and the flavor has no topology with it.
@@ -127,6 +131,13 @@ pub enum Mismatch {
     Unmodelled(String),
     /// Pod sets that must share a flavor, or a pod's several flavors, have no node labels in common.
     NothingInCommon,
+}
+
+/// The taint that keeps the pods off the most nodes that would otherwise do.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Tainted {
+    pub taint: Taint,
+    pub nodes: u32,
 }
 
 /// Pods of one shape that found no placement.
@@ -148,17 +159,16 @@ pub struct Shortage {
     pub level: Option<String>,
     /// Matching nodes that are cordoned, not ready or set aside.
     pub closed_nodes: u32,
+    /// Nodes with room, where another pod and these may not be together.
+    pub repelling_nodes: u32,
+    pub tainted: Option<Tainted>,
     /// The gang would not fit even if the open nodes were empty.
     pub beyond_cluster: bool,
 }
 
 impl Shortage {
     fn is_fragmented(&self) -> bool {
-        self.free >= self.each * self.pods
-    }
-
-    fn spell(&self, amount: Amount) -> String {
-        amount.canonical(&self.resource)
+        self.repelling_nodes == 0 && self.free >= self.each * self.pods
     }
 }
 
@@ -175,11 +185,12 @@ impl Blocker {
             | Self::FlavorUnfit { .. }
             | Self::AboveQuota { .. }
             | Self::NoNodes { .. }
+            | Self::Tainted(_)
             | Self::PodTooLarge { .. } => Cause::Never,
             Self::Quota { .. } => Cause::Quota,
             Self::Room(shortage) if shortage.is_fragmented() => Cause::Fragmentation,
             Self::Room(_) => Cause::Capacity,
-            Self::Behind { .. } | Self::Reserved | Self::Claimed => Cause::JobAhead,
+            Self::Behind { .. } | Self::Reserved | Self::Claimed | Self::NotLent => Cause::JobAhead,
             Self::Preempting { .. } => Cause::Preempting,
             Self::Flavors(each) => each.first().map_or(Cause::Never, |(_, blocker)| blocker.cause()),
         }
@@ -219,9 +230,8 @@ impl Blocker {
             Self::NoNodes { flavor_nodes: 0, .. } => {
                 "An admin can add nodes or correct the flavor's nodeLabels."
             }
-            Self::NoNodes { .. } => {
-                "Check the pods' nodeSelector, affinity and tolerations against the nodes."
-            }
+            Self::NoNodes { .. } => "Check the pods' nodeSelector and affinity against the nodes.",
+            Self::Tainted(_) => "Add a toleration for the taint, to the pods or to the ResourceFlavor.",
             Self::PodTooLarge { .. } => "Split the work into more and smaller pods, or add larger nodes.",
             Self::Quota { .. } => "Wait for running jobs to end, ask for less, or use a higher priority.",
             Self::Room(shortage) => shortage.advice(),
@@ -231,6 +241,7 @@ impl Blocker {
                  annotation muster.dev/preemptible: \"true\", lets a job use reserved room."
             }
             Self::Claimed => "Wait for that job to start and for more room to come free.",
+            Self::NotLent => "Wait for that job to start, or ask for no more than the queue's own quota.",
             Self::Preempting { .. } => "Nothing; it starts as soon as their pods are gone.",
             Self::Flavors(each) => return each.first().map(|(_, first)| first.advice()).unwrap_or_default(),
         };
@@ -258,6 +269,8 @@ impl Shortage {
     fn advice(&self) -> &'static str {
         if self.beyond_cluster {
             "Use fewer or smaller pods, or ask an admin for more nodes: no job's end makes enough room."
+        } else if self.repelling_nodes > 0 {
+            "Wait for those pods to end, or change the labels or the anti-affinity."
         } else if self.level.is_some() {
             "Wait for one domain to clear, or prefer the topology instead of requiring it."
         } else if self.is_fragmented() {
@@ -265,160 +278,5 @@ impl Shortage {
         } else {
             "Wait for running jobs to end, or ask for less."
         }
-    }
-}
-
-/// What is in the way, in plain words that name no job of another namespace.
-impl fmt::Display for Blocker {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Outside { message, .. } => f.write_str(message),
-            Self::NoLocalQueue { name, namespace, known } => {
-                write!(f, "LocalQueue \"{name}\" does not exist; namespace {namespace} has {}.", list(known))
-            }
-            Self::LocalQueueStopped { name } => write!(f, "LocalQueue {name} is stopped."),
-            Self::NoClusterQueue { name } => write!(f, "ClusterQueue \"{name}\" does not exist."),
-            Self::QueueInactive { queue, message, .. } => {
-                write!(f, "ClusterQueue {queue} is inactive: {message}.")
-            }
-            Self::NamespaceRefused { queue, namespace } => {
-                write!(
-                    f,
-                    "The namespaceSelector of ClusterQueue {queue} does not match namespace {namespace}."
-                )
-            }
-            Self::UnknownResource { queue, resource, known } => {
-                write!(f, "ClusterQueue {queue} has no quota for {resource}; it covers {}.", list(known))
-            }
-            Self::FlavorUnfit { flavor, why } => write!(f, "It cannot use flavor {flavor}: {why}."),
-            Self::AboveQuota { queue, flavor, resource, needed, most } => {
-                let [needed, most, short] = [*needed, *most, *needed - *most].map(|a| a.canonical(resource));
-                write!(
-                    f,
-                    "It needs {needed} {resource}, {short} more than the {most} that the quota of ClusterQueue \
-                     {queue} can ever give in flavor {flavor}."
-                )
-            }
-            Self::NoNodes { flavor, flavor_nodes } => no_nodes(f, flavor.as_ref(), *flavor_nodes),
-            Self::PodTooLarge { resource, needed, largest } if needed > largest => {
-                let [needed, largest, short] =
-                    [*needed, *largest, *needed - *largest].map(|a| a.canonical(resource));
-                write!(
-                    f,
-                    "A pod needs {needed} {resource} and the largest node has {largest}, {short} short."
-                )
-            }
-            Self::PodTooLarge { resource, needed, .. } => write!(
-                f,
-                "No node has {} {resource} together with the rest of a pod's requests.",
-                needed.canonical(resource)
-            ),
-            Self::Quota { queue, flavor, resource, needed, short_by } => {
-                let [needed, short] = [*needed, *short_by].map(|a| a.canonical(resource));
-                write!(
-                    f,
-                    "It needs {needed} {resource} and the unused quota of ClusterQueue {queue} in flavor \
-                     {flavor} is {short} short."
-                )
-            }
-            Self::Room(shortage) => shortage.fmt(f),
-            Self::Behind { queue } => {
-                write!(f, "A job ahead of it in the StrictFIFO queue {queue} goes first.")
-            }
-            Self::Reserved => {
-                f.write_str("The quota or nodes it needs are reserved for a job that has waited longer.")
-            }
-            Self::Claimed => {
-                f.write_str("The quota or nodes it needs are kept for a job that is preempting others.")
-            }
-            Self::Preempting { victims: 1 } => f.write_str("It waits for 1 preempted job to stop."),
-            Self::Preempting { victims } => write!(f, "It waits for {victims} preempted jobs to stop."),
-            Self::Flavors(each) => {
-                let each: Vec<_> =
-                    each.iter().map(|(flavor, blocker)| format!("[{flavor}] {blocker}")).collect();
-                write!(f, "No flavor fits. {}", each.join(" "))
-            }
-        }
-    }
-}
-
-fn no_nodes(f: &mut fmt::Formatter<'_>, flavor: Option<&Name>, flavor_nodes: usize) -> fmt::Result {
-    let of = flavor.map_or("the cluster".to_owned(), |flavor| format!("flavor {flavor}"));
-    match (flavor, flavor_nodes) {
-        (None, 0) => f.write_str("The cluster has no node.")?,
-        (_, 0) => write!(f, "No node matches {of}.")?,
-        _ => write!(f, "No node of {of} matches the pods' nodeSelector, affinity and tolerations.")?,
-    }
-    f.write_str(" A pool that scales from zero needs muster.dev/placement: quota-only on its ResourceFlavor.")
-}
-
-impl fmt::Display for Mismatch {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Taint(key) => write!(f, "the pods do not tolerate its taint {key}"),
-            Self::Labels => f.write_str("the pods' nodeSelector or affinity rules out its nodeLabels"),
-            Self::NoLevel(level) => write!(f, "the pods require the topology level {level}, which it lacks"),
-            Self::QuotaOnly => f.write_str("the pods require a topology and the flavor is quota-only"),
-            Self::Unmodelled(what) => {
-                write!(f, "the pods require a topology, but muster cannot place them ({what})")
-            }
-            Self::NothingInCommon => {
-                f.write_str("it does not go with the flavors of the job's other requests")
-            }
-        }
-    }
-}
-
-impl fmt::Display for Shortage {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { pods, found, resource, .. } = self;
-        let each = self.spell(self.each);
-        let within = self.level.as_ref().map(|level| format!(" within one {level}")).unwrap_or_default();
-        if found >= pods {
-            write!(
-                f,
-                "No placement was found for all its pods together{within}, though the nodes have room for "
-            )?;
-            write!(f, "{} of {each} {resource}", counted(*pods, "pod"))?;
-        } else if self.one_per_node {
-            let have = if *found == 1 { "has" } else { "have" };
-            let nodes = counted(*pods, "node");
-            write!(f, "It needs {nodes} with {each} free {resource}{within} and {found} {have} them")?;
-        } else {
-            let pods = counted(*pods, "pod");
-            write!(
-                f,
-                "It needs nodes for {pods} of {each} {resource}{within} and there is room for {found}"
-            )?;
-        }
-        if found < pods {
-            write!(f, ", {} {resource} short", self.spell(self.each * (pods - found)))?;
-        }
-        if let (scattered, nodes @ 1..) = self.scattered {
-            let what = if is_gpu(resource) { "GPUs" } else { resource };
-            let (scattered, nodes) = (self.spell(scattered), counted(nodes, "other node"));
-            write!(f, "; {scattered} {what} are free, spread over {nodes}")?;
-        }
-        f.write_str(".")?;
-        if self.closed_nodes > 0 {
-            write!(f, " Cordoned, not ready or set aside: {}.", counted(self.closed_nodes, "node"))?;
-        }
-        if self.beyond_cluster {
-            f.write_str(" It would not fit even if the usable nodes were empty.")?;
-        }
-        Ok(())
-    }
-}
-
-fn counted(count: u32, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
-}
-
-fn list(names: &[Name]) -> String {
-    const SHOWN: usize = 12;
-    match names.len() {
-        0 => "none".to_owned(),
-        1..=SHOWN => names.join(", "),
-        all => format!("{} and {} more", names[..SHOWN].join(", "), all - SHOWN),
     }
 }

@@ -1,6 +1,8 @@
 //! Nodes, and the pods that take room on them.
 
-use super::{Labels, Name, Pod, Resources, Taint, WorkloadId};
+use std::sync::Arc;
+
+use super::{Labels, Name, Pod, PodIdentity, Resources, Taint, WorkloadId};
 
 pub const HOSTNAME: &str = "kubernetes.io/hostname";
 
@@ -39,11 +41,19 @@ pub struct Occupant {
     pub host_ports: Vec<HostPort>,
     /// The workload and pod set whose slot on this node the pod fills, if they have one there.
     pub member_of: Option<(WorkloadId, Name)>,
+    pub identity: Option<Arc<PodIdentity>>,
 }
 
 impl Occupant {
     pub fn of(pod: &Pod, node: Name, member_of: Option<(WorkloadId, Name)>) -> Self {
         let Pod { uid, requests, host_ports, .. } = pod;
-        Self { uid: uid.clone(), node, requests: requests.clone(), host_ports: host_ports.clone(), member_of }
+        Self {
+            uid: uid.clone(),
+            node,
+            requests: requests.clone(),
+            host_ports: host_ports.clone(),
+            member_of,
+            identity: Some(pod.identity.clone()),
+        }
     }
 }

@@ -1,5 +1,7 @@
 //! Label selectors, taints and tolerations, with Kubernetes' matching rules.
 
+use std::fmt;
+
 use super::Labels;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -86,5 +88,13 @@ impl Taint {
                     && toleration.value.as_ref().is_none_or(|value| *value == self.value)
                     && toleration.effect.is_none_or(|effect| effect == self.effect)
             })
+    }
+}
+
+/// As `kubectl taint` takes it.
+impl fmt::Display for Taint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { key, value, effect } = self;
+        write!(f, "{key}{}{value}:{effect:?}", if value.is_empty() { "" } else { "=" })
     }
 }

@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::{Blocker, HostPort, Labels, LocalQueueId, Name, NodeTerm, Resources, Span, Time, Toleration};
+use super::{
+    Blocker, HostPort, Labels, LocalQueueId, Name, NodeTerm, PodIdentity, Resources, Span, Time, Toleration,
+};
 
 /// `NAMESPACE/NAME` of the Workload, which is all that its pods know of it.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -32,7 +34,7 @@ pub struct Workload {
     pub obstacle: Option<Blocker>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct PodSet {
     pub name: Name,
     /// The pods still needed: the declared count less `reclaimablePods`. When it drops on a
@@ -41,6 +43,7 @@ pub struct PodSet {
     /// The fewest pods with which it can be admitted, if it allows partial admission.
     pub min_count: Option<u32>,
     pub shape: Arc<Shape>,
+    pub identity: Option<Arc<PodIdentity>>,
 }
 
 /// What each pod of a pod set needs.
@@ -50,13 +53,15 @@ pub struct Shape {
     pub requests: Resources,
     /// Quota: the requests after exclusions and transformations, without `pods`.
     pub charge: Resources,
+    /// Resources that it requests none of in so many words. They get a flavor too.
+    pub zero_requests: Vec<Name>,
+    /// `preemptionPolicy: Never`.
+    pub never_preempts: bool,
     pub node_selector: Labels,
     /// The pod's required affinity and its volumes'. A node must match one term of every list.
     pub affinity: Vec<Vec<NodeTerm>>,
     pub tolerations: Vec<Toleration>,
     pub host_ports: Vec<HostPort>,
-    /// The workload's pod sets, perhaps this one too, with which it may not share a node.
-    pub apart_from: Vec<Name>,
     pub topology: TopologyRequest,
     /// A constraint that the node model does not understand. The pod set is then quota-only.
     pub unmodelled: Option<String>,

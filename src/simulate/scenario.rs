@@ -188,6 +188,7 @@ impl Route {
             name: "main".into(),
             count: gpus.div_ceil(self.gpus_per_node).max(1),
             min_count: None,
+            identity: None,
             shape: Arc::new(Shape { charge: requests.clone(), requests, tolerations, ..Shape::default() }),
         }
     }

@@ -264,6 +264,7 @@ impl<'a> World<'a> {
             requests: pod_set.shape.requests.clone(),
             host_ports: Vec::new(),
             member_of: Some((id_of(index), pod_set.name.clone())),
+            identity: None,
         };
         nodes.enumerate().map(pod).collect()
     }

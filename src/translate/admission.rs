@@ -4,6 +4,7 @@
 //! node, in rank order, with what all the names share written once.
 
 use super::{count, quantity, stored};
+use crate::api::Quantity;
 use crate::api::kueue::{
     self, DelayedTopologyRequest, IndividualValues, LevelValues, PodCounts, PodSetAssignment,
     TopologyAssignment, TopologyAssignmentSlice,
@@ -27,7 +28,10 @@ pub fn to_api(
             .iter()
             .map(|(name, flavor)| (name.to_string(), flavor.to_string()))
             .collect(),
-        resource_usage: quantity::spell_all(&assignment.usage),
+        resource_usage: {
+            let none = assignment.flavors.keys().map(|name| (name.to_string(), Quantity("0".into())));
+            none.chain(quantity::spell_all(&assignment.usage)).collect()
+        },
         count: Some(stored(assignment.count)),
         topology_assignment: match &assignment.seating {
             Seating::Placed(placement) => Some(TopologyAssignment {

@@ -5,25 +5,13 @@
 
 pub mod anti_affinity;
 
-use k8s_openapi::api::core::v1::PodAffinityTerm;
-
 use super::environment::Environment;
-use super::template::{Spec, Template, Volume};
+use super::template::{Spec, Volume};
 use super::{matching, requests};
-use crate::model::{HOSTNAME, Labels, Name, NodeTerm, Shape, Test};
+use crate::model::{NodeTerm, Shape};
 
-/// A workload's pod sets, by name.
-pub type Gang = [(Name, Template)];
-
-/// The shape of one of `gang`'s pod sets, without its charge and topology. `apart_from` holds only
-/// the pod sets that this one names.
-pub fn shape(
-    own: &Template,
-    gang: &Gang,
-    namespace: &str,
-    environment: &Environment,
-) -> Result<Shape, String> {
-    let spec = &own.spec;
+/// The shape of a pod set, as far as its pod spec alone tells.
+pub fn shape(spec: &Spec, namespace: &str, environment: &Environment) -> Result<Shape, String> {
     let mut shape = Shape {
         requests: spec.requests(),
         node_selector: spec.node_selector.0.clone(),
@@ -43,15 +31,6 @@ pub fn shape(
     for volume in spec.volumes.iter() {
         match reach(volume, namespace, environment) {
             Ok(terms) => shape.affinity.extend(terms),
-            Err(why) => shape.unmodelled = shape.unmodelled.or(Some(why)),
-        }
-    }
-    let anti_affinity = spec.affinity.pod_anti_affinity.iter();
-    for term in
-        anti_affinity.flat_map(|a| a.required_during_scheduling_ignored_during_execution.iter().flatten())
-    {
-        match kept_apart(term, &own.metadata.labels, gang, namespace) {
-            Ok(pod_sets) => shape.apart_from.extend(pod_sets),
             Err(why) => shape.unmodelled = shape.unmodelled.or(Some(why)),
         }
     }
@@ -92,32 +71,4 @@ fn reach(
     let bound = claim.spec.volume_name.as_ref().and_then(|volume| environment.volumes.get(volume));
     let bound = bound.ok_or_else(|| format!("its volume claim {name:?} is not bound yet"))?;
     bound.spec.node_affinity.as_ref().and_then(|a| a.required.as_ref()).map(matching::node_terms).transpose()
-}
-
-/// The pod sets that an anti-affinity term keeps off the pod's node. The error is what else it asks.
-fn kept_apart(
-    term: &PodAffinityTerm,
-    own: &Labels,
-    gang: &Gang,
-    namespace: &str,
-) -> Result<Vec<Name>, String> {
-    let Some(selector) = &term.label_selector else {
-        return Ok(Vec::new());
-    };
-    if term.topology_key != HOSTNAME {
-        return Err(format!("it has a required pod anti-affinity over {}", term.topology_key));
-    }
-    let mut selector = matching::selector(selector)?;
-    for key in term.match_label_keys.iter().flatten() {
-        selector.0.extend(own.get(key).map(|value| (key.clone(), Test::In(vec![value.clone()]))));
-    }
-    let matched = gang.iter().filter(|(_, other)| selector.matches(&other.metadata.labels));
-    let matched: Vec<Name> = matched.map(|(name, _)| name.clone()).collect();
-    let looks_outside = term.namespace_selector.is_some()
-        || term.namespaces.iter().flatten().any(|other| other != namespace)
-        || term.mismatch_label_keys.as_ref().is_some_and(|keys| !keys.is_empty());
-    if matched.is_empty() || looks_outside {
-        return Err("it has a required pod anti-affinity against the pods of other jobs".into());
-    }
-    Ok(matched)
 }

@@ -1,9 +1,11 @@
 //! A Workload's pod sets, as the engine needs them.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use serde::Deserialize;
 
+use super::constraints::anti_affinity;
 use super::environment::Environment;
 use super::template::Template;
 use super::{constraints, count, quantity, requests};
@@ -28,25 +30,48 @@ pub fn pod_sets(
         let mut template = Template::parse(set.template.text()).map_err(|why| within(set, why))?;
         template.spec.admit(namespace, environment).map_err(|why| within(set, why))?;
         template.metadata.0.labels.0.insert(names::POD_SET.into(), set.name.clone());
-        gang.push((Name::from(set.name.as_str()), template));
+        gang.push(template);
     }
-    let mut shapes = Vec::new();
-    for (set, (_, template)) in declared.iter().zip(&gang) {
-        let shape = constraints::shape(template, &gang, namespace, environment).and_then(|shape| {
-            Ok(Shape { charge: charge(&chargeable(template), config)?, topology: topology(set)?, ..shape })
-        });
-        shapes.push(shape.map_err(|why| within(set, why))?);
-    }
-    make_mutual(&mut shapes, &gang);
-
+    let name = workload.metadata.name.as_deref().unwrap_or_default();
+    let own_class = workload.spec.priority_class_ref.as_ref().filter(|class| !class.is_workload_class());
+    let class_never_preempts = own_class.is_some_and(|class| is_patient(&class.name, environment));
     let reclaimable = workload.status.iter().flat_map(|status| &status.reclaimable_pods);
-    let pod_set = |((set, (name, _)), shape): ((&kueue::PodSet, (Name, Template)), Shape)| {
+    let pod_set = |set: &kueue::PodSet, template: &Template| -> Result<PodSet, String> {
+        let shape = constraints::shape(&template.spec, namespace, environment)?;
+        let (identity, unmodelled) = anti_affinity::of_template(template, &gang, namespace, name);
+        let charge = charge(&chargeable(template), config)?;
+        let shape = Shape {
+            zero_requests: zero_requests(template, &charge, config),
+            charge,
+            never_preempts: class_never_preempts || never_preempts(template, environment),
+            topology: topology(set)?,
+            unmodelled: shape.unmodelled.or(unmodelled),
+            ..shape
+        };
         let done = reclaimable.clone().find(|pods| pods.name == set.name).map_or(0, |pods| count(pods.count));
         let needed = count(set.count).saturating_sub(done);
-        let min_count = set.min_count.map(|fewest| count(fewest).max(1)).filter(|fewest| *fewest < needed);
-        PodSet { name, count: needed, min_count, shape: Arc::new(shape) }
+        Ok(PodSet {
+            name: set.name.as_str().into(),
+            count: needed,
+            min_count: set.min_count.map(|fewest| count(fewest).max(1)).filter(|fewest| *fewest < needed),
+            shape: Arc::new(shape),
+            identity: Some(identity),
+        })
     };
-    Ok(declared.iter().zip(gang).zip(shapes).map(pod_set).collect())
+    let sets = declared.iter().zip(&gang);
+    sets.map(|(set, template)| pod_set(set, template).map_err(|why| within(set, why))).collect()
+}
+
+/// The pods' own policy counts, whatever class gives the job its priority.
+fn never_preempts(Template { spec, .. }: &Template, environment: &Environment) -> bool {
+    &*spec.preemption_policy == "Never" || is_patient(&spec.priority_class_name, environment)
+}
+
+/// Whether a PriorityClass, or for no name the default one, has `preemptionPolicy: Never`.
+fn is_patient(name: &str, environment: &Environment) -> bool {
+    let class = super::priority(None, Some(name), environment).ok().and_then(|(_, class)| class);
+    let class = class.and_then(|class| environment.priority_classes.get(class.name.as_str()));
+    class.is_some_and(|class| class.preemption_policy.as_deref() == Some("Never"))
 }
 
 /// The longest termination grace of its pods.
@@ -66,15 +91,19 @@ pub fn stop_grace(workload: &Workload) -> Span {
     Span::seconds(longest.unwrap_or(0).clamp(0, i32::MAX.into()))
 }
 
-/// kube-scheduler keeps two pods apart if either asks for it.
-fn make_mutual(shapes: &mut [Shape], gang: &constraints::Gang) {
-    let asked: Vec<Vec<Name>> =
-        shapes.iter_mut().map(|shape| std::mem::take(&mut shape.apart_from)).collect();
-    for (one, shape) in shapes.iter_mut().enumerate() {
-        let is_apart =
-            |other: &usize| asked[one].contains(&gang[*other].0) || asked[*other].contains(&gang[one].0);
-        shape.apart_from = (0..gang.len()).filter(is_apart).map(|other| gang[other].0.clone()).collect();
-    }
+fn is_excluded(resource: &str, config: &Config) -> bool {
+    config.excluded_resource_prefixes.iter().any(|prefix| resource.starts_with(prefix))
+}
+
+/// What is listed among the requests, and comes to nothing.
+fn zero_requests(Template { spec, .. }: &Template, charge: &Resources, config: &Config) -> Vec<Name> {
+    let containers = spec.containers.iter().chain(spec.init_containers.iter());
+    let listed =
+        containers.map(|each| &each.resources).chain([&spec.resources]).flat_map(|all| all.requests.iter());
+    let zeros = listed.filter(|(name, amount)| {
+        *amount == Amount::ZERO && charge.get(name) == Amount::ZERO && !is_excluded(name, config)
+    });
+    BTreeSet::from_iter(zeros.map(|(name, _)| name.clone())).into_iter().collect()
 }
 
 /// The init container that muster adds to workers takes room but no quota, as under Kueue. Otherwise a
@@ -96,9 +125,8 @@ fn chargeable(template: &Template) -> Resources {
 
 /// The quota that one pod takes.
 fn charge(requests: &Resources, config: &Config) -> Result<Resources, String> {
-    let excluded = |resource: &str| config.excluded_resource_prefixes.iter().any(|p| resource.starts_with(p));
     let mut charged: Vec<(Name, _)> = Vec::new();
-    for (resource, mut amount) in requests.iter().filter(|(resource, _)| !excluded(resource)) {
+    for (resource, mut amount) in requests.iter().filter(|(resource, _)| !is_excluded(resource, config)) {
         if &**resource == PODS {
             return Err("a container requests `pods`, which only queues and nodes count".into());
         }

@@ -103,3 +103,34 @@ fn a_reservation_moves_when_its_node_is_lost() {
     world.tell(Event::NodeGone("n2".into()));
     assert_eq!(world.estimate("a/large"), Some(500));
 }
+
+#[test]
+fn a_reservation_looks_for_a_better_place_behind_the_first_256_jobs_to_end() {
+    for (ending_sooner, estimate) in [(255, 500), (256, 1000)] {
+        let mut world = World::new(&[8, 8, 0, 0, 0]).team(reserving(0, queue("a", 64)));
+        for at in 0..ending_sooner {
+            let small =
+                Workload { pod_sets: vec![pod_set("main", 1, 0, 0)], ..job(&format!("a/{at}"), 0, 0) };
+            world.note(Event::Workload(small.limit(100)));
+        }
+        world.submit(job("a/whole", 1, 8).limit(1000).shaped(on("n0")));
+        world.submit(job("a/short", 1, 4).limit(500).shaped(on("n1")));
+        world.submit(job("a/long", 1, 4).limit(2000).shaped(on("n1")));
+        world.submit(job("a/large", 1, 8));
+        assert_eq!(world.estimate("a/large"), Some(1000));
+        world.finish("a/long");
+        assert_eq!(world.estimate("a/large"), Some(estimate));
+        world.finish("a/short");
+        assert_eq!(world.nodes_of("a/large"), "n1", "the estimate never holds it back");
+    }
+}
+
+#[test]
+fn no_preemptible_job_enters_a_reservation_whose_start_has_come() {
+    let mut world = World::new(&[8, 8]).team(reserving(0, queue("a", 16)));
+    world.run(job("a/running", 1, 8).limit(101));
+    world.submit(job("a/large", 2, 8));
+    world.wait(100);
+    world.submit(Workload { preemptible: true, ..job("a/filler", 1, 8) });
+    assert_eq!(world.told("a/filler"), Some(&Blocker::Reserved));
+}

@@ -40,6 +40,7 @@ pub fn stranger(uid: &str, node: &str, gpus: i64) -> Occupant {
         requests: requests(gpus, 0),
         host_ports: vec![],
         member_of: None,
+        identity: None,
     }
 }
 
@@ -89,7 +90,7 @@ pub fn local(namespace: &str, cluster_queue: &str) -> LocalQueue {
 
 pub fn pod_set(name: &str, count: u32, gpus: i64, cpus: i64) -> PodSet {
     let shape = Shape { requests: requests(gpus, cpus), charge: requests(gpus, cpus), ..Shape::default() };
-    PodSet { name: name.into(), count, min_count: None, shape: Arc::new(shape) }
+    PodSet { name: name.into(), count, min_count: None, shape: Arc::new(shape), identity: None }
 }
 
 /// `TEAM/NAME`, with `pods` pods of `gpus` GPUs each.
@@ -103,13 +104,38 @@ pub fn job(name: &str, pods: u32, gpus: i64) -> Workload {
     }
 }
 
+pub fn on(node: &str) -> impl Fn(&mut Shape) {
+    move |shape| {
+        shape.affinity =
+            vec![vec![NodeTerm { name: vec![Test::In(vec![node.into()])], ..NodeTerm::default() }]]
+    }
+}
+
+/// A pod with the label `app`, which may keep the pods of an app in its namespace off its node.
+pub fn identity(namespace: &str, app: &str, avoids: Option<&str>) -> Option<Arc<PodIdentity>> {
+    let term = |app| AntiAffinityTerm {
+        selector: Selector::exactly(&labels(&[("app", app)])),
+        namespaces: vec![namespace.into()],
+        namespace_selector: None,
+    };
+    let (labels, anti_affinity) = (vec![("app".into(), app.into())], avoids.map(term).into_iter().collect());
+    Some(Arc::new(PodIdentity { namespace: namespace.into(), labels, anti_affinity }))
+}
+
 pub trait Tweaks {
+    fn app(self, app: &str, avoids: Option<&str>) -> Self;
     fn priority(self, priority: i32) -> Self;
     fn limit(self, limit: i64) -> Self;
     fn shaped(self, edit: impl Fn(&mut Shape)) -> Self;
 }
 
 impl Tweaks for Workload {
+    fn app(mut self, app: &str, avoids: Option<&str>) -> Self {
+        let identity = identity(&self.queue.namespace, app, avoids);
+        self.pod_sets.iter_mut().for_each(|set| set.identity.clone_from(&identity));
+        self
+    }
+
     fn priority(self, priority: i32) -> Self {
         Self { priority, ..self }
     }

@@ -8,4 +8,6 @@ mod preempting;
 mod properties;
 mod queueing;
 mod random;
+mod repelling;
+mod sharing;
 mod world;

@@ -1,5 +1,7 @@
 //! The rules of quota and room, worked out from scratch with none of the engine's code.
 
+use std::sync::Arc;
+
 use super::world::World;
 use crate::model::*;
 
@@ -20,6 +22,16 @@ pub struct Ask<'a> {
     pub without: &'a [WorkloadId],
     /// A queue that is taken to use this much more.
     pub extra: (&'a str, Amount),
+}
+
+fn repel(one: &PodIdentity, other: &PodIdentity) -> bool {
+    [(one, other), (other, one)].into_iter().any(|(owner, pod)| {
+        let labels = pod.labels.iter().map(|(key, value)| (key.to_string(), value.to_string())).collect();
+        owner
+            .anti_affinity
+            .iter()
+            .any(|term| term.namespaces.contains(&pod.namespace) && term.selector.matches(&labels))
+    })
 }
 
 impl World {
@@ -129,6 +141,11 @@ impl World {
                         node.name
                     );
                 }
+                let others = self.identities_on(&node.name);
+                let repelled =
+                    others.iter().filter(|other| set.identity.as_ref().is_some_and(|own| repel(own, other)));
+                let itself = set.identity.as_ref().is_some_and(|own| repel(own, own));
+                assert_eq!(repelled.count(), usize::from(itself), "{id:?} is repelled on {}", node.name);
                 if let Level::Required(level) = &set.shape.topology.level {
                     assert_eq!(
                         node.labels[level], self.nodes[&placement[0].0].labels[level],
@@ -137,6 +154,17 @@ impl World {
                 }
             }
         }
+    }
+
+    /// Of every slot on a node, and every pod that is in none.
+    fn identities_on(&self, node: &Name) -> Vec<Arc<PodIdentity>> {
+        let strangers = self.pods.values().filter(|pod| pod.node == *node && pod.member_of.is_none());
+        let mut all: Vec<_> = strangers.filter_map(|pod| pod.identity.clone()).collect();
+        for (set, placement) in self.holdings.keys().flat_map(|id| self.placements(id)) {
+            let slots = placement.iter().filter(|seat| seat.0 == *node).flat_map(|seat| 0..seat.1);
+            all.extend(slots.filter_map(|_| set.identity.clone()));
+        }
+        all
     }
 
     fn accepts(&self, node: &Node, flavor: &str) -> bool {

@@ -72,7 +72,7 @@ fn taints_cordons_host_ports_and_anti_affinity_keep_pods_off() {
     world.tell(Event::Node(Node { taints, ..node("n0", 8) }));
     world.tell(Event::Node(Node { open: false, ..node("n1", 8) }));
     let port = |shape: &mut Shape| shape.host_ports = vec![HostPort { protocol: Protocol::Tcp, number: 80 }];
-    world.run(job("a/apart", 2, 1).shaped(|shape| shape.apart_from = vec!["main".into()]));
+    world.run(job("a/apart", 2, 1).app("apart", Some("apart")));
     world.run(job("a/port", 2, 1).shaped(port));
     world.submit(job("a/clash", 1, 1).shaped(port));
     assert_eq!([world.nodes_of("a/apart"), world.nodes_of("a/port")], ["n2 n3", "n2 n3"]);
@@ -164,4 +164,56 @@ fn a_gang_whose_rack_is_short_of_a_node_moves_whole() {
     let mut world = racks(&[("a", 2), ("b", 3)]);
     world.submit(job("a/job", 2, 8).shaped(required));
     assert_eq!(replace(&mut world, "a/job", &[], &["a1".into()]).unwrap(), "b0 b1");
+}
+
+#[test]
+fn beyond_256_free_nodes_the_tightest_domain_is_judged_by_gpus_and_still_holds_the_gang() {
+    for (nodes, expected) in [(256, "few-cpus"), (257, "few-gpus")] {
+        let mut world = World::new(&[]).team(queue("a", 64));
+        world.note(Event::Topology(Topology { name: "racks".into(), levels: vec![RACK.into()] }));
+        world.note(Event::Flavor(Flavor {
+            name: "any".into(),
+            topology: Some("racks".into()),
+            ..Flavor::default()
+        }));
+        // A node has CPUs for one pod, so the lone one only seems to hold two.
+        for (rack, count, gpus) in
+            [("lone", 1, 2), ("few-cpus", 2, 8), ("few-gpus", 3, 1), ("wide", nodes - 6, 8)]
+        {
+            for at in 0..count {
+                world.note(Event::Node(Node {
+                    labels: labels(&[(RACK, rack)]),
+                    ..node(&format!("{rack}-{at}"), gpus)
+                }));
+            }
+        }
+        let gang = Workload { pod_sets: vec![pod_set("main", 2, 1, 40)], ..job("a/job", 0, 0) };
+        world.submit(gang.shaped(|shape| shape.topology.level = Level::Required(RACK.into())));
+        assert_eq!(world.nodes_of("a/job"), format!("{expected}-0 {expected}-1"));
+    }
+}
+
+#[test]
+fn a_pod_set_that_is_charged_nothing_still_gets_a_flavor_and_its_topology() {
+    let mut world = World::new(&[8]).team(queue("a", 8));
+    let in_rack = labels(&[(RACK, "1")]);
+    world.note(Event::Topology(Topology { name: "racks".into(), levels: vec![RACK.into()] }));
+    world.note(Event::Node(Node { labels: in_rack.clone(), ..node("racked", 8) }));
+    let topology = Some("racks".into());
+    world.note(Event::Flavor(Flavor {
+        name: "any".into(),
+        node_labels: in_rack,
+        topology,
+        ..Flavor::default()
+    }));
+    let pod_sets = vec![pod_set("free", 1, 0, 0), pod_set("none", 0, 8, 0)];
+    world.run(Workload { pod_sets, ..job("a/job", 0, 0) }.shaped(|shape| {
+        shape.zero_requests = vec!["cpu".into(), "example.com/uncovered".into()];
+        shape.topology.level = Level::Required(RACK.into());
+    }));
+    let assignments = &world.holdings[&id("a/job")].admission.assignments;
+    let flavored: Vec<Vec<_>> =
+        assignments.iter().map(|set| set.flavors.keys().map(|name| &**name).collect()).collect();
+    assert_eq!(flavored, [vec!["cpu"], vec!["cpu", GPU]]);
+    assert_eq!(world.nodes_of("a/job"), "racked");
 }

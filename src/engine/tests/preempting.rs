@@ -5,13 +5,6 @@ use super::world::World;
 use crate::model::PreemptionReason::*;
 use crate::model::*;
 
-fn on(node: &str) -> impl Fn(&mut Shape) {
-    move |shape| {
-        shape.affinity =
-            vec![vec![NodeTerm { name: vec![Test::In(vec![node.into()])], ..NodeTerm::default() }]]
-    }
-}
-
 #[test]
 fn the_fewest_and_newest_victims_go() {
     let mut world = World::new(&[8]).team(assertive("a", 8, "all"));
@@ -180,4 +173,59 @@ fn a_minimum_runtime_delays_preemption() {
     assert_eq!(world.evictions(), []);
     world.wait(1);
     assert_eq!(world.evictions(), [("a/low", InClusterQueue)]);
+}
+
+#[test]
+fn a_job_that_never_preempts_waits_at_the_front_and_evicts_nobody() {
+    let reserving = ClusterQueue { reserve_after: Some(seconds(0)), ..assertive("a", 64, "all") };
+    let filler = Workload { preemptible: true, ..job("c/victim", 1, 8) };
+    // For quota, for a node, to take back what was lent, and for reserved room.
+    for (nodes, own, victim) in [
+        (&[8, 8][..], assertive("a", 8, "all"), job("a/victim", 1, 8)),
+        (&[8], assertive("a", 64, "all"), job("a/victim", 1, 8)),
+        (&[8, 8], assertive("a", 8, "all"), job("b/victim", 1, 8)),
+        (&[8], reserving, filler),
+    ] {
+        for never_preempts in [false, true] {
+            let mut world =
+                World::new(nodes).team(own.clone()).team(assertive("b", 0, "all")).team(queue("c", 8));
+            world.run(victim.clone());
+            world.submit(
+                job("a/high", 1, 8).priority(9).shaped(|shape| shape.never_preempts = never_preempts),
+            );
+            world.submit(job("a/later", 1, 8).shaped(|shape| shape.never_preempts = true));
+            world.wait(3600);
+            assert_eq!(world.evictions().len(), usize::from(!never_preempts));
+            world.finish(&victim.id.0);
+            assert_eq!(world.running(), "a/high");
+        }
+    }
+}
+
+#[test]
+fn a_borrower_that_would_be_reclaimed_at_once_is_not_admitted() {
+    let teams = [("a", 0, "left"), ("b", 8, "left"), ("c", 0, "right")];
+    let mut world =
+        teams.into_iter().fold(World::new(&[8, 8]), |world, t| world.team(assertive(t.0, t.1, t.2)));
+    ["left", "right"].iter().for_each(|name| world.tell(Event::Cohort(cohort(name, Some("root")))));
+    world.run(job("b/first", 1, 8));
+    world.submit(job("c/far", 1, 8).priority(1));
+    world.submit(job("a/near", 1, 8));
+    world.finish("b/first");
+    assert_eq!((world.running().as_str(), world.evictions()), ("a/near", vec![]));
+    assert_eq!(world.cause("c/far"), Cause::Quota);
+}
+
+#[test]
+fn nobody_is_evicted_for_room_that_its_own_queue_would_take_straight_back() {
+    let (mut a, mut b) = (assertive("a", 0, "all"), assertive("b", 3, "all"));
+    (a.preemption.while_borrowing, b.preemption.within_queue) = (Victims::LowerPriority, Victims::Never);
+    let mut world = World::new(&[4, 4]).team(a).team(b).team(assertive("slack", 5, "all"));
+    world.run(job("b/running", 1, 4));
+    world.run(job("a/low", 1, 4));
+    world.submit(job("b/waiting", 1, 2));
+    world.submit(job("a/high", 1, 4).priority(1));
+    assert_eq!(world.evictions(), [("a/low", InClusterQueue)]);
+    world.let_victims_go();
+    assert_eq!(world.running(), "a/high b/running");
 }

@@ -24,7 +24,9 @@ fn books(engine: &mut Engine) -> BTreeMap<String, Amount> {
     let mut books = BTreeMap::new();
     for (_, node, host) in engine.room.hosts.iter() {
         let name = |resource| format!("{node} {}", engine.units.resource_name(resource));
-        books.extend(host.stock.iter().map(|stock| (name(stock.resource), stock.allocatable - stock.now)));
+        // Which terms of anti-affinity are still remembered depends on the past.
+        let stock = host.stock.iter().filter(|stock| stock.resource.opposite().is_none());
+        books.extend(stock.map(|stock| (name(stock.resource), stock.allocatable - stock.now)));
     }
     let queues = engine.queues.iter().map(|(id, name, _)| (name, id));
     for (owner, id) in queues.chain(engine.ledger.cohorts.iter().map(|(name, id)| (name, *id))) {
@@ -42,7 +44,7 @@ fn books(engine: &mut Engine) -> BTreeMap<String, Amount> {
 
 #[test]
 fn a_rebuilt_engine_has_the_same_books() {
-    for_seeds(60, |seed| {
+    for_seeds(0..60, |seed| {
         let mut chaos = Chaos::new(seed, EVERYTHING);
         for step in 0..STEPS {
             chaos.step();
@@ -58,7 +60,7 @@ fn a_rebuilt_engine_has_the_same_books() {
 
 #[test]
 fn the_same_events_give_the_same_decisions() {
-    for_seeds(10, |seed| {
+    for_seeds(0..10, |seed| {
         let [first, second] = [(); 2].map(|()| {
             let mut chaos = Chaos::new(seed, EVERYTHING);
             (0..STEPS).flat_map(|_| chaos.step()).collect::<Vec<_>>()
@@ -69,7 +71,7 @@ fn the_same_events_give_the_same_decisions() {
 
 #[test]
 fn nothing_that_fits_is_left_waiting() {
-    for_seeds(60, |seed| {
+    for_seeds(0..60, |seed| {
         let mut chaos = Chaos::new(seed, Mix::default());
         for _ in 0..STEPS {
             chaos.step();
@@ -90,7 +92,8 @@ fn nothing_that_fits_is_left_waiting() {
 
 #[test]
 fn a_sweep_finds_no_missed_wake_up() {
-    for_seeds(120, |seed| {
+    // In the last three, a sweep forgets a term of anti-affinity that selects a preemptor.
+    for_seeds((0..120).chain([2436, 4348, 7608]), |seed| {
         let mut chaos =
             Chaos::new(seed, Mix { preemption: seed % 2 == 0, trimmings: true, reservations: false });
         for step in 0..STEPS {
@@ -105,7 +108,7 @@ fn a_sweep_finds_no_missed_wake_up() {
 
 #[test]
 fn every_waiting_workload_has_been_told_why() {
-    for_seeds(60, |seed| {
+    for_seeds(0..60, |seed| {
         let mut chaos = Chaos::new(seed, EVERYTHING);
         for step in 0..STEPS {
             chaos.step();
@@ -126,7 +129,8 @@ fn every_waiting_workload_has_been_told_why() {
 #[test]
 fn every_victim_was_needed_and_together_they_suffice() {
     let checked = std::cell::Cell::new(0);
-    for_seeds(100, |seed| {
+    // In the last two, a claim is taken over in the pass that made it.
+    for_seeds((0..100).chain([100, 514]), |seed| {
         let mut chaos = Chaos::new(seed, Mix { preemption: true, ..Mix::default() });
         for _ in 0..STEPS {
             chaos.step();
@@ -145,13 +149,8 @@ fn every_victim_was_needed_and_together_they_suffice() {
             else {
                 continue;
             };
-            // A workload with a better right may have taken the claim over.
-            let claims = &world.engine.claims;
-            let Some(claim) =
-                claims.get(&world.engine.jobs.find(&job.id).unwrap()).filter(|_| claims.len() == 1)
-            else {
-                continue;
-            };
+            let claim = world.engine.claims.get(&world.engine.jobs.find(&job.id).unwrap());
+            let claim = claim.expect("it has evicted others for nothing");
             let (flavor, all) =
                 (claim.plan.choice.flavor_names()[0], victims.iter().map(|victim| victim.0.clone()));
             assert!(world.would_fit(&job, flavor, &all.clone().collect::<Vec<_>>()));
@@ -171,7 +170,7 @@ fn every_victim_was_needed_and_together_they_suffice() {
 
 #[test]
 fn with_no_new_input_evictions_stop() {
-    for_seeds(150, |seed| {
+    for_seeds(0..150, |seed| {
         let mut chaos = Chaos::new(seed, Mix { reservations: seed % 3 == 0, ..EVERYTHING });
         for _ in 0..3 {
             (0..STEPS / 3).for_each(|_| drop(chaos.step()));
@@ -190,61 +189,77 @@ fn with_no_new_input_evictions_stop() {
     });
 }
 
+/// Fails if an estimate moves back or is missed. Returns how many were kept, and how often one was passed.
+fn estimates_hold(seed: u64) -> (usize, usize) {
+    let (mut kept, mut passed) = (0, 0);
+    let mut chaos = Chaos::new(seed, Mix { reservations: true, ..Mix::default() });
+    let (mut promised, mut ends) = (BTreeMap::<WorkloadId, Time>::new(), BTreeMap::<WorkloadId, Time>::new());
+    for _ in 0..150 {
+        let from = chaos.world.heard.len();
+        if chaos.random.bool() {
+            let job = chaos.job().priority(0);
+            chaos.world.note(Event::Workload(job));
+        }
+        let (world, random) = (&mut chaos.world, &mut chaos.random);
+        let now = world.now;
+        ends.extract_if(.., |_, end| *end <= now).for_each(|(id, _)| world.note(Event::WorkloadGone(id)));
+        world.settle();
+        while world.let_victims_go() > 0 {}
+        for decision in &world.heard[from..] {
+            match decision {
+                Decision::Estimate { workload, start: Some(start) }
+                    if !world.holdings.contains_key(workload) =>
+                {
+                    assert!(promised.insert(workload.clone(), *start).is_none_or(|before| *start <= before));
+                }
+                Decision::Admit { workload, .. } => {
+                    let limit = world.workloads[workload].time_limit.map_or(300, |limit| limit.num_seconds());
+                    ends.insert(
+                        workload.clone(),
+                        world.now + seconds(if random.bool() { limit } else { random.i64(1..=limit) }),
+                    );
+                    match promised.remove(workload) {
+                        Some(_) => kept += 1,
+                        None => passed += promised.len(),
+                    }
+                }
+                Decision::Evict { workload, .. } => drop(ends.remove(workload)),
+                _ => {}
+            }
+        }
+        assert!(promised.values().all(|start| *start > world.now), "at {}, late: {promised:?}", world.now);
+        world.now = ends.values().copied().fold(world.now + seconds(random.i64(1..20)), Time::min);
+    }
+    (kept, passed)
+}
+
 #[test]
 fn backfill_never_delays_a_reserved_start() {
-    let (kept, passed) = (std::cell::Cell::new(0), std::cell::Cell::new(0));
-    for_seeds(100, |seed| {
-        let mut chaos = Chaos::new(seed, Mix { reservations: true, ..Mix::default() });
-        let (mut promised, mut ends) =
-            (BTreeMap::<WorkloadId, Time>::new(), BTreeMap::<WorkloadId, Time>::new());
-        for _ in 0..150 {
-            let from = chaos.world.heard.len();
-            if chaos.random.bool() {
-                let job = chaos.job().priority(0);
-                chaos.world.note(Event::Workload(job));
-            }
-            let (world, random) = (&mut chaos.world, &mut chaos.random);
-            let now = world.now;
-            ends.extract_if(.., |_, end| *end <= now).for_each(|(id, _)| world.note(Event::WorkloadGone(id)));
-            world.settle();
-            while world.let_victims_go() > 0 {}
-            for decision in &world.heard[from..] {
-                match decision {
-                    Decision::Estimate { workload, start: Some(start) }
-                        if !world.holdings.contains_key(workload) =>
-                    {
-                        assert!(
-                            promised.insert(workload.clone(), *start).is_none_or(|before| *start <= before)
-                        );
-                    }
-                    Decision::Admit { workload, .. } => {
-                        let limit =
-                            world.workloads[workload].time_limit.map_or(300, |limit| limit.num_seconds());
-                        ends.insert(
-                            workload.clone(),
-                            world.now + seconds(if random.bool() { limit } else { random.i64(1..=limit) }),
-                        );
-                        match promised.remove(workload) {
-                            Some(_) => kept.set(kept.get() + 1),
-                            None => passed.set(passed.get() + promised.len()),
-                        }
-                    }
-                    Decision::Evict { workload, .. } => drop(ends.remove(workload)),
-                    _ => {}
-                }
-            }
-            assert!(
-                promised.values().all(|start| *start > world.now),
-                "at {}, late: {promised:?}",
-                world.now
-            );
-            world.now = ends.values().copied().fold(world.now + seconds(random.i64(1..20)), Time::min);
-        }
+    let sums = std::cell::Cell::new((0, 0));
+    for_seeds(0..100, |seed| {
+        let (kept, passed) = estimates_hold(seed);
+        sums.update(|sums| (sums.0 + kept, sums.1 + passed));
     });
-    assert!(
-        kept.get() > 100 && passed.get() > 100,
-        "{} reservations, passed {} times",
-        kept.get(),
-        passed.get()
-    );
+    let (kept, passed) = sums.get();
+    assert!(kept > 100 && passed > 100, "{kept} reservations, passed {passed} times");
+}
+
+#[test]
+fn a_reservation_that_moves_starts_over_no_other() {
+    assert!(estimates_hold(1221).0 > 0);
+}
+
+#[test]
+fn a_preemptible_job_delays_no_reserved_start() {
+    assert!(estimates_hold(2824).0 > 0);
+}
+
+#[test]
+fn a_younger_reservation_changes_nothing_for_an_older_one_under_lending_limits() {
+    assert!(estimates_hold(5501).0 > 0);
+}
+
+#[test]
+fn a_reservation_that_is_booked_again_under_lending_limits_delays_no_younger_one() {
+    assert!(estimates_hold(7692).0 > 0);
 }

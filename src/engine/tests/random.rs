@@ -1,5 +1,7 @@
 //! Random clusters, and random things that happen to them.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
 use fastrand::Rng;
 
 use super::build::*;
@@ -11,7 +13,7 @@ use crate::model::*;
 pub struct Mix {
     pub preemption: bool,
     pub reservations: bool,
-    /// Mixed pod sets, topology requests, partial admission, strict queues and admission checks.
+    /// Mixed pod sets, topology requests, anti-affinity, partial admission, strict queues and admission checks.
     pub trimmings: bool,
 }
 
@@ -22,21 +24,18 @@ pub struct Chaos {
     made: u32,
 }
 
-/// Runs a property on the usual seeds, or the range in `MUSTER_SEEDS`, and names the one that fails.
-pub fn for_seeds(usual: u64, property: impl Fn(u64)) {
-    struct Seed(u64);
-    impl Drop for Seed {
-        fn drop(&mut self) {
-            if std::thread::panicking() {
-                eprintln!("failed with seed {}", self.0);
-            }
+/// Runs a property on the usual seeds, or the range in `MUSTER_SEEDS`, and names those that fail.
+pub fn for_seeds(usual: impl IntoIterator<Item = u64>, property: impl Fn(u64)) {
+    let seeds: Vec<u64> = match std::env::var("MUSTER_SEEDS") {
+        Ok(range) => {
+            let (from, to) = range.split_once("..").expect("MUSTER_SEEDS is a range, such as 0..5000");
+            (from.parse().unwrap()..to.parse().unwrap()).collect()
         }
-    }
-    let asked = std::env::var("MUSTER_SEEDS").ok().map(|range| {
-        let (from, to) = range.split_once("..").expect("MUSTER_SEEDS is a range, such as 0..5000");
-        from.parse().unwrap()..to.parse().unwrap()
-    });
-    asked.unwrap_or(0..usual).map(Seed).for_each(|seed| property(seed.0));
+        Err(_) => usual.into_iter().collect(),
+    };
+    let fails = |seed: &u64| catch_unwind(AssertUnwindSafe(|| property(*seed))).is_err();
+    let failed: Vec<_> = seeds.into_iter().filter(fails).take(10).collect();
+    assert!(failed.is_empty(), "failed with seeds {failed:?}");
 }
 
 impl Chaos {
@@ -145,11 +144,13 @@ impl Chaos {
             job.preemptible = self.one_in(8);
         }
         if self.mix.trimmings {
+            let app = ["red", "blue"][self.made as usize % 2];
             match self.random.u8(..8) {
                 0 => job.pod_sets.push(pod_set("other", self.pick(&[1, 2]), self.pick(&[0, 1, 4]), 1)),
                 1 => job = job.shaped(|shape| shape.topology.level = Level::Required(RACK.into())),
-                2 => job = job.shaped(|shape| shape.apart_from = vec!["main".into()]),
+                2 => job = job.app(app, Some(app)),
                 3 => job.pod_sets[0].min_count = Some(1),
+                4 => job = job.app(app, None),
                 _ => {}
             }
         }

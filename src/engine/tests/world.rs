@@ -92,7 +92,9 @@ impl World {
         let from = self.heard.len();
         for passes in 0.. {
             assert!(passes < 100, "the engine does not come to rest");
+            let first = self.heard.len();
             self.engine.pass(self.now).into_iter().for_each(|decision| self.obey(decision));
+            self.assert_nobody_is_started_to_be_stopped(first);
             if !self.engine.is_busy() {
                 break;
             }
@@ -102,6 +104,14 @@ impl World {
             assert_eq!(self.engine.holding(id).as_ref(), self.holdings.get(id));
         }
         self.heard[from..].to_vec()
+    }
+
+    fn assert_nobody_is_started_to_be_stopped(&self, from: usize) {
+        for decision in &self.heard[from..] {
+            if let Decision::Admit { workload, .. } = decision {
+                assert!(!self.is_draining(workload), "{workload:?} is admitted and evicted in one pass");
+            }
+        }
     }
 
     fn obey(&mut self, decision: Decision) {
@@ -168,6 +178,7 @@ impl World {
                     requests: set.shape.requests.clone(),
                     host_ports: set.shape.host_ports.clone(),
                     member_of: Some((id.clone(), set.name.clone())),
+                    identity: set.identity.clone(),
                 }));
             }
         }

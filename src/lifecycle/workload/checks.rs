@@ -21,21 +21,9 @@ impl RequiredChecks {
             Some(rules.map(|rule| rule.name.clone()).collect())
         }))
     }
-}
 
-pub trait Requires {
     /// Drops the checks that are no longer asked for, and adds the new ones as pending.
-    fn apply(&self, checks: &mut Vec<AdmissionCheckState>, now: Time);
-}
-
-impl<F: Fn(&str) -> bool> Requires for F {
-    fn apply(&self, checks: &mut Vec<AdmissionCheckState>, _: Time) {
-        checks.retain(|check| self(&check.name));
-    }
-}
-
-impl Requires for RequiredChecks {
-    fn apply(&self, checks: &mut Vec<AdmissionCheckState>, now: Time) {
+    pub(super) fn apply(&self, checks: &mut Vec<AdmissionCheckState>, now: Time) {
         let Some(required) = &self.0 else { return };
         checks.retain(|check| required.contains(&check.name));
         for name in required {

@@ -12,7 +12,7 @@ use serde_json::json;
 
 pub use self::annotations::{annotations, gated, sync_annotations};
 pub use self::checks::RequiredChecks;
-use self::checks::{Requires, pending_check};
+use self::checks::pending_check;
 pub use self::order::{arrival, queue_order};
 use super::eviction::{self, Evict};
 use super::task::{Clock, Waiting};
@@ -91,7 +91,7 @@ pub struct Seen<'a> {
     pub intent: &'a Intent,
     pub waiting: Option<&'a Waiting>,
     pub requests: &'a dyn Fn() -> Vec<PodSetRequest>,
-    pub requires: &'a dyn Requires,
+    pub requires: &'a RequiredChecks,
     pub config: &'a Config,
 }
 

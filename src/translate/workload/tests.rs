@@ -156,17 +156,61 @@ fn avoiding(role: &str, key: &str) -> Value {
     json!({"affinity": {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [term]}}})
 }
 
+fn with_term(more: Value) -> Value {
+    let mut spec = avoiding("b", HOSTNAME);
+    let term = &mut spec["affinity"]["podAntiAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"][0];
+    json_patch::merge(term, &more);
+    spec
+}
+
 #[test]
-fn anti_affinity_within_the_gang_is_mutual() {
-    let set = |role, spec| json!({"name": role, "template": {"metadata": {"labels": {"role": role}}, "spec": spec}});
-    let job = workload(json!([
-        set("a", avoiding("b", HOSTNAME)),
-        set("b", avoiding("b", HOSTNAME)),
-        set("c", json!({}))
-    ]));
-    let sets = pod_sets(&job, &Environment::default(), &Config::default()).unwrap();
-    assert_eq!(sets.iter().map(|set| set.shape.apart_from.join(",")).collect::<Vec<_>>(), ["b", "a,b", ""]);
-    assert!(sets.iter().all(|set| set.shape.unmodelled.is_none()));
+fn anti_affinity_selects_the_pods_of_any_job() {
+    let identity = |job: &str, role: &str, spec: Value| {
+        let mut workload =
+            workload(json!([{"template": {"metadata": {"labels": {"role": role}}, "spec": spec}}]));
+        workload.metadata.name = Some(job.into());
+        let set = pod_sets(&workload, &Environment::default(), &Config::default()).unwrap().remove(0);
+        assert_eq!(set.shape.unmodelled, None);
+        set.identity.unwrap()
+    };
+    let term = &identity("one", "a", avoiding("b", HOSTNAME)).anti_affinity[0];
+    let selected = ["a", "b"].map(|role| identity("other", role, json!({})).has_labels(&term.selector));
+    assert_eq!((selected, &term.namespaces[..]), ([false, true], &["team".into()][..]));
+
+    let everywhere = &identity("one", "a", with_term(json!({"namespaceSelector": {}}))).anti_affinity[0];
+    assert!(everywhere.namespaces.is_empty() && everywhere.namespace_selector.is_some());
+
+    let [one, other] =
+        ["one", "other"].map(|job| identity(job, "b", with_term(json!({"matchLabelKeys": ["job-name"]}))));
+    assert_eq!([&one, &other].map(|pod| pod.has_labels(&one.anti_affinity[0].selector)), [true, false]);
+}
+
+#[test]
+fn the_pods_class_says_whether_a_job_preempts_whatever_gives_its_priority() {
+    let never_preempts = |default: &str, reference: Value, spec: Value| {
+        let mut environment = Environment::default();
+        for (name, policy) in [("patient", "Never"), ("pushy", "PreemptLowerPriority")] {
+            let class = json!({"preemptionPolicy": policy, "globalDefault": name == default});
+            environment.priority_classes.insert(name.into(), read(class));
+        }
+        let mut job = workload(json!([{"template": {"spec": spec}}]));
+        job.spec.priority_class_ref = read(reference);
+        pod_sets(&job, &environment, &Config::default()).unwrap()[0].shape.never_preempts
+    };
+    let by_label = json!({"group": "kueue.x-k8s.io", "kind": "WorkloadPriorityClass", "name": "pushy"});
+    let by_class = json!({"group": "scheduling.k8s.io", "kind": "PriorityClass", "name": "patient"});
+    assert!(never_preempts("", by_label.clone(), json!({"priorityClassName": "patient"})));
+    assert!(never_preempts("patient", by_label.clone(), json!({})));
+    assert!(never_preempts("", by_class, json!({})));
+    assert!(never_preempts("", Value::Null, json!({"preemptionPolicy": "Never"})));
+    assert!(!never_preempts("patient", by_label, json!({"priorityClassName": "pushy"})));
+    assert!(!never_preempts("", Value::Null, json!({})));
+}
+
+#[test]
+fn a_request_of_zero_is_remembered_unless_another_container_asks_for_more() {
+    assert_eq!(shape(json!({"containers": [asking("0")]})).zero_requests, ["cpu".into()]);
+    assert_eq!(shape(json!({"containers": [asking("0"), asking("1")]})).zero_requests, []);
 }
 
 #[test]
@@ -174,7 +218,7 @@ fn what_the_node_model_cannot_express_is_named() {
     let spread =
         |when| json!({"topologySpreadConstraints": [{"topologyKey": "zone", "whenUnsatisfiable": when}]});
     for (spec, expected) in [
-        (avoiding("database", HOSTNAME), "other jobs"),
+        (with_term(json!({"labelSelector": {"matchLabels": {"job-name": "a"}}})), "label job-name"),
         (avoiding("a", "zone"), "anti-affinity over zone"),
         (spread("DoNotSchedule"), "spread constraint over zone"),
         (json!({"schedulerName": "volcano"}), "volcano"),

@@ -1,0 +1,74 @@
+//! Which resources a bid has to fight for. With fair sharing only those decide who may evict whom, so
+//! a queue that borrows one resource can take back, and keep, its own quota of another.
+
+use std::sync::Arc;
+
+use super::Engine;
+use super::choice::Demand;
+use super::gates::Gate;
+use super::units::{Cell, Resource};
+use super::victims::Bid;
+use super::view::{Lease, Tense, View};
+use crate::model::{Amount, Victims};
+
+impl Engine {
+    /// Fills in `uncontested`. `gates` gains what would make more of what it borrows so.
+    pub(super) fn find_uncontested(&self, bid: &mut Bid, gates: &mut Vec<Gate>) {
+        let Bid { queue, choice, view, .. } = *bid;
+        let borrowed = |&(cell, amount): &(Cell, Amount)| self.ledger[queue].borrows(cell, amount);
+        if self.settings.fair_sharing.is_none()
+            || self.queues[queue].spec.preemption.reclaim == Victims::Never
+            || choice.charge.iter().all(|entry| borrowed(&entry))
+        {
+            return;
+        }
+        let (tense, lease) = (Tense::Later, Lease::Exempt);
+        for (cell, amount) in choice.charge.iter().filter(borrowed) {
+            let short = self.ledger.short_of(queue, cell, amount, &View::exempt(tense));
+            let quota = short.map(|short| Gate::Quota {
+                owner: short.owner,
+                cell,
+                wanted: short.wanted,
+                tense,
+                lease,
+            });
+            let room = || {
+                let each = self.demands_of(bid, cell.resource);
+                each.map(|(demand, pods)| Gate::Room { demand, pods, lease }).find(|gate| !self.is_open(gate))
+            };
+            match quota.or_else(room) {
+                // Beyond what the queue can ever have, no change in usage helps.
+                Some(gate @ Gate::Quota { .. }) if self.is_open(&gate) => {}
+                Some(gate) => gates.push(gate),
+                None if self.ledger.short_of(queue, cell, amount, &view).is_none() => {
+                    bid.uncontested.push(cell)
+                }
+                None => {}
+            }
+        }
+    }
+
+    /// Fills in `scarce`. `gates` gains what would add to it.
+    pub(super) fn find_scarce(&self, bid: &mut Bid, gates: &mut Vec<Gate>) {
+        if self.settings.fair_sharing.is_none() || !bid.lacks_room {
+            return;
+        }
+        let (mut scarce, mut plentiful) = (Vec::new(), Vec::new());
+        for (cell, _) in bid.choice.charge.iter() {
+            for (demand, pods) in self.demands_of(bid, cell.resource) {
+                let gate = Gate::Scarce { demand, pods };
+                if self.is_open(&gate) { scarce.push(cell.resource) } else { plentiful.push(gate) }
+            }
+        }
+        gates.extend(plentiful.into_iter().filter(|_| !scarce.is_empty()));
+        bid.scarce = scarce;
+    }
+
+    /// The bid's pods, if they needed nothing but one resource, and how many there are of each.
+    fn demands_of(&self, bid: &Bid, resource: Resource) -> impl Iterator<Item = (Demand, u32)> {
+        let parts = self.queues[bid.queue].parts(bid.choice).iter();
+        parts.filter(move |part| part.demand.pod.get(resource) > Amount::ZERO).map(move |part| {
+            (Demand { pod: Arc::new(part.demand.pod.only(resource)), ..part.demand.clone() }, part.count)
+        })
+    }
+}
