@@ -123,12 +123,12 @@ appwrapper:
         - {key: autopilot.ibm.com/gpuhealth, value: EVICT, effect: NoExecute}
 
 faults:
-  # Forces pods off a lost node so that their gang can restart. If the node is only cut off, they
-  # may still be running and writing to shared storage.
-  forceDeleteOnLostNodes: true
-  # How long workers may run on after their PyTorchJob has succeeded.
-  successGracePeriod: 60s
-  # Keeps the end of a failed rank's log in a Secret that the AppWrapper owns.
+  # Unset, a pod is forced off a lost node only if it cannot go on writing beside its replacement.
+  # true forces it off regardless. false never does before deletionGracePeriod, nor for a bare job.
+  forceDeleteOnLostNodes:
+  # Stops ranks that still run this long after their master has succeeded. Unset, they run on.
+  successGracePeriod:
+  # Keeps the end of a rank's log, when its pods are removed, in a Secret that the job owns.
   keepLogs: true
   logTailLines: 100
   # Stops using a node on which several different jobs were the first to fail.

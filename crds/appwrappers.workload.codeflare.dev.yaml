@@ -236,6 +236,8 @@ spec:
                         - path
                         type: object
                       type: array
+                    uid:
+                      type: string
                   type: object
                 type: array
               conditions:

@@ -82,6 +82,7 @@ records! {
         pub name: String,
         pub kind: String,
         pub api_version: String,
+        pub uid: Option<String>,
         pub pod_sets: Vec<ComponentPodSet>,
         #[schemars(transform = keyed(&["type"]))]
         pub conditions: Vec<Condition>,
@@ -108,6 +109,17 @@ pub struct Attempt {
     pub ended_at: Time,
 }
 
+impl Attempt {
+    /// The job was preempted, held or otherwise sent back to its queue.
+    pub const SUSPENDED: &str = "Suspended";
+    pub const TIME_LIMIT: &str = "TimeLimit";
+
+    /// Whether something went wrong, as opposed to the job being stopped on purpose.
+    pub fn is_fault(&self) -> bool {
+        ![Self::SUSPENDED, Self::TIME_LIMIT].contains(&self.cause.as_str())
+    }
+}
+
 impl AppWrapper {
     pub fn conditions(&self) -> &[Condition] {
         self.status.as_ref().map_or(&[], |status| &status.conditions)
@@ -118,7 +130,7 @@ impl AppWrapper {
     }
 }
 
-/// The Secret that holds the log tails of an AppWrapper's failed attempts.
+/// The Secret that holds the log tails of a job's attempts.
 pub fn log_secret(name: &str) -> String {
     format!("{name}-muster-logs")
 }

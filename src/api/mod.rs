@@ -8,6 +8,7 @@ pub mod conditions;
 pub mod config;
 pub mod crds;
 pub mod duration;
+pub mod indexes;
 mod json;
 pub mod kueue;
 pub mod names;

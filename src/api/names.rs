@@ -33,6 +33,10 @@ pub const PREEMPTIBLE: &str = "muster.dev/preemptible";
 pub const HOLD: &str = "muster.dev/hold";
 /// On an AppWrapper: a duration.
 pub const HANG_TIMEOUT: &str = "muster.dev/hang-timeout";
+/// On a job: how long ranks may run on after its master has succeeded.
+pub const SUCCESS_GRACE: &str = "muster.dev/success-grace-period";
+/// On a Workload: the pod sets that the API server would change, as a dry run made their pods. JSON.
+pub const REAL_PODS: &str = "muster.dev/real-pods";
 /// On a Workload with a reservation, and on its job: RFC 3339.
 pub const ESTIMATED_START: &str = "muster.dev/estimated-start";
 /// On a Node that is set aside: RFC 3339. Removing it releases the node.

@@ -1,4 +1,4 @@
-//! An AppWrapper's fault-tolerance policy: the cluster's defaults, overridden by its annotations.
+//! A job's fault-tolerance policy: the cluster's defaults, overridden by its annotations.
 
 use std::collections::BTreeMap;
 
@@ -19,6 +19,10 @@ pub struct Policy {
     pub terminal_exit_codes: Vec<i32>,
     pub retryable_exit_codes: Vec<i32>,
     pub hang_timeout: Option<Span>,
+    /// How long pods may run on once their job's first rank has succeeded, if anyone has set a limit.
+    pub success_grace: Option<Span>,
+    /// Pods are forced off a node that is out of reach even if they may still be writing.
+    pub forces_unfenced: bool,
 }
 
 impl Default for Policy {
@@ -35,6 +39,8 @@ impl Default for Policy {
             terminal_exit_codes: Vec::new(),
             retryable_exit_codes: Vec::new(),
             hang_timeout: None,
+            success_grace: None,
+            forces_unfenced: false,
         }
     }
 }
@@ -56,7 +62,11 @@ pub const KEYS: [&str; 10] = [
 impl Policy {
     /// A malformed value leaves the default in place, and adds `ANNOTATION: what is wrong` to the list.
     pub fn of(annotations: &BTreeMap<String, String>, config: &Config) -> (Self, Vec<String>) {
-        let mut policy = config.appwrapper.policy.clone();
+        let mut policy = Self {
+            success_grace: config.faults.success_grace,
+            forces_unfenced: config.faults.force_delete_on_lost_nodes == Some(true),
+            ..config.appwrapper.policy.clone()
+        };
         let problems = annotations
             .iter()
             .filter_map(|(key, value)| Some(format!("{key}: {}", policy.set(key, value, config).err()?)))
@@ -64,10 +74,20 @@ impl Policy {
         (policy, problems)
     }
 
+    /// Whether this exit code is never retried.
+    pub fn is_terminal(&self, code: i32) -> bool {
+        self.terminal_exit_codes.contains(&code)
+            || !(self.retryable_exit_codes.is_empty() || self.retryable_exit_codes.contains(&code))
+    }
+
     /// Applies one annotation. One that is not about policy changes nothing.
     pub fn set(&mut self, key: &str, value: &str, config: &Config) -> Result<(), String> {
         if key == names::HANG_TIMEOUT {
             self.hang_timeout = Some(duration::parse(value)?).filter(|span| *span > Span::zero());
+            return Ok(());
+        }
+        if key == names::SUCCESS_GRACE {
+            self.success_grace = Some(duration::parse(value)?);
             return Ok(());
         }
         let grace =
@@ -77,7 +97,9 @@ impl Policy {
             "warmupGracePeriodDuration" => self.warmup_grace = grace()?,
             "failureGracePeriodDuration" => self.failure_grace = grace()?,
             "retryPausePeriodDuration" => self.retry_pause = grace()?,
-            "forcefulDeletionGracePeriodDuration" => self.forceful_deletion_grace = grace()?,
+            "forcefulDeletionGracePeriodDuration" => {
+                (self.forceful_deletion_grace, self.forces_unfenced) = (grace()?, true)
+            }
             "deletionOnFailureGracePeriodDuration" => self.deletion_on_failure_grace = grace()?,
             "successTTLDuration" => {
                 let ttl = duration::parse(value)?;

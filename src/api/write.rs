@@ -20,6 +20,11 @@ impl Kind {
         Self::new(&K::api_version(&()), &K::kind(&()))
     }
 
+    /// Empty for the core group.
+    pub fn group(&self) -> &str {
+        self.api_version.split_once('/').map_or("", |(group, _)| group)
+    }
+
     pub fn pod() -> Self {
         Self::new("v1", "Pod")
     }

@@ -3,19 +3,25 @@
 //! A decision stays in `Memo::intent` until the watch shows it stored. Until then the stored Workload
 //! is behind the engine, and the engine is not told what it says.
 
+use std::hash::BuildHasher;
+
 use kube::ResourceExt;
+use rustc_hash::FxBuildHasher;
 
 use super::Controller;
 use super::agenda::{Key, Lane};
-use super::family::{Commit, Told, Translation};
+use super::family::{Commit, Told, Translation, TranslationSource};
 use super::look::Look;
+use crate::api::appwrapper::Phase;
 use crate::api::kueue::Workload;
 use crate::api::{conditions, names, time};
+use crate::lifecycle::appwrapper::PODS_READY;
+use crate::lifecycle::suspects::{Evidence, Progress};
 use crate::lifecycle::task::Waiting;
 use crate::lifecycle::workload::{self, EVICTED, FINISHED, Owner, QUOTA_RESERVED};
-use crate::lifecycle::{eviction, job, suspects};
-use crate::model::{self, Blocker, Cause, Event, Holding, LocalQueueId, Name, PodSet, Time};
-use crate::translate::{self, admission};
+use crate::lifecycle::{eviction, job, loss, suspects};
+use crate::model::{self, Blocker, Cause, Event, Holding, LocalQueueId, Name, PodPhase, PodSet, Time};
+use crate::translate::{self, admission, real_pods};
 
 const STRUCK_OUT: &str = "kube-scheduler would not bind its pods to the nodes that muster chose";
 
@@ -24,25 +30,31 @@ impl Controller {
     pub(super) fn book(&mut self, id: &Name, now: Time) {
         let Some(family) = self.store.families.get(id) else { return };
         if family.objects.is_empty() {
+            self.store.promises.forget(&family.objects.namespace, id);
             self.store.families.remove(id);
             return self.agenda.forget(&Key::Family(id.clone()));
         }
-        let attempts = family.objects.wrapper.as_ref().and_then(|wrapper| wrapper.status.as_ref());
-        let blamed = attempts.map(|status| self.suspects.record(id, &status.attempts)).unwrap_or_default();
-        // Failures from before a restart may have been answered already.
-        if self.started {
-            blamed.into_iter().for_each(|node| self.add_setup(Key::Node(node)));
-        }
         let started = self.started;
         let booked = self.look(id, now, |look| {
-            if let Some(workload) = look.workload() {
-                look.book(workload);
+            look.note_awaited_fences();
+            match look.workload() {
+                Some(workload) => look.book(workload),
+                None => look.promises.forget(&look.objects.namespace, id),
             }
             look.meter(started);
-            (look.lane(), look.objects.namespace.clone())
+            let has_stopped = look.memo.deleted_workload.is_some() && !look.has_pods();
+            let deleted = look.memo.deleted_workload.take_if(|_| has_stopped);
+            (look.lane(), look.objects.namespace.clone(), look.evidence(), deleted)
         });
-        if let Some((lane, namespace)) = booked {
-            self.agenda.add(Key::Family(id.clone()), lane, namespace);
+        let Some((lane, namespace, evidence, deleted)) = booked else { return };
+        self.agenda.add(Key::Family(id.clone()), lane, namespace);
+        deleted.into_iter().for_each(|workload| self.remove_workload(workload, now));
+        for (evidence, at) in evidence {
+            let (node, is_recent) = (evidence.node.clone(), now - at <= self.config.faults.set_aside.within);
+            // Faults from before a restart may have been answered already.
+            if is_recent && self.suspects.record(evidence, at) && started {
+                self.add_setup(Key::Node(node));
+            }
         }
     }
 }
@@ -50,10 +62,30 @@ impl Controller {
 impl Look<'_> {
     fn lane(&self) -> Lane {
         let runs = !self.memo.intent.is_empty()
+            || self.memo.wants_dry_run
             || !self.gang.pods.is_empty()
             || self.workload().is_some_and(workload::is_reserved)
             || self.objects.job().is_some_and(|job| !job.is_suspended());
         if runs { Lane::Running } else { Lane::Waiting }
+    }
+
+    /// What the job shows against nodes.
+    fn evidence(&mut self) -> Vec<(Evidence, Time)> {
+        let id = &self.objects.id;
+        let mut found: Vec<_> = self.gang.everyone().filter_map(|pod| suspects::rejection(id, pod)).collect();
+        let Some(status) = self.objects.wrapper.as_ref().and_then(|wrapper| wrapper.status.as_ref()) else {
+            return found;
+        };
+        let ready = conditions::find(&status.conditions, PODS_READY).filter(|ready| ready.status == "True");
+        let progress = match (status.phase, ready) {
+            (Some(Phase::Succeeded), _) => Progress::Succeeded,
+            (Some(Phase::Running), Some(ready)) if self.gang.count(PodPhase::Failed) == 0 => {
+                Progress::WholeSince(time::to_model(&ready.last_transition_time))
+            }
+            _ => return found,
+        };
+        found.extend(suspects::cleared(id, &status.attempts, progress, &self.gang.pods, &mut self.clock));
+        found
     }
 
     fn book(&mut self, workload: &Workload) {
@@ -69,8 +101,9 @@ impl Look<'_> {
                 Owner::Gone => false,
             };
         self.settle_intent(workload, may_wait);
-        let is_charged = self.memo.intent.grant.is_some() || (is_reserved && (has_pods || !is_finished));
-        if !is_charged && !may_wait {
+        let holds_quota = is_reserved && (has_pods || !is_finished);
+        if self.memo.intent.grant.is_none() && !holds_quota && !may_wait {
+            self.promises.forget(&self.objects.namespace, &self.objects.id);
             (self.memo.waiting, self.memo.estimate, self.memo.translation) = (None, None, None);
             if let Some(told) = self.memo.told.take() {
                 self.engine.apply(Event::WorkloadGone(told.workload.id), self.clock.now);
@@ -78,6 +111,8 @@ impl Look<'_> {
             return;
         }
         self.translate(workload);
+        self.check_resource_quotas(workload);
+        let is_charged = self.memo.intent.grant.is_some() || holds_quota;
         let obstacle = if is_charged { None } else { self.obstacle(workload, has_pods) };
         self.tell(workload, obstacle);
     }
@@ -109,17 +144,41 @@ impl Look<'_> {
     fn translate(&mut self, workload: &Workload) {
         let reclaimable = workload.status.as_ref().map(|status| status.reclaimable_pods.clone());
         let struck_out = eviction::has_struck_out(workload);
-        let source = Some((workload.metadata.generation, reclaimable.unwrap_or_default(), struck_out));
+        let source = Some(TranslationSource {
+            generation: workload.metadata.generation,
+            reclaimable: reclaimable.unwrap_or_default(),
+            has_struck_out: struck_out,
+            real_pods: FxBuildHasher.hash_one(real_pods::stored(workload)),
+        });
         if self.memo.translation.as_ref().is_some_and(|known| known.source == source) {
             return;
         }
-        let mut pod_sets = translate::workload::pod_sets(workload, &self.catalog.environment, self.config);
+        let covers = |resource: &str| {
+            let queue = self.catalog.cluster_queue_of(&self.queue_of(workload));
+            let groups = queue
+                .and_then(|name| self.catalog.cluster_queues.get(name))
+                .map(|it| &it.spec.resource_groups);
+            groups
+                .into_iter()
+                .flatten()
+                .any(|group| group.covered_resources.iter().any(|name| name == resource))
+        };
+        let mut pod_sets = real_pods::pod_sets(workload, covers, &self.catalog.environment, self.config);
         for pod_set in pod_sets.iter_mut().flatten().filter(|_| struck_out) {
             std::sync::Arc::make_mut(&mut pod_set.shape).unmodelled.get_or_insert_with(|| STRUCK_OUT.into());
         }
         pod_sets.iter_mut().flatten().for_each(|pod_set| self.shapes.share(&mut pod_set.shape));
-        self.memo.translation =
-            Some(Translation { source, pod_sets, stop_grace: translate::workload::stop_grace(workload) });
+        self.memo.translation = Some(Translation {
+            source,
+            pod_sets,
+            stop_grace: translate::workload::stop_grace(workload),
+            demands: None,
+        });
+    }
+
+    fn queue_of(&self, workload: &Workload) -> LocalQueueId {
+        let name = workload.spec.queue_name.as_deref().unwrap_or_default().into();
+        LocalQueueId { namespace: self.objects.namespace.clone(), name }
     }
 
     /// What keeps a waiting workload from being tried.
@@ -158,6 +217,9 @@ impl Look<'_> {
                 "nothing: it is then tried again.",
             );
         }
+        if let Some(fence) = loss::fence_needed(&self.memo.unfenced) {
+            return outside(Cause::Fencing, fence.obstacle(), fence.advice());
+        }
         if has_pods || self.objects.job().is_some_and(|job| !self.is_idle(job)) {
             return outside(
                 Cause::Evicted,
@@ -165,7 +227,7 @@ impl Look<'_> {
                 "nothing: it is tried once they have.",
             );
         }
-        None
+        self.resource_quota_obstacle(workload)
     }
 
     fn priority(&self, workload: &Workload) -> Result<i32, String> {
@@ -211,14 +273,10 @@ impl Look<'_> {
         let meta = self.objects.job().map_or(&workload.metadata, |job| job.meta());
         let created = meta.creation_timestamp.as_ref().map_or(self.clock.now, time::to_model);
         let translation = self.memo.translation.as_ref();
-        let namespace = self.objects.namespace.clone();
         model::Workload {
             id: self.objects.workload_id().unwrap_or_default(),
             title: meta.name.as_deref().unwrap_or_default().into(),
-            queue: LocalQueueId {
-                namespace,
-                name: workload.spec.queue_name.as_deref().unwrap_or_default().into(),
-            },
+            queue: self.queue_of(workload),
             priority: self.priority(workload).unwrap_or(0),
             queued_at: eviction::requeued_at(workload, self.config).unwrap_or(created),
             arrival: workload::arrival(workload).unwrap_or(self.memo.arrival),
@@ -256,7 +314,7 @@ impl Look<'_> {
         let unbindable =
             workload.status.iter().flat_map(|status| &status.unhealthy_nodes).map(|node| node.name.as_str());
         let mut nodes: Vec<Name> =
-            attempts.filter_map(suspects::blamed_node).chain(unbindable).map(Name::from).collect();
+            attempts.filter_map(suspects::node_to_avoid).chain(unbindable).map(Name::from).collect();
         nodes.sort_unstable();
         nodes.dedup();
         nodes

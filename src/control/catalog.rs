@@ -11,7 +11,7 @@ use crate::api::config::Config;
 use crate::api::kueue::{ClusterQueue, Cohort, LocalQueue, ResourceFlavor};
 use crate::cluster::watch::Change;
 use crate::engine::Engine;
-use crate::lifecycle::gang::{NodeHealth, Nodes};
+use crate::lifecycle::loss::{NodeHealth, Nodes};
 use crate::model::{self, Effect, Event, HOSTNAME, LocalQueueId, Name, Time};
 use crate::translate::node::NodeState;
 use crate::translate::{self, Environment, queues};

@@ -18,6 +18,10 @@ impl Controller {
         let failed = !endings.iter().all(Ending::is_success);
         let mut versions = Vec::new();
         for ending in &endings {
+            if let Ending::DryRun { digest, pod } = ending {
+                let pod = pod.as_ref().and_then(|pod| serde_json::from_str(pod.get()).ok());
+                self.store.touched.extend(self.store.dry_runs.answered(*digest, pod, now));
+            }
             let Ending::Wrote { target, is_component, outcome, .. } = ending else { continue };
             self.counters.add(&names::WRITES, &[("outcome", outcome.name())], 1.0);
             if let Outcome::Stored(version @ 1..) = outcome {
@@ -41,7 +45,7 @@ impl Controller {
 fn learn(family: &mut Family, ending: Ending, now: Time) {
     let attempt = &mut family.memo.attempt;
     let (verb, target, is_component, outcome) = match ending {
-        Ending::Exists(exists) => return attempt.findings.missing = exists == Some(false),
+        Ending::Exists(exists) => return attempt.findings.missing |= exists == Some(false),
         Ending::DryRun { .. } => return,
         Ending::Heard(logs) => return attempt.findings.logs = Some(logs),
         Ending::Wrote { verb, target, is_component, outcome } => (verb, target, is_component, outcome),
@@ -58,6 +62,13 @@ fn learn(family: &mut Family, ending: Ending, now: Time) {
         }
         (Verb::Create, _) if is_component => {
             attempt.findings.component_refusal = component_refusal(&target, outcome, &family.objects.id);
+        }
+        // Its name is another object's now.
+        (Verb::Patch, _) if is_component => {
+            attempt.findings.missing |= match outcome {
+                Outcome::Refused { status: 422, message } => message.contains("metadata.uid"),
+                other => other == Outcome::Outdated,
+            };
         }
         (Verb::Create, "Pod") => match outcome {
             Outcome::Refused { message, .. } => attempt.findings.pod_refusal = Some(message),

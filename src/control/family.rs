@@ -5,18 +5,21 @@ use std::collections::{BTreeMap, BTreeSet};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference};
 use kube::ResourceExt;
 
+use super::look::{Answered, Layouts};
 use super::tally::Meter;
 use crate::api::appwrapper::AppWrapper;
 use crate::api::kueue::{Admission, ReclaimablePod, Workload};
 use crate::api::names;
 use crate::api::pytorchjob::PyTorchJob;
+use crate::cluster::watch::Identity;
 use crate::kinds::Job;
 use crate::kinds::batch::BatchJob;
-use crate::lifecycle::appwrapper::{Findings, Layout, Part};
+use crate::lifecycle::appwrapper::{Findings, Part};
 use crate::lifecycle::eviction::Evict;
 use crate::lifecycle::task::Waiting;
 use crate::lifecycle::workload::Intent;
 use crate::model::{self, Holding, Name, Pod, Span, Time, WorkloadId};
+use crate::translate::resource_quota::PodDemand;
 
 pub struct Family {
     pub objects: Objects,
@@ -59,7 +62,16 @@ pub struct Memo {
     pub matched: Option<u64>,
     /// The value of the job's priority class has changed.
     pub new_priority: bool,
-    pub layout: Option<Vec<Layout>>,
+    pub layouts: Option<Layouts>,
+    pub answered: Option<Answered>,
+    pub wants_dry_run: bool,
+    /// The pod counts with which it was found not to fit its namespace's ResourceQuotas.
+    pub capped: Option<Vec<u32>>,
+    /// The nodes whose fencing it waits for.
+    pub unfenced: Vec<Name>,
+    pub is_fence_announced: bool,
+    /// The Workload is gone, and is kept here only so that its pods stay charged until they stop.
+    pub deleted_workload: Option<Identity>,
     pub meter: Meter,
 }
 
@@ -81,6 +93,8 @@ pub struct Commit {
     /// The version at which it was sent. While the Workload is at that version, it may yet be stored.
     pub sent_at: Option<String>,
     pub unanswered: bool,
+    /// Since when it has been kept from being sent, for want of room in a ResourceQuota.
+    pub held_since: Option<Time>,
     /// Why it cannot be stored, and until when the workload is not tried again.
     pub refused: Option<(String, Time)>,
 }
@@ -90,6 +104,13 @@ pub struct Commit {
 pub struct AttemptMemo {
     pub findings: Findings,
     pub departed: Vec<Pod>,
+    /// The UIDs of pods that muster removed from a lost or unwell node.
+    pub displaced: Vec<Name>,
+    /// The nodes to which kube-scheduler would not bind an independent pod, and when that was.
+    pub unbindable: Vec<(Name, Time)>,
+    /// Since when too few of a bare job's pods have been running.
+    pub short_since: Option<Time>,
+    pub verdict_awaited_since: Option<Time>,
     /// The gang has been given its placement for the next attempt.
     pub replaced: bool,
     /// The UIDs of objects whose deletion was accepted with no version to wait for.
@@ -110,9 +131,20 @@ pub struct Told {
 /// The Workload's pod sets, and the generation and status that they were read from.
 pub struct Translation {
     /// `None` once something that the templates refer to has changed.
-    pub source: Option<(Option<i64>, Vec<ReclaimablePod>, bool)>,
+    pub source: Option<TranslationSource>,
     pub pod_sets: Result<Vec<model::PodSet>, String>,
     pub stop_grace: Span,
+    /// Worked out only in a namespace that has a ResourceQuota.
+    pub demands: Option<Vec<PodDemand>>,
+}
+
+#[derive(PartialEq)]
+pub struct TranslationSource {
+    pub generation: Option<i64>,
+    pub reclaimable: Vec<ReclaimablePod>,
+    pub has_struck_out: bool,
+    /// A digest of the real pods.
+    pub real_pods: u64,
 }
 
 impl Objects {

@@ -7,7 +7,6 @@ use super::catalog::Catalog;
 use super::halt::Halt;
 use crate::api::appwrapper::Phase;
 use crate::api::time;
-use crate::lifecycle::appwrapper::SUSPENDED;
 use crate::lifecycle::workload::{self, FINISHED};
 use crate::metrics::{Labels, Metric, Sheet, names};
 use crate::model::{self, Amount, LocalQueueId, Name, QueueReport, Span, Time};
@@ -79,6 +78,11 @@ impl Controller {
     fn read_jobs(&mut self, sheet: &mut Sheet, now: Time) {
         for family in self.store.families.values_mut() {
             family.memo.meter.flush(&mut self.counters, now);
+            family
+                .memo
+                .unfenced
+                .iter()
+                .for_each(|node| sheet.add(&names::AWAITING_FENCE, &[("node", node)], 1.0));
             let objects = &family.objects;
             if let Some(workload) =
                 objects.workload.as_deref().filter(|workload| workload::holds(workload, FINISHED))
@@ -93,9 +97,9 @@ impl Controller {
                 .into_iter()
                 .flat_map(|wrapper| &wrapper.status)
                 .flat_map(|status| &status.attempts);
-            for _ in attempts.filter(|attempt| {
-                attempt.cause != SUSPENDED && now - time::to_model(&attempt.ended_at) < RECENTLY
-            }) {
+            for _ in attempts
+                .filter(|attempt| attempt.is_fault() && now - time::to_model(&attempt.ended_at) < RECENTLY)
+            {
                 let labels = [
                     ("namespace", &*objects.namespace),
                     ("appwrapper", objects.wrapper_name().unwrap_or_default()),

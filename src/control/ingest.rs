@@ -8,9 +8,10 @@ use super::family::{Family, Memo, workload_id};
 use super::feeds::{Arrival, Setup};
 use super::{Controller, tally};
 use crate::api::kueue::Workload;
-use crate::cluster::watch::{Change, News, Update};
+use crate::api::{conditions, time};
+use crate::cluster::watch::{Change, Identity, News, Update};
 use crate::lifecycle::appwrapper::is_deployed;
-use crate::lifecycle::workload::is_reserved;
+use crate::lifecycle::workload::{EVICTED, FINISHED, is_reserved};
 use crate::model::{Event, Name, Occupant, Pod, Time};
 
 /// Changes that concern many jobs, gathered so that a burst of them costs one look at each job.
@@ -38,7 +39,7 @@ impl Controller {
             Arrival::Setup(change) => self.ingest_setup(*change, now),
             Arrival::Pod(change) => {
                 self.engine.apply(occupancy(&change), now);
-                self.store.pod(change);
+                self.store.pod(change, now);
             }
             Arrival::Wrapper(change) => self.store.wrapper(change),
             Arrival::Torch(change) => self.store.torch_job(change),
@@ -76,17 +77,56 @@ impl Controller {
     }
 
     fn ingest_workload(&mut self, change: Change<Box<Workload>>, now: Time) {
-        // A successor of the same name may follow before the next turn, and inherits nothing.
-        if let Change::Gone(id) = &change
-            && let Some(Family { memo, .. }) = self.store.family_of(&workload_id(&id.namespace, &id.name))
+        let (Change::Set(id, _) | Change::Gone(id)) = &change;
+        let key = workload_id(&id.namespace, &id.name);
+        if let Some(earlier) =
+            self.store.family_of(&key).and_then(|family| family.memo.deleted_workload.take())
         {
+            self.remove_workload(earlier, now);
+        }
+        match change {
+            Change::Gone(id) if self.keep_charged(&id, now) => {}
+            Change::Gone(id) => self.remove_workload(id, now),
+            set => self.store.workload(set),
+        }
+    }
+
+    /// Someone has removed the finalizer of a Workload whose pods still run. It stands as finished.
+    fn keep_charged(&mut self, id: &Identity, now: Time) -> bool {
+        let Some(home) = self.store.by_workload.get(&workload_id(&id.namespace, &id.name)) else {
+            return false;
+        };
+        let Some(Family { objects, memo }) = self.store.families.get_mut(home).map(|family| &mut **family)
+        else {
+            return false;
+        };
+        let has_pods = self.store.pods.of(objects).iter().any(|pod| !pod.is_finished());
+        let Some(workload) = objects.workload.as_mut().filter(|workload| has_pods && is_reserved(workload))
+        else {
+            return false;
+        };
+        let meta = &mut workload.metadata;
+        (meta.finalizers, meta.resource_version, meta.deletion_timestamp) =
+            (None, None, Some(time::from_model(now)));
+        for end in [EVICTED, FINISHED] {
+            let all = &mut workload.status.get_or_insert_default().conditions;
+            conditions::set(all, end, true, "Deleted", "its Workload was deleted", now);
+        }
+        memo.deleted_workload = Some(id.clone());
+        self.store.touched.insert(home.clone());
+        true
+    }
+
+    pub(super) fn remove_workload(&mut self, id: Identity, now: Time) {
+        // A successor of the same name may follow before the next turn, and inherits nothing.
+        if let Some(Family { memo, .. }) = self.store.family_of(&workload_id(&id.namespace, &id.name)) {
             let old = std::mem::take(memo);
             *memo = Memo { arrival: old.arrival, attempt: old.attempt, meter: old.meter, ..Memo::default() };
             if let Some(told) = old.told {
                 self.engine.apply(Event::WorkloadGone(told.workload.id), now);
             }
         }
-        self.store.workload(change);
+        self.store.workload(Change::Gone(id));
     }
 
     fn ingest_setup(&mut self, change: Setup, now: Time) {
@@ -106,7 +146,11 @@ impl Controller {
             }
             Ripple::Jobs(namespace) => drop(self.ripples.namespaces.insert(namespace)),
             Ripple::Priority(class) if self.started => drop(self.ripples.priority_classes.insert(class)),
-            Ripple::Priority(_) | Ripple::ResourceQuota(_) | Ripple::None => {}
+            Ripple::ResourceQuota(namespace) => {
+                self.store.promises.wake(&namespace);
+                self.store.touched.append(&mut self.store.promises.woken);
+            }
+            Ripple::Priority(_) | Ripple::None => {}
         }
     }
 
@@ -118,14 +162,17 @@ impl Controller {
         if namespaces.is_empty() && priority_classes.is_empty() && !part_feeds {
             return;
         }
+        let is_reshaped =
+            |namespace: &Name| namespaces.contains(&None) || namespaces.contains(&Some(namespace.clone()));
+        self.store.dry_runs.expire(is_reshaped);
         for (id, family) in &mut self.store.families {
             let Family { objects, memo } = &mut **family;
             let workload = objects.workload.as_deref();
             let class = workload.and_then(|workload| workload.spec.priority_class_ref.as_ref());
             let repriced = class
                 .is_some_and(|class| class.is_workload_class() && priority_classes.contains(&*class.name));
-            let reshaped =
-                namespaces.contains(&None) || namespaces.contains(&Some(objects.namespace.clone()));
+            let reshaped = is_reshaped(&objects.namespace);
+            memo.answered.take_if(|_| reshaped);
             memo.new_priority |= repriced;
             if repriced || reshaped {
                 memo.matched = None;
@@ -134,7 +181,7 @@ impl Controller {
                 translation.source = None;
             }
             let awaits_feed = part_feeds
-                && objects.wrapper.as_deref().is_some_and(|w| is_deployed(w) || memo.layout.is_some());
+                && objects.wrapper.as_deref().is_some_and(|w| is_deployed(w) || memo.layouts.is_some());
             if repriced || awaits_feed || (reshaped && !workload.is_some_and(is_reserved)) {
                 self.store.touched.insert(id.clone());
             }

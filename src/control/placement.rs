@@ -1,92 +1,169 @@
 //! Keeps an admitted gang's placement one that can be filled, and releases pods into it.
 
+use std::collections::BTreeSet;
+
 use super::look::Look;
 use crate::api::appwrapper::Phase;
 use crate::api::duration;
-use crate::api::write::Target;
+use crate::kinds::adapters::Coupling;
 use crate::lifecycle::eviction::Evict;
-use crate::lifecycle::seats::{self, Repair, Seats};
-use crate::lifecycle::task::{Task, pod_target};
-use crate::lifecycle::workload;
-use crate::model::{Admission, Amount, Blocker, Kept, Name, Pod, Seating, WorkloadId};
+use crate::lifecycle::group::Group;
+use crate::lifecycle::seats::{self, FreeSlots, Repair};
+use crate::lifecycle::task::{STEADY_RUN, Task, Waiting, pod_target};
+use crate::lifecycle::{layout, workload};
+use crate::model::{
+    Admission, Amount, Blocker, Cause, Kept, Name, Pod, PodPhase, PodSetSlots, Span, WorkloadId, after,
+};
 use crate::translate::admission::to_api;
 
 const MOST_UNGATED: usize = 256;
+/// How often room is sought for a pod of a running job, and how long it waits before that is reported.
+const SEEK_EVERY: Span = Span::seconds(5);
 
-impl Look<'_> {
+impl<'a> Look<'a> {
     /// The free slots, if the gang may run and its stored placement is sound.
-    pub fn tend_placement(&mut self) -> Option<Seats> {
+    pub fn tend_placement(&mut self) -> Option<FreeSlots> {
         self.workload().filter(|workload| workload::may_run(workload) && self.memo.intent.is_empty())?;
         let told = self.memo.told.as_ref()?;
         let (id, admission) = (told.workload.id.clone(), told.holding.as_ref()?.admission.clone());
-        let broken = self.engine.broken_nodes(&id);
+        let (mut slots, refusing) = (self.engine.slots(&id), self.refusing_nodes());
+        for each in slots.iter_mut().flat_map(|set| set.nodes.iter_mut().flatten()) {
+            each.broken |= refusing.contains(&each.node) || self.is_failing(&each.node);
+        }
+        let free = FreeSlots::new(&slots, &self.gang.pods);
         match self.objects.wrapper.as_ref().and_then(|wrapper| wrapper.phase()) {
-            Some(Phase::Resetting) => self.place_afresh(&id, &admission, &broken),
+            Some(Phase::Resetting) => self.place_afresh(&id, &admission, &slots),
             Some(Phase::Succeeded | Phase::Failed) => {}
             _ if self.objects.job().is_some_and(|job| job.outcome().is_some()) => {}
-            _ => self.repair(&id, &admission, &broken)?,
+            _ if self.remove_stranded(&slots) => return None,
+            _ => {
+                self.enforce_bind_deadline();
+                self.repair(&id, &admission, &free);
+            }
         }
-        self.memo.intent.is_empty().then(|| Seats::free(&admission, self.gang.pods, &broken))
+        self.memo.intent.is_empty().then_some(free)
+    }
+
+    /// Whether Autopilot calls a resource that the AppWrapper uses failing on the node.
+    fn is_failing(&self, node: &str) -> bool {
+        let pod_sets = self
+            .memo
+            .told
+            .iter()
+            .filter(|_| self.objects.wrapper.is_some())
+            .flat_map(|it| &it.workload.pod_sets);
+        let is_used =
+            |resource: &Name| pod_sets.clone().any(|set| set.shape.requests.get(resource) > Amount::ZERO);
+        self.catalog.health.get(node).is_some_and(|health| health.failing.iter().any(is_used))
+    }
+
+    /// The nodes that have lately not taken an independent pod. A gang starts afresh instead.
+    fn refusing_nodes(&mut self) -> BTreeSet<Name> {
+        let now = self.clock.now;
+        self.memo.attempt.unbindable.retain(|(_, at)| now - *at < STEADY_RUN);
+        let pods =
+            self.groups.iter().filter(|group| !group.is_gang()).flat_map(|group| group.gang.everyone());
+        let rejecting = pods
+            .filter(|pod| pod.rejected && now - pod.created < STEADY_RUN)
+            .filter_map(|pod| pod.node.clone());
+        rejecting.chain(self.memo.attempt.unbindable.iter().map(|(node, _)| node.clone())).collect()
+    }
+
+    fn group_of(&self, pod_set: Option<&str>) -> Option<&'a Group<'a>> {
+        self.groups.get(layout::position(self.layout, pod_set)?)
+    }
+
+    /// Whether the rest of the job does useful work while a pod of this pod set has no node.
+    fn can_do_without(&self, pod_set: Option<&str>) -> bool {
+        let works = |pod: &Pod| pod.phase == PodPhase::Running && !self.gang.is_out_of_reach(pod);
+        self.group_of(pod_set).is_some_and(|group| !group.is_gang()) && self.gang.live().any(works)
     }
 
     /// Between two attempts the whole gang may move. It stays if it has no reason to.
-    fn place_afresh(&mut self, id: &WorkloadId, admission: &Admission, broken: &[Name]) {
+    fn place_afresh(&mut self, id: &WorkloadId, admission: &Admission, slots: &[PodSetSlots]) {
         let Some(told) = &self.memo.told else { return };
-        let is_used = |resource: &Name| {
-            told.workload.pod_sets.iter().any(|set| set.shape.requests.get(resource) > Amount::ZERO)
-        };
-        let failing = self.catalog.health.iter().filter(|(_, health)| health.failing.iter().any(is_used));
-        let shun: Vec<Name> = failing.map(|(node, _)| node.clone()).collect();
-        let must_move = nodes(admission).any(|node| broken.contains(node) || shun.contains(node));
+        let nodes = || slots.iter().flat_map(|set| set.nodes.iter().flatten());
+        let must_move = nodes().any(|each| each.broken);
         let would_rather =
-            !self.memo.attempt.replaced && nodes(admission).any(|node| told.workload.avoid.contains(node));
+            !self.memo.attempt.replaced && nodes().any(|each| told.workload.avoid.contains(&each.node));
         if !must_move && !would_rather {
             return;
         }
         self.memo.attempt.replaced = true;
-        if let Err(blocker) = self.replace(id, admission, &[], &shun)
+        if let Err(blocker) = self.replace(id, admission, &[])
             && must_move
         {
+            let message = format!("it lost a node and has no other room: {blocker}");
+            self.evict(Evict::displaced("NoRoomToRestart", message));
+        }
+    }
+
+    /// Says whether pods are being taken off slots that must move.
+    fn remove_stranded(&mut self, slots: &[PodSetSlots]) -> bool {
+        let stranded = seats::stranded(slots, &self.gang.pods);
+        if let Some(node) =
+            stranded.iter().find(|pod| !self.is_remade(pod)).and_then(|pod| pod.pinned_to.as_ref())
+        {
             self.evict(Evict::displaced(
-                "NoRoomToRestart",
-                format!("it lost a node and has no other room: {blocker}"),
+                "PlacementBroken",
+                format!("node {node} can no longer take its pods"),
             ));
+            return true;
+        }
+        stranded.iter().filter(|pod| !pod.is_terminating()).for_each(|pod| self.remove_blamelessly(pod));
+        !stranded.is_empty()
+    }
+
+    /// Whether the pod would be made again, at no cost to its job.
+    fn is_remade(&self, pod: &Pod) -> bool {
+        let Some(owner) = &pod.owner else { return false };
+        (self.config.pytorch.reconciler && self.objects.torch_jobs.contains_key(&owner.uid))
+            || self.group_of(pod.pod_set.as_deref()).is_some_and(|group| !group.is_gang())
+    }
+
+    /// How many more pods of this pod set are waiting or about to come.
+    fn wants(&self, pod_set: &str) -> u32 {
+        let Some(group) = self.group_of(Some(pod_set)) else { return u32::MAX };
+        let gated =
+            group.gang.live().filter(|pod| seats::is_gated(pod) && pod.pod_set.as_deref() == Some(pod_set));
+        let accounted = group.gang.unfinished().filter(|pod| !seats::is_gated(pod)).count() as u32
+            + group.gang.count(PodPhase::Failed)
+            + group.succeeded();
+        let is_expected =
+            !group.is_done && (group.traits.coupling != Coupling::Independent || accounted == 0);
+        (gated.count() as u32).max(if is_expected { group.size.saturating_sub(accounted) } else { 0 })
+    }
+
+    fn repair(&mut self, id: &WorkloadId, admission: &Admission, free: &FreeSlots) {
+        let Some(Repair { moving, kept }) = free.repair(|pod_set| self.wants(pod_set), u32::MAX) else {
+            return;
+        };
+        let Err(blocker) = self.replace(id, admission, &kept) else { return };
+        let node = &moving[0].1;
+        if !moving.iter().all(|(pod_set, _)| self.can_do_without(Some(pod_set))) {
+            let message =
+                format!("node {node} can no longer take its pods, and there is no other room: {blocker}");
+            return self
+                .evict(Evict { node: Some(node.clone()), ..Evict::displaced("PlacementBroken", message) });
+        }
+        let one = free.repair(|pod_set| self.wants(pod_set), 1).filter(|one| one.kept != kept);
+        if one.is_none_or(|one| self.replace(id, admission, &one.kept).is_err()) {
+            let what = format!(
+                "node {node} can no longer take its pods and no other has room, so it runs with fewer"
+            );
+            self.stall.get_or_insert(Waiting::new(
+                Cause::Capacity,
+                &what,
+                "nothing: they start once a node has room.",
+            ));
+            self.clock.reached(after(self.clock.now, SEEK_EVERY));
         }
     }
 
-    /// `None` while pods are being taken off slots that must move.
-    fn repair(&mut self, id: &WorkloadId, admission: &Admission, broken: &[Name]) -> Option<()> {
-        let lost = || format!("node {} can no longer take its pods", broken.first().map_or("", |node| node));
-        match seats::repair(admission, self.gang.pods, broken) {
-            Repair::NotNeeded => self.enforce_bind_deadline(),
-            Repair::Stranded(pods) if pods.iter().all(|pod| self.is_remade(pod)) => {
-                // At another version the pod may be bound after all.
-                let delete =
-                    |pod: &Pod| Target { version: pod.version.to_string(), ..pod_target(pod) }.delete();
-                self.send(pods.into_iter().filter(|pod| !pod.is_terminating()).map(delete));
-                return None;
-            }
-            Repair::Stranded(_) => self.evict(Evict::displaced("PlacementBroken", lost())),
-            Repair::Move(kept) => {
-                if let Err(blocker) = self.replace(id, admission, &kept, &[]) {
-                    self.evict(Evict::displaced(
-                        "PlacementBroken",
-                        format!("{}, and there is no other room: {blocker}", lost()),
-                    ));
-                }
-            }
-        }
-        Some(())
-    }
-
-    fn replace(
-        &mut self,
-        id: &WorkloadId,
-        old: &Admission,
-        kept: &[Kept],
-        shun: &[Name],
-    ) -> Result<(), Blocker> {
-        let new = self.engine.replace(id, kept, shun, self.clock.now)?;
+    fn replace(&mut self, id: &WorkloadId, old: &Admission, kept: &[Kept]) -> Result<(), Blocker> {
+        let mut shun: Vec<Name> = self.refusing_nodes().into_iter().collect();
+        shun.extend(self.catalog.health.keys().filter(|node| self.is_failing(node)).cloned());
+        let new = self.engine.replace(id, kept, &shun, self.clock.now)?;
         if new != *old {
             tracing::info!(workload = %id.0, "moving its placement");
             self.memo.intend_move(to_api(&new, |node| self.catalog.hostname_of(node)));
@@ -94,19 +171,18 @@ impl Look<'_> {
         Ok(())
     }
 
-    /// Whether muster itself would make the pod again, at no cost to its job.
-    fn is_remade(&self, pod: &Pod) -> bool {
-        self.config.pytorch.reconciler
-            && pod.owner.as_ref().is_some_and(|owner| self.objects.torch_jobs.contains_key(&owner.uid))
-    }
-
     /// kube-scheduler knows constraints that muster does not.
     fn enforce_bind_deadline(&mut self) {
         let deadline = self.config.bind_deadline;
-        for pod in self.gang.unfinished().filter(|pod| pod.node.is_none() && !pod.is_terminating()) {
-            if let (Some(node), Some((since, why))) = (&pod.pinned_to, &pod.unschedulable)
-                && self.clock.elapsed(*since, deadline)
-            {
+        for pod in self.gang.live().filter(|pod| pod.node.is_none()) {
+            let (Some(node), Some((since, why))) = (&pod.pinned_to, &pod.unschedulable) else { continue };
+            if !self.clock.elapsed(*since, deadline) {
+                continue;
+            }
+            if self.can_do_without(pod.pod_set.as_deref()) && self.is_remade(pod) {
+                self.memo.attempt.unbindable.push((node.clone(), self.clock.now));
+                self.remove_blamelessly(pod);
+            } else {
                 let within = duration::format(deadline);
                 let message = format!("pod {} was not bound to node {node} within {within}: {why}", pod.name);
                 return self.evict(Evict::unbindable(node, message));
@@ -115,23 +191,41 @@ impl Look<'_> {
     }
 
     /// Pins and releases the pods of other controllers. A pod cannot be pinned once its last gate is gone.
-    pub fn ungate(&mut self, seats: &mut Seats) {
-        let gated = self
-            .gang
-            .unfinished()
-            .filter(|pod| seats::is_gated(pod) && pod.gates.len() == 1 && !pod.is_terminating());
-        let tasks = gated.filter_map(|pod| {
-            let seat = seats.take(pod.pod_set.as_ref()?, pod.index)?;
-            Some(Task::Ungate { pod: pod_target(pod), seat })
-        });
-        self.strands.push(vec![tasks.take(MOST_UNGATED).collect()]);
+    pub fn ungate(&mut self, free: &mut FreeSlots) {
+        let gang = self.gang;
+        let rank = |pod: &'a Pod| pod.pod_set.as_ref().zip(pod.index);
+        // Two copies of one rank never run at once.
+        let taken: BTreeSet<_> =
+            gang.unfinished().filter(|pod| !seats::is_gated(pod)).filter_map(rank).collect();
+        let gated = gang.live().filter(|pod| seats::is_gated(pod) && pod.gates.len() == 1);
+        let mut tasks = Vec::new();
+        for pod in gated.filter(|pod| rank(pod).is_none_or(|rank| !taken.contains(&rank))) {
+            let Some(pod_set) = &pod.pod_set else { continue };
+            if self.has_grown(pod) {
+                self.hold_up(pod, "a pod asks for more GPUs than the job was admitted with");
+            } else if let Some(seat) = free.take(pod_set, pod.index) {
+                tasks.push(Task::Ungate { pod: pod_target(pod), seat });
+            } else if free.is_full(pod_set) && !gang.unfinished().any(Pod::is_terminating) {
+                self.hold_up(pod, "it has made more pods than it was admitted with, and the others wait");
+            }
+        }
+        tasks.truncate(MOST_UNGATED);
+        self.strands.push(vec![tasks]);
     }
-}
 
-fn nodes(admission: &Admission) -> impl Iterator<Item = &Name> {
-    let placements = admission.assignments.iter().filter_map(|assignment| match &assignment.seating {
-        Seating::Placed(placement) => Some(placement),
-        Seating::QuotaOnly | Seating::Delayed => None,
-    });
-    placements.flatten().map(|(node, _)| node)
+    /// A Deployment's template can be edited while it runs.
+    fn has_grown(&self, pod: &Pod) -> bool {
+        let mut pod_sets = self.memo.told.iter().flat_map(|told| &told.workload.pod_sets);
+        let own = pod_sets.find(|set| Some(&set.name) == pod.pod_set.as_ref());
+        // The shape is unknown if the templates no longer make valid pods.
+        let own = own.filter(|_| self.memo.translation.as_ref().is_some_and(|it| it.pod_sets.is_ok()));
+        own.is_some_and(|set| pod.requests.gpus() > set.shape.requests.gpus())
+    }
+
+    fn hold_up(&mut self, pod: &Pod, what: &str) {
+        if self.stall.is_none() && self.clock.elapsed(pod.created, SEEK_EVERY) {
+            let advice = "submit it again at the size that it needs. A rollout fits if its maxSurge is 0.";
+            self.stall = Some(Waiting::new(Cause::Quota, what, advice));
+        }
+    }
 }

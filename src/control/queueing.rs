@@ -8,19 +8,19 @@ use rustc_hash::FxBuildHasher;
 use serde_json::json;
 
 use super::family;
-use super::look::{Look, Standing};
+use super::look::{Look, RealPods, Standing};
 use crate::api::appwrapper::Phase;
 use crate::api::kueue::{PodSetRequest, Workload};
 use crate::api::write::{self, Target, Verb, Write};
 use crate::api::{Json, names};
 use crate::kinds::{self, Job};
 use crate::lifecycle::appwrapper::Permit;
-use crate::lifecycle::eviction::Evict;
+use crate::lifecycle::eviction::{self, Evict};
 use crate::lifecycle::job::{self, Drift};
-use crate::lifecycle::task::{Waiting, pod_target};
+use crate::lifecycle::task::{Task, Waiting, pod_target};
 use crate::lifecycle::workload::{self, FINISHED, Owner};
 use crate::model::Cause;
-use crate::translate::quantity;
+use crate::translate::{quantity, real_pods};
 
 impl Look<'_> {
     /// `None` if it cannot be told yet whether the job is queued.
@@ -36,8 +36,13 @@ impl Look<'_> {
         let meta = job.meta();
         let is_deleted = meta.deletion_timestamp.is_some();
         let is_managed = is_deleted || *self.catalog.managed.get(&self.objects.namespace)?;
-        let is_part = family::controller(meta).is_some() && job.label(names::WRAPPER).is_some();
-        if is_deleted || is_part || has_ended(job) || !job::should_queue(job, is_managed, self.config) {
+        let is_queued = job::should_queue(job, is_managed, self.config);
+        // The AppWrapper controller labelled only the pods of what its components made.
+        let is_adopted = !job.is_suspended()
+            && !matches!(job, Job::AppWrapper(_))
+            && family::controller(meta).is_some()
+            && self.gang.pods.iter().any(|pod| pod.wrapper.is_some());
+        if is_deleted || !is_queued || is_adopted || has_ended(job) {
             let permit = if job.is_suspended() { Permit::Stop } else { Permit::Run };
             return Some(Standing { queued: false, permit, waiting: None, is_written: false });
         }
@@ -50,7 +55,11 @@ impl Look<'_> {
             }
             _ => None,
         };
-        if let Ok(mut draft) = draft {
+        if let Ok(mut draft) = draft
+            && let RealPods::Known(real_pods, answered) = self.real_pods(job, &draft)
+        {
+            self.memo.answered = Some(answered);
+            draft.annotations_mut().extend(real_pods.map(|text| (names::REAL_PODS.into(), text)));
             draft.annotations_mut().extend(workload::annotations(meta, self.memo.arrival));
             self.send([Write::create(&self.objects.namespace, json!(draft))]);
         }
@@ -63,15 +72,22 @@ impl Look<'_> {
         let owner = self.owner(workload);
         let live_job = job.filter(|job| job.meta().deletion_timestamp.is_none() && job.outcome().is_none());
         let drift = live_job.map_or(Drift::None, |job| self.drift(job, workload));
-        let job_write = live_job.and_then(|job| self.start_or_stop(job, workload, drift == Drift::None));
-        let waiting = workload::own_reason(workload, &owner).or_else(|| self.reason(workload));
+        let awaits_verdict = live_job.is_some_and(|job| self.awaits_verdict(job));
+        let job_write = live_job
+            .filter(|_| !awaits_verdict)
+            .and_then(|job| self.start_or_stop(job, workload, drift == Drift::None));
+        let has_ended = job.is_some_and(|job| job.outcome().is_some());
+        let waiting =
+            workload::own_reason(workload, &owner).or_else(|| self.reason(workload)).filter(|_| !has_ended);
         let workload_write = match drift {
             Drift::Patch(write) => Some(write),
-            Drift::None | Drift::Readmit => {
-                self.store_status(workload, &owner, waiting.as_ref()).or_else(|| {
+            _ if awaits_verdict || self.memo.commit.held_since.is_some() => None,
+            Drift::None | Drift::Readmit => self
+                .store_status(workload, &owner, waiting.as_ref())
+                .or_else(|| {
                     workload::sync_annotations(workload, job.map(|job| job.meta()), self.memo.arrival)
                 })
-            }
+                .or_else(|| self.sync_real_pods(live_job?, workload)),
         };
         let estimate = self.memo.estimate;
         let workload_write = workload_write.or_else(|| {
@@ -91,7 +107,9 @@ impl Look<'_> {
             let job = live_job?;
             job::show_estimate(job::target(job), job.meta().annotations.as_ref(), estimate)
         });
-        let permit = if !workload::may_run(workload) || job.is_some_and(|job| job.is_suspended()) {
+        let permit = if awaits_verdict {
+            Permit::Hold
+        } else if !workload::may_run(workload) || job.is_some_and(|job| job.is_suspended()) {
             Permit::Stop
         } else if has_seats && self.memo.intent.is_empty() {
             Permit::Run
@@ -99,8 +117,25 @@ impl Look<'_> {
             Permit::Hold
         };
         let is_written = job_write.is_some();
-        self.send(job_write);
+        let stopping = live_job.filter(|job| is_written && permit == Permit::Stop && !job.is_suspended());
+        let keep_log = stopping.and_then(|job| self.keep_log(job, eviction::count(workload).max(1)));
+        self.strands
+            .push(vec![keep_log.into_iter().collect(), job_write.map(Task::Write).into_iter().collect()]);
         Standing { queued: true, permit, waiting, is_written }
+    }
+
+    /// The write that gives a waiting Workload the pods that the cluster would make now.
+    fn sync_real_pods(&mut self, job: Job, workload: &Workload) -> Option<Write> {
+        let waits = !workload::is_reserved(workload) && !workload::holds(workload, FINISHED);
+        if !waits || self.memo.intent.grant.is_some() || !self.needs_dry_run(job) {
+            return None;
+        }
+        let RealPods::Known(wanted, answered) = self.real_pods(job, workload) else { return None };
+        if wanted.as_ref() == real_pods::stored(workload) {
+            self.memo.answered = Some(answered);
+            return None;
+        }
+        Some(Target::of(workload).patch(json!({"metadata": {"annotations": {names::REAL_PODS: wanted}}})))
     }
 
     /// The engine's reason for not admitting it.

@@ -8,15 +8,16 @@ use kube::Resource;
 
 use super::family::{self, AttemptMemo, Family, Memo, Objects, workload_id};
 use super::feeds::Outline;
+use super::look::{DryRuns, Promises};
 use crate::api::appwrapper::AppWrapper;
 use crate::api::kueue::Workload;
 use crate::api::pytorchjob::PyTorchJob;
 use crate::api::write::{Kind, Target};
 use crate::cluster::watch::{Change, Identity, version_number};
 use crate::kinds::batch::BatchJob;
-use crate::kinds::component;
+use crate::kinds::{adapters, component};
 use crate::lifecycle::appwrapper::Part;
-use crate::model::{Name, Pod, PodPhase, Shape, WorkloadId};
+use crate::model::{Name, Pod, PodPhase, Shape, Time, WorkloadId};
 
 /// Enough for the largest gang, and a bound for a Deployment that replaces pods for months.
 const MOST_DEPARTED: usize = 10_000;
@@ -60,12 +61,18 @@ impl Pods {
         let uids = ties.filter_map(|tie| self.by_tie.get(&tie)).flatten();
         let mut pods: Vec<&Pod> = uids.map(|uid| &*self.by_uid[uid]).collect();
         // The label names an AppWrapper, and a deleted one may have a successor of the same name.
-        if let (None, Some(workload)) = (&objects.wrapper, &objects.workload) {
+        if let (None, Some(workload), Some(_)) = (&objects.wrapper, &objects.workload, objects.wrapper_name())
+        {
             pods.retain(|pod| {
                 pod.wrapper.is_none() || pod.workload.as_deref() == workload.metadata.name.as_deref()
             });
         }
-        pods.retain(|pod| pod.namespace == objects.namespace);
+        // A bare job's template may have a copy of an AppWrapper's label.
+        let is_a_bare_jobs =
+            |pod: &Pod| pod.workload.as_ref().is_some_and(|name| !name.starts_with("appwrapper-"));
+        pods.retain(|pod| {
+            pod.namespace == objects.namespace && !(objects.wrapper.is_some() && is_a_bare_jobs(pod))
+        });
         pods.sort_unstable_by_key(|pod| &pod.name);
         pods.dedup_by_key(|pod| &pod.uid);
         pods
@@ -159,6 +166,8 @@ pub struct Store {
     /// The families that have changed since the engine was last told.
     pub touched: BTreeSet<Name>,
     pub shapes: Shapes,
+    pub dry_runs: DryRuns,
+    pub promises: Promises,
     /// The resource version of the job or Workload that is being filed.
     arriving: u64,
 }
@@ -250,14 +259,14 @@ impl Store {
 
     pub fn part(&mut self, kind: &Kind, change: Change<Outline>) {
         let (id, new) = change.split();
-        let new = new.and_then(|Outline { metadata, .. }| {
+        let new = new.and_then(|Outline { metadata, status }| {
             let owner = family::controller_among(&metadata.owner_references)
                 .filter(|owner| family::is_wrapper(owner))?;
             let part = Part {
                 target: Target::named(kind.clone(), &id.namespace, &id.name, &id.uid),
                 index: metadata.labels.get(component::INDEX).and_then(|index| index.parse().ok()),
                 deleting: metadata.deletion_timestamp.is_some(),
-                outcome: None,
+                report: adapters::of(kind).report(&status),
                 replicas: None,
             };
             Some((owner.uid.as_str().into(), Box::new(part)))
@@ -305,16 +314,18 @@ impl Store {
         self.touched.extend(homes.cloned());
     }
 
-    pub fn pod(&mut self, change: Change<Box<Pod>>) {
-        let (id, new) = change.split();
+    pub fn pod(&mut self, change: Change<Box<Pod>>, now: Time) {
+        let (id, mut new) = change.split();
         if let Some(old) = self.pods.remove(&id.uid) {
+            new.iter_mut().for_each(|new| new.follow(&old));
             let has_a_story = old.phase != PodPhase::Pending || old.disruption.is_some();
             for id in self.families_of(&old) {
                 let departed = self.families.get_mut(&id).map(|family| &mut family.memo.attempt.departed);
                 if let Some(departed) =
                     departed.filter(|all| new.is_none() && has_a_story && all.len() < MOST_DEPARTED)
                 {
-                    departed.push((*old).clone());
+                    let told_to_stop = old.told_to_stop || !old.is_finished();
+                    departed.push(Pod { deleted_by: Some(now), told_to_stop, ..(*old).clone() });
                 }
                 self.touched.insert(id);
             }

@@ -7,7 +7,7 @@ use crate::api::appwrapper::{AppWrapper, Phase};
 use crate::api::kueue::{EvictionCount, Workload};
 use crate::api::pytorchjob::PyTorchJob;
 use crate::api::{conditions, time};
-use crate::lifecycle::appwrapper::{PODS_READY, SUSPENDED};
+use crate::lifecycle::appwrapper::PODS_READY;
 use crate::lifecycle::workload::{self, ADMITTED, FINISHED, QUOTA_RESERVED, REQUEUED};
 use crate::metrics::{Labels, Metric, Sheet, names};
 use crate::model::{LocalQueueId, Name, PodPhase, Time};
@@ -98,7 +98,7 @@ pub fn wrapper(sheet: &mut Sheet, old: Option<&AppWrapper>, new: &AppWrapper, no
         sheet.add(&names::PHASES, &[namespace, ("phase", &format!("{phase:?}"))], 1.0);
     }
     let Some(last) =
-        new.status.as_ref().and_then(|status| status.attempts.last()).filter(|last| last.cause != SUSPENDED)
+        new.status.as_ref().and_then(|status| status.attempts.last()).filter(|last| last.is_fault())
     else {
         return;
     };
@@ -167,7 +167,8 @@ impl Look<'_> {
         let Some(admission) = told.holding.as_ref().map(|holding| &holding.admission) else { return };
         let is_whole = match &self.objects.wrapper {
             Some(wrapper) => {
-                conditions::holds(wrapper.conditions(), PODS_READY) && self.gang.count(PodPhase::Failed) == 0
+                conditions::holds(wrapper.conditions(), PODS_READY)
+                    && !self.groups.iter().any(|group| group.is_harmed(&mut self.clock))
             }
             None => {
                 self.gang.count(PodPhase::Running) > 0

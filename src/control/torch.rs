@@ -6,16 +6,19 @@ use kube::ResourceExt;
 
 use super::feeds::{autoscaler, service};
 use super::look::Look;
+use crate::api::names;
 use crate::api::pytorchjob::PyTorchJob;
 use crate::api::write::{Target, Write};
-use crate::api::{names, time};
-use crate::kinds::section;
+use crate::kinds::{Job, section};
 use crate::lifecycle::replicas::{self, NewPod, Plan};
-use crate::lifecycle::seats::{self, Seats};
+use crate::lifecycle::seats::{self, FreeSlots};
 use crate::lifecycle::task::{Stages, Task, Waiting, pod_target};
-use crate::lifecycle::{job, workload};
-use crate::model::{Pod, Time};
+use crate::lifecycle::{eviction, job, workload};
+use crate::model::Pod;
 use crate::translate::count;
+
+/// Pods are made a few at first, so that a job whose pods are refused costs a few writes.
+const FIRST_PODS: usize = 8;
 
 /// How much of its plan a PyTorchJob may carry out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,10 +41,6 @@ pub fn replicas(job: &PyTorchJob) -> u32 {
         .fold(0, u32::saturating_add)
 }
 
-pub fn ended_at(job: &PyTorchJob) -> Option<Time> {
-    job.status.as_ref()?.completion_time.as_ref().map(time::to_model)
-}
-
 impl Look<'_> {
     /// `roles` is `None` for a job that is not queued.
     pub fn run_torch_job(
@@ -50,15 +49,19 @@ impl Look<'_> {
         roles: Option<&Roles>,
         waiting: Option<&Waiting>,
         leeway: Leeway,
-        seats: Option<&mut Seats>,
+        seats: Option<&mut FreeSlots>,
     ) {
         let uid = job.metadata.uid.as_deref().unwrap_or_default();
         let is_own = |pod: &&Pod| pod.owner.as_ref().is_some_and(|owner| *owner.uid == *uid);
         let pods: Vec<&Pod> = self.gang.pods.iter().copied().filter(is_own).collect();
+        let collected: Vec<&Pod> = self.gang.departed.iter().copied().filter(is_own).collect();
         let admitted = roles.map(|roles| self.admitted(roles));
         let seen = replicas::Seen {
             job,
             pods: &pods,
+            collected: &collected,
+            displaced: &self.memo.attempt.displaced,
+            success_grace: self.policy.success_grace,
             services: &self.services.of(uid),
             has_autoscaler: !self.autoscalers.of(uid).is_empty(),
             admitted: admitted.as_ref(),
@@ -82,7 +85,14 @@ impl Look<'_> {
                 .events
                 .iter()
                 .map(|note| Task::Note(target.event(note.warning, note.reason, &note.message, now)));
-            report = vec![vec![Task::Write(target.clone().put_status(&status))], notes.collect()];
+            // A job that ends by its deadline or its back-off limit deletes its pods, and their logs.
+            let erases = !plan.delete_pods.is_empty()
+                && plan.events.iter().any(|note| note.reason == "PyTorchJobFailed");
+            let attempt = self.workload().map_or(0, eviction::count) + 1;
+            let keep_log =
+                (erases && self.objects.wrapper.is_none()).then(|| self.keep_log(Job::PyTorch(job), attempt));
+            let write = Task::Write(target.clone().put_status(&status));
+            report = vec![keep_log.flatten().into_iter().collect(), vec![write], notes.collect()];
         }
         if leeway == Leeway::Report || (plan.status_first && !report.is_empty()) {
             return self.strands.push(report);
@@ -122,7 +132,7 @@ impl Look<'_> {
         pods: &[&Pod],
         plan: Plan,
         roles: Option<&Roles>,
-        mut seats: Option<&mut Seats>,
+        mut seats: Option<&mut FreeSlots>,
     ) {
         let namespace = &self.objects.namespace;
         let delete = |kind, known: &super::store::Dependents, name: &str| {
@@ -143,8 +153,12 @@ impl Look<'_> {
         });
         let create = |body| Task::Write(Write::create(namespace, body));
         // Pods go first: they take far longer to start than a Service takes to make.
+        let mut new_pods = new_pods.map(create);
+        let trial = usize::from(self.memo.attempt.findings.pod_refusal.is_some());
         let stages = vec![
-            new_pods.map(create).collect(),
+            new_pods.by_ref().take(trial).collect(),
+            new_pods.by_ref().take(FIRST_PODS).collect(),
+            new_pods.collect(),
             stale.into_iter().map(Task::Write).collect(),
             plan.create_services.into_iter().map(create).collect(),
         ];
@@ -156,7 +170,7 @@ impl Look<'_> {
         &self,
         NewPod { role, index, mut body }: NewPod,
         roles: &Roles,
-        seats: &mut Seats,
+        seats: &mut FreeSlots,
     ) -> Option<serde_json::Value> {
         let pod_set = *roles.get(&*role)?;
         seats::release(&mut body["spec"], &seats.take(pod_set, Some(index))?);

@@ -1,94 +1,112 @@
 //! A PyTorchJob or a batch Job that no AppWrapper owns. Its own policy handles its own faults, and
-//! the cluster's faults send it back to its queue.
+//! a gang that cannot go on goes back to its queue.
 
 use super::look::{Look, Standing};
-use super::torch::{self, Leeway, Roles};
-use crate::api::names;
+use super::torch::{Leeway, Roles};
 use crate::api::pytorchjob::PyTorchJob;
+use crate::api::{conditions, names};
 use crate::kinds::Job;
 use crate::kinds::batch::BatchJob;
-use crate::lifecycle::eviction::Evict;
-use crate::lifecycle::seats::Seats;
-use crate::lifecycle::task::{Waiting, pod_target};
+use crate::lifecycle::eviction::{self, Evict};
+use crate::lifecycle::group::{Group, Shortfall, Verdict};
+use crate::lifecycle::seats::FreeSlots;
+use crate::lifecycle::task::{Task, Waiting, pod_target};
 use crate::lifecycle::{job, workload};
-use crate::model::{PodPhase, Span};
+use crate::model::{Pod, PodPhase};
 
 impl Look<'_> {
-    pub fn watch_for_faults(&mut self, job: Job) {
-        let runs =
-            self.workload().is_some_and(workload::may_run) && !job.is_suspended() && job.outcome().is_none();
-        // Other jobs go on with a pod fewer, until it is made again.
-        let needs_every_rank = runs && matches!(job, Job::PyTorch(job) if job.spec.elastic_policy.is_none());
-        if !needs_every_rank {
-            self.remember = |_| false;
-        }
-        if runs {
-            // A node that is not Ready is given its grace only while the gang is unharmed.
-            let is_harmed = needs_every_rank && self.gang.count(PodPhase::Failed) > 0;
-            let grace = if is_harmed { Span::zero() } else { self.config.appwrapper.policy.failure_grace };
-            let disruption = self.gang.disruption().filter(|_| needs_every_rank);
-            if let Some(fault) = disruption.or_else(|| self.gang.lost_node(grace, &mut self.clock)) {
-                self.evict(Evict::displaced(fault.cause, fault.message));
+    pub fn watch_bare_job(&mut self, job: Job) {
+        let short_since = self.memo.attempt.short_since.take();
+        let (Some(group), Some(workload), None) =
+            (self.groups.first(), self.workload(), &self.objects.wrapper)
+        else {
+            return;
+        };
+        let verdict = group.verdict(self.policy.success_grace, false, &mut self.clock);
+        if let Some(outcome) = job.outcome() {
+            let kept_for = self.policy.failure_grace + self.policy.deletion_on_failure_grace;
+            let has_lingered =
+                |ended| group.gang.live().next().is_some() && self.clock.elapsed(ended, kept_for);
+            if if outcome.succeeded {
+                verdict != Verdict::Open
+            } else {
+                group.report.ended_at.is_some_and(has_lingered)
+            } {
+                self.stop_leftovers(job, eviction::count(workload) + 1);
+            }
+        } else if workload::may_run(workload) && !job.is_suspended() && verdict == Verdict::Open {
+            if let Some(fault) = group.cluster_fault(false, &mut self.clock) {
+                self.evict(Evict::for_fault(fault));
+            } else if let Some(shortfall) = self.stuck(group) {
+                let since = *self.memo.attempt.short_since.insert(short_since.unwrap_or(self.clock.now));
+                let grace = shortfall.grace(self.policy);
+                if self.clock.elapsed(since, grace) {
+                    let refusal = self.memo.attempt.findings.pod_refusal.take();
+                    self.evict(Evict::partly_running(group.slow_start(shortfall, grace, refusal.as_deref())));
+                }
             }
         }
-        if self.workload().is_some() || (matches!(job, Job::PyTorch(_)) && self.config.pytorch.reconciler) {
-            self.force_out();
+    }
+
+    /// How the gang falls short, unless it is merely slow to start or `waitForPodsReady` times it.
+    fn stuck(&mut self, group: &Group) -> Option<Shortfall> {
+        let ready = conditions::find(self.workload()?.conditions(), workload::PODS_READY);
+        let is_starting = ready.is_none_or(|ready| ready.reason == "WaitForStart");
+        if self
+            .config
+            .wait_for_pods_ready
+            .as_ref()
+            .is_some_and(|it| is_starting || it.recovery_timeout.is_some())
+        {
+            return None;
+        }
+        let shortfall = group.shortfall(true, &mut self.clock)?;
+        let initializing =
+            group.gang.live().filter(|pod| pod.phase == PodPhase::Pending && pod.initializing).count();
+        let is_in_trouble = |pod: &Pod| {
+            !matches!(pod.waiting.as_deref(), None | Some("ContainerCreating" | "PodInitializing"))
+        };
+        let is_stuck = group.gang.count(PodPhase::Running) > 0
+            || shortfall.started + shortfall.pending < shortfall.expected
+            || group.gang.live().any(is_in_trouble);
+        (is_stuck && shortfall.started + (initializing as u32) < shortfall.expected).then_some(shortfall)
+    }
+
+    /// Pods that run on after their job has ended would hold their GPUs for ever.
+    fn stop_leftovers(&mut self, job: Job, attempt: u32) {
+        let deletes: Vec<Task> = self.gang.live().map(|pod| Task::Write(pod_target(pod).delete())).collect();
+        if !deletes.is_empty() {
+            self.strands.push(vec![self.keep_log(job, attempt).into_iter().collect(), deletes]);
         }
     }
 
-    pub fn force_out(&mut self) {
-        if self.config.faults.force_delete_on_lost_nodes {
-            let policy = &self.config.appwrapper.policy;
-            let writes =
-                self.gang.force_out(policy.failure_grace, policy.forceful_deletion_grace, &mut self.clock);
-            self.send(writes);
-        }
-    }
-
-    pub fn run_unwrapped(&mut self, job: Job, standing: &Standing, seats: Option<&mut Seats>) {
+    pub fn run_unwrapped(&mut self, job: Job, standing: &Standing, free: Option<&mut FreeSlots>) {
+        let waiting = self.stall.take().or_else(|| standing.waiting.clone());
         match job {
-            Job::PyTorch(job) => self.run_lone_torch_job(job, standing, seats),
-            Job::Batch(job) => self.show_on_batch_job(job, standing.waiting.as_ref()),
+            Job::PyTorch(job) if standing.queued => self.run_queued_torch_job(job, waiting.as_ref(), free),
+            Job::PyTorch(job) => self.run_torch_job(job, None, waiting.as_ref(), Leeway::All, None),
+            Job::Batch(job) => self.show_on_batch_job(job, waiting.as_ref()),
             Job::AppWrapper(_) => {}
         }
     }
 
-    fn run_lone_torch_job(&mut self, job: &PyTorchJob, standing: &Standing, seats: Option<&mut Seats>) {
-        if !standing.queued {
-            return self.run_torch_job(job, None, None, Leeway::All, None);
-        }
+    fn run_queued_torch_job(
+        &mut self,
+        job: &PyTorchJob,
+        waiting: Option<&Waiting>,
+        free: Option<&mut FreeSlots>,
+    ) {
         // It may be admitted before there is anything to say.
-        let is_new = job.status.is_none() && Job::PyTorch(job).is_suspended() && standing.waiting.is_none();
+        let is_new = job.status.is_none() && Job::PyTorch(job).is_suspended() && waiting.is_none();
         // Pods that the cluster took away must not count as the job's failures.
-        if is_new || self.memo.intent.evict.is_some() || self.replace_disrupted(job) {
+        let is_being_evicted =
+            self.memo.intent.evict.is_some() && self.memo.attempt.verdict_awaited_since.is_none();
+        if is_new || is_being_evicted {
             return;
-        }
-        let succeeded = Job::PyTorch(job).outcome().is_some_and(|outcome| outcome.succeeded);
-        let leftovers = self.gang.unfinished().filter(|pod| succeeded && !pod.is_terminating());
-        let deletes: Vec<_> = leftovers.map(|pod| pod_target(pod).delete()).collect();
-        if !deletes.is_empty()
-            && torch::ended_at(job).is_some_and(|at| self.clock.elapsed(at, self.config.faults.success_grace))
-        {
-            self.send(deletes);
         }
         let pod_sets = self.workload().into_iter().flat_map(|workload| &workload.spec.pod_sets);
         let roles: Roles = pod_sets.map(|set| (set.name.clone(), set.name.as_str())).collect();
-        self.run_torch_job(job, Some(&roles), standing.waiting.as_ref(), Leeway::All, seats);
-    }
-
-    /// Deletes an elastic job's pods that ended through no fault of theirs, and says if there were any.
-    fn replace_disrupted(&mut self, job: &PyTorchJob) -> bool {
-        let applies = job.spec.elastic_policy.is_some()
-            && self.config.pytorch.reconciler
-            && Job::PyTorch(job).outcome().is_none();
-        let ended =
-            self.gang.pods.iter().filter(|pod| {
-                applies && pod.disruption.is_some() && pod.is_finished() && !pod.is_terminating()
-            });
-        let deletes: Vec<_> = ended.map(|pod| pod_target(pod).delete()).collect();
-        let any = !deletes.is_empty();
-        self.send(deletes);
-        any
+        self.run_torch_job(job, Some(&roles), waiting, Leeway::All, free);
     }
 
     fn show_on_batch_job(&mut self, job: &BatchJob, waiting: Option<&Waiting>) {

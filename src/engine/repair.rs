@@ -9,8 +9,8 @@ use super::pools::Filter;
 use super::table::{JobId, NodeId};
 use super::view::{Change, Stay, Tense, View};
 use crate::model::{
-    Admission, Blocker, Cause, Decision, Holding, Kept, Name, Placement, Seating, Stage, Time, WorkloadId,
-    after,
+    Admission, Blocker, Cause, Decision, Holding, Kept, Name, NodeSlots, Placement, PodSetSlots, Seating,
+    Stage, Time, WorkloadId, after,
 };
 
 /// A pod set's ranks in order: runs that stay on their node, and runs that need a new one.
@@ -26,6 +26,41 @@ impl Engine {
         let mut names: Vec<_> = broken.map(|node| self.room.hosts.key(node).clone()).collect();
         names.sort_unstable();
         names
+    }
+
+    /// The slots that it has now. No other record of them may be kept.
+    pub fn slots(&self, id: &WorkloadId) -> Vec<PodSetSlots> {
+        let Some((job, held)) = self.jobs.find(id).and_then(|job| Some((job, self.jobs[job].held.as_ref()?)))
+        else {
+            return Vec::new();
+        };
+        let sets = held.holding.admission.assignments.iter().map(|assignment| {
+            // A placement may name a node more than once.
+            let mut dealt = BTreeMap::<NodeId, u32>::new();
+            let run = |(name, ranks): &(Name, u32)| {
+                let node = self.room.hosts.find(name);
+                let slots = node.map_or(0, |node| {
+                    let dealt = dealt.entry(node).or_default();
+                    let kept = self.room.seated(held.party, &assignment.pod_set, node).1;
+                    let slots = (kept - *dealt).min(*ranks);
+                    *dealt += slots;
+                    slots
+                });
+                let broken = node.is_none_or(|node| self.is_broken(job, node));
+                NodeSlots { node: name.clone(), ranks: *ranks, slots, broken }
+            };
+            let nodes = match &assignment.seating {
+                Seating::QuotaOnly => None,
+                Seating::Delayed => Some(Vec::new()),
+                Seating::Placed(placement) => Some(placement.iter().map(run).collect()),
+            };
+            PodSetSlots {
+                pod_set: assignment.pod_set.clone(),
+                count: self.jobs[job].needs(assignment).1,
+                nodes,
+            }
+        });
+        sets.collect()
     }
 
     fn is_broken(&self, id: JobId, node: NodeId) -> bool {

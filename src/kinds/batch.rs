@@ -2,11 +2,11 @@
 
 use k8s_openapi::api::batch::v1::JobStatus;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use super::{Job, Outcome};
-use crate::api::Json;
 use crate::api::kueue::ReclaimablePod;
+use crate::api::{Json, indexes};
 use crate::translate::{count, stored};
 
 pub const POD_SET: &str = "main";
@@ -23,12 +23,13 @@ pub struct BatchJob {
     pub status: JobStatus,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct BatchJobSpec {
     pub parallelism: Option<i32>,
     pub completions: Option<i32>,
     pub completion_mode: Option<String>,
+    pub backoff_limit_per_index: Option<i32>,
     pub suspend: Option<bool>,
     pub managed_by: Option<String>,
     pub template: Json,
@@ -39,11 +40,19 @@ impl BatchJob {
         self.spec.parallelism.map_or(1, count)
     }
 
+    /// Completions that have succeeded, or whose index has failed for good.
+    fn settled(&self) -> u32 {
+        let failed = self.status.failed_indexes.as_deref().map_or(0, indexes::count);
+        self.status.succeeded.map_or(0, count).saturating_add(failed)
+    }
+
+    fn remaining(&self) -> u32 {
+        self.spec.completions.map_or(self.parallelism(), count).saturating_sub(self.settled())
+    }
+
     /// The most pods that it can have at once from now on.
     pub(super) fn running_at_most(&self) -> u32 {
-        let succeeded = self.status.succeeded.map_or(0, count);
-        let completions = self.spec.completions.map_or(self.parallelism(), count);
-        self.parallelism().min(completions.saturating_sub(succeeded))
+        self.parallelism().min(self.remaining())
     }
 
     /// Only an indexed Job may change its completions, and only together with its parallelism.
@@ -72,9 +81,7 @@ impl BatchJob {
 
     /// The last pod is not worth a write: the Job is about to finish.
     pub(super) fn reclaimable(&self, declared: u32) -> Option<ReclaimablePod> {
-        let succeeded = self.status.succeeded.map(count).filter(|pods| *pods > 0)?;
-        let remaining = self.spec.completions.map_or(self.parallelism(), count).saturating_sub(succeeded);
-        let spare = declared.saturating_sub(remaining.max(1));
+        let spare = if self.settled() > 0 { declared.saturating_sub(self.remaining().max(1)) } else { 0 };
         (spare > 0).then(|| ReclaimablePod { name: POD_SET.into(), count: stored(spare) })
     }
 }

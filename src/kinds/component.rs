@@ -2,12 +2,13 @@
 
 use serde_json::{Value, json};
 
-use super::infer::{self, Inferred};
+use super::adapters::{self, Inferred};
 use super::template::{self, items, list, section};
-use super::{Job, topology};
+use super::{Job, infer, topology};
 use crate::api::appwrapper::{AppWrapper, Component, ComponentPodSet};
 use crate::api::config::Config;
 use crate::api::names;
+use crate::api::write::Kind;
 use crate::model::Labels;
 use crate::translate::pod::PODS_PER_JOB;
 
@@ -34,7 +35,7 @@ pub fn pod_sets(component: &Component) -> Result<Vec<Located>, String> {
 }
 
 /// `object` is the component's template.
-pub(super) fn locate(component: &Component, object: &Value) -> Result<Vec<Located>, String> {
+pub fn locate(component: &Component, object: &Value) -> Result<Vec<Located>, String> {
     let mut sets: Vec<Located> = Vec::new();
     for (index, declared) in component.pod_sets.iter().enumerate() {
         let set = declared_set(declared, object).map_err(|why| format!("podSets[{index}].{why}"))?;
@@ -91,7 +92,7 @@ fn reconcile(
                     set.replicas
                 ));
             }
-            None if any_declared && path != infer::RAY_SUBMITTER => {
+            None if any_declared && !found.optional => {
                 return Err(format!("podSets: the {kind}'s pods at {path} are not declared"));
             }
             None => sets.push(Located {
@@ -158,10 +159,17 @@ pub fn build(wrapper: &AppWrapper, index: usize, attempt: u32, config: &Config) 
         wrapper.spec.components.get(index).ok_or_else(|| format!("there is no component {index}"))?;
     let mut object = component.template.value();
     let attempt = attempt.to_string();
+    let earlier =
+        wrapper.spec.components[..index].iter().map(|each| pod_sets(each).map_or(0, |sets| sets.len()));
+    let first_pod_set: usize = if component.pod_set_infos.is_empty() { earlier.sum() } else { 0 };
     for (at, set) in locate(component, &object).map_err(within)?.iter().enumerate() {
         let Some(pod) = object.pointer_mut(&set.pointer) else { continue };
-        if let Some(info) = component.pod_set_infos.get(at) {
-            template::merge(pod, info).map_err(|why| within(format!("{}.{why}", set.path)))?;
+        match component.pod_set_infos.get(at) {
+            Some(info) => {
+                drop(template::merge(pod, info).map_err(|why| within(format!("{}.{why}", set.path)))?)
+            }
+            // Queued or not, a pod says by this label which component it belongs to.
+            None => template::set_labels(pod, [(names::POD_SET, (first_pod_set + at).to_string().as_str())]),
         }
         prepare(pod, wrapper, config);
         if let Some(pods) = set.inferred.as_ref().and_then(|inferred| inferred.pods_per_job) {
@@ -191,13 +199,16 @@ fn adopt(object: &mut Value, wrapper: &AppWrapper) -> Result<(), String> {
     list(object, &["metadata"], "ownerReferences").push(json!(owner.as_owner()));
     template::set_labels(object, [(names::WRAPPER, owner.name())]);
     template::remove_from(object, "/metadata/labels", |key, _| key == names::QUEUE);
-    if let Some(suspend) = infer::suspend_field(object).and_then(|field| object.pointer_mut(field)) {
-        *suspend = false.into();
-    }
+    adapters::of(&Kind::of_object(object)).wrap(object);
     Ok(())
 }
 
 impl Located {
+    /// The pods that come as soon as the object is made.
+    pub fn early_replicas(&self) -> u32 {
+        self.replicas - self.inferred.as_ref().map_or(0, |inferred| inferred.late)
+    }
+
     /// The annotations that ask for a topology: the declared pod set's, else the template's.
     pub(super) fn topology_annotations(&self, template: &Value) -> Labels {
         let mut declared = self.annotations.clone();

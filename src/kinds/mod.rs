@@ -2,10 +2,13 @@
 //!
 //! Templates stay JSON throughout, and changes leave as merge patches, so no field is ever lost.
 
+pub mod adapters;
 pub mod batch;
 pub mod component;
 mod draft;
+pub mod dry_run;
 mod infer;
+pub mod ownership;
 pub mod pytorch;
 mod template;
 mod topology;
@@ -18,12 +21,14 @@ use serde_json::{Value, json};
 use sha1::{Digest, Sha1};
 pub use template::{list, section};
 
+use self::adapters::Report;
 use self::batch::BatchJob;
-use crate::api::appwrapper::{AppWrapper, PodSetInfo};
+use crate::api::appwrapper::{AppWrapper, Component, PodSetInfo};
 use crate::api::config::Config;
 use crate::api::kueue::{PodSet, ReclaimablePod, Workload};
-use crate::api::names;
 use crate::api::pytorchjob::PyTorchJob;
+use crate::api::write::Kind;
+use crate::api::{Json, names};
 
 #[derive(Clone, Copy, Debug)]
 pub enum Job<'a> {
@@ -125,10 +130,34 @@ impl<'a> Job<'a> {
 
     /// Its pods as they will really be, cut down to what scheduling reads. `start` does not change them.
     pub fn pod_sets(&self, config: &Config) -> Result<Vec<PodSet>, String> {
-        draft::pod_sets(match self {
-            Self::AppWrapper(job) => wrapper::sketches(job, config)?,
-            Self::PyTorch(_) | Self::Batch(_) => unwrapped::sketches(*self, config)?,
-        })
+        draft::pod_sets(self.sketches(config)?)
+    }
+
+    fn sketches(&self, config: &Config) -> Result<Vec<draft::Sketch>, String> {
+        match self {
+            Self::AppWrapper(job) => wrapper::sketches(job, config),
+            Self::PyTorch(_) | Self::Batch(_) => unwrapped::sketches(*self, config),
+        }
+    }
+
+    /// A bare job, as much of it as its adapter reads.
+    pub fn as_component(&self) -> Option<Component> {
+        let spec = match self {
+            Self::AppWrapper(_) => return None,
+            Self::PyTorch(job) => json!(job.spec),
+            Self::Batch(job) => json!(job.spec),
+        };
+        let object = json!({"apiVersion": self.api_version(), "kind": self.kind(), "spec": spec});
+        Some(Component { template: Json::new(&object), ..Component::default() })
+    }
+
+    pub fn report(&self) -> Report {
+        let status = match self {
+            Self::AppWrapper(_) => return Report::default(),
+            Self::PyTorch(job) => json!(job.status),
+            Self::Batch(job) => json!(job.status),
+        };
+        adapters::of(&Kind::new(self.api_version(), self.kind())).report(&status)
     }
 
     pub fn pod_priority_class(&self) -> Option<String> {

@@ -2,8 +2,10 @@
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 
+use super::gang::{Fault, NODE_REJECTED};
 use super::task::{Clock, STEADY_RUN, repeat_pause};
 use super::workload::{self, ADMITTED, DEACTIVATION, EVICTED, Owner, PODS_READY, PREEMPTED, REQUEUED, Seen};
+use crate::api::appwrapper::Attempt;
 use crate::api::config::Config;
 use crate::api::kueue::{CheckState, EvictionCount, UnhealthyNode, Workload, WorkloadStatus};
 use crate::api::{conditions, duration, time};
@@ -15,6 +17,7 @@ const NODE_FAILURES: &str = "NodeFailures";
 const READY_TIMEOUT: &str = "PodsReadyTimeout";
 const CHECK: &str = "AdmissionCheck";
 const FAILED_TO_START: &str = "FailedToStart";
+const OUT_OF_TIME: &str = "MaximumExecutionTimeExceeded";
 const UNSCHEDULABLE: &str = "Unschedulable";
 /// After this many placements that kube-scheduler would not bind, a workload is admitted on quota alone.
 const STRIKES: i32 = 3;
@@ -63,6 +66,16 @@ impl Evict {
     /// The gang cannot go on where it is, through no fault of its own.
     pub fn displaced(underlying: &'static str, message: String) -> Self {
         Self::new(NODE_FAILURES, underlying, message)
+    }
+
+    pub fn for_fault(fault: Fault) -> Self {
+        let node = fault.node.filter(|_| fault.cause == NODE_REJECTED);
+        Self { node, ..Self::displaced(fault.cause, fault.message) }
+    }
+
+    /// Too few of a bare job's pods run, and the others must not keep their room for ever.
+    pub fn partly_running(fault: Fault) -> Self {
+        Self { node: fault.node, ..Self::new(READY_TIMEOUT, fault.cause, fault.message) }
     }
 
     pub fn unbindable(node: &Name, message: String) -> Self {
@@ -115,11 +128,7 @@ pub fn due(seen: &Seen, clock: &mut Clock) -> Option<Evict> {
         conditions::since(workload.conditions(), ADMITTED).filter(|_| workload::may_run(workload))?;
     if workload::time_left(workload).is_some_and(|left| clock.elapsed(admitted_at, left)) {
         let limit = duration::format(Span::seconds(workload.spec.maximum_execution_time_seconds?.into()));
-        return Some(Evict::new(
-            DEACTIVATED,
-            "MaximumExecutionTimeExceeded",
-            format!("it reached its time limit of {limit}"),
-        ));
+        return Some(Evict::new(DEACTIVATED, OUT_OF_TIME, format!("it reached its time limit of {limit}")));
     }
     not_ready_in_time(seen, admitted_at, clock)
 }
@@ -193,7 +202,7 @@ fn back_off(status: &mut WorkloadStatus, reason: &str, config: &Config, now: Tim
     };
     match (reason, &config.wait_for_pods_ready) {
         (NODE_FAILURES, _) => Some(repeat_pause(count(ran_steadily))),
-        (FAILED_TO_START, _) => Some(repeat_pause(count(false).saturating_add(2))),
+        (FAILED_TO_START, _) | (READY_TIMEOUT, None) => Some(repeat_pause(count(false).saturating_add(2))),
         (READY_TIMEOUT, Some(limits)) => {
             let doubled = limits.backoff_base.checked_mul(1 << (count(false) - 1).min(30));
             Some(doubled.map_or(limits.backoff_max, |pause| pause.min(limits.backoff_max)))
@@ -246,4 +255,21 @@ pub fn has_struck_out(workload: &Workload) -> bool {
     stats.is_some_and(|stats| {
         stats.evictions.iter().any(|e| e.underlying_cause == UNSCHEDULABLE && e.count >= STRIKES)
     })
+}
+
+/// How the attempt of an evicted workload's job ends.
+pub fn ending(workload: &Workload) -> Option<Fault> {
+    let evicted =
+        conditions::find(workload.conditions(), EVICTED).filter(|evicted| evicted.status == "True")?;
+    let is_out_of_time =
+        conditions::find(workload.conditions(), DEACTIVATION).is_some_and(|c| c.reason == OUT_OF_TIME);
+    let cause = if is_out_of_time { Attempt::TIME_LIMIT } else { Attempt::SUSPENDED };
+    Some(Fault { cluster: !is_out_of_time, ..Fault::of_job(cause, &evicted.message) })
+}
+
+/// How many times the workload has been evicted.
+pub fn count(workload: &Workload) -> u32 {
+    let all =
+        workload.status.iter().flat_map(|status| &status.scheduling_stats).flat_map(|stats| &stats.evictions);
+    all.map(|each| each.count.unsigned_abs()).fold(0, u32::saturating_add)
 }

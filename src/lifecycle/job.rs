@@ -1,5 +1,5 @@
-//! Between a job and its Workload: which jobs are queued, what admission adds to their pods, and
-//! which changes to a job reach its Workload.
+//! Between a job and its Workload: what admission adds to its pods, and which
+//! changes to a job reach its Workload.
 
 use std::collections::BTreeMap;
 
@@ -28,16 +28,7 @@ pub fn is_flagged(annotations: Option<&BTreeMap<String, String>>, name: &str) ->
 
 /// Whether a job that has no Workload should get one.
 pub fn should_queue(job: Job, in_managed_namespace: bool, config: &Config) -> bool {
-    let meta = job.meta();
-    let has_queue = meta.labels.as_ref().is_some_and(|labels| labels.contains_key(names::QUEUE));
-    // A job that another controller made may be part of an AppWrapper. The webhook follows its
-    // owners, and suspends it only if it is not.
-    let is_made = meta.owner_references.iter().flatten().any(|owner| owner.controller == Some(true));
-    in_managed_namespace
-        && job.is_ours()
-        && (has_queue || config.manage_jobs_without_queue_name)
-        && (config.queue_batch_jobs || !matches!(job, Job::Batch(_)))
-        && (job.is_suspended() || !is_made)
+    kinds::ownership::is_queued(job.kind(), job.meta(), job.is_ours(), in_managed_namespace, config)
 }
 
 /// What admission adds to each pod set, in the order of the Workload's.

@@ -3,7 +3,10 @@
 pub mod appwrapper;
 pub mod eviction;
 pub mod gang;
+pub mod group;
 pub mod job;
+pub mod layout;
+pub mod loss;
 pub mod replicas;
 #[cfg(test)]
 mod samples;

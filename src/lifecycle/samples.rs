@@ -1,6 +1,11 @@
 //! Pods and times for the lifecycles' tests.
 
-use super::gang::{NodeHealth, Nodes};
+use super::gang::Gang;
+use super::group::Group;
+use super::loss::{LossPolicy, NodeHealth, Nodes};
+use crate::api::config::Config;
+use crate::api::policy::Policy;
+use crate::kinds::adapters::{Completion, Coupling, Report, Traits};
 use crate::model::{Exit, Pod, PodPhase, Span, Time};
 
 pub fn at(seconds: i64) -> Time {
@@ -19,12 +24,35 @@ pub fn running(name: &str, node: &str) -> Pod {
         node: Some(node.into()),
         pinned_to: Some(node.into()),
         phase: PodPhase::Running,
+        started: Some(at(0)),
         containers: vec!["pytorch".into()],
         ..Pod::default()
     }
 }
 
+pub fn succeeded(name: &str, node: &str) -> Pod {
+    Pod { phase: PodPhase::Succeeded, ..running(name, node) }
+}
+
 pub fn failed(name: &str, node: &str, code: i32, second: i64) -> Pod {
     let exit = Exit { container: "pytorch".into(), code, at: Some(at(second)), ..Exit::default() };
     Pod { phase: PodPhase::Failed, exits: vec![exit], ..running(name, node) }
+}
+
+/// With the default policy.
+pub fn gang<'a>(pods: &'a [Pod], nodes: &'a Nodes) -> Gang<'a> {
+    let policy = LossPolicy::new(&Policy::default(), &Config::default(), false);
+    Gang { pods: pods.iter().collect(), departed: Vec::new(), nodes, policy }
+}
+
+/// The pods of a PyTorchJob of this size.
+pub fn ranks<'a>(size: u32, pods: &'a [Pod], nodes: &'a Nodes) -> Group<'a> {
+    Group {
+        traits: Traits { coupling: Coupling::Gang, completion: Completion::EveryRank },
+        size,
+        early: size,
+        report: Report { succeeded_pods: Some(0), ..Report::default() },
+        is_done: false,
+        gang: gang(pods, nodes),
+    }
 }

@@ -1,4 +1,4 @@
-//! Holds pods to a placement: which slot each gets, and whether the placement can still be filled.
+//! Deals the engine's slots to pods, and says which must move.
 //!
 //! A pod owns its slot from being pinned until it has finished or is gone, so a replacement waits
 //! for a terminating pod, and pods beyond the admitted count never leave their gate.
@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use serde_json::{Value, json};
 
 use crate::api::names;
-use crate::model::{Admission, Kept, Name, Pod, PodPhase, Seating};
+use crate::model::{Kept, Name, NodeSlots, Pod, PodSetSlots};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Seat {
@@ -21,132 +21,134 @@ pub fn is_gated(pod: &Pod) -> bool {
     pod.gates.iter().any(|gate| &**gate == names::GATE)
 }
 
-fn node_of(pod: &Pod) -> Option<&Name> {
-    pod.node.as_ref().or(pod.pinned_to.as_ref())
+/// The slots of one pod set on one node.
+struct Run {
+    slots: NodeSlots,
+    /// The rank after its last.
+    end: u32,
+    free: u32,
 }
 
-/// The free slots of one pod set.
+impl Run {
+    fn is_usable(&self) -> bool {
+        self.free > 0 && !self.slots.broken
+    }
+}
+
+/// The slots of one pod set.
 struct Row {
+    /// How many more pods it may have.
     left: u32,
-    /// For each node in rank order: its name, the rank after its last slot, and its free slots.
-    nodes: Option<Vec<(Name, u32, u32)>>,
+    runs: Option<Vec<Run>>,
 }
 
-pub struct Seats(BTreeMap<Name, Row>);
+/// The engine's slots, less those that pods own.
+pub struct FreeSlots(BTreeMap<Name, Row>);
 
-impl Seats {
-    /// The slots that no pod owns, less those on `broken` nodes.
-    pub fn free(admission: &Admission, pods: &[&Pod], broken: &[Name]) -> Self {
-        let rows = admission.assignments.iter().map(|assignment| {
-            let owners = || {
-                let members = pods.iter().filter(|pod| pod.pod_set.as_ref() == Some(&assignment.pod_set));
-                members.filter(|pod| !is_gated(pod) && !pod.is_finished())
+impl FreeSlots {
+    pub fn new(all: &[PodSetSlots], pods: &[&Pod]) -> Self {
+        let rows = all.iter().map(|set| {
+            let (mut owners, mut taken) = (0, BTreeMap::<&Name, u32>::new());
+            for pod in
+                pods.iter().filter(|pod| pod.pod_set.as_ref() == Some(&set.pod_set) && owns_a_slot(pod))
+            {
+                owners += 1;
+                pod.node
+                    .iter()
+                    .chain(&pod.pinned_to)
+                    .take(1)
+                    .for_each(|node| *taken.entry(node).or_default() += 1);
+            }
+            let mut end = 0;
+            let mut run = |slots: &NodeSlots| {
+                let here = taken.get_mut(&slots.node);
+                let owned = here.as_ref().map_or(0, |pods| slots.slots.min(**pods));
+                here.into_iter().for_each(|pods| *pods -= owned);
+                end += slots.ranks;
+                Run { slots: slots.clone(), end, free: slots.slots - owned }
             };
-            let nodes = match &assignment.seating {
-                Seating::QuotaOnly => None,
-                Seating::Delayed => Some(Vec::new()),
-                Seating::Placed(placement) => {
-                    let mut taken = tally(owners().filter_map(|pod| node_of(pod)));
-                    let mut end = 0;
-                    let free = placement.iter().map(|(node, count)| {
-                        end += count;
-                        let free = count - take(&mut taken, node, *count);
-                        (node.clone(), end, if broken.contains(node) { 0 } else { free })
-                    });
-                    Some(free.collect())
-                }
-            };
-            (
-                assignment.pod_set.clone(),
-                Row { left: assignment.count.saturating_sub(owners().count() as u32), nodes },
-            )
+            let runs = set.nodes.as_ref().map(|nodes| nodes.iter().map(&mut run).collect());
+            (set.pod_set.clone(), Row { left: set.count.saturating_sub(owners), runs })
         });
         Self(rows.collect())
+    }
+
+    /// Whether the pod set has as many pods as it may.
+    pub fn is_full(&self, pod_set: &str) -> bool {
+        self.0.get(pod_set).is_none_or(|row| row.left == 0)
     }
 
     /// Takes the slot of this rank if it is free, else the first free one.
     pub fn take(&mut self, pod_set: &str, rank: Option<u32>) -> Option<Seat> {
         let row = self.0.get_mut(pod_set).filter(|row| row.left > 0)?;
-        let Some(nodes) = &mut row.nodes else {
+        let Some(runs) = &mut row.runs else {
             row.left -= 1;
             return Some(Seat::Anywhere);
         };
-        let own = rank.map(|rank| nodes.partition_point(|(_, end, _)| *end <= rank));
+        let own = rank.map(|rank| runs.partition_point(|run| run.end <= rank));
         let at = own
-            .filter(|at| nodes.get(*at).is_some_and(|(_, _, free)| *free > 0))
-            .or_else(|| nodes.iter().position(|(_, _, free)| *free > 0))?;
-        nodes[at].2 -= 1;
+            .filter(|at| runs.get(*at).is_some_and(Run::is_usable))
+            .or_else(|| runs.iter().position(Run::is_usable))?;
+        runs[at].free -= 1;
         row.left -= 1;
-        Some(Seat::On(nodes[at].0.clone()))
+        Some(Seat::On(runs[at].slots.node.clone()))
     }
-}
 
-fn tally<'a>(nodes: impl Iterator<Item = &'a Name>) -> BTreeMap<&'a Name, u32> {
-    let mut counts = BTreeMap::new();
-    nodes.for_each(|node| *counts.entry(node).or_default() += 1);
-    counts
-}
-
-/// Takes up to `most` from a node's count.
-fn take(counts: &mut BTreeMap<&Name, u32>, node: &Name, most: u32) -> u32 {
-    counts.get_mut(node).map_or(0, |count| {
-        let taken = most.min(*count);
-        *count -= taken;
-        taken
-    })
-}
-
-/// What to do about slots on nodes that can no longer take them.
-#[derive(Debug, PartialEq, Eq)]
-pub enum Repair<'a> {
-    NotNeeded,
-    /// These pods are pinned to such nodes and not bound. A pin cannot be changed.
-    Stranded(Vec<&'a Pod>),
-    /// Every slot but these may move.
-    Move(Vec<Kept>),
-}
-
-pub fn repair<'a>(admission: &Admission, pods: &[&'a Pod], broken: &[Name]) -> Repair<'a> {
-    if broken.is_empty() {
-        return Repair::NotNeeded;
-    }
-    let is_stranded = |pod: &&&Pod| {
-        pod.node.is_none()
-            && !pod.is_finished()
-            && pod.pinned_to.as_ref().is_some_and(|node| broken.contains(node))
-    };
-    let stranded: Vec<&Pod> = pods.iter().filter(|pod| !is_gated(pod)).filter(is_stranded).copied().collect();
-    if !stranded.is_empty() {
-        return Repair::Stranded(stranded);
-    }
-    let (mut kept, mut needed) = (Vec::new(), false);
-    for assignment in &admission.assignments {
-        let Seating::Placed(placement) = &assignment.seating else { continue };
-        let members = || pods.iter().filter(|pod| pod.pod_set.as_ref() == Some(&assignment.pod_set));
-        // The slot of a finished pod matters again only when another pod waits for it.
-        let reused = members().any(|pod| is_gated(pod) && pod.phase == PodPhase::Pending);
-        let owners = members().filter(|pod| !(is_gated(pod) || reused && pod.is_finished()));
-        let mut taken = tally(owners.filter_map(|pod| node_of(pod)));
-        for (node, slots) in placement {
-            let count = take(&mut taken, node, *slots);
-            needed |= count < *slots && broken.contains(node);
-            if count > 0 {
-                kept.push(Kept { pod_set: assignment.pod_set.clone(), node: node.clone(), count });
+    /// What must move so that each pod set has a slot for as many more pods as it `wants`. A slot that
+    /// no pod will need again may stay broken. At most `most` of a pod set move.
+    pub fn repair(&self, wants: impl Fn(&str) -> u32, most: u32) -> Option<Repair> {
+        let mut repair = Repair::default();
+        for (pod_set, row) in &self.0 {
+            let runs = row.runs.as_deref().unwrap_or_default();
+            let usable: u32 = runs.iter().filter(|run| run.is_usable()).map(|run| run.free).sum();
+            let mut short = wants(pod_set).min(row.left).saturating_sub(usable).min(most);
+            for Run { slots, free, .. } in runs {
+                let moving = if slots.broken { short.min(*free) } else { 0 };
+                short -= moving;
+                repair.moving.extend((moving > 0).then(|| (pod_set.clone(), slots.node.clone())));
+                let count = slots.slots - if slots.broken { moving } else { *free };
+                let kept = Kept { pod_set: pod_set.clone(), node: slots.node.clone(), count };
+                repair.kept.extend((count > 0).then_some(kept));
             }
         }
+        (!repair.moving.is_empty()).then_some(repair)
     }
-    if needed { Repair::Move(kept) } else { Repair::NotNeeded }
+}
+
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct Repair {
+    /// The pod sets and nodes of the slots that must move.
+    pub moving: Vec<(Name, Name)>,
+    /// The slots that must not.
+    pub kept: Vec<Kept>,
+}
+
+fn owns_a_slot(pod: &Pod) -> bool {
+    !is_gated(pod) && !pod.is_finished()
+}
+
+/// The unbound pods that are pinned to a node which has no sound slot for them. A pin cannot be changed.
+pub fn stranded<'a>(all: &[PodSetSlots], pods: &[&'a Pod]) -> Vec<&'a Pod> {
+    let mut is_sound = BTreeMap::new();
+    for (set, node) in all.iter().flat_map(|set| set.nodes.iter().flatten().map(move |node| (set, node))) {
+        *is_sound.entry((&set.pod_set, &node.node)).or_default() |= node.slots > 0 && !node.broken;
+    }
+    let is_stranded = |pod: &&Pod| {
+        let slot = pod.pod_set.as_ref().zip(pod.pinned_to.as_ref());
+        pod.node.is_none() && owns_a_slot(pod) && slot.is_some_and(|slot| is_sound.get(&slot) == Some(&false))
+    };
+    pods.iter().copied().filter(is_stranded).collect()
 }
 
 const TERMS: &str = "/affinity/nodeAffinity/requiredDuringSchedulingIgnoredDuringExecution/nodeSelectorTerms";
 
-/// Removes muster's gate from a pod's spec and, in the same change, pins the pod to its seat.
+/// Removes muster's gate from a pod's spec and, in the same change, pins the pod to its slot.
 /// The API server allows a gated pod to gain a requirement in each term, but not a new term.
-pub fn release(spec: &mut Value, seat: &Seat) {
+pub fn release(spec: &mut Value, slot: &Seat) {
     if let Some(gates) = spec["schedulingGates"].as_array_mut() {
         gates.retain(|gate| gate["name"] != names::GATE);
     }
-    let Seat::On(node) = seat else { return };
+    let Seat::On(node) = slot else { return };
     let pin = json!({"key": "metadata.name", "operator": "In", "values": [node]});
     match spec.pointer_mut(TERMS).and_then(Value::as_array_mut).filter(|terms| !terms.is_empty()) {
         Some(terms) => {
@@ -168,36 +170,37 @@ pub fn release(spec: &mut Value, seat: &Seat) {
 
 #[cfg(test)]
 mod tests {
-    use super::super::samples::{failed, running};
+    use super::super::samples::running;
     use super::*;
-    use crate::model::Assignment;
+    use crate::model::PodPhase;
 
-    fn placed(nodes: &[(&str, u32)]) -> Admission {
-        let assignment = Assignment {
-            pod_set: "main".into(),
-            count: nodes.iter().map(|(_, count)| count).sum(),
-            seating: Seating::Placed(nodes.iter().map(|(node, count)| ((*node).into(), *count)).collect()),
-            ..Assignment::default()
+    fn placed(nodes: &[(&str, u32)], broken: &[&str]) -> [PodSetSlots; 1] {
+        let run = |(node, slots): &(&str, u32)| NodeSlots {
+            node: (*node).into(),
+            ranks: (*slots).max(1),
+            slots: *slots,
+            broken: broken.contains(node),
         };
-        Admission { assignments: vec![assignment], ..Admission::default() }
+        let count = nodes.iter().map(|(_, slots)| slots).sum();
+        [PodSetSlots { pod_set: "main".into(), count, nodes: Some(nodes.iter().map(run).collect()) }]
     }
 
     #[test]
     fn ranks_follow_the_placement_and_no_order_of_pods_overfills_a_node() {
-        let admission = placed(&[("a", 2), ("b", 1), ("c", 3)]);
-        let mut seats = Seats::free(&admission, &[], &[]);
+        let slots = placed(&[("a", 2), ("b", 1), ("c", 3)], &[]);
+        let mut free = FreeSlots::new(&slots, &[]);
         assert_eq!(
-            [2, 5, 0].map(|rank| seats.take("main", Some(rank))),
+            [2, 5, 0].map(|rank| free.take("main", Some(rank))),
             ["b", "c", "a"].map(|node| Some(Seat::On(node.into())))
         );
 
         let mut random = fastrand::Rng::with_seed(1);
         let mut pods: Vec<Pod> = Vec::new();
         for _ in 0..500 {
-            let seat = Seats::free(&admission, &pods.iter().collect::<Vec<_>>(), &[])
+            let slot = FreeSlots::new(&slots, &pods.iter().collect::<Vec<_>>())
                 .take("main", random.bool().then(|| random.u32(..9)));
-            assert_eq!(seat.is_none(), pods.len() == 6);
-            match seat {
+            assert_eq!(slot.is_none(), pods.len() == 6);
+            match slot {
                 Some(Seat::On(node)) if random.u8(..4) > 0 => pods.push(running("rank", &node)),
                 _ if !pods.is_empty() => drop(pods.swap_remove(random.usize(..pods.len()))),
                 _ => {}
@@ -208,16 +211,24 @@ mod tests {
     }
 
     #[test]
-    fn only_slots_that_no_pod_has_taken_move() {
-        let (admission, broken) = (placed(&[("a", 1), ("b", 1)]), ["b".into()]);
+    fn a_slot_that_was_given_back_is_not_dealt_even_to_its_own_rank() {
+        let mut free = FreeSlots::new(&placed(&[("a", 0), ("b", 1)], &[]), &[]);
+        assert_eq!([free.take("main", Some(0)), free.take("main", None)], [Some(Seat::On("b".into())), None]);
+    }
+
+    #[test]
+    fn only_broken_slots_that_a_pod_wants_move() {
+        let slots = placed(&[("a", 1), ("b", 2)], &["b"]);
         let first = running("first", "a");
-        let kept = Kept { pod_set: "main".into(), node: "a".into(), count: 1 };
-        assert_eq!(repair(&admission, &[&first], &broken), Repair::Move(vec![kept]));
-        for second in [running("second", "b"), failed("second", "b", 1, 0)] {
-            assert_eq!(repair(&admission, &[&first, &second], &broken), Repair::NotNeeded);
-        }
+        let kept = |node: &str| Kept { pod_set: "main".into(), node: node.into(), count: 1 };
+        let free = FreeSlots::new(&slots, &[&first]);
+        assert_eq!(free.repair(|_| 0, u32::MAX), None);
+        assert_eq!(free.repair(|_| 1, u32::MAX).unwrap().kept, [kept("a"), kept("b")]);
+        assert_eq!(free.repair(|_| 2, u32::MAX).unwrap().kept, [kept("a")]);
+        assert_eq!(FreeSlots::new(&slots, &[]).repair(|_| 1, u32::MAX), None, "a sound slot is free");
+
         let unbound = Pod { node: None, phase: PodPhase::Pending, ..running("second", "b") };
-        assert_eq!(repair(&admission, &[&first, &unbound], &broken), Repair::Stranded(vec![&unbound]));
+        assert_eq!(stranded(&slots, &[&first, &unbound, &running("third", "b")]), [&unbound]);
     }
 
     #[test]

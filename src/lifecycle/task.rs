@@ -22,7 +22,7 @@ pub enum Task {
     },
     /// An event. Nothing depends on it.
     Note(Write),
-    /// Stores the end of a failed rank's log, if it can be read.
+    /// Stores the end of a rank's log, if it can be read.
     KeepLog {
         wrapper: Target,
         container: Container,
@@ -86,6 +86,10 @@ impl Waiting {
 
     pub fn is(&self, cause: Cause) -> bool {
         self.reason == format!("{cause:?}")
+    }
+
+    pub fn advice(&self) -> &str {
+        self.message.split_once(names::ADVICE).map_or("", |(_, advice)| advice)
     }
 
     /// What is in the way, without the advice.

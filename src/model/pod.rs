@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{HostPort, Name, PodIdentity, Resources, Time};
+use super::{HostPort, Name, PodIdentity, Resources, Span, Time};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Pod {
@@ -45,6 +45,17 @@ pub struct Pod {
     /// The reason of a true `DisruptionTarget`, or the `status.reason` with which a kubelet
     /// turned the pod away or shut it down for no fault of the pod's.
     pub disruption: Option<Name>,
+    /// Its deletion was asked for before it had finished.
+    pub told_to_stop: bool,
+    /// Its kubelet would not admit it.
+    pub rejected: bool,
+    /// It mounts a volume for writing that another node could mount too.
+    pub writes_shared: bool,
+    /// How long it tolerates each `Loss`. `None` is not at all, and `Span::MAX` for ever.
+    pub tolerates: [Option<Span>; 3],
+    pub finalizers: Vec<Name>,
+    /// One of the job's own init containers runs.
+    pub initializing: bool,
     /// Restarts of all containers, init containers included.
     pub restarts: u32,
     /// Containers whose current state is terminated.
@@ -110,6 +121,31 @@ impl Pod {
 
     pub fn is_terminating(&self) -> bool {
         self.deleted_by.is_some()
+    }
+
+    /// It was deleted, or taken away by the cluster, before it had finished.
+    pub fn was_interrupted(&self) -> bool {
+        self.told_to_stop || self.disruption.is_some()
+    }
+
+    /// A pod that exits with 0 because it was told to stop has not done its work.
+    pub fn has_succeeded(&self) -> bool {
+        self.phase == PodPhase::Succeeded && !self.was_interrupted()
+    }
+
+    /// When the last of its containers ended.
+    pub fn ended(&self) -> Option<Time> {
+        self.exits.iter().filter(|exit| !exit.init || exit.code != 0).filter_map(|exit| exit.at).max()
+    }
+
+    /// Takes over what only the order of its versions tells: nothing that is done to a finished pod
+    /// changes how it ended, and a deletion's last step hides that it began earlier.
+    pub fn follow(&mut self, earlier: &Self) {
+        if earlier.is_finished() {
+            (self.told_to_stop, self.disruption) = (earlier.told_to_stop, earlier.disruption.clone());
+        } else {
+            self.told_to_stop |= earlier.told_to_stop;
+        }
     }
 }
 

@@ -8,8 +8,6 @@ mod findings;
 mod footprint;
 mod job_kind;
 mod metadata;
-#[path = "../kinds/ownership.rs"]
-mod ownership;
 mod pod;
 mod pytorchjob;
 mod queueing;
@@ -31,6 +29,7 @@ pub use syntax::did_you_mean;
 use crate::api::config::Config;
 use crate::api::kueue;
 use crate::kinds::Job;
+use crate::kinds::ownership;
 
 /// The most pods of one job.
 const MAX_PODS: i32 = 100_000;

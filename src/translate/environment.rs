@@ -79,9 +79,17 @@ pub struct PriorityClass {
 
 impl Environment {
     pub(super) fn limit_ranges_in(&self, namespace: &str) -> Vec<(&Name, &LimitRange)> {
-        let from = self.limit_ranges.range((Name::from(namespace), Name::default())..);
-        from.take_while(|((of, _), _)| **of == *namespace).map(|((_, name), range)| (name, range)).collect()
+        within(&self.limit_ranges, namespace)
     }
+
+    pub fn resource_quotas_in(&self, namespace: &str) -> Vec<(&Name, &ResourceQuota)> {
+        within(&self.resource_quotas, namespace)
+    }
+}
+
+fn within<'a, T>(all: &'a BTreeMap<(Name, Name), T>, namespace: &str) -> Vec<(&'a Name, &'a T)> {
+    let from = all.range((Name::from(namespace), Name::default())..);
+    from.take_while(|((of, _), _)| **of == *namespace).map(|((_, name), object)| (name, object)).collect()
 }
 
 /// A job's priority: its WorkloadPriorityClass's, else its pods' PriorityClass's, else the default.

@@ -9,7 +9,9 @@ use serde::Deserialize;
 
 use super::constraints::anti_affinity::{self, PodAntiAffinity};
 use super::fields::{List, OrEmpty, Quantities, Word};
+use super::pod_loss::{self, Toleration, Volume};
 use super::requests::{self, Container, Requirements};
+use crate::api::names;
 use crate::model::{Exit, Name, Owner, Pod, PodIdentity, PodPhase, Resources, Time};
 
 /// On the pods of a JobSet, whose completion indexes start again in each of its Jobs.
@@ -34,6 +36,7 @@ struct Metadata {
     deletion_timestamp: Option<Time>,
     deletion_grace_period_seconds: Option<i64>,
     owner_references: List<OwnerReference>,
+    finalizers: List<Word>,
     labels: OrEmpty<BTreeMap<Word, Word>>,
     annotations: OrEmpty<Annotations>,
 }
@@ -66,6 +69,8 @@ struct Spec {
     overhead: Quantities,
     scheduling_gates: List<Gate>,
     affinity: OrEmpty<Affinity>,
+    tolerations: List<Toleration>,
+    volumes: List<Volume>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -171,12 +176,25 @@ impl From<RawPod> for Pod {
             anti_affinity::identity(metadata.namespace.0.clone(), labels, &spec.affinity.pod_anti_affinity);
         let label = |key| identity.label(key).filter(|value| !value.is_empty()).cloned();
         let [wrapper, pod_set, role] =
-            [crate::api::names::WRAPPER, crate::api::names::POD_SET, "training.kubeflow.org/replica-type"]
-                .map(label);
+            [names::WRAPPER, names::POD_SET, "training.kubeflow.org/replica-type"].map(label);
         let owner = metadata.owner_references.0.into_iter().find(|owner| *owner.controller);
         let in_a_job = wrapper.is_some() || role.is_some() || !annotations.workload.is_empty();
         let scheduled = status.condition("PodScheduled").filter(|c| &*c.reason == "Unschedulable");
+        let is_finished = matches!(&*status.phase, "Succeeded" | "Failed");
+        let own_init = status.init_container_statuses.iter().filter(|c| &*c.name != names::INIT_CONTAINER);
         Self {
+            // The API server gives a pod that has already finished no grace.
+            told_to_stop: metadata
+                .deletion_grace_period_seconds
+                .is_some_and(|grace| grace > 0 || !is_finished),
+            rejected: status.is_rejected(),
+            writes_shared: pod_loss::writes_shared(
+                &spec.volumes,
+                spec.containers.iter().chain(&*spec.init_containers),
+            ),
+            tolerates: pod_loss::tolerated(&spec.tolerations),
+            finalizers: metadata.finalizers.0.into_iter().map(|name| name.0).collect(),
+            initializing: own_init.into_iter().any(|c| c.state.running.is_some()),
             uid: metadata.uid,
             namespace: metadata.namespace.0,
             name: metadata.name,
@@ -296,16 +314,29 @@ impl Status {
         exits
     }
 
+    fn is_rejected(&self) -> bool {
+        let reasons =
+            ["NodeAffinity", "SMTAlignmentError", "TopologyAffinityError", "UnexpectedAdmissionError"];
+        reasons.contains(&&*self.reason) || self.reason.starts_with("OutOf")
+    }
+
     fn disruption(&self) -> Option<Name> {
-        if let Some(target) = self.condition("DisruptionTarget").filter(|condition| condition.holds()) {
+        // A drain evicts finished pods too.
+        let came_too_late = |target: &Condition| {
+            let ended = self.container_statuses.iter().map(|c| c.state.terminated.as_ref()?.finished_at);
+            let ended = ended.collect::<Option<Vec<Time>>>().and_then(|times| times.into_iter().max());
+            matches!(&*self.phase, "Succeeded" | "Failed")
+                && &*target.reason == "EvictionByEvictionAPI"
+                && ended.zip(target.last_transition_time).is_some_and(|(ended, evicted)| ended < evicted)
+        };
+        if let Some(target) = self.condition("DisruptionTarget").filter(|c| c.holds() && !came_too_late(c)) {
             return Some(target.reason.clone().if_set().unwrap_or_else(|| target.r#type.0.clone()));
         }
         let blameless = match &*self.reason {
             // A kubelet also evicts a pod that outgrows its own storage limit.
             "Evicted" => !self.message.contains("limit"),
-            "NodeAffinity" | "NodeLost" | "NodeShutdown" | "Preempting" | "Shutdown" | "Terminated" => true,
-            "SMTAlignmentError" | "TopologyAffinityError" | "UnexpectedAdmissionError" => true,
-            other => other.starts_with("OutOf"),
+            "NodeLost" | "NodeShutdown" | "Preempting" | "Shutdown" | "Terminated" => true,
+            _ => self.is_rejected(),
         };
         blameless.then(|| self.reason.0.clone())
     }
@@ -316,7 +347,6 @@ mod tests {
     use serde_json::{Value, json};
 
     use super::*;
-    use crate::api::names;
     use crate::model::Amount;
 
     fn pod(object: Value) -> Pod {
@@ -393,6 +423,39 @@ mod tests {
         assert!(disruption(json!({"reason": "Evicted", "message": "The node was low on memory"})).is_some());
         assert_eq!(disruption(json!({"reason": "Evicted", "message": "exceeded its storage limit"})), None);
         assert_eq!(disruption(json!({"reason": "DeadlineExceeded"})), None);
+    }
+
+    #[test]
+    fn a_pod_has_succeeded_only_if_it_ended_before_anyone_stopped_it() {
+        let version = |phase: &str, grace: Option<u32>| {
+            pod(json!({"metadata": {"deletionGracePeriodSeconds": grace}, "status": {"phase": phase}}))
+        };
+        let last = |versions: &[Pod]| {
+            let follow = |earlier: Pod, mut later: Pod| {
+                later.follow(&earlier);
+                later
+            };
+            versions.iter().cloned().reduce(follow).unwrap()
+        };
+        let (collected, stopped) = (version("Succeeded", Some(0)), version("Succeeded", Some(30)));
+        assert!(last(&[version("Succeeded", None), collected.clone()]).has_succeeded());
+        assert!(!last(&[version("Running", Some(30)), stopped.clone(), collected]).has_succeeded());
+        assert!(!stopped.has_succeeded());
+    }
+
+    #[test]
+    fn a_drain_does_not_disrupt_a_pod_that_had_finished() {
+        let evicted_at = |time: &str| {
+            let target = json!({
+                "type": "DisruptionTarget", "status": "True", "reason": "EvictionByEvictionAPI", "lastTransitionTime": time,
+            });
+            let ended = json!({"state": {"terminated": {"finishedAt": "2026-01-01T00:00:05Z"}}});
+            pod(
+                json!({"status": {"phase": "Succeeded", "conditions": [target], "containerStatuses": [ended]}}),
+            )
+        };
+        assert!(evicted_at("2026-01-01T00:00:09Z").has_succeeded());
+        assert!(!evicted_at("2026-01-01T00:00:04Z").has_succeeded());
     }
 
     #[test]

@@ -1,18 +1,181 @@
-//! A namespace's ResourceQuotas, and what a gang takes from them.
+//! A namespace's ResourceQuotas, and whether they have room for every pod of a gang.
 
+use k8s_openapi::api::core::v1::ScopeSelector;
 use serde::Deserialize;
 
-use super::fields::{OrEmpty, Quantities};
+use super::fields::{List, OrEmpty, Quantities};
+use super::template::Template;
+use super::{Environment, real_pods};
+use crate::api::kueue::Workload;
+use crate::model::{Amount, Name, Resources};
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default)]
 pub struct ResourceQuota {
+    spec: OrEmpty<Spec>,
     status: OrEmpty<Status>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Spec {
+    hard: Quantities,
+    scopes: List<String>,
+    scope_selector: OrEmpty<ScopeSelector>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default)]
 struct Status {
-    hard: Quantities,
     used: Quantities,
+}
+
+/// What a ResourceQuota counts of one pod.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct PodDemand {
+    requests: Resources,
+    limits: Resources,
+    priority_class: Name,
+}
+
+/// The pods of one pod set: how many it has been promised, and how many of them exist.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Demand {
+    pub pod: PodDemand,
+    pub promised: u32,
+    pub existing: u32,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Shortage {
+    pub message: String,
+    pub extent: Extent,
+}
+
+/// Ordered from the most lasting.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Extent {
+    /// The gang alone is too large.
+    Always,
+    /// It does not fit beside the gangs that are admitted.
+    BesideAdmitted,
+    /// Only the quota's status says so, which lags behind pods that have just gone.
+    ByStatus,
+}
+
+/// For each of the Workload's pod sets.
+pub fn pod_demands(workload: &Workload, environment: &Environment) -> Vec<PodDemand> {
+    let namespace = workload.metadata.namespace.as_deref().unwrap_or_default();
+    let demand = |text: &str| {
+        let mut spec = Template::parse(text).ok()?.spec;
+        spec.admit(namespace, environment).ok()?;
+        Some(PodDemand {
+            requests: spec.requests(),
+            limits: spec.limits(),
+            priority_class: spec.priority_class_name.0,
+        })
+    };
+    real_pods::of(workload)
+        .spec
+        .pod_sets
+        .iter()
+        .map(|set| demand(set.template.text()).unwrap_or_default())
+        .collect()
+}
+
+impl PodDemand {
+    fn takes(&self, key: &str) -> Amount {
+        match key.split_once('.') {
+            _ if matches!(key, "pods" | "count/pods") => Amount::from_units(1),
+            Some(("limits", resource)) => self.limits.get(resource),
+            Some(("requests", resource)) => self.requests.get(resource),
+            Some(_) => Amount::ZERO,
+            None => self.requests.get(key),
+        }
+    }
+
+    /// A scope that cannot be told from the Workload is taken not to apply.
+    fn is_in(&self, scope: &str, operator: &str, values: &[String]) -> bool {
+        let asks = [&self.requests, &self.limits]
+            .iter()
+            .any(|all| all.get("cpu") + all.get("memory") > Amount::ZERO);
+        let is_listed = values.iter().any(|value| **value == *self.priority_class);
+        match (scope, operator) {
+            ("NotTerminating", _) => true,
+            ("BestEffort", _) => !asks,
+            ("NotBestEffort", _) => asks,
+            ("PriorityClass", "In") => is_listed,
+            ("PriorityClass", "NotIn") => !is_listed,
+            ("PriorityClass", operator) => self.priority_class.is_empty() == (operator == "DoesNotExist"),
+            _ => false,
+        }
+    }
+}
+
+impl ResourceQuota {
+    fn counts(&self, pod: &PodDemand) -> bool {
+        let mut tests = self.spec.scope_selector.match_expressions.iter().flatten();
+        self.spec.scopes.iter().all(|scope| pod.is_in(scope, "Exists", &[]))
+            && tests.all(|test| {
+                pod.is_in(&test.scope_name, &test.operator, test.values.as_deref().unwrap_or_default())
+            })
+    }
+
+    /// Why a gang does not fit beside the other admitted gangs of its namespace, if it does not.
+    pub fn shortage(&self, name: &str, own: &[Demand], others: &[&Demand]) -> Option<Shortage> {
+        let own: Vec<&Demand> = own.iter().collect();
+        let shortages = self.spec.hard.iter().filter_map(|(key, hard)| {
+            let sum = |all: &[&Demand], pods: fn(&Demand) -> u32| -> Amount {
+                all.iter().filter(|set| self.counts(&set.pod)).map(|set| set.pod.takes(key) * pods(set)).sum()
+            };
+            let needed = Some(sum(&own, |set| set.promised)).filter(|needed| *needed > Amount::ZERO)?;
+            let admitted = sum(others, |set| set.promised.max(set.existing));
+            let known = sum(others, |set| set.existing) + sum(&own, |set| set.existing);
+            let foreign = (self.status.used.get(key).unwrap_or_default() - known).max(Amount::ZERO);
+            let totals = [(Extent::Always, Amount::ZERO), (Extent::BesideAdmitted, admitted), (Extent::ByStatus, admitted + foreign)];
+            let (extent, _) = totals.into_iter().find(|(_, taken)| needed + *taken > hard)?;
+            let resource = key.trim_start_matches("requests.").trim_start_matches("limits.");
+            let (needed, hard) = (needed.canonical(resource), hard.canonical(resource));
+            let message =
+                format!("its pods need {needed} of {key} at once, and ResourceQuota {name} allows its whole namespace {hard}");
+            Some(Shortage { message, extent })
+        });
+        shortages.min_by_key(|shortage| shortage.extent)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    fn gpus(promised: u32, existing: u32) -> Demand {
+        let requests = [(Name::from("nvidia.com/gpu"), Amount::from_units(8))].into_iter().collect();
+        Demand { pod: PodDemand { requests, ..PodDemand::default() }, promised, existing }
+    }
+
+    fn quota(used: u32, mut spec: Value) -> ResourceQuota {
+        spec["hard"] = json!({"requests.nvidia.com/gpu": "24"});
+        serde_json::from_value(json!({"spec": spec, "status": {"used": {"requests.nvidia.com/gpu": used}}}))
+            .unwrap()
+    }
+
+    #[test]
+    fn pods_that_are_promised_count_before_they_exist_and_only_once_afterwards() {
+        let extent = |used, own, other: Demand| {
+            quota(used, json!({})).shortage("cap", &[gpus(own, 0)], &[&other]).map(|shortage| shortage.extent)
+        };
+        assert_eq!(extent(0, 2, gpus(2, 0)), Some(Extent::BesideAdmitted));
+        assert_eq!(extent(16, 1, gpus(2, 2)), None);
+        assert_eq!(extent(24, 1, gpus(2, 2)), Some(Extent::ByStatus));
+        assert_eq!(extent(0, 4, gpus(0, 0)), Some(Extent::Always));
+    }
+
+    #[test]
+    fn a_quota_for_another_priority_class_does_not_apply() {
+        let test = json!({"scopeName": "PriorityClass", "operator": "In", "values": ["high"]});
+        let scoped = quota(0, json!({"scopeSelector": {"matchExpressions": [test]}}));
+        assert_eq!(scoped.shortage("cap", &[gpus(4, 0)], &[]), None);
+    }
 }

@@ -85,6 +85,10 @@ impl Spec {
         requests::of_pod(self.peak(|asked| &asked.requests), &self.resources.requests, &self.overhead)
     }
 
+    pub fn limits(&self) -> Resources {
+        requests::with_pod_level(self.peak(|asked| &asked.limits), &self.resources.limits)
+    }
+
     fn peak(&self, list: fn(&Requirements) -> &Quantities) -> Resources {
         requests::peak(&self.containers, &self.init_containers, |each| list(&each.resources).resources())
     }
@@ -123,7 +127,7 @@ impl Spec {
         whole
             .requests
             .fill(requests::with_pod_level(self.peak(|c| &c.requests), &self.resources.requests).iter());
-        whole.limits.fill(requests::with_pod_level(self.peak(|c| &c.limits), &self.resources.limits).iter());
+        whole.limits.fill(self.limits().iter());
         within_bounds(&ranges, "Pod", &whole)
             .and_then(|()| within_limits(&self.resources))
             .map_err(|why| format!("the pod {why}"))

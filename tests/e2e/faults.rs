@@ -7,10 +7,6 @@ use crate::harness::*;
 
 const SET_ASIDE: &str = "muster.dev/set-aside-until";
 
-fn last_attempt(team: &Team, job: &str) -> Value {
-    team.wrapper(job).items("/status/attempts").last().cloned().unwrap_or_default()
-}
-
 #[test]
 fn a_crash_is_recorded_with_its_log_and_the_retry_avoids_its_node() {
     let w = World::new();
@@ -26,7 +22,7 @@ fn a_crash_is_recorded_with_its_log_and_the_retry_avoids_its_node() {
     let again = team.reruns("train", &pods);
     assert!(!nodes_of(&again).contains(&worker.node()));
     assert_eq!((pods[0].env("MUSTER_ATTEMPT"), again[0].env("MUSTER_ATTEMPT")), (Some("1"), Some("2")));
-    let attempt = last_attempt(&team, "train");
+    let attempt = team.last_attempt("train");
     let expected = json!({"cause": "PodFailed", "pod": worker.name(), "node": worker.node(), "exitCode": 134, "clusterFault": false});
     assert_eq!(attempt.clone().with(expected), attempt);
 
@@ -71,7 +67,7 @@ fn the_clusters_faults_spend_no_retry_and_skip_the_pause() {
         let pods = team.start(unforgiving(name));
         strike(&pods[1]);
         team.reruns(name, &pods);
-        let attempt = last_attempt(&team, name);
+        let attempt = team.last_attempt(name);
         assert_eq!(
             (attempt.text("/cause"), &attempt["clusterFault"], team.retries(name)),
             (cause, &json!(true), 0)
@@ -144,9 +140,9 @@ fn pods_that_never_start_or_are_refused_spend_retries() {
     team.submit(hasty("refused").pod_specs(json!({"hostPID": true})));
     for (name, cause) in [("slow", "NeverStarted"), ("refused", "PodsRefused")] {
         team.reaches(name, "Failed");
-        assert_eq!((last_attempt(&team, name).text("/cause"), team.retries(name)), (cause, 1));
+        assert_eq!((team.last_attempt(name).text("/cause"), team.retries(name)), (cause, 1));
     }
-    assert_contains(last_attempt(&team, "refused").text("/message"), &["hostPID"]);
+    assert_contains(team.last_attempt("refused").text("/message"), &["hostPID"]);
     until("the quota is back", || team.usage(GPU) == "0");
 }
 
@@ -173,8 +169,16 @@ fn a_time_limit_stops_the_job_and_frees_its_quota() {
     let w = World::new();
     w.nodes([8]);
     let team = w.team("a", 8);
-    team.submit(job("limited", 1, 8).label("kueue.x-k8s.io/max-exec-time-seconds", "3"));
+    let limited =
+        |job: Value| job.label("kueue.x-k8s.io/max-exec-time-seconds", "3").simulate("log-every", "1s");
+    team.submit(limited(job("limited", 1, 4)));
+    team.submit(limited(batch_job("bare", 1, 4).queued()));
     team.start(job("next", 1, 8));
+    let attempt = team.last_attempt("limited");
+    assert_eq!((attempt.text("/cause"), &attempt["clusterFault"]), ("TimeLimit", &json!(false)));
+    for name in ["limited", "bare"] {
+        assert_ne!(team.get("Secret", &format!("{name}-muster-logs")).text("/data/attempt-1.log"), "");
+    }
     assert_eq!(team.workload("limited")["spec"]["active"], false);
     assert_contains(team.gains("AppWrapper", "limited", WAITING).message(WAITING), &["time limit of 3s"]);
 }
@@ -207,30 +211,38 @@ fn a_worker_that_hangs_after_success_is_stopped_and_logs_can_be_left_unkept() {
     let pods = team.start(job("train", 2, 8));
     team.exit(&pods[1], 1);
     team.exit(&team.reruns("train", &pods)[0], 0);
-    team.reaches("train", "Succeeded");
+    assert_contains(
+        team.reaches("train", "Succeeded").message("QuotaReserved"),
+        &["1 of its ranks", "stopped"],
+    );
     team.start(job("next", 2, 8));
     assert_eq!(team.peak_gpus(), 16);
     assert!(!team.exists("Secret", "train-muster-logs"));
 }
 
 #[test]
-fn a_node_on_which_different_jobs_fail_first_is_set_aside_until_released() {
+fn a_node_is_set_aside_only_once_the_jobs_that_failed_on_it_do_well_elsewhere() {
     let w = World::configured("faults: {setAside: {afterJobs: 2}}");
-    let [bad, worse, _] = w.nodes([8, 8, 8]);
+    let [bad, worse, good] = w.nodes([8, 8, 8]);
     let team = w.team("a", 24);
-    let on = |node: &str, name| {
-        job(name, 1, 1)
-            .policy("retryLimit", "0")
-            .pod_specs(json!({"nodeSelector": {"kubernetes.io/hostname": node}}))
-    };
-    let crash_on = |node, name| {
-        team.exit(&team.start(on(node, name))[0], 139);
-        team.reaches(name, "Failed");
-    };
     let is_aside = |node| w.get("Node", node)["metadata"]["annotations"][SET_ASIDE].is_string();
-    crash_on(&bad, "one");
-    keeps("one failure proves nothing", || !is_aside(&bad));
-    crash_on(&bad, "two");
+    let set_cordons = |open: &str| {
+        for node in [&bad, &worse, &good] {
+            w.patch("Node", node, json!({"spec": {"unschedulable": node != open}}));
+        }
+    };
+    let crash_on = |node: &str, name: &str, then: u8| {
+        set_cordons(node);
+        let first = team.start(job(name, 1, 1).policy("retryLimit", "1"));
+        set_cordons(&good);
+        team.exit(&first[0], 139);
+        team.exit(&team.reruns(name, &first)[0], then);
+        team.reaches(name, if then == 0 { "Succeeded" } else { "Failed" });
+    };
+    crash_on(&bad, "typo", 139);
+    crash_on(&bad, "one", 0);
+    keeps("a job that fails everywhere proves nothing", || !is_aside(&bad));
+    crash_on(&bad, "two", 0);
     until("the node is set aside", || {
         is_aside(&bad) && w.events(&bad).iter().any(|event| event.starts_with("SetAside"))
     });
@@ -238,9 +250,10 @@ fn a_node_on_which_different_jobs_fail_first_is_set_aside_until_released() {
         w.controller().metric("muster_node_set_aside", &[("node", &bad)]) == Some(1.0)
     });
 
-    crash_on(&worse, "three");
-    crash_on(&worse, "four");
-    team.submit(on(&bad, "patient"));
+    crash_on(&worse, "three", 0);
+    crash_on(&worse, "four", 0);
+    set_cordons(&bad);
+    team.submit(job("patient", 1, 1));
     team.waits(&["patient"]);
     assert!(!is_aside(&worse), "the cap allows one node of three");
     w.kubectl(&["annotate", "node", &bad, &format!("{SET_ASIDE}-")]).ok();

@@ -2,10 +2,6 @@
 
 use crate::harness::*;
 
-fn preempting(queue: Value) -> Value {
-    queue.with(json!({"spec": {"preemption": {"withinClusterQueue": "LowerPriority"}}}))
-}
-
 #[test]
 fn both_kinds_wait_for_the_same_quota_and_say_so() {
     let w = World::new();
@@ -99,7 +95,9 @@ fn workers_that_outlive_their_master_stay_charged() {
     let pods = team.start(pytorch("job", 2, 8).queued());
     team.submit(job("next", 2, 8));
     team.exit(&pods[0], 0);
-    team.gains("PyTorchJob", "job", "Succeeded");
+    until("its status says so", || {
+        team.get("PyTorchJob", "job").message("Running").contains("other ranks still run")
+    });
     team.waits(&["next"]);
     team.exit(&pods[1], 0);
     team.runs("next", 2);

@@ -2,30 +2,6 @@
 
 use crate::harness::*;
 
-fn replicated(kind: &str, name: &str, replicas: u32, gpus: u32) -> Value {
-    let labels = json!({"app": name});
-    let template = json!({"metadata": {"labels": labels}, "spec": {"containers": [container("main", gpus)]}});
-    object(
-        kind,
-        name,
-        json!({"replicas": replicas, "selector": {"matchLabels": labels}, "template": template}),
-    )
-}
-
-/// Serves a kind that has no controller here.
-fn define(w: &World, group: &str, version: &str, kind: &str) {
-    let plural = format!("{}s", kind.to_lowercase());
-    let schema = json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
-    let versions = json!([{"name": version, "served": true, "storage": true, "schema": schema}]);
-    let spec = json!({"group": group, "scope": "Namespaced", "names": {"kind": kind, "plural": plural}, "versions": versions});
-    let definition = w.create(object("CustomResourceDefinition", &format!("{plural}.{group}"), spec));
-    until("it is served", || w.get("CustomResourceDefinition", definition.name()).holds("Established"));
-}
-
-fn custom(version: &str, kind: &str, name: &str, spec: Value) -> Value {
-    json!({"apiVersion": version, "kind": kind, "metadata": {"name": name}, "spec": spec})
-}
-
 #[test]
 fn several_components_are_one_gang() {
     let w = World::new();
@@ -65,6 +41,10 @@ fn a_deployment_replaces_a_pod_in_its_place_but_cannot_grow() {
     team.patch("Deployment", "server", json!({"spec": {"replicas": 3}}));
     until("the extra pods exist", || team.pods("server").len() == 3);
     team.undisturbed("server", &again);
+    assert_contains(
+        team.gains("AppWrapper", "server", WAITING).message(WAITING),
+        &["more pods than it was admitted"],
+    );
 }
 
 #[test]
@@ -118,7 +98,7 @@ fn the_templates_of_other_operators_are_counted_and_gated() {
         ),
     ] {
         let ((group, served), name) = (version.split_once('/').unwrap(), kind.to_lowercase());
-        define(&w, group, served, kind);
+        w.define(group, served, kind);
         let object = custom(version, kind, &name, spec);
         assert_contains(team.refuses(object.clone().queued()), &["AppWrapper"]);
 
@@ -136,7 +116,7 @@ fn an_unknown_kind_runs_by_its_declared_pod_sets() {
     let [_, large] = w.nodes([2, 8]);
     let team = w.team("a", 8);
     let group = format!("{}.example.com", w.name);
-    define(&w, &group, "v1", "Sweep");
+    w.define(&group, "v1", "Sweep");
     w.let_muster_wrap(&group, "sweeps");
     let sweep = custom(
         &format!("{group}/v1"),

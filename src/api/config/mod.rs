@@ -88,9 +88,10 @@ pub struct HealthLabel {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Faults {
-    pub force_delete_on_lost_nodes: bool,
-    /// How long workers may run on after their PyTorchJob has succeeded.
-    pub success_grace: Span,
+    /// Unset, pods are forced off a lost node only where no second copy could write.
+    pub force_delete_on_lost_nodes: Option<bool>,
+    /// How long ranks may run on after their master has succeeded. Unset is until they end.
+    pub success_grace: Option<Span>,
     pub keep_logs: bool,
     pub log_tail_lines: u32,
     pub set_aside: SetAside,
@@ -147,8 +148,8 @@ impl Default for Config {
             wait_for_pods_ready: None,
             appwrapper: AppWrapperConfig::default(),
             faults: Faults {
-                force_delete_on_lost_nodes: true,
-                success_grace: Span::seconds(60),
+                force_delete_on_lost_nodes: None,
+                success_grace: None,
                 keep_logs: true,
                 log_tail_lines: 100,
                 set_aside: SetAside {

@@ -200,8 +200,8 @@ impl Config {
 
     fn read_faults(&mut self, from: &mut Document) -> Result<(), String> {
         let faults = &mut self.faults;
-        from.set("faults.forceDeleteOnLostNodes", &mut faults.force_delete_on_lost_nodes)?;
-        from.set_span("faults.successGracePeriod", &mut faults.success_grace)?;
+        faults.force_delete_on_lost_nodes = from.take("faults.forceDeleteOnLostNodes")?;
+        faults.success_grace = from.span("faults.successGracePeriod")?;
         from.set("faults.keepLogs", &mut faults.keep_logs)?;
         from.set("faults.logTailLines", &mut faults.log_tail_lines)?;
         from.set("faults.setAside.afterJobs", &mut faults.set_aside.after_jobs)?;

@@ -1,34 +1,15 @@
 //! Creating an AppWrapper's components, and telling which object is which component.
 
-use super::status::{DEPLOYED, Draft};
+use serde_json::json;
+
+use super::status::{DEPLOYED, Draft, is_component_done};
 use super::{Part, Permit, Refusal, Seen, retry};
 use crate::api::appwrapper::{AppWrapper, ComponentPodSet, ComponentStatus, Phase};
-use crate::api::write::{Kind, Write};
-use crate::kinds::component::{self, Located};
+use crate::api::write::{Target, Write};
+use crate::kinds::component;
 use crate::lifecycle::gang::Fault;
+use crate::lifecycle::layout::Layout;
 use crate::lifecycle::task::{Clock, Stages, Task};
-
-/// What is read once from a component's template, which never changes.
-#[derive(Clone, Debug)]
-pub struct Layout {
-    pub kind: Kind,
-    /// Empty with `generateName`.
-    pub name: String,
-    pub pod_sets: Vec<Located>,
-}
-
-pub fn layout(wrapper: &AppWrapper) -> Vec<Layout> {
-    let components = wrapper.spec.components.iter().map(|component| {
-        let template = component.template.value();
-        Layout {
-            kind: Kind::of_object(&template),
-            name: template["metadata"]["name"].as_str().unwrap_or_default().into(),
-            // Building such a component fails with the same reason.
-            pod_sets: component::pod_sets(component).unwrap_or_default(),
-        }
-    });
-    components.collect()
-}
 
 impl Layout {
     pub fn status(&self) -> ComponentStatus {
@@ -42,12 +23,8 @@ impl Layout {
             kind: self.kind.name.clone(),
             api_version: self.kind.api_version.clone(),
             pod_sets: pod_sets.collect(),
-            conditions: Vec::new(),
+            ..ComponentStatus::default()
         }
-    }
-
-    pub fn replicas(&self) -> u32 {
-        self.pod_sets.iter().fold(0, |sum, located| sum.saturating_add(located.replicas))
     }
 
     /// The name of the object, once it is known.
@@ -70,7 +47,7 @@ pub fn resume(seen: &Seen, draft: &mut Draft, clock: &mut Clock) -> Stages {
     let missing: Vec<usize> = (0..seen.layout.len()).filter(|index| found(*index).is_none()).collect();
     let Some(&next) = missing.first() else {
         for (index, layout) in seen.layout.iter().enumerate() {
-            draft.component_created(index, layout, found(index).map_or("", |part| &part.target.name));
+            found(index).into_iter().for_each(|part| draft.component_created(index, layout, &part.target));
         }
         draft.status.phase = Some(Phase::Running);
         return Vec::new();
@@ -97,4 +74,29 @@ pub fn resume(seen: &Seen, draft: &mut Draft, clock: &mut Clock) -> Stages {
     let namespace = seen.wrapper.metadata.namespace.as_deref().unwrap_or_default();
     let objects = built.into_iter().flatten().filter(|_| seen.permit == Permit::Run);
     objects.map(|object| vec![Task::Component(Write::create(namespace, object))]).collect()
+}
+
+/// The first component that is not there, unless it has done its work.
+pub fn missing<'a>(seen: &Seen<'a>) -> Option<(usize, Option<&'a Part>)> {
+    let found = seen
+        .layout
+        .iter()
+        .enumerate()
+        .map(|(index, layout)| (index, layout.find(seen.wrapper, index, seen.parts)));
+    let mut absent = found.filter(|(_, part)| part.is_none_or(|part| part.deleting));
+    absent.find(|(index, _)| !is_component_done(seen.wrapper, *index))
+}
+
+/// A component that someone has replaced has lost its label and its owner, and its watch no longer
+/// shows it. This gives them back, or finds that it is really gone.
+pub fn reclaim(seen: &Seen) -> Option<Stages> {
+    let status = seen.wrapper.status.as_ref().filter(|status| status.phase == Some(Phase::Running))?;
+    let (index, None) = missing(seen).filter(|_| !seen.findings.missing)? else { return None };
+    let (layout, namespace) = (&seen.layout[index], seen.wrapper.metadata.namespace.as_deref()?);
+    let uid = status.component_status.get(index)?.uid.as_deref().unwrap_or_default();
+    let target = Target::named(layout.kind.clone(), namespace, layout.name_in(seen.wrapper, index), uid);
+    let built = component::build(seen.wrapper, index, status.attempt.unwrap_or(1), seen.config).ok()?;
+    let [labels, owners] = ["labels", "ownerReferences"].map(|field| &built["metadata"][field]);
+    let marks = json!({"metadata": {"labels": labels, "ownerReferences": owners}});
+    Some(vec![vec![Task::Component(target.clone().patch(marks)), Task::Confirm(target)]])
 }

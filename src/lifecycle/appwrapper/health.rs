@@ -1,12 +1,12 @@
 //! Judging a running AppWrapper. The first of these that applies decides: success, a fault of the
 //! cluster, a missing or failed component, a failed pod, a slow start, a hang.
 
-use super::status::{DEPLOYED, Draft, PODS_READY, QUOTA_RESERVED, UNHEALTHY};
-use super::{Layout, Part, Seen, retry};
+use super::status::{Draft, PODS_READY, UNHEALTHY, has_started};
+use super::{Permit, Seen, deploy, retry};
 use crate::api::appwrapper::Phase;
 use crate::api::duration;
-use crate::api::write::Target;
 use crate::lifecycle::gang::Fault;
+use crate::lifecycle::group::{Group, Verdict};
 use crate::lifecycle::task::{Clock, Stages, Task};
 use crate::model::{Container, PodPhase, Span, Time, after};
 
@@ -22,54 +22,69 @@ pub enum Logs {
     UnreadableAt(Time),
 }
 
-type Component<'a> = (&'a Layout, Option<&'a Part>);
+/// Each component that does work: its index, its pods and its verdict.
+fn verdicts<'a>(seen: &Seen<'a>, clock: &mut Clock) -> Vec<(usize, &'a Group<'a>, Verdict)> {
+    let working = seen.groups.iter().enumerate().filter(|(index, _)| seen.layout[*index].does_work());
+    let (grace, is_stopping) = (seen.policy.success_grace, seen.permit == Permit::Stop);
+    working.map(|(index, group)| (index, group, group.verdict(grace, is_stopping, clock))).collect()
+}
+
+/// Records the success of all the components, and says so, or else that of each that is done.
+pub fn succeed(seen: &Seen, draft: &mut Draft, clock: &mut Clock) -> bool {
+    let verdicts = verdicts(seen, clock);
+    let done = || {
+        verdicts.iter().filter_map(|(index, _, verdict)| match verdict {
+            Verdict::Succeeded { stragglers } => Some((*index, *stragglers)),
+            Verdict::Open | Verdict::Failed(_) => None,
+        })
+    };
+    let has_succeeded = !verdicts.is_empty() && done().count() == verdicts.len();
+    if has_succeeded {
+        draft.succeed(done().map(|(_, stragglers)| stragglers).sum());
+    } else if draft.status.phase == Some(Phase::Running) {
+        done().for_each(|(index, _)| draft.component_succeeded(index));
+    }
+    has_succeeded
+}
 
 pub fn check(seen: &Seen, draft: &mut Draft, clock: &mut Clock) -> Stages {
-    let found = |(index, layout): (usize, &'_ Layout)| layout.find(seen.wrapper, index, seen.parts);
-    let components: Vec<Component> =
-        seen.layout.iter().zip(seen.layout.iter().enumerate().map(found)).collect();
-    let gang = seen.gang;
-
-    let was_cut_short = gang
-        .pods
-        .iter()
-        .copied()
-        .chain(gang.departed)
-        .any(|pod| pod.disruption.is_some() && pod.phase == PodPhase::Succeeded);
-    if let Some(ended_at) = success(seen, &components, clock.now).filter(|_| !was_cut_short) {
-        if gang.unfinished().next().is_none() || clock.elapsed(ended_at, seen.config.faults.success_grace) {
-            draft.status.phase = Some(Phase::Succeeded);
-            draft.set(QUOTA_RESERVED, false, "Succeeded", "");
-            draft.set(DEPLOYED, true, "Succeeded", "");
-            draft.set(UNHEALTHY, false, "FoundNoFailedPods", "");
-        }
-        return Vec::new();
-    }
-
-    let failed_component = components.iter().find_map(|(_, part)| {
-        let part = (*part)?;
-        let (outcome, _) = part.outcome.as_ref().filter(|(outcome, _)| !outcome.succeeded)?;
-        Some(format!("{} {} failed: {}", part.target.kind.name, part.target.name, outcome.message))
+    let mut open = verdicts(seen, clock);
+    open.retain(|(_, _, verdict)| !matches!(verdict, Verdict::Succeeded { .. }));
+    let by_the_cluster = open.iter().find_map(|(_, group, verdict)| {
+        let unwell = || group.gang.failing_node().filter(|_| group.is_gang());
+        group.cluster_fault(*verdict != Verdict::Open, clock).or_else(unwell)
     });
-    let has_failed_pod = gang.count(PodPhase::Failed) > 0;
-    // A node that is not Ready is given its grace only while the gang is unharmed.
-    let node_grace =
-        if failed_component.is_some() || has_failed_pod { Span::zero() } else { seen.policy.failure_grace };
-    if let Some(fault) =
-        gang.disruption().or_else(|| gang.lost_node(node_grace, clock)).or_else(|| gang.failing_node())
-    {
+    let failed = open.iter().find_map(|(index, group, verdict)| {
+        let (layout, Verdict::Failed(why)) = (&seen.layout[*index], verdict) else { return None };
+        let message = format!("{} {} failed: {why}", layout.kind.name, layout.name_in(seen.wrapper, *index));
+        Some(group.gang.first_failure().unwrap_or_else(|| Fault::of_job("FailedComponent", message)))
+    });
+    let missing = deploy::missing(seen).filter(|(_, part)| part.is_some() || seen.findings.missing);
+    if let Some(fault) = by_the_cluster {
         retry(seen, draft, fault.cause, &fault);
-        return Vec::new();
-    }
-    if let Some(index) = components.iter().position(|(_, part)| part.is_none_or(|part| part.deleting)) {
-        return missing(seen, draft, index, components[index]);
-    }
-    if let Some(message) = failed_component {
-        let fault = gang.first_failure().unwrap_or_else(|| Fault::of_job("FailedComponent", message));
+    } else if let Some((index, _)) = missing.filter(|(index, _)| !draft.is_component_done(*index)) {
+        let layout = &seen.layout[index];
+        let message = format!("{} {} was deleted", layout.kind.name, layout.name_in(seen.wrapper, index));
+        draft.fail(
+            seen,
+            "MissingComponent",
+            &Fault::of_job("MissingComponent", message),
+            "that is not retried",
+        );
+    } else if let Some(fault) = failed {
         retry(seen, draft, "FailedComponent", &fault);
-        return Vec::new();
+    } else {
+        let groups: Vec<&Group> = open.into_iter().map(|(_, group, _)| group).collect();
+        return pods(seen, draft, &groups, clock);
     }
-    if let Some(fault) = gang.first_failure().filter(|_| has_failed_pod) {
+    Vec::new()
+}
+
+fn pods(seen: &Seen, draft: &mut Draft, groups: &[&Group], clock: &mut Clock) -> Stages {
+    let is_harmed = |group: &&&Group| {
+        group.is_harmed(clock) || group.gang.exit_codes().any(|code| seen.policy.is_terminal(code))
+    };
+    if let Some(fault) = groups.iter().find(is_harmed).and_then(|group| group.gang.first_failure()) {
         draft.set(UNHEALTHY, true, "FoundFailedPods", &fault.message);
         if clock.elapsed(draft.since(UNHEALTHY), seen.policy.failure_grace) {
             retry(seen, draft, "FoundFailedPods", &fault);
@@ -79,89 +94,22 @@ pub fn check(seen: &Seen, draft: &mut Draft, clock: &mut Clock) -> Stages {
     if draft.holds(UNHEALTHY) {
         draft.set(UNHEALTHY, false, "FoundNoFailedPods", "");
     }
-    readiness(seen, draft, &components, clock)
-}
-
-fn succeeded_pods(seen: &Seen) -> u32 {
-    seen.gang.count(PodPhase::Succeeded)
-        + seen.gang.departed.iter().filter(|pod| pod.phase == PodPhase::Succeeded).count() as u32
-}
-
-/// When the work was done. A PyTorchJob or a Job says so itself; for other kinds, their pods do.
-fn success(seen: &Seen, components: &[Component], now: Time) -> Option<Time> {
-    let (mut ended_at, mut all_report) = (None, true);
-    for (layout, part) in components.iter().filter(|(layout, _)| !layout.pod_sets.is_empty()) {
-        let reports = matches!(
-            (layout.kind.api_version.as_str(), layout.kind.name.as_str()),
-            ("kubeflow.org/v1", "PyTorchJob") | ("batch/v1", "Job")
-        );
-        match part.filter(|_| reports) {
-            Some(part) => {
-                ended_at =
-                    ended_at.max(Some(part.outcome.as_ref().filter(|(outcome, _)| outcome.succeeded)?.1))
-            }
-            None => all_report = false,
-        }
-    }
-    if all_report {
-        return ended_at;
-    }
-    let expected = components.iter().map(|(layout, _)| u64::from(layout.replicas())).sum::<u64>().max(1);
-    let is_quiet = seen.gang.pods.iter().all(|pod| pod.phase == PodPhase::Succeeded);
-    (is_quiet && u64::from(succeeded_pods(seen)) >= expected).then_some(now)
-}
-
-fn missing(seen: &Seen, draft: &mut Draft, index: usize, (layout, part): Component) -> Stages {
-    let name = layout.name_in(seen.wrapper, index);
-    if part.is_none() && !seen.findings.missing {
-        let namespace = seen.wrapper.metadata.namespace.as_deref().unwrap_or_default();
-        return vec![vec![Task::Confirm(Target::named(layout.kind.clone(), namespace, name, ""))]];
-    }
-    let fault = Fault::of_job("MissingComponent", format!("{} {name} was deleted", layout.kind.name));
-    draft.fail(seen, fault.cause, &fault, "that is not retried");
-    Vec::new()
-}
-
-fn readiness(seen: &Seen, draft: &mut Draft, components: &[Component], clock: &mut Clock) -> Stages {
-    let wanted = |(layout, part): &Component| {
-        part.and_then(|part| part.replicas).unwrap_or(u32::MAX).min(layout.replicas())
-    };
-    let expected = components.iter().map(wanted).fold(0, u32::saturating_add);
-    let started = seen.gang.count(PodPhase::Running) + succeeded_pods(seen);
-    if started >= expected {
+    let has_started = has_started(seen.wrapper);
+    let short = groups.iter().filter_map(|group| Some((group, group.shortfall(has_started, clock)?)));
+    let Some((group, shortfall)) = short.min_by_key(|(_, shortfall)| shortfall.grace(seen.policy)) else {
         draft.set(PODS_READY, true, "SufficientPodsReady", "");
         return hang(seen, draft, clock);
-    }
+    };
     if draft.holds(PODS_READY) {
         draft.set(PODS_READY, false, "InsufficientPodsReady", "");
     }
-    let pending = seen.gang.count(PodPhase::Pending);
-    let all_exist = started + pending >= expected;
-    let grace = if all_exist { seen.policy.warmup_grace } else { seen.policy.admission_grace };
+    let grace = shortfall.grace(seen.policy);
     // Counted from the deployment, or from when a gang that had been whole lost a pod.
     if clock.elapsed(draft.since(PODS_READY), grace) {
-        retry(seen, draft, "InsufficientPodsReady", &slow_start(seen, started, expected, grace));
+        let fault = group.slow_start(shortfall, grace, seen.findings.pod_refusal.as_deref());
+        retry(seen, draft, "InsufficientPodsReady", &fault);
     }
     Vec::new()
-}
-
-fn slow_start(seen: &Seen, started: u32, expected: u32, grace: Span) -> Fault {
-    let message = format!("{started} of {expected} pods started within {}", duration::format(grace));
-    if let Some(refusal) = &seen.findings.pod_refusal {
-        return Fault::of_job("PodsRefused", format!("{message}; the API server refuses them: {refusal}"));
-    }
-    let pending = || seen.gang.pods.iter().filter(|pod| pod.phase == PodPhase::Pending);
-    let Some(pod) = pending().next() else { return Fault::of_job("NeverStarted", message) };
-    let why = pod
-        .unschedulable
-        .as_ref()
-        .map(|(_, why)| why.as_str())
-        .or(pod.waiting.as_deref())
-        .unwrap_or("Pending");
-    let fault = Fault::of_job("NeverStarted", format!("{message}; pod {}: {why}", pod.name)).at(pod);
-    // A node is suspect only if the pods on all the others did start.
-    let is_suspect = started > 0 && pending().all(|other| other.node == pod.node);
-    Fault { node: fault.node.filter(|_| is_suspect), ..fault }
 }
 
 fn hang(seen: &Seen, draft: &mut Draft, clock: &mut Clock) -> Stages {
@@ -175,7 +123,7 @@ fn hang(seen: &Seen, draft: &mut Draft, clock: &mut Clock) -> Stages {
     let look_again = match seen.findings.logs {
         Some(Logs::Silent) => {
             let message = format!("no pod has logged for {}", duration::format(timeout));
-            let fault = Fault { log: containers.into_iter().next(), ..Fault::of_job("Hang", message) };
+            let fault = Fault::of_job("Hang", message);
             retry(seen, draft, fault.cause, &fault);
             return Vec::new();
         }

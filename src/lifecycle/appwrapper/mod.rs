@@ -10,21 +10,21 @@ mod teardown;
 #[cfg(test)]
 mod tests;
 
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
-
-pub use self::deploy::{Layout, layout};
+pub use self::deploy::reclaim;
 pub use self::health::Logs;
 use self::status::{DELETING, DEPLOYED, Draft, QUOTA_RESERVED, UNHEALTHY};
-pub use self::status::{HISTORY, PODS_READY, SUSPENDED};
+pub use self::status::{HISTORY, PODS_READY, is_component_done};
 use super::gang::{Fault, Gang};
-use super::task::{Clock, STEADY_RUN, Stages, Task, Waiting, pod_target, repeat_pause};
+use super::group::Group;
+use super::layout::Layout;
+use super::task::{Clock, STEADY_RUN, Stages, Task, Waiting, repeat_pause};
 use crate::api::appwrapper::{AppWrapper, Attempt, Phase};
 use crate::api::config::Config;
 use crate::api::policy::Policy;
 use crate::api::write::{Target, set_finalizer};
 use crate::api::{conditions, names, time};
-use crate::kinds::Outcome;
-use crate::model::{Span, Time};
+use crate::kinds::adapters::Report;
+use crate::model::Time;
 
 /// An object that the AppWrapper controls.
 #[derive(Clone, Debug)]
@@ -33,8 +33,7 @@ pub struct Part {
     /// The component that its label names.
     pub index: Option<usize>,
     pub deleting: bool,
-    /// For a PyTorchJob or a Job, how and when it ended.
-    pub outcome: Option<(Outcome, Time)>,
+    pub report: Report,
     /// For a PyTorchJob, which can be scaled, its pods now.
     pub replicas: Option<u32>,
 }
@@ -74,11 +73,15 @@ pub struct Seen<'a> {
     /// It has a Workload, or is about to.
     pub queued: bool,
     pub waiting: Option<&'a Waiting>,
-    /// Its Workload's `Evicted` condition.
-    pub eviction: Option<&'a Condition>,
+    /// What holds it up although it has been deployed.
+    pub stall: Option<&'a Waiting>,
+    /// Why it is being stopped, if its Workload was evicted.
+    pub eviction: Option<Fault>,
     pub layout: &'a [Layout],
     pub parts: &'a [Part],
     pub gang: &'a Gang<'a>,
+    /// One for each of `layout`.
+    pub groups: &'a [Group<'a>],
     pub findings: &'a Findings,
 }
 
@@ -96,12 +99,19 @@ fn is_at_rest(wrapper: &AppWrapper) -> bool {
 
 pub fn step(seen: &Seen, clock: &mut Clock) -> Stages {
     let mut draft = Draft::new(seen.wrapper, clock.now);
+    draft.show_stall(seen.stall);
     if let Some(deleted) = &seen.wrapper.metadata.deletion_timestamp {
         return terminate(seen, draft, time::to_model(deleted), clock);
     }
     let then = match seen.wrapper.phase() {
         None | Some(Phase::Suspended | Phase::Terminating | Phase::Unknown) => {
             suspended(seen, &mut draft, clock)
+        }
+        // Work that was done before its pods were told to stop is not done again.
+        Some(Phase::Resuming | Phase::Running | Phase::Suspending)
+            if health::succeed(seen, &mut draft, clock) =>
+        {
+            Vec::new()
         }
         Some(Phase::Resuming | Phase::Running | Phase::Resetting) if seen.permit == Permit::Stop => {
             draft.suspend(seen);
@@ -147,7 +157,7 @@ fn suspending(seen: &Seen, draft: &mut Draft, clock: &mut Clock) -> Stages {
 fn resetting(seen: &Seen, draft: &mut Draft, clock: &mut Clock) -> Stages {
     if !teardown::is_done(seen) {
         // Ranks die within seconds of a peer's node, and Kubernetes takes longer to notice.
-        if let Some(fault) = seen.gang.lost_node(Span::zero(), clock) {
+        if let Some(fault) = seen.gang.silent_node() {
             draft.refund(&fault);
         }
         return teardown::remove(seen, draft.since(DELETING), clock);
@@ -171,23 +181,19 @@ fn cluster_faults_in_a_row(attempts: &[Attempt]) -> u32 {
             .map(|start| time::to_model(&attempt.ended_at) - time::to_model(start));
         lasted.is_none_or(|lasted| lasted < STEADY_RUN)
     };
-    let faults = attempts.iter().rev().filter(|attempt| attempt.cause != SUSPENDED);
+    let faults = attempts.iter().rev().filter(|attempt| attempt.is_fault());
     faults.take_while(|attempt| attempt.cluster_fault && was_short(attempt)).count() as u32
 }
 
 /// Ends the attempt, and resets the gang or gives up.
 fn retry(seen: &Seen, draft: &mut Draft, condition: &str, fault: &Fault) {
     let policy = seen.policy;
-    let is_terminal = |code: &i32| {
-        policy.terminal_exit_codes.contains(code)
-            || !(policy.retryable_exit_codes.is_empty() || policy.retryable_exit_codes.contains(code))
-    };
     // A rank that dies because a peer did exits with 1, which says nothing about the cause.
     let is_own = |code: &i32| *code != 1 || fault.exit_code.is_none_or(|first| first == 1);
     let spent = draft.status.resetting_count.unwrap_or(0);
     if fault.cluster {
         draft.reset(seen, condition, fault);
-    } else if let Some(code) = seen.gang.exit_codes().filter(is_own).find(is_terminal) {
+    } else if let Some(code) = seen.gang.exit_codes().filter(is_own).find(|code| policy.is_terminal(*code)) {
         draft.fail(seen, condition, fault, &format!("exit code {code} is not retried"));
     } else if i64::from(spent) >= i64::from(policy.retry_limit) {
         draft.fail(seen, condition, fault, &format!("the retry limit of {} is reached", policy.retry_limit));
@@ -222,18 +228,7 @@ fn succeeded(seen: &Seen, draft: &mut Draft, clock: &mut Clock) -> Stages {
     }
     let succeeded_at = draft.since(QUOTA_RESERVED);
     if !clock.elapsed(succeeded_at, seen.policy.success_ttl) {
-        // Finished pods stay, for their logs. Workers that outlived their job's success do not.
-        let forced = seen.gang.unfinished().next().is_some()
-            && clock.elapsed(succeeded_at, seen.policy.forceful_deletion_grace);
-        let mut writes = teardown::force_out(seen, clock);
-        for pod in seen.gang.unfinished().filter(|pod| pod.deletion_grace != Some(0)) {
-            if forced {
-                writes.push(pod_target(pod).force_delete());
-            } else if !pod.is_terminating() {
-                writes.push(pod_target(pod).delete());
-            }
-        }
-        return vec![writes.into_iter().map(Task::Write).collect()];
+        return teardown::stop_leftovers(seen, succeeded_at, clock);
     }
     if !teardown::is_done(seen) {
         return teardown::remove(seen, clock.now, clock);

@@ -1,10 +1,11 @@
 //! The next status of an AppWrapper: what each change of phase does to its conditions and history.
 
-use super::{Layout, Seen};
+use super::Seen;
 use crate::api::appwrapper::{AppWrapper, AppWrapperStatus, Attempt, ComponentStatus, Phase};
 use crate::api::write::Target;
 use crate::api::{conditions, time};
 use crate::lifecycle::gang::Fault;
+use crate::lifecycle::layout::Layout;
 use crate::lifecycle::task::{Stages, Task, Waiting};
 use crate::lifecycle::workload;
 use crate::model::{Cause, Span, Time};
@@ -14,10 +15,24 @@ pub const DEPLOYED: &str = "ResourcesDeployed";
 pub const PODS_READY: &str = "PodsReady";
 pub const UNHEALTHY: &str = "Unhealthy";
 pub const DELETING: &str = "DeletingResources";
-/// The cause of an attempt that ended because the job was suspended or evicted.
-pub const SUSPENDED: &str = "Suspended";
+/// On a component that has done its work while others go on.
+const SUCCEEDED: &str = "Succeeded";
 /// How many ended attempts are kept.
 pub const HISTORY: u32 = 10;
+
+/// Whether all its pods have run at some time in this attempt.
+pub fn has_started(wrapper: &AppWrapper) -> bool {
+    conditions::find(wrapper.conditions(), PODS_READY)
+        .is_some_and(|ready| ready.status == "True" || ready.reason == "InsufficientPodsReady")
+}
+
+pub fn is_component_done(wrapper: &AppWrapper, index: usize) -> bool {
+    wrapper.status.as_ref().is_some_and(|status| is_done(status, index))
+}
+
+fn is_done(status: &AppWrapperStatus, index: usize) -> bool {
+    status.component_status.get(index).is_some_and(|it| conditions::holds(&it.conditions, SUCCEEDED))
+}
 
 pub struct Draft<'a> {
     wrapper: &'a AppWrapper,
@@ -105,11 +120,12 @@ impl<'a> Draft<'a> {
         }
     }
 
-    pub fn component_created(&mut self, index: usize, layout: &Layout, name: &str) {
+    pub fn component_created(&mut self, index: usize, layout: &Layout, object: &Target) {
         let all = &mut self.status.component_status;
         all.resize(all.len().max(index + 1), ComponentStatus::default());
         all[index] = ComponentStatus {
-            name: name.into(),
+            name: object.name.clone(),
+            uid: Some(object.uid.clone()),
             conditions: all[index].conditions.clone(),
             ..layout.status()
         };
@@ -121,6 +137,42 @@ impl<'a> Draft<'a> {
             "",
             self.now,
         );
+    }
+
+    pub fn is_component_done(&self, index: usize) -> bool {
+        is_done(&self.status, index)
+    }
+
+    pub fn component_succeeded(&mut self, index: usize) {
+        if let Some(component) = self.status.component_status.get_mut(index) {
+            conditions::set(&mut component.conditions, SUCCEEDED, true, SUCCEEDED, "", self.now);
+        }
+    }
+
+    pub fn show_stall(&mut self, stall: Option<&Waiting>) {
+        let shows_its_queue = matches!(self.status.phase, None | Some(Phase::Suspended | Phase::Suspending));
+        if stall.is_some() || !shows_its_queue {
+            workload::show(&mut self.status.conditions, stall, self.now);
+        }
+    }
+
+    pub fn succeed(&mut self, stragglers: u32) {
+        let message = match stragglers {
+            0 => String::new(),
+            _ => format!("{stragglers} of its ranks outlasted the first and were stopped, as the job asks"),
+        };
+        if self.status.phase == Some(Phase::Suspending) {
+            let attempt = self.status.attempt;
+            self.status.attempts.pop_if(|last| Some(last.number) == attempt);
+        }
+        self.status.phase = Some(Phase::Succeeded);
+        self.set(QUOTA_RESERVED, false, "Succeeded", &message);
+        self.set(DEPLOYED, true, "Succeeded", "");
+        self.set(UNHEALTHY, false, "FoundNoFailedPods", "");
+        workload::show(&mut self.status.conditions, None, self.now);
+        if stragglers > 0 {
+            self.note("StragglersStopped", &message);
+        }
     }
 
     pub fn component_refused(&mut self, index: usize, message: &str) {
@@ -149,15 +201,15 @@ impl<'a> Draft<'a> {
     }
 
     pub fn suspend(&mut self, seen: &Seen) {
-        let message = seen.eviction.map_or("it was suspended", |evicted| &evicted.message);
         if self.status.phase != Some(Phase::Resetting) {
-            self.end_attempt(seen, &Fault { cluster: true, ..Fault::of_job(SUSPENDED, message) });
+            let by_hand = || Fault { cluster: true, ..Fault::of_job(Attempt::SUSPENDED, "it was suspended") };
+            self.end_attempt(seen, &seen.eviction.clone().unwrap_or_else(by_hand));
         }
         self.status.phase = Some(Phase::Suspending);
         self.set(PODS_READY, false, "Suspended", "");
         self.set(UNHEALTHY, false, "Suspended", "");
         self.start_deleting();
-        workload::show(&mut self.status.conditions, seen.waiting, self.now);
+        workload::show(&mut self.status.conditions, seen.stall.or(seen.waiting), self.now);
     }
 
     pub fn reset(&mut self, seen: &Seen, condition: &str, fault: &Fault) {
@@ -215,7 +267,9 @@ impl<'a> Draft<'a> {
         let history = &mut self.status.attempts;
         history.push(ended);
         history.drain(..history.len().saturating_sub(HISTORY as usize));
-        if let Some(container) = fault.log.clone().filter(|_| seen.config.faults.keep_logs) {
+        if let Some(container) =
+            fault.log.clone().or_else(|| seen.gang.first_log()).filter(|_| seen.config.faults.keep_logs)
+        {
             self.before.push(Task::KeepLog { wrapper: Target::of(self.wrapper), container, attempt: number });
         }
     }

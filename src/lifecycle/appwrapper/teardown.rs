@@ -1,9 +1,10 @@
 //! Removing an AppWrapper's components and pods. It is done only when no pod is left.
 
+use std::collections::BTreeSet;
+
 use super::Seen;
-use crate::api::write::Write;
 use crate::lifecycle::task::{Clock, Stages, Task, pod_target};
-use crate::model::Time;
+use crate::model::{Name, Pod, Time};
 
 pub fn is_done(seen: &Seen) -> bool {
     seen.parts.is_empty() && seen.gang.pods.is_empty()
@@ -13,23 +14,30 @@ pub fn is_done(seen: &Seen) -> bool {
 /// because the garbage collector can take most of a minute.
 pub fn remove(seen: &Seen, since: Time, clock: &mut Clock) -> Stages {
     let parts = seen.parts.iter().filter(|part| !part.deleting);
-    let is_part = |uid: &str| seen.parts.iter().any(|part| part.target.uid == uid);
-    let pods = seen.gang.pods.iter().filter(|pod| pod.deletion_grace != Some(0));
-    let pod_writes: Vec<Write> = if clock.elapsed(since, seen.policy.forceful_deletion_grace) {
-        pods.map(|pod| pod_target(pod).force_delete()).collect()
-    } else {
-        let untouched = pods.filter(|pod| !pod.is_terminating() && !is_part(&pod.uid));
-        untouched.map(|pod| pod_target(pod).delete()).chain(force_out(seen, clock)).collect()
-    };
+    let is_part = |pod: &Pod| seen.parts.iter().any(|part| *part.target.uid == *pod.uid);
+    let pods = seen.gang.pods.iter().copied().filter(|pod| pod.is_terminating() || !is_part(pod));
     vec![
         parts.map(|part| Task::Component(part.target.clone().any_version().delete())).collect(),
-        pod_writes.into_iter().map(Task::Write).collect(),
+        delete(seen, pods.collect(), since, clock),
     ]
 }
 
-pub fn force_out(seen: &Seen, clock: &mut Clock) -> Vec<Write> {
-    if !seen.config.faults.force_delete_on_lost_nodes {
-        return Vec::new();
-    }
-    seen.gang.force_out(seen.policy.failure_grace, seen.policy.forceful_deletion_grace, clock)
+/// Finished pods stay, for their logs, and so does whatever an operator makes in place of the others.
+pub fn stop_leftovers(seen: &Seen, succeeded_at: Time, clock: &mut Clock) -> Stages {
+    let leftovers =
+        seen.gang.unfinished().filter(|pod| pod.created <= succeeded_at || pod.node.is_some() && seen.queued);
+    vec![delete(seen, leftovers.collect(), succeeded_at, clock)]
+}
+
+fn delete(seen: &Seen, mut pods: Vec<&Pod>, since: Time, clock: &mut Clock) -> Vec<Task> {
+    pods.retain(|pod| pod.deletion_grace != Some(0));
+    let is_overdue = !pods.is_empty() && clock.elapsed(since, seen.policy.forceful_deletion_grace);
+    let unfenced: BTreeSet<&Name> =
+        seen.groups.iter().flat_map(|group| group.unfenced()).map(|pod| &pod.uid).collect();
+    let deletes = pods.into_iter().filter_map(|pod| match is_overdue && !unfenced.contains(&pod.uid) {
+        true => Some(pod_target(pod).force_delete()),
+        false => (!pod.is_terminating()).then(|| pod_target(pod).delete()),
+    });
+    let lost = seen.groups.iter().filter(|_| !is_overdue).flat_map(|group| group.force_out(clock));
+    deletes.chain(lost).map(Task::Write).collect()
 }

@@ -2,9 +2,10 @@ use serde_json::json;
 
 use super::*;
 use crate::api::write::{Kind, Verb};
-use crate::lifecycle::gang::Nodes;
-use crate::lifecycle::samples::{at, failed, healthy, running};
-use crate::model::{Pod, PodPhase};
+use crate::kinds::Outcome;
+use crate::lifecycle::loss::Nodes;
+use crate::lifecycle::samples::{at, failed, healthy, ranks, running, succeeded};
+use crate::model::{Pod, Span};
 
 /// An admitted AppWrapper around a PyTorchJob of two pods, and what is observed of it.
 struct Story {
@@ -47,6 +48,8 @@ impl Story {
     /// Takes one step, stores its status, and returns its other tasks.
     fn step(&mut self, second: i64) -> Vec<Task> {
         let mut clock = Clock::new(at(second));
+        let mut group = ranks(2, &self.pods, &self.nodes);
+        group.report = self.parts.first().map_or(group.report, |part| part.report.clone());
         let seen = Seen {
             wrapper: &self.wrapper,
             policy: &self.policy,
@@ -54,13 +57,16 @@ impl Story {
             permit: self.permit,
             queued: true,
             waiting: None,
+            stall: None,
             eviction: None,
-            layout: &layout(&self.wrapper),
+            layout: &[Layout::of(&self.wrapper.spec.components[0])],
             parts: &self.parts,
-            gang: &Gang { pods: &self.pods.iter().collect::<Vec<_>>(), departed: &[], nodes: &self.nodes },
+            gang: &group.gang,
+            groups: std::slice::from_ref(&group),
             findings: &self.findings,
         };
-        let mut tasks: Vec<Task> = step(&seen, &mut clock).into_iter().flatten().collect();
+        let mut tasks: Vec<Task> =
+            step(&seen, &mut clock).into_iter().chain(reclaim(&seen).unwrap_or_default()).flatten().collect();
         self.wake_at = clock.wake_at;
         tasks.retain(|task| match task {
             Task::Write(write) if write.verb == Verb::PutStatus => {
@@ -81,13 +87,20 @@ impl Story {
         assert_eq!(self.phase_at(second), Phase::Resuming);
         assert!(matches!(&self.step(second)[..], [Task::Component(write)] if write.verb == Verb::Create));
         let target = Target::named(Kind::new("kubeflow.org/v1", "PyTorchJob"), "team", "train", "job");
-        self.parts = vec![Part { target, index: Some(0), deleting: false, outcome: None, replicas: Some(2) }];
+        self.parts = vec![Part {
+            target,
+            index: Some(0),
+            deleting: false,
+            report: Report::default(),
+            replicas: Some(2),
+        }];
         self.pods = vec![running("master", "a"), running("worker", "b")];
         assert_eq!([self.phase_at(second), self.phase_at(second)], [Phase::Running; 2]);
     }
 
     fn end_job(&mut self, succeeded: bool, second: i64) {
-        self.parts[0].outcome = Some((Outcome { succeeded, message: String::new() }, at(second)));
+        let outcome = Some(Outcome { succeeded, message: String::new() });
+        self.parts[0].report = Report { outcome, ended_at: Some(at(second)), ..Report::default() };
     }
 
     fn clear_away(&mut self) {
@@ -161,8 +174,7 @@ fn the_clusters_faults_are_free_but_back_off_when_they_repeat() {
 #[test]
 fn a_master_that_exits_cleanly_when_evicted_has_not_succeeded() {
     let mut story = Story::running();
-    story.pods[0] =
-        Pod { phase: PodPhase::Succeeded, disruption: Some("drain".into()), ..running("master", "a") };
+    story.pods[0] = Pod { disruption: Some("drain".into()), ..succeeded("master", "a") };
     story.end_job(true, 5);
     assert_eq!(story.phase_at(500), Phase::Resetting);
 }
@@ -171,7 +183,7 @@ fn a_master_that_exits_cleanly_when_evicted_has_not_succeeded() {
 fn a_component_that_the_cache_lacks_is_looked_for_before_the_job_fails() {
     let mut story = Story::running();
     story.parts.clear();
-    assert!(matches!(story.step(1)[..], [Task::Confirm(_)]));
+    assert!(matches!(story.step(1)[..], [Task::Component(_), Task::Confirm(_)]));
     story.findings.missing = true;
     assert_eq!(story.phase_at(1), Phase::Failed);
 }
@@ -195,4 +207,41 @@ fn an_evicted_job_spends_no_retry_and_is_suspended_only_once_its_pods_are_gone()
     assert_eq!([story.phase_at(1), story.phase_at(2)], [Phase::Suspending; 2]);
     story.clear_away();
     assert_eq!((story.phase_at(3), story.retries()), (Phase::Suspended, 0));
+}
+
+#[test]
+fn a_component_that_cannot_be_seen_does_not_hide_a_failed_pod() {
+    let mut story = Story::running();
+    story.parts.clear();
+    story.pods[1] = failed("worker", "b", 1, 10);
+    assert_eq!([story.phase_at(10), story.phase_at(71)], [Phase::Running, Phase::Resetting]);
+}
+
+#[test]
+fn success_beats_an_eviction_until_the_pods_are_told_to_stop() {
+    for (steps_before, told_to_stop, phase) in
+        [(0, false, Phase::Succeeded), (1, false, Phase::Succeeded), (1, true, Phase::Suspending)]
+    {
+        let mut story = Story::running();
+        story.permit = Permit::Stop;
+        (0..steps_before).for_each(|_| drop(story.step(1)));
+        story.pods = vec![succeeded("master", "a"), Pod { told_to_stop, ..succeeded("worker", "b") }];
+        assert_eq!(story.phase_at(2), phase);
+        assert_eq!(story.wrapper.status.unwrap().attempts.is_empty(), phase == Phase::Succeeded);
+    }
+}
+
+#[test]
+fn a_pod_that_may_still_write_outlasts_the_forceful_deletion_grace() {
+    let mut story = Story::running();
+    story.permit = Permit::Stop;
+    story.step(0);
+    story.parts.clear();
+    story.nodes.values_mut().for_each(|node| node.not_ready_since = Some(at(0)));
+    for pod in &mut story.pods {
+        (pod.deleted_by, pod.deletion_grace, pod.writes_shared) = (Some(at(30)), Some(30), true);
+    }
+    assert_eq!(story.step(3600), []);
+    story.nodes.values_mut().for_each(|node| node.fenced = true);
+    assert_eq!(story.step(3600).len(), 2);
 }

@@ -1,9 +1,11 @@
 //! What each of a job's pods means for the job.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
+use super::Seen;
 use super::blueprint::{Blueprint, Restart, Role, Success};
-use crate::api::pytorchjob::ReplicaStatus;
+use crate::api::indexes;
+use crate::api::pytorchjob::{JobStatus, ReplicaStatus};
 use crate::model::{Exit, Pod, PodPhase, Time};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -15,7 +17,7 @@ pub enum State {
     Replaceable,
     /// Failed or being deleted, and the job with it.
     Fatal,
-    /// Lost by the cluster's fault. The queue deals with the whole gang.
+    /// Lost by the cluster's fault. A fixed gang is requeued, and an elastic one has the pod made again.
     Disrupted,
 }
 
@@ -28,40 +30,64 @@ pub struct Census<'a> {
     blueprint: &'a Blueprint<'a>,
     /// By the role's place in the blueprint, then by index.
     pub members: BTreeMap<(usize, u32), Member<'a>>,
+    /// The replicas that have succeeded, whether or not their pods are still there.
+    completed: BTreeSet<(usize, u32)>,
     /// Pods that the job should not have, as after scaling down.
     pub surplus: Vec<&'a Pod>,
 }
 
 impl<'a> Census<'a> {
-    /// `counted` are the UIDs of pods that were already found replaceable.
-    pub fn take(blueprint: &'a Blueprint, pods: &[&'a Pod], counted: &[String]) -> Self {
-        let mut census = Self { blueprint, members: BTreeMap::new(), surplus: Vec::new() };
-        for &pod in pods {
-            let Some((role, index)) = blueprint.replica(&pod.name) else {
+    pub fn take(blueprint: &'a Blueprint, seen: &Seen<'a>, status: &JobStatus) -> Self {
+        let recorded = blueprint.roles.iter().enumerate().flat_map(|(at, role)| {
+            let text =
+                status.replica_statuses.get(&role.title).and_then(|role| role.completed_indexes.as_deref());
+            let runs = indexes::parse(text.unwrap_or_default());
+            runs.flat_map(|run| run.take_while(|index| *index < role.replicas)).map(move |index| (at, index))
+        });
+        let counted: BTreeSet<&str> = status.counted_pods.iter().map(String::as_str).collect();
+        let succeeded = seen
+            .pods
+            .iter()
+            .chain(seen.collected)
+            .filter(|pod| pod.has_succeeded() && !counted.contains(&*pod.uid));
+        let completed = recorded.chain(succeeded.filter_map(|pod| blueprint.replica(&pod.name))).collect();
+        let mut census = Self { blueprint, members: BTreeMap::new(), completed, surplus: Vec::new() };
+        let is_too_late = blueprint.roles.len() > 1 && census.has_leader_succeeded();
+        for &pod in seen.pods {
+            let Some(replica @ (role, _)) = blueprint.replica(&pod.name) else {
                 census.surplus.push(pod);
                 continue;
             };
-            // However such a pod then ends, it was told to stop.
-            let is_counted = counted.iter().any(|uid| **uid == *pod.uid);
-            let state =
-                if is_counted { State::Replaceable } else { census.judge(pod, &blueprint.roles[role]) };
-            census.members.insert((role, index), Member { pod, state });
+            let state = match census.judge(pod, &blueprint.roles[role], seen.displaced.contains(&pod.uid)) {
+                // However such a pod then ends, it was told to stop.
+                _ if counted.contains(&*pod.uid) => State::Replaceable,
+                _ if census.completed.contains(&replica) => State::Succeeded,
+                // A rank that starts again would find no master to join.
+                State::Replaceable if is_too_late => State::Fatal,
+                State::Running if is_too_late && pod.waiting.as_deref() == Some("CrashLoopBackOff") => {
+                    State::Fatal
+                }
+                state => state,
+            };
+            census.members.insert(replica, Member { pod, state });
         }
         census
     }
 
-    fn judge(&self, pod: &Pod, role: &Role) -> State {
-        if pod.disruption.is_some() && self.blueprint.queued && !self.blueprint.is_wrapped() {
+    fn judge(&self, pod: &Pod, role: &Role, is_displaced: bool) -> State {
+        let is_elastic = self.blueprint.success == Success::Any;
+        let is_for_its_queue = self.blueprint.queued && (is_elastic || !self.blueprint.is_wrapped());
+        if is_displaced || (pod.disruption.is_some() && is_for_its_queue) {
             return State::Disrupted;
         }
         match (pod.phase, role.restart) {
             (PodPhase::Pending, _) => State::Pending,
-            (PodPhase::Succeeded, _) => State::Succeeded,
             (PodPhase::Running, _) if !pod.is_terminating() => State::Running,
             (_, Some(Restart::Never)) => State::Fatal,
             // Codes from 128 stand for signals, which are not the program's own verdict.
             (_, Some(Restart::ExitCode))
-                if !pod.is_terminating() && self.exit(pod).is_some_and(|exit| exit.code < 128) =>
+                if !pod.is_terminating()
+                    && self.exit(pod).is_some_and(|exit| (1..128).contains(&exit.code)) =>
             {
                 State::Fatal
             }
@@ -82,8 +108,17 @@ impl<'a> Census<'a> {
         members.filter(move |member| member.state == state).map(|member| member.pod)
     }
 
+    fn completed_of(&self, role: usize) -> impl Iterator<Item = u32> {
+        self.completed.range((role, 0)..=(role, u32::MAX)).map(|(_, index)| *index)
+    }
+
+    /// The replicas that have no pod and have not succeeded: the role's place, and the index.
+    pub fn missing(&self) -> impl Iterator<Item = (usize, u32)> {
+        replicas(self.blueprint).filter(|it| !self.members.contains_key(it) && !self.completed.contains(it))
+    }
+
     pub fn is_complete(&self) -> bool {
-        self.members.len() == self.blueprint.roles.iter().map(|role| role.replicas as usize).sum::<usize>()
+        self.missing().next().is_none()
     }
 
     pub fn all_running(&self) -> bool {
@@ -99,20 +134,39 @@ impl<'a> Census<'a> {
         self.of_role(0, State::Running).next().is_some()
     }
 
-    /// The pod whose failure ends the job, unless the job had succeeded before that.
+    /// The pod whose failure ends the job. An elastic job may have succeeded before that.
     pub fn fatal(&self) -> Option<&'a Pod> {
-        let first = self.pods(State::Fatal).min_by_key(|pod| ended(pod).unwrap_or(Time::MAX_UTC))?;
-        let succeeded_at = self.of_role(0, State::Succeeded).filter_map(ended).max();
+        let first = self.pods(State::Fatal).min_by_key(|pod| pod.ended().unwrap_or(Time::MAX_UTC))?;
         let too_late =
-            succeeded_at.is_some_and(|success| ended(first).is_none_or(|failure| success < failure));
+            self.leader_ended().is_some_and(|success| first.ended().is_none_or(|failure| success < failure));
         (!(self.has_succeeded() && too_late)).then_some(first)
     }
 
-    pub fn has_succeeded(&self) -> bool {
-        let succeeded = self.of_role(0, State::Succeeded).count();
+    pub fn leader_ended(&self) -> Option<Time> {
+        self.of_role(0, State::Succeeded).filter_map(Pod::ended).max()
+    }
+
+    /// Whether the first role has done its part.
+    pub fn has_leader_succeeded(&self) -> bool {
+        let succeeded = self.completed_of(0).count();
         succeeded > 0
             && (self.blueprint.success == Success::Any
                 || succeeded == self.blueprint.roles[0].replicas as usize)
+    }
+
+    /// The replicas that have not succeeded.
+    pub fn stragglers(&self) -> usize {
+        replicas(self.blueprint).count() - self.completed.len()
+    }
+
+    /// A role whose containers are always restarted serves the others, and is not waited for.
+    pub fn has_succeeded(&self) -> bool {
+        let is_done = |(at, role): (usize, &Role)| {
+            role.restart == Some(Restart::Always) || self.completed_of(at).count() == role.replicas as usize
+        };
+        self.has_leader_succeeded()
+            && (self.blueprint.success == Success::Any
+                || self.blueprint.roles.iter().enumerate().all(is_done))
     }
 
     /// Container failures in the pods that are not being replaced, one that awaits its restart included.
@@ -132,7 +186,7 @@ impl<'a> Census<'a> {
             self.exit(pod).filter(|exit| exit.code != 0).or(pod.exits.iter().find(|exit| exit.code != 0));
         match (&pod.disruption, exit) {
             (Some(reason), _) => format!("pod {} was disrupted ({reason})", pod.name),
-            _ if pod.is_terminating() => format!("pod {} was deleted", pod.name),
+            _ if pod.told_to_stop => format!("pod {} was deleted", pod.name),
             (None, Some(exit)) => format!("pod {} exited with code {}", pod.name, exit.code),
             (None, None) => format!("pod {} failed", pod.name),
         }
@@ -145,13 +199,12 @@ impl<'a> Census<'a> {
                 let pods: usize = states.iter().map(|state| self.of_role(at, *state).count()).sum();
                 i32::try_from(pods).ok().filter(|pods| *pods > 0)
             };
+            let completed: Vec<u32> = self.completed_of(at).collect();
+            let done = completed.len() + self.of_role(at, State::Running).filter(|_| succeeded).count();
             let status = ReplicaStatus {
                 active: count(&[State::Running]).filter(|_| !succeeded),
-                succeeded: count(if succeeded {
-                    &[State::Succeeded, State::Running]
-                } else {
-                    &[State::Succeeded]
-                }),
+                succeeded: i32::try_from(done).ok().filter(|pods| *pods > 0),
+                completed_indexes: (!completed.is_empty()).then(|| indexes::format(&completed)),
                 failed: count(&[State::Replaceable, State::Fatal]),
                 selector: Some(self.blueprint.selector(role)),
                 ..ReplicaStatus::default()
@@ -162,7 +215,7 @@ impl<'a> Census<'a> {
     }
 }
 
-/// When the last of its containers ended.
-pub fn ended(pod: &Pod) -> Option<Time> {
-    pod.exits.iter().filter(|exit| !exit.init || exit.code != 0).filter_map(|exit| exit.at).max()
+/// Each role's place in the blueprint, with each of its indexes.
+pub fn replicas(blueprint: &Blueprint) -> impl Iterator<Item = (usize, u32)> {
+    blueprint.roles.iter().enumerate().flat_map(|(at, role)| (0..role.replicas).map(move |index| (at, index)))
 }

@@ -16,19 +16,25 @@ use serde_json::Value;
 use crate::api::config::Config;
 use crate::api::pytorchjob::{JobStatus, PyTorchJob};
 use crate::kinds::Job;
-use crate::model::{Name, Pod, Time};
+use crate::model::{Name, Pod, Span, Time};
 
 /// A job and what it owns. The effects of the last plan must show in it.
 #[derive(Clone, Copy, Debug)]
 pub struct Seen<'a> {
     pub job: &'a PyTorchJob,
     pub pods: &'a [&'a Pod],
+    /// Pods of its present run that succeeded and have since been deleted.
+    pub collected: &'a [&'a Pod],
+    /// The UIDs of pods that are being removed because their node is lost or unwell.
+    pub displaced: &'a [Name],
     pub services: &'a [Name],
     pub has_autoscaler: bool,
     /// For a queued job, the most pods that each role may have, by its name in lower case.
     pub admitted: Option<&'a BTreeMap<String, u32>>,
     /// Why the API server last refused one of its pods.
     pub pod_refusal: Option<&'a str>,
+    /// The limit on ranks that outlast the master, if one is set.
+    pub success_grace: Option<Span>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -64,19 +70,17 @@ pub struct Note {
     pub message: String,
 }
 
+/// Whether its status says that it is suspended, which it does until all its old pods are gone.
+pub fn is_suspended(job: &PyTorchJob) -> bool {
+    job.status.as_ref().is_some_and(|status| conditions::holds(status, conditions::SUSPENDED))
+}
+
 pub fn step(seen: &Seen, config: &Config, now: Time) -> Plan {
     let job = seen.job;
     if !Job::PyTorch(job).is_ours() || job.metadata.deletion_timestamp.is_some() {
         return Plan::default();
     }
-    let observed = progress::Observed {
-        status: job.status.as_ref(),
-        pods: seen.pods,
-        services: seen.services,
-        has_autoscaler: seen.has_autoscaler,
-        pod_refusal: seen.pod_refusal,
-    };
-    progress::step(&pytorch::blueprint(job, seen.admitted, config), &observed, now)
+    progress::step(&pytorch::blueprint(job, seen.admitted, config), seen, now)
 }
 
 #[cfg(test)]

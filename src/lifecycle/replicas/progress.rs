@@ -5,12 +5,13 @@
 
 use std::collections::BTreeSet;
 
-use super::blueprint::Blueprint;
+use super::blueprint::{Blueprint, Success};
 use super::census::{self, Census, State};
 use super::conditions::{self, CREATED, FAILED, RESTARTING, RUNNING, SUCCEEDED, SUSPENDED};
-use super::{NewPod, Note, Plan};
+use super::{NewPod, Note, Plan, Seen};
 use crate::api::pytorchjob::JobStatus;
 use crate::api::time;
+use crate::lifecycle::task::{STEADY_RUN, repeat_pause};
 use crate::model::{Name, Pod, Span, Time, after};
 
 /// How long a report waits for the rest of the pods to start or end, counted from a stored time.
@@ -22,27 +23,21 @@ const MOST_CREATED: usize = 256;
 const PAST_DEADLINE: &str = "The job was active for longer than its deadline";
 const PAST_BACKOFF: &str = "The job has reached its backoff limit";
 
+const RUNS: &str = "The job is running";
+const OUTLASTED: &str = "The master has succeeded, and other ranks still run";
 const ACCEPTED: &str = "The job was created";
 const REFUSED: &str = "The API server refuses its pods: ";
 
-pub struct Observed<'a> {
-    pub status: Option<&'a JobStatus>,
-    pub pods: &'a [&'a Pod],
-    pub services: &'a [Name],
-    pub has_autoscaler: bool,
-    pub pod_refusal: Option<&'a str>,
-}
-
 struct Step<'a> {
     job: &'a Blueprint<'a>,
-    seen: &'a Observed<'a>,
+    seen: &'a Seen<'a>,
     now: Time,
     status: JobStatus,
     plan: Plan,
 }
 
-pub fn step(job: &Blueprint, seen: &Observed, now: Time) -> Plan {
-    let old = seen.status.cloned().unwrap_or_default();
+pub fn step(job: &Blueprint, seen: &Seen, now: Time) -> Plan {
+    let old = seen.job.status.clone().unwrap_or_default();
     let mut step = Step { job, seen, now, status: old.clone(), plan: Plan::default() };
     if !step.has_ended() {
         step.advance(&old);
@@ -53,7 +48,7 @@ pub fn step(job: &Blueprint, seen: &Observed, now: Time) -> Plan {
     Plan { status: Some(step.status).filter(|new| *new != old), ..step.plan }
 }
 
-impl Step<'_> {
+impl<'a> Step<'a> {
     fn has_ended(&self) -> bool {
         conditions::holds(&self.status, SUCCEEDED) || conditions::holds(&self.status, FAILED)
     }
@@ -86,20 +81,23 @@ impl Step<'_> {
         if let Some(flaw) = self.job.flaw() {
             return self.end(FAILED, "FailedValidation", format!("The job cannot run: {flaw}"));
         }
+        let census = Census::take(self.job, self.seen, old);
         // Pods that a suspension deleted must be gone before it resumes, or they would look like failures.
-        let is_draining = conditions::holds(old, SUSPENDED) && !self.seen.pods.is_empty();
+        let was_suspended = conditions::holds(old, SUSPENDED);
         let awaits_admission = self.job.queued && self.job.roles.iter().all(|role| role.replicas == 0);
-        if self.is_suspended() || is_draining || awaits_admission {
-            return self.suspend(old);
+        let is_stopped =
+            self.is_suspended() || awaits_admission || (was_suspended && !self.seen.pods.is_empty());
+        if (is_stopped || was_suspended) && census.has_succeeded() {
+            conditions::end(&mut self.status, SUSPENDED, self.now);
+            self.status.replica_statuses = census.replica_statuses(true);
+            return self.end(SUCCEEDED, SUCCEEDED, success(&census, self.job));
         }
-        if conditions::holds(old, SUSPENDED) {
-            self.set(SUSPENDED, false, "Resumed", "The job was resumed");
-            (self.status.start_time, self.plan.status_first) = (None, true);
+        if is_stopped {
+            return self.suspend(old, &census);
         }
+        let census = if was_suspended { self.resume() } else { census };
         let first_pod = self.seen.pods.iter().map(|pod| pod.created).min();
         self.status.start_time.get_or_insert(time::from_model(first_pod.unwrap_or(self.now)));
-
-        let census = Census::take(self.job, self.seen.pods, &old.counted_pods);
         let newly_failed = self.count_failures(&census);
         match self.verdict(&census, newly_failed) {
             Some((kind, message)) => {
@@ -133,7 +131,24 @@ impl Step<'_> {
         }
     }
 
-    fn suspend(&mut self, old: &JobStatus) {
+    /// Every rank starts again, those that had succeeded included.
+    fn resume(&mut self) -> Census<'a> {
+        self.set(SUSPENDED, false, "Resumed", "The job was resumed");
+        self.status.replica_statuses.clear();
+        (self.status.start_time, self.status.retry_time, self.plan.status_first) = (None, None, true);
+        Census::take(self.job, &Seen { collected: &[], ..*self.seen }, &self.status)
+    }
+
+    fn suspend(&mut self, old: &JobStatus, census: &Census) {
+        if !conditions::holds(old, SUSPENDED) {
+            self.status.past_restarts = add(self.status.past_restarts, census.restarts());
+        }
+        // A rank may yet succeed before it is told to stop.
+        for (role, now) in
+            census.replica_statuses(false).into_iter().filter(|(_, now)| now.succeeded.is_some())
+        {
+            self.status.replica_statuses.entry(role).or_default().completed_indexes = now.completed_indexes;
+        }
         if conditions::holds(old, RUNNING) {
             self.set(RUNNING, false, SUSPENDED, "The job is suspended");
         }
@@ -148,9 +163,6 @@ impl Step<'_> {
     /// Adds the pods that must be replaced to the status, each once, and returns one that is new.
     fn count_failures<'c>(&mut self, census: &Census<'c>) -> Option<&'c Pod> {
         let counted = std::mem::take(&mut self.status.counted_pods);
-        let add = |total: Option<u32>, more: u32| {
-            Some(total.unwrap_or(0).saturating_add(more)).filter(|sum| *sum > 0)
-        };
         let mut newly_failed = None;
         for pod in census.pods(State::Replaceable) {
             self.status.counted_pods.push(pod.uid.to_string());
@@ -173,8 +185,8 @@ impl Step<'_> {
         if let Some(pod) = census.fatal() {
             return Some((FAILED, format!("The job failed because {}", census.story(pod))));
         }
-        if census.has_succeeded() {
-            return Some((SUCCEEDED, "The job succeeded".into()));
+        if census.has_succeeded() || (census.has_leader_succeeded() && self.stops_stragglers(census)) {
+            return Some((SUCCEEDED, success(census, self.job)));
         }
         let policy = self.job.run_policy;
         let failures = [self.status.recreated_pods, self.status.past_restarts, Some(census.restarts())];
@@ -186,6 +198,31 @@ impl Step<'_> {
         let (limit, started) = (policy.active_deadline_seconds?, self.status.start_time.as_ref()?);
         let deadline = after(time::to_model(started), seconds(limit));
         self.reached(deadline).then(|| (FAILED, format!("{PAST_DEADLINE} of {limit} s")))
+    }
+
+    /// Whether the user has asked for the ranks that outlast the master to be stopped by now.
+    fn stops_stragglers(&mut self, census: &Census) -> bool {
+        let cleans_up = matches!(self.job.run_policy.clean_pod_policy.as_deref(), Some("All" | "Running"));
+        let Some(grace) = self.seen.success_grace.or(cleans_up.then(Span::zero)) else { return false };
+        let noted = || conditions::find(&self.status, RUNNING)?.last_update_time.as_ref().map(time::to_model);
+        grace.is_zero()
+            || self.reached(after(census.leader_ended().or_else(noted).unwrap_or(self.now), grace))
+    }
+
+    /// Counts a round of failures, unless the pod belongs to one that is counted, and says if it did.
+    fn back_off(&mut self, failed: &Pod) -> bool {
+        // Stored times have whole seconds, so there is at most one round in each.
+        let began = self.status.retry_time.as_ref().map(time::to_model);
+        let is_of_the_last_round =
+            began.is_some_and(|at| failed.created < at || self.now - at < Span::seconds(1));
+        if is_of_the_last_round && self.now - failed.created < STEADY_RUN {
+            return false;
+        }
+        let earlier = self.status.failures_in_a_row.filter(|_| self.now - failed.created < STEADY_RUN);
+        self.status.failures_in_a_row = add(earlier, 1);
+        let pause = repeat_pause(self.status.failures_in_a_row.unwrap_or(0));
+        self.status.retry_time = Some(time::from_model(after(self.now, pause)));
+        true
     }
 
     fn end(&mut self, kind: &str, reason: &str, message: String) {
@@ -215,13 +252,18 @@ impl Step<'_> {
             let message = format!("The job is restarting a pod because {}", census.story(pod));
             conditions::remove(&mut self.status, RUNNING);
             self.set(RESTARTING, true, RESTARTING, &message);
-            self.warn(self.job.reasons.restarting, message);
+            if self.back_off(pod) {
+                self.warn(self.job.reasons.restarting, message);
+            }
             self.plan.status_first = true;
-        } else if census.leader_runs()
+        } else if (census.leader_runs() || census.has_leader_succeeded())
             && (census.all_started() || !conditions::holds(&self.status, RESTARTING))
         {
             conditions::remove(&mut self.status, RESTARTING);
-            self.set(RUNNING, true, RUNNING, "The job is running");
+            self.set(RUNNING, true, RUNNING, RUNS);
+            if census.has_leader_succeeded() && conditions::message(&self.status, RUNNING) != OUTLASTED {
+                conditions::reword(&mut self.status, RUNNING, OUTLASTED.into(), self.now);
+            }
         }
 
         let shows_refusal = conditions::message(&self.status, CREATED).starts_with(REFUSED);
@@ -237,21 +279,24 @@ impl Step<'_> {
     /// Makes what is missing, and deletes what has failed or is not wanted.
     fn provide(&mut self, census: &Census) {
         let job = self.job;
-        let replicas = || {
-            let roles = job.roles.iter().enumerate();
-            roles.flat_map(|(at, role)| (0..role.replicas).map(move |index| (at, role, index)))
-        };
-        let missing = replicas().filter(|(at, _, index)| !census.members.contains_key(&(*at, *index)));
-        let new_pod =
-            |(_, role, index)| NewPod { body: job.pod(role, index), role: role.name.as_str().into(), index };
-        self.plan.create_pods = missing.take(MOST_CREATED).map(new_pod).collect();
+        let retry_time = self.status.retry_time.as_ref().map(time::to_model);
+        if census.is_complete() || retry_time.is_none_or(|at| self.reached(at)) {
+            let new_pod = |(at, index): (usize, u32)| {
+                let role = &job.roles[at];
+                NewPod { body: job.pod(role, index), role: role.name.as_str().into(), index }
+            };
+            self.plan.create_pods =
+                census.missing().take(MOST_CREATED.min(job.pods_per_plan())).map(new_pod).collect();
+        }
 
         let served: BTreeSet<_> = self.seen.services.iter().filter_map(|name| job.replica(name)).collect();
-        let missing = replicas().filter(|(at, _, index)| !served.contains(&(*at, *index)));
+        let missing = census::replicas(job).filter(|replica| !served.contains(replica));
         self.plan.create_services =
-            missing.take(MOST_CREATED).map(|(_, role, index)| job.service(role, index)).collect();
+            missing.take(MOST_CREATED).map(|(at, index)| job.service(&job.roles[at], index)).collect();
 
-        let unwanted = census.pods(State::Replaceable).chain(census.surplus.iter().copied());
+        let disrupted =
+            census.pods(State::Disrupted).filter(|pod| job.success == Success::Any && pod.is_finished());
+        let unwanted = census.pods(State::Replaceable).chain(disrupted).chain(census.surplus.iter().copied());
         self.plan.delete_pods =
             unwanted.filter(|pod| !pod.is_terminating()).map(|pod| pod.name.clone()).collect();
         self.plan.delete_services =
@@ -273,8 +318,11 @@ impl Step<'_> {
             return;
         }
         let pods = self.seen.pods.iter();
-        let since = if self.status.conditions == old.conditions {
-            pods.flat_map(|pod| [Some(pod.created), pod.started, census::ended(pod)]).flatten().max()
+        let states = |status: &JobStatus| {
+            status.conditions.iter().map(|c| (c.type_.clone(), c.status.clone())).collect::<Vec<_>>()
+        };
+        let since = if states(&self.status) == states(old) {
+            pods.flat_map(|pod| [Some(pod.created), pod.started, pod.ended()]).flatten().max()
         } else if conditions::find(old, CREATED).is_none() {
             self.job.meta.creation_timestamp.as_ref().map(time::to_model)
         } else {
@@ -294,7 +342,7 @@ impl Step<'_> {
             Some("All") => self.delete(|_| true),
             Some("Running") => self.delete(|pod| !pod.is_finished()),
             // Finished pods hold no room, and their logs are wanted.
-            _ if self.is_suspended() => self.delete(|pod| !pod.is_finished()),
+            _ if self.is_suspended() || self.has_left_ranks_behind() => self.delete(|pod| !pod.is_finished()),
             _ => self.plan.delete_autoscaler = self.seen.has_autoscaler,
         }
         // The training operator left this out after some failures.
@@ -302,6 +350,12 @@ impl Step<'_> {
         if let Some(ttl) = self.job.run_policy.ttl_seconds_after_finished.filter(|_| !self.is_suspended()) {
             self.plan.delete_job = self.reached(after(ended, seconds(ttl.into())));
         }
+    }
+
+    fn has_left_ranks_behind(&self) -> bool {
+        conditions::holds(&self.status, SUCCEEDED)
+            && self.job.success == Success::All
+            && self.seen.pods.iter().any(|pod| !pod.is_finished())
     }
 
     /// Deletes the autoscaler, the unwanted pods, and every Service that is left without a pod.
@@ -313,6 +367,19 @@ impl Step<'_> {
         self.plan.delete_services =
             self.seen.services.iter().filter(|name| !staying.contains(name)).cloned().collect();
         self.plan.delete_autoscaler = self.seen.has_autoscaler;
+    }
+}
+
+fn add(total: Option<u32>, more: u32) -> Option<u32> {
+    Some(total.unwrap_or(0).saturating_add(more)).filter(|sum| *sum > 0)
+}
+
+fn success(census: &Census, job: &Blueprint) -> String {
+    match census.stragglers() {
+        left if left > 0 && job.success == Success::All => {
+            format!("The job succeeded with its master; {left} other ranks had not finished and were stopped")
+        }
+        _ => "The job succeeded".into(),
     }
 }
 

@@ -12,6 +12,7 @@ struct World {
     autoscaler: Option<Value>,
     admitted: Option<BTreeMap<String, u32>>,
     refusal: Option<&'static str>,
+    success_grace: Option<Span>,
     now: Time,
     wake_at: Option<Time>,
     made: u32,
@@ -40,6 +41,7 @@ impl World {
             autoscaler: None,
             admitted: None,
             refusal: None,
+            success_grace: None,
             now,
             wake_at: None,
             made: 0,
@@ -62,6 +64,9 @@ impl World {
         let seen = Seen {
             job: &self.job,
             pods: &pods,
+            collected: &[],
+            displaced: &[],
+            success_grace: self.success_grace,
             services: &services,
             has_autoscaler,
             admitted,
@@ -220,13 +225,74 @@ fn a_whole_run_takes_two_status_writes_and_no_events() {
     world.wait(60);
     world.exit("worker-0", 0);
     world.exit("master-0", 0);
-    world.exit("worker-1", 1);
+    world.exit("worker-1", 0);
     world.wait(60);
     let conditions: Vec<_> =
         world.status().conditions.iter().map(|c| format!("{}={}", c.type_, c.status)).collect();
     assert_eq!(conditions, ["Created=True", "Running=False", "Succeeded=True"]);
     assert_eq!(world.status().replica_statuses["Worker"].succeeded, Some(2));
     assert_eq!((world.status_writes, world.events.len(), world.pods.len()), (2, 0, 3));
+}
+
+#[test]
+fn a_worker_that_fails_after_the_master_has_succeeded_fails_the_job() {
+    for restart in ["Never", "OnFailure", "ExitCode"] {
+        let mut world = World::running(restart, json!({}));
+        world.exit("master-0", 0);
+        world.wait(3600);
+        assert_eq!((world.state(), world.pods.len()), ("Running", 3));
+        world.exit("worker-1", 137);
+        assert_eq!(world.state(), "Failed", "{restart}");
+    }
+}
+
+#[test]
+fn ranks_that_outlast_the_master_are_stopped_only_on_request_and_that_is_recorded() {
+    let mut world = World::running("Never", json!({}));
+    world.success_grace = Some(Span::seconds(60));
+    world.exit("master-0", 0);
+    world.wait(59);
+    assert_eq!(world.state(), "Running");
+    world.wait(1);
+    assert_eq!((world.state(), world.names()), ("Succeeded", vec!["master-0".to_owned()]));
+    assert!(conditions::message(world.status(), "Succeeded").contains("2 other ranks"));
+}
+
+#[test]
+fn a_rank_that_has_succeeded_is_not_run_again_when_its_pod_is_collected() {
+    let mut world = World::running("Never", json!({}));
+    world.exit("worker-1", 0);
+    world.wait(2);
+    world.pods.remove("job-worker-1");
+    world.exit("worker-0", 0);
+    world.exit("master-0", 0);
+    assert_eq!((world.state(), world.made), ("Succeeded", 3));
+}
+
+#[test]
+fn success_that_comes_with_a_suspension_stands_and_part_of_it_does_not() {
+    for (done, state) in [(3, "Succeeded"), (2, "Suspended")] {
+        let mut world = World::running("Never", json!({}));
+        world.pods.values_mut().take(done).for_each(|(pod, _)| pod.phase = PodPhase::Succeeded);
+        world.suspend(true);
+        assert_eq!(world.state(), state);
+        world.suspend(false);
+        assert_eq!(world.made, if done == 3 { 3 } else { 6 });
+    }
+}
+
+#[test]
+fn pods_that_keep_failing_are_made_again_ever_more_slowly() {
+    let mut world = World::running("ExitCode", json!({}));
+    for _ in 0..100 {
+        world.wait(1);
+        if !world.pods.contains_key("job-master-0") {
+            continue;
+        }
+        world.wait(1);
+        world.exit("master-0", 137);
+    }
+    assert_eq!((world.made - 3, world.events.len()), (5, 6), "at once twice, then after 10, 20 and 40 s");
 }
 
 #[test]
@@ -279,6 +345,7 @@ fn a_backoff_limit_of_n_allows_n_restarts_of_pods_and_containers_together() {
             } else {
                 world.change(&name, |pod, _| pod.restarts += 1)
             }
+            world.wait(600);
             world.start_all();
         }
         assert_eq!((world.state(), world.pods.len(), world.services.len()), ("Failed", 0, 0));
@@ -288,7 +355,7 @@ fn a_backoff_limit_of_n_allows_n_restarts_of_pods_and_containers_together() {
 #[test]
 fn a_deleted_pod_is_counted_once_however_it_ends() {
     let mut world = World::running("OnFailure", json!({}));
-    world.change("master-0", |pod, now| pod.deleted_by = Some(now));
+    world.change("master-0", |pod, now| (pod.deleted_by, pod.told_to_stop) = (Some(now), true));
     world.exit("master-0", 0);
     assert_eq!((world.state(), world.status().recreated_pods), ("Restarting", Some(1)));
 }
@@ -326,10 +393,12 @@ fn the_deadline_and_the_ttl_fire_on_timers() {
 
 #[test]
 fn the_clean_pod_policy_says_what_is_left() {
-    for (policy, left) in [("None", 3), ("Running", 1), ("All", 0)] {
+    for (policy, state, left) in
+        [("None", "Running", 3), ("Running", "Succeeded", 1), ("All", "Succeeded", 0)]
+    {
         let mut world = World::running("Never", json!({"runPolicy": {"cleanPodPolicy": policy}}));
         world.exit("master-0", 0);
-        assert_eq!((world.state(), world.pods.len(), world.services.len()), ("Succeeded", left, left));
+        assert_eq!((world.state(), world.pods.len(), world.services.len()), (state, left, left));
     }
 }
 

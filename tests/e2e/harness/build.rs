@@ -38,6 +38,32 @@ pub fn batch_job(name: &str, pods: u32, gpus: u32) -> Value {
     object("Job", name, json!({"parallelism": pods, "completions": pods, "template": template}))
 }
 
+/// An Indexed Job with no queue.
+pub fn sweep(name: &str, parallelism: u32, completions: u32, gpus: u32) -> Value {
+    batch_job(name, parallelism, gpus)
+        .with(json!({"spec": {"completions": completions, "completionMode": "Indexed"}}))
+}
+
+/// A Deployment, or another kind with replicas and a selector.
+pub fn replicated(kind: &str, name: &str, replicas: u32, gpus: u32) -> Value {
+    let labels = json!({"app": name});
+    let template = json!({"metadata": {"labels": labels}, "spec": {"containers": [container("main", gpus)]}});
+    object(
+        kind,
+        name,
+        json!({"replicas": replicas, "selector": {"matchLabels": labels}, "template": template}),
+    )
+}
+
+pub fn custom(version: &str, kind: &str, name: &str, spec: Value) -> Value {
+    json!({"apiVersion": version, "kind": kind, "metadata": {"name": name}, "spec": spec})
+}
+
+/// Lets a ClusterQueue preempt its own jobs of lower priority.
+pub fn preempting(queue: Value) -> Value {
+    queue.with(json!({"spec": {"preemption": {"withinClusterQueue": "LowerPriority"}}}))
+}
+
 /// An AppWrapper in `default-queue`, named after its last component, with no failure grace or retry pause.
 pub fn wrap(components: impl IntoIterator<Item = Value>) -> Value {
     let components: Vec<_> = components.into_iter().map(|template| json!({"template": template})).collect();

@@ -77,6 +77,11 @@ impl Team {
         self.wrapper(job).number("/status/resettingCount")
     }
 
+    #[track_caller]
+    pub fn last_attempt(&self, job: &str) -> Value {
+        self.wrapper(job).items("/status/attempts").last().cloned().unwrap_or_default()
+    }
+
     /// All the job's pods, by name: the master comes first.
     #[track_caller]
     pub fn pods(&self, job: &str) -> Vec<Value> {

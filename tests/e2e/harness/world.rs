@@ -147,6 +147,24 @@ impl World {
             .for_each(|node| self.set_node(node, "start-delay", held.then_some("forever")));
     }
 
+    #[track_caller]
+    pub fn cordon(&self, node: &str) {
+        self.patch("Node", node, json!({"spec": {"unschedulable": true}}));
+    }
+
+    /// Serves a kind that has no controller here.
+    pub fn define(&self, group: &str, version: &str, kind: &str) {
+        let plural = format!("{}s", kind.to_lowercase());
+        let schema =
+            json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
+        let versions = json!([{"name": version, "served": true, "storage": true, "schema": schema}]);
+        let spec = json!({"group": group, "scope": "Namespaced", "names": {"kind": kind, "plural": plural}, "versions": versions});
+        let definition = self.create(object("CustomResourceDefinition", &format!("{plural}.{group}"), spec));
+        until("it is served", || {
+            self.get("CustomResourceDefinition", definition.name()).holds("Established")
+        });
+    }
+
     /// A ResourceFlavor, not yet created, for the nodes whose label `pool` is `name`.
     pub fn flavor(&self, name: &str) -> Value {
         object("ResourceFlavor", name, json!({"nodeLabels": {"pool": name}}))

@@ -2,8 +2,16 @@
 //!
 //! A look writes each object at most once, because every write is conditional on the version seen.
 
+mod dry_runs;
+mod faults;
+mod groups;
+mod resource_quotas;
+
 use kube::ResourceExt;
 
+pub use self::dry_runs::{Answered, DryRuns, RealPods};
+pub use self::groups::Layouts;
+pub use self::resource_quotas::Promises;
 use super::Controller;
 use super::agenda::Key;
 use super::catalog::Catalog;
@@ -13,34 +21,47 @@ use super::store::{Dependents, Shapes};
 use crate::api::appwrapper::Phase;
 use crate::api::config::Config;
 use crate::api::kueue::Workload;
+use crate::api::policy::Policy;
 use crate::api::write::{Verb, Write};
 use crate::api::{conditions, names};
 use crate::engine::Engine;
 use crate::kinds::Job;
-use crate::lifecycle::appwrapper::{self, Permit};
+use crate::lifecycle::appwrapper::{self, Part, Permit};
 use crate::lifecycle::gang::Gang;
+use crate::lifecycle::group::{AFTERMATH, Group};
+use crate::lifecycle::layout::Layout;
+use crate::lifecycle::loss::LossPolicy;
 use crate::lifecycle::task::{Clock, Stages, Task, Waiting};
 use crate::lifecycle::workload::{self, EVICTED, JobState, Owner};
-use crate::lifecycle::{job, seats};
+use crate::lifecycle::{job, replicas, seats};
 use crate::metrics::Sheet;
-use crate::model::{Name, Pod, PodPhase, Time};
+use crate::model::{Name, Pod, Time};
+use crate::translate::pod_loss;
 
 pub struct Look<'a> {
     pub objects: &'a Objects,
     pub memo: &'a mut Memo,
     pub gang: &'a Gang<'a>,
+    /// Empty while the job waits.
+    pub layout: &'a [Layout],
+    pub parts: &'a [Part],
+    /// One for each of `layout`.
+    pub groups: &'a [Group<'a>],
+    pub policy: &'a Policy,
     pub catalog: &'a Catalog,
     pub config: &'a Config,
     pub services: &'a Dependents,
     pub autoscalers: &'a Dependents,
     pub shapes: &'a mut Shapes,
+    pub dry_runs: &'a mut DryRuns,
+    pub promises: &'a mut Promises,
     pub engine: &'a mut Engine,
     pub feeds: &'a mut Feeds,
     pub counters: &'a mut Sheet,
     pub clock: Clock,
     pub strands: Vec<Stages>,
-    /// Which of the departed pods still matter after this look.
-    pub remember: fn(&Pod) -> bool,
+    /// What holds up a job that has been started.
+    pub stall: Option<Waiting>,
     /// The look has learnt something that the engine must be told.
     pub rebook: bool,
 }
@@ -58,28 +79,44 @@ impl Controller {
     pub(super) fn look<T>(&mut self, id: &Name, now: Time, act: impl FnOnce(&mut Look) -> T) -> Option<T> {
         let Family { objects, memo } = &mut **self.store.families.get_mut(id)?;
         let pods = self.store.pods.of(objects);
-        let mut departed = std::mem::take(&mut memo.attempt.departed);
+        let departed = std::mem::take(&mut memo.attempt.departed);
+        let layouts = groups::layouts(objects, !pods.is_empty(), memo.layouts.take());
+        let layout = layouts.as_ref().map_or(&[][..], |(_, layout)| layout);
+        let (parts, policy) = (groups::parts(objects), groups::policy(objects, &self.config));
+        let nodes = &self.catalog.health;
+        let has_lost_nodes =
+            pods.iter().filter_map(|pod| nodes.get(pod.node.as_ref()?)).any(|node| node.lost.is_some());
+        let tolerates =
+            has_lost_nodes && objects.workload.as_deref().is_some_and(pod_loss::has_own_tolerations);
+        let loss = LossPolicy::new(&policy, &self.config, tolerates);
+        let gang = Gang { pods, departed: departed.iter().collect(), nodes, policy: loss };
         let mut look = Look {
             objects,
             memo,
-            gang: &Gang { pods: &pods, departed: &departed, nodes: &self.catalog.health },
+            gang: &gang,
+            layout,
+            parts: &parts,
+            groups: &groups::groups(objects, layout, &parts, &gang),
+            policy: &policy,
             catalog: &self.catalog,
             config: &self.config,
             services: &self.store.services,
             autoscalers: &self.store.autoscalers,
             shapes: &mut self.store.shapes,
+            dry_runs: &mut self.store.dry_runs,
+            promises: &mut self.store.promises,
             engine: &mut self.engine,
             feeds: &mut self.feeds,
             counters: &mut self.counters,
             clock: Clock::new(now),
             strands: Vec::new(),
-            remember: |_| true,
+            stall: None,
             rebook: false,
         };
         let result = act(&mut look);
-        let Look { clock, remember, rebook, .. } = look;
-        departed.retain(remember);
-        memo.attempt.departed = departed;
+        let Look { clock, rebook, .. } = look;
+        (memo.attempt.departed, memo.layouts) = (departed, layouts);
+        self.store.touched.append(&mut self.store.promises.woken);
         if let Some(at) = clock.wake_at {
             self.agenda.wake(Key::Family(id.clone()), at);
         }
@@ -95,15 +132,32 @@ impl Controller {
             look.skip_repeated_deletes();
             (look.objects.namespace.clone(), std::mem::take(&mut look.strands))
         });
+        self.store.families.get_mut(id).into_iter().for_each(|family| forget_departed(family, now));
         visited.unwrap_or_default()
     }
+}
+
+/// A pod that is gone is kept only while it can explain a fault or prove a success.
+fn forget_departed(Family { objects, memo }: &mut Family, now: Time) {
+    let is_recent = |pod: &Pod| pod.deleted_by.is_some_and(|deleted| now - deleted < AFTERMATH);
+    memo.attempt.departed.retain(|pod| match objects.job() {
+        Some(Job::AppWrapper(wrapper)) => {
+            pod.has_succeeded()
+                || is_recent(pod)
+                || !conditions::holds(wrapper.conditions(), appwrapper::PODS_READY)
+        }
+        Some(Job::PyTorch(job)) => is_recent(pod) && !replicas::is_suspended(job),
+        Some(job) => is_recent(pod) && !job.is_suspended(),
+        None => false,
+    });
 }
 
 impl<'a> Look<'a> {
     fn visit(&mut self) {
         let job = self.objects.job();
-        if let Some(job) = job.filter(|job| !matches!(job, Job::AppWrapper(_))) {
-            self.watch_for_faults(job);
+        if let Some(job) = job {
+            self.watch_bare_job(job);
+            self.tend_lost_pods(job);
         }
         let mut seats = self.tend_placement();
         let Some(standing) = self.queue(job, seats.is_some()) else { return };
@@ -148,9 +202,9 @@ impl<'a> Look<'a> {
         self.objects.workload.as_deref()
     }
 
-    /// Whether a pod may be using quota. A gated pod whose job is gone never will.
+    /// Whether a pod may be using quota. A gated pod whose job has ended or is gone never will.
     pub fn has_pods(&mut self) -> bool {
-        let has_job = self.objects.job().is_some();
+        let has_job = self.objects.job().is_some_and(|job| job.outcome().is_none());
         let (gang, clock) = (self.gang, &mut self.clock);
         gang.unfinished().any(|pod| (has_job || !seats::is_gated(pod)) && !gang.is_abandoned(pod, clock))
     }
@@ -194,7 +248,8 @@ impl<'a> Look<'a> {
             Job::PyTorch(job) => admitted.min(super::torch::replicas(job).into()),
             _ => admitted,
         };
-        let ready = self.gang.pods.iter().filter(|pod| pod.ready || pod.phase == PodPhase::Succeeded);
-        !job.is_suspended() && ready.count() as i64 >= wanted
+        let ready = self.gang.unfinished().filter(|pod| pod.ready).count() as i64;
+        let succeeded: i64 = self.groups.iter().map(|group| i64::from(group.succeeded())).sum();
+        !job.is_suspended() && ready + succeeded >= wanted
     }
 }

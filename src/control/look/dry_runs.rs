@@ -1,0 +1,111 @@
+//! Learns from dry runs how the cluster will change a job's pods. Look-alike jobs share an answer.
+
+use std::collections::HashMap;
+
+use serde_json::Value;
+
+use super::Look;
+use crate::api::kueue::Workload;
+use crate::api::write::Write;
+use crate::kinds::Job;
+use crate::kinds::dry_run::{self, Question};
+use crate::lifecycle::task::{Task, repeat_pause};
+use crate::model::{Name, Span, Time, after};
+use crate::translate::real_pods::{self, Patches};
+
+/// How long an answer serves jobs that are submitted later.
+const ANSWER_LASTS: Span = Span::minutes(1);
+const FORGET_AFTER: Span = Span::hours(1);
+
+#[derive(Default)]
+struct Entry {
+    namespace: Name,
+    /// The last answer. A refusal, as by a full ResourceQuota, leaves it standing.
+    patch: Option<Value>,
+    refusals: u32,
+    expires: Time,
+    /// While it is being asked: the families that wait for the answer.
+    askers: Vec<Name>,
+}
+
+#[derive(Default)]
+pub struct DryRuns(HashMap<u64, Entry>);
+
+impl DryRuns {
+    /// Returns the families that waited for it.
+    pub fn answered(&mut self, digest: u64, pod: Option<Value>, now: Time) -> Vec<Name> {
+        if self.0.len().is_power_of_two() {
+            self.0.retain(|_, entry| !entry.askers.is_empty() || now - entry.expires < FORGET_AFTER);
+        }
+        let entry = self.0.entry(digest).or_default();
+        entry.refusals = if pod.is_some() { 0 } else { entry.refusals.saturating_add(1) };
+        let lasts = if pod.is_some() { ANSWER_LASTS } else { repeat_pause(entry.refusals.saturating_add(2)) };
+        entry.expires = after(now, lasts);
+        entry.patch = pod.as_ref().map(dry_run::answer).or(entry.patch.take());
+        std::mem::take(&mut entry.askers)
+    }
+
+    /// What pods get has changed, in the namespaces that `is_affected`.
+    pub fn expire(&mut self, is_affected: impl Fn(&Name) -> bool) {
+        self.0.retain(|_, entry| !entry.askers.is_empty() || !is_affected(&entry.namespace));
+    }
+}
+
+/// For which generation of the job its Workload has the answers, and when a refused one is asked again.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Answered {
+    generation: Option<i64>,
+    again_at: Option<Time>,
+}
+
+pub enum RealPods {
+    Pending,
+    /// The annotation that the Workload should have.
+    Known(Option<String>, Answered),
+}
+
+impl Look<'_> {
+    pub fn needs_dry_run(&mut self, job: Job) -> bool {
+        self.memo.answered.is_none_or(|answered| {
+            answered.generation != job.meta().generation
+                || answered.again_at.is_some_and(|at| self.clock.reached(at))
+        })
+    }
+
+    pub fn real_pods(&mut self, job: Job, workload: &Workload) -> RealPods {
+        let (mut patches, mut asks, mut is_pending, mut again_at) = (Patches::new(), Vec::new(), false, None);
+        let may_ask = std::mem::take(&mut self.memo.wants_dry_run);
+        let (id, namespace) = (&self.objects.id, &self.objects.namespace);
+        for Question { pod_set, digest, pod } in dry_run::questions(job, self.config).unwrap_or_default() {
+            let entry = self.dry_runs.0.entry(digest).or_default();
+            if self.clock.now >= entry.expires && entry.askers.is_empty() && !may_ask {
+                // A slow pod webhook must not hold up the narrow lane that all waiting jobs share.
+                (self.memo.wants_dry_run, self.rebook, is_pending) = (true, true, true);
+            } else if self.clock.now >= entry.expires {
+                asks.extend(
+                    entry
+                        .askers
+                        .is_empty()
+                        .then(|| Task::DryRun { digest, write: Write::create(namespace, pod) }),
+                );
+                entry.namespace = namespace.clone();
+                entry.askers.push(id.clone());
+                is_pending = true;
+            } else if entry.refusals > 0 {
+                again_at = again_at.max(Some(entry.expires));
+            }
+            patches.extend(entry.patch.clone().map(|patch| (pod_set, patch)));
+        }
+        self.strands.push(vec![asks]);
+        if is_pending {
+            return RealPods::Pending;
+        }
+        again_at.into_iter().for_each(|at| _ = self.clock.reached(at));
+        // With no answer at all, what an earlier leader learnt stands.
+        let annotation = match real_pods::stored(workload) {
+            Some(stored) if again_at.is_some() && patches.is_empty() => Some(stored.clone()),
+            _ => real_pods::annotation(workload, &patches, &self.catalog.environment, self.config),
+        };
+        RealPods::Known(annotation, Answered { generation: job.meta().generation, again_at })
+    }
+}

@@ -1,0 +1,137 @@
+//! What is done about lost nodes and late verdicts, alike for wrapped and bare jobs.
+
+use serde_json::json;
+
+use super::Look;
+use crate::api::appwrapper::Phase;
+use crate::api::write::Target;
+use crate::kinds::Job;
+use crate::lifecycle::eviction::Evict;
+use crate::lifecycle::group::Verdict;
+use crate::lifecycle::task::{Task, pod_target};
+use crate::lifecycle::{job, loss, workload};
+use crate::model::{Pod, PodPhase, Span, after};
+
+/// The longest that an eviction waits for a job's controller to say what its pods show.
+const VERDICT_WAIT: Span = Span::seconds(10);
+/// Kubernetes' Job controller counts a pod's end only while the pod has this finalizer.
+const JOB_TRACKING: &str = "batch.kubernetes.io/job-tracking";
+
+impl Look<'_> {
+    /// Whether the job has been started, and has neither ended nor begun to stop.
+    fn is_running(&self, job: Job) -> bool {
+        let is_deployed = self.objects.wrapper.as_ref().is_none_or(|it| it.phase() == Some(Phase::Running));
+        is_deployed
+            && !job.is_suspended()
+            && job.outcome().is_none()
+            && job.meta().deletion_timestamp.is_none()
+    }
+
+    pub fn tend_lost_pods(&mut self, job: Job) {
+        let is_wrapped = matches!(job, Job::AppWrapper(_));
+        let is_managed = job.is_ours()
+            && (is_wrapped
+                || self.workload().is_some()
+                || matches!(job, Job::PyTorch(_) if self.config.pytorch.reconciler));
+        if !is_managed {
+            return;
+        }
+        let is_running = self.is_running(job);
+        if is_running && (is_wrapped || self.workload().is_some()) {
+            self.displace(is_wrapped);
+        }
+        // In its other phases an AppWrapper removes its pods itself.
+        if is_running || !is_wrapped {
+            self.force_out();
+        }
+        self.await_fence(job);
+    }
+
+    /// Removes the independent pods that must leave their nodes, so that they are made again elsewhere.
+    fn displace(&mut self, heeds_autopilot: bool) {
+        let (groups, gates) = (self.groups, self.workload().is_some());
+        let displaced = &mut self.memo.attempt.displaced;
+        displaced.retain(|uid| self.gang.pods.iter().any(|pod| pod.uid == *uid));
+        let mut leaving = Vec::new();
+        for group in groups.iter().filter(|group| !group.is_gang()) {
+            // Only a gate would keep the replacement of such a pod from starting beside it.
+            let unfenced = if gates { Vec::new() } else { group.unfenced() };
+            let must_leave = |pod: &&Pod| {
+                group.gang.is_lost(pod, &mut self.clock)
+                    || (heeds_autopilot && group.gang.is_on_failing_node(pod))
+            };
+            leaving.extend(group.gang.live().filter(must_leave).filter(|pod| !unfenced.contains(pod)));
+        }
+        for pod in leaving {
+            self.memo.attempt.displaced.push(pod.uid.clone());
+            self.remove_blamelessly(pod);
+        }
+    }
+
+    /// Deletes a pod, as it was seen, without that counting against its Job's `backoffLimit`.
+    pub fn remove_blamelessly(&mut self, pod: &Pod) {
+        let as_seen = Target { version: pod.version.to_string(), ..pod_target(pod) };
+        let others: Vec<_> = pod.finalizers.iter().filter(|name| &***name != JOB_TRACKING).collect();
+        let writes = match others.len() < pod.finalizers.len() {
+            true => {
+                vec![as_seen.patch(json!({"metadata": {"finalizers": others}})), pod_target(pod).delete()]
+            }
+            false => vec![as_seen.delete()],
+        };
+        self.strands.push(writes.into_iter().map(|write| vec![Task::Write(write)]).collect());
+    }
+
+    pub fn force_out(&mut self) {
+        let writes: Vec<_> = self.groups.iter().flat_map(|group| group.force_out(&mut self.clock)).collect();
+        self.send(writes);
+    }
+
+    pub fn note_awaited_fences(&mut self) {
+        self.memo.unfenced =
+            self.groups.iter().flat_map(|group| group.awaited_fences(&mut self.clock)).collect();
+    }
+
+    /// Says once what the job waits for. If none of it runs meanwhile, its quota goes to others.
+    fn await_fence(&mut self, job: Job) {
+        let waiting = loss::fence_needed(&self.memo.unfenced);
+        let is_announced = std::mem::replace(&mut self.memo.is_fence_announced, waiting.is_some());
+        let Some(waiting) = waiting else { return };
+        if !is_announced {
+            let event = job::target(job).event(true, "FencingNeeded", &waiting.message, self.clock.now);
+            self.strands.push(vec![vec![Task::Note(event)]]);
+        }
+        let gang = self.gang;
+        if gang.unfinished().all(|pod| pod.node.is_none() || gang.is_abandoned(pod, &mut self.clock)) {
+            self.evict(Evict::displaced("NodeLost", waiting.obstacle().into()));
+        }
+        self.stall = Some(waiting);
+    }
+
+    /// Whether the pods show a success that the job has yet to report, so that it must not be stopped.
+    pub fn awaits_verdict(&mut self, job: Job) -> bool {
+        let gang = self.gang;
+        let is_possible = self.workload().is_some_and(workload::is_reserved)
+            && gang.everyone().any(Pod::has_succeeded)
+            && self.is_running(job);
+        let mut working = self.groups.iter().zip(self.layout).filter(|(_, layout)| layout.does_work());
+        let is_likely = is_possible
+            && ((gang.unfinished().next().is_none() && gang.count(PodPhase::Failed) == 0)
+                || working.all(|(group, _)| {
+                    matches!(
+                        group.verdict(self.policy.success_grace, true, &mut self.clock),
+                        Verdict::Succeeded { .. }
+                    )
+                }));
+        let since = &mut self.memo.attempt.verdict_awaited_since;
+        *since = is_likely.then(|| since.unwrap_or(self.clock.now));
+        since.is_some_and(|since| !self.clock.reached(after(since, VERDICT_WAIT)))
+    }
+
+    /// Stores the end of a bare job's log before its pods are deleted.
+    pub fn keep_log(&self, job: Job, attempt: u32) -> Option<Task> {
+        let keeps = self.config.faults.keep_logs && !matches!(job, Job::AppWrapper(_));
+        let failed = || self.groups.first()?.gang.first_failure()?.log.filter(|_| job.outcome().is_some());
+        let container = keeps.then(|| failed().or_else(|| self.gang.first_log()))??;
+        Some(Task::KeepLog { wrapper: job::target(job), container, attempt })
+    }
+}

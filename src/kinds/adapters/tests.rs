@@ -1,0 +1,92 @@
+use serde_json::json;
+
+use super::*;
+
+fn adapter(version: &str, kind: &str) -> &'static dyn Adapter {
+    of(&Kind::new(version, kind))
+}
+
+fn succeeded(version: &str, kind: &str, status: Value) -> Option<bool> {
+    adapter(version, kind).report(&status).outcome.map(|outcome| outcome.succeeded)
+}
+
+fn holding(condition: &str) -> Value {
+    json!({"conditions": [{"type": "Failed", "status": "False"}, {"type": condition, "status": "True"}]})
+}
+
+#[test]
+fn each_kind_says_in_its_own_words_how_it_ended() {
+    for (version, kind, success) in [
+        ("batch/v1", "Job", "Complete"),
+        ("jobset.x-k8s.io/v1alpha2", "JobSet", "Completed"),
+        ("kubeflow.org/v2beta1", "MPIJob", "Succeeded"),
+        ("kubeflow.org/v1", "TFJob", "Succeeded"),
+        ("trainer.kubeflow.org/v1alpha1", "TrainJob", "Complete"),
+    ] {
+        let outcomes =
+            [success, "Failed", "Running"].map(|condition| succeeded(version, kind, holding(condition)));
+        assert_eq!(outcomes, [Some(true), Some(false), None], "{kind}");
+    }
+    assert_eq!(succeeded("apps/v1", "Deployment", holding("Complete")), None);
+}
+
+#[test]
+fn a_ray_job_has_succeeded_only_if_its_program_did() {
+    let ray = |deployment, job| {
+        succeeded("ray.io/v1", "RayJob", json!({"jobDeploymentStatus": deployment, "jobStatus": job}))
+    };
+    assert_eq!(ray("Complete", "SUCCEEDED"), Some(true));
+    assert_eq!([ray("Complete", "STOPPED"), ray("Failed", "FAILED")], [Some(false); 2]);
+    assert_eq!(ray("Retrying", "FAILED"), None);
+}
+
+#[test]
+fn an_unknown_kind_is_mute_only_if_its_status_has_no_state() {
+    let report = |status| adapter("example.com/v1", "Sweep").report(&status);
+    assert!(report(json!({"applicationState": {"state": "COMPLETED"}})).outcome.unwrap().succeeded);
+    assert_eq!(report(json!({"phase": "Running"})), Report::default());
+    assert!(report(Value::Null).is_mute);
+}
+
+#[test]
+fn only_pods_that_work_in_step_are_a_gang() {
+    let coupling = |version, kind, spec| adapter(version, kind).traits(&json!({"spec": spec})).coupling;
+    let mut job = json!({"completionMode": "Indexed", "parallelism": 4, "completions": 4});
+    assert_eq!(coupling("batch/v1", "Job", job.clone()), Coupling::Independent);
+    job["template"] = json!({"spec": {"subdomain": "ranks"}});
+    assert_eq!(coupling("batch/v1", "Job", job.clone()), Coupling::Gang);
+    job["completions"] = 5.into();
+    assert_eq!(coupling("batch/v1", "Job", job), Coupling::Independent);
+
+    let tensorflow = |roles| coupling("kubeflow.org/v1", "TFJob", json!({"tfReplicaSpecs": roles}));
+    assert_eq!(tensorflow(json!({"Worker": {}})), Coupling::Gang);
+    assert_eq!(tensorflow(json!({"Worker": {}, "PS": {}})), Coupling::Independent);
+    let elastic = json!({"elasticPolicy": {"minReplicas": 2}});
+    assert_eq!(coupling("kubeflow.org/v1", "PyTorchJob", elastic), Coupling::Elastic { fewest: 2 });
+}
+
+#[test]
+fn pods_that_wait_for_others_by_design_are_late() {
+    let late = |version, kind, spec: Value| {
+        let sets = adapter(version, kind).pod_sets(&json!({"spec": spec})).unwrap();
+        sets.iter().map(|set| set.late).collect::<Vec<_>>()
+    };
+    assert_eq!(
+        late("ray.io/v1", "RayJob", json!({"rayClusterSpec": {}, "submitterPodTemplate": {}})),
+        [0, 1]
+    );
+    let mpi = json!({"launcherCreationPolicy": "WaitForWorkersReady", "mpiReplicaSpecs": {"Launcher": {}, "Worker": {}}});
+    assert_eq!(late("kubeflow.org/v2beta1", "MPIJob", mpi), [1, 0]);
+    let steps = json!({"replicatedJobs": [{}, {"replicas": 3, "dependsOn": [{"name": "first"}]}]});
+    assert_eq!(late("jobset.x-k8s.io/v1alpha2", "JobSet", steps), [0, 3]);
+    assert_eq!(late("apps/v1", "StatefulSet", json!({"replicas": 3})), [2]);
+}
+
+#[test]
+fn a_wrapped_job_outlives_its_verdict() {
+    for (asked, given) in [(0, 600), (3600, 3600)] {
+        let mut job = json!({"spec": {"ttlSecondsAfterFinished": asked}});
+        adapter("batch/v1", "Job").wrap(&mut job);
+        assert_eq!(job["spec"]["ttlSecondsAfterFinished"], given);
+    }
+}
