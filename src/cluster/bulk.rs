@@ -5,21 +5,22 @@
 //! that says where the piece is stored. Lifecycles copy references about like any other value, and
 //! the writer puts the pieces back just before it sends a body.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::sync::LazyLock;
 
-use serde_json::json;
+use serde::Deserialize;
 use serde_json::value::RawValue;
 use sha2::{Digest, Sha256};
 
 /// An object up to this size is kept whole, so that starting it costs no read.
 const SMALL_OBJECT: usize = 16 << 10;
 const SMALL_PIECE: usize = 512;
-const MAX_DEPTH: usize = 32;
 /// The ends of the names of the variables that muster looks for in a template.
 const READ_VARIABLES: [&str; 5] =
     ["RANK\"", "WORLD_SIZE\"", "MASTER_ADDR\"", "MASTER_PORT\"", "MUSTER_ATTEMPT\""];
 const MAX_READ_VARIABLES: usize = 32;
+const LISTS: [&str; 4] = ["env", "envFrom", "args", "command"];
+const MAPS: [&str; 3] = ["data", "binaryData", "stringData"];
 /// Long texts under these keys are read, or are copied to the Workload.
 const READ_KEYS: [&str; 5] = ["status", "affinity", "nodeSelector", "tolerations", "volumes"];
 const READ_DOMAINS: [&str; 3] = ["muster.dev/", "codeflare.dev", "kueue.x-k8s.io/"];
@@ -31,42 +32,39 @@ static OPENING: LazyLock<String> = LazyLock::new(|| {
     format!("\"muster-bulk-{:032x} ", u128::from_le_bytes(secret))
 });
 
-/// Copies JSON, but for the large values to which `replace` gives another text, given their key.
-pub fn rewrite(json: &RawValue, replace: &mut dyn FnMut(&str, &RawValue) -> Option<String>) -> String {
-    let mut copy = String::new();
-    rewrite_into(&mut copy, "", json, 0, replace);
-    copy
-}
-
-fn rewrite_into(
-    copy: &mut String,
-    key: &str,
+/// Copies JSON in one pass. `replace` may give another text for a large value, and is given its key.
+/// It is offered every long string, and the lists and maps under `keys`, which are not looked into.
+pub fn rewrite(
     json: &RawValue,
-    depth: usize,
-    replace: &mut dyn FnMut(&str, &RawValue) -> Option<String>,
-) {
-    let text = json.get();
-    if text.len() <= SMALL_PIECE || depth > MAX_DEPTH {
-        copy.push_str(text);
-    } else if let Some(other) = replace(key, json) {
-        copy.push_str(&other);
-    } else if let Ok(fields) = serde_json::from_str::<BTreeMap<String, &RawValue>>(text) {
-        copy.push('{');
-        for (index, (key, value)) in fields.into_iter().enumerate() {
-            copy.push_str(&format!("{}{}:", if index > 0 { "," } else { "" }, json!(key)));
-            rewrite_into(copy, &key, value, depth + 1, replace);
-        }
-        copy.push('}');
-    } else if let Ok(items) = serde_json::from_str::<Vec<&RawValue>>(text) {
-        copy.push('[');
-        for (index, item) in items.into_iter().enumerate() {
-            copy.push_str(if index > 0 { "," } else { "" });
-            rewrite_into(copy, "", item, depth + 1, replace);
-        }
-        copy.push(']');
-    } else {
-        copy.push_str(text);
+    keys: &[&str],
+    mut replace: impl FnMut(&str, &RawValue) -> Option<String>,
+) -> String {
+    fn first(text: &str) -> Option<&RawValue> {
+        Deserialize::deserialize(&mut serde_json::Deserializer::from_str(text)).ok()
     }
+    let (mut copy, mut rest) = (String::new(), json.get());
+    while let Some(at) = rest.find('"')
+        && let Some(string) = first(&rest[at..])
+    {
+        let (mut key, mut value, mut from) = ("", string, at);
+        if let Some(tail) =
+            rest[at + string.get().len()..].trim_start().strip_prefix(':').map(str::trim_start)
+        {
+            (key, from) = (string.get().trim_matches('"'), rest.len() - tail.len());
+            match (tail.starts_with('"') || keys.contains(&key)).then(|| first(tail)).flatten() {
+                Some(whole) => value = whole,
+                None => {
+                    copy.push_str(&rest[..from]);
+                    rest = tail;
+                    continue;
+                }
+            }
+        }
+        let other = (value.get().len() > SMALL_PIECE).then(|| replace(key, value)).flatten();
+        copy.extend([&rest[..from], other.as_deref().unwrap_or(value.get())]);
+        rest = &rest[from + value.get().len()..];
+    }
+    copy + rest
 }
 
 pub fn digest(piece: &[u8]) -> String {
@@ -95,17 +93,14 @@ pub fn pieces(object: &RawValue) -> HashMap<String, String> {
 }
 
 fn each_piece(object: &RawValue, refer: &mut dyn FnMut(&str) -> String) -> String {
-    rewrite(object, &mut |key, value| {
-        let text = value.get();
-        match (key, text.as_bytes()[0]) {
-            ("managedFields", _) => Some("null".into()),
-            _ if READ_KEYS.contains(&key) || READ_DOMAINS.iter().any(|domain| key.contains(domain)) => {
-                Some(text.into())
-            }
-            ("env" | "envFrom" | "args" | "command", b'[') => Some(cut_list(value, refer)),
-            ("data" | "binaryData" | "stringData", b'{') | (_, b'"') => Some(refer(text)),
-            _ => None,
-        }
+    let keys = [&READ_KEYS[..], &LISTS, &MAPS, &["managedFields"]].concat();
+    rewrite(object, &keys, |key, value| match value.get().as_bytes()[0] {
+        b'"' => (!READ_DOMAINS.iter().any(|domain| key.contains(domain))).then(|| refer(value.get())),
+        b'[' if key == "managedFields" => Some("null".into()),
+        // A kind that muster does not know may keep pod templates under any key.
+        _ if READ_KEYS.contains(&key) || value.get().contains("\"containers\":") => None,
+        b'[' => Some(cut_list(value, refer)),
+        _ => Some(refer(value.get())),
     })
 }
 
@@ -126,9 +121,7 @@ fn cut_list(list: &RawValue, refer: &mut dyn FnMut(&str) -> String) -> String {
             text if text.len() <= SMALL_PIECE => kept.push(text),
             text => kept.push(refer(&text)),
         }
-        let mut long_text =
-            |_: &str, value: &RawValue| value.get().starts_with('"').then(|| refer(value.get()));
-        kept.extend(entry.map(|entry| rewrite(entry, &mut long_text)));
+        kept.extend(entry.map(|entry| rewrite(entry, &[], |_, text| Some(refer(text.get())))));
         may_keep = may_keep.saturating_sub(1);
     }
     format!("[{}]", kept.join(","))

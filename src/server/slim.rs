@@ -19,16 +19,20 @@ pub fn read<T: DeserializeOwned>(json: &RawValue) -> serde_json::Result<T> {
     if !bulk::is_large(json) {
         return serde_json::from_str(json.get());
     }
-    serde_json::from_str(&bulk::rewrite(json, &mut |key, value| match key {
-        "fieldsV1" => Some("{}".into()),
-        "env" => {
-            digest(value, variable).map(|digest| json!([{"name": "DIGEST", "value": digest}]).to_string())
-        }
-        "args" | "command" => {
-            digest(value, |text| serde_json::from_str(text).ok()).map(|it| json!([it]).to_string())
-        }
-        _ => None,
-    }))
+    serde_json::from_str(&bulk::rewrite(
+        json,
+        &["fieldsV1", "env", "args", "command"],
+        |key, value| match key {
+            "fieldsV1" if value.get().starts_with('{') => Some("{}".into()),
+            "env" => {
+                digest(value, variable).map(|digest| json!([{"name": "DIGEST", "value": digest}]).to_string())
+            }
+            "args" | "command" => {
+                digest(value, |text| serde_json::from_str(text).ok()).map(|it| json!([it]).to_string())
+            }
+            _ => None,
+        },
+    ))
 }
 
 /// `spell` gives each entry in one spelling, or `None` for one that the rules must see.
