@@ -34,13 +34,13 @@ rules:
 
   # Queues. Patches add and remove the in-use finalizer.
   - apiGroups: [kueue.x-k8s.io]
-    resources: [admissionchecks, cohorts, topologies, workloadpriorityclasses]
+    resources: [admissionchecks, cohorts, workloadpriorityclasses]
     verbs: [list, watch]
   - apiGroups: [kueue.x-k8s.io]
     resources: [localqueues]
     verbs: [get, list, watch]
   - apiGroups: [kueue.x-k8s.io]
-    resources: [clusterqueues, resourceflavors]
+    resources: [clusterqueues, resourceflavors, topologies]
     verbs: [list, watch, patch]
   - apiGroups: [kueue.x-k8s.io]
     resources: [workloads]

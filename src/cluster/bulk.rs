@@ -156,8 +156,8 @@ pub fn parts(body: &str) -> Vec<(&str, Option<Reference<'_>>)> {
 
 #[cfg(test)]
 mod tests {
-    use serde_json::Value;
     use serde_json::value::to_raw_value;
+    use serde_json::{Value, json};
 
     use super::*;
 

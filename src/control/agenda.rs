@@ -25,6 +25,7 @@ pub enum Key {
     LocalQueue(LocalQueueId),
     Cohort(Name),
     Flavor(Name),
+    Topology(Name),
     Node(Name),
 }
 

@@ -19,21 +19,26 @@ const TOPOLOGY_PREFIX: &str = "kueue.x-k8s.io/podset-";
 type Check = fn(&str) -> Result<(), String>;
 
 /// Each of muster's annotations, the kinds that it means something on, and what it may be.
-const OWN: [(&str, &[&str], Check); 7] = [
+const OWN: [(&str, &[&str], Check); 8] = [
     (names::PLACEMENT, &["ResourceFlavor"], |value| syntax::one_of(value, &["nodes", "quota-only"])),
     (names::RESERVE_AFTER, &["ClusterQueue"], span),
     (names::MIN_RUNTIME, &["ClusterQueue"], span),
     (names::PREEMPTIBLE, JOBS, |value| syntax::one_of(value, &["true", "false"])),
     (names::HOLD, JOBS, |value| syntax::one_of(value, &["true", "false"])),
     (names::HANG_TIMEOUT, &["AppWrapper"], span),
+    ("muster.dev/success-grace-period", JOBS, span),
     (names::ESTIMATED_START, JOBS, |_| Ok(())),
 ];
 
 /// Kueue's job annotations that muster does not act on.
-const NOT_ACTED_ON: [&str; 3] = [
-    "kueue.x-k8s.io/elastic-job",
-    "kueue.x-k8s.io/admission-gated-by",
-    "kueue.x-k8s.io/prebuilt-workload-name",
+const NOT_ACTED_ON: [&str; 2] = ["kueue.x-k8s.io/elastic-job", "kueue.x-k8s.io/prebuilt-workload-name"];
+
+/// The fault-tolerance annotations that apply to a job that is not wrapped, too.
+const FOR_BARE_JOBS: [&str; 4] = [
+    "admissionGracePeriodDuration",
+    "failureGracePeriodDuration",
+    "forcefulDeletionGracePeriodDuration",
+    "warmupGracePeriodDuration",
 ];
 
 fn span(value: &str) -> Result<(), String> {
@@ -102,7 +107,9 @@ pub fn check_job(kind: JobKind, job: &Value, config: &Config, findings: &mut Fin
             findings.warn(annotation_path(key), "muster reads this as a label, not as an annotation");
         } else if key.starts_with(TOPOLOGY_PREFIX) {
             findings.warn(annotation_path(key), "has an effect only on a pod template");
-        } else if kind == JobKind::AppWrapper {
+        } else if kind == JobKind::AppWrapper
+            || FOR_BARE_JOBS.contains(&key.trim_start_matches(names::POLICY_PREFIX))
+        {
             check_policy(key, value, config, findings);
         } else if key.starts_with(names::POLICY_PREFIX) {
             findings.warn(annotation_path(key), "has an effect only on: AppWrapper");

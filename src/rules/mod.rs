@@ -54,6 +54,9 @@ pub fn admit_job(
             }
         }
     }
+    if is_queued(kind, job, around, config) {
+        workload::check_admission_gates(job, old, &mut findings);
+    }
     findings.add_new(job, old, |job, findings| {
         let job = &as_stored(job, &around.namespace);
         check_job(kind, job, is_queued(kind, job, around, config), config, findings);
@@ -120,6 +123,9 @@ pub fn check_kueue_object(object: &Value, old: Option<&Value>, config: &Config) 
             "Workload" => workload::check_update(&new, old, &mut findings),
             _ => {}
         }
+    }
+    if new["kind"] == "Workload" {
+        workload::check_admission_gates(&new, old.as_ref(), &mut findings);
     }
     findings.add_new(&new, old.as_ref(), |object, findings| {
         metadata::check_own(object, findings);

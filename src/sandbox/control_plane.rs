@@ -209,7 +209,7 @@ fn api_server_arguments(api_server: &mut Command, etcd_port: u16, port: u16) {
         .args(["--service-account-key-file=server.crt", "--service-account-signing-key-file=server.key"])
         .args(["--service-account-issuer=https://kubernetes.default.svc", "--authorization-mode=RBAC"])
         .arg("--service-cluster-ip-range=127.96.0.0/16")
-        .arg("--enable-admission-plugins=PodNodeSelector,OwnerReferencesPermissionEnforcement")
+        .arg("--enable-admission-plugins=ExtendedResourceToleration,PodNodeSelector,OwnerReferencesPermissionEnforcement")
         .arg("--disable-admission-plugins=ServiceAccount,TaintNodesByCondition");
 }
 

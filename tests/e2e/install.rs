@@ -223,7 +223,9 @@ fn uninstalling_in_the_documented_order_leaves_nothing() {
     let team = w.team("a", 8);
     team.start(job("job", 2, 4));
     team.submit(job("waiting", 2, 4));
-    for kinds in ["appwrappers,pytorchjobs", "workloads,localqueues", "clusterqueues,resourceflavors"] {
+    for kinds in
+        ["appwrappers,pytorchjobs", "workloads,localqueues", "clusterqueues,resourceflavors,topologies"]
+    {
         w.kubectl(&["delete", kinds, "--all", "--all-namespaces", "--timeout=90s"]).ok();
     }
     w.controller().end(Signal::TERM);
