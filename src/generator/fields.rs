@@ -8,6 +8,8 @@ use std::fmt::Display;
 
 use serde_json::{Map, Value};
 
+use crate::rules::did_you_mean;
+
 /// Turns one scalar into a value, or says what is wrong with it.
 pub type Rule<T> = fn(&str) -> Result<T, String>;
 
@@ -36,10 +38,10 @@ impl<'a> Fields<'a> {
     fn run<T>(mut self, reader: impl FnOnce(&mut Fields) -> T) -> T {
         let value = reader(&mut self);
         for key in self.map.keys().filter(|key| !self.asked.contains(&key.as_str())) {
-            match nearest(key, &self.asked) {
-                Some(right) => self.refuse(key, format_args!("unknown key; did you mean {right}?")),
-                None => self.refuse(key, "unknown key"),
-            }
+            // People also shorten a key to its main word, as in `gpus` or `image`.
+            let longer = self.asked.iter().filter(|known| known.to_lowercase().contains(&key.to_lowercase()));
+            let guess = longer.min_by_key(|known| known.len()).map_or(key.as_str(), |known| known);
+            self.refuse(key, format_args!("unknown key{}", did_you_mean(guess, self.asked.iter().copied())));
         }
         value
     }
@@ -121,16 +123,4 @@ impl<'a> Fields<'a> {
         let written = items.iter().enumerate().filter(|(_, item)| !item.is_null());
         written.map(move |(index, item)| (format!("{key}[{index}]"), item))
     }
-}
-
-/// The candidate that shares the most pairs of letters with `word`, whatever their case.
-fn nearest<'c>(word: &str, candidates: &[&'c str]) -> Option<&'c str> {
-    let plain = |text: &str| text.chars().take(64).filter(char::is_ascii_alphanumeric).collect::<String>();
-    let word = plain(word).to_lowercase();
-    let likeness = |candidate: &str| {
-        let candidate = plain(candidate).to_lowercase();
-        strsim::sorensen_dice(&word, &candidate) + strsim::normalized_damerau_levenshtein(&word, &candidate)
-    };
-    let scored = candidates.iter().map(|candidate| (likeness(candidate), *candidate));
-    scored.filter(|(score, _)| *score > 0.4).max_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, right)| right)
 }

@@ -136,6 +136,8 @@ fn a_slip_is_named_with_its_path_and_its_cure() {
     for (setting, expected) in [
         ("numGPUs: 8", "numGPUs: unknown key; did you mean numGpusPerPod?"),
         ("num_pods: 2", "did you mean numPods?"),
+        ("gpus: 8", "did you mean numGpusPerPod?"),
+        ("numGpuPerPod: 8", "did you mean numGpusPerPod?"),
         ("queue: a", "did you mean queueName?"),
         (
             "volumes: [{name: a, claim: b, mountPath: /c}]",
