@@ -92,6 +92,34 @@ fn closed_nodes_and_gpus_outside_every_queue_are_shown() {
     }
 }
 
+#[test]
+fn a_rank_that_outlasts_its_master_is_named() {
+    let w = World::new();
+    w.nodes([8]);
+    let team = w.team("a", 8);
+    let ada = Researcher::of(&w, &team);
+    let pods = team.start(job("fit", 2, 4));
+    team.exit(&pods[0], 0);
+    ada.sees(&["describe", "fit"], &["The master has succeeded", "Still running: fit-worker-0\n"]);
+    ada.sees(&["list"], &["fit Running", "MasterDone"]);
+}
+
+#[test]
+fn a_hold_is_nobodys_fault_and_leaves_the_log_of_a_wrapped_or_bare_job() {
+    let w = World::new();
+    w.nodes([8]);
+    let team = w.team("a", 8);
+    let ada = Researcher::of(&w, &team);
+    for (name, job) in [("wrapped", job("wrapped", 1, 4)), ("bare", pytorch("bare", 1, 4).queued())] {
+        team.order(&team.start(job)[0], "log step 7");
+        ada.sees(&["logs", name], &["step 7"]);
+        ada.muster(&["hold", name]).ok();
+        until("its pods are gone", || team.pods(name).is_empty());
+        ada.sees(&["logs", name], &["attempt 1] step 7"]);
+    }
+    ada.sees(&["describe", "wrapped"], &[" Suspended - "]);
+}
+
 /// Stands between a command and the API server.
 #[derive(Default)]
 struct Balancer {
