@@ -67,10 +67,10 @@ fn tolerate_own_devices(set: &mut PodSet) {
     }));
 }
 
-/// The message of the condition with which a job waits for a lost node to be fenced.
-fn fence_wanted(job: &Value) -> Option<&str> {
+/// The message of the condition with which the controller says that a job waits for this cause.
+fn waits_for<'a>(job: &'a Value, cause: &str) -> Option<&'a str> {
     let conditions = job["status"]["conditions"].as_array().filter(|_| job["kind"] != "Workload")?;
-    let waits = |c: &&Value| c["type"] == names::WAITING && c["status"] == "True" && c["reason"] == "Fencing";
+    let waits = |c: &&Value| c["type"] == names::WAITING && c["status"] == "True" && c["reason"] == cause;
     conditions.iter().find(waits)?["message"].as_str()
 }
 
@@ -80,7 +80,7 @@ pub fn check(setup: &Setup, origin: Origin, config: &Config, engine: &mut Engine
     let checks_classes = origin == Origin::Cluster || !has_no_classes;
     let mut has_skipped = false;
     for object in &setup.jobs {
-        if let Some(why) = fence_wanted(object) {
+        if let Some(why) = waits_for(object, "Fencing") {
             report.add(
                 Problem::NodeNeedsFencing,
                 title(object),
@@ -100,13 +100,14 @@ pub fn check(setup: &Setup, origin: Origin, config: &Config, engine: &mut Engine
         let of_job = with_job(&stored, |job| {
             let has_ended = job.outcome().is_some()
                 || matches!(job, Job::AppWrapper(wrapper) if wrapper.phase() == Some(Phase::Failed));
-            let is_part = job.label(names::WRAPPER).is_some();
-            if has_ended || is_part || !job.is_suspended() || !should_queue(job, is_managed, config) {
+            if has_ended || !job.is_suspended() || !should_queue(job, is_managed, config) {
                 return None;
             }
             let missing = missing_class(job, known);
             has_skipped |= missing.is_some() && !checks_classes;
-            missing.filter(|_| checks_classes).or_else(|| misfit(job, known, config, engine))
+            let why = missing.filter(|_| checks_classes).or_else(|| misfit(job, known, config, engine));
+            // Only the controller knows the pods as the cluster makes them. Files may hold the remedy.
+            why.or_else(|| waits_for(object, "Never").filter(|_| origin == Origin::Cluster).map(Into::into))
         });
         if let Some(why) = of_job.unwrap_or_else(|| probe(&bare_workload(stored)?, known, config, engine)) {
             report.add(Problem::JobNeverStarts, title(object), format!("can never start: {why}"));

@@ -13,7 +13,6 @@ use super::records::{Kind, Submitted, Ticket};
 use super::{Feed, Reach, Subject};
 use crate::api::config::Config;
 use crate::api::kueue::{ClusterQueue, Cohort, LocalQueue, ResourceFlavor, Topology, Workload};
-use crate::api::names;
 use crate::cluster::watch::Change;
 use crate::kinds;
 use crate::model::{Name, Pod};
@@ -138,9 +137,7 @@ impl Board {
         let kind = Kind::parse(&subject.kind().name)?;
         let outline = Submitted::named(kind, &metadata);
         // A component is shown as part of its AppWrapper.
-        if kind != Kind::AppWrapper
-            && metadata.labels.is_some_and(|labels| labels.contains_key(names::WRAPPER))
-        {
+        if kinds::ownership::is_component(&subject.kind().name, &metadata) {
             return None;
         }
         let read = |job: kinds::Job| Submitted::of(kind, job, &status, &self.config);

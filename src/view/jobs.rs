@@ -291,6 +291,15 @@ mod tests {
     }
 
     #[test]
+    fn a_copied_wrapper_label_hides_no_job() {
+        let mut board = Board::whole();
+        let labels = json!({names::QUEUE: "main", names::WRAPPER: "another"});
+        let job = json!({"metadata": {"name": "copy", "labels": labels}});
+        board.put(super::super::Subject::Job, &"1".into(), Some(&job.to_string()));
+        assert_eq!(board.jobs(at(60))[0].name, "copy");
+    }
+
+    #[test]
     fn a_job_that_cannot_be_decoded_is_still_listed() {
         let mut board = Board::whole();
         let mut sample = Sample::waiting("lab", "odd", "Never");

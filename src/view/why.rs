@@ -38,9 +38,10 @@ impl Why {
         Self::new(
             "MasterDone",
             "The master has succeeded, and other ranks still run. Their quota stays charged.",
-            Some(
-                "If they should have ended with it, cancel the job, or submit it with the annotation muster.dev/success-grace-period: 60s.",
-            ),
+            Some(&format!(
+                "If they should have ended with it, cancel the job, or submit it with the annotation {}: 60s.",
+                names::SUCCESS_GRACE
+            )),
         )
     }
 
@@ -123,8 +124,7 @@ impl Why {
 
 /// Whose fault it was that an attempt ended. A time limit, a hold and a preemption are nobody's.
 pub fn blame(attempt: &Attempt) -> Option<&'static str> {
-    let is_fault = !matches!(attempt.cause.as_str(), "TimeLimit" | "Suspended");
-    is_fault.then_some(if attempt.cluster_fault { "cluster" } else { "job" })
+    attempt.is_fault().then_some(if attempt.cluster_fault { "cluster" } else { "job" })
 }
 
 #[cfg(test)]

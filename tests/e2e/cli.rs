@@ -295,8 +295,10 @@ fn shipped_code_runs_in_every_pod_with_its_arguments_intact() {
     let w = World::exec(Path::new("/usr/bin"));
     w.nodes([8, 8]);
     let ada = Researcher::of(&w, &w.team("a", 16));
-    let script = w.file("greet.sh", r#"echo "rank $RANK got $1 and $NOTE""#);
-    let folder = Path::new(&script).parent().unwrap().to_str().unwrap();
+    // The tests' own folders are under target/, which git ignores.
+    let code = tempfile::tempdir().unwrap();
+    std::fs::write(code.path().join("greet.sh"), r#"echo "rank $RANK got $1 and $NOTE""#).unwrap();
+    let folder = code.path().to_str().unwrap();
     let odd = "$(RANK) $$ 'x'; y";
     let note = format!("--env=NOTE={odd}");
     let output = ada.muster(&[
