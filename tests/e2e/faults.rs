@@ -184,6 +184,25 @@ fn a_time_limit_stops_the_job_and_frees_its_quota() {
 }
 
 #[test]
+fn a_job_that_is_stopped_keeps_the_end_of_its_log_wrapped_or_bare() {
+    let w = World::new();
+    w.nodes([8]);
+    let team = w.team("a", 8);
+    for job in [job("wrapped", 2, 1), pytorch("torch", 2, 1).queued(), batch_job("batch", 1, 1).queued()] {
+        let first = &team.start(job.clone())[0];
+        team.order(first, "log step 7");
+        until("the line is logged", || team.logs(first.name()).contains("step 7"));
+        team.patch(job.text("/kind"), job.name(), json!({}).annotate("muster.dev/hold", "true"));
+        until("its pods are gone", || team.pods(job.name()).is_empty());
+        let kept = team.get("Secret", &format!("{}-muster-logs", job.name()));
+        assert_contains(
+            String::from_utf8(STANDARD.decode(kept.text("/data/attempt-1.log")).unwrap()).unwrap(),
+            &["step 7"],
+        );
+    }
+}
+
+#[test]
 fn a_failed_job_is_kept_for_debugging_and_a_successful_one_until_its_ttl() {
     let w = World::new();
     w.nodes([8]);

@@ -66,6 +66,7 @@ fn a_wrapped_sweep_survives_the_failures_that_it_allows_but_not_a_terminal_exit_
     let tolerant = sweep("sweep", 3, 3, 2).with(json!({"spec": {"backoffLimitPerIndex": 0}}));
     let pods = team.start(wrap([tolerant]).policy("terminalExitCodes", "42"));
     team.exit(&pods[0], 1);
+    team.runs("sweep", 2);
     team.undisturbed("sweep", &pods[1..]);
     team.exit(&pods[1], 42);
     team.reaches("sweep", "Failed");
@@ -89,7 +90,8 @@ fn a_wrapped_deployment_loses_one_replica_to_a_drain_and_rolls_within_its_quota(
         json!({"spec": {"template": {"metadata": {"labels": {"version": "2"}}}}}),
     );
     team.reruns("server", &again);
-    assert_eq!((team.wrapper("server").number("/status/attempt"), team.peak_gpus()), (1, 16));
+    let released = w.history.peak_gpus(|pod| pod.namespace == team.name && !pod.node.is_empty());
+    assert_eq!((team.wrapper("server").number("/status/attempt"), released), (1, 16));
 }
 
 #[test]

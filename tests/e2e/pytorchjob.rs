@@ -42,9 +42,11 @@ fn a_job_runs_with_its_own_port_and_process_count() {
     });
 
     team.exit(&pods[0], 0);
+    team.runs("job", 1);
+    team.undisturbed("job", &pods[1..]);
+    team.exit(&pods[1], 0);
     team.gains("PyTorchJob", "job", "Succeeded");
     assert_contains(w.kubectl(&["get", "pytorchjobs", "-n", &team.name]).ok(), &["Succeeded"]);
-    team.undisturbed("job", &pods[1..]);
     assert!(team.list("Workload").is_empty());
 }
 

@@ -12,6 +12,7 @@ fn a_worker_that_fails_after_its_master_fails_the_job_wrapped_or_bare() {
     for pods in [&wrapped, &bare] {
         team.exit(&pods[0], 0);
     }
+    team.runs("wrapped", 1);
     team.undisturbed("wrapped", &wrapped[1..]);
     assert!(!team.get("PyTorchJob", "bare").holds("Succeeded"));
     for pods in [&wrapped, &bare] {
