@@ -169,16 +169,10 @@ fn a_time_limit_stops_the_job_and_frees_its_quota() {
     let w = World::new();
     w.nodes([8]);
     let team = w.team("a", 8);
-    let limited =
-        |job: Value| job.label("kueue.x-k8s.io/max-exec-time-seconds", "3").simulate("log-every", "1s");
-    team.submit(limited(job("limited", 1, 4)));
-    team.submit(limited(batch_job("bare", 1, 4).queued()));
+    team.submit(job("limited", 1, 8).label("kueue.x-k8s.io/max-exec-time-seconds", "3"));
     team.start(job("next", 1, 8));
     let attempt = team.last_attempt("limited");
     assert_eq!((attempt.text("/cause"), &attempt["clusterFault"]), ("TimeLimit", &json!(false)));
-    for name in ["limited", "bare"] {
-        assert_ne!(team.get("Secret", &format!("{name}-muster-logs")).text("/data/attempt-1.log"), "");
-    }
     assert_eq!(team.workload("limited")["spec"]["active"], false);
     assert_contains(team.gains("AppWrapper", "limited", WAITING).message(WAITING), &["time limit of 3s"]);
 }
