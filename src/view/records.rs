@@ -220,7 +220,8 @@ impl Ticket {
     pub fn is_in_line(&self, now: Time) -> bool {
         let cause = self.own.holding(names::WAITING).map_or("", |mark| &mark.reason);
         let is_over = self.own.outcome.is_some() || self.own.deleting || !self.active;
-        let is_kept_out = matches!(cause, "Never" | "Held") || self.retry_at.is_some_and(|at| at > now);
+        let is_kept_out =
+            matches!(cause, "Never" | "Held" | "ResourceQuota") || self.retry_at.is_some_and(|at| at > now);
         self.admitted_to.is_none() && !is_over && !is_kept_out
     }
 }
