@@ -8,7 +8,7 @@ use kube::Resource;
 use super::agenda::Key;
 use super::feeds::Setup;
 use crate::api::config::Config;
-use crate::api::kueue::{ClusterQueue, Cohort, LocalQueue, ResourceFlavor};
+use crate::api::kueue::{ClusterQueue, Cohort, LocalQueue, ResourceFlavor, Topology};
 use crate::cluster::watch::Change;
 use crate::engine::Engine;
 use crate::lifecycle::loss::{NodeHealth, Nodes};
@@ -45,6 +45,7 @@ pub struct NodeRecord {
 pub struct Catalog {
     pub environment: Environment,
     pub flavors: BTreeMap<Name, ResourceFlavor>,
+    pub topologies: BTreeMap<Name, Topology>,
     pub cohorts: BTreeMap<Name, Cohort>,
     pub cluster_queues: BTreeMap<Name, ClusterQueue>,
     pub local_queues: BTreeMap<LocalQueueId, LocalQueue>,
@@ -80,7 +81,7 @@ impl Catalog {
                     |topology| Event::Topology(queues::topology(topology)),
                     Event::TopologyGone,
                 ));
-                Ripple::None
+                keep(&mut self.topologies, name(&change), change, Key::Topology)
             }
             Setup::Check(change) => {
                 tell(event(&change, queues::check, Event::CheckGone));

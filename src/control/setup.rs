@@ -55,6 +55,12 @@ impl Controller {
             });
             self.store.touched.extend(checking.map(|(id, _)| id.clone()));
         }
+        if let Key::Flavor(_) = &key {
+            let leaving =
+                self.catalog.topologies.iter().filter(|(_, it)| it.metadata.deletion_timestamp.is_some());
+            let keys: Vec<Key> = leaving.map(|(name, _)| Key::Topology(name.clone())).collect();
+            keys.into_iter().for_each(|key| self.add_setup(key));
+        }
         self.pace.written.remove(&key);
         self.add_setup(key);
     }
@@ -81,6 +87,7 @@ impl Controller {
         let write = match key {
             Key::Node(name) => return self.visit_node(name, now).unwrap_or_default(),
             Key::Flavor(name) => self.visit_flavor(name),
+            Key::Topology(name) => self.visit_topology(name),
             _ => self.visit_queue(key, now),
         };
         let Some(write) = write else {
@@ -107,7 +114,7 @@ impl Controller {
                 let (cohort, report) = (self.catalog.cohorts.get(name)?, self.engine.cohort(name)?);
                 put(cohort, &cohort.status, status::cohort(cohort, &report, now))
             }
-            _ => None,
+            Key::Family(_) | Key::Flavor(_) | Key::Topology(_) | Key::Node(_) => None,
         }
     }
 
@@ -121,6 +128,12 @@ impl Controller {
                 .any(|flavor| *flavor.name == **name)
         };
         in_use(self.catalog.flavors.get(name)?, self.catalog.cluster_queues.values().any(refers))
+    }
+
+    fn visit_topology(&self, name: &Name) -> Option<Write> {
+        let mut named =
+            self.catalog.flavors.values().filter_map(|flavor| flavor.spec.topology_name.as_deref());
+        in_use(self.catalog.topologies.get(name)?, named.any(|topology| topology == &**name))
     }
 
     fn visit_node(&mut self, name: &Name, now: Time) -> Option<Stages> {

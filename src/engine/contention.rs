@@ -36,14 +36,15 @@ impl Engine {
                 let each = self.demands_of(bid, cell.resource);
                 each.map(|(demand, pods)| Gate::Room { demand, pods, lease }).find(|gate| !self.is_open(gate))
             };
-            match quota.or_else(room) {
-                // Beyond what the queue can ever have, no change in usage helps.
-                Some(gate @ Gate::Quota { .. }) if self.is_open(&gate) => {}
-                Some(gate) => gates.push(gate),
-                None if self.ledger.short_of(queue, cell, amount, &view).is_none() => {
-                    bid.uncontested.push(cell)
-                }
-                None => {}
+            let Some(gate) = quota.or_else(room) else {
+                bid.uncontested
+                    .extend(self.ledger.short_of(queue, cell, amount, &view).is_none().then_some(cell));
+                continue;
+            };
+            // An open gate means more than the queue can ever have, and then no change in usage helps.
+            gates.extend(Some(gate).filter(|gate| short.is_none() || !self.is_open(gate)));
+            if self.ledger[queue].borrows(cell, amount - bid.own.get(cell)) {
+                return bid.uncontested.clear();
             }
         }
     }

@@ -38,6 +38,7 @@ pub enum Timer {
     Overdue(JobId),
     Notice(ClassId),
     Sample,
+    Setbacks,
 }
 
 impl Engine {
@@ -90,6 +91,10 @@ impl Engine {
                 Timer::Queue(queue) => self.wake_queue(queue),
                 Timer::Overdue(job) if self.jobs.get(job).is_some() => self.revise(job, |_| {}),
                 Timer::Notice(class) if self.classes.get(class).is_some() => self.due.notices.extend([class]),
+                Timer::Setbacks => {
+                    let now = self.now;
+                    self.forget_setbacks(|_, setbacks| setbacks.until <= now);
+                }
                 Timer::Sample => self.sample_usage(),
                 _ => {}
             }

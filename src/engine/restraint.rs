@@ -27,7 +27,6 @@ impl Engine {
     pub(super) fn forgive_tree_of(&mut self, queue: OwnerId) {
         let Some(root) = self.ledger.get(queue).map(|owner| owner.root) else { return };
         self.struck.remove(&root).into_iter().flatten().for_each(|job| self.forgive(job));
-        self.forget_setbacks(|_, setbacks| setbacks.root == root);
     }
 
     pub(super) fn forgive_all(&mut self) {

@@ -7,11 +7,14 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::Engine;
+use super::pass::Timer;
 use super::table::{JobId, OwnerId};
-use crate::model::{Decision, Eviction, Stage};
+use crate::model::{Decision, Eviction, Span, Stage, Time, after};
 
 /// A workload whose plans have been overturned this often tries no others for the time being.
 const MOST_SETBACKS: usize = 4;
+/// Rights shift with every admission, but each new try costs several searches.
+const SETBACKS_LAST: Span = Span::minutes(5);
 
 /// What the present pass has decided.
 #[derive(Default)]
@@ -30,7 +33,7 @@ pub struct UnsentEviction {
 
 /// The victims that are no use to a workload, because others would take what they free.
 pub struct Setbacks {
-    pub root: OwnerId,
+    pub until: Time,
     victims: BTreeSet<JobId>,
     takers: Vec<JobId>,
 }
@@ -73,15 +76,15 @@ impl Engine {
     /// If `taker` would take a claim of another queue whose evictions are unsent, undoes that claim
     /// and returns true. Both then plan again.
     pub(super) fn overturn(&mut self, loser: JobId, taker: JobId, queue: OwnerId) -> bool {
-        let Some(theirs) = self.claims.get(&loser).map(|claim| claim.plan.queue).filter(|&q| q != queue)
-        else {
+        if self.claims.get(&loser).is_none_or(|claim| claim.plan.queue == queue) {
             return false;
-        };
+        }
         let Some(evictions) = self.unsent.evictions.get(&loser) else { return false };
-        let root = self.ledger[theirs].root;
+        let until = after(self.now, SETBACKS_LAST);
+        self.timers.insert((until, Timer::Setbacks));
         for by in BTreeSet::from_iter(evictions.iter().map(|eviction| eviction.by)) {
             let setbacks = self.setbacks.entry(by).or_insert(Setbacks {
-                root,
+                until,
                 victims: BTreeSet::new(),
                 takers: Vec::new(),
             });
@@ -106,9 +109,11 @@ impl Engine {
         }
     }
 
-    /// Call it when a workload has stopped waiting, or asks for something else.
+    /// Call it when a workload has stopped waiting, asks for something else, or is gone.
     pub(super) fn forget_setbacks_around(&mut self, job: JobId) {
-        self.forget_setbacks(|loser, setbacks| loser == job || setbacks.takers.contains(&job));
+        self.forget_setbacks(|loser, setbacks| {
+            loser == job || setbacks.takers.contains(&job) || setbacks.victims.contains(&job)
+        });
     }
 
     pub(super) fn forget_setbacks(&mut self, is_over: impl Fn(JobId, &Setbacks) -> bool) {

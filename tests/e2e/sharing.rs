@@ -61,6 +61,10 @@ fn a_gated_job_waits_until_its_last_gate_is_removed() {
     assert_eq!(team.workload("job").reason("QuotaReserved"), "AdmissionGated");
     team.patch("AppWrapper", "job", gates(json!("a.io/data")));
     team.is_told("job", "gated by: a.io/data");
+    assert_contains(
+        team.try_patch("AppWrapper", "job", gates(json!("a.io/new"))).refusal(),
+        &["only be removed"],
+    );
     team.patch("AppWrapper", "job", gates(Value::Null));
     team.runs("job", 1);
 }
@@ -104,6 +108,24 @@ fn a_job_that_holds_quota_is_asked_its_queues_new_checks_and_not_the_dropped_one
     assert!(!team.workload("job").holds("Admitted"));
     w.patch("ClusterQueue", &team.name, spec(json!({"admissionChecksStrategy": null})));
     team.runs("job", 1);
+}
+
+#[test]
+fn a_topology_outlasts_its_deletion_while_a_flavor_names_it() {
+    let w = World::new();
+    w.nodes([8]);
+    w.create(object("Topology", &w.name, json!({"levels": [{"nodeLabel": "kubernetes.io/hostname"}]})));
+    w.create(w.flavor(&w.name).with(spec(json!({"topologyName": w.name}))));
+    let team = w.team("a", 8);
+    for kind in ["Topology", "ResourceFlavor"] {
+        until("it is protected", || !w.get(kind, &w.name).items("/metadata/finalizers").is_empty());
+        w.delete(kind, &w.name);
+    }
+    team.start(job("job", 1, 8));
+    assert!(w.get("Topology", &w.name).is_deleted());
+    team.finish("job");
+    w.delete("ClusterQueue", &team.name);
+    until("the Topology is gone", || !w.exists("Topology", &w.name));
 }
 
 #[test]
