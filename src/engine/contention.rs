@@ -12,13 +12,15 @@ use super::view::{Lease, Tense, View};
 use crate::model::{Amount, Victims};
 
 impl Engine {
-    /// Fills in `uncontested`. `gates` gains what would make more of what it borrows so.
+    /// Fills in `uncontested`, if the bid is short of quota that its queue owns. `gates`
+    /// gains what would make more of what it borrows so.
     pub(super) fn find_uncontested(&self, bid: &mut Bid, gates: &mut Vec<Gate>) {
         let Bid { queue, choice, view, .. } = *bid;
         let borrowed = |&(cell, amount): &(Cell, Amount)| self.ledger[queue].borrows(cell, amount);
+        let is_short = |(cell, amount)| self.ledger.short_of(queue, cell, amount, &view).is_some();
         if self.settings.fair_sharing.is_none()
             || self.queues[queue].spec.preemption.reclaim == Victims::Never
-            || choice.charge.iter().all(|entry| borrowed(&entry))
+            || !choice.charge.iter().any(|entry| !borrowed(&entry) && is_short(entry))
         {
             return;
         }
@@ -37,8 +39,7 @@ impl Engine {
                 each.map(|(demand, pods)| Gate::Room { demand, pods, lease }).find(|gate| !self.is_open(gate))
             };
             let Some(gate) = quota.or_else(room) else {
-                bid.uncontested
-                    .extend(self.ledger.short_of(queue, cell, amount, &view).is_none().then_some(cell));
+                bid.uncontested.extend((!is_short((cell, amount))).then_some(cell));
                 continue;
             };
             // An open gate means more than the queue can ever have, and then no change in usage helps.

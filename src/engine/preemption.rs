@@ -211,10 +211,11 @@ impl<'a> Search<'a> {
         let mut rest = candidates.to_vec();
         for strategy in self.strategies() {
             let mut lines = self.lines(std::mem::take(&mut rest));
-            while let Some(candidate) = self.next(&mut lines) {
+            let mut shares = FxHashMap::default();
+            while let Some(candidate) = self.next(&mut lines, &mut shares) {
                 match self.trial.grounds(self.bid, &candidate, &self.own_left, strategy) {
                     Some(reason) if self.lift(candidate, reason) => return true,
-                    Some(_) => {}
+                    Some(_) => shares.clear(),
                     None => rest.push(candidate),
                 }
             }
@@ -242,20 +243,21 @@ impl<'a> Search<'a> {
 
     /// The first of the common line, or else of the queue that following the highest share down
     /// from the root leads to. Among equal shares, the order of the candidates decides.
-    fn next(&self, lines: &mut BTreeMap<Option<OwnerId>, VecDeque<Candidate>>) -> Option<Candidate> {
+    /// `known` keeps the shares until the next lift.
+    fn next(
+        &self,
+        lines: &mut BTreeMap<Option<OwnerId>, VecDeque<Candidate>>,
+        known: &mut FxHashMap<OwnerId, u64>,
+    ) -> Option<Candidate> {
         if let Some(first) = lines.get_mut(&None).and_then(VecDeque::pop_front) {
             return Some(first);
         }
         let (ledger, Bid { queue, choice, .. }) = (&self.trial.ledger, self.bid);
-        let mut of_cohorts = FxHashMap::default();
         let share = |owner| match ledger.path(*queue).any(|ours| ours == owner) {
             true => ledger.share_with(owner, *queue, &choice.charge),
             false => ledger.share(owner),
         };
-        let mut known_share = |owner| match ledger[owner].is_cohort {
-            true => *of_cohorts.entry(owner).or_insert_with(|| share(owner)),
-            false => share(owner),
-        };
+        let mut known_share = |owner| *known.entry(owner).or_insert_with(|| share(owner));
         let mut standing = |first: &Candidate| {
             (self.trial.shares_down_to(first.queue, &mut known_share), Reverse(first.position))
         };

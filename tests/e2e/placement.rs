@@ -45,6 +45,23 @@ fn reserving(w: &World) -> Team {
 }
 
 #[test]
+fn a_gang_that_kube_scheduler_will_not_bind_is_placed_elsewhere_after_the_bind_deadline() {
+    let w = World::configured("bindDeadline: 2s");
+    let nodes = ["east", "west"].map(|zone| w.node_with(8, json!({}).label("example.com/zone", zone)));
+    let team = w.team("a", 8);
+    // Only kube-scheduler knows of another pod's anti-affinity over a zone. The pod also makes its node the tighter.
+    let term = json!({"topologyKey": "example.com/zone", "labelSelector": {"matchLabels": {"app": "train"}}});
+    let affinity = json!({"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [term]}});
+    team.create(pod("stranger", 1).pod_specs(json!({"nodeName": nodes[0], "affinity": affinity})));
+    until("the stranger runs", || team.get("Pod", "stranger").phase() == "Running");
+
+    let pods = team.start(job("job", 2, 1).templates(json!({"metadata": {"labels": {"app": "train"}}})));
+    assert_eq!(nodes_of(&pods), [&nodes[1]; 2]);
+    assert_eq!(team.workload("job").number("/status/schedulingStats/evictions/0/count"), 1);
+    assert_eq!(team.retries("job"), 0);
+}
+
+#[test]
 fn small_jobs_are_packed_so_that_whole_nodes_stay_free() {
     let w = World::new();
     w.nodes([8, 8, 8]);
