@@ -181,7 +181,7 @@ fn a_reservation_has_an_estimate_and_lets_only_short_jobs_pass() {
     team.start(limited(job("short", 1, 8), 600));
     team.finish("short");
     team.waits(&["long", "open-ended"]);
-    assert_eq!(team.wrapper("long").reason(WAITING), "JobAhead");
+    until("it is told of the reservation", || team.wrapper("long").reason(WAITING) == "JobAhead");
     team.finish("running");
     team.runs("large", 2);
     until("the estimate is withdrawn", || team.wrapper("large").text(ESTIMATE).is_empty());
