@@ -23,10 +23,6 @@ pub struct Claim {
 
 impl Engine {
     pub(super) fn preempt(&mut self, job: JobId, plan: Plan, victims: Victims) {
-        let overturned = victims.chosen.iter().filter(|victim| self.overturn(victim.0, job, plan.queue));
-        if overturned.count() > 0 {
-            return;
-        }
         let by = self.jobs.key(job).clone();
         let mut stopping = victims.already_leaving;
         for (victim, reason) in victims.chosen {

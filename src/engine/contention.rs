@@ -7,7 +7,7 @@ use super::Engine;
 use super::choice::Demand;
 use super::gates::Gate;
 use super::units::{Cell, Resource};
-use super::victims::Bid;
+use super::victims::{Bid, Candidate};
 use super::view::{Lease, Tense, View};
 use crate::model::{Amount, Victims};
 
@@ -51,8 +51,17 @@ impl Engine {
     }
 
     /// Fills in `scarce`. `gates` gains what would add to it.
-    pub(super) fn find_scarce(&self, bid: &mut Bid, gates: &mut Vec<Gate>) {
-        if self.settings.fair_sharing.is_none() || !bid.lacks_room {
+    ///
+    /// Borrowed GPUs are always in the way, so it only matters beside a neighbour that borrows none.
+    pub(super) fn find_scarce(&self, bid: &mut Bid, candidates: &[Candidate], gates: &mut Vec<Gate>) {
+        let borrows_gpus = |queue| {
+            self.ledger[queue]
+                .accounts
+                .iter()
+                .any(|account| account.cell.resource.is_gpu() && account.later > account.subtree)
+        };
+        let matters = |one: &Candidate| one.queue != bid.queue && !borrows_gpus(one.queue);
+        if self.settings.fair_sharing.is_none() || !bid.lacks_room || !candidates.iter().any(matters) {
             return;
         }
         let (mut scarce, mut plentiful) = (Vec::new(), Vec::new());

@@ -38,7 +38,6 @@ mod reservations;
 mod restraint;
 mod retraction;
 mod room;
-mod shares;
 mod shelves;
 mod table;
 #[cfg(test)]

@@ -138,13 +138,23 @@ impl Engine {
         if self.agenda.may_beat(offer.rank) {
             return self.agenda.add(Item::Queue(queue), Some(offer.rank));
         }
-        let Offer { job, act, .. } = offer;
+        self.carry_out(offer, queue);
+        self.agenda.add(Item::Queue(queue), None);
+    }
+
+    fn carry_out(&mut self, Offer { job, act, .. }: Offer, queue: OwnerId) {
         match act {
             Act::Admit(plan) => self.admit(job, &plan),
-            Act::Preempt(plan, victims) => self.preempt(job, plan, victims),
+            Act::Preempt(plan, victims) => {
+                if victims.chosen.iter().filter(|victim| self.overturn(victim.0, job, queue)).count() == 0 {
+                    self.preempt(job, plan, victims);
+                } else if let Ok(afresh) = self.offer(job, queue) {
+                    // It keeps its turn, or everyone who may preempt would search once more for nothing.
+                    self.carry_out(afresh, queue);
+                }
+            }
             Act::Reserve => self.reserve(job, queue),
         }
-        self.agenda.add(Item::Queue(queue), None);
     }
 
     /// What the first workload of the line that can do anything would do. Those before it are parked.

@@ -120,8 +120,8 @@ impl Engine {
             bid.short = choice.charge.iter().filter(short).map(|entry| entry.0).collect();
             bid.lacks_room = self.seats(job, queue, choice, view).is_none();
             if reaches_out {
-                self.find_scarce(bid, gates);
                 self.add_neighbours(bid, &mut found);
+                self.find_scarce(bid, &found.list, gates);
             }
             if evicts_fillers {
                 self.add_fillers(&mut found);

@@ -2,7 +2,10 @@
 //!
 //! A cohort's usage is what its children use beyond their guaranteed quota.
 
+mod shares;
 mod withholding;
+
+pub use self::shares::{WEIGHTLESS, WHOLE_SHARE};
 
 use std::collections::BTreeMap;
 use std::iter::successors;
@@ -122,10 +125,6 @@ impl Account {
         }
     }
 
-    pub fn is_booked(&self) -> bool {
-        !self.bookings.is_empty()
-    }
-
     /// How much of a change in usage reaches the parent.
     fn spill(&self, used: Amount, change: Amount) -> Amount {
         if self.guaranteed == ZERO {
@@ -175,6 +174,8 @@ pub struct Ledger {
     pub cohorts: BTreeMap<Name, OwnerId>,
     /// What the first workloads of strict queues wait for, of their own queues' quota.
     awaited: BTreeMap<OwnerId, Charge>,
+    /// The cohort that was last asked for its top share, and the answer, until usage changes.
+    top_share: std::cell::Cell<Option<(OwnerId, u64)>>,
     /// During a what-if, the changes to credit that putting a workload back does not undo.
     drift: Option<Vec<(OwnerId, Cell, Seniority, Amount)>>,
 }
@@ -188,7 +189,7 @@ impl Index<OwnerId> for Ledger {
 
 impl Ledger {
     pub fn new(Forest { owners, cohorts }: Forest) -> Self {
-        Self { owners, cohorts, awaited: BTreeMap::new(), drift: None }
+        Self { owners, cohorts, ..Self::default() }
     }
 
     pub fn owners(&self) -> &[Owner] {
@@ -235,6 +236,9 @@ impl Ledger {
 
     /// `until` is when the workload is certain to be gone, which reservations may count on.
     pub fn change(&mut self, queue: OwnerId, charge: &Charge, change: Change, at: Presence, until: Time) {
+        if self.drift.is_none() {
+            self.top_share.take();
+        }
         for (cell, amount) in charge.iter() {
             let [mut now, mut later] =
                 [at.now, at.later].map(|counts| if counts { change.of(amount) } else { ZERO });
@@ -332,6 +336,7 @@ impl Ledger {
         start: Option<Time>,
         before: &Booked,
     ) -> Vec<Amount> {
+        self.top_share.take();
         let mut lifted = Vec::new();
         for (cell, mut amount) in charge.iter() {
             let mut next = Some(queue);
@@ -375,6 +380,7 @@ impl Ledger {
     }
 
     pub fn unbook(&mut self, queue: OwnerId, charge: &Charge, seniority: Seniority) -> Booked {
+        self.top_share.take();
         let mut booked = Booked::new();
         self.each_account(queue, charge, |owner, account| {
             let own = account.bookings.extract_if(.., |booking| booking.seniority == seniority);

@@ -5,7 +5,7 @@ use std::mem::take;
 
 use super::Engine;
 use super::queues::{Local, Tally};
-use super::shares::{WEIGHTLESS, WHOLE_SHARE};
+use super::quota::{WEIGHTLESS, WHOLE_SHARE};
 use super::table::{JobId, LocalId, OwnerId};
 use super::units::Cell;
 use crate::model::{

@@ -35,8 +35,9 @@ pub struct Bid<'a> {
 impl Bid<'_> {
     /// Whether borrowing this puts a workload in the bid's way.
     fn contests(&self, cell: Cell) -> bool {
-        self.short.contains(&cell)
-            || (self.lacks_room && (self.scarce.is_empty() || self.scarce.contains(&cell.resource)))
+        let takes_room =
+            cell.resource.is_gpu() || self.scarce.is_empty() || self.scarce.contains(&cell.resource);
+        self.short.contains(&cell) || (self.lacks_room && takes_room)
     }
 }
 

@@ -1,11 +1,10 @@
 //! Fair shares: how much of what its parent can lend a queue or a cohort borrows, over its weight.
 
-use super::quota::{Account, Ledger};
-use super::table::OwnerId;
-use super::units::{Cell, Charge, ONE};
+use super::{Account, Ledger, ZERO};
+use crate::engine::table::OwnerId;
+use crate::engine::units::{Cell, Charge, ONE};
 use crate::model::Amount;
 
-const ZERO: Amount = Amount::ZERO;
 /// A share of all that the parent can lend, at weight 1.
 pub const WHOLE_SHARE: u64 = 1_000_000_000;
 /// Borrowers of weight 0 have shares from here up: above all others, and in the order of what they borrow.
@@ -19,9 +18,18 @@ impl Ledger {
 
     /// The most that a member of the cohort can have. A reservation may take one to any share.
     pub fn top_share_in(&self, cohort: OwnerId) -> u64 {
-        let reserves = |member: OwnerId| self[member].accounts.iter().any(Account::is_booked);
+        let is_real = self.drift.is_none();
+        if let Some((_, top)) = self.top_share.get().filter(|known| is_real && known.0 == cohort) {
+            return top;
+        }
+        let reserves =
+            |member: OwnerId| self[member].accounts.iter().any(|account| !account.bookings.is_empty());
         let share = |&member: &OwnerId| if reserves(member) { u64::MAX } else { self.share(member) };
-        self[cohort].children.iter().map(share).max().unwrap_or(0)
+        let top = self[cohort].children.iter().map(share).max().unwrap_or(0);
+        if is_real {
+            self.top_share.set(Some((cohort, top)));
+        }
+        top
     }
 
     /// The share of `owner` if `queue`, which is at or below it, took `charge`.
@@ -43,15 +51,19 @@ impl Ledger {
         };
         let resources = self[owner].accounts.chunk_by(|a, b| a.cell.resource == b.cell.resource);
         let shares = resources.map(|flavors| {
+            let borrowed: Amount = flavors.iter().map(borrowed).sum();
+            if borrowed == ZERO {
+                return 0;
+            }
             let lendable = flavors.iter().map(|account| account.lendable).max().unwrap_or(ZERO);
-            share_of(flavors.iter().map(borrowed).sum(), lendable, self[owner].weight)
+            share_of(borrowed, lendable, self[owner].weight)
         });
         shares.max().unwrap_or(0)
     }
 }
 
 fn share_of(borrowed: Amount, lendable: Amount, weight: Amount) -> u64 {
-    if borrowed == ZERO || lendable == ZERO {
+    if lendable == ZERO {
         return 0;
     }
     let (base, weight) = if weight == ZERO { (WEIGHTLESS, ONE) } else { (0, weight) };
