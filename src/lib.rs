@@ -18,6 +18,7 @@ mod metrics;
 #[doc(hidden)]
 pub mod model;
 mod rules;
+mod runtime;
 #[cfg(feature = "sandbox")]
 mod sandbox;
 mod server;

@@ -17,6 +17,7 @@ pub mod pytorchjob;
 mod quantity;
 mod record;
 pub mod time;
+pub mod watch;
 pub mod write;
 
 pub use json::Json;

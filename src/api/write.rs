@@ -1,5 +1,7 @@
 //! Changes to a cluster, as values. Lifecycles return them and `cluster::writer` sends them.
 
+use std::borrow::Cow;
+
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use kube::Resource;
 use serde::Serialize;
@@ -172,8 +174,58 @@ impl Write {
         Self { verb: Verb::Create, target: Target::named(Kind::of_object(&body), namespace, name, ""), body }
     }
 
+    /// Turns its body into text, which waits for its turn in a twentieth of the memory.
+    pub fn pack(&mut self) {
+        self.body = Value::String(self.text().into_owned());
+    }
+
+    pub fn text(&self) -> Cow<'_, str> {
+        self.body.as_str().map_or_else(|| self.body.to_string().into(), Cow::from)
+    }
+
     pub fn apply(namespace: &str, body: Value) -> Self {
         Self { verb: Verb::Apply, ..Self::create(namespace, body) }
+    }
+}
+
+/// How a write ended. Silence is not refusal.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    /// The version to wait for in the watch, or zero if the reply gave none.
+    Stored(u64),
+    /// The object has changed or gone since the decision. Its watch will say how.
+    Outdated,
+    /// A create found the name taken, by an object with this controller.
+    Taken {
+        controller: Option<String>,
+    },
+    Refused {
+        status: u16,
+        message: String,
+    },
+    /// It may have been stored.
+    Unknown(String),
+}
+
+impl Outcome {
+    /// From the HTTP status of a request that failed.
+    pub fn of_status(status: u16, message: String, verb: Verb) -> Self {
+        match status {
+            409 if verb == Verb::Create => Self::Taken { controller: None },
+            404 if verb != Verb::Create => Self::Outdated,
+            409 => Self::Outdated,
+            408 | 429 | 500.. => Self::Unknown(message),
+            _ => Self::Refused { status, message },
+        }
+    }
+
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Stored(_) => "stored",
+            Self::Outdated | Self::Taken { .. } => "conflict",
+            Self::Refused { .. } => "refused",
+            Self::Unknown(_) => "unknown",
+        }
     }
 }
 

@@ -13,8 +13,8 @@ use serde_json::{Value, json};
 use super::connection::Connection;
 use super::files;
 use super::terminal::{self, Format};
+use crate::api::watch::Change;
 use crate::check::{Origin, check};
-use crate::cluster::watch::Change;
 use crate::view::{Board, Feed, Gap, Scope, Subject, counted};
 
 #[derive(clap::Args)]

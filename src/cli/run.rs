@@ -16,8 +16,8 @@ use super::files;
 use crate::api::config::Config;
 use crate::cluster::client::{connect, connect_for_lookups};
 use crate::cluster::lease::{Election, Tenure};
-use crate::control::{self, Lines};
 use crate::model::PlacementMode;
+use crate::runtime::{self, Lines};
 use crate::server::probes::Readiness;
 use crate::server::{self, Mode, probes};
 
@@ -215,7 +215,7 @@ impl Replica {
             let _ = elected.send(Tenure::unlimited());
         }
         let controller = async move {
-            control::run(
+            runtime::run(
                 connect(cluster)?,
                 config,
                 Lines { questions: asked, scrapes, readiness },

@@ -11,9 +11,9 @@ use kube::api::LogParams;
 use serde_json::json;
 use tokio::time::timeout;
 
-use super::writer::{Outcome, Writer};
+use super::writer::Writer;
 use crate::api::appwrapper::log_secret;
-use crate::api::write::{Kind, Target, Verb, Write};
+use crate::api::write::{Kind, Outcome, Target, Verb, Write};
 use crate::model::{Container, Time};
 
 /// A recovery waits no longer than this for a kubelet.

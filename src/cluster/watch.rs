@@ -17,7 +17,6 @@ use kube::Client;
 use kube::api::{ListParams, WatchParams};
 use kube::core::Request;
 use serde::Deserialize;
-use serde::de::DeserializeOwned;
 use serde_json::value::RawValue;
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, timeout};
@@ -26,7 +25,7 @@ use super::bulk;
 use super::pages::Page;
 use super::paths::Paths;
 use super::pool::SilenceLimit;
-use crate::api::write::Kind;
+use crate::api::watch::{Change, Decode, Health, Identity, News, Source, Update, version_number};
 use crate::model::Name;
 
 const PAGE: u32 = 250;
@@ -41,107 +40,12 @@ const CAUGHT_UP: Duration = Duration::from_millis(500);
 const FIRST_RETRY: Duration = Duration::from_millis(100);
 const LONGEST_RETRY: Duration = Duration::from_secs(3);
 
-#[derive(Clone, Debug)]
-pub struct Source {
-    pub kind: Kind,
-    /// Empty for all.
-    pub namespace: String,
-    pub labels: Option<String>,
-    pub fields: Option<String>,
-    pub metadata_only: bool,
-    /// While no CRD defines the kind, the watch is live and has no objects.
-    pub optional: bool,
-    /// Large objects come with references in place of their bulk.
-    pub without_bulk: bool,
-}
-
-impl Source {
-    pub fn all(kind: Kind) -> Self {
-        Self {
-            kind,
-            namespace: String::new(),
-            labels: None,
-            fields: None,
-            metadata_only: false,
-            optional: false,
-            without_bulk: false,
-        }
-    }
-
-    /// The metadata of the objects that have this label.
-    pub fn labelled(kind: Kind, label: &str) -> Self {
-        Self { labels: Some(label.into()), metadata_only: true, ..Self::all(kind) }
-    }
-}
-
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(rename_all = "camelCase", default)]
-pub struct Identity {
-    pub namespace: Name,
-    pub name: Name,
-    pub uid: Name,
-    resource_version: String,
-}
-
-#[derive(Debug)]
-pub enum Change<T> {
-    Set(Identity, T),
-    Gone(Identity),
-}
-
-impl<T> Change<T> {
-    pub fn map<U>(self, reduce: impl FnOnce(T) -> U) -> Change<U> {
-        match self {
-            Self::Set(identity, object) => Change::Set(identity, reduce(object)),
-            Self::Gone(identity) => Change::Gone(identity),
-        }
-    }
-
-    pub fn split(self) -> (Identity, Option<T>) {
-        match self {
-            Self::Set(identity, object) => (identity, Some(object)),
-            Self::Gone(identity) => (identity, None),
-        }
-    }
-}
-
-#[derive(Debug)]
-pub enum Health {
-    /// Everything up to now has been delivered, and the watch is open. It is said again at each renewal.
-    Live,
-    /// What was delivered may be out of date. The HTTP status is 0 if there was none.
-    Down { status: u16, message: String },
-}
-
-#[derive(Debug)]
-pub enum News<C> {
-    Change(C),
-    Health(Health),
-    /// Only the version has moved.
-    Progress,
-}
-
-#[derive(Debug)]
-pub struct Update<C> {
-    /// The number that the caller gave the watch.
-    pub feed: usize,
-    /// Every change up to this resource version has now been delivered. Zero during a list.
-    pub version: u64,
-    pub news: News<C>,
-}
-
-/// A resource version as a number. They are ordered within one kind.
-pub fn version_number(version: &str) -> u64 {
-    version.parse().unwrap_or(0)
-}
-
-pub struct Watch<T, C> {
+pub struct Watch<C> {
     pub client: Client,
     pub paths: Paths,
     pub source: Source,
     pub feed: usize,
-    /// Reduces a change to what the receiver keeps.
-    pub reduce: fn(Change<T>) -> C,
+    pub decode: Decode<C>,
     pub updates: mpsc::Sender<Update<C>>,
 }
 
@@ -170,7 +74,7 @@ struct Cursor {
     is_current: bool,
 }
 
-impl<T: DeserializeOwned, C> Watch<T, C> {
+impl<C> Watch<C> {
     /// Returns when the receiver is dropped.
     pub async fn run(self) {
         let mut cursor = Cursor::default();
@@ -331,21 +235,21 @@ impl<T: DeserializeOwned, C> Watch<T, C> {
         let previous =
             known.insert((identity.namespace.clone(), identity.name.clone()), identity.uid.clone());
         if let Some(uid) = previous.filter(|uid| *uid != identity.uid) {
-            self.send(0, News::Change((self.reduce)(Change::Gone(Identity { uid, ..identity.clone() }))))
-                .await;
+            self.deliver(Change::Gone(Identity { uid, ..identity.clone() }), 0).await;
         }
-        let news = match serde_json::from_str(slim.as_deref().unwrap_or(object.get()))
-            .map(|object| (self.reduce)(Change::Set(identity.clone(), object)))
-        {
-            Ok(change) => News::Change(change),
-            Err(error) => {
-                let (kind, namespace, name) = (&self.source.kind.name, &identity.namespace, &identity.name);
-                tracing::error!(kind, %namespace, %name, %error, "cannot read an object; its last readable version stands");
-                News::Progress
-            }
-        };
-        self.send(version, news).await;
+        self.deliver(Change::Set(identity, slim.as_deref().unwrap_or(object.get())), version).await;
         Ok(())
+    }
+
+    async fn deliver(&self, change: Change<&str>, version: u64) {
+        let (Change::Set(identity, _) | Change::Gone(identity)) = &change;
+        let (kind, namespace, name) =
+            (&self.source.kind.name, identity.namespace.clone(), identity.name.clone());
+        let news = (self.decode)(change).map(News::Change).unwrap_or_else(|error| {
+            tracing::error!(kind, %namespace, %name, %error, "cannot read an object; its last readable version stands");
+            News::Progress
+        });
+        self.send(version, news).await;
     }
 
     async fn remove_all(&self, gone: Known, known: &mut Known) {
@@ -356,7 +260,7 @@ impl<T: DeserializeOwned, C> Watch<T, C> {
 
     async fn remove(&self, known: &mut Known, identity: Identity, version: u64) {
         known.remove(&(identity.namespace.clone(), identity.name.clone()));
-        self.send(version, News::Change((self.reduce)(Change::Gone(identity)))).await;
+        self.deliver(Change::Gone(identity), version).await;
     }
 
     async fn send(&self, version: u64, news: News<C>) {

@@ -1,6 +1,5 @@
 //! Sends writes, each with a deadline and only while this replica leads, and says how each ended.
 
-use std::borrow::Cow;
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,7 +9,6 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::Client;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
-use serde_json::Value;
 use serde_json::value::RawValue;
 use tokio::sync::Mutex;
 use tokio::time::timeout;
@@ -20,8 +18,8 @@ use super::field_owners;
 use super::lease::Tenure;
 use super::paths::Paths;
 use super::throttle::Throttle;
-use super::watch::version_number;
-use crate::api::write::{Target, Verb, Write};
+use crate::api::watch::version_number;
+use crate::api::write::{Outcome, Target, Verb, Write};
 
 /// Admission webhooks may take 30 s, and the API server gives up after 34.
 const WRITE_DEADLINE: Duration = Duration::from_secs(36);
@@ -32,35 +30,6 @@ const BULK_KEPT: usize = 8;
 const JSON: &str = "application/json";
 /// Objects are learnt from watches alone, so the API server need not send one back.
 const METADATA: &str = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1,application/json";
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Outcome {
-    /// The version to wait for in the watch, or zero if the reply gave none.
-    Stored(u64),
-    /// The object has changed or gone since the decision. Its watch will say how.
-    Outdated,
-    /// A create found the name taken, by an object with this controller.
-    Taken {
-        controller: Option<String>,
-    },
-    Refused {
-        status: u16,
-        message: String,
-    },
-    /// It may have been stored.
-    Unknown(String),
-}
-
-impl Outcome {
-    pub fn name(&self) -> &'static str {
-        match self {
-            Self::Stored(_) => "stored",
-            Self::Outdated | Self::Taken { .. } => "conflict",
-            Self::Refused { .. } => "refused",
-            Self::Unknown(_) => "unknown",
-        }
-    }
-}
 
 #[derive(Clone)]
 pub struct Writer {
@@ -86,23 +55,10 @@ struct ReplyMeta {
     managed_fields: Vec<field_owners::Entry>,
 }
 
-/// Turns a write's body into its text, which waits for its turn in a twentieth of the memory.
-pub fn pack(write: &mut Write) {
-    write.body = Value::String(text(write).into_owned());
-}
-
-fn text(write: &Write) -> Cow<'_, str> {
-    write.body.as_str().map_or_else(|| write.body.to_string().into(), Cow::from)
-}
-
 fn failure(error: kube::Error, verb: Verb) -> Outcome {
-    let kube::Error::Api(status) = error else { return Outcome::Unknown(error.to_string()) };
-    match status.code {
-        409 if verb == Verb::Create => Outcome::Taken { controller: None },
-        404 if verb != Verb::Create => Outcome::Outdated,
-        409 => Outcome::Outdated,
-        408 | 429 | 500.. => Outcome::Unknown(status.message),
-        code => Outcome::Refused { status: code, message: status.message },
+    match error {
+        kube::Error::Api(status) => Outcome::of_status(status.code, status.message, verb),
+        other => Outcome::Unknown(other.to_string()),
     }
 }
 
@@ -218,7 +174,7 @@ impl Writer {
             }
             Verb::Delete => (Method::DELETE, "", JSON),
         };
-        let (Target { kind, namespace, .. }, text) = (&write.target, text(write));
+        let (Target { kind, namespace, .. }, text) = (&write.target, write.text());
         let parts = bulk::parts(&text);
         let bytes =
             parts.iter().map(|(plain, piece)| plain.len() + piece.as_ref().map_or(0, |it| it.bytes)).sum();

@@ -9,7 +9,7 @@ use super::agenda::Key;
 use super::feeds::Setup;
 use crate::api::config::Config;
 use crate::api::kueue::{ClusterQueue, Cohort, LocalQueue, ResourceFlavor, Topology};
-use crate::cluster::watch::Change;
+use crate::api::watch::Change;
 use crate::engine::Engine;
 use crate::lifecycle::loss::{NodeHealth, Nodes};
 use crate::model::{self, Effect, Event, HOSTNAME, LocalQueueId, Name, Time};

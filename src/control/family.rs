@@ -11,7 +11,7 @@ use crate::api::appwrapper::AppWrapper;
 use crate::api::kueue::{Admission, ReclaimablePod, Workload};
 use crate::api::names;
 use crate::api::pytorchjob::PyTorchJob;
-use crate::cluster::watch::Identity;
+use crate::api::watch::Identity;
 use crate::kinds::Job;
 use crate::kinds::batch::BatchJob;
 use crate::lifecycle::appwrapper::{Findings, Part};

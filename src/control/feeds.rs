@@ -7,10 +7,8 @@ use k8s_openapi::api::rbac::v1::{ClusterRole, ClusterRoleBinding};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::Resource;
 use serde::Deserialize;
-use serde::de::DeserializeOwned;
-use tokio::sync::mpsc;
-use tokio::task::{AbortHandle, JoinSet};
 
+use super::Effect;
 use super::rivals::{self, Evidence};
 use crate::api::appwrapper::AppWrapper;
 use crate::api::config::Config;
@@ -20,9 +18,8 @@ use crate::api::kueue::{
 };
 use crate::api::names;
 use crate::api::pytorchjob::PyTorchJob;
+use crate::api::watch::{Change, Decode, Health, Source};
 use crate::api::write::Kind;
-use crate::cluster::watch::{Change, Health, Source, Update, Watch};
-use crate::cluster::writer::Writer;
 use crate::kinds::batch::BatchJob;
 use crate::model::{Labels, Pod, Span, Time};
 use crate::translate::node::{NodeState, RawNode};
@@ -109,8 +106,8 @@ fn without_bulk(source: Source) -> Source {
     Source { without_bulk: true, ..source }
 }
 
-fn setup(change: Setup) -> Arrival {
-    Arrival::Setup(Box::new(change))
+fn setup(change: Setup) -> serde_json::Result<Arrival> {
+    Ok(Arrival::Setup(Box::new(change)))
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -133,94 +130,95 @@ struct Feed {
     /// Why it was last down.
     error: String,
     reached: u64,
-    task: AbortHandle,
 }
 
+/// A watch to start. Its updates carry the number `feed`.
+pub struct Subscription {
+    pub feed: usize,
+    pub source: Source,
+    pub decode: Decode<Arrival>,
+}
+
+#[derive(Default)]
 pub struct Feeds {
-    writer: Writer,
-    updates: mpsc::Sender<Update<Arrival>>,
     feeds: Vec<Feed>,
     parts: BTreeMap<Kind, usize>,
-    /// Dropping it ends the watches.
-    tasks: JoinSet<()>,
+    /// The watches to start and stop.
+    pub effects: Vec<Effect>,
 }
 
 impl Feeds {
-    pub fn new(writer: Writer) -> (Self, mpsc::Receiver<Update<Arrival>>) {
-        let (updates, receiver) = mpsc::channel(512);
-        (Self { writer, updates, feeds: Vec::new(), parts: BTreeMap::new(), tasks: JoinSet::new() }, receiver)
-    }
-
     pub fn follow_setup(&mut self) {
         let all = |version, kind| Source::all(Kind::new(version, kind));
-        self.follow(all("v1", "Node"), |c: Change<RawNode>| setup(Setup::Node(c.map(NodeState::from))));
-        self.follow(Source { metadata_only: true, ..all("v1", "Namespace") }, |c| setup(Setup::Namespace(c)));
-        self.follow(Source::all(Kind::of::<ResourceFlavor>()), |c| setup(Setup::Flavor(c.map(lean))));
-        self.follow(optional::<Topology>(), |c| setup(Setup::Topology(c)));
-        self.follow(optional::<AdmissionCheck>(), |c| setup(Setup::Check(c)));
-        self.follow(optional::<Cohort>(), |c| setup(Setup::Cohort(c.map(lean))));
-        self.follow(Source::all(Kind::of::<ClusterQueue>()), |c| setup(Setup::ClusterQueue(c.map(lean))));
-        self.follow(Source::all(Kind::of::<LocalQueue>()), |c| setup(Setup::LocalQueue(c.map(lean))));
-        self.follow(optional::<WorkloadPriorityClass>(), |c| setup(Setup::WorkloadPriority(c)));
-        self.follow(all("scheduling.k8s.io/v1", "PriorityClass"), |c| setup(Setup::PriorityClass(c)));
-        self.follow(all("node.k8s.io/v1", "RuntimeClass"), |c| setup(Setup::RuntimeClass(c)));
-        self.follow(all("v1", "LimitRange"), |c| setup(Setup::LimitRange(c)));
-        self.follow(all("v1", "ResourceQuota"), |c| setup(Setup::ResourceQuota(c)));
-        self.follow(all("v1", "PersistentVolumeClaim"), |c| setup(Setup::Claim(c)));
-        self.follow(all("v1", "PersistentVolume"), |c| setup(Setup::Volume(c)));
+        self.follow(all("v1", "Node"), |c| setup(Setup::Node(c.parse::<RawNode>()?.map(NodeState::from))));
+        self.follow(Source { metadata_only: true, ..all("v1", "Namespace") }, |c| {
+            setup(Setup::Namespace(c.parse()?))
+        });
+        self.follow(Source::all(Kind::of::<ResourceFlavor>()), |c| {
+            setup(Setup::Flavor(c.parse()?.map(lean)))
+        });
+        self.follow(optional::<Topology>(), |c| setup(Setup::Topology(c.parse()?)));
+        self.follow(optional::<AdmissionCheck>(), |c| setup(Setup::Check(c.parse()?)));
+        self.follow(optional::<Cohort>(), |c| setup(Setup::Cohort(c.parse()?.map(lean))));
+        self.follow(Source::all(Kind::of::<ClusterQueue>()), |c| {
+            setup(Setup::ClusterQueue(c.parse()?.map(lean)))
+        });
+        self.follow(Source::all(Kind::of::<LocalQueue>()), |c| {
+            setup(Setup::LocalQueue(c.parse()?.map(lean)))
+        });
+        self.follow(optional::<WorkloadPriorityClass>(), |c| setup(Setup::WorkloadPriority(c.parse()?)));
+        self.follow(all("scheduling.k8s.io/v1", "PriorityClass"), |c| {
+            setup(Setup::PriorityClass(c.parse()?))
+        });
+        self.follow(all("node.k8s.io/v1", "RuntimeClass"), |c| setup(Setup::RuntimeClass(c.parse()?)));
+        self.follow(all("v1", "LimitRange"), |c| setup(Setup::LimitRange(c.parse()?)));
+        self.follow(all("v1", "ResourceQuota"), |c| setup(Setup::ResourceQuota(c.parse()?)));
+        self.follow(all("v1", "PersistentVolumeClaim"), |c| setup(Setup::Claim(c.parse()?)));
+        self.follow(all("v1", "PersistentVolume"), |c| setup(Setup::Volume(c.parse()?)));
     }
 
     pub fn follow_jobs(&mut self, config: &Config) {
-        self.follow(Source::all(Kind::pod()), |c: Change<RawPod>| {
-            Arrival::Pod(c.map(|pod| Box::new(pod.into())))
+        self.follow(Source::all(Kind::pod()), |c| {
+            Ok(Arrival::Pod(c.parse::<RawPod>()?.map(|pod| Box::new(pod.into()))))
         });
-        self.follow(without_bulk(optional::<AppWrapper>()), |c| Arrival::Wrapper(c.map(boxed)));
-        self.follow(without_bulk(optional::<PyTorchJob>()), |c| Arrival::Torch(c.map(boxed)));
-        self.follow(without_bulk(Source::all(Kind::of::<Workload>())), |c| Arrival::Workload(c.map(boxed)));
-        self.follow(without_bulk(Source::all(Kind::of::<BatchJob>())), |c| Arrival::Batch(c.map(boxed)));
+        self.follow(without_bulk(optional::<AppWrapper>()), |c| Ok(Arrival::Wrapper(c.parse()?.map(boxed))));
+        self.follow(without_bulk(optional::<PyTorchJob>()), |c| Ok(Arrival::Torch(c.parse()?.map(boxed))));
+        self.follow(without_bulk(Source::all(Kind::of::<Workload>())), |c| {
+            Ok(Arrival::Workload(c.parse()?.map(boxed)))
+        });
+        self.follow(without_bulk(Source::all(Kind::of::<BatchJob>())), |c| {
+            Ok(Arrival::Batch(c.parse()?.map(boxed)))
+        });
         if config.pytorch.reconciler {
-            self.follow(Source::labelled(service(), REPLICA_LABEL), Arrival::Service);
-            self.follow(Source { metadata_only: true, ..Source::all(autoscaler()) }, Arrival::Autoscaler);
+            self.follow(Source::labelled(service(), REPLICA_LABEL), |c| c.parse().map(Arrival::Service));
+            self.follow(Source { metadata_only: true, ..Source::all(autoscaler()) }, |c| {
+                c.parse().map(Arrival::Autoscaler)
+            });
         }
         for lease in rivals::leases(config) {
             let fields = Some(format!("metadata.name={lease}"));
             self.follow(Source { fields, ..Source::all(Kind::of::<Lease>()) }, |c| {
-                Arrival::Rival(Evidence::Lease(c))
+                Ok(Arrival::Rival(Evidence::Lease(c.parse()?)))
             });
         }
-        self.follow(Source::all(Kind::of::<ClusterRole>()), |c| Arrival::Rival(Evidence::of_role(c)));
+        self.follow(Source::all(Kind::of::<ClusterRole>()), |c| {
+            Ok(Arrival::Rival(Evidence::of_role(c.parse()?)))
+        });
         self.follow(Source::all(Kind::of::<ClusterRoleBinding>()), |c| {
-            Arrival::Rival(Evidence::of_binding(c))
+            Ok(Arrival::Rival(Evidence::of_binding(c.parse()?)))
         });
     }
 
-    fn follow<T: DeserializeOwned + Send + 'static>(
-        &mut self,
-        source: Source,
-        reduce: fn(Change<T>) -> Arrival,
-    ) {
-        let kind = source.kind.clone();
-        let task = self.spawn(self.feeds.len(), source, reduce);
+    fn follow(&mut self, source: Source, decode: Decode<Arrival>) {
+        let (feed, kind) = (self.feeds.len(), source.kind.clone());
         self.feeds.push(Feed {
             kind,
             is_part: false,
             state: State::Starting,
             error: String::new(),
             reached: 0,
-            task,
         });
-    }
-
-    fn spawn<T: DeserializeOwned + Send + 'static>(
-        &mut self,
-        feed: usize,
-        source: Source,
-        reduce: fn(Change<T>) -> Arrival,
-    ) -> AbortHandle {
-        while self.tasks.try_join_next().is_some() {}
-        let (client, paths, updates) =
-            (self.writer.client.clone(), self.writer.paths.clone(), self.updates.clone());
-        self.tasks.spawn(Watch { client, paths, source, feed, reduce, updates }.run())
+        self.effects.push(Effect::Watch(Subscription { feed, source, decode }));
     }
 
     /// The state of the watch on components of this kind, which is started if need be.
@@ -231,22 +229,16 @@ impl Feeds {
         // Pods and Jobs have watches of their own, and no other core kind says how it has ended.
         let metadata_only = matches!(kind.api_version.as_str(), "v1" | "batch/v1");
         let source = || Source { metadata_only, ..Source::labelled(kind.clone(), names::WRAPPER) };
+        let decode: Decode<Arrival> = |change| change.parse().map(Arrival::Part);
         let Some(&at) = self.parts.get(kind) else {
             self.parts.insert(kind.clone(), self.feeds.len());
-            let task = self.spawn(self.feeds.len(), source(), Arrival::Part);
-            self.feeds.push(Feed {
-                kind: kind.clone(),
-                is_part: true,
-                state: State::Starting,
-                error: String::new(),
-                reached: 0,
-                task,
-            });
+            self.follow(source(), decode);
+            self.feeds[self.parts[kind]].is_part = true;
             return State::Starting;
         };
         if matches!(self.feeds[at].state, State::Refused { at: refused, .. } if now - refused > REFUSAL_LASTS)
         {
-            self.feeds[at].task = self.spawn(at, source(), Arrival::Part);
+            self.effects.push(Effect::Watch(Subscription { feed: at, source: source(), decode }));
             self.feeds[at].state = State::Starting;
         }
         self.feeds[at].state.clone()
@@ -262,13 +254,13 @@ impl Feeds {
     }
 
     /// Records a watch's health, and says whether AppWrappers that waited for it can go on.
-    pub fn report(&mut self, feed: usize, health: Health, now: Time) -> bool {
-        let feed = &mut self.feeds[feed];
+    pub fn report(&mut self, at: usize, health: Health, now: Time) -> bool {
+        let feed = &mut self.feeds[at];
         let before = feed.state.clone();
         feed.state = match health {
             Health::Live => State::Live,
             Health::Down { status: status @ (403..=405), message } if feed.is_part => {
-                feed.task.abort();
+                self.effects.push(Effect::Unwatch(at));
                 State::Refused { status, message, at: now }
             }
             Health::Down { status, message } => {

@@ -15,9 +15,9 @@ use crate::translate::queues;
 const RECENTLY: Span = Span::hours(1);
 
 impl Controller {
-    pub(super) fn scrape(&mut self, now: Time) -> Vec<MetricFamily> {
+    pub fn scrape(&mut self, now: Time) -> Vec<MetricFamily> {
         let mut sheet = self.counters.blank();
-        let leads = self.leads && self.writer.may_write();
+        let leads = self.leads && self.may_write;
         let is_scheduling = leads && self.started && self.halted.is_none();
         for cause in Halt::CAUSES {
             let holds = self.halted.as_ref().is_some_and(|halt| halt.cause() == cause);

@@ -3,6 +3,7 @@
 use std::fmt;
 
 use super::Controller;
+use crate::metrics::names;
 use crate::model::{Span, Time, after};
 
 const AWAIT_RENEWAL: Span = Span::milliseconds(250);
@@ -50,12 +51,42 @@ impl fmt::Display for Halt {
     }
 }
 
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Readiness {
+    Starting,
+    Ready,
+    /// The webhooks are served, but nothing is decided, for this reason.
+    Halted(String),
+}
+
 impl Controller {
+    /// Tells the log and the counter when a halt begins or ends. Returns what the probe now says, if that is new.
+    pub(super) fn report(&mut self, halt: Option<&Halt>, now: Time) -> Option<Readiness> {
+        if matches!(halt, Some(Halt::Blind(_))) && self.starting_until.is_some_and(|until| now < until) {
+            return None;
+        }
+        let readiness =
+            |halt: Option<&Halt>| halt.map_or(Readiness::Ready, |halt| Readiness::Halted(halt.to_string()));
+        let is_reworded =
+            self.starting_until.take().is_some() || readiness(halt) != readiness(self.halted.as_ref());
+        let is_new = halt.map(Halt::cause) != self.halted.as_ref().map(Halt::cause);
+        match halt {
+            Some(halt) if is_new || (is_reworded && !matches!(halt, Halt::Blind(_))) => {
+                tracing::error!("{halt}; nothing is decided until that is over");
+                self.counters.add(&names::HALTS, &[("cause", halt.cause())], f64::from(is_new));
+            }
+            None if is_new => tracing::info!("the halt is over"),
+            _ => {}
+        }
+        self.halted = halt.cloned();
+        is_reworded.then(|| readiness(halt))
+    }
+
     pub(super) fn halt(&self, now: Time) -> Option<Halt> {
         if let Some(why) = self.feeds.blindness() {
             return Some(Halt::Blind(why));
         }
-        if !self.writer.may_write() {
+        if !self.may_write {
             return Some(Halt::LeaseNotRenewed);
         }
         let has_queue =

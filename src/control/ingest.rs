@@ -8,8 +8,8 @@ use super::family::{Family, Memo, workload_id};
 use super::feeds::{Arrival, Setup};
 use super::{Controller, tally};
 use crate::api::kueue::Workload;
+use crate::api::watch::{Change, Identity, News, Update};
 use crate::api::{conditions, time};
-use crate::cluster::watch::{Change, Identity, News, Update};
 use crate::lifecycle::appwrapper::is_deployed;
 use crate::lifecycle::workload::{EVICTED, FINISHED, is_reserved};
 use crate::model::{Event, Name, Occupant, Pod, Time};
@@ -38,6 +38,7 @@ impl Controller {
         match arrival {
             Arrival::Setup(change) => self.ingest_setup(*change, now),
             Arrival::Pod(change) => {
+                self.gpu_pods.observe(&change);
                 self.engine.apply(occupancy(&change), now);
                 self.store.pod(change, now);
             }

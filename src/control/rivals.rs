@@ -10,8 +10,8 @@ use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::api::rbac::v1::{ClusterRole, ClusterRoleBinding, PolicyRule};
 
 use crate::api::config::Config;
+use crate::api::watch::Change;
 use crate::cluster::lease;
-use crate::cluster::watch::Change;
 use crate::model::{Name, Span, Time, after};
 
 struct Rival {

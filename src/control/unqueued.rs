@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 
 use super::store::Store;
-use crate::cluster::watch::Change;
+use crate::api::watch::Change;
 use crate::lifecycle::workload;
 use crate::model::{Amount, Name, Pod};
 

@@ -12,18 +12,12 @@ use tokio::net::TcpListener;
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::timeout;
 
+pub use crate::control::Readiness;
+
 /// Asks the controller for its metrics.
 pub type Scrape = oneshot::Sender<Vec<MetricFamily>>;
 
 const SCRAPE_DEADLINE: Duration = Duration::from_secs(8);
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Readiness {
-    Starting,
-    Ready,
-    /// The webhooks are served, but nothing is decided, for this reason.
-    Halted(String),
-}
 
 /// The pod's own probe asks for `/readyz?exclude=scheduling`. A pod that is not ready gets no webhook
 /// calls, and the lists that would end a halt may need its conversion webhook.

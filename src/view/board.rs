@@ -13,7 +13,7 @@ use super::records::{Kind, Submitted, Ticket};
 use super::{Feed, Reach, Subject};
 use crate::api::config::Config;
 use crate::api::kueue::{ClusterQueue, Cohort, LocalQueue, ResourceFlavor, Topology, Workload};
-use crate::cluster::watch::Change;
+use crate::api::watch::Change;
 use crate::kinds;
 use crate::model::{Name, Pod};
 use crate::translate::node::RawNode;

@@ -12,9 +12,10 @@ use tokio::time::{Instant, timeout_at};
 
 use super::link::{Gap, Link};
 use super::{brief, now, stamp};
+use crate::api::watch::{Change, Identity, News, Source, Update};
 use crate::api::write::Kind;
 use crate::cluster::paths::Paths;
-use crate::cluster::watch::{Change, Identity, News, Source, Update, Watch};
+use crate::cluster::watch::Watch;
 use crate::model::{Name, Time};
 
 pub type RawChange = Change<Box<RawValue>>;
@@ -192,7 +193,7 @@ impl Feed {
             paths: self.paths.clone(),
             source: source.clone(),
             feed: self.streams.len(),
-            reduce: |change: RawChange| change,
+            decode: |change| change.parse(),
             updates: self.sender.clone(),
         };
         self.streams.push(Stream {

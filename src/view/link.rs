@@ -1,6 +1,6 @@
 //! What is known of one watch's connection, and so of how far its objects can be trusted.
 
-use crate::cluster::watch::Health;
+use crate::api::watch::Health;
 use crate::model::{Span, Time};
 
 /// A healthy watch is heard from several times in this span.

@@ -1,0 +1,203 @@
+//! Machines, kube-scheduler and the kubelets. They know what each pod's program really did.
+
+use serde_json::{Value, json};
+
+use super::api_server::{Key, Verb, is_finished, key_of, stamp};
+use super::checker::Reason;
+use super::jobs::rank_of;
+use super::objects::{GPU, Object, node_key};
+use super::{Action, World};
+use crate::model::Time;
+
+const ROOM: [(&str, u32); 2] = [(GPU, 8), ("cpu", 64)];
+/// The exit code of a program that was killed with its machine.
+const KILLED: i32 = 137;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Machine {
+    #[default]
+    Up,
+    /// Its kubelet turns new pods away.
+    Rejecting,
+    /// Its programs run on, and its kubelet reports nothing.
+    CutOff,
+    Off,
+}
+
+#[derive(Clone, Debug)]
+pub struct Process {
+    pub pod: Key,
+    pub job: usize,
+    pub rank: u32,
+    pub node: String,
+    pub started: Time,
+    /// It hangs before its container starts.
+    pub is_stalled: bool,
+    pub was_told_to_stop: bool,
+    pub ended: Option<(i32, Time)>,
+}
+
+impl Process {
+    pub fn runs(&self) -> bool {
+        !self.is_stalled && self.ended.is_none()
+    }
+
+    pub fn did_its_work(&self) -> bool {
+        !self.was_told_to_stop && matches!(self.ended, Some((0, _)))
+    }
+}
+
+impl World {
+    pub(super) fn add_node(&mut self, name: &str) {
+        self.machines.insert(name.into(), Machine::Up);
+        let allocatable =
+            json!({GPU: ROOM[0].1.to_string(), "cpu": ROOM[1].1.to_string(), "memory": "1Ti", "pods": "110"});
+        self.create(json!({
+            "apiVersion": "v1", "kind": "Node", "metadata": {"name": name, "labels": {"kubernetes.io/hostname": name}},
+            "spec": {"taints": [{"key": GPU, "value": "present", "effect": "NoSchedule"}]},
+            "status": {"allocatable": allocatable, "conditions": [{"type": "Ready", "status": "True"}]},
+        }));
+    }
+
+    pub(super) fn is_reporting(&self, node: &str) -> bool {
+        matches!(self.machines.get(node), Some(Machine::Up | Machine::Rejecting))
+    }
+
+    pub(super) fn pods_on(&self, node: &str) -> Vec<Key> {
+        self.api.list("Pod").filter(|pod| pod.node() == node).map(|pod| key_of(pod)).collect()
+    }
+
+    pub(super) fn set_machine(&mut self, node: &str, state: Machine) {
+        self.machines.insert(node.into(), state);
+        let here = self.processes.iter().filter(|(_, it)| it.node == node && it.ended.is_none());
+        for (uid, pod) in here.map(|(uid, it)| (uid.clone(), it.pod.clone())).collect::<Vec<_>>() {
+            let is_forgotten = self.api.get(&pod).is_none_or(|pod| pod.uid() != uid);
+            if state == Machine::Off || (is_forgotten && self.is_reporting(node)) {
+                self.exit(&uid, KILLED);
+            }
+        }
+        self.pods_on(node).into_iter().for_each(|pod| self.after(10..2000, Action::SyncPod(pod)));
+    }
+
+    pub(super) fn sync_pod(&mut self, key: &Key) {
+        let Some(pod) = self.api.get(key).cloned() else { return };
+        if pod.node().is_empty() {
+            return self.schedule(key, &pod);
+        } else if !self.is_reporting(pod.node()) {
+            return;
+        }
+        let process = self.processes.get(pod.uid()).cloned();
+        match process.as_ref().map(|process| process.ended) {
+            Some(Some(exit)) if !is_finished(&pod) => self.report_exit(key, &pod, exit),
+            Some(None) if pod.is_terminating() => self.tell_to_stop(pod.uid()),
+            Some(None) => {}
+            _ if pod.is_terminating() => self.act(Verb::Delete, key, json!({"gracePeriodSeconds": 0})),
+            None if !is_finished(&pod) => self.start(key, &pod),
+            _ => {}
+        }
+    }
+
+    fn schedule(&mut self, key: &Key, pod: &Value) {
+        if pod.is_gated() || pod.is_terminating() {
+            return;
+        }
+        let node = self.api.get(&node_key(pod.pin())).cloned();
+        let is_open = node.is_some_and(|node| {
+            node["spec"]["unschedulable"] != true && node.items("/spec/taints").len() == 1
+        });
+        let neighbours =
+            || self.api.list("Pod").filter(|other| other.node() == pod.pin() && !is_finished(other));
+        let has_room = ROOM.iter().all(|(resource, all)| {
+            neighbours().map(|other| other.requests(resource)).sum::<u32>() + pod.requests(resource) <= *all
+        });
+        if is_open && has_room {
+            return self.act(Verb::Patch, key, json!({"spec": {"nodeName": pod.pin()}}));
+        } else if !has_room {
+            self.checker.breaks(format!(
+                "room is booked twice: {} is pinned to {}, which is full",
+                key.2,
+                pod.pin()
+            ));
+        }
+        if pod.items("/status/conditions").is_empty() {
+            let refusal = json!({"type": "PodScheduled", "status": "False", "reason": "Unschedulable", "lastTransitionTime": stamp(self.api.now)});
+            self.act(Verb::PatchStatus, key, json!({"status": {"conditions": [refusal]}}));
+        } else {
+            self.after(1000..10_000, Action::SyncPod(key.clone()));
+        }
+    }
+
+    fn start(&mut self, key: &Key, pod: &Value) {
+        let Some((job, rank)) = rank_of(pod) else { return };
+        if self.machines[pod.node()] == Machine::Rejecting {
+            self.excuse_pod(pod);
+            let status = json!({"phase": "Failed", "reason": "UnexpectedAdmissionError"});
+            return self.act(Verb::PatchStatus, key, json!({"status": status}));
+        }
+        let (now, plan) = (self.api.now, &mut self.plans[job]);
+        let spend = |left: &mut u32, wanted: bool| {
+            left.checked_sub(1).filter(|_| wanted).map(|rest| *left = rest).is_some()
+        };
+        let is_stalled = spend(&mut plan.stalls, rank > 0);
+        let crashes = spend(&mut plan.crashes, !is_stalled && self.random.bool());
+        let millis = plan.seconds * 1000;
+        let process = Process {
+            pod: key.clone(),
+            job,
+            rank,
+            node: pod.node().into(),
+            started: now,
+            is_stalled,
+            was_told_to_stop: false,
+            ended: None,
+        };
+        self.check_start(&process);
+        self.processes.insert(pod.uid().into(), process);
+        if is_stalled {
+            return self.excuse(job, Reason::Stalled);
+        }
+        // Some ranks outlast the first by far, and a crash can come at the very end.
+        let extra = if rank > 0 && self.random.u8(..5) == 0 { 90_000 } else { 3000 };
+        let earliest = if crashes && self.random.bool() { 0 } else { millis };
+        self.after(earliest..millis + extra, Action::Exit(pod.uid().into(), crashes.into()));
+        let running = json!({"name": "pytorch", "state": {"running": {"startedAt": stamp(now)}}});
+        let conditions =
+            json!([{"type": "PodScheduled", "status": "True"}, {"type": "Ready", "status": "True"}]);
+        let status = json!({"phase": "Running", "conditions": conditions, "containerStatuses": [running]});
+        self.act(Verb::PatchStatus, key, json!({"status": status}));
+    }
+
+    pub(super) fn tell_to_stop(&mut self, uid: &str) {
+        let Some(process) =
+            self.processes.get_mut(uid).filter(|it| !it.was_told_to_stop && it.ended.is_none())
+        else {
+            return;
+        };
+        process.was_told_to_stop = true;
+        let code = if self.plans[process.job].traps_signals && !process.is_stalled { 0 } else { 143 };
+        let slowest = if self.mishap(5) { 29_000 } else { 1500 };
+        self.after(0..slowest, Action::Exit(uid.into(), code));
+    }
+
+    pub(super) fn exit(&mut self, uid: &str, code: i32) {
+        let Some(process) = self.processes.get_mut(uid).filter(|process| process.ended.is_none()) else {
+            return;
+        };
+        process.ended = Some((code, self.api.now));
+        let (job, pod, has_crashed) =
+            (process.job, process.pod.clone(), code != 0 && !process.was_told_to_stop);
+        if has_crashed {
+            self.checker.jobs[job].own_faults += 1;
+            self.excuse(job, Reason::Crashed);
+        }
+        self.after(10..1000, Action::SyncPod(pod));
+    }
+
+    fn report_exit(&mut self, key: &Key, pod: &Value, (code, at): (i32, Time)) {
+        let started = stamp(self.processes[pod.uid()].started);
+        let ended = json!({"name": "pytorch", "state": {"terminated": {"exitCode": code, "startedAt": started, "finishedAt": stamp(at)}}});
+        let phase = if code == 0 { "Succeeded" } else { "Failed" };
+        let status = json!({"phase": phase, "conditions": [{"type": "Ready", "status": "False"}], "containerStatuses": [ended]});
+        self.act(Verb::PatchStatus, key, json!({"status": status}));
+    }
+}

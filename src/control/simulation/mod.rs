@@ -1,0 +1,180 @@
+//! The real controller and webhooks in one thread, against a hostile cluster on a virtual clock.
+//! A seed replays exactly. docs/testing.md lists what the cluster does and what is checked.
+
+mod admission;
+mod api_server;
+mod checker;
+mod faults;
+mod jobs;
+mod kubelet;
+mod kubernetes;
+mod leader;
+mod objects;
+mod tests;
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use serde_json::Value;
+
+use self::api_server::{ApiServer, Key, Refusal, Verb};
+use self::checker::Checker;
+use self::faults::Fault;
+use self::jobs::Plan;
+use self::kubelet::{Machine, Process};
+use self::leader::{Leader, Signal};
+use crate::api::config::Config;
+use crate::model::{Span, Time};
+
+/// How long jobs arrive and faults strike.
+const STORM: Span = Span::minutes(10);
+const LONGEST_RUN: Span = Span::hours(4);
+
+enum Action {
+    /// For the leader of this number.
+    Leader(u32, Signal),
+    Submit(usize),
+    Strike(Fault),
+    /// kube-scheduler or a kubelet looks at a pod.
+    SyncPod(Key),
+    SyncJob(Key),
+    CollectGarbage(Key),
+    Exit(String, i32),
+}
+
+/// Who made a request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Actor {
+    /// muster, and the controllers that do what it asks for.
+    Muster,
+    Others,
+}
+
+struct World {
+    random: fastrand::Rng,
+    config: Arc<Config>,
+    api: ApiServer,
+    /// By time, then in the order in which they were planned.
+    agenda: BTreeMap<(Time, u64), Action>,
+    planned: u64,
+    leader: Option<Leader>,
+    leaders: u32,
+    is_stormy: bool,
+    plans: Vec<Plan>,
+    /// The GPU quota of each team, and whether they share a cohort.
+    quotas: ([u32; 2], bool),
+    machines: BTreeMap<String, Machine>,
+    /// By the pod's UID.
+    processes: BTreeMap<String, Process>,
+    checker: Checker,
+}
+
+impl World {
+    fn new(seed: u64) -> Self {
+        let mut world = Self {
+            random: fastrand::Rng::with_seed(seed),
+            config: Arc::default(),
+            api: ApiServer::default(),
+            agenda: BTreeMap::new(),
+            planned: 0,
+            leader: None,
+            leaders: 0,
+            is_stormy: true,
+            plans: Vec::new(),
+            quotas: Default::default(),
+            machines: BTreeMap::new(),
+            processes: BTreeMap::new(),
+            checker: Checker::default(),
+        };
+        world.api.now = Time::UNIX_EPOCH + Span::days(20_000);
+        world.set_up();
+        world.plan_faults();
+        world.elect();
+        world
+    }
+
+    /// Returns the first rule that muster breaks.
+    fn run(&mut self) -> Result<(), String> {
+        let began = self.api.now;
+        self.run_for(STORM)?;
+        self.heal();
+        while let Some(job) = self.unfinished_job() {
+            if self.api.now - began > LONGEST_RUN {
+                return Err(format!("{job} never ends"));
+            }
+            self.run_for(Span::seconds(30))?;
+        }
+        self.run_for(Span::minutes(4))?;
+        let writes = self.checker.writes;
+        self.run_for(Span::minutes(3))?;
+        if self.checker.writes > writes {
+            return Err("muster goes on writing when all is done".into());
+        }
+        self.check_nothing_runs()?;
+        (0..self.plans.len()).for_each(|job| self.delete_job(job));
+        self.run_for(Span::minutes(2))?;
+        self.check_nothing_is_left()
+    }
+
+    fn run_for(&mut self, span: Span) -> Result<(), String> {
+        let until = self.api.now + span;
+        while let Some(next) = self.agenda.first_entry().filter(|next| next.key().0 <= until) {
+            let ((at, _), action) = next.remove_entry();
+            self.api.now = at;
+            match action {
+                Action::Leader(number, signal) => self.signal(number, signal),
+                Action::Submit(job) => self.submit(job),
+                Action::Strike(fault) => self.strike(fault),
+                Action::SyncPod(pod) => self.sync_pod(&pod),
+                Action::SyncJob(job) => self.sync_job(&job),
+                Action::CollectGarbage(key) => self.collect_garbage(&key),
+                Action::Exit(uid, code) => self.exit(&uid, code),
+            }
+            self.checker.broken.take().map_or(Ok(()), Err)?;
+        }
+        self.api.now = until;
+        Ok(())
+    }
+
+    /// Plans an action for some milliseconds from now.
+    fn after(&mut self, millis: Range<i64>, action: Action) {
+        let at = self.api.now + Span::milliseconds(self.random.i64(millis));
+        self.at(at, action);
+    }
+
+    fn at(&mut self, time: Time, action: Action) {
+        self.planned += 1;
+        self.agenda.insert((time.max(self.api.now), self.planned), action);
+    }
+
+    /// True one time in `times`, until the storm is over.
+    fn mishap(&mut self, times: u32) -> bool {
+        self.is_stormy && self.random.u32(..times) == 0
+    }
+
+    fn request(&mut self, actor: Actor, verb: Verb, key: &Key, body: &Value) -> Result<Rc<Value>, Refusal> {
+        let (seen, config) = (self.api.log.len(), &self.config);
+        let reply =
+            self.api.request(verb, key, body, &|api, new, old| admission::admit(api, new, old, config));
+        for at in seen..self.api.log.len() {
+            let change = self.api.log[at].clone();
+            self.check(actor, &change);
+            self.notify_kubernetes(&change);
+            self.notify_leader(&change.key.0);
+        }
+        reply
+    }
+
+    /// A request by anyone but muster, which may find its object gone.
+    fn act(&mut self, verb: Verb, key: &Key, body: Value) {
+        if let Err((code @ (403 | 422), why)) = self.request(Actor::Others, verb, key, &body) {
+            self.checker.breaks(format!("{verb:?} of {key:?} is refused with {code}: {why}"));
+        }
+    }
+
+    fn create(&mut self, object: Value) {
+        self.act(Verb::Create, &api_server::key_of(&object), object);
+    }
+}

@@ -1,0 +1,76 @@
+//! Reading the simulated cluster's objects.
+
+use serde_json::Value;
+
+use super::api_server::Key;
+use crate::model::Time;
+
+pub const GPU: &str = "nvidia.com/gpu";
+
+pub fn node_key(name: &str) -> Key {
+    ("Node".into(), String::new(), name.into())
+}
+
+/// Readers that give an empty answer for what is absent.
+pub trait Object {
+    fn text(&self, pointer: &str) -> &str;
+    fn items(&self, pointer: &str) -> &[Value];
+
+    fn name(&self) -> &str {
+        self.text("/metadata/name")
+    }
+
+    fn uid(&self) -> &str {
+        self.text("/metadata/uid")
+    }
+
+    fn phase(&self) -> &str {
+        self.text("/status/phase")
+    }
+
+    fn node(&self) -> &str {
+        self.text("/spec/nodeName")
+    }
+
+    fn time(&self, pointer: &str) -> Option<Time> {
+        self.text(pointer).parse().ok()
+    }
+
+    fn is_terminating(&self) -> bool {
+        !self.text("/metadata/deletionTimestamp").is_empty()
+    }
+
+    fn is_gated(&self) -> bool {
+        !self.items("/spec/schedulingGates").is_empty()
+    }
+
+    fn holds(&self, condition: &str) -> bool {
+        self.items("/status/conditions")
+            .iter()
+            .any(|each| each["type"] == condition && each["status"] == "True")
+    }
+
+    /// The node that a pod is pinned to.
+    fn pin(&self) -> &str {
+        let terms =
+            "/spec/affinity/nodeAffinity/requiredDuringSchedulingIgnoredDuringExecution/nodeSelectorTerms";
+        self.items(terms).first().map_or("", |term| term.text("/matchFields/0/values/0"))
+    }
+
+    /// What a pod's containers request of a resource, in whole units.
+    fn requests(&self, resource: &str) -> u32 {
+        let amounts =
+            self.items("/spec/containers").iter().map(|each| &each["resources"]["limits"][resource]);
+        amounts.filter_map(|amount| amount.as_str()?.parse::<u32>().ok()).sum()
+    }
+}
+
+impl Object for Value {
+    fn text(&self, pointer: &str) -> &str {
+        self.pointer(pointer).and_then(Value::as_str).unwrap_or_default()
+    }
+
+    fn items(&self, pointer: &str) -> &[Value] {
+        self.pointer(pointer).and_then(Value::as_array).map_or(&[], Vec::as_slice)
+    }
+}

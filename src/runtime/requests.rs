@@ -1,0 +1,97 @@
+//! Sends the requests of a batch, and reports how each ended.
+
+use futures::future::join_all;
+use kube::api::DynamicObject;
+use serde_json::json;
+
+use super::now;
+use crate::api::write::{Outcome, Target, Verb};
+use crate::cluster::logs;
+use crate::cluster::writer::Writer;
+use crate::control::{Batch, Ending, Report};
+use crate::lifecycle::appwrapper::{HISTORY, Logs};
+use crate::lifecycle::seats::{self, Seat};
+use crate::lifecycle::task::{Stages, Task};
+
+pub async fn send(mut batch: Batch, writer: Writer) -> Report {
+    let (strands, sender) = (std::mem::take(&mut batch.strands), Sender(batch));
+    let endings = join_all(strands.into_iter().map(|stages| sender.strand(stages, &writer))).await;
+    Report { key: sender.0.key, lane: sender.0.lane, endings: endings.into_iter().flatten().collect() }
+}
+
+struct Sender(Batch);
+
+impl Sender {
+    async fn strand(&self, stages: Stages, writer: &Writer) -> Vec<Ending> {
+        let mut endings = Vec::new();
+        for stage in stages {
+            endings.extend(
+                join_all(stage.into_iter().map(|task| self.task(task, writer))).await.into_iter().flatten(),
+            );
+            if !endings.iter().all(Ending::is_success) {
+                break;
+            }
+        }
+        endings
+    }
+
+    async fn task(&self, task: Task, writer: &Writer) -> Option<Ending> {
+        let is_component = matches!(task, Task::Component(_));
+        match task {
+            Task::Write(write) | Task::Component(write) => {
+                let outcome = writer.send(&write).await;
+                Some(Ending::Wrote { verb: write.verb, target: write.target, is_component, outcome })
+            }
+            Task::Ungate { pod, seat } => {
+                let outcome = Box::pin(ungate(writer, &pod, &seat)).await;
+                Some(Ending::Wrote { verb: Verb::Patch, target: pod, is_component, outcome })
+            }
+            Task::DryRun { digest, write } => {
+                let failed = |outcome: &Outcome| tracing::debug!(namespace = %self.0.namespace, ?outcome, "a dry run failed");
+                Some(Ending::DryRun {
+                    digest,
+                    pod: Box::pin(writer.dry_run(&write)).await.inspect_err(failed).ok(),
+                })
+            }
+            Task::Note(write) => {
+                writer.send(&write).await;
+                None
+            }
+            Task::KeepLog { wrapper, container, attempt } => {
+                let expired = attempt.saturating_sub(HISTORY);
+                Box::pin(logs::keep_tail(writer, &wrapper, &container, self.0.log_lines, attempt, expired))
+                    .await;
+                None
+            }
+            Task::Confirm(target) => Some(Ending::Exists(writer.exists(&target).await)),
+            Task::Listen { containers, since } => Some(Ending::Heard(
+                match Box::pin(logs::line_after(writer, &self.0.namespace, containers, since)).await {
+                    Ok(Some(at)) => Logs::LineAt(at.min(now())),
+                    Ok(None) => Logs::Silent,
+                    Err(error) => {
+                        tracing::warn!(namespace = %self.0.namespace, %error, "cannot tell whether a job hangs");
+                        Logs::UnreadableAt(now())
+                    }
+                },
+            )),
+        }
+    }
+}
+
+/// The store keeps no pod's affinity, so the pod is read, and patched at the version read.
+async fn ungate(writer: &Writer, target: &Target, seat: &Seat) -> Outcome {
+    let mut pod = match writer.read::<DynamicObject>(target).await {
+        Ok(pod) if pod.metadata.uid.as_ref() == Some(&target.uid) => pod,
+        Ok(_) => return Outcome::Outdated,
+        Err(outcome) => return outcome,
+    };
+    let spec = &mut pod.data["spec"];
+    if spec["schedulingGates"].as_array().is_none_or(Vec::is_empty) {
+        return Outcome::Outdated;
+    }
+    seats::release(spec, seat);
+    let patch = json!({"spec": {"schedulingGates": spec["schedulingGates"], "affinity": spec["affinity"]}});
+    let write = Target::new(target.kind.clone(), &pod.metadata).patch(patch);
+    drop(pod);
+    writer.send(&write).await
+}
