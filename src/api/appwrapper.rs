@@ -83,6 +83,8 @@ records! {
         pub kind: String,
         pub api_version: String,
         pub uid: Option<String>,
+        /// How many of its pods had succeeded when the attempt ended.
+        pub succeeded_pods: Option<u32>,
         pub pod_sets: Vec<ComponentPodSet>,
         #[schemars(transform = keyed(&["type"]))]
         pub conditions: Vec<Condition>,

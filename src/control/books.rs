@@ -35,6 +35,9 @@ impl Controller {
             return self.agenda.forget(&Key::Family(id.clone()));
         }
         let started = self.started;
+        if !started {
+            self.recover_charge(id, now);
+        }
         let booked = self.look(id, now, |look| {
             look.note_awaited_fences();
             match look.workload() {
@@ -104,6 +107,7 @@ impl Look<'_> {
         let holds_quota = is_reserved && (has_pods || !is_finished);
         if self.memo.intent.grant.is_none() && !holds_quota && !may_wait {
             self.promises.forget(&self.objects.namespace, &self.objects.id);
+            self.memo.commit = Commit::default();
             (self.memo.waiting, self.memo.estimate, self.memo.translation) = (None, None, None);
             if let Some(told) = self.memo.told.take() {
                 self.engine.apply(Event::WorkloadGone(told.workload.id), self.clock.now);
@@ -112,6 +116,7 @@ impl Look<'_> {
         }
         self.translate(workload);
         self.check_resource_quotas(workload);
+        self.check_dry_run();
         let is_charged = self.memo.intent.grant.is_some() || holds_quota;
         let obstacle = if is_charged { None } else { self.obstacle(workload, has_pods) };
         self.tell(workload, obstacle);
@@ -152,6 +157,12 @@ impl Look<'_> {
         });
         if self.memo.translation.as_ref().is_some_and(|known| known.source == source) {
             return;
+        }
+        let before = self.memo.translation.as_ref().and_then(|known| known.source.as_ref());
+        if before.zip(source.as_ref()).is_some_and(|(old, new)| old.real_pods != new.real_pods)
+            && self.memo.commit.sent_at.is_none()
+        {
+            self.memo.intent.grant = None;
         }
         let covers = |resource: &str| {
             let queue = self.catalog.cluster_queue_of(&self.queue_of(workload));

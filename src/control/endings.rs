@@ -69,9 +69,11 @@ fn learn(family: &mut Family, ending: Ending, now: Time) {
                 other => other == Outcome::Outdated,
             };
         }
-        (Verb::Create, "Pod") => match outcome {
+        (Verb::Create, "Pod" | "Service") => match outcome {
             Outcome::Refused { message, .. } => attempt.findings.pod_refusal = Some(message),
-            Outcome::Taken { controller: None } => attempt.findings.pod_refusal = Some(taken(&target)),
+            Outcome::Taken { controller: None } if target.kind.name == "Pod" => {
+                attempt.findings.pod_refusal = Some(taken(&target))
+            }
             _ => {}
         },
         (Verb::Create, "Workload") => family.memo.job_refusal = refusal,

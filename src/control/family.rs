@@ -65,6 +65,8 @@ pub struct Memo {
     pub layouts: Option<Layouts>,
     pub answered: Option<Answered>,
     pub wants_dry_run: bool,
+    /// A dry run that was refused is to be made again at once.
+    pub retries_dry_run: bool,
     /// The pod counts with which it was found not to fit its namespace's ResourceQuotas.
     pub capped: Option<Vec<u32>>,
     /// The nodes whose fencing it waits for.
@@ -95,6 +97,9 @@ pub struct Commit {
     pub unanswered: bool,
     /// Since when it has been kept from being sent, for want of room in a ResourceQuota.
     pub held_since: Option<Time>,
+    /// It is kept from being sent until a dry run has shown the pods that it was decided for.
+    pub awaits_dry_run: bool,
+    pub has_asked_again: bool,
     /// Why it cannot be stored, and until when the workload is not tried again.
     pub refused: Option<(String, Time)>,
 }

@@ -4,14 +4,12 @@ use std::collections::BTreeSet;
 
 use super::agenda::Key;
 use super::catalog::Ripple;
-use super::family::{Family, Memo, workload_id};
+use super::family::{Family, workload_id};
 use super::feeds::{Arrival, Setup};
 use super::{Controller, tally};
-use crate::api::kueue::Workload;
-use crate::api::watch::{Change, Identity, News, Update};
-use crate::api::{conditions, time};
+use crate::api::watch::{Change, News, Update};
 use crate::lifecycle::appwrapper::is_deployed;
-use crate::lifecycle::workload::{EVICTED, FINISHED, is_reserved};
+use crate::lifecycle::workload::is_reserved;
 use crate::model::{Event, Name, Occupant, Pod, Time};
 
 /// Changes that concern many jobs, gathered so that a burst of them costs one look at each job.
@@ -75,59 +73,6 @@ impl Controller {
             Arrival::Torch(Change::Gone(id)) => tally::torch_job(counters, &id.namespace, None, None),
             _ => {}
         }
-    }
-
-    fn ingest_workload(&mut self, change: Change<Box<Workload>>, now: Time) {
-        let (Change::Set(id, _) | Change::Gone(id)) = &change;
-        let key = workload_id(&id.namespace, &id.name);
-        if let Some(earlier) =
-            self.store.family_of(&key).and_then(|family| family.memo.deleted_workload.take())
-        {
-            self.remove_workload(earlier, now);
-        }
-        match change {
-            Change::Gone(id) if self.keep_charged(&id, now) => {}
-            Change::Gone(id) => self.remove_workload(id, now),
-            set => self.store.workload(set),
-        }
-    }
-
-    /// Someone has removed the finalizer of a Workload whose pods still run. It stands as finished.
-    fn keep_charged(&mut self, id: &Identity, now: Time) -> bool {
-        let Some(home) = self.store.by_workload.get(&workload_id(&id.namespace, &id.name)) else {
-            return false;
-        };
-        let Some(Family { objects, memo }) = self.store.families.get_mut(home).map(|family| &mut **family)
-        else {
-            return false;
-        };
-        let has_pods = self.store.pods.of(objects).iter().any(|pod| !pod.is_finished());
-        let Some(workload) = objects.workload.as_mut().filter(|workload| has_pods && is_reserved(workload))
-        else {
-            return false;
-        };
-        let meta = &mut workload.metadata;
-        (meta.finalizers, meta.resource_version, meta.deletion_timestamp) =
-            (None, None, Some(time::from_model(now)));
-        for end in [EVICTED, FINISHED] {
-            let all = &mut workload.status.get_or_insert_default().conditions;
-            conditions::set(all, end, true, "Deleted", "its Workload was deleted", now);
-        }
-        memo.deleted_workload = Some(id.clone());
-        self.store.touched.insert(home.clone());
-        true
-    }
-
-    pub(super) fn remove_workload(&mut self, id: Identity, now: Time) {
-        // A successor of the same name may follow before the next turn, and inherits nothing.
-        if let Some(Family { memo, .. }) = self.store.family_of(&workload_id(&id.namespace, &id.name)) {
-            let old = std::mem::take(memo);
-            *memo = Memo { arrival: old.arrival, attempt: old.attempt, meter: old.meter, ..Memo::default() };
-            if let Some(told) = old.told {
-                self.engine.apply(Event::WorkloadGone(told.workload.id), now);
-            }
-        }
-        self.store.workload(Change::Gone(id));
     }
 
     fn ingest_setup(&mut self, change: Setup, now: Time) {

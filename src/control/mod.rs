@@ -9,6 +9,7 @@ mod batch;
 mod books;
 mod catalog;
 mod decisions;
+mod deleted;
 mod endings;
 mod family;
 mod feeds;

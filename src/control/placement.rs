@@ -32,6 +32,7 @@ impl<'a> Look<'a> {
         }
         let free = FreeSlots::new(&slots, &self.gang.pods);
         match self.objects.wrapper.as_ref().and_then(|wrapper| wrapper.phase()) {
+            Some(Phase::Resetting) if self.has_given_back() => self.evict(Evict::shrunk()),
             Some(Phase::Resetting) => self.place_afresh(&id, &admission, &slots),
             Some(Phase::Succeeded | Phase::Failed) => {}
             _ if self.objects.job().is_some_and(|job| job.outcome().is_some()) => {}
@@ -42,6 +43,12 @@ impl<'a> Look<'a> {
             }
         }
         self.memo.intent.is_empty().then_some(free)
+    }
+
+    fn has_given_back(&self) -> bool {
+        self.workload()
+            .and_then(|it| it.status.as_ref())
+            .is_some_and(|status| !status.reclaimable_pods.is_empty())
     }
 
     /// Whether Autopilot calls a resource that the AppWrapper uses failing on the node.

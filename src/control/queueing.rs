@@ -17,7 +17,7 @@ use crate::kinds::{self, Job};
 use crate::lifecycle::appwrapper::Permit;
 use crate::lifecycle::eviction::{self, Evict};
 use crate::lifecycle::job::{self, Drift};
-use crate::lifecycle::task::{Task, Waiting, pod_target};
+use crate::lifecycle::task::{Task, Waiting, pod_as_seen};
 use crate::lifecycle::workload::{self, FINISHED, Owner};
 use crate::model::Cause;
 use crate::translate::{quantity, real_pods};
@@ -82,6 +82,9 @@ impl Look<'_> {
         let workload_write = match drift {
             Drift::Patch(write) => Some(write),
             _ if awaits_verdict || self.memo.commit.held_since.is_some() => None,
+            _ if self.memo.commit.awaits_dry_run => {
+                live_job.and_then(|job| self.sync_real_pods(job, workload))
+            }
             Drift::None | Drift::Readmit => self
                 .store_status(workload, &owner, waiting.as_ref())
                 .or_else(|| {
@@ -127,12 +130,16 @@ impl Look<'_> {
     /// The write that gives a waiting Workload the pods that the cluster would make now.
     fn sync_real_pods(&mut self, job: Job, workload: &Workload) -> Option<Write> {
         let waits = !workload::is_reserved(workload) && !workload::holds(workload, FINISHED);
-        if !waits || self.memo.intent.grant.is_some() || !self.needs_dry_run(job) {
+        if !waits
+            || (self.memo.intent.grant.is_some() && !self.memo.commit.awaits_dry_run)
+            || !self.needs_dry_run(job)
+        {
             return None;
         }
         let RealPods::Known(wanted, answered) = self.real_pods(job, workload) else { return None };
         if wanted.as_ref() == real_pods::stored(workload) {
             self.memo.answered = Some(answered);
+            self.rebook |= self.memo.commit.awaits_dry_run;
             return None;
         }
         Some(Target::of(workload).patch(json!({"metadata": {"annotations": {names::REAL_PODS: wanted}}})))
@@ -255,8 +262,7 @@ impl Look<'_> {
         let is_owned =
             |pod: &&crate::model::Pod| pod.owner.as_ref().is_some_and(|owner| owner.uid == self.objects.id);
         let pods = self.gang.unfinished().filter(is_owned).filter(|pod| !pod.is_terminating());
-        let deletes: Vec<Write> =
-            pods.map(|pod| Target { version: pod.version.to_string(), ..pod_target(pod) }.delete()).collect();
+        let deletes: Vec<Write> = pods.map(|pod| pod_as_seen(pod).delete()).collect();
         self.send(deletes);
         self.force_out();
     }

@@ -12,7 +12,7 @@ use crate::api::write::{Target, Write};
 use crate::kinds::{Job, section};
 use crate::lifecycle::replicas::{self, NewPod, Plan};
 use crate::lifecycle::seats::{self, FreeSlots};
-use crate::lifecycle::task::{Stages, Task, Waiting, pod_target};
+use crate::lifecycle::task::{Stages, Task, Waiting, pod_as_seen};
 use crate::lifecycle::{eviction, job, workload};
 use crate::model::Pod;
 use crate::translate::count;
@@ -139,7 +139,7 @@ impl Look<'_> {
             known.get(namespace, name).map(|(uid, _)| Target::named(kind, namespace, name, uid).delete())
         };
         let unwanted = pods.iter().filter(|pod| plan.delete_pods.contains(&pod.name));
-        let mut deletes: Vec<Write> = unwanted.map(|pod| pod_target(pod).delete()).collect();
+        let mut deletes: Vec<Write> = unwanted.map(|pod| pod_as_seen(pod).delete()).collect();
         deletes.extend(plan.delete_services.iter().filter_map(|name| delete(service(), self.services, name)));
         deletes.extend(
             delete(autoscaler(), self.autoscalers, &job.name_any()).filter(|_| plan.delete_autoscaler),

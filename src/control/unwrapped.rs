@@ -61,15 +61,13 @@ impl Look<'_> {
             return None;
         }
         let shortfall = group.shortfall(true, &mut self.clock)?;
-        let initializing =
-            group.gang.live().filter(|pod| pod.phase == PodPhase::Pending && pod.initializing).count();
         let is_in_trouble = |pod: &Pod| {
             !matches!(pod.waiting.as_deref(), None | Some("ContainerCreating" | "PodInitializing"))
         };
         let is_stuck = group.gang.count(PodPhase::Running) > 0
             || shortfall.started + shortfall.pending < shortfall.expected
             || group.gang.live().any(is_in_trouble);
-        (is_stuck && shortfall.started + (initializing as u32) < shortfall.expected).then_some(shortfall)
+        is_stuck.then_some(shortfall)
     }
 
     /// Pods that run on after their job has ended would hold their GPUs for ever.

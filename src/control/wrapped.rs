@@ -72,7 +72,7 @@ impl Look<'_> {
             stage.retain(|task| !matches!(task, Task::Component(write) if write.verb == Verb::Create));
         }
         let is_changing = stages.iter().flatten().any(|task| !matches!(task, Task::Listen { .. }));
-        self.strands.extend(appwrapper::reclaim(&seen).into_iter().chain([stages]));
+        self.strands.extend([appwrapper::reclaim(&seen), stages]);
         // The AppWrapper judges first, since a PyTorchJob deletes the pods that are the evidence.
         let leeway = match wrapper.phase() {
             _ if wrapper.metadata.deletion_timestamp.is_some() => return,

@@ -9,8 +9,8 @@ use super::pools::Filter;
 use super::table::{JobId, NodeId};
 use super::view::{Change, Stay, Tense, View};
 use crate::model::{
-    Admission, Blocker, Cause, Decision, Holding, Kept, Name, NodeSlots, Placement, PodSetSlots, Seating,
-    Stage, Time, WorkloadId, after,
+    Admission, Blocker, Cause, Decision, Holding, Kept, Labels, Name, NodeSlots, Placement, PodSetSlots,
+    Seating, Stage, Time, WorkloadId, after,
 };
 
 /// A pod set's ranks in order: runs that stay on their node, and runs that need a new one.
@@ -26,6 +26,10 @@ impl Engine {
         let mut names: Vec<_> = broken.map(|node| self.room.hosts.key(node).clone()).collect();
         names.sort_unstable();
         names
+    }
+
+    pub fn labels_of(&self, node: &Name) -> Option<&Labels> {
+        Some(&self.room.hosts[self.room.hosts.find(node)?].spec.as_ref()?.labels)
     }
 
     /// The slots that it has now. No other record of them may be kept.

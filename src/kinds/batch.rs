@@ -30,6 +30,8 @@ pub struct BatchJobSpec {
     pub completions: Option<i32>,
     pub completion_mode: Option<String>,
     pub backoff_limit_per_index: Option<i32>,
+    pub pod_replacement_policy: Option<String>,
+    pub success_policy: Option<Json>,
     pub suspend: Option<bool>,
     pub managed_by: Option<String>,
     pub template: Json,
@@ -38,6 +40,11 @@ pub struct BatchJobSpec {
 impl BatchJob {
     pub(super) fn parallelism(&self) -> u32 {
         self.spec.parallelism.map_or(1, count)
+    }
+
+    /// Whether its controller would take a pod that exits with 0 after being told to stop for a success.
+    pub fn counts_stopped_pods(&self) -> bool {
+        self.spec.pod_replacement_policy.as_deref() == Some("Failed")
     }
 
     /// Completions that have succeeded, or whose index has failed for good.
@@ -80,7 +87,7 @@ impl BatchJob {
     }
 
     /// The last pod is not worth a write: the Job is about to finish.
-    pub(super) fn reclaimable(&self, declared: u32) -> Option<ReclaimablePod> {
+    pub fn reclaimable(&self, declared: u32) -> Option<ReclaimablePod> {
         let spare = if self.settled() > 0 { declared.saturating_sub(self.remaining().max(1)) } else { 0 };
         (spare > 0).then(|| ReclaimablePod { name: POD_SET.into(), count: stored(spare) })
     }

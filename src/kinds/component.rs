@@ -204,6 +204,10 @@ fn adopt(object: &mut Value, wrapper: &AppWrapper) -> Result<(), String> {
 }
 
 impl Located {
+    pub fn follows_completion(&self) -> bool {
+        self.inferred.as_ref().is_some_and(|inferred| inferred.follows_completion)
+    }
+
     /// The pods that come as soon as the object is made.
     pub fn early_replicas(&self) -> u32 {
         self.replicas - self.inferred.as_ref().map_or(0, |inferred| inferred.late)

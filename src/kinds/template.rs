@@ -179,6 +179,7 @@ pub fn cut_down(template: &Value) -> Value {
     let mut spec = pick(
         own,
         &[
+            "activeDeadlineSeconds",
             "hostNetwork",
             "nodeName",
             "nodeSelector",

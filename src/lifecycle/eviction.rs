@@ -94,6 +94,10 @@ impl Evict {
         Self::new("OutOfSync", "", "the job was changed and must be admitted again")
     }
 
+    pub fn shrunk() -> Self {
+        Self::new("OutOfSync", "", "its retry needs quota that it had given back")
+    }
+
     /// Whether the workload is also deactivated.
     fn is_final(&self) -> bool {
         self.reason == DEACTIVATED && !matches!(self.underlying, "" | "Held" | "Deleted")

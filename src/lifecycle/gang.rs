@@ -125,12 +125,17 @@ impl<'a> Gang<'a> {
         failed.flat_map(|pod| &pod.exits).filter(|exit| !exit.init && exit.code != 0).map(|exit| exit.code)
     }
 
-    /// The main container of the first pod whose log can be read, preferring one that still runs.
+    /// The log that says most: a container that keeps failing, else the first rank that still runs.
     pub fn first_log(&self) -> Option<Container> {
-        let readable = self.pods.iter().filter(|pod| pod.started.is_some() && !self.is_out_of_reach(pod));
-        let pod = readable.min_by_key(|pod| pod.is_finished())?;
+        let has_log =
+            |pod: &&&Pod| (pod.started.is_some() || pod.crashed.is_some()) && !self.is_out_of_reach(pod);
+        let pod =
+            self.pods.iter().filter(has_log).min_by_key(|pod| (pod.is_finished(), pod.crashed.is_none()))?;
         let main = pod.containers.iter().find(|name| &***name == pytorch::CONTAINER);
-        Some(Container { pod: pod.name.clone(), name: main.or(pod.containers.first())?.clone() })
+        Some(Container {
+            pod: pod.name.clone(),
+            name: pod.crashed.as_ref().or(main).or(pod.containers.first())?.clone(),
+        })
     }
 }
 
@@ -140,7 +145,16 @@ fn bad_exit(pod: &Pod) -> Option<&Exit> {
 
 #[cfg(test)]
 mod tests {
-    use super::super::samples::{failed, gang, healthy};
+    use super::super::samples::{failed, gang, healthy, running};
+    use crate::model::Pod;
+
+    #[test]
+    fn the_log_of_a_rank_that_keeps_crashing_is_kept_before_the_first_ranks() {
+        let nodes = healthy(&["a"]);
+        let looping = Pod { started: None, crashed: Some("fetch".into()), ..running("worker", "a") };
+        let log = gang(&[running("master", "a"), looping], &nodes).first_log().unwrap();
+        assert_eq!((&*log.pod, &*log.name), ("worker", "fetch"));
+    }
 
     #[test]
     fn ranks_that_die_because_a_peer_did_are_not_blamed() {

@@ -21,6 +21,8 @@ pub struct Group<'a> {
     /// The most pods that it has at once, and how many of those come at its start.
     pub size: u32,
     pub early: u32,
+    /// How many should run once the early ones are ready.
+    pub due: u32,
     pub report: Report,
     /// Its success is on record, whatever has become of the object and its pods.
     pub is_done: bool,
@@ -59,7 +61,15 @@ impl Shortfall {
 impl<'a> Group<'a> {
     /// Pods whose job is not known.
     pub fn unknown(gang: Gang<'a>) -> Self {
-        Self { traits: Traits::default(), size: 0, early: 0, report: Report::default(), is_done: false, gang }
+        Self {
+            traits: Traits::default(),
+            size: 0,
+            early: 0,
+            due: 0,
+            report: Report::default(),
+            is_done: false,
+            gang,
+        }
     }
 
     pub fn is_gang(&self) -> bool {
@@ -93,7 +103,7 @@ impl<'a> Group<'a> {
     }
 
     /// The pods that failed or were interrupted, and whose place no other has taken.
-    fn unreplaced(&self) -> impl Iterator<Item = &'a Pod> {
+    pub fn unreplaced(&self) -> impl Iterator<Item = &'a Pod> {
         let is_broken = |pod: &Pod| pod.phase == PodPhase::Failed || pod.was_interrupted();
         let mut newest = BTreeMap::new();
         for pod in self.gang.everyone().filter(|pod| !is_broken(pod)) {
@@ -119,7 +129,11 @@ impl<'a> Group<'a> {
                 let voids = |pod: &&Pod| match self.traits.coupling {
                     Coupling::Elastic { .. } => false,
                     _ if needs_all => pod.disruption.is_some() || !pod.told_to_stop,
-                    _ => pod.disruption.is_some() && pod.phase == PodPhase::Succeeded,
+                    // An operator stops the pods that are left once its job has succeeded.
+                    _ if self.traits.completion == Completion::Reported => {
+                        pod.disruption.is_some() && pod.phase == PodPhase::Succeeded
+                    }
+                    _ => pod.phase == PodPhase::Succeeded,
                 };
                 if let Some(pod) = self.unreplaced().find(voids) {
                     return Verdict::Failed(format!("pod {} did not finish its work", pod.name));
@@ -171,7 +185,10 @@ impl<'a> Group<'a> {
         let pending = self.gang.live().count() as u32 - running;
         let tolerated = if is_independent { self.gang.count(PodPhase::Failed) } else { 0 };
         let started = running.saturating_add(self.succeeded()).saturating_add(tolerated);
+        let are_only_early =
+            || running == self.early && started == running && self.gang.live().all(|pod| pod.ready);
         let expected = match (self.traits.coupling, has_started) {
+            (Coupling::Gang, true) if self.due > self.early && are_only_early() => self.due,
             // Pods that succeeded may have been collected, so only those on record are missed.
             (Coupling::Gang, true) if self.report.succeeded_pods.is_none() => {
                 started + pending + self.unreplaced().count() as u32
@@ -282,6 +299,17 @@ mod tests {
         assert!(!group.is_harmed(&mut clock) && group.cluster_fault(false, &mut clock).is_none());
         assert!(group.cluster_fault(true, &mut clock).is_some(), "but it explains the job's failure");
         assert!(group.cluster_fault(true, &mut Clock::new(at(1000))).is_none());
+    }
+
+    #[test]
+    fn a_late_pod_is_missed_only_once_those_that_it_waits_for_are_ready() {
+        let nodes = healthy(&["a"]);
+        let expected = |ready| {
+            let pods = [Pod { ready, ..running("worker", "a") }];
+            let group = Group { early: 1, ..ranks(2, &pods, &nodes) };
+            group.shortfall(true, &mut Clock::new(at(0))).map(|shortfall| shortfall.expected)
+        };
+        assert_eq!([expected(false), expected(true)], [None, Some(2)]);
     }
 
     #[test]

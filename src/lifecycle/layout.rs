@@ -38,6 +38,15 @@ impl Layout {
         self.pod_sets.iter().map(|set| set.replicas).fold(0, u32::saturating_add)
     }
 
+    /// The pods that should run once the early ones are ready.
+    pub fn due_replicas(&self) -> u32 {
+        if self.pod_sets.iter().any(Located::follows_completion) {
+            self.early_replicas()
+        } else {
+            self.replicas()
+        }
+    }
+
     pub fn early_replicas(&self) -> u32 {
         self.pod_sets.iter().map(Located::early_replicas).fold(0, u32::saturating_add)
     }

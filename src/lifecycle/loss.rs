@@ -129,7 +129,10 @@ impl<'a> Group<'a> {
             return cut_off;
         }
         // A gang's pods are held together, so that a rank which is gone is one that has stopped.
-        let has_lost_a_peer = self.size > cut_off.len() as u32 + self.succeeded();
+        let is_one_gone =
+            self.report.succeeded_pods.is_some() && self.early > cut_off.len() as u32 + self.succeeded();
+        let has_lost_a_peer =
+            is_one_gone || self.unreplaced().any(|pod| !cut_off.iter().any(|it| it.uid == pod.uid));
         if has_lost_a_peer && !self.has_reachable_pods() { Vec::new() } else { cut_off }
     }
 
@@ -261,6 +264,10 @@ mod tests {
         let pods = [stopping("cut-off", "a"), stopping("peer", "b")];
         assert_eq!(forced(&ranks(2, &pods, &nodes)), 0, "the peer still runs");
         assert_eq!(forced(&ranks(2, &pods[..1], &nodes)), 1);
+
+        let mut straggler = ranks(2, &pods[..1], &nodes);
+        straggler.report.succeeded_pods = Some(1);
+        assert_eq!(forced(&straggler), 0, "the peer had finished");
 
         let mut elastic = ranks(2, &pods[..1], &nodes);
         elastic.traits.coupling = Coupling::Elastic { fewest: 1 };

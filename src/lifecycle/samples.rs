@@ -51,6 +51,7 @@ pub fn ranks<'a>(size: u32, pods: &'a [Pod], nodes: &'a Nodes) -> Group<'a> {
         traits: Traits { coupling: Coupling::Gang, completion: Completion::EveryRank },
         size,
         early: size,
+        due: size,
         report: Report { succeeded_pods: Some(0), ..Report::default() },
         is_done: false,
         gang: gang(pods, nodes),

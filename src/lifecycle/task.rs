@@ -109,6 +109,11 @@ pub fn pod_target(pod: &Pod) -> Target {
     Target::named(Kind::pod(), &pod.namespace, &pod.name, &pod.uid)
 }
 
+/// The pod, unless it has changed since it was seen.
+pub fn pod_as_seen(pod: &Pod) -> Target {
+    Target { version: pod.version.to_string(), ..pod_target(pod) }
+}
+
 /// Nothing for the first two in a row, then ten seconds, doubling up to ten minutes.
 pub fn repeat_pause(in_a_row: u32) -> Span {
     match in_a_row.checked_sub(3) {

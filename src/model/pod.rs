@@ -54,8 +54,8 @@ pub struct Pod {
     /// How long it tolerates each `Loss`. `None` is not at all, and `Span::MAX` for ever.
     pub tolerates: [Option<Span>; 3],
     pub finalizers: Vec<Name>,
-    /// One of the job's own init containers runs.
-    pub initializing: bool,
+    /// A container that has failed, and waits to be started again.
+    pub crashed: Option<Name>,
     /// Restarts of all containers, init containers included.
     pub restarts: u32,
     /// Containers whose current state is terminated.

@@ -181,7 +181,8 @@ impl From<RawPod> for Pod {
         let in_a_job = wrapper.is_some() || role.is_some() || !annotations.workload.is_empty();
         let scheduled = status.condition("PodScheduled").filter(|c| &*c.reason == "Unschedulable");
         let is_finished = matches!(&*status.phase, "Succeeded" | "Failed");
-        let own_init = status.init_container_statuses.iter().filter(|c| &*c.name != names::INIT_CONTAINER);
+        let crashed =
+            status.containers().map(|(c, _)| c).find(|c| c.restart_count > 0 && c.state.running.is_none());
         Self {
             // The API server gives a pod that has already finished no grace.
             told_to_stop: metadata
@@ -194,7 +195,7 @@ impl From<RawPod> for Pod {
             ),
             tolerates: pod_loss::tolerated(&spec.tolerations),
             finalizers: metadata.finalizers.0.into_iter().map(|name| name.0).collect(),
-            initializing: own_init.into_iter().any(|c| c.state.running.is_some()),
+            crashed: crashed.map(|c| c.name.0.clone()),
             uid: metadata.uid,
             namespace: metadata.namespace.0,
             name: metadata.name,

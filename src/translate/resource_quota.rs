@@ -36,6 +36,9 @@ pub struct PodDemand {
     requests: Resources,
     limits: Resources,
     priority_class: Name,
+    has_deadline: bool,
+    /// Each rank of a PyTorchJob has a Service.
+    has_service: bool,
 }
 
 /// The pods of one pod set: how many it has been promised, and how many of them exist.
@@ -67,11 +70,14 @@ pub enum Extent {
 pub fn pod_demands(workload: &Workload, environment: &Environment) -> Vec<PodDemand> {
     let namespace = workload.metadata.namespace.as_deref().unwrap_or_default();
     let demand = |text: &str| {
-        let mut spec = Template::parse(text).ok()?.spec;
+        let Template { metadata, mut spec } = Template::parse(text).ok()?;
         spec.admit(namespace, environment).ok()?;
         Some(PodDemand {
             requests: spec.requests(),
             limits: spec.limits(),
+            has_deadline: spec.active_deadline_seconds.is_some(),
+            has_service: metadata.labels.contains_key("training.kubeflow.org/replica-type")
+                && spec.containers.iter().any(|container| &*container.name == "pytorch"),
             priority_class: spec.priority_class_name.0,
         })
     };
@@ -87,6 +93,7 @@ impl PodDemand {
     fn takes(&self, key: &str) -> Amount {
         match key.split_once('.') {
             _ if matches!(key, "pods" | "count/pods") => Amount::from_units(1),
+            _ if matches!(key, "services" | "count/services") => Amount::from_units(self.has_service.into()),
             Some(("limits", resource)) => self.limits.get(resource),
             Some(("requests", resource)) => self.requests.get(resource),
             Some(_) => Amount::ZERO,
@@ -101,7 +108,8 @@ impl PodDemand {
             .any(|all| all.get("cpu") + all.get("memory") > Amount::ZERO);
         let is_listed = values.iter().any(|value| **value == *self.priority_class);
         match (scope, operator) {
-            ("NotTerminating", _) => true,
+            ("Terminating", _) => self.has_deadline,
+            ("NotTerminating", _) => !self.has_deadline,
             ("BestEffort", _) => !asks,
             ("NotBestEffort", _) => asks,
             ("PriorityClass", "In") => is_listed,
@@ -173,7 +181,10 @@ mod tests {
     }
 
     #[test]
-    fn a_quota_for_another_priority_class_does_not_apply() {
+    fn a_quota_applies_only_to_the_pods_in_its_scope() {
+        let is_short =
+            |scope| quota(0, json!({"scopes": [scope]})).shortage("cap", &[gpus(4, 0)], &[]).is_some();
+        assert_eq!(["Terminating", "NotTerminating"].map(is_short), [false, true]);
         let test = json!({"scopeName": "PriorityClass", "operator": "In", "values": ["high"]});
         let scoped = quota(0, json!({"scopeSelector": {"matchExpressions": [test]}}));
         assert_eq!(scoped.shortage("cap", &[gpus(4, 0)], &[]), None);

@@ -31,6 +31,7 @@ pub struct Spec {
     pub resources: OrEmpty<Requirements>,
     pub overhead: Quantities,
     pub runtime_class_name: Word,
+    pub active_deadline_seconds: Option<i64>,
     pub scheduler_name: Word,
     pub priority_class_name: Word,
     pub preemption_policy: Word,

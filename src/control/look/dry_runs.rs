@@ -72,12 +72,29 @@ impl Look<'_> {
         })
     }
 
+    /// A full ResourceQuota refuses dry runs too, so one that was refused is made again on admission.
+    pub fn check_dry_run(&mut self) {
+        let is_ready = self.memo.intent.grant.is_some()
+            && self.memo.commit.sent_at.is_none()
+            && self.memo.commit.held_since.is_none();
+        let was_refused = self.memo.answered.is_some_and(|answered| answered.again_at.is_some());
+        if is_ready && was_refused && !std::mem::replace(&mut self.memo.commit.has_asked_again, true) {
+            (self.memo.answered, self.memo.retries_dry_run) = (None, true);
+        }
+        self.memo.commit.awaits_dry_run =
+            is_ready && self.objects.job().is_some_and(|job| self.needs_dry_run(job));
+    }
+
     pub fn real_pods(&mut self, job: Job, workload: &Workload) -> RealPods {
         let (mut patches, mut asks, mut is_pending, mut again_at) = (Patches::new(), Vec::new(), false, None);
+        let retries = std::mem::take(&mut self.memo.retries_dry_run);
         let may_ask = std::mem::take(&mut self.memo.wants_dry_run);
         let (id, namespace) = (&self.objects.id, &self.objects.namespace);
         for Question { pod_set, digest, pod } in dry_run::questions(job, self.config).unwrap_or_default() {
             let entry = self.dry_runs.0.entry(digest).or_default();
+            if retries && entry.refusals > 0 {
+                entry.expires = self.clock.now;
+            }
             if self.clock.now >= entry.expires && entry.askers.is_empty() && !may_ask {
                 // A slow pod webhook must not hold up the narrow lane that all waiting jobs share.
                 (self.memo.wants_dry_run, self.rebook, is_pending) = (true, true, true);

@@ -4,11 +4,11 @@ use serde_json::json;
 
 use super::Look;
 use crate::api::appwrapper::Phase;
-use crate::api::write::Target;
+use crate::api::write::Write;
 use crate::kinds::Job;
 use crate::lifecycle::eviction::Evict;
 use crate::lifecycle::group::Verdict;
-use crate::lifecycle::task::{Task, pod_target};
+use crate::lifecycle::task::{Task, pod_as_seen, pod_target};
 use crate::lifecycle::{job, loss, workload};
 use crate::model::{Pod, PodPhase, Span, after};
 
@@ -16,6 +16,12 @@ use crate::model::{Pod, PodPhase, Span, after};
 const VERDICT_WAIT: Span = Span::seconds(10);
 /// Kubernetes' Job controller counts a pod's end only while the pod has this finalizer.
 const JOB_TRACKING: &str = "batch.kubernetes.io/job-tracking";
+
+fn untrack(pod: &Pod) -> Option<Write> {
+    let others: Vec<_> = pod.finalizers.iter().filter(|name| &***name != JOB_TRACKING).collect();
+    (others.len() < pod.finalizers.len())
+        .then(|| pod_as_seen(pod).patch(json!({"metadata": {"finalizers": others}})))
+}
 
 impl Look<'_> {
     /// Whether the job has been started, and has neither ended nor begun to stop.
@@ -39,6 +45,7 @@ impl Look<'_> {
         let is_running = self.is_running(job);
         if is_running && (is_wrapped || self.workload().is_some()) {
             self.displace(is_wrapped);
+            self.discount_stopped_pods();
         }
         // In its other phases an AppWrapper removes its pods itself.
         if is_running || !is_wrapped {
@@ -68,15 +75,23 @@ impl Look<'_> {
         }
     }
 
+    /// Keeps a Job from counting a pod that was told to stop as a completion.
+    fn discount_stopped_pods(&mut self) {
+        let counts = |pod: &&Pod| {
+            let job = pod.owner.as_ref().and_then(|owner| self.objects.batch_jobs.get(&owner.uid));
+            pod.told_to_stop
+                && pod.phase != PodPhase::Failed
+                && job.is_some_and(|job| job.counts_stopped_pods())
+        };
+        let patches: Vec<_> = self.gang.pods.iter().copied().filter(counts).filter_map(untrack).collect();
+        self.send(patches);
+    }
+
     /// Deletes a pod, as it was seen, without that counting against its Job's `backoffLimit`.
     pub fn remove_blamelessly(&mut self, pod: &Pod) {
-        let as_seen = Target { version: pod.version.to_string(), ..pod_target(pod) };
-        let others: Vec<_> = pod.finalizers.iter().filter(|name| &***name != JOB_TRACKING).collect();
-        let writes = match others.len() < pod.finalizers.len() {
-            true => {
-                vec![as_seen.patch(json!({"metadata": {"finalizers": others}})), pod_target(pod).delete()]
-            }
-            false => vec![as_seen.delete()],
+        let writes = match untrack(pod) {
+            Some(patch) => vec![patch, pod_target(pod).delete()],
+            None => vec![pod_as_seen(pod).delete()],
         };
         self.strands.push(writes.into_iter().map(|write| vec![Task::Write(write)]).collect());
     }

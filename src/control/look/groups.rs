@@ -6,6 +6,7 @@ use crate::api::policy::Policy;
 use crate::api::write::Target;
 use crate::control::family::Objects;
 use crate::control::torch;
+use crate::kinds::adapters::Report;
 use crate::kinds::{Job, component};
 use crate::lifecycle::appwrapper::{self, Part};
 use crate::lifecycle::gang::Gang;
@@ -60,6 +61,7 @@ pub fn groups<'a>(objects: &Objects, layout: &[Layout], parts: &[Part], gang: &G
         traits: each.traits,
         size: each.replicas().min(most),
         early: each.early_replicas().min(most),
+        due: each.due_replicas().min(most),
         ..Group::unknown(gang)
     };
     match objects.job() {
@@ -68,8 +70,13 @@ pub fn groups<'a>(objects: &Objects, layout: &[Layout], parts: &[Part], gang: &G
             let component = |(index, each): (usize, &Layout)| {
                 let part = each.find(wrapper, index, parts);
                 let own = gang.only(|pod| layout::position(layout, pod.pod_set.as_deref()) == Some(index));
+                let stored = wrapper.status.as_ref().and_then(|status| status.component_status.get(index));
+                let left = || Report {
+                    succeeded_pods: stored.and_then(|it| it.succeeded_pods),
+                    ..Report::default()
+                };
                 Group {
-                    report: part.map(|part| part.report.clone()).unwrap_or_default(),
+                    report: part.map_or_else(left, |part| part.report.clone()),
                     is_done: appwrapper::is_component_done(wrapper, index),
                     ..group(each, part.and_then(|part| part.replicas).unwrap_or(u32::MAX), own)
                 }

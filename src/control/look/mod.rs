@@ -18,9 +18,9 @@ use super::catalog::Catalog;
 use super::family::{self, Family, Memo, Objects};
 use super::feeds::Feeds;
 use super::store::{Dependents, Shapes};
-use crate::api::appwrapper::Phase;
+use crate::api::appwrapper::{AppWrapper, Phase};
 use crate::api::config::Config;
-use crate::api::kueue::Workload;
+use crate::api::kueue::{ReclaimablePod, Workload};
 use crate::api::policy::Policy;
 use crate::api::write::{Verb, Write};
 use crate::api::{conditions, names};
@@ -36,7 +36,7 @@ use crate::lifecycle::workload::{self, EVICTED, JobState, Owner};
 use crate::lifecycle::{job, replicas, seats};
 use crate::metrics::Sheet;
 use crate::model::{Name, Pod, Time};
-use crate::translate::pod_loss;
+use crate::translate::{count, pod_loss};
 
 pub struct Look<'a> {
     pub objects: &'a Objects,
@@ -211,21 +211,57 @@ impl<'a> Look<'a> {
 
     pub fn owner(&self, workload: &Workload) -> Owner {
         match self.objects.job() {
-            Some(job) if job.meta().deletion_timestamp.is_none() => Owner::Job(JobState {
-                outcome: job.outcome(),
-                held: job::is_flagged(job.meta().annotations.as_ref(), names::HOLD),
-                stopped: workload::holds(workload, EVICTED)
-                    && self.is_idle(job)
-                    && job.stop(workload).is_none(),
-                ready: self.config.wait_for_pods_ready.is_some() && self.is_ready(job, workload),
-                times_itself: matches!(job, Job::AppWrapper(_)),
-                reclaimable: job.reclaimable(),
-            }),
+            Some(job) if job.meta().deletion_timestamp.is_none() => {
+                let stopped =
+                    workload::holds(workload, EVICTED) && self.is_idle(job) && job.stop(workload).is_none();
+                Owner::Job(JobState {
+                    outcome: job.outcome(),
+                    held: job::is_flagged(job.meta().annotations.as_ref(), names::HOLD),
+                    stopped,
+                    ready: self.config.wait_for_pods_ready.is_some() && self.is_ready(job, workload),
+                    times_itself: matches!(job, Job::AppWrapper(_)),
+                    reclaimable: match job {
+                        Job::AppWrapper(wrapper) => self.reclaimable_parts(wrapper, workload, stopped),
+                        bare => bare.reclaimable(),
+                    },
+                })
+            }
             Some(_) => Owner::Gone,
             None if family::job_of(workload).is_some() => Owner::Gone,
             None if workload.owner_references().is_empty() => Owner::None,
             None => Owner::Foreign,
         }
+    }
+
+    /// The pods that an AppWrapper's components will not need again in this attempt. The next needs them all.
+    fn reclaimable_parts(
+        &self,
+        wrapper: &AppWrapper,
+        workload: &Workload,
+        has_stopped: bool,
+    ) -> Vec<ReclaimablePod> {
+        let stored = workload.status.as_ref().map_or(&[][..], |status| &status.reclaimable_pods);
+        if !workload::is_reserved(workload) || has_stopped {
+            return Vec::new();
+        } else if wrapper.phase() != Some(Phase::Running) {
+            return stored.to_vec();
+        }
+        let components =
+            self.layout.iter().enumerate().flat_map(|(index, each)| each.pod_sets.iter().map(move |_| index));
+        let spare = components.zip(&workload.spec.pod_sets).filter_map(|(index, set)| {
+            let (group, part) = (&self.groups[index], self.layout[index].find(wrapper, index, self.parts));
+            let job = part
+                .and_then(|part| self.objects.batch_jobs.get(&*part.target.uid))
+                .filter(|_| !group.is_gang());
+            let count = match group.is_done && group.gang.unfinished().next().is_none() {
+                true => set.count,
+                false => job?.reclaimable(count(set.count))?.count,
+            };
+            Some(ReclaimablePod { name: set.name.clone(), count })
+        });
+        let spare: Vec<_> = spare.collect();
+        let total = |all: &[ReclaimablePod]| all.iter().map(|pods| i64::from(pods.count)).sum::<i64>();
+        if total(&spare) < total(stored) { stored.to_vec() } else { spare }
     }
 
     /// Whether nothing of the job will make another pod.

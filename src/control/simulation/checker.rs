@@ -74,7 +74,7 @@ impl World {
     }
 
     pub(super) fn check(&mut self, actor: Actor, Change { key, before, after, .. }: &Change) {
-        let job = key.2.split('-').find_map(|part| part.parse::<usize>().ok()).filter(|job| *job < JOBS);
+        let job = key.2.rsplit_once("job-").and_then(|(_, rest)| rest.get(..1)?.parse::<usize>().ok());
         match (key.0.as_str(), job, before.as_deref(), after.as_deref()) {
             ("Node", _, Some(_), _) => self.checker.node_trouble = Some(self.api.now),
             ("Pod", Some(job), before, after) => self.check_pod(actor, job, before, after),
@@ -213,7 +213,7 @@ impl World {
     fn check_half_gangs(&mut self) {
         let (now, leads_since) =
             (self.api.now, self.leader.as_ref().map_or(self.api.now, |leader| leader.since));
-        for job in (0..JOBS).filter(|job| self.plans[*job].is_gang) {
+        for job in (0..self.plans.len()).filter(|job| self.plans[*job].is_gang) {
             let holds_gpus = |it: &&Process| it.job == job && it.runs() && self.is_reporting(&it.node);
             let running = self.processes.values().filter(holds_gpus).count();
             let record = &mut self.checker.jobs[job];

@@ -62,10 +62,9 @@ impl World {
     }
 
     pub(super) fn kill_leader(&mut self) {
-        // A Workload that is gone is charged from memory alone, until its pods have stopped.
-        let charges_from_memory = (0..JOBS).any(|job| {
-            self.workload_of(job).is_none_or(|it| !it.holds("QuotaReserved")) && self.has_released_pods(job)
-        });
+        // If its job is gone too, a deleted Workload is charged from memory alone.
+        let is_gone = |job| self.workload_of(job).is_none() && self.api.get(&self.job_key(job)).is_none();
+        let charges_from_memory = (0..JOBS).any(|job| is_gone(job) && self.has_released_pods(job));
         if !charges_from_memory && self.leader.take().is_some() {
             let slowest = if self.mishap(4) { 100_000 } else { 16_000 };
             self.after(1000..slowest, Action::Strike(Fault::Elect));
@@ -165,9 +164,7 @@ impl World {
     fn delete_workload(&mut self, job: usize) {
         let Some(workload) = self.workload_of(job).map(key_of) else { return };
         self.excuse(job, Reason::Asked);
-        let is_watched =
-            self.leader.as_ref().is_some_and(|leader| self.api.now - leader.since > Span::seconds(10));
-        if is_watched && self.random.bool() {
+        if self.random.bool() {
             self.act(Verb::Patch, &workload, json!({"metadata": {"finalizers": null}}));
         }
         self.act(Verb::Delete, &workload, json!({}));

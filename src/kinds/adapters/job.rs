@@ -38,9 +38,10 @@ impl Adapter for Job {
             && spec["template"]["spec"]["subdomain"].is_string()
             && runs_as_one(spec);
         let lone = number(&spec["parallelism"]).is_none_or(|pods| pods == 1).then_some(1);
+        let needed = number(&spec["completions"]).or(lone).filter(|_| spec["successPolicy"].is_null());
         Traits {
             coupling: if is_gang { Coupling::Gang } else { Coupling::Independent },
-            completion: number(&spec["completions"]).or(lone).map_or(Completion::Reported, Completion::After),
+            completion: needed.map_or(Completion::Reported, Completion::After),
         }
     }
 

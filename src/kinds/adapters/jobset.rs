@@ -25,7 +25,13 @@ impl Adapter for JobSet {
             let replicas = size.saturating_mul(jobs.count("replicas")?.unwrap_or(1));
             let is_late = (is_ordered && at > 0) || !items(&jobs.value["dependsOn"]).is_empty();
             let late = if is_late { replicas } else { 0 };
-            Ok(Inferred { late, pods_per_job: Some(size), ..spec.pod_set(replicas, labels) })
+            let follows_completion = items(&jobs.value["dependsOn"]).iter().any(|it| it["status"] != "Ready");
+            Ok(Inferred {
+                late,
+                follows_completion,
+                pods_per_job: Some(size),
+                ..spec.pod_set(replicas, labels)
+            })
         };
         Field::spec(object).get("replicatedJobs").items().enumerate().map(replicated).collect()
     }

@@ -74,6 +74,8 @@ pub struct Inferred {
     pub replicas: u32,
     /// How many of those come only once others are ready or done.
     pub late: u32,
+    /// Its late pods wait for others to be done, which may take any time.
+    pub follows_completion: bool,
     /// Declared pod sets may leave it out, as AppWrapper's own controller does.
     pub optional: bool,
     /// The labels that its controller gives the pods, which their anti-affinity may select.

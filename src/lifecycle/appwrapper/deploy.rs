@@ -76,27 +76,31 @@ pub fn resume(seen: &Seen, draft: &mut Draft, clock: &mut Clock) -> Stages {
     objects.map(|object| vec![Task::Component(Write::create(namespace, object))]).collect()
 }
 
-/// The first component that is not there, unless it has done its work.
-pub fn missing<'a>(seen: &Seen<'a>) -> Option<(usize, Option<&'a Part>)> {
+/// The components that are not there, but for those that have done their work.
+pub fn missing<'a>(seen: &Seen<'a>) -> impl Iterator<Item = (usize, Option<&'a Part>)> {
     let found = seen
         .layout
         .iter()
         .enumerate()
         .map(|(index, layout)| (index, layout.find(seen.wrapper, index, seen.parts)));
-    let mut absent = found.filter(|(_, part)| part.is_none_or(|part| part.deleting));
-    absent.find(|(index, _)| !is_component_done(seen.wrapper, *index))
+    found.filter(|(index, part)| {
+        part.is_none_or(|part| part.deleting) && !is_component_done(seen.wrapper, *index)
+    })
 }
 
 /// A component that someone has replaced has lost its label and its owner, and its watch no longer
 /// shows it. This gives them back, or finds that it is really gone.
-pub fn reclaim(seen: &Seen) -> Option<Stages> {
-    let status = seen.wrapper.status.as_ref().filter(|status| status.phase == Some(Phase::Running))?;
-    let (index, None) = missing(seen).filter(|_| !seen.findings.missing)? else { return None };
-    let (layout, namespace) = (&seen.layout[index], seen.wrapper.metadata.namespace.as_deref()?);
-    let uid = status.component_status.get(index)?.uid.as_deref().unwrap_or_default();
-    let target = Target::named(layout.kind.clone(), namespace, layout.name_in(seen.wrapper, index), uid);
-    let built = component::build(seen.wrapper, index, status.attempt.unwrap_or(1), seen.config).ok()?;
-    let [labels, owners] = ["labels", "ownerReferences"].map(|field| &built["metadata"][field]);
-    let marks = json!({"metadata": {"labels": labels, "ownerReferences": owners}});
-    Some(vec![vec![Task::Component(target.clone().patch(marks)), Task::Confirm(target)]])
+pub fn reclaim(seen: &Seen) -> Stages {
+    let tasks = |index: usize| {
+        let status = seen.wrapper.status.as_ref().filter(|status| status.phase == Some(Phase::Running))?;
+        let (layout, namespace) = (&seen.layout[index], seen.wrapper.metadata.namespace.as_deref()?);
+        let uid = status.component_status.get(index)?.uid.as_deref().unwrap_or_default();
+        let target = Target::named(layout.kind.clone(), namespace, layout.name_in(seen.wrapper, index), uid);
+        let built = component::build(seen.wrapper, index, status.attempt.unwrap_or(1), seen.config).ok()?;
+        let [labels, owners] = ["labels", "ownerReferences"].map(|field| &built["metadata"][field]);
+        let marks = json!({"metadata": {"labels": labels, "ownerReferences": owners}});
+        Some([Task::Component(target.clone().patch(marks)), Task::Confirm(target)])
+    };
+    let unseen = missing(seen).filter(|(_, part)| part.is_none() && !seen.findings.missing);
+    vec![unseen.filter_map(|(index, _)| tasks(index)).flatten().collect()]
 }

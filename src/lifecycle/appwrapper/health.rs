@@ -59,7 +59,7 @@ pub fn check(seen: &Seen, draft: &mut Draft, clock: &mut Clock) -> Stages {
         let message = format!("{} {} failed: {why}", layout.kind.name, layout.name_in(seen.wrapper, *index));
         Some(group.gang.first_failure().unwrap_or_else(|| Fault::of_job("FailedComponent", message)))
     });
-    let missing = deploy::missing(seen).filter(|(_, part)| part.is_some() || seen.findings.missing);
+    let missing = deploy::missing(seen).find(|(_, part)| part.is_some() || seen.findings.missing);
     if let Some(fault) = by_the_cluster {
         retry(seen, draft, fault.cause, &fault);
     } else if let Some((index, _)) = missing.filter(|(index, _)| !draft.is_component_done(*index)) {

@@ -147,7 +147,8 @@ fn suspended(seen: &Seen, draft: &mut Draft, clock: &mut Clock) -> Stages {
 
 fn suspending(seen: &Seen, draft: &mut Draft, clock: &mut Clock) -> Stages {
     if !teardown::is_done(seen) {
-        return teardown::remove(seen, draft.since(DELETING), clock);
+        return [teardown::rule_out_success(seen), teardown::remove(seen, draft.since(DELETING), clock)]
+            .concat();
     }
     draft.undeployed("Suspended");
     draft.rest(seen.waiting);

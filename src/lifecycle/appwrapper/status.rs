@@ -264,6 +264,10 @@ impl<'a> Draft<'a> {
     fn end_attempt(&mut self, seen: &Seen, fault: &Fault) {
         let number = *self.status.attempt.get_or_insert(1);
         let ended = attempt(number, fault, Some(self.since(DEPLOYED)), self.now);
+        // Once the component is deleted, nothing else tells a rank that finished from one that was stopped.
+        for (component, group) in self.status.component_status.iter_mut().zip(seen.groups) {
+            component.succeeded_pods = group.report.succeeded_pods.map(|_| group.succeeded());
+        }
         let history = &mut self.status.attempts;
         history.push(ended);
         history.drain(..history.len().saturating_sub(HISTORY as usize));

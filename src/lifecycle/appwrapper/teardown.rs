@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 
 use super::Seen;
-use crate::lifecycle::task::{Clock, Stages, Task, pod_target};
-use crate::model::{Name, Pod, Time};
+use crate::lifecycle::task::{Clock, Stages, Task, pod_as_seen, pod_target};
+use crate::model::{Name, Pod, PodPhase, Time};
 
 pub fn is_done(seen: &Seen) -> bool {
     seen.parts.is_empty() && seen.gang.pods.is_empty()
@@ -20,6 +20,15 @@ pub fn remove(seen: &Seen, since: Time, clock: &mut Clock) -> Stages {
         parts.map(|part| Task::Component(part.target.clone().any_version().delete())).collect(),
         delete(seen, pods.collect(), since, clock),
     ]
+}
+
+/// Stops one running pod as it was seen. If it has just succeeded instead, nothing else is removed
+/// before the job is judged again.
+pub fn rule_out_success(seen: &Seen) -> Stages {
+    let is_open =
+        seen.parts.iter().any(|part| !part.deleting) && !seen.gang.everyone().any(|pod| pod.told_to_stop);
+    let running = seen.gang.live().find(|pod| is_open && pod.phase == PodPhase::Running);
+    running.map(|pod| vec![Task::Write(pod_as_seen(pod).delete())]).into_iter().collect()
 }
 
 /// Finished pods stay, for their logs, and so does whatever an operator makes in place of the others.

@@ -66,7 +66,7 @@ impl Story {
             findings: &self.findings,
         };
         let mut tasks: Vec<Task> =
-            step(&seen, &mut clock).into_iter().chain(reclaim(&seen).unwrap_or_default()).flatten().collect();
+            step(&seen, &mut clock).into_iter().chain(reclaim(&seen)).flatten().collect();
         self.wake_at = clock.wake_at;
         tasks.retain(|task| match task {
             Task::Write(write) if write.verb == Verb::PutStatus => {

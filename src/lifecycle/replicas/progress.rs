@@ -147,7 +147,7 @@ impl<'a> Step<'a> {
         for (role, now) in
             census.replica_statuses(false).into_iter().filter(|(_, now)| now.succeeded.is_some())
         {
-            self.status.replica_statuses.entry(role).or_default().completed_indexes = now.completed_indexes;
+            self.status.replica_statuses.insert(role, now);
         }
         if conditions::holds(old, RUNNING) {
             self.set(RUNNING, false, SUSPENDED, "The job is suspended");
@@ -157,7 +157,9 @@ impl<'a> Step<'a> {
         self.status.replica_statuses.values_mut().for_each(|role| role.active = None);
         self.status.counted_pods.clear();
         self.plan.status_first = !conditions::holds(old, SUSPENDED);
-        self.delete(|_| true);
+        // Pods that have succeeded are the evidence, for as long as the others may yet succeed too.
+        let may_succeed = self.seen.pods.iter().any(|pod| !pod.is_finished() && !pod.is_terminating());
+        self.delete(if may_succeed { |pod| !pod.has_succeeded() } else { |_| true });
     }
 
     /// Adds the pods that must be replaced to the status, each once, and returns one that is new.
