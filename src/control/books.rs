@@ -75,7 +75,12 @@ impl Look<'_> {
     /// What the job shows against nodes.
     fn evidence(&mut self) -> Vec<(Evidence, Time)> {
         let id = &self.objects.id;
-        let mut found: Vec<_> = self.gang.everyone().filter_map(|pod| suspects::rejection(id, pod)).collect();
+        let mut found: Vec<_> = self
+            .gang
+            .everyone()
+            .filter(|_| self.workload().is_some())
+            .filter_map(|pod| suspects::rejection(id, pod))
+            .collect();
         let Some(status) = self.objects.wrapper.as_ref().and_then(|wrapper| wrapper.status.as_ref()) else {
             return found;
         };

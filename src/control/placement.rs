@@ -10,9 +10,9 @@ use crate::lifecycle::eviction::Evict;
 use crate::lifecycle::group::Group;
 use crate::lifecycle::seats::{self, FreeSlots, Repair};
 use crate::lifecycle::task::{STEADY_RUN, Task, Waiting, pod_target};
-use crate::lifecycle::{layout, workload};
+use crate::lifecycle::{appwrapper, layout, workload};
 use crate::model::{
-    Admission, Amount, Blocker, Cause, Kept, Name, Pod, PodPhase, PodSetSlots, Span, WorkloadId, after,
+    Admission, Amount, Blocker, Cause, Kept, Name, Pod, PodPhase, PodSetSlots, Shape, Span, WorkloadId, after,
 };
 use crate::translate::admission::to_api;
 
@@ -38,7 +38,7 @@ impl<'a> Look<'a> {
             _ if self.objects.job().is_some_and(|job| job.outcome().is_some()) => {}
             _ if self.remove_stranded(&slots) => return None,
             _ => {
-                self.enforce_bind_deadline();
+                self.enforce_bind_deadline(&free);
                 self.repair(&id, &admission, &free);
             }
         }
@@ -80,10 +80,17 @@ impl<'a> Look<'a> {
         self.groups.get(layout::position(self.layout, pod_set)?)
     }
 
-    /// Whether the rest of the job does useful work while a pod of this pod set has no node.
-    fn can_do_without(&self, pod_set: Option<&str>) -> bool {
+    fn has_started(&self, group: &Group) -> bool {
+        self.objects.wrapper.as_deref().map_or(group.succeeded() > 0, appwrapper::has_started)
+    }
+
+    /// Whether the job had better go on than be requeued, while a pod of this pod set has no node.
+    fn can_do_without(&self, pod_set: Option<&str>, free: &FreeSlots) -> bool {
+        let Some(group) = self.group_of(pod_set).filter(|group| !group.is_gang()) else { return false };
         let works = |pod: &Pod| pod.phase == PodPhase::Running && !self.gang.is_out_of_reach(pod);
-        self.group_of(pod_set).is_some_and(|group| !group.is_gang()) && self.gang.live().any(works)
+        // A bare Job keeps its completions when it is requeued, and a wrapped one does not.
+        self.gang.live().any(works)
+            || (self.has_started(group) && (self.objects.wrapper.is_some() || free.has_sound_slot()))
     }
 
     /// Between two attempts the whole gang may move. It stays if it has no reason to.
@@ -136,8 +143,13 @@ impl<'a> Look<'a> {
         let accounted = group.gang.unfinished().filter(|pod| !seats::is_gated(pod)).count() as u32
             + group.gang.count(PodPhase::Failed)
             + group.succeeded();
-        let is_expected =
-            !group.is_done && (group.traits.coupling != Coupling::Independent || accounted == 0);
+        let is_expected = match group.traits.coupling {
+            _ if group.is_done => false,
+            // Its pods may have succeeded and been collected.
+            _ if group.report.succeeded_pods.is_none() && self.has_started(group) => false,
+            Coupling::Independent => accounted == 0,
+            Coupling::Gang | Coupling::Elastic { .. } => true,
+        };
         (gated.count() as u32).max(if is_expected { group.size.saturating_sub(accounted) } else { 0 })
     }
 
@@ -145,9 +157,24 @@ impl<'a> Look<'a> {
         let Some(Repair { moving, kept }) = free.repair(|pod_set| self.wants(pod_set), u32::MAX) else {
             return;
         };
+        let is_new = |pod: &&Pod| self.clock.now - pod.created < self.policy.warmup_grace;
+        let mut crowding = self
+            .gang
+            .live()
+            .filter(is_new)
+            .filter(|pod| moving.iter().any(|(_, node)| pod.node.as_ref() == Some(node)));
+        let is_larger = |pod: &&Pod| {
+            self.shape_of(pod)
+                .is_some_and(|it| pod.requests.iter().any(|(name, amount)| amount > it.requests.get(name)))
+        };
+        if let Some(pod) = crowding.find(is_larger) {
+            self.dry_runs.expire(|namespace| *namespace == pod.namespace);
+            let message = format!("the cluster made pod {} larger than a dry run had shown", pod.name);
+            return self.evict(Evict::unbindable(&moving[0].1, message));
+        }
         let Err(blocker) = self.replace(id, admission, &kept) else { return };
         let node = &moving[0].1;
-        if !moving.iter().all(|(pod_set, _)| self.can_do_without(Some(pod_set))) {
+        if !moving.iter().all(|(pod_set, _)| self.can_do_without(Some(pod_set), free)) {
             let message =
                 format!("node {node} can no longer take its pods, and there is no other room: {blocker}");
             return self
@@ -179,14 +206,14 @@ impl<'a> Look<'a> {
     }
 
     /// kube-scheduler knows constraints that muster does not.
-    fn enforce_bind_deadline(&mut self) {
+    fn enforce_bind_deadline(&mut self, free: &FreeSlots) {
         let deadline = self.config.bind_deadline;
         for pod in self.gang.live().filter(|pod| pod.node.is_none()) {
             let (Some(node), Some((since, why))) = (&pod.pinned_to, &pod.unschedulable) else { continue };
             if !self.clock.elapsed(*since, deadline) {
                 continue;
             }
-            if self.can_do_without(pod.pod_set.as_deref()) && self.is_remade(pod) {
+            if self.can_do_without(pod.pod_set.as_deref(), free) && self.is_remade(pod) {
                 self.memo.attempt.unbindable.push((node.clone(), self.clock.now));
                 self.remove_blamelessly(pod);
             } else {
@@ -205,10 +232,17 @@ impl<'a> Look<'a> {
         let taken: BTreeSet<_> =
             gang.unfinished().filter(|pod| !seats::is_gated(pod)).filter_map(rank).collect();
         let gated = gang.live().filter(|pod| seats::is_gated(pod) && pod.gates.len() == 1);
+        let mut cut_off: Vec<&Pod> =
+            gang.unfinished().filter(|pod| pod.is_terminating() && gang.is_out_of_reach(pod)).collect();
         let mut tasks = Vec::new();
         for pod in gated.filter(|pod| rank(pod).is_none_or(|rank| !taken.contains(&rank))) {
             let Some(pod_set) = &pod.pod_set else { continue };
-            if self.has_grown(pod) {
+            // A pod with no rank may be the replacement of any that is stopping out of reach.
+            if pod.index.is_none()
+                && let Some(at) = cut_off.iter().position(|old| old.pod_set == pod.pod_set)
+            {
+                cut_off.swap_remove(at);
+            } else if self.shape_of(pod).is_some_and(|shape| pod.requests.gpus() > shape.requests.gpus()) {
                 self.hold_up(pod, "a pod asks for more GPUs than the job was admitted with");
             } else if let Some(seat) = free.take(pod_set, pod.index) {
                 tasks.push(Task::Ungate { pod: pod_target(pod), seat });
@@ -220,13 +254,10 @@ impl<'a> Look<'a> {
         self.strands.push(vec![tasks]);
     }
 
-    /// A Deployment's template can be edited while it runs.
-    fn has_grown(&self, pod: &Pod) -> bool {
-        let mut pod_sets = self.memo.told.iter().flat_map(|told| &told.workload.pod_sets);
-        let own = pod_sets.find(|set| Some(&set.name) == pod.pod_set.as_ref());
-        // The shape is unknown if the templates no longer make valid pods.
-        let own = own.filter(|_| self.memo.translation.as_ref().is_some_and(|it| it.pod_sets.is_ok()));
-        own.is_some_and(|set| pod.requests.gpus() > set.shape.requests.gpus())
+    /// Unknown if the templates no longer make valid pods.
+    fn shape_of(&self, pod: &Pod) -> Option<&Shape> {
+        let pod_sets = self.memo.translation.as_ref()?.pod_sets.as_ref().ok()?;
+        Some(&pod_sets.iter().find(|set| Some(&set.name) == pod.pod_set.as_ref())?.shape)
     }
 
     fn hold_up(&mut self, pod: &Pod, what: &str) {

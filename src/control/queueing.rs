@@ -72,7 +72,7 @@ impl Look<'_> {
         let owner = self.owner(workload);
         let live_job = job.filter(|job| job.meta().deletion_timestamp.is_none() && job.outcome().is_none());
         let drift = live_job.map_or(Drift::None, |job| self.drift(job, workload));
-        let awaits_verdict = live_job.is_some_and(|job| self.awaits_verdict(job));
+        let awaits_verdict = live_job.is_some_and(|job| self.awaits_verdict(job, workload, &owner));
         let job_write = live_job
             .filter(|_| !awaits_verdict)
             .and_then(|job| self.start_or_stop(job, workload, drift == Drift::None));

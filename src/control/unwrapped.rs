@@ -60,7 +60,8 @@ impl Look<'_> {
         {
             return None;
         }
-        let shortfall = group.shortfall(true, &mut self.clock)?;
+        let has_pods = group.gang.unfinished().next().is_some() || group.gang.count(PodPhase::Failed) > 0;
+        let shortfall = group.shortfall(has_pods, &mut self.clock)?;
         let is_in_trouble = |pod: &Pod| {
             !matches!(pod.waiting.as_deref(), None | Some("ContainerCreating" | "PodInitializing"))
         };

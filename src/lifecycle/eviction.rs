@@ -106,14 +106,17 @@ impl Evict {
 
 /// An eviction that follows from the Workload and its job alone.
 pub fn due(seen: &Seen, clock: &mut Clock) -> Option<Evict> {
-    let workload = seen.workload;
+    due_for(seen.workload, seen.owner, seen.config, clock)
+}
+
+pub fn due_for(workload: &Workload, owner: &Owner, config: &Config, clock: &mut Clock) -> Option<Evict> {
     if workload.metadata.deletion_timestamp.is_some() {
         return Some(Evict::new(DEACTIVATED, "Deleted", "its Workload was deleted"));
     }
     if !workload::is_active(workload) {
         return Some(Evict::new(DEACTIVATED, "", INACTIVE));
     }
-    if matches!(seen.owner, Owner::Job(job) if job.held) {
+    if matches!(owner, Owner::Job(job) if job.held) {
         return Some(Evict::new(DEACTIVATED, "Held", "the job was put on hold"));
     }
     let checks = || workload.status.iter().flat_map(|status| &status.admission_checks);
@@ -134,15 +137,21 @@ pub fn due(seen: &Seen, clock: &mut Clock) -> Option<Evict> {
         let limit = duration::format(Span::seconds(workload.spec.maximum_execution_time_seconds?.into()));
         return Some(Evict::new(DEACTIVATED, OUT_OF_TIME, format!("it reached its time limit of {limit}")));
     }
-    not_ready_in_time(seen, admitted_at, clock)
+    not_ready_in_time(workload, owner, config, admitted_at, clock)
 }
 
-fn not_ready_in_time(seen: &Seen, admitted_at: Time, clock: &mut Clock) -> Option<Evict> {
-    let limits = seen.config.wait_for_pods_ready.as_ref()?;
-    if !matches!(seen.owner, Owner::Job(job) if !job.ready && !job.times_itself) {
+fn not_ready_in_time(
+    workload: &Workload,
+    owner: &Owner,
+    config: &Config,
+    admitted_at: Time,
+    clock: &mut Clock,
+) -> Option<Evict> {
+    let limits = config.wait_for_pods_ready.as_ref()?;
+    if !matches!(owner, Owner::Job(job) if !job.ready && !job.times_itself) {
         return None;
     }
-    let (underlying, since, limit) = match conditions::find(seen.workload.conditions(), PODS_READY) {
+    let (underlying, since, limit) = match conditions::find(workload.conditions(), PODS_READY) {
         Some(ready) if ready.status == "True" => return None,
         Some(ready) if ready.reason == "WaitForRecovery" => {
             ("WaitForRecovery", time::to_model(&ready.last_transition_time), limits.recovery_timeout?)
@@ -154,7 +163,7 @@ fn not_ready_in_time(seen: &Seen, admitted_at: Time, clock: &mut Clock) -> Optio
     }
     let message = format!("not all of its pods were ready within {}", duration::format(limit));
     let requeues =
-        seen.workload.status.as_ref().and_then(|status| status.requeue_state.as_ref()?.count).unwrap_or(0);
+        workload.status.as_ref().and_then(|status| status.requeue_state.as_ref()?.count).unwrap_or(0);
     Some(match limits.backoff_limit {
         Some(most) if i64::from(requeues) >= i64::from(most) => {
             Evict::new(DEACTIVATED, "RequeuingLimitExceeded", format!("{message}, after {requeues} requeues"))

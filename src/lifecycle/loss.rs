@@ -169,6 +169,16 @@ impl<'a> Group<'a> {
         });
         overdue.map(|pod| pod_target(pod).force_delete()).collect()
     }
+
+    /// Forces out the pods that their kubelet has not stopped long after their own grace has passed.
+    pub fn force_out_hung(&self, clock: &mut Clock) -> Vec<Write> {
+        let mut is_hung = |pod: &&Pod| {
+            let times =
+                pod.deleted_by.zip(self.gang.policy.stop_within).filter(|_| pod.deletion_grace > Some(0));
+            !self.gang.is_out_of_reach(pod) && times.is_some_and(|(due, grace)| clock.elapsed(due, grace))
+        };
+        self.gang.unfinished().filter(&mut is_hung).map(|pod| pod_target(pod).force_delete()).collect()
+    }
 }
 
 /// Why a job waits for these nodes, and the command that ends the wait.

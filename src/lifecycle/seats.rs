@@ -73,6 +73,13 @@ impl FreeSlots {
         Self(rows.collect())
     }
 
+    pub fn has_sound_slot(&self) -> bool {
+        self.0
+            .values()
+            .flat_map(|row| row.runs.iter().flatten())
+            .any(|run| run.slots.slots > 0 && !run.slots.broken)
+    }
+
     /// Whether the pod set has as many pods as it may.
     pub fn is_full(&self, pod_set: &str) -> bool {
         self.0.get(pod_set).is_none_or(|row| row.left == 0)

@@ -62,7 +62,7 @@ pub fn cleared(
         let is_elsewhere = !pods.is_empty() && pods.iter().all(|pod| pod.node.as_deref() != Some(node));
         let does_well = match progress {
             Progress::WholeSince(since) => {
-                is_elsewhere && clock.elapsed(since, (lasted * 2).clamp(SHORTEST_PROOF, STEADY_RUN))
+                is_elsewhere && clock.elapsed(since, (lasted * 2).max(SHORTEST_PROOF))
             }
             Progress::Succeeded => is_elsewhere,
         };
@@ -71,9 +71,10 @@ pub fn cleared(
     attempts.iter().filter_map(evidence).collect()
 }
 
-/// A kubelet that cannot hand out devices which its node offers is at fault, whatever the job.
+/// A kubelet that cannot hand out the devices for which muster found room on its node is at fault.
 pub fn rejection(job: &Name, pod: &Pod) -> Option<(Evidence, Time)> {
-    let node = pod.node.clone().filter(|_| pod.disruption.as_deref() == Some("UnexpectedAdmissionError"))?;
+    let is_rejected = pod.disruption.as_deref() == Some("UnexpectedAdmissionError");
+    let node = pod.node.clone().filter(|_| is_rejected && pod.pinned_to == pod.node)?;
     Some((Evidence { node, job: job.clone(), rejected_at: Some(pod.created) }, pod.created))
 }
 
@@ -137,6 +138,7 @@ mod tests {
         let whole = Progress::WholeSince(at(0));
         assert!(!is_cleared(crash("PodFailed", 90), "good", whole, 100), "it may be about to fail as it did");
         assert!(is_cleared(crash("PodFailed", 90), "good", whole, 200));
+        assert!(!is_cleared(crash("PodFailed", 900), "good", whole, 900));
         assert!(is_cleared(crash("PodFailed", 90), "good", Progress::Succeeded, 1));
         assert!(!is_cleared(crash("PodFailed", 90), "bad", Progress::Succeeded, 200));
         assert!(!is_cleared(crash("OutOfMemory", 90), "good", Progress::Succeeded, 200));

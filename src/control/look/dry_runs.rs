@@ -56,6 +56,7 @@ impl DryRuns {
 pub struct Answered {
     generation: Option<i64>,
     again_at: Option<Time>,
+    at: Time,
 }
 
 pub enum RealPods {
@@ -72,13 +73,16 @@ impl Look<'_> {
         })
     }
 
-    /// A full ResourceQuota refuses dry runs too, so one that was refused is made again on admission.
+    /// A dry run that is old or was refused, as by a full ResourceQuota, is made again on admission.
     pub fn check_dry_run(&mut self) {
         let is_ready = self.memo.intent.grant.is_some()
             && self.memo.commit.sent_at.is_none()
             && self.memo.commit.held_since.is_none();
-        let was_refused = self.memo.answered.is_some_and(|answered| answered.again_at.is_some());
-        if is_ready && was_refused && !std::mem::replace(&mut self.memo.commit.has_asked_again, true) {
+        let is_stale = self
+            .memo
+            .answered
+            .is_some_and(|it| it.again_at.is_some() || self.clock.now - it.at > ANSWER_LASTS);
+        if is_ready && is_stale && !std::mem::replace(&mut self.memo.commit.has_asked_again, true) {
             (self.memo.answered, self.memo.retries_dry_run) = (None, true);
         }
         self.memo.commit.awaits_dry_run =
@@ -123,6 +127,9 @@ impl Look<'_> {
             Some(stored) if again_at.is_some() && patches.is_empty() => Some(stored.clone()),
             _ => real_pods::annotation(workload, &patches, &self.catalog.environment, self.config),
         };
-        RealPods::Known(annotation, Answered { generation: job.meta().generation, again_at })
+        RealPods::Known(
+            annotation,
+            Answered { generation: job.meta().generation, again_at, at: self.clock.now },
+        )
     }
 }

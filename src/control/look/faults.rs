@@ -4,11 +4,14 @@ use serde_json::json;
 
 use super::Look;
 use crate::api::appwrapper::Phase;
+use crate::api::kueue::Workload;
 use crate::api::write::Write;
 use crate::kinds::Job;
-use crate::lifecycle::eviction::Evict;
-use crate::lifecycle::group::Verdict;
+use crate::kinds::adapters::Completion;
+use crate::lifecycle::eviction::{self, Evict};
+use crate::lifecycle::group::{Group, Verdict};
 use crate::lifecycle::task::{Task, pod_as_seen, pod_target};
+use crate::lifecycle::workload::Owner;
 use crate::lifecycle::{job, loss, workload};
 use crate::model::{Pod, PodPhase, Span, after};
 
@@ -50,6 +53,11 @@ impl Look<'_> {
         // In its other phases an AppWrapper removes its pods itself.
         if is_running || !is_wrapped {
             self.force_out();
+        }
+        if !is_wrapped && self.workload().is_some() {
+            let writes: Vec<_> =
+                self.groups.iter().flat_map(|group| group.force_out_hung(&mut self.clock)).collect();
+            self.send(writes);
         }
         self.await_fence(job);
     }
@@ -122,21 +130,27 @@ impl Look<'_> {
         self.stall = Some(waiting);
     }
 
-    /// Whether the pods show a success that the job has yet to report, so that it must not be stopped.
-    pub fn awaits_verdict(&mut self, job: Job) -> bool {
-        let gang = self.gang;
-        let is_possible = self.workload().is_some_and(workload::is_reserved)
+    /// Whether the job is due to be stopped, and must not be yet: its pods show a success, or what may
+    /// be one, that it has yet to report.
+    pub fn awaits_verdict(&mut self, job: Job, workload: &Workload, owner: &Owner) -> bool {
+        let (gang, now) = (self.gang, self.clock.now);
+        let is_due = workload::is_reserved(workload)
             && gang.everyone().any(Pod::has_succeeded)
-            && self.is_running(job);
-        let mut working = self.groups.iter().zip(self.layout).filter(|(_, layout)| layout.does_work());
-        let is_likely = is_possible
-            && ((gang.unfinished().next().is_none() && gang.count(PodPhase::Failed) == 0)
-                || working.all(|(group, _)| {
-                    matches!(
-                        group.verdict(self.policy.success_grace, true, &mut self.clock),
-                        Verdict::Succeeded { .. }
-                    )
-                }));
+            && self.is_running(job)
+            && (self.memo.intent.evict.is_some()
+                || workload::holds(workload, workload::EVICTED)
+                || eviction::due_for(workload, owner, self.config, &mut self.clock).is_some());
+        let may_be_done = |group: &Group| {
+            let is_fresh =
+                |pod: &Pod| pod.has_succeeded() && pod.ended().is_some_and(|at| now - at < VERDICT_WAIT);
+            matches!(
+                group.verdict(self.policy.success_grace, true, &mut self.clock),
+                Verdict::Succeeded { .. }
+            ) || (group.gang.unfinished().next().is_none() && group.gang.count(PodPhase::Failed) == 0)
+                || (group.traits.completion == Completion::Reported && group.gang.everyone().any(is_fresh))
+        };
+        let working = self.groups.iter().zip(self.layout).filter(|(_, layout)| layout.does_work());
+        let is_likely = is_due && working.map(|(group, _)| group).all(may_be_done);
         let since = &mut self.memo.attempt.verdict_awaited_since;
         *since = is_likely.then(|| since.unwrap_or(self.clock.now));
         since.is_some_and(|since| !self.clock.reached(after(since, VERDICT_WAIT)))

@@ -86,7 +86,9 @@ impl World {
             (_, Some(job), _, Some(new)) if *key == self.job_key(job) => self.check_verdict(job, new),
             _ => {}
         }
-        self.check_half_gangs();
+        if key.0 == "Pod" {
+            self.check_half_gangs();
+        }
     }
 
     fn check_pod(&mut self, actor: Actor, job: usize, before: Option<&Value>, after: Option<&Value>) {
@@ -210,7 +212,7 @@ impl World {
         }
     }
 
-    fn check_half_gangs(&mut self) {
+    pub(super) fn check_half_gangs(&mut self) {
         let (now, leads_since) =
             (self.api.now, self.leader.as_ref().map_or(self.api.now, |leader| leader.since));
         for job in (0..self.plans.len()).filter(|job| self.plans[*job].is_gang) {

@@ -30,6 +30,7 @@ use crate::model::{Span, Time};
 
 /// How long jobs arrive and faults strike.
 const STORM: Span = Span::minutes(10);
+const MOST_ACTIONS: u64 = 40_000;
 const LONGEST_RUN: Span = Span::hours(4);
 
 enum Action {
@@ -132,10 +133,14 @@ impl World {
                 Action::CollectGarbage(key) => self.collect_garbage(&key),
                 Action::Exit(uid, code) => self.exit(&uid, code),
             }
+            if self.planned > MOST_ACTIONS {
+                return Err("nothing comes to rest".into());
+            }
             self.checker.broken.take().map_or(Ok(()), Err)?;
         }
         self.api.now = until;
-        Ok(())
+        self.check_half_gangs();
+        self.checker.broken.take().map_or(Ok(()), Err)
     }
 
     /// Plans an action for some milliseconds from now.

@@ -53,7 +53,9 @@ fn story(world: &World, rule: &str) -> String {
 fn no_storm_makes_muster_break_a_rule() {
     let run = |seed| {
         let mut world = World::new(seed);
-        let rule = world.run().err()?;
+        let outcome = world.run();
+        println!("seed {seed}: {} actions, {} writes, {outcome:?}", world.planned, world.checker.writes);
+        let rule = outcome.err()?;
         if seeds().count() == 1 {
             println!("{:#?}\n{}", world.plans, story(&world, &rule));
         }

@@ -13,7 +13,7 @@ mod tests;
 pub use self::deploy::reclaim;
 pub use self::health::Logs;
 use self::status::{DELETING, DEPLOYED, Draft, QUOTA_RESERVED, UNHEALTHY};
-pub use self::status::{HISTORY, PODS_READY, is_component_done};
+pub use self::status::{HISTORY, PODS_READY, has_started, is_component_done};
 use super::gang::{Fault, Gang};
 use super::group::Group;
 use super::layout::Layout;

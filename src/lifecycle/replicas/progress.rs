@@ -217,7 +217,7 @@ impl<'a> Step<'a> {
         let began = self.status.retry_time.as_ref().map(time::to_model);
         let is_of_the_last_round =
             began.is_some_and(|at| failed.created < at || self.now - at < Span::seconds(1));
-        if is_of_the_last_round && self.now - failed.created < STEADY_RUN {
+        if is_of_the_last_round && began.is_some_and(|at| self.now - at < STEADY_RUN) {
             return false;
         }
         let earlier = self.status.failures_in_a_row.filter(|_| self.now - failed.created < STEADY_RUN);
@@ -250,6 +250,8 @@ impl<'a> Step<'a> {
 
     fn report(&mut self, census: &Census, newly_failed: Option<&Pod>) {
         self.status.replica_statuses = census.replica_statuses(false);
+        let mut taken = census.pods(State::Disrupted).filter(|_| self.job.success == Success::Any);
+        self.plan.status_first |= taken.find(|pod| pod.is_finished()).is_some_and(|pod| self.back_off(pod));
         if let Some(pod) = newly_failed {
             let message = format!("The job is restarting a pod because {}", census.story(pod));
             conditions::remove(&mut self.status, RUNNING);
