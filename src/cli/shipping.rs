@@ -2,7 +2,9 @@
 
 use std::collections::BTreeSet;
 use std::fs;
+use std::io::{Seek, Write};
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use anyhow::{Context, bail, ensure};
 use ignore::WalkBuilder;
@@ -84,7 +86,28 @@ fn choose(top: &Path) -> anyhow::Result<BTreeSet<PathBuf>> {
             chosen.insert(entry.into_path());
         }
     }
+    let mut own_rules = rules(&base).standard_filters(false).build_matchers().remove(0);
+    for path in
+        repository.map(|repository| ignored_by_git(repository, &chosen)).transpose()?.unwrap_or_default()
+    {
+        let mut way = path.strip_prefix(&base)?.ancestors().enumerate();
+        if !way.any(|(up, step)| own_rules.matched(step, up > 0).is_whitelist()) {
+            chosen.remove(&path);
+        }
+    }
     Ok(chosen)
+}
+
+/// Only git knows all of its configuration: included files, the repository's own, `core.ignoreCase`.
+/// Nothing, if git is not installed or does not take the folder for a repository.
+fn ignored_by_git(repository: &Path, paths: &BTreeSet<PathBuf>) -> anyhow::Result<Vec<PathBuf>> {
+    let mut list = tempfile::tempfile()?;
+    paths.iter().try_for_each(|path| write!(list, "{}\0", path.display()))?;
+    list.rewind()?;
+    let mut git = Command::new("git");
+    git.args(["check-ignore", "--no-index", "--stdin", "-z"]).current_dir(repository).stdin(list);
+    let answer = git.output().map(|output| output.stdout).unwrap_or_default();
+    Ok(String::from_utf8_lossy(&answer).split_terminator('\0').map(PathBuf::from).collect())
 }
 
 #[cfg(unix)]
@@ -166,6 +189,26 @@ mod tests {
         }
         fs::write(repo.join(".musterignore"), "!private/\n").unwrap();
         assert_eq!(shipped(&repo.join("private/deep")), ["token"]);
+    }
+
+    #[test]
+    fn what_git_ignores_by_its_own_configuration_is_not_shipped() {
+        let repo = folder(&[
+            (".gitignore", b"*.PEM\n{{name}}/\nkept/\n"),
+            (".musterignore", b"!kept/\n"),
+            (".excludes", b"token\n"),
+            ("kept/rows", b""),
+            ("key.pem", b""),
+            ("token", b""),
+            ("train.py", b""),
+            ("vendor/.git/HEAD", b""),
+            ("vendor/key.PEM", b""),
+            ("{{name}}/secret", b""),
+        ]);
+        for line in ["init -q", "config core.ignoreCase true", "config core.excludesFile .excludes"] {
+            assert!(Command::new("git").args(line.split(' ')).current_dir(&repo).status().unwrap().success());
+        }
+        assert_eq!(shipped(repo.path()), ["kept/rows", "train.py"]);
     }
 
     #[test]
