@@ -2,7 +2,6 @@
 
 pub mod bulk;
 pub mod client;
-mod field_owners;
 pub mod install;
 pub mod lease;
 pub mod logs;

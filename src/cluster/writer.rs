@@ -14,7 +14,6 @@ use tokio::sync::Mutex;
 use tokio::time::timeout;
 
 use super::bulk::{self, Reference};
-use super::field_owners;
 use super::lease::Tenure;
 use super::paths::Paths;
 use super::throttle::Throttle;
@@ -52,7 +51,6 @@ struct Reply {
 struct ReplyMeta {
     resource_version: String,
     owner_references: Vec<OwnerReference>,
-    managed_fields: Vec<field_owners::Entry>,
 }
 
 fn failure(error: kube::Error, verb: Verb) -> Outcome {
@@ -79,7 +77,6 @@ impl Writer {
 
     pub async fn send(&self, write: &Write) -> Outcome {
         let outcome = match self.request::<Reply>(write, "", METADATA).await {
-            Ok(reply) if write.verb == Verb::Patch => Box::pin(self.release_spec(&write.target, reply)).await,
             Ok(reply) => Outcome::Stored(version_number(&reply.metadata.resource_version)),
             Err(Outcome::Taken { .. }) => Box::pin(self.holder_of(&write.target)).await,
             Err(outcome) => outcome,
@@ -131,26 +128,6 @@ impl Writer {
             }
             Err(outcome) => outcome,
         }
-    }
-
-    /// Follows a patch that was stored. The job is started or stopped whether or not this succeeds.
-    async fn release_spec(&self, target: &Target, mut reply: Reply) -> Outcome {
-        const TRIES: usize = 4;
-        for _ in 0..TRIES {
-            let Some(patch) = field_owners::release(&target.kind, &reply.metadata.managed_fields) else {
-                break;
-            };
-            let Ok(path) = self.path(target).await else { break };
-            let (address, format) = (format!("{path}?fieldManager=muster"), "application/json-patch+json");
-            let sent = self.call(Method::PATCH, address, format, METADATA, patch.to_string());
-            // Another write may have reordered the entries.
-            match self.while_leading(Verb::Patch, sent).await {
-                Ok(released) => reply = released,
-                Err(_) if let Ok(again) = self.get(&path, METADATA).await => reply = again,
-                Err(_) => break,
-            }
-        }
-        Outcome::Stored(version_number(&reply.metadata.resource_version))
     }
 
     async fn path(&self, target: &Target) -> Result<String, Outcome> {

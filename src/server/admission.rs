@@ -28,7 +28,7 @@ const QUESTION_TIMEOUT: Duration = Duration::from_secs(1);
 const DRY_RUN_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// A review holds an object twice.
-const MAX_REVIEW: usize = 16 << 20;
+pub const MAX_REVIEW: usize = 16 << 20;
 /// Smaller reviews never wait for others.
 const LARGE_REVIEW: usize = 128 << 10;
 pub const BYTES_AT_ONCE: usize = 4 << 20;

@@ -1,8 +1,8 @@
 //! Which requests the API server sends to muster.
 //!
 //! A job costs one call: its mutating webhook also validates, and is called again if another
-//! webhook changes the job afterwards. Status writes, deletions, finalizer edits and muster's own
-//! writes cost none, so they work while muster is down.
+//! webhook changes the job afterwards. Status writes, deletions and finalizer edits cost none, so they
+//! work while muster is down. Of muster's own writes, only starting or stopping an applied job costs one.
 
 use anyhow::Context;
 use k8s_openapi::api::admissionregistration::v1::{
@@ -20,6 +20,7 @@ use crate::rules::{JobKind, REQUIRE_QUEUE};
 /// The name of both configurations.
 pub const NAME: &str = "muster";
 pub const ADMISSION_PATH: &str = "/admit";
+pub const RELEASE_PATH: &str = "/release-fields";
 pub const PROBE_LABEL: &str = "muster.dev/probe";
 pub const PROBE_ANSWER: &str = "muster has received the probe";
 
@@ -36,6 +37,7 @@ pub fn configurations(
         webhook["matchConditions"] = conditions.iter().cloned().chain(own).collect();
         webhook["reinvocationPolicy"] = json!("IfNeeded");
     }
+    mutating.push(field_owners(target, username));
 
     let resources = [
         "admissionchecks",
@@ -115,6 +117,29 @@ fn job_webhooks(target: &WebhookClientConfig, config: &Config) -> Vec<Value> {
     [wrappers, queued, wrapped, unqueued, with_gpus].into_iter().chain(torch).chain(for_unlabelled).collect()
 }
 
+/// For muster's own changes to the spec of a job that someone applies server-side.
+fn field_owners(target: &WebhookClientConfig, username: &str) -> Value {
+    let started = JobKind::HOOKED
+        .iter()
+        .filter(|hooked| matches!(hooked.role, JobKind::AppWrapper | JobKind::PyTorch | JobKind::Batch));
+    let rules = started.map(|hooked| rule(hooked.group, &["*"], &[hooked.plural], &["UPDATE"])).collect();
+    let mut webhook = optional(webhook("field-owners", target, rules));
+    // An applier that has lost its every field has no entry left.
+    let entries = "oldObject.metadata.?managedFields.orValue([])";
+    let is_applied = format!(
+        "{entries}.exists(it, it.operation == 'Apply') || {entries}.all(it, it.manager == {} || has(it.subresource))",
+        json!(install::MANAGER)
+    );
+    webhook["clientConfig"] = json!(install::at_path(target, RELEASE_PATH));
+    webhook["reinvocationPolicy"] = json!("Never");
+    webhook["matchConditions"] = json!([
+        {"name": "musters-own", "expression": format!("!({})", is_not_own(username))},
+        {"name": "is-applied", "expression": is_applied},
+        {"name": "changes-the-spec", "expression": "object.?spec != oldObject.?spec"},
+    ]);
+    webhook
+}
+
 /// Lets the request through when muster does not answer.
 fn optional(mut webhook: Value) -> Value {
     webhook["failurePolicy"] = json!("Ignore");
@@ -122,13 +147,16 @@ fn optional(mut webhook: Value) -> Value {
     webhook
 }
 
-fn match_conditions(username: &str) -> [Value; 2] {
-    // Under --local, people share muster's user name; and anyone can claim a field manager.
-    let not_own = format!(
+/// Under --local, people share muster's user name; and anyone can claim a field manager.
+fn is_not_own(username: &str) -> String {
+    format!(
         "request.userInfo.username != {} || !has(request.options.fieldManager) || request.options.fieldManager != {}",
         json!(username),
         json!(install::MANAGER)
-    );
+    )
+}
+
+fn match_conditions(username: &str) -> [Value; 2] {
     let differs = |field: &str| format!("object.{field} != oldObject.{field}");
     let changed = format!(
         "oldObject == null || {} || {} || {} || (has(object.metadata.ownerReferences) && {})",
@@ -138,7 +166,7 @@ fn match_conditions(username: &str) -> [Value; 2] {
         differs("metadata.?ownerReferences"),
     );
     [
-        json!({"name": "not-musters-own", "expression": not_own}),
+        json!({"name": "not-musters-own", "expression": is_not_own(username)}),
         json!({"name": "more-than-finalizers", "expression": changed}),
     ]
 }

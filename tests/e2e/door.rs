@@ -124,6 +124,10 @@ fn applying_an_unchanged_job_again_conflicts_with_nothing_and_undoes_nothing() {
     changes_nothing();
 
     stop("None");
+    until("all start, while their file is applied without a pause", || {
+        apply();
+        team.list("Pod").len() == jobs.len()
+    });
     jobs.iter().for_each(|job| _ = team.runs(job.name(), 1));
     changes_nothing();
     changes_nothing();
