@@ -55,17 +55,26 @@ impl Look<'_> {
             }
             _ => None,
         };
-        if let Ok(mut draft) = draft
-            && let RealPods::Known(real_pods, answered) = self.real_pods(job, &draft)
-        {
-            self.memo.answered = Some(answered);
-            draft.annotations_mut().extend(real_pods.map(|text| (names::REAL_PODS.into(), text)));
-            draft.annotations_mut().extend(workload::annotations(meta, self.memo.arrival));
-            self.send([Write::create(&self.objects.namespace, json!(draft))]);
+        if let Ok(draft) = draft {
+            self.create_workload(job, draft);
         }
         let is_written = stop.is_some();
         self.send(stop);
         Some(Standing { queued: true, permit: Permit::Stop, waiting, is_written })
+    }
+
+    fn create_workload(&mut self, job: Job, mut draft: Workload) {
+        match self.real_pods(job, &draft) {
+            RealPods::Known(real_pods, answered) => {
+                self.memo.answered = Some(answered);
+                draft.annotations_mut().extend(real_pods.map(|text| (names::REAL_PODS.into(), text)));
+            }
+            // Its admission waits for the answer instead.
+            RealPods::Pending if self.dry_runs.is_slow(&self.objects.namespace) => {}
+            RealPods::Pending => return,
+        }
+        draft.annotations_mut().extend(workload::annotations(job.meta(), self.memo.arrival));
+        self.send([Write::create(&self.objects.namespace, json!(draft))]);
     }
 
     fn follow(&mut self, job: Option<Job>, workload: &Workload, has_seats: bool) -> Standing {

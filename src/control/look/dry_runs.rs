@@ -1,6 +1,6 @@
 //! Learns from dry runs how the cluster will change a job's pods. Look-alike jobs share an answer.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use serde_json::Value;
 
@@ -15,6 +15,8 @@ use crate::translate::real_pods::{self, Patches};
 
 /// How long an answer serves jobs that are submitted later.
 const ANSWER_LASTS: Span = Span::minutes(1);
+/// Where answers take longer, a job joins its queue before it has one, so that it keeps its turn.
+const SLOW: Span = Span::milliseconds(500);
 const FORGET_AFTER: Span = Span::hours(1);
 
 #[derive(Default)]
@@ -23,21 +25,29 @@ struct Entry {
     /// The last answer. A refusal, as by a full ResourceQuota, leaves it standing.
     patch: Option<Value>,
     refusals: u32,
+    asked: Time,
     expires: Time,
     /// While it is being asked: the families that wait for the answer.
     askers: Vec<Name>,
 }
 
 #[derive(Default)]
-pub struct DryRuns(HashMap<u64, Entry>);
+pub struct DryRuns {
+    entries: HashMap<u64, Entry>,
+    slow_namespaces: HashSet<Name>,
+}
 
 impl DryRuns {
     /// Returns the families that waited for it.
     pub fn answered(&mut self, digest: u64, pod: Option<Value>, now: Time) -> Vec<Name> {
-        if self.0.len().is_power_of_two() {
-            self.0.retain(|_, entry| !entry.askers.is_empty() || now - entry.expires < FORGET_AFTER);
+        if self.entries.len().is_power_of_two() {
+            self.entries.retain(|_, entry| !entry.askers.is_empty() || now - entry.expires < FORGET_AFTER);
         }
-        let entry = self.0.entry(digest).or_default();
+        let entry = self.entries.entry(digest).or_default();
+        match now - entry.asked > SLOW {
+            true => self.slow_namespaces.insert(entry.namespace.clone()),
+            false => self.slow_namespaces.remove(&entry.namespace),
+        };
         entry.refusals = if pod.is_some() { 0 } else { entry.refusals.saturating_add(1) };
         let lasts = if pod.is_some() { ANSWER_LASTS } else { repeat_pause(entry.refusals.saturating_add(2)) };
         entry.expires = after(now, lasts);
@@ -45,9 +55,13 @@ impl DryRuns {
         std::mem::take(&mut entry.askers)
     }
 
+    pub fn is_slow(&self, namespace: &Name) -> bool {
+        self.slow_namespaces.contains(namespace)
+    }
+
     /// What pods get has changed, in the namespaces that `is_affected`.
     pub fn expire(&mut self, is_affected: impl Fn(&Name) -> bool) {
-        self.0.retain(|_, entry| !entry.askers.is_empty() || !is_affected(&entry.namespace));
+        self.entries.retain(|_, entry| !entry.askers.is_empty() || !is_affected(&entry.namespace));
     }
 }
 
@@ -95,7 +109,7 @@ impl Look<'_> {
         let may_ask = std::mem::take(&mut self.memo.wants_dry_run);
         let (id, namespace) = (&self.objects.id, &self.objects.namespace);
         for Question { pod_set, digest, pod } in dry_run::questions(job, self.config).unwrap_or_default() {
-            let entry = self.dry_runs.0.entry(digest).or_default();
+            let entry = self.dry_runs.entries.entry(digest).or_default();
             if retries && entry.refusals > 0 {
                 entry.expires = self.clock.now;
             }
@@ -103,13 +117,10 @@ impl Look<'_> {
                 // A slow pod webhook must not hold up the narrow lane that all waiting jobs share.
                 (self.memo.wants_dry_run, self.rebook, is_pending) = (true, true, true);
             } else if self.clock.now >= entry.expires {
-                asks.extend(
-                    entry
-                        .askers
-                        .is_empty()
-                        .then(|| Task::DryRun { digest, write: Write::create(namespace, pod) }),
-                );
-                entry.namespace = namespace.clone();
+                if entry.askers.is_empty() {
+                    (entry.namespace, entry.asked) = (namespace.clone(), self.clock.now);
+                    asks.push(Task::DryRun { digest, write: Write::create(namespace, pod) });
+                }
                 entry.askers.push(id.clone());
                 is_pending = true;
             } else if entry.refusals > 0 {
