@@ -236,6 +236,11 @@ spec:
                         - path
                         type: object
                       type: array
+                    succeededPods:
+                      description: How many of its pods had succeeded when the attempt ended.
+                      format: int32
+                      minimum: 0.0
+                      type: integer
                     uid:
                       type: string
                   type: object

@@ -65,7 +65,8 @@ impl Look<'_> {
         let is_in_trouble = |pod: &Pod| {
             !matches!(pod.waiting.as_deref(), None | Some("ContainerCreating" | "PodInitializing"))
         };
-        let is_stuck = group.gang.count(PodPhase::Running) > 0
+        let is_stuck = shortfall.started > 0
+            || group.gang.count(PodPhase::Running) > 0
             || shortfall.started + shortfall.pending < shortfall.expected
             || group.gang.live().any(is_in_trouble);
         is_stuck.then_some(shortfall)

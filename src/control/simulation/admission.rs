@@ -22,10 +22,7 @@ pub fn admit(
     let group = object.text("/apiVersion").split('/').next().unwrap_or_default();
     let findings = match (JobKind::of(group, &kind), kind.as_str()) {
         (Some(kind), _) => {
-            let owner = &object["metadata"]["ownerReferences"][0];
-            let wrapper = (owner["kind"] == "AppWrapper").then(|| owner.text("/name").to_owned());
-            let around =
-                Circumstances { namespace, in_managed_namespace: true, wrapper, ..Circumstances::default() };
+            let around = Circumstances { namespace, in_managed_namespace: true, ..Circumstances::default() };
             rules::admit_job(kind, object, old, &around, config)
         }
         (None, "Workload" | "ClusterQueue") => rules::check_kueue_object(object, old, config),
@@ -46,6 +43,9 @@ fn admit_pod(api: &ApiServer, pod: &mut Value, namespace: &str) -> Result<(), St
     if marks.is_some_and(|it| it["metadata"]["labels"][MESH] == "true") {
         list(pod, &["spec"], "containers")
             .push(json!({"name": "proxy", "resources": {"limits": {"cpu": "1"}}}));
+    }
+    for container in list(pod, &["spec"], "containers") {
+        container["resources"]["requests"] = container["resources"]["limits"].clone();
     }
     let quota = api.get(&("ResourceQuota".into(), namespace.into(), "cap".into()));
     let hard = quota.and_then(|quota| quota["spec"]["hard"][format!("requests.{GPU}")].as_u64());

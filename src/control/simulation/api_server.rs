@@ -1,6 +1,4 @@
 //! An API server in memory: versions, preconditions, status, finalizers and graceful deletion.
-//!
-//! It uses nothing of muster's, so that an end-to-end test can hold it against the real one.
 
 use std::collections::BTreeMap;
 use std::rc::Rc;

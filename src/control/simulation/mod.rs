@@ -161,8 +161,13 @@ impl World {
 
     fn request(&mut self, actor: Actor, verb: Verb, key: &Key, body: &Value) -> Result<Rc<Value>, Refusal> {
         let (seen, config) = (self.api.log.len(), &self.config);
-        let reply =
-            self.api.request(verb, key, body, &|api, new, old| admission::admit(api, new, old, config));
+        // The webhooks do not see muster's own requests.
+        let is_seen = actor == Actor::Others || key.0 == "Pod";
+        let admit = |api: &ApiServer, new: &mut Value, old: Option<&Value>| match is_seen {
+            true => admission::admit(api, new, old, config),
+            false => Ok(()),
+        };
+        let reply = self.api.request(verb, key, body, &admit);
         for at in seen..self.api.log.len() {
             let change = self.api.log[at].clone();
             self.check(actor, &change);

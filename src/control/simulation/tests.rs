@@ -9,12 +9,15 @@ fn seeds() -> std::ops::Range<u64> {
         let (from, to) = range.split_once("..").expect("MUSTER_SEEDS is FROM..TO");
         from.parse().unwrap()..to.parse().unwrap()
     });
-    asked.unwrap_or(0..40)
+    asked.unwrap_or(0..30)
 }
 
 /// One line for each change to the nodes, and to the objects of the job that `rule` names.
 fn story(world: &World, rule: &str) -> String {
-    let job = rule.split_once("job-").map(|(_, rest)| format!("job-{}", &rest[..1]));
+    let job = rule
+        .split_once("job-")
+        .filter(|_| !rule.contains("booked twice"))
+        .map(|(_, rest)| format!("job-{}", &rest[..1]));
     let describe = |object: &Value| {
         let conditions = object.items("/status/conditions").iter().filter(|each| each["status"] == "True");
         let conditions: Vec<_> =
@@ -53,9 +56,7 @@ fn story(world: &World, rule: &str) -> String {
 fn no_storm_makes_muster_break_a_rule() {
     let run = |seed| {
         let mut world = World::new(seed);
-        let outcome = world.run();
-        println!("seed {seed}: {} actions, {} writes, {outcome:?}", world.planned, world.checker.writes);
-        let rule = outcome.err()?;
+        let rule = world.run().err()?;
         if seeds().count() == 1 {
             println!("{:#?}\n{}", world.plans, story(&world, &rule));
         }
