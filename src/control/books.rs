@@ -10,7 +10,8 @@ use rustc_hash::FxBuildHasher;
 
 use super::Controller;
 use super::agenda::{Key, Lane};
-use super::family::{Commit, Told, Translation, TranslationSource};
+use super::commit::Commit;
+use super::family::{Told, Translation, TranslationSource};
 use super::look::Look;
 use crate::api::appwrapper::Phase;
 use crate::api::kueue::Workload;
@@ -112,7 +113,7 @@ impl Look<'_> {
         let holds_quota = is_reserved && (has_pods || !is_finished);
         if self.memo.intent.grant.is_none() && !holds_quota && !may_wait {
             self.promises.forget(&self.objects.namespace, &self.objects.id);
-            self.memo.commit = Commit::default();
+            self.memo.commit = Commit::Idle;
             (self.memo.waiting, self.memo.estimate, self.memo.translation) = (None, None, None);
             if let Some(told) = self.memo.told.take() {
                 self.engine.apply(Event::WorkloadGone(told.workload.id), self.clock.now);
@@ -131,15 +132,8 @@ impl Look<'_> {
     fn settle_intent(&mut self, workload: &Workload, may_wait: bool) {
         let memo = &mut *self.memo;
         let is_reserved = workload::is_reserved(workload);
-        let may_be_stored =
-            memo.commit.sent_at.is_some() && memo.commit.sent_at == workload.metadata.resource_version;
-        let is_void = !may_wait
-            || memo.commit.generation != workload.metadata.generation
-            || memo.commit.refused.is_some()
-            || memo.intent.evict.is_some();
-        if memo.intent.grant.is_some() && (is_reserved || (is_void && !may_be_stored)) {
-            memo.intent.grant = None;
-            memo.commit = Commit { refused: memo.commit.refused.take(), ..Commit::default() };
+        if is_reserved || !memo.commit.stands(workload, may_wait && memo.intent.evict.is_none()) {
+            memo.withdraw_grant();
         }
         let has_ended =
             !is_reserved || workload::holds(workload, EVICTED) || workload::holds(workload, FINISHED);
@@ -165,9 +159,9 @@ impl Look<'_> {
         }
         let before = self.memo.translation.as_ref().and_then(|known| known.source.as_ref());
         if before.zip(source.as_ref()).is_some_and(|(old, new)| old.real_pods != new.real_pods)
-            && self.memo.commit.sent_at.is_none()
+            && !matches!(self.memo.commit, Commit::Sent { .. })
         {
-            self.memo.intent.grant = None;
+            self.memo.withdraw_grant();
         }
         let covers = |resource: &str| {
             let queue = self.catalog.cluster_queue_of(&self.queue_of(workload));
@@ -213,8 +207,9 @@ impl Look<'_> {
         if let Err(unknown) = self.priority(workload) {
             return outside(Cause::Never, &unknown, "name one of those, or have an admin create the class.");
         }
-        self.memo.commit.refused.take_if(|(_, until)| self.clock.reached(*until));
-        if let Some((why, _)) = &self.memo.commit.refused {
+        if let Commit::Refused { why, until } = &self.memo.commit
+            && !self.clock.reached(*until)
+        {
             return outside(
                 Cause::Backoff,
                 &format!("its admission cannot be stored: {why}"),

@@ -3,19 +3,16 @@
 use std::collections::BTreeMap;
 
 use super::Controller;
-use super::family::{Commit, Family, Memo};
+use super::commit::Commit;
+use super::family::{Family, Memo};
 use crate::lifecycle::eviction::Evict;
 use crate::lifecycle::job;
 use crate::lifecycle::task::Waiting;
 use crate::lifecycle::workload::Grant;
 use crate::metrics::names;
-use crate::model::{
-    Admission, Cause, Decision, Eviction, Name, PreemptionReason, Seating, Span, Time, WorkloadId, after,
-};
+use crate::model::{Admission, Cause, Decision, Eviction, Name, PreemptionReason, Seating, Time, WorkloadId};
 use crate::translate::admission::to_api;
 
-/// How long a workload whose admission cannot be stored leaves the room to others.
-pub const REFUSED_PAUSE: Span = Span::seconds(10);
 /// A reason is rewritten when its kind changes. Its figures are kept fresh only for the first few
 /// jobs of each namespace, or one freed GPU would rewrite every waiting job.
 const FRESH_IN_A_NAMESPACE: usize = 8;
@@ -48,13 +45,13 @@ impl Controller {
         match decision {
             Decision::Admit { workload: id, admission, checks, borrowing } => {
                 tracing::info!(workload = %id.0, queue = %admission.cluster_queue, "admitting");
-                memo.commit = Commit { generation: workload.metadata.generation, ..Commit::default() };
+                memo.commit = Commit::decided(workload);
                 let unplaced = unplaced(memo, &admission);
                 match encode(&admission) {
                     Ok(admission) => {
                         memo.intent.grant = Some(Grant { admission, checks, borrowing, unplaced })
                     }
-                    Err(why) => memo.commit.refused = Some((why, after(now, REFUSED_PAUSE))),
+                    Err(why) => memo.commit = Commit::refused(why, now),
                 }
                 memo.told.iter_mut().for_each(|told| told.is_charged = true);
                 (memo.waiting, memo.estimate) = (None, None);

@@ -3,14 +3,13 @@
 use super::Controller;
 use super::agenda::Key;
 use super::batch::{Ending, Report};
-use super::decisions::REFUSED_PAUSE;
 use super::family::Family;
 use crate::api::write::{Outcome, Target, Verb};
 use crate::lifecycle::appwrapper::Refusal;
 use crate::lifecycle::eviction::Evict;
 use crate::lifecycle::workload;
 use crate::metrics::names;
-use crate::model::{Time, after};
+use crate::model::Time;
 
 impl Controller {
     pub(super) fn ended(&mut self, Report { key, lane, endings }: Report, now: Time) {
@@ -105,17 +104,12 @@ fn component_refusal(target: &Target, outcome: Outcome, wrapper: &str) -> Option
 }
 
 fn status_ended(Family { memo, .. }: &mut Family, outcome: Outcome, now: Time) {
-    let Outcome::Refused { message, .. } = outcome else {
-        memo.commit.unanswered |= matches!(outcome, Outcome::Unknown(_)) && memo.commit.sent_at.is_some();
-        return;
-    };
-    if memo.intent.grant.is_some() {
-        // An earlier write that got no reply may yet be stored, so one refusal proves nothing.
-        if !std::mem::take(&mut memo.commit.unanswered) {
-            memo.commit.sent_at = None;
-            memo.commit.refused = Some((message, after(now, REFUSED_PAUSE)));
+    match outcome {
+        Outcome::Unknown(_) => memo.commit.lose_reply(),
+        Outcome::Refused { message, .. } if memo.intent.grant.is_some() => memo.commit.refuse(message, now),
+        Outcome::Refused { message, .. } if memo.intent.moved.is_some() => {
+            memo.intent.evict.get_or_insert(Evict::unstorable(&message));
         }
-    } else if memo.intent.moved.is_some() {
-        memo.intent.evict.get_or_insert(Evict::unstorable(&message));
+        _ => {}
     }
 }

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference};
 use kube::ResourceExt;
 
+use super::commit::Commit;
 use super::look::{Answered, Layouts};
 use super::tally::Meter;
 use crate::api::appwrapper::AppWrapper;
@@ -78,6 +79,14 @@ pub struct Memo {
 }
 
 impl Memo {
+    /// The admission is stored, or never will be. A refusal is remembered.
+    pub fn withdraw_grant(&mut self) {
+        self.intent.grant = None;
+        if !matches!(self.commit, Commit::Refused { .. }) {
+            self.commit = Commit::Idle;
+        }
+    }
+
     /// The engine has booked another placement, which must now be stored.
     pub fn intend_move(&mut self, encoded: Result<Admission, String>) {
         match encoded {
@@ -85,23 +94,6 @@ impl Memo {
             Err(why) => self.intent.evict = Some(Evict::unstorable(&why)),
         }
     }
-}
-
-/// The fate of the write that stores a grant.
-#[derive(Default)]
-pub struct Commit {
-    /// The generation of the Workload on which the grant was based.
-    pub generation: Option<i64>,
-    /// The version at which it was sent. While the Workload is at that version, it may yet be stored.
-    pub sent_at: Option<String>,
-    pub unanswered: bool,
-    /// Since when it has been kept from being sent, for want of room in a ResourceQuota.
-    pub held_since: Option<Time>,
-    /// It is kept from being sent until a dry run has shown the pods that it was decided for.
-    pub awaits_dry_run: bool,
-    pub has_asked_again: bool,
-    /// Why it cannot be stored, and until when the workload is not tried again.
-    pub refused: Option<(String, Time)>,
 }
 
 /// Forgotten when an attempt begins.

@@ -8,6 +8,7 @@ mod agenda;
 mod batch;
 mod books;
 mod catalog;
+mod commit;
 mod decisions;
 mod deleted;
 mod endings;

@@ -7,6 +7,7 @@ use kube::ResourceExt;
 use rustc_hash::FxBuildHasher;
 use serde_json::json;
 
+use super::commit::Awaited;
 use super::family;
 use super::look::{Look, RealPods, Standing};
 use crate::api::appwrapper::Phase;
@@ -90,10 +91,10 @@ impl Look<'_> {
             workload::own_reason(workload, &owner).or_else(|| self.reason(workload)).filter(|_| !has_ended);
         let workload_write = match drift {
             Drift::Patch(write) => Some(write),
-            _ if awaits_verdict || self.memo.commit.held_since.is_some() => None,
-            _ if self.memo.commit.awaits_dry_run => {
-                live_job.and_then(|job| self.sync_real_pods(job, workload))
-            }
+            _ if awaits_verdict => None,
+            _ if let Some(awaited) = self.memo.commit.awaits() => live_job
+                .filter(|_| awaited == Awaited::DryRun)
+                .and_then(|job| self.sync_real_pods(job, workload)),
             Drift::None | Drift::Readmit => self
                 .store_status(workload, &owner, waiting.as_ref())
                 .or_else(|| {
@@ -139,16 +140,14 @@ impl Look<'_> {
     /// The write that gives a waiting Workload the pods that the cluster would make now.
     fn sync_real_pods(&mut self, job: Job, workload: &Workload) -> Option<Write> {
         let waits = !workload::is_reserved(workload) && !workload::holds(workload, FINISHED);
-        if !waits
-            || (self.memo.intent.grant.is_some() && !self.memo.commit.awaits_dry_run)
-            || !self.needs_dry_run(job)
-        {
+        let holds_up_grant = self.memo.commit.awaits() == Some(Awaited::DryRun);
+        if !waits || (self.memo.intent.grant.is_some() && !holds_up_grant) || !self.needs_dry_run(job) {
             return None;
         }
         let RealPods::Known(wanted, answered) = self.real_pods(job, workload) else { return None };
         if wanted.as_ref() == real_pods::stored(workload) {
             self.memo.answered = Some(answered);
-            self.rebook |= self.memo.commit.awaits_dry_run;
+            self.rebook |= holds_up_grant;
             return None;
         }
         Some(Target::of(workload).patch(json!({"metadata": {"annotations": {names::REAL_PODS: wanted}}})))
@@ -260,7 +259,7 @@ impl Look<'_> {
         };
         let write = workload::step(&seen, &mut self.clock)?;
         if write.verb == Verb::PutStatus && self.memo.intent.grant.is_some() {
-            self.memo.commit.sent_at.clone_from(&workload.metadata.resource_version);
+            self.memo.commit.send(workload);
         }
         Some(write)
     }

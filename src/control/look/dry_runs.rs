@@ -7,6 +7,7 @@ use serde_json::Value;
 use super::Look;
 use crate::api::kueue::Workload;
 use crate::api::write::Write;
+use crate::control::commit::{Awaited, Commit};
 use crate::kinds::Job;
 use crate::kinds::dry_run::{self, Question};
 use crate::lifecycle::task::{Task, repeat_pause};
@@ -89,18 +90,16 @@ impl Look<'_> {
 
     /// A dry run that is old or was refused, as by a full ResourceQuota, is made again on admission.
     pub fn check_dry_run(&mut self) {
-        let is_ready = self.memo.intent.grant.is_some()
-            && self.memo.commit.sent_at.is_none()
-            && self.memo.commit.held_since.is_none();
-        let is_stale = self
-            .memo
-            .answered
-            .is_some_and(|it| it.again_at.is_some() || self.clock.now - it.at > ANSWER_LASTS);
-        if is_ready && is_stale && !std::mem::replace(&mut self.memo.commit.has_asked_again, true) {
+        let Commit::Unsent { awaits: None, has_repeated_dry_run, .. } = &mut self.memo.commit else { return };
+        let is_stale = |it: Answered| it.again_at.is_some() || self.clock.now - it.at > ANSWER_LASTS;
+        if self.memo.answered.is_some_and(is_stale) && !std::mem::replace(has_repeated_dry_run, true) {
             (self.memo.answered, self.memo.retries_dry_run) = (None, true);
         }
-        self.memo.commit.awaits_dry_run =
-            is_ready && self.objects.job().is_some_and(|job| self.needs_dry_run(job));
+        if self.objects.job().is_some_and(|job| self.needs_dry_run(job))
+            && let Commit::Unsent { awaits, .. } = &mut self.memo.commit
+        {
+            *awaits = Some(Awaited::DryRun);
+        }
     }
 
     pub fn real_pods(&mut self, job: Job, workload: &Workload) -> RealPods {

@@ -7,6 +7,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use super::Look;
 use crate::api::kueue::{Admission, Workload};
+use crate::control::commit::{Awaited, Commit};
 use crate::lifecycle::workload;
 use crate::model::{Blocker, Cause, Name, Span, after};
 use crate::translate::count;
@@ -102,17 +103,21 @@ impl Look<'_> {
     /// Holds back or withdraws an admission that has not been sent, and records what is promised.
     pub fn check_resource_quotas(&mut self, workload: &Workload) {
         let now = self.clock.now;
-        if let Some(grant) = self.memo.intent.grant.as_ref().filter(|_| self.memo.commit.sent_at.is_none()) {
+        if let (Some(grant), Commit::Unsent { .. }) = (&self.memo.intent.grant, &self.memo.commit) {
             let counts = self.counts(workload, Some(&grant.admission));
             let shortage = self.shortage(workload, &counts);
-            let held_since = &mut self.memo.commit.held_since;
-            *held_since = shortage.as_ref().map(|_| held_since.unwrap_or(now));
-            let is_lasting = |(shortage, since): (Shortage, _)| {
-                shortage.extent != Extent::ByStatus || self.clock.reached(after(since, STATUS_LAG))
+            let since = match self.memo.commit.awaits() {
+                Some(Awaited::ResourceQuota { since }) => since,
+                _ => now,
             };
-            if shortage.zip(*held_since).is_some_and(is_lasting) {
-                (self.memo.intent.grant, self.memo.commit.held_since, self.memo.capped) =
-                    (None, None, Some(counts));
+            if let Commit::Unsent { awaits, .. } = &mut self.memo.commit {
+                *awaits = shortage.as_ref().map(|_| Awaited::ResourceQuota { since });
+            }
+            if shortage.is_some_and(|it| {
+                it.extent != Extent::ByStatus || self.clock.reached(after(since, STATUS_LAG))
+            }) {
+                self.memo.withdraw_grant();
+                self.memo.capped = Some(counts);
             }
         }
         let (id, namespace) = (&self.objects.id, &self.objects.namespace);
