@@ -88,7 +88,7 @@ pub enum News<C> {
 #[derive(Debug)]
 pub struct Update<C> {
     /// The number that the caller gave the watch.
-    pub feed: usize,
+    pub watch: usize,
     /// Every change up to this resource version has now been delivered. Zero during a list.
     pub version: u64,
     pub news: News<C>,

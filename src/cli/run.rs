@@ -15,7 +15,7 @@ use tracing_subscriber::EnvFilter;
 use super::files;
 use crate::api::config::Config;
 use crate::cluster::client::{connect, connect_for_lookups};
-use crate::cluster::lease::{Election, Tenure};
+use crate::cluster::lease::{Election, Leadership};
 use crate::model::PlacementMode;
 use crate::runtime::{self, Lines};
 use crate::server::probes::Readiness;
@@ -150,7 +150,7 @@ async fn listen(flag: &str, given: Option<&String>, port: u16, private: bool) ->
 /// waits while the other works through a burst.
 struct Replica {
     election: Option<Election>,
-    elected: Option<oneshot::Sender<Tenure>>,
+    elected: Option<oneshot::Sender<Leadership>>,
     stop: oneshot::Sender<()>,
     stopped: oneshot::Receiver<Result<()>>,
 }
@@ -208,18 +208,18 @@ impl Replica {
             .then(|| connect(cluster.clone()))
             .transpose()?
             .map(|client| Election::new(client, &namespace));
-        let ((elected, tenure), (stop, stopping), (done, stopped)) =
+        let ((elected, leadership), (stop, stopping), (done, stopped)) =
             (oneshot::channel(), oneshot::channel(), oneshot::channel());
         let mut elected = Some(elected);
         if let Some(elected) = elected.take_if(|_| !elects) {
-            let _ = elected.send(Tenure::unlimited());
+            let _ = elected.send(Leadership::unlimited());
         }
         let controller = async move {
             runtime::run(
                 connect(cluster)?,
                 config,
                 Lines { questions: asked, scrapes, readiness },
-                tenure,
+                leadership,
                 stopping,
             )
             .await;

@@ -27,9 +27,9 @@ const _: () = assert!(RENEW_DEADLINE.as_secs() + LAST_WRITES.as_secs() < DURATIO
 
 /// Whether this replica may write.
 #[derive(Clone)]
-pub struct Tenure(Option<watch::Receiver<Instant>>);
+pub struct Leadership(Option<watch::Receiver<Instant>>);
 
-impl Tenure {
+impl Leadership {
     /// Without an election.
     pub fn unlimited() -> Self {
         Self(None)
@@ -73,13 +73,13 @@ impl Election {
     }
 
     /// Returns once this replica leads.
-    pub async fn win(&mut self) -> Tenure {
+    pub async fn win(&mut self) -> Leadership {
         let mut seen: Option<(Option<String>, Instant)> = None;
         loop {
             match timeout(RENEW_DEADLINE, self.try_to_take(&mut seen)).await {
                 Ok(Ok(true)) => {
                     tracing::info!(identity = self.identity, "leading");
-                    return Tenure(Some(self.until.subscribe()));
+                    return Leadership(Some(self.until.subscribe()));
                 }
                 Ok(Ok(false)) => {}
                 Ok(Err(error)) => tracing::warn!(%error, "cannot take the lease"),
@@ -196,7 +196,8 @@ mod tests {
 
     #[tokio::test]
     async fn writes_in_flight_outlast_the_right_to_begin_one_but_not_the_lease() {
-        let renewed = |ago: Duration| Tenure(Some(watch::channel(Instant::now() - ago + RENEW_DEADLINE).1));
+        let renewed =
+            |ago: Duration| Leadership(Some(watch::channel(Instant::now() - ago + RENEW_DEADLINE).1));
         let (lapsed, lost) = (renewed(RENEW_DEADLINE), renewed(DURATION));
         assert!(!lapsed.holds() && lapsed.runs_out().now_or_never().is_none());
         assert!(lost.runs_out().now_or_never().is_some());

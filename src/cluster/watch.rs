@@ -44,7 +44,7 @@ pub struct Watch<C> {
     pub client: Client,
     pub paths: Paths,
     pub source: Source,
-    pub feed: usize,
+    pub watch: usize,
     pub decode: Decode<C>,
     pub updates: mpsc::Sender<Update<C>>,
 }
@@ -265,6 +265,6 @@ impl<C> Watch<C> {
 
     async fn send(&self, version: u64, news: News<C>) {
         // `run` notices a closed channel.
-        let _ = self.updates.send(Update { feed: self.feed, version, news }).await;
+        let _ = self.updates.send(Update { watch: self.watch, version, news }).await;
     }
 }

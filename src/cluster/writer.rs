@@ -14,7 +14,7 @@ use tokio::sync::Mutex;
 use tokio::time::timeout;
 
 use super::bulk::{self, Reference};
-use super::lease::Tenure;
+use super::lease::Leadership;
 use super::paths::Paths;
 use super::throttle::Throttle;
 use crate::api::watch::version_number;
@@ -34,7 +34,7 @@ const METADATA: &str = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;
 pub struct Writer {
     pub client: Client,
     pub paths: Paths,
-    tenure: Tenure,
+    leadership: Leadership,
     throttle: Arc<Throttle>,
     /// The pieces of the objects last read, by digest.
     bulk: Arc<Mutex<VecDeque<HashMap<String, String>>>>,
@@ -61,18 +61,18 @@ fn failure(error: kube::Error, verb: Verb) -> Outcome {
 }
 
 impl Writer {
-    pub fn new(client: Client, tenure: Tenure) -> Self {
+    pub fn new(client: Client, leadership: Leadership) -> Self {
         Self {
             paths: Paths::new(client.clone()),
             client,
-            tenure,
+            leadership,
             throttle: Arc::default(),
             bulk: Arc::default(),
         }
     }
 
     pub fn may_write(&self) -> bool {
-        self.tenure.holds()
+        self.leadership.holds()
     }
 
     pub async fn send(&self, write: &Write) -> Outcome {
@@ -197,7 +197,7 @@ impl Writer {
         if self.may_write() {
             tokio::select! {
                 ended = within(WRITE_DEADLINE, verb, write) => return ended,
-                () = self.tenure.runs_out() => {}
+                () = self.leadership.runs_out() => {}
             }
         }
         Err(Outcome::Unknown("this replica no longer leads".into()))

@@ -1,8 +1,8 @@
-//! The requests that come of one look at one key, and how each ended.
+//! The requests that come of reconciling one key, and how each ended.
 
 use serde_json::value::RawValue;
 
-use super::agenda::{Key, Lane};
+use super::work_queue::{Key, Lane};
 use crate::api::watch::version_number;
 use crate::api::write::{Outcome, Target, Verb};
 use crate::lifecycle::appwrapper::Logs;
@@ -14,11 +14,11 @@ pub struct Batch {
     pub lane: Lane,
     pub namespace: Name,
     /// Each runs by itself, whatever becomes of the others.
-    pub strands: Vec<Stages>,
+    pub sequences: Vec<Stages>,
     pub log_lines: u32,
 }
 
-pub enum Ending {
+pub enum TaskResult {
     Wrote {
         verb: Verb,
         target: Target,
@@ -38,10 +38,10 @@ pub enum Ending {
 pub struct Report {
     pub key: Key,
     pub lane: Lane,
-    pub endings: Vec<Ending>,
+    pub results: Vec<TaskResult>,
 }
 
-impl Ending {
+impl TaskResult {
     pub fn is_success(&self) -> bool {
         match self {
             Self::Wrote { verb: Verb::Delete, target, outcome: Outcome::Outdated, .. } => {

@@ -1,16 +1,18 @@
-//! Turns the engine's decisions into what a family is to store.
+//! Turns the engine's decisions into what a job is to store.
 
 use std::collections::BTreeMap;
 
 use super::Controller;
 use super::commit::Commit;
-use super::family::{Family, Memo};
+use super::job_entry::{JobEntry, ReconcileState};
 use crate::lifecycle::eviction::Evict;
 use crate::lifecycle::job;
 use crate::lifecycle::task::Waiting;
 use crate::lifecycle::workload::Grant;
 use crate::metrics::names;
-use crate::model::{Admission, Cause, Decision, Eviction, Name, PreemptionReason, Seating, Time, WorkloadId};
+use crate::model::{
+    Admission, Cause, Decision, Eviction, Name, NodeAssignment, PreemptionReason, Time, WorkloadId,
+};
 use crate::translate::admission::to_api;
 
 /// A reason is rewritten when its kind changes. Its figures are kept fresh only for the first few
@@ -19,11 +21,10 @@ const FRESH_IN_A_NAMESPACE: usize = 8;
 const FRESH_IN_ALL: usize = 256;
 
 impl Controller {
-    /// All are noted before any family is booked, since the engine has already acted on them all.
+    /// All are noted before any job is synced, since the engine has already acted on them all.
     pub(super) fn decided(&mut self, decisions: Vec<Decision>, now: Time) {
-        let families: Vec<Name> =
-            decisions.into_iter().filter_map(|decision| self.note(decision, now)).collect();
-        families.iter().for_each(|family| self.book(family, now));
+        let jobs: Vec<Name> = decisions.into_iter().filter_map(|decision| self.note(decision, now)).collect();
+        jobs.iter().for_each(|job_entry| self.sync(job_entry, now));
     }
 
     fn note(&mut self, decision: Decision, now: Time) -> Option<Name> {
@@ -39,40 +40,40 @@ impl Controller {
             }
             _ => String::new(),
         };
-        let Family { objects, memo } = self.store.family_of(id)?;
+        let JobEntry { objects, state } = self.store.entry_of(id)?;
         let workload = objects.workload.as_ref()?;
-        let encode = |admission: &Admission| to_api(admission, |node| self.catalog.hostname_of(node));
+        let encode = |admission: &Admission| to_api(admission, |node| self.setup_cache.hostname_of(node));
         match decision {
             Decision::Admit { workload: id, admission, checks, borrowing } => {
                 tracing::info!(workload = %id.0, queue = %admission.cluster_queue, "admitting");
-                memo.commit = Commit::decided(workload);
-                let unplaced = unplaced(memo, &admission);
+                state.commit = Commit::decided(workload);
+                let unplaced = unplaced(state, &admission);
                 match encode(&admission) {
                     Ok(admission) => {
-                        memo.intent.grant = Some(Grant { admission, checks, borrowing, unplaced })
+                        state.assumed.grant = Some(Grant { admission, checks, borrowing, unplaced })
                     }
-                    Err(why) => memo.commit = Commit::refused(why, now),
+                    Err(why) => state.commit = Commit::refused(why, now),
                 }
-                memo.told.iter_mut().for_each(|told| told.is_charged = true);
-                (memo.waiting, memo.estimate) = (None, None);
+                state.synced.iter_mut().for_each(|synced| synced.is_charged = true);
+                (state.waiting, state.estimate) = (None, None);
             }
             Decision::Place { admission, .. } => {
-                memo.waiting = None;
-                memo.intend_move(encode(&admission));
+                state.waiting = None;
+                state.assume_move(encode(&admission));
             }
             Decision::Evict { workload: id, why } => {
                 tracing::info!(workload = %id.0, ?why, "evicting");
-                memo.intent.evict = Some(Evict::decided(&why, &preemptor));
+                state.assumed.evict = Some(Evict::decided(&why, &preemptor));
             }
             Decision::Wait { blocker, .. } => {
                 let fresh = Waiting::from(&blocker);
                 // After a restart, what is stored stands if it is of the same kind.
                 let is_good = |stored: &Waiting| {
-                    memo.waiting.is_none() && stored.reason == fresh.reason && !fresh.is(Cause::Never)
+                    state.waiting.is_none() && stored.reason == fresh.reason && !fresh.is(Cause::Never)
                 };
-                memo.waiting = Some(job::shown_on(workload).filter(is_good).unwrap_or(fresh));
+                state.waiting = Some(job::shown_on(workload).filter(is_good).unwrap_or(fresh));
             }
-            Decision::Estimate { start, .. } => memo.estimate = start,
+            Decision::Estimate { start, .. } => state.estimate = start,
             Decision::Broken { .. } => {}
         }
         Some(objects.id.clone())
@@ -81,12 +82,13 @@ impl Controller {
     /// Counts a preemption, and says how the victim may know the job that takes its place: by name
     /// only within its own namespace.
     fn preempted(&mut self, victim: &WorkloadId, by: &WorkloadId, reason: PreemptionReason) -> String {
-        let namespace = self.store.family_of(victim).map(|family| family.objects.namespace.clone());
-        let Some(told) = self.store.family_of(by).and_then(|family| family.memo.told.as_ref()) else {
+        let namespace = self.store.entry_of(victim).map(|job_entry| job_entry.objects.namespace.clone());
+        let Some(synced) = self.store.entry_of(by).and_then(|job_entry| job_entry.state.synced.as_ref())
+        else {
             return "another job".into();
         };
-        let preemptor = &told.workload;
-        let queue = self.catalog.cluster_queue_of(&preemptor.queue);
+        let preemptor = &synced.workload;
+        let queue = self.setup_cache.cluster_queue_of(&preemptor.queue);
         let labels =
             [("preempting_cluster_queue", queue.unwrap_or_default()), ("reason", &format!("{reason:?}"))];
         self.counters.add(&names::PREEMPTIONS, &labels, 1.0);
@@ -98,9 +100,9 @@ impl Controller {
     }
 
     pub(super) fn refresh_reasons(&mut self) {
-        let mut waiting: Vec<_> = (self.store.families.values())
-            .filter(|family| family.memo.waiting.is_some() && family.memo.intent.is_empty())
-            .filter_map(|family| family.memo.told.as_ref().map(|told| &told.workload))
+        let mut waiting: Vec<_> = (self.store.jobs.values())
+            .filter(|job_entry| job_entry.state.waiting.is_some() && job_entry.state.assumed.is_empty())
+            .filter_map(|job_entry| job_entry.state.synced.as_ref().map(|synced| &synced.workload))
             .filter(|workload| workload.obstacle.is_none())
             .collect();
         waiting.sort_unstable_by_key(|workload| {
@@ -115,11 +117,13 @@ impl Controller {
         let ids: Vec<WorkloadId> = first.take(FRESH_IN_ALL).map(|workload| workload.id.clone()).collect();
         for id in ids {
             let fresh = self.engine.blocker(&id).as_ref().map(Waiting::from);
-            if let Some(family) =
-                self.store.family_of(&id).filter(|family| fresh.is_some() && family.memo.waiting != fresh)
+            if let Some(job_entry) = self
+                .store
+                .entry_of(&id)
+                .filter(|job_entry| fresh.is_some() && job_entry.state.waiting != fresh)
             {
-                family.memo.waiting = fresh;
-                let id = family.objects.id.clone();
+                job_entry.state.waiting = fresh;
+                let id = job_entry.objects.id.clone();
                 self.store.touched.insert(id);
             }
         }
@@ -127,10 +131,12 @@ impl Controller {
 }
 
 /// Why a pod set is admitted without nodes, if that is for a reason of its own.
-fn unplaced(memo: &Memo, admission: &Admission) -> Option<String> {
-    let pod_sets = &memo.told.as_ref()?.workload.pod_sets;
-    let quota_only =
-        admission.assignments.iter().filter(|assignment| assignment.seating == Seating::QuotaOnly);
+fn unplaced(state: &ReconcileState, admission: &Admission) -> Option<String> {
+    let pod_sets = &state.synced.as_ref()?.workload.pod_sets;
+    let quota_only = admission
+        .assignments
+        .iter()
+        .filter(|assignment| assignment.node_assignment == NodeAssignment::QuotaOnly);
     quota_only.into_iter().find_map(|assignment| {
         let why = pod_sets.iter().find(|set| set.name == assignment.pod_set)?.shape.unmodelled.as_ref()?;
         Some(format!("pod set {} is admitted on quota alone: {why}", assignment.pod_set))

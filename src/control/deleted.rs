@@ -1,7 +1,7 @@
 //! A Workload that is deleted past its finalizer stays charged, as finished, until its pods have stopped.
 
 use super::Controller;
-use super::family::{Family, Memo, workload_id};
+use super::job_entry::{JobEntry, ReconcileState, workload_id};
 use crate::api::kueue::{Workload, WorkloadStatus};
 use crate::api::watch::{Change, Identity};
 use crate::api::{conditions, time};
@@ -15,7 +15,7 @@ impl Controller {
         let (Change::Set(id, _) | Change::Gone(id)) = &change;
         let key = workload_id(&id.namespace, &id.name);
         if let Some(earlier) =
-            self.store.family_of(&key).and_then(|family| family.memo.deleted_workload.take())
+            self.store.entry_of(&key).and_then(|job_entry| job_entry.state.deleted_workload.take())
         {
             self.remove_workload(earlier, now);
         }
@@ -31,7 +31,8 @@ impl Controller {
         let Some(home) = self.store.by_workload.get(&workload_id(&id.namespace, &id.name)) else {
             return false;
         };
-        let Some(Family { objects, memo }) = self.store.families.get_mut(home).map(|family| &mut **family)
+        let Some(JobEntry { objects, state }) =
+            self.store.jobs.get_mut(home).map(|job_entry| &mut **job_entry)
         else {
             return false;
         };
@@ -47,18 +48,23 @@ impl Controller {
             let all = &mut workload.status.get_or_insert_default().conditions;
             conditions::set(all, end, true, "Deleted", "its Workload was deleted", now);
         }
-        memo.deleted_workload = Some(id.clone());
+        state.deleted_workload = Some(id.clone());
         self.store.touched.insert(home.clone());
         true
     }
 
     pub(super) fn remove_workload(&mut self, id: Identity, now: Time) {
         // A successor of the same name may follow before the next turn, and inherits nothing.
-        if let Some(Family { memo, .. }) = self.store.family_of(&workload_id(&id.namespace, &id.name)) {
-            let old = std::mem::take(memo);
-            *memo = Memo { arrival: old.arrival, attempt: old.attempt, meter: old.meter, ..Memo::default() };
-            if let Some(told) = old.told {
-                self.engine.apply(Event::WorkloadGone(told.workload.id), now);
+        if let Some(JobEntry { state, .. }) = self.store.entry_of(&workload_id(&id.namespace, &id.name)) {
+            let old = std::mem::take(state);
+            *state = ReconcileState {
+                arrival: old.arrival,
+                attempt: old.attempt,
+                meter: old.meter,
+                ..ReconcileState::default()
+            };
+            if let Some(synced) = old.synced {
+                self.engine.apply(Event::WorkloadGone(synced.workload.id), now);
             }
         }
         self.store.workload(Change::Gone(id));
@@ -75,20 +81,22 @@ impl Controller {
     }
 
     fn lost_workload(&self, id: &Name) -> Option<Workload> {
-        let objects = &self.store.families.get(id)?.objects;
+        let objects = &self.store.jobs.get(id)?.objects;
         let job = objects.job().filter(|_| objects.workload.is_none())?;
         let mut pods = self.store.pods.of(objects);
         pods.retain(|pod| pod.workload.is_some() && pod.node.is_some() && !pod.is_finished());
         let name = pods.first()?.workload.as_deref();
-        let mut workload = kinds::draft_workload(job, &self.catalog.environment, &self.config).ok()?;
+        let mut workload = kinds::draft_workload(job, &self.setup_cache.environment, &self.config).ok()?;
         let queue = LocalQueueId {
             namespace: objects.namespace.clone(),
             name: workload.spec.queue_name.as_deref()?.into(),
         };
-        let cluster_queue =
-            self.catalog.cluster_queue_of(&queue).filter(|_| name == workload.metadata.name.as_deref())?;
+        let cluster_queue = self
+            .setup_cache
+            .cluster_queue_of(&queue)
+            .filter(|_| name == workload.metadata.name.as_deref())?;
         let pod_sets =
-            translate::workload::pod_sets(&workload, &self.catalog.environment, &self.config).ok()?;
+            translate::workload::pod_sets(&workload, &self.setup_cache.environment, &self.config).ok()?;
         let assignments = pod_sets.iter().map(|set| self.assignment(set, cluster_queue, &pods)).collect();
         let admission = Admission { cluster_queue: cluster_queue.into(), assignments };
         let admission = admission::to_api(&admission, str::to_owned).ok();
@@ -102,11 +110,11 @@ impl Controller {
         let labels = own.first().and_then(|pod| self.engine.labels_of(pod.node.as_ref()?));
         let fits = |flavor: &&String| {
             let wanted =
-                self.catalog.flavors.get(flavor.as_str()).into_iter().flat_map(|it| &it.spec.node_labels);
+                self.setup_cache.flavors.get(flavor.as_str()).into_iter().flat_map(|it| &it.spec.node_labels);
             wanted.into_iter().all(|(key, value)| labels.and_then(|all| all.get(key)) == Some(value))
         };
         let groups = self
-            .catalog
+            .setup_cache
             .cluster_queues
             .get(cluster_queue)
             .into_iter()

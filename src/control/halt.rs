@@ -83,14 +83,16 @@ impl Controller {
     }
 
     pub(super) fn halt(&self, now: Time) -> Option<Halt> {
-        if let Some(why) = self.feeds.blindness() {
+        if let Some(why) = self.watches.blindness() {
             return Some(Halt::Blind(why));
         }
         if !self.may_write {
             return Some(Halt::LeaseNotRenewed);
         }
         let has_queue =
-            |namespace: &str| self.catalog.local_queues.keys().any(|id| *id.namespace == *namespace);
-        self.rivals.leading(has_queue, now).map(|(which, until)| Halt::PreviousController { which, until })
+            |namespace: &str| self.setup_cache.local_queues.keys().any(|id| *id.namespace == *namespace);
+        self.predecessors
+            .leading(has_queue, now)
+            .map(|(which, until)| Halt::PreviousController { which, until })
     }
 }

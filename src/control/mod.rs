@@ -4,31 +4,31 @@
 //! One step sees one state. Requests run beside the steps in batches, and what they change comes back
 //! through the watches.
 
-mod agenda;
 mod batch;
-mod books;
-mod catalog;
 mod commit;
+mod counters;
 mod decisions;
 mod deleted;
-mod endings;
-mod family;
-mod feeds;
 mod gauges;
 mod halt;
 mod ingest;
-mod look;
+mod job_entry;
 mod placement;
+mod predecessors;
 mod queueing;
-mod rivals;
+mod reconciler;
+mod results;
 mod setup;
+mod setup_cache;
 #[cfg(test)]
 mod simulation;
 mod store;
-mod tally;
+mod sync;
 mod torch;
 mod unqueued;
 mod unwrapped;
+mod watches;
+mod work_queue;
 mod wrapped;
 
 use std::sync::Arc;
@@ -36,28 +36,28 @@ use std::time::Duration;
 
 use serde_json::Value;
 
-use self::agenda::{Agenda, Key};
-pub use self::batch::{Batch, Ending, Report};
-use self::catalog::Catalog;
-use self::feeds::Feeds;
-pub use self::feeds::{Arrival, Subscription};
+pub use self::batch::{Batch, Report, TaskResult};
 use self::halt::Halt;
 pub use self::halt::Readiness;
-use self::ingest::Ripples;
-use self::rivals::Rivals;
+use self::ingest::AffectedJobs;
+use self::predecessors::Predecessors;
 use self::setup::Pace;
+use self::setup_cache::SetupCache;
 use self::store::Store;
 use self::unqueued::GpuPods;
+use self::watches::Watches;
+pub use self::watches::{Subscription, WatchEvent};
+use self::work_queue::{Key, WorkQueue};
 use crate::api::config::Config;
 use crate::api::watch::Update;
 use crate::engine::Engine;
 use crate::lifecycle::suspects::Suspects;
 use crate::lifecycle::task::Task;
-use crate::metrics::{Sheet, names};
+use crate::metrics::{Registry, names};
 use crate::model::{Decision, Span, Time, after};
 use crate::{check, translate};
 
-/// How many keys one step looks at.
+/// How many keys one step reconciles.
 const STRIDE: usize = 256;
 /// How long the first lists may take before that counts as a halt.
 const START_GRACE: Span = Span::seconds(30);
@@ -65,7 +65,7 @@ const REFRESH_EVERY: Span = Span::seconds(15);
 const SWEEP_EVERY: Span = Span::seconds(60);
 
 pub enum Input {
-    Watch(Update<Arrival>),
+    Watch(Update<WatchEvent>),
     Done(Report),
     /// Whether the lease has been renewed lately. Until it is told, it has.
     MayWrite(bool),
@@ -95,16 +95,16 @@ pub struct Controller {
     may_write: bool,
     /// It has had a whole view of the cluster. What arrives from now on has just happened.
     started: bool,
-    feeds: Feeds,
+    watches: Watches,
     engine: Engine,
-    catalog: Catalog,
+    setup_cache: SetupCache,
     store: Store,
-    ripples: Ripples,
-    agenda: Agenda,
+    affected: AffectedJobs,
+    work_queue: WorkQueue,
     pace: Pace,
-    counters: Sheet,
+    counters: Registry,
     suspects: Suspects,
-    rivals: Rivals,
+    predecessors: Predecessors,
     gpu_pods: GpuPods,
     /// The halt that was last reported.
     halted: Option<Halt>,
@@ -119,12 +119,12 @@ pub struct Controller {
 impl Controller {
     pub fn new(config: Arc<Config>, role: Role, now: Time) -> Self {
         let leads = role != Role::Standby;
-        let mut feeds = Feeds::default();
-        feeds.follow_setup();
+        let mut watches = Watches::default();
+        watches.follow_setup();
         if leads {
-            feeds.follow_jobs(&config);
+            watches.follow_jobs(&config);
         }
-        let mut counters = Sheet::new(if role == Role::Leader { "leader" } else { "standalone" });
+        let mut counters = Registry::new(if role == Role::Leader { "leader" } else { "standalone" });
         Halt::CAUSES.iter().for_each(|cause| counters.add(&names::HALTS, &[("cause", cause)], 0.0));
         Self {
             engine: Engine::new(translate::settings(&config)),
@@ -132,16 +132,16 @@ impl Controller {
             leads,
             may_write: true,
             started: false,
-            feeds,
-            catalog: Catalog::default(),
+            watches,
+            setup_cache: SetupCache::default(),
             store: Store::default(),
-            ripples: Ripples::default(),
-            agenda: Agenda::default(),
+            affected: AffectedJobs::default(),
+            work_queue: WorkQueue::default(),
             cycle: None,
             pace: Pace::default(),
             counters,
             suspects: Suspects::default(),
-            rivals: Rivals::default(),
+            predecessors: Predecessors::default(),
             gpu_pods: GpuPods::default(),
             halted: None,
             starting_until: Some(after(now, START_GRACE)),
@@ -163,11 +163,11 @@ impl Controller {
         let wake_at = match halt {
             None if self.leads => self.decide(&mut effects, now),
             halt => {
-                self.agenda.extend_deliveries(now);
+                self.work_queue.extend_expectations(now);
                 halt.and_then(|halt| halt.check_at(now))
             }
         };
-        effects.append(&mut self.feeds.effects);
+        effects.append(&mut self.watches.effects);
         effects.extend(wake_at.map(Effect::WakeAt));
         effects
     }
@@ -182,33 +182,33 @@ impl Controller {
 
     /// Why a job that is being submitted could never start. `None` if that cannot be told now.
     pub fn never_starts(&mut self, job: &Value) -> Option<Vec<String>> {
-        self.feeds
+        self.watches
             .are_live()
-            .then(|| check::never(job, &self.catalog.environment, &self.config, &mut self.engine))?
+            .then(|| check::never(job, &self.setup_cache.environment, &self.config, &mut self.engine))?
     }
 
     /// Decides what can be decided, and returns when to do so again if nothing arrives.
     fn decide(&mut self, effects: &mut Vec<Effect>, now: Time) -> Option<Time> {
-        self.agenda.settle(|feed, version| self.feeds.has_reached(feed, version), now);
-        while let Some(key) = self.agenda.pop_due(now) {
+        self.work_queue.settle(|watch, version| self.watches.has_reached(watch, version), now);
+        while let Some(key) = self.work_queue.pop_due(now) {
             match key {
-                Key::Family(id) => drop(self.store.touched.insert(id)),
+                Key::JobEntry(id) => drop(self.store.touched.insert(id)),
                 setup => self.add_setup(setup),
             }
         }
-        self.spread_ripples();
+        self.enqueue_affected();
         while let Some(id) = self.store.touched.pop_first() {
-            self.book(&id, now);
+            self.sync(&id, now);
         }
         if !std::mem::replace(&mut self.started, true) {
-            tracing::info!(jobs = self.store.families.len(), nodes = self.catalog.nodes.len(), "scheduling");
+            tracing::info!(jobs = self.store.jobs.len(), nodes = self.setup_cache.nodes.len(), "scheduling");
         }
         self.chores(now);
         self.pass(now);
         self.note_changed_queues(now);
         let has_more =
-            self.visit_some(effects, now) || self.engine.is_busy() || !self.store.touched.is_empty();
-        let timers = [self.agenda.next_wake(), self.engine.next_wake(), Some(self.refresh_at)];
+            self.reconcile_some(effects, now) || self.engine.is_busy() || !self.store.touched.is_empty();
+        let timers = [self.work_queue.next_wake(), self.engine.next_wake(), Some(self.refresh_at)];
         if has_more { Some(now) } else { timers.into_iter().flatten().min() }
     }
 
@@ -235,28 +235,28 @@ impl Controller {
         }
     }
 
-    /// Says whether it stopped before the agenda did.
-    fn visit_some(&mut self, effects: &mut Vec<Effect>, now: Time) -> bool {
+    /// Says whether it stopped before the work queue did.
+    fn reconcile_some(&mut self, effects: &mut Vec<Effect>, now: Time) -> bool {
         for _ in 0..STRIDE {
-            let Some((key, lane)) = self.agenda.next() else { return false };
-            let (namespace, mut strands) = match &key {
-                Key::Family(id) => self.visit_family(id, now),
-                setup => (Default::default(), vec![self.visit_setup(setup, now)]),
+            let Some((key, lane)) = self.work_queue.next() else { return false };
+            let (namespace, mut sequences) = match &key {
+                Key::JobEntry(id) => self.reconcile_job(id, now),
+                setup => (Default::default(), vec![self.reconcile_setup(setup, now)]),
             };
-            strands.retain(|stages| stages.iter().any(|stage| !stage.is_empty()));
-            if strands.is_empty() {
-                self.agenda.rest(&key);
+            sequences.retain(|stages| stages.iter().any(|stage| !stage.is_empty()));
+            if sequences.is_empty() {
+                self.work_queue.rest(&key);
                 continue;
             }
-            self.agenda.start(&key, lane, &namespace);
+            self.work_queue.start(&key, lane, &namespace);
             // At once, because one step makes many batches before any of them is sent.
-            for task in strands.iter_mut().flatten().flatten() {
+            for task in sequences.iter_mut().flatten().flatten() {
                 if let Task::Write(write) | Task::Component(write) | Task::DryRun { write, .. } = task {
                     write.pack();
                 }
             }
             let log_lines = self.config.faults.log_tail_lines;
-            effects.push(Effect::Run(Batch { key, lane, namespace, strands, log_lines }));
+            effects.push(Effect::Run(Batch { key, lane, namespace, sequences, log_lines }));
         }
         true
     }

@@ -2,13 +2,13 @@
 
 use std::collections::BTreeSet;
 
-use super::look::Look;
+use super::reconciler::Reconciler;
 use crate::api::appwrapper::Phase;
 use crate::api::duration;
 use crate::kinds::adapters::Coupling;
 use crate::lifecycle::eviction::Evict;
 use crate::lifecycle::group::Group;
-use crate::lifecycle::seats::{self, FreeSlots, Repair};
+use crate::lifecycle::slots::{self, FreeSlots, Repair};
 use crate::lifecycle::task::{STEADY_RUN, Task, Waiting, pod_target};
 use crate::lifecycle::{appwrapper, layout, workload};
 use crate::model::{
@@ -20,12 +20,12 @@ const MOST_UNGATED: usize = 256;
 /// How often room is sought for a pod of a running job, and how long it waits before that is reported.
 const SEEK_EVERY: Span = Span::seconds(5);
 
-impl<'a> Look<'a> {
+impl<'a> Reconciler<'a> {
     /// The free slots, if the gang may run and its stored placement is sound.
     pub fn tend_placement(&mut self) -> Option<FreeSlots> {
-        self.workload().filter(|workload| workload::may_run(workload) && self.memo.intent.is_empty())?;
-        let told = self.memo.told.as_ref()?;
-        let (id, admission) = (told.workload.id.clone(), told.holding.as_ref()?.admission.clone());
+        self.workload().filter(|workload| workload::may_run(workload) && self.state.assumed.is_empty())?;
+        let synced = self.state.synced.as_ref()?;
+        let (id, admission) = (synced.workload.id.clone(), synced.holding.as_ref()?.admission.clone());
         let (mut slots, refusing) = (self.engine.slots(&id), self.refusing_nodes());
         for each in slots.iter_mut().flat_map(|set| set.nodes.iter_mut().flatten()) {
             each.broken |= refusing.contains(&each.node) || self.is_failing(&each.node);
@@ -42,7 +42,7 @@ impl<'a> Look<'a> {
                 self.repair(&id, &admission, &free);
             }
         }
-        self.memo.intent.is_empty().then_some(free)
+        self.state.assumed.is_empty().then_some(free)
     }
 
     fn has_given_back(&self) -> bool {
@@ -54,26 +54,26 @@ impl<'a> Look<'a> {
     /// Whether Autopilot calls a resource that the AppWrapper uses failing on the node.
     fn is_failing(&self, node: &str) -> bool {
         let pod_sets = self
-            .memo
-            .told
+            .state
+            .synced
             .iter()
             .filter(|_| self.objects.wrapper.is_some())
             .flat_map(|it| &it.workload.pod_sets);
         let is_used =
             |resource: &Name| pod_sets.clone().any(|set| set.shape.requests.get(resource) > Amount::ZERO);
-        self.catalog.health.get(node).is_some_and(|health| health.failing.iter().any(is_used))
+        self.setup_cache.health.get(node).is_some_and(|health| health.failing.iter().any(is_used))
     }
 
     /// The nodes that have lately not taken an independent pod. A gang starts afresh instead.
     fn refusing_nodes(&mut self) -> BTreeSet<Name> {
         let now = self.clock.now;
-        self.memo.attempt.unbindable.retain(|(_, at)| now - *at < STEADY_RUN);
+        self.state.attempt.unbindable.retain(|(_, at)| now - *at < STEADY_RUN);
         let pods =
             self.groups.iter().filter(|group| !group.is_gang()).flat_map(|group| group.gang.everyone());
         let rejecting = pods
             .filter(|pod| pod.rejected && now - pod.created < STEADY_RUN)
             .filter_map(|pod| pod.node.clone());
-        rejecting.chain(self.memo.attempt.unbindable.iter().map(|(node, _)| node.clone())).collect()
+        rejecting.chain(self.state.attempt.unbindable.iter().map(|(node, _)| node.clone())).collect()
     }
 
     fn group_of(&self, pod_set: Option<&str>) -> Option<&'a Group<'a>> {
@@ -95,15 +95,15 @@ impl<'a> Look<'a> {
 
     /// Between two attempts the whole gang may move. It stays if it has no reason to.
     fn place_afresh(&mut self, id: &WorkloadId, admission: &Admission, slots: &[PodSetSlots]) {
-        let Some(told) = &self.memo.told else { return };
+        let Some(synced) = &self.state.synced else { return };
         let nodes = || slots.iter().flat_map(|set| set.nodes.iter().flatten());
         let must_move = nodes().any(|each| each.broken);
         let would_rather =
-            !self.memo.attempt.replaced && nodes().any(|each| told.workload.avoid.contains(&each.node));
+            !self.state.attempt.replaced && nodes().any(|each| synced.workload.avoid.contains(&each.node));
         if !must_move && !would_rather {
             return;
         }
-        self.memo.attempt.replaced = true;
+        self.state.attempt.replaced = true;
         if let Err(blocker) = self.replace(id, admission, &[])
             && must_move
         {
@@ -114,7 +114,7 @@ impl<'a> Look<'a> {
 
     /// Says whether pods are being taken off slots that must move.
     fn remove_stranded(&mut self, slots: &[PodSetSlots]) -> bool {
-        let stranded = seats::stranded(slots, &self.gang.pods);
+        let stranded = slots::stranded(slots, &self.gang.pods);
         if let Some(node) =
             stranded.iter().find(|pod| !self.is_remade(pod)).and_then(|pod| pod.pinned_to.as_ref())
         {
@@ -139,8 +139,8 @@ impl<'a> Look<'a> {
     fn wants(&self, pod_set: &str) -> u32 {
         let Some(group) = self.group_of(Some(pod_set)) else { return u32::MAX };
         let gated =
-            group.gang.live().filter(|pod| seats::is_gated(pod) && pod.pod_set.as_deref() == Some(pod_set));
-        let accounted = group.gang.unfinished().filter(|pod| !seats::is_gated(pod)).count() as u32
+            group.gang.live().filter(|pod| slots::is_gated(pod) && pod.pod_set.as_deref() == Some(pod_set));
+        let accounted = group.gang.unfinished().filter(|pod| !slots::is_gated(pod)).count() as u32
             + group.gang.count(PodPhase::Failed)
             + group.succeeded();
         let is_expected = match group.traits.coupling {
@@ -196,11 +196,11 @@ impl<'a> Look<'a> {
 
     fn replace(&mut self, id: &WorkloadId, old: &Admission, kept: &[Kept]) -> Result<(), Blocker> {
         let mut shun: Vec<Name> = self.refusing_nodes().into_iter().collect();
-        shun.extend(self.catalog.health.keys().filter(|node| self.is_failing(node)).cloned());
+        shun.extend(self.setup_cache.health.keys().filter(|node| self.is_failing(node)).cloned());
         let new = self.engine.replace(id, kept, &shun, self.clock.now)?;
         if new != *old {
             tracing::info!(workload = %id.0, "moving its placement");
-            self.memo.intend_move(to_api(&new, |node| self.catalog.hostname_of(node)));
+            self.state.assume_move(to_api(&new, |node| self.setup_cache.hostname_of(node)));
         }
         Ok(())
     }
@@ -214,7 +214,7 @@ impl<'a> Look<'a> {
                 continue;
             }
             if self.can_do_without(pod.pod_set.as_deref(), free) && self.is_remade(pod) {
-                self.memo.attempt.unbindable.push((node.clone(), self.clock.now));
+                self.state.attempt.unbindable.push((node.clone(), self.clock.now));
                 self.remove_blamelessly(pod);
             } else {
                 let within = duration::format(deadline);
@@ -230,8 +230,8 @@ impl<'a> Look<'a> {
         let rank = |pod: &'a Pod| pod.pod_set.as_ref().zip(pod.index);
         // Two copies of one rank never run at once.
         let taken: BTreeSet<_> =
-            gang.unfinished().filter(|pod| !seats::is_gated(pod)).filter_map(rank).collect();
-        let gated = gang.live().filter(|pod| seats::is_gated(pod) && pod.gates.len() == 1);
+            gang.unfinished().filter(|pod| !slots::is_gated(pod)).filter_map(rank).collect();
+        let gated = gang.live().filter(|pod| slots::is_gated(pod) && pod.gates.len() == 1);
         let mut cut_off: Vec<&Pod> =
             gang.unfinished().filter(|pod| pod.is_terminating() && gang.is_out_of_reach(pod)).collect();
         let mut tasks = Vec::new();
@@ -244,19 +244,19 @@ impl<'a> Look<'a> {
                 cut_off.swap_remove(at);
             } else if self.shape_of(pod).is_some_and(|shape| pod.requests.gpus() > shape.requests.gpus()) {
                 self.hold_up(pod, "a pod asks for more GPUs than the job was admitted with");
-            } else if let Some(seat) = free.take(pod_set, pod.index) {
-                tasks.push(Task::Ungate { pod: pod_target(pod), seat });
+            } else if let Some(slot) = free.take(pod_set, pod.index) {
+                tasks.push(Task::Ungate { pod: pod_target(pod), slot });
             } else if free.is_full(pod_set) && !gang.unfinished().any(Pod::is_terminating) {
                 self.hold_up(pod, "it has made more pods than it was admitted with, and the others wait");
             }
         }
         tasks.truncate(MOST_UNGATED);
-        self.strands.push(vec![tasks]);
+        self.sequences.push(vec![tasks]);
     }
 
     /// Unknown if the templates no longer make valid pods.
     fn shape_of(&self, pod: &Pod) -> Option<&Shape> {
-        let pod_sets = self.memo.translation.as_ref()?.pod_sets.as_ref().ok()?;
+        let pod_sets = self.state.translation.as_ref()?.pod_sets.as_ref().ok()?;
         Some(&pod_sets.iter().find(|set| Some(&set.name) == pod.pod_set.as_ref())?.shape)
     }
 

@@ -8,8 +8,8 @@ use rustc_hash::FxBuildHasher;
 use serde_json::json;
 
 use super::commit::Awaited;
-use super::family;
-use super::look::{Look, RealPods, Standing};
+use super::job_entry;
+use super::reconciler::{RealPods, Reconciler, Standing};
 use crate::api::appwrapper::Phase;
 use crate::api::kueue::{PodSetRequest, Workload};
 use crate::api::write::{self, Target, Verb, Write};
@@ -23,11 +23,11 @@ use crate::lifecycle::workload::{self, FINISHED, Owner};
 use crate::model::Cause;
 use crate::translate::{quantity, real_pods};
 
-impl Look<'_> {
+impl Reconciler<'_> {
     /// `None` if it cannot be told yet whether the job is queued.
-    pub fn queue(&mut self, job: Option<Job>, has_seats: bool) -> Option<Standing> {
+    pub fn queue(&mut self, job: Option<Job>, has_slots: bool) -> Option<Standing> {
         match (job, self.workload()) {
-            (_, Some(workload)) => Some(self.follow(job, workload, has_seats)),
+            (_, Some(workload)) => Some(self.follow(job, workload, has_slots)),
             (Some(job), None) => self.enqueue(job),
             (None, None) => None,
         }
@@ -36,20 +36,20 @@ impl Look<'_> {
     fn enqueue(&mut self, job: Job) -> Option<Standing> {
         let meta = job.meta();
         let is_deleted = meta.deletion_timestamp.is_some();
-        let is_managed = is_deleted || *self.catalog.managed.get(&self.objects.namespace)?;
+        let is_managed = is_deleted || *self.setup_cache.managed.get(&self.objects.namespace)?;
         let is_queued = job::should_queue(job, is_managed, self.config);
         // The AppWrapper controller labelled only the pods of what its components made.
         let is_adopted = !job.is_suspended()
             && !matches!(job, Job::AppWrapper(_))
-            && family::controller(meta).is_some()
+            && job_entry::controller(meta).is_some()
             && self.gang.pods.iter().any(|pod| pod.wrapper.is_some());
         if is_deleted || !is_queued || is_adopted || has_ended(job) {
             let permit = if job.is_suspended() { Permit::Stop } else { Permit::Run };
             return Some(Standing { queued: false, permit, waiting: None, is_written: false });
         }
-        let draft = kinds::draft_workload(job, &self.catalog.environment, self.config);
+        let draft = kinds::draft_workload(job, &self.setup_cache.environment, self.config);
         let stop = stop(job, draft.as_ref().unwrap_or(&Workload::default()));
-        let waiting = match (&draft, &self.memo.job_refusal) {
+        let waiting = match (&draft, &self.state.job_refusal) {
             (Err(flaw), _) => Some(Waiting::new(Cause::Never, flaw, "correct the job.")),
             (_, Some(why)) => {
                 Some(Waiting::new(Cause::Never, &format!("its Workload is refused: {why}"), "tell an admin."))
@@ -67,18 +67,18 @@ impl Look<'_> {
     fn create_workload(&mut self, job: Job, mut draft: Workload) {
         match self.real_pods(job, &draft) {
             RealPods::Known(real_pods, answered) => {
-                self.memo.answered = Some(answered);
+                self.state.answered = Some(answered);
                 draft.annotations_mut().extend(real_pods.map(|text| (names::REAL_PODS.into(), text)));
             }
             // Its admission waits for the answer instead.
             RealPods::Pending if self.dry_runs.is_slow(&self.objects.namespace) => {}
             RealPods::Pending => return,
         }
-        draft.annotations_mut().extend(workload::annotations(job.meta(), self.memo.arrival));
+        draft.annotations_mut().extend(workload::annotations(job.meta(), self.state.arrival));
         self.send([Write::create(&self.objects.namespace, json!(draft))]);
     }
 
-    fn follow(&mut self, job: Option<Job>, workload: &Workload, has_seats: bool) -> Standing {
+    fn follow(&mut self, job: Option<Job>, workload: &Workload, has_slots: bool) -> Standing {
         let owner = self.owner(workload);
         let live_job = job.filter(|job| job.meta().deletion_timestamp.is_none() && job.outcome().is_none());
         let drift = live_job.map_or(Drift::None, |job| self.drift(job, workload));
@@ -92,17 +92,17 @@ impl Look<'_> {
         let workload_write = match drift {
             Drift::Patch(write) => Some(write),
             _ if awaits_verdict => None,
-            _ if let Some(awaited) = self.memo.commit.awaits() => live_job
+            _ if let Some(awaited) = self.state.commit.awaits() => live_job
                 .filter(|_| awaited == Awaited::DryRun)
                 .and_then(|job| self.sync_real_pods(job, workload)),
             Drift::None | Drift::Readmit => self
                 .store_status(workload, &owner, waiting.as_ref())
                 .or_else(|| {
-                    workload::sync_annotations(workload, job.map(|job| job.meta()), self.memo.arrival)
+                    workload::sync_annotations(workload, job.map(|job| job.meta()), self.state.arrival)
                 })
                 .or_else(|| self.sync_real_pods(live_job?, workload)),
         };
-        let estimate = self.memo.estimate;
+        let estimate = self.state.estimate;
         let workload_write = workload_write.or_else(|| {
             // Only a new Workload can run a job that its finished one did not see to the end.
             let is_spent =
@@ -124,7 +124,7 @@ impl Look<'_> {
             Permit::Hold
         } else if !workload::may_run(workload) || job.is_some_and(|job| job.is_suspended()) {
             Permit::Stop
-        } else if has_seats && self.memo.intent.is_empty() {
+        } else if has_slots && self.state.assumed.is_empty() {
             Permit::Run
         } else {
             Permit::Hold
@@ -132,7 +132,7 @@ impl Look<'_> {
         let is_written = job_write.is_some();
         let stopping = live_job.filter(|job| is_written && permit == Permit::Stop && !job.is_suspended());
         let keep_log = stopping.and_then(|job| self.keep_log(job, eviction::count(workload).max(1)));
-        self.strands
+        self.sequences
             .push(vec![keep_log.into_iter().collect(), job_write.map(Task::Write).into_iter().collect()]);
         Standing { queued: true, permit, waiting, is_written }
     }
@@ -140,14 +140,14 @@ impl Look<'_> {
     /// The write that gives a waiting Workload the pods that the cluster would make now.
     fn sync_real_pods(&mut self, job: Job, workload: &Workload) -> Option<Write> {
         let waits = !workload::is_reserved(workload) && !workload::holds(workload, FINISHED);
-        let holds_up_grant = self.memo.commit.awaits() == Some(Awaited::DryRun);
-        if !waits || (self.memo.intent.grant.is_some() && !holds_up_grant) || !self.needs_dry_run(job) {
+        let holds_up_grant = self.state.commit.awaits() == Some(Awaited::DryRun);
+        if !waits || (self.state.assumed.grant.is_some() && !holds_up_grant) || !self.needs_dry_run(job) {
             return None;
         }
         let RealPods::Known(wanted, answered) = self.real_pods(job, workload) else { return None };
         if wanted.as_ref() == real_pods::stored(workload) {
-            self.memo.answered = Some(answered);
-            self.rebook |= holds_up_grant;
+            self.state.answered = Some(answered);
+            self.needs_sync |= holds_up_grant;
             return None;
         }
         Some(Target::of(workload).patch(json!({"metadata": {"annotations": {names::REAL_PODS: wanted}}})))
@@ -155,15 +155,15 @@ impl Look<'_> {
 
     /// The engine's reason for not admitting it.
     fn reason(&mut self, workload: &Workload) -> Option<Waiting> {
-        let told = self
-            .memo
-            .told
+        let synced = self
+            .state
+            .synced
             .as_ref()
-            .filter(|_| !workload::may_run(workload) && self.memo.intent.is_empty())?;
-        if self.memo.waiting.is_none() && !told.is_charged && !self.engine.is_busy() {
-            self.memo.waiting = self.engine.blocker(&told.workload.id).as_ref().map(Waiting::from);
+            .filter(|_| !workload::may_run(workload) && self.state.assumed.is_empty())?;
+        if self.state.waiting.is_none() && !synced.is_charged && !self.engine.is_busy() {
+            self.state.waiting = self.engine.blocker(&synced.workload.id).as_ref().map(Waiting::from);
         }
-        self.memo.waiting.clone()
+        self.state.waiting.clone()
     }
 
     fn drift(&mut self, job: Job, workload: &Workload) -> Drift {
@@ -171,21 +171,21 @@ impl Look<'_> {
         let inputs =
             (meta.generation, &meta.labels, &meta.annotations, workload.metadata.generation, is_reserved);
         let digest = Some(FxBuildHasher.hash_one(inputs));
-        if self.memo.matched == digest || workload::holds(workload, FINISHED) {
+        if self.state.matched == digest || workload::holds(workload, FINISHED) {
             return Drift::None;
         }
-        let draft = kinds::draft_workload(job, &self.catalog.environment, self.config);
+        let draft = kinds::draft_workload(job, &self.setup_cache.environment, self.config);
         let flaw = draft.as_ref().err().cloned();
-        self.rebook |= flaw != self.memo.flaw;
-        self.memo.flaw = flaw;
+        self.needs_sync |= flaw != self.state.flaw;
+        self.state.flaw = flaw;
         let drift = match draft {
             Ok(_) if job.outgrows(workload) && is_reserved => Drift::Readmit,
-            Ok(draft) => job::drift(job, workload, &draft, self.memo.new_priority),
+            Ok(draft) => job::drift(job, workload, &draft, self.state.new_priority),
             Err(_) if is_reserved && !matches!(job, Job::AppWrapper(_)) => Drift::Readmit,
             Err(_) => Drift::None,
         };
         match drift {
-            Drift::None => (self.memo.matched, self.memo.new_priority) = (digest, false),
+            Drift::None => (self.state.matched, self.state.new_priority) = (digest, false),
             Drift::Readmit => self.evict(Evict::changed()),
             Drift::Patch(_) => {}
         }
@@ -200,7 +200,7 @@ impl Look<'_> {
                 && !workload::holds(workload, FINISHED)
         };
         if self.workload().is_some_and(is_held) {
-            self.memo.intent.evict.get_or_insert(evict);
+            self.state.assumed.evict.get_or_insert(evict);
         }
     }
 
@@ -208,15 +208,15 @@ impl Look<'_> {
         if !workload::may_run(workload) {
             return stop(job, workload);
         }
-        if !job.is_suspended() || !is_matched || has_ended(job) || self.memo.intent.evict.is_some() {
+        if !job.is_suspended() || !is_matched || has_ended(job) || self.state.assumed.evict.is_some() {
             return None;
         }
         if let Some(unlock) = unlock(job) {
             return Some(unlock);
         }
-        let refusal = self.memo.job_refusal.take();
-        let started =
-            refusal.map_or_else(|| job.start(&job::starts(workload, &self.catalog.flavors), workload), Err);
+        let refusal = self.state.job_refusal.take();
+        let started = refusal
+            .map_or_else(|| job.start(&job::starts(workload, &self.setup_cache.flavors), workload), Err);
         let mut patch = started.map_err(|why| self.evict(Evict::failed_to_start(&why))).ok()?;
         let is_our_wrapper = matches!(job, Job::AppWrapper(_)) && job.is_ours();
         if let Some(all) =
@@ -236,7 +236,7 @@ impl Look<'_> {
         let has_pods = self.has_pods();
         let requests = || {
             let pod_sets =
-                self.memo.translation.iter().flat_map(|translation| &translation.pod_sets).flatten();
+                self.state.translation.iter().flat_map(|translation| &translation.pod_sets).flatten();
             let request = |set: &crate::model::PodSet| PodSetRequest {
                 name: set.name.to_string(),
                 resources: Json::new(&serde_json::json!(quantity::spell_all(
@@ -245,21 +245,21 @@ impl Look<'_> {
             };
             pod_sets.map(request).collect()
         };
-        let requires = workload::RequiredChecks::of(workload, &self.catalog.cluster_queues);
-        let (intent, config) = (&self.memo.intent, self.config);
+        let requires = workload::RequiredChecks::of(workload, &self.setup_cache.cluster_queues);
+        let (assumed, config) = (&self.state.assumed, self.config);
         let seen = workload::Seen {
             workload,
             owner,
             has_pods,
-            intent,
+            assumed,
             waiting,
             requests: &requests,
             requires: &requires,
             config,
         };
         let write = workload::step(&seen, &mut self.clock)?;
-        if write.verb == Verb::PutStatus && self.memo.intent.grant.is_some() {
-            self.memo.commit.send(workload);
+        if write.verb == Verb::PutStatus && self.state.assumed.grant.is_some() {
+            self.state.commit.send(workload);
         }
         Some(write)
     }

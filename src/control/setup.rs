@@ -7,7 +7,7 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::Controller;
-use super::agenda::{Key, Lane};
+use super::work_queue::{Key, Lane};
 use crate::api::kueue::ClusterQueue;
 use crate::api::write::{Kind, Target, Write, set_finalizer};
 use crate::api::{duration, names};
@@ -28,13 +28,13 @@ pub struct Pace {
 
 impl Controller {
     pub(super) fn add_setup(&mut self, key: Key) {
-        self.agenda.add(key, Lane::Setup, Name::default());
+        self.work_queue.add(key, Lane::Setup, Name::default());
     }
 
     pub(super) fn edited(&mut self, key: Key) {
         if let Key::ClusterQueue(queue) = &key {
             let leaving = self
-                .catalog
+                .setup_cache
                 .flavors
                 .iter()
                 .filter(|(_, flavor)| flavor.metadata.deletion_timestamp.is_some());
@@ -42,12 +42,13 @@ impl Controller {
             keys.into_iter().for_each(|key| self.add_setup(key));
             // It may ask for other checks than its workloads have.
             let has_checks = self
-                .catalog
+                .setup_cache
                 .cluster_queues
                 .get(queue)
                 .is_some_and(|q| q.spec.admission_checks_strategy.is_some());
-            let checking = self.store.families.iter().filter(|(_, family)| {
-                let status = family.objects.workload.as_ref().and_then(|workload| workload.status.as_ref());
+            let checking = self.store.jobs.iter().filter(|(_, job_entry)| {
+                let status =
+                    job_entry.objects.workload.as_ref().and_then(|workload| workload.status.as_ref());
                 status.is_some_and(|s| {
                     (has_checks || !s.admission_checks.is_empty())
                         && s.admission.as_ref().is_some_and(|a| *a.cluster_queue == **queue)
@@ -57,7 +58,7 @@ impl Controller {
         }
         if let Key::Flavor(_) = &key {
             let leaving =
-                self.catalog.topologies.iter().filter(|(_, it)| it.metadata.deletion_timestamp.is_some());
+                self.setup_cache.topologies.iter().filter(|(_, it)| it.metadata.deletion_timestamp.is_some());
             let keys: Vec<Key> = leaving.map(|(name, _)| Key::Topology(name.clone())).collect();
             keys.into_iter().for_each(|key| self.add_setup(key));
         }
@@ -74,16 +75,16 @@ impl Controller {
     }
 
     pub(super) fn pace_status(&mut self, key: Key, now: Time) {
-        if self.agenda.has_timer(&key) {
+        if self.work_queue.has_timer(&key) {
             return;
         }
         let pace = &mut self.pace;
         pace.next_slot = after(pace.next_slot.max(now), ANY_QUEUE_EVERY).min(after(now, LONGEST_LAG));
         let rested = pace.written.get(&key).map_or(now, |written| after(*written, ONE_QUEUE_EVERY));
-        self.agenda.wake(key, rested.max(pace.next_slot));
+        self.work_queue.wake(key, rested.max(pace.next_slot));
     }
 
-    pub(super) fn visit_setup(&mut self, key: &Key, now: Time) -> Stages {
+    pub(super) fn reconcile_setup(&mut self, key: &Key, now: Time) -> Stages {
         let write = match key {
             Key::Node(name) => return self.visit_node(name, now).unwrap_or_default(),
             Key::Flavor(name) => self.visit_flavor(name),
@@ -102,19 +103,19 @@ impl Controller {
         match key {
             Key::ClusterQueue(name) => {
                 let (queue, report) =
-                    (self.catalog.cluster_queues.get(name)?, self.engine.cluster_queue(name)?);
+                    (self.setup_cache.cluster_queues.get(name)?, self.engine.cluster_queue(name)?);
                 in_use(queue, report.reserving > 0)
                     .or_else(|| put(queue, &queue.status, status::cluster_queue(queue, &report, now)))
             }
             Key::LocalQueue(id) => {
-                let (queue, report) = (self.catalog.local_queues.get(id)?, self.engine.local_queue(id)?);
+                let (queue, report) = (self.setup_cache.local_queues.get(id)?, self.engine.local_queue(id)?);
                 put(queue, &queue.status, status::local_queue(queue, &report, now))
             }
             Key::Cohort(name) => {
-                let (cohort, report) = (self.catalog.cohorts.get(name)?, self.engine.cohort(name)?);
+                let (cohort, report) = (self.setup_cache.cohorts.get(name)?, self.engine.cohort(name)?);
                 put(cohort, &cohort.status, status::cohort(cohort, &report, now))
             }
-            Key::Family(_) | Key::Flavor(_) | Key::Topology(_) | Key::Node(_) => None,
+            Key::JobEntry(_) | Key::Flavor(_) | Key::Topology(_) | Key::Node(_) => None,
         }
     }
 
@@ -127,17 +128,17 @@ impl Controller {
                 .flat_map(|group| &group.flavors)
                 .any(|flavor| *flavor.name == **name)
         };
-        in_use(self.catalog.flavors.get(name)?, self.catalog.cluster_queues.values().any(refers))
+        in_use(self.setup_cache.flavors.get(name)?, self.setup_cache.cluster_queues.values().any(refers))
     }
 
     fn visit_topology(&self, name: &Name) -> Option<Write> {
         let mut named =
-            self.catalog.flavors.values().filter_map(|flavor| flavor.spec.topology_name.as_deref());
-        in_use(self.catalog.topologies.get(name)?, named.any(|topology| topology == &**name))
+            self.setup_cache.flavors.values().filter_map(|flavor| flavor.spec.topology_name.as_deref());
+        in_use(self.setup_cache.topologies.get(name)?, named.any(|topology| topology == &**name))
     }
 
     fn visit_node(&mut self, name: &Name, now: Time) -> Option<Stages> {
-        let node = self.catalog.nodes.get(name)?;
+        let node = self.setup_cache.nodes.get(name)?;
         let target = Target::named(Kind::new("v1", "Node"), "", name, &node.uid);
         let mark = |until: Option<String>| {
             Task::Write(
@@ -146,13 +147,13 @@ impl Controller {
         };
         match node.set_aside_until {
             Some(until) if now < until => {
-                self.agenda.wake(Key::Node(name.clone()), until);
+                self.work_queue.wake(Key::Node(name.clone()), until);
                 None
             }
             Some(_) => Some(vec![vec![mark(None)]]),
             None => {
                 let rules = &self.config.faults.set_aside;
-                let jobs = self.suspects.verdict(name, self.catalog.nodes.len(), rules, now)?;
+                let jobs = self.suspects.verdict(name, self.setup_cache.nodes.len(), rules, now)?;
                 let until = after(now, rules.duration).to_rfc3339_opts(chrono::SecondsFormat::Secs, true);
                 let message = format!(
                     "{jobs} faults within {} were put down to this node (jobs that failed here ran well elsewhere, \

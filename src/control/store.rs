@@ -1,4 +1,4 @@
-//! Jobs, Workloads and what they own, filed by family as the watches deliver them.
+//! Jobs, Workloads and what they own, filed by job as the watches deliver them.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
@@ -6,9 +6,9 @@ use std::sync::Arc;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use kube::Resource;
 
-use super::family::{self, AttemptMemo, Family, Memo, Objects, workload_id};
-use super::feeds::Outline;
-use super::look::{DryRuns, Promises};
+use super::job_entry::{self, AttemptState, JobEntry, Objects, ReconcileState, workload_id};
+use super::reconciler::{DryRuns, Promises};
+use super::watches::Outline;
 use crate::api::appwrapper::AppWrapper;
 use crate::api::kueue::Workload;
 use crate::api::pytorchjob::PyTorchJob;
@@ -23,7 +23,7 @@ use crate::model::{Name, Pod, PodPhase, Shape, Time, WorkloadId};
 const MOST_DEPARTED: usize = 10_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-enum Shelf {
+enum Section {
     Torch,
     Batch,
     Part,
@@ -124,8 +124,9 @@ impl Dependents {
         {
             self.by_job.remove(job);
         }
-        let owner =
-            outline.as_ref().and_then(|outline| family::controller_among(&outline.metadata.owner_references));
+        let owner = outline
+            .as_ref()
+            .and_then(|outline| job_entry::controller_among(&outline.metadata.owner_references));
         let after =
             owner.filter(|owner| owner.kind == "PyTorchJob").map(|owner| Name::from(owner.uid.as_str()));
         if let Some(job) = &after {
@@ -155,15 +156,15 @@ impl Shapes {
 
 #[derive(Default)]
 pub struct Store {
-    pub families: HashMap<Name, Box<Family>>,
+    pub jobs: HashMap<Name, Box<JobEntry>>,
     pub pods: Pods,
     pub services: Dependents,
     pub autoscalers: Dependents,
     pub by_workload: HashMap<WorkloadId, Name>,
     by_wrapper: HashMap<(Name, Name), Name>,
-    /// The family of each object, by its UID.
-    homes: HashMap<(Shelf, Name), Name>,
-    /// The families that have changed since the engine was last told.
+    /// The entry of each object, by its UID.
+    homes: HashMap<(Section, Name), Name>,
+    /// The jobs that have changed since the engine was last told.
     pub touched: BTreeSet<Name>,
     pub shapes: Shapes,
     pub dry_runs: DryRuns,
@@ -172,37 +173,37 @@ pub struct Store {
     arriving: u64,
 }
 
-/// A wrapped job lives with its AppWrapper, and any other heads a family of its own.
+/// A wrapped job lives with its AppWrapper, and any other has an entry of its own.
 fn home_of(meta: &ObjectMeta, id: &Identity) -> Name {
-    let wrapper = family::controller(meta).filter(|owner| family::is_wrapper(owner));
+    let wrapper = job_entry::controller(meta).filter(|owner| job_entry::is_wrapper(owner));
     wrapper.map_or_else(|| id.uid.clone(), |owner| owner.uid.as_str().into())
 }
 
 impl Store {
-    fn open(&mut self, id: &Name, namespace: &Name) -> &mut Family {
+    fn open(&mut self, id: &Name, namespace: &Name) -> &mut JobEntry {
         self.touched.insert(id.clone());
-        self.families.entry(id.clone()).or_insert_with(|| {
-            Box::new(Family {
+        self.jobs.entry(id.clone()).or_insert_with(|| {
+            Box::new(JobEntry {
                 objects: Objects { id: id.clone(), namespace: namespace.clone(), ..Objects::default() },
-                memo: Memo { arrival: self.arriving, ..Memo::default() },
+                state: ReconcileState { arrival: self.arriving, ..ReconcileState::default() },
             })
         })
     }
 
-    /// Moves an object to its family, or out of the store, and returns its last version.
+    /// Moves an object to its entry, or out of the store, and returns its last version.
     fn file<T>(
         &mut self,
-        shelf: Shelf,
+        section: Section,
         id: &Identity,
         new: Option<(Name, T)>,
         place: fn(&mut Objects) -> &mut BTreeMap<Name, T>,
     ) -> Option<T> {
-        let old_home = self.homes.remove(&(shelf, id.uid.clone()));
+        let old_home = self.homes.remove(&(section, id.uid.clone()));
         let old =
             old_home.and_then(|home| place(&mut self.open(&home, &id.namespace).objects).remove(&id.uid));
         if let Some((home, object)) = new.filter(|(home, _)| self.is_in(home, &id.namespace)) {
             place(&mut self.open(&home, &id.namespace).objects).insert(id.uid.clone(), object);
-            self.homes.insert((shelf, id.uid.clone()), home);
+            self.homes.insert((section, id.uid.clone()), home);
         }
         old
     }
@@ -215,8 +216,8 @@ impl Store {
     }
 
     /// An owner reference never reaches into another namespace.
-    fn is_in(&self, family: &str, namespace: &Name) -> bool {
-        self.families.get(family).is_none_or(|family| family.objects.namespace == *namespace)
+    fn is_in(&self, job_entry: &str, namespace: &Name) -> bool {
+        self.jobs.get(job_entry).is_none_or(|job_entry| job_entry.objects.namespace == *namespace)
     }
 
     pub fn wrapper(&mut self, change: Change<Box<AppWrapper>>) {
@@ -226,33 +227,33 @@ impl Store {
             Some(_) => self.by_wrapper.insert(key, id.uid.clone()),
             None => self.by_wrapper.remove(&key),
         };
-        let Family { objects, memo } = self.open(&id.uid, &id.namespace);
+        let JobEntry { objects, state } = self.open(&id.uid, &id.namespace);
         let attempt = |wrapper: &Option<Box<AppWrapper>>| wrapper.as_ref()?.status.as_ref()?.attempt;
         if attempt(&objects.wrapper) != attempt(&new) {
-            memo.attempt = AttemptMemo::default();
+            state.attempt = AttemptState::default();
         }
         objects.namespace = id.namespace;
         objects.wrapper = new;
     }
 
     pub fn wrapper_of(&self, uid: &str) -> Option<&AppWrapper> {
-        self.families.get(uid)?.objects.wrapper.as_deref()
+        self.jobs.get(uid)?.objects.wrapper.as_deref()
     }
 
     pub fn torch_job(&mut self, change: Change<Box<PyTorchJob>>) {
         let (id, new) = self.unpack(change);
-        self.file(Shelf::Torch, &id, new.map(|job| (home_of(&job.metadata, &id), job)), |all| {
+        self.file(Section::Torch, &id, new.map(|job| (home_of(&job.metadata, &id), job)), |all| {
             &mut all.torch_jobs
         });
     }
 
     pub fn torch_job_of(&self, uid: &Name) -> Option<&PyTorchJob> {
-        Some(self.families.get(self.homes.get(&(Shelf::Torch, uid.clone()))?)?.objects.torch_jobs.get(uid)?)
+        Some(self.jobs.get(self.homes.get(&(Section::Torch, uid.clone()))?)?.objects.torch_jobs.get(uid)?)
     }
 
     pub fn batch_job(&mut self, change: Change<Box<BatchJob>>) {
         let (id, new) = self.unpack(change);
-        self.file(Shelf::Batch, &id, new.map(|job| (home_of(&job.metadata, &id), job)), |all| {
+        self.file(Section::Batch, &id, new.map(|job| (home_of(&job.metadata, &id), job)), |all| {
             &mut all.batch_jobs
         });
     }
@@ -260,8 +261,8 @@ impl Store {
     pub fn part(&mut self, kind: &Kind, change: Change<Outline>) {
         let (id, new) = change.split();
         let new = new.and_then(|Outline { metadata, status }| {
-            let owner = family::controller_among(&metadata.owner_references)
-                .filter(|owner| family::is_wrapper(owner))?;
+            let owner = job_entry::controller_among(&metadata.owner_references)
+                .filter(|owner| job_entry::is_wrapper(owner))?;
             let part = Part {
                 target: Target::named(kind.clone(), &id.namespace, &id.name, &id.uid),
                 index: metadata.labels.get(component::INDEX).and_then(|index| index.parse().ok()),
@@ -271,32 +272,32 @@ impl Store {
             };
             Some((owner.uid.as_str().into(), Box::new(part)))
         });
-        self.file(Shelf::Part, &id, new, |all| &mut all.parts);
+        self.file(Section::Part, &id, new, |all| &mut all.parts);
     }
 
     pub fn workload(&mut self, change: Change<Box<Workload>>) {
         let (id, new) = self.unpack(change);
         let key = workload_id(&id.namespace, &id.name);
-        // A Workload stays with the family it joined, so that what it holds is never charged twice.
-        let old_home = self.homes.remove(&(Shelf::Workload, id.uid.clone()));
+        // A Workload stays with the entry it joined, so that what it holds is never charged twice.
+        let old_home = self.homes.remove(&(Section::Workload, id.uid.clone()));
         let Some(new) = new else {
             self.by_workload.remove(&key);
             return old_home.iter().for_each(|home| self.open(home, &id.namespace).objects.workload = None);
         };
         let is_free = |job: &&str| {
             self.is_in(job, &id.namespace)
-                && self.families.get(*job).is_none_or(|family| family.objects.workload.is_none())
+                && self.jobs.get(*job).is_none_or(|job_entry| job_entry.objects.workload.is_none())
         };
         let home = old_home
-            .or_else(|| family::job_of(&new).filter(is_free).map(Name::from))
+            .or_else(|| job_entry::job_of(&new).filter(is_free).map(Name::from))
             .unwrap_or(id.uid.clone());
         self.open(&home, &id.namespace).objects.workload = Some(new);
         self.by_workload.insert(key, home.clone());
-        self.homes.insert((Shelf::Workload, id.uid), home);
+        self.homes.insert((Section::Workload, id.uid), home);
     }
 
-    pub fn family_of(&mut self, workload: &WorkloadId) -> Option<&mut Family> {
-        Some(self.families.get_mut(self.by_workload.get(workload)?)?)
+    pub fn entry_of(&mut self, workload: &WorkloadId) -> Option<&mut JobEntry> {
+        Some(self.jobs.get_mut(self.by_workload.get(workload)?)?)
     }
 
     pub fn service(&mut self, change: Change<Outline>) {
@@ -310,7 +311,7 @@ impl Store {
     }
 
     fn touch_torch_jobs(&mut self, jobs: [Option<Name>; 2]) {
-        let homes = jobs.into_iter().flatten().filter_map(|job| self.homes.get(&(Shelf::Torch, job)));
+        let homes = jobs.into_iter().flatten().filter_map(|job| self.homes.get(&(Section::Torch, job)));
         self.touched.extend(homes.cloned());
     }
 
@@ -319,8 +320,8 @@ impl Store {
         if let Some(old) = self.pods.remove(&id.uid) {
             new.iter_mut().for_each(|new| new.follow(&old));
             let has_a_story = old.phase != PodPhase::Pending || old.disruption.is_some();
-            for id in self.families_of(&old) {
-                let departed = self.families.get_mut(&id).map(|family| &mut family.memo.attempt.departed);
+            for id in self.entries_of(&old) {
+                let departed = self.jobs.get_mut(&id).map(|job_entry| &mut job_entry.state.attempt.departed);
                 if let Some(departed) =
                     departed.filter(|all| new.is_none() && has_a_story && all.len() < MOST_DEPARTED)
                 {
@@ -331,7 +332,7 @@ impl Store {
             }
         }
         if let Some(new) = new.filter(|pod| ties(pod).next().is_some()) {
-            self.touched.extend(self.families_of(&new));
+            self.touched.extend(self.entries_of(&new));
             self.pods.insert(new);
         }
     }
@@ -342,17 +343,17 @@ impl Store {
             .by_uid
             .values()
             .filter(|pod| pod.node.as_ref().is_some_and(|node| nodes.contains(node)));
-        let families: Vec<Name> = here.flat_map(|pod| self.families_of(pod)).collect();
-        self.touched.extend(families);
+        let jobs: Vec<Name> = here.flat_map(|pod| self.entries_of(pod)).collect();
+        self.touched.extend(jobs);
     }
 
-    fn families_of(&self, pod: &Pod) -> BTreeSet<Name> {
+    fn entries_of(&self, pod: &Pod) -> BTreeSet<Name> {
         let homes = ties(pod).filter_map(|tie| match tie {
             Tie::Wrapper(namespace, name) => self.by_wrapper.get(&(namespace, name)),
             Tie::Workload(id) => self.by_workload.get(&id),
             Tie::Owner(uid) => {
-                let own = self.families.get_key_value(&uid).map(|(id, _)| id);
-                self.homes.get(&(Shelf::Torch, uid)).or(own)
+                let own = self.jobs.get_key_value(&uid).map(|(id, _)| id);
+                self.homes.get(&(Section::Torch, uid)).or(own)
             }
         });
         homes.cloned().collect()

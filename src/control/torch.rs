@@ -4,14 +4,14 @@ use std::collections::BTreeMap;
 
 use kube::ResourceExt;
 
-use super::feeds::{autoscaler, service};
-use super::look::Look;
+use super::reconciler::Reconciler;
+use super::watches::{autoscaler, service};
 use crate::api::names;
 use crate::api::pytorchjob::PyTorchJob;
 use crate::api::write::{Target, Write};
 use crate::kinds::{Job, section};
 use crate::lifecycle::replicas::{self, NewPod, Plan};
-use crate::lifecycle::seats::{self, FreeSlots};
+use crate::lifecycle::slots::{self, FreeSlots};
 use crate::lifecycle::task::{Stages, Task, Waiting, pod_as_seen};
 use crate::lifecycle::{eviction, job, workload};
 use crate::model::Pod;
@@ -41,7 +41,7 @@ pub fn replicas(job: &PyTorchJob) -> u32 {
         .fold(0, u32::saturating_add)
 }
 
-impl Look<'_> {
+impl Reconciler<'_> {
     /// `roles` is `None` for a job that is not queued.
     pub fn run_torch_job(
         &mut self,
@@ -49,7 +49,7 @@ impl Look<'_> {
         roles: Option<&Roles>,
         waiting: Option<&Waiting>,
         leeway: Leeway,
-        seats: Option<&mut FreeSlots>,
+        slots: Option<&mut FreeSlots>,
     ) {
         let uid = job.metadata.uid.as_deref().unwrap_or_default();
         let is_own = |pod: &&Pod| pod.owner.as_ref().is_some_and(|owner| *owner.uid == *uid);
@@ -60,12 +60,12 @@ impl Look<'_> {
             job,
             pods: &pods,
             collected: &collected,
-            displaced: &self.memo.attempt.displaced,
+            displaced: &self.state.attempt.displaced,
             success_grace: self.policy.success_grace,
             services: &self.services.of(uid),
             has_autoscaler: !self.autoscalers.of(uid).is_empty(),
             admitted: admitted.as_ref(),
-            pod_refusal: self.memo.attempt.findings.pod_refusal.as_deref(),
+            pod_refusal: self.state.attempt.findings.pod_refusal.as_deref(),
         };
         let now = self.clock.now;
         let mut plan = if self.config.pytorch.reconciler {
@@ -95,7 +95,7 @@ impl Look<'_> {
             report = vec![keep_log.flatten().into_iter().collect(), vec![write], notes.collect()];
         }
         if leeway == Leeway::Report || (plan.status_first && !report.is_empty()) {
-            return self.strands.push(report);
+            return self.sequences.push(report);
         }
         // The status says for which generation the autoscaler was applied.
         report.insert(
@@ -106,9 +106,9 @@ impl Look<'_> {
                 .into_iter()
                 .collect(),
         );
-        self.strands.push(report);
+        self.sequences.push(report);
         self.send((plan.delete_job && leeway == Leeway::All).then(|| target.any_version().delete()));
-        self.carry_out(job, &pods, plan, roles, seats);
+        self.carry_out(job, &pods, plan, roles, slots);
     }
 
     /// How many pods each role may have. An evicted job keeps its pods until it is suspended.
@@ -132,7 +132,7 @@ impl Look<'_> {
         pods: &[&Pod],
         plan: Plan,
         roles: Option<&Roles>,
-        mut seats: Option<&mut FreeSlots>,
+        mut slots: Option<&mut FreeSlots>,
     ) {
         let namespace = &self.objects.namespace;
         let delete = |kind, known: &super::store::Dependents, name: &str| {
@@ -148,13 +148,13 @@ impl Look<'_> {
         let names = plan.create_services.iter().filter_map(|body| body["metadata"]["name"].as_str());
         let stale: Vec<Write> = names.filter_map(|name| delete(service(), self.services, name)).collect();
         let new_pods = plan.create_pods.into_iter().filter_map(|pod| match roles {
-            Some(roles) => self.pinned(pod, roles, seats.as_deref_mut()?),
+            Some(roles) => self.pinned(pod, roles, slots.as_deref_mut()?),
             None => Some(pod.body),
         });
         let create = |body| Task::Write(Write::create(namespace, body));
         // Pods go first: they take far longer to start than a Service takes to make.
         let mut new_pods = new_pods.map(create);
-        let trial = usize::from(self.memo.attempt.findings.pod_refusal.is_some());
+        let trial = usize::from(self.state.attempt.findings.pod_refusal.is_some());
         let stages = vec![
             new_pods.by_ref().take(trial).collect(),
             new_pods.by_ref().take(FIRST_PODS).collect(),
@@ -162,7 +162,7 @@ impl Look<'_> {
             stale.into_iter().map(Task::Write).collect(),
             plan.create_services.into_iter().map(create).collect(),
         ];
-        self.strands.push(stages);
+        self.sequences.push(stages);
         self.send(deletes);
     }
 
@@ -170,10 +170,10 @@ impl Look<'_> {
         &self,
         NewPod { role, index, mut body }: NewPod,
         roles: &Roles,
-        seats: &mut FreeSlots,
+        slots: &mut FreeSlots,
     ) -> Option<serde_json::Value> {
         let pod_set = *roles.get(&*role)?;
-        seats::release(&mut body["spec"], &seats.take(pod_set, Some(index))?);
+        slots::release(&mut body["spec"], &slots.take(pod_set, Some(index))?);
         // The template has both, unless someone has edited them out.
         section(&mut body, &["metadata", "labels"]).insert(names::POD_SET.into(), pod_set.into());
         section(&mut body, &["metadata", "annotations"])

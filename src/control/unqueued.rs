@@ -25,9 +25,8 @@ impl GpuPods {
 
     /// By namespace, those of the pods that belong to no Workload with quota.
     pub fn unqueued(&self, store: &Store) -> BTreeMap<&Name, f64> {
-        let families = store.families.values().map(|family| &family.objects);
-        let charged =
-            families.filter(|objects| objects.workload.as_deref().is_some_and(workload::is_reserved));
+        let jobs = store.jobs.values().map(|job_entry| &job_entry.objects);
+        let charged = jobs.filter(|objects| objects.workload.as_deref().is_some_and(workload::is_reserved));
         let queued: HashSet<&Name> =
             charged.flat_map(|objects| store.pods.of(objects)).map(|pod| &pod.uid).collect();
         let mut sums = BTreeMap::new();

@@ -1,7 +1,7 @@
 //! A PyTorchJob or a batch Job that no AppWrapper owns. Its own policy handles its own faults, and
 //! a gang that cannot go on goes back to its queue.
 
-use super::look::{Look, Standing};
+use super::reconciler::{Reconciler, Standing};
 use super::torch::{Leeway, Roles};
 use crate::api::pytorchjob::PyTorchJob;
 use crate::api::{conditions, names};
@@ -9,14 +9,14 @@ use crate::kinds::Job;
 use crate::kinds::batch::BatchJob;
 use crate::lifecycle::eviction::{self, Evict};
 use crate::lifecycle::group::{Group, Shortfall, Verdict};
-use crate::lifecycle::seats::FreeSlots;
+use crate::lifecycle::slots::FreeSlots;
 use crate::lifecycle::task::{Task, Waiting, pod_target};
 use crate::lifecycle::{job, workload};
 use crate::model::{Pod, PodPhase};
 
-impl Look<'_> {
+impl Reconciler<'_> {
     pub fn watch_bare_job(&mut self, job: Job) {
-        let short_since = self.memo.attempt.short_since.take();
+        let short_since = self.state.attempt.short_since.take();
         let (Some(group), Some(workload), None) =
             (self.groups.first(), self.workload(), &self.objects.wrapper)
         else {
@@ -38,10 +38,10 @@ impl Look<'_> {
             if let Some(fault) = group.cluster_fault(false, &mut self.clock) {
                 self.evict(Evict::for_fault(fault));
             } else if let Some(shortfall) = self.stuck(group) {
-                let since = *self.memo.attempt.short_since.insert(short_since.unwrap_or(self.clock.now));
+                let since = *self.state.attempt.short_since.insert(short_since.unwrap_or(self.clock.now));
                 let grace = shortfall.grace(self.policy);
                 if self.clock.elapsed(since, grace) {
-                    let refusal = self.memo.attempt.findings.pod_refusal.take();
+                    let refusal = self.state.attempt.findings.pod_refusal.take();
                     self.evict(Evict::partly_running(group.slow_start(shortfall, grace, refusal.as_deref())));
                 }
             }
@@ -76,7 +76,7 @@ impl Look<'_> {
     fn stop_leftovers(&mut self, job: Job, attempt: u32) {
         let deletes: Vec<Task> = self.gang.live().map(|pod| Task::Write(pod_target(pod).delete())).collect();
         if !deletes.is_empty() {
-            self.strands.push(vec![self.keep_log(job, attempt).into_iter().collect(), deletes]);
+            self.sequences.push(vec![self.keep_log(job, attempt).into_iter().collect(), deletes]);
         }
     }
 
@@ -100,7 +100,7 @@ impl Look<'_> {
         let is_new = job.status.is_none() && Job::PyTorch(job).is_suspended() && waiting.is_none();
         // Pods that the cluster took away must not count as the job's failures.
         let is_being_evicted =
-            self.memo.intent.evict.is_some() && self.memo.attempt.verdict_awaited_since.is_none();
+            self.state.assumed.evict.is_some() && self.state.attempt.verdict_awaited_since.is_none();
         if is_new || is_being_evicted {
             return;
         }

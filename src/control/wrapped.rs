@@ -2,20 +2,20 @@
 
 use std::collections::BTreeMap;
 
-use super::feeds::{REFUSAL_LASTS, State};
-use super::look::{Look, Standing};
+use super::reconciler::{Reconciler, Standing};
 use super::torch::Leeway;
+use super::watches::{REFUSAL_LASTS, State};
 use crate::api::appwrapper::{AppWrapper, Phase};
 use crate::api::write::Verb;
 use crate::kinds::Job;
 use crate::lifecycle::appwrapper::{self, Permit, Refusal, Seen};
 use crate::lifecycle::eviction;
 use crate::lifecycle::layout::Layout;
-use crate::lifecycle::seats::FreeSlots;
+use crate::lifecycle::slots::FreeSlots;
 use crate::lifecycle::task::Task;
 use crate::model::{Span, after};
 
-impl Look<'_> {
+impl Reconciler<'_> {
     pub fn run_wrapper(&mut self, wrapper: &AppWrapper, standing: &Standing, free: Option<&mut FreeSlots>) {
         if Job::AppWrapper(wrapper).is_ours()
             && let Some(may_create) = self.follow_parts(self.layout)
@@ -27,7 +27,7 @@ impl Look<'_> {
     /// `None` until the components' kinds are watched, and false if one cannot be.
     fn follow_parts(&mut self, layout: &[Layout]) -> Option<bool> {
         let now = self.clock.now;
-        let states: Vec<State> = layout.iter().map(|each| self.feeds.of_parts(&each.kind, now)).collect();
+        let states: Vec<State> = layout.iter().map(|each| self.watches.of_parts(&each.kind, now)).collect();
         let mut may_create = true;
         for (state, each) in states.into_iter().zip(layout) {
             match state {
@@ -35,7 +35,7 @@ impl Look<'_> {
                 State::Starting | State::Down => return None,
                 State::Refused { status, message, at } => {
                     let message = format!("{} of {}: {message}", each.kind.name, each.kind.api_version);
-                    self.memo.attempt.findings.component_refusal =
+                    self.state.attempt.findings.component_refusal =
                         Some(Refusal { message, fatal: status == 404 });
                     self.clock.reached(after(at, REFUSAL_LASTS + Span::seconds(1)));
                     may_create = false;
@@ -65,14 +65,14 @@ impl Look<'_> {
             parts: self.parts,
             gang: self.gang,
             groups: self.groups,
-            findings: &self.memo.attempt.findings,
+            findings: &self.state.attempt.findings,
         };
         let mut stages = appwrapper::step(&seen, &mut self.clock);
         for stage in stages.iter_mut().filter(|_| !may_create) {
             stage.retain(|task| !matches!(task, Task::Component(write) if write.verb == Verb::Create));
         }
         let is_changing = stages.iter().flatten().any(|task| !matches!(task, Task::Listen { .. }));
-        self.strands.extend([appwrapper::reclaim(&seen), stages]);
+        self.sequences.extend([appwrapper::reclaim(&seen), stages]);
         // The AppWrapper judges first, since a PyTorchJob deletes the pods that are the evidence.
         let leeway = match wrapper.phase() {
             _ if wrapper.metadata.deletion_timestamp.is_some() => return,

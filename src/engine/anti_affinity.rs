@@ -124,14 +124,14 @@ impl Engine {
         }
     }
 
-    /// It keeps what it was promised: somebody else's new term must not cost it a claim or a reservation.
+    /// It keeps what it was promised: somebody else's new term must not cost it a nomination or a reservation.
     fn mark_workload(&mut self, job: JobId, marks: &[Marks]) {
         let gang = self.gangs.marked(&self.jobs[job].gang, marks, &mut self.units);
         if self.jobs[job].held.is_some() {
             return self.revise(job, |job| job.spec.gang = gang);
         }
         match self.promise_to(job).cloned().and_then(|plan| self.marked_plan(plan, marks)) {
-            Some(plan) if self.claims.contains_key(&job) => self.restate_claim(job, plan),
+            Some(plan) if self.nominations.contains_key(&job) => self.restate_nomination(job, plan),
             Some(plan) => self.restate_reservation(job, plan),
             None => self.give_up_promises(job),
         }

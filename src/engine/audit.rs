@@ -1,23 +1,23 @@
-//! Recounts the books from the workloads and pods, to catch a running total that has drifted.
+//! Recounts the ledgers from the workloads and pods, to catch a running total that has drifted.
 
 use std::collections::BTreeMap;
 
 use super::Engine;
-use super::queues::Tally;
+use super::queues::Totals;
 use super::table::{Id, LocalId, NodeId, OwnerId};
 use super::units::{Cell, Resource};
 use super::view::Change;
-use crate::model::{Amount, Seating};
+use crate::model::{Amount, NodeAssignment};
 
 fn ensure(holds: bool, fault: impl FnOnce() -> String) -> Result<(), String> {
     if holds { Ok(()) } else { Err(fault()) }
 }
 
 impl Engine {
-    /// Returns the first difference between the books and a count from scratch.
+    /// Returns the first difference between the ledgers and a count from scratch.
     pub fn audit(&self) -> Result<(), String> {
         self.audit_workloads()?;
-        self.audit_tallies()?;
+        self.audit_totals()?;
         self.audit_nodes()?;
         if self.config.stale { Ok(()) } else { self.audit_quota() }
     }
@@ -32,23 +32,25 @@ impl Engine {
             let Some(held) = &job.held else { continue };
             ensure(self.promise_to(id).is_none(), || format!("{} holds quota and is promised more", name.0))?;
             for assignment in &held.holding.admission.assignments {
-                let ((Some(_), needed), Seating::Placed(placement)) =
-                    (job.needs(assignment), &assignment.seating)
+                let ((Some(_), needed), NodeAssignment::Placed(placement)) =
+                    (job.needs(assignment), &assignment.node_assignment)
                 else {
                     continue;
                 };
-                let placed = placement.iter().map(|seat| u64::from(seat.1)).sum::<u64>().min(needed.into());
-                let nodes = self.room.parties[held.party].nodes.iter();
-                let slots: u64 =
-                    nodes.map(|&n| u64::from(self.room.seated(held.party, &assignment.pod_set, n).1)).sum();
+                let placed = placement.iter().map(|slot| u64::from(slot.1)).sum::<u64>().min(needed.into());
+                let nodes = self.room.workload_usages[held.usage_id].nodes.iter();
+                let slots: u64 = nodes
+                    .map(|&n| u64::from(self.room.placed(held.usage_id, &assignment.pod_set, n).1))
+                    .sum();
                 ensure(slots == placed, || format!("{} has {slots} slots for {placed} pods", name.0))?;
             }
         }
         Ok(())
     }
 
-    fn audit_tallies(&self) -> Result<(), String> {
-        let (mut queues, mut locals) = (BTreeMap::<OwnerId, Tally>::new(), BTreeMap::<LocalId, Tally>::new());
+    fn audit_totals(&self) -> Result<(), String> {
+        let (mut queues, mut locals) =
+            (BTreeMap::<OwnerId, Totals>::new(), BTreeMap::<LocalId, Totals>::new());
         let mut waiting = BTreeMap::<LocalId, (u32, u32)>::new();
         for (.., job) in self.jobs.iter() {
             let Some(held) = &job.held else {
@@ -60,12 +62,12 @@ impl Engine {
             locals.entry(job.local).or_default().count(&held.charge, held.is_admitted(), Change::Add);
         }
         for (id, name, queue) in self.queues.iter() {
-            ensure(queue.tally == queues.remove(&id).unwrap_or_default(), || {
+            ensure(queue.totals == queues.remove(&id).unwrap_or_default(), || {
                 format!("ClusterQueue {name} is miscounted")
             })?;
         }
         self.locals.iter().try_for_each(|(id, name, local)| {
-            let agrees = local.tally == locals.remove(&id).unwrap_or_default()
+            let agrees = local.totals == locals.remove(&id).unwrap_or_default()
                 && (local.pending, local.inadmissible) == waiting.remove(&id).unwrap_or_default();
             ensure(agrees, || format!("LocalQueue {}/{} is miscounted", name.namespace, name.name))
         })
@@ -73,7 +75,7 @@ impl Engine {
 
     fn audit_nodes(&self) -> Result<(), String> {
         let mut used = BTreeMap::<(NodeId, Resource), (Amount, Amount)>::new();
-        for slots in self.claims.values().flat_map(|claim| claim.plan.slots()) {
+        for slots in self.nominations.values().flat_map(|nomination| nomination.plan.slots()) {
             slots.pod.iter().for_each(|(resource, each)| {
                 used.entry((slots.node, resource)).or_default().1 += each * slots.count
             });
@@ -83,25 +85,29 @@ impl Engine {
             .iter()
             .map(|(_, reservation)| reservation.plan.slots().count() as i64)
             .sum::<i64>();
-        for (id, name, host) in self.room.hosts.iter() {
-            booked -= host.bookings.iter().filter(|booking| !booking.suspended).count() as i64;
-            for tenant in &host.tenants {
-                let job = tenant.party().and_then(|party| self.jobs.find(self.room.parties.key(party)));
+        for (id, name, node_info) in self.room.node_infos.iter() {
+            booked -= node_info.bookings.iter().filter(|booking| !booking.suspended).count() as i64;
+            for set_usage in &node_info.set_usages {
+                let job = set_usage
+                    .usage_id()
+                    .and_then(|usage_id| self.jobs.find(self.room.workload_usages.key(usage_id)));
                 let outlook = job.and_then(|job| self.jobs[job].held.as_ref()).map(|held| held.outlook);
-                let orphaned = outlook.is_none() && tenant.slots > 0;
-                ensure(!orphaned && tenant.outlook == outlook.unwrap_or_default(), || {
+                let orphaned = outlook.is_none() && set_usage.slots > 0;
+                ensure(!orphaned && set_usage.outlook == outlook.unwrap_or_default(), || {
                     format!("node {name} has a stale tenant")
                 })?;
-                tenant.charges(|resource, amount| {
+                set_usage.charges(|resource, amount| {
                     let (now, later) = used.entry((id, resource)).or_default();
-                    (*now, *later) = (*now + amount, *later + amount * u32::from(!tenant.outlook.leaving));
+                    (*now, *later) = (*now + amount, *later + amount * u32::from(!set_usage.outlook.leaving));
                 });
             }
-            for stock in &host.stock {
-                let counted = used.remove(&(id, stock.resource)).unwrap_or_default();
-                ensure(counted == (stock.allocatable - stock.now, stock.allocatable - stock.later), || {
-                    format!("node {name} has miscounted {}", self.units.resource_name(stock.resource))
-                })?;
+            for resources in &node_info.resources {
+                let counted = used.remove(&(id, resources.resource)).unwrap_or_default();
+                ensure(
+                    counted
+                        == (resources.allocatable - resources.now, resources.allocatable - resources.later),
+                    || format!("node {name} has miscounted {}", self.units.resource_name(resources.resource)),
+                )?;
             }
         }
         ensure(used.is_empty(), || "a node's books lack a resource that is in use".into())?;
@@ -112,9 +118,11 @@ impl Engine {
         let mut used = BTreeMap::<(OwnerId, Cell), (Amount, Amount)>::new();
         let held = self.jobs.iter().filter_map(|(.., job)| job.held.as_ref());
         let held = held.map(|held| (held.queue, &held.charge, true, !held.outlook.leaving));
-        let claimed =
-            self.claims.values().map(|claim| (claim.plan.queue, &claim.plan.choice.charge, false, true));
-        for (queue, charge, now, later) in held.chain(claimed) {
+        let nominated = self
+            .nominations
+            .values()
+            .map(|nomination| (nomination.plan.queue, &nomination.plan.choice.charge, false, true));
+        for (queue, charge, now, later) in held.chain(nominated) {
             for (cell, amount) in charge.iter() {
                 let sum = used.entry((queue, cell)).or_default();
                 *sum = (sum.0 + amount * u32::from(now), sum.1 + amount * u32::from(later));

@@ -8,16 +8,16 @@ use super::Engine;
 use super::gang::Gang;
 use super::notices::Notice;
 use super::order::{Item, Rank, Turn};
-use super::table::{ClassId, GateId, JobId, LocalId, OwnerId};
+use super::table::{ClassId, ConditionId, JobId, LocalId, OwnerId};
 use crate::model::Span;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Likeness {
+pub struct SchedulingKey {
     pub local: LocalId,
     pub gang: Gang,
     pub preemptible: bool,
     pub restrained: bool,
-    /// A workload with an obstacle, a claim or a reservation is like no other.
+    /// A workload with an obstacle, a nomination or a reservation is like no other.
     pub alone: Option<JobId>,
 }
 
@@ -29,7 +29,7 @@ pub struct Class {
     /// The queue in whose line it is.
     pub queue: Option<OwnerId>,
     /// Where it waits, and under what rank, unless it is awake.
-    pub parked: Option<(Rank, Vec<GateId>)>,
+    pub parked: Option<(Rank, Vec<ConditionId>)>,
     pub notice: Notice,
 }
 
@@ -42,9 +42,9 @@ impl Class {
 impl Engine {
     pub(super) fn enqueue(&mut self, id: JobId) {
         let job = &self.jobs[id];
-        let promised = self.claims.contains_key(&id) || self.reservations.of(id).is_some();
+        let promised = self.nominations.contains_key(&id) || self.reservations.of(id).is_some();
         let alone = (promised || job.obstacle.is_some()).then_some(id);
-        let likeness = Likeness {
+        let scheduling_key = SchedulingKey {
             local: job.local,
             gang: job.gang.clone(),
             preemptible: job.preemptible,
@@ -52,7 +52,7 @@ impl Engine {
             alone,
         };
         let (turn, span, local) = (job.turn, job.span, &mut self.locals[job.local]);
-        let class = self.classes.intern(&likeness, || Class {
+        let class = self.classes.intern(&scheduling_key, || Class {
             queue: local.open_to.filter(|_| job.obstacle.is_none()),
             ..Class::default()
         });
@@ -125,7 +125,7 @@ impl Engine {
     }
 
     pub(super) fn wake_everything(&mut self) {
-        self.gates = Default::default();
+        self.conditions = Default::default();
         self.agenda = Default::default();
         for (id, _, class) in self.classes.iter_mut() {
             class.parked = None;
@@ -133,16 +133,16 @@ impl Engine {
         }
         self.queues.ids().into_iter().for_each(|queue| self.wake_queue(queue));
         self.reservations.review_all();
-        self.due.claims.extend(self.claims.keys());
+        self.due.nominations.extend(self.nominations.keys());
         self.due.placing = true;
     }
 
     /// Puts every class in the line that its LocalQueue now leads to.
     pub(super) fn line_up_again(&mut self) {
         self.queues.iter_mut().for_each(|(.., queue)| queue.line.clear());
-        for (id, likeness, class) in self.classes.iter_mut() {
-            let hindered = likeness.alone.is_some_and(|job| self.jobs[job].obstacle.is_some());
-            class.queue = self.locals[likeness.local].open_to.filter(|_| !hindered);
+        for (id, scheduling_key, class) in self.classes.iter_mut() {
+            let hindered = scheduling_key.alone.is_some_and(|job| self.jobs[job].obstacle.is_some());
+            class.queue = self.locals[scheduling_key.local].open_to.filter(|_| !hindered);
             if let (Some(queue), Some(head)) = (class.queue, class.head()) {
                 self.queues[queue].line.insert((head, id));
             }

@@ -126,7 +126,7 @@ impl Engine {
         self.ledger = Ledger::new(cohorts::build(&specs, &self.config.cohorts, &mut self.units));
         self.config.stale = false;
         holders.into_iter().for_each(|job| self.charge_quota(job, super::view::Change::Add));
-        self.recharge_claims();
+        self.recharge_nominations();
 
         for queue in self.queues.ids() {
             self.queues[queue].inactive = self.inactivity(queue);

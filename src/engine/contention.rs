@@ -5,16 +5,16 @@ use std::sync::Arc;
 
 use super::Engine;
 use super::choice::Demand;
-use super::gates::Gate;
+use super::conditions::WakeCondition;
 use super::units::{Cell, Resource};
 use super::victims::{Bid, Candidate};
-use super::view::{Lease, Tense, View};
+use super::view::{Tense, Term, View};
 use crate::model::{Amount, Victims};
 
 impl Engine {
-    /// Fills in `uncontested`, if the bid is short of quota that its queue owns. `gates`
+    /// Fills in `uncontested`, if the bid is short of quota that its queue owns. `conditions`
     /// gains what would make more of what it borrows so.
-    pub(super) fn find_uncontested(&self, bid: &mut Bid, gates: &mut Vec<Gate>) {
+    pub(super) fn find_uncontested(&self, bid: &mut Bid, conditions: &mut Vec<WakeCondition>) {
         let Bid { queue, choice, view, .. } = *bid;
         let borrowed = |&(cell, amount): &(Cell, Amount)| self.ledger[queue].borrows(cell, amount);
         let is_short = |(cell, amount)| self.ledger.short_of(queue, cell, amount, &view).is_some();
@@ -24,36 +24,43 @@ impl Engine {
         {
             return;
         }
-        let (tense, lease) = (Tense::Later, Lease::Exempt);
+        let (tense, term) = (Tense::Later, Term::Exempt);
         for (cell, amount) in choice.charge.iter().filter(borrowed) {
             let short = self.ledger.short_of(queue, cell, amount, &View::exempt(tense));
-            let quota = short.map(|short| Gate::Quota {
+            let quota = short.map(|short| WakeCondition::Quota {
                 owner: short.owner,
                 cell,
                 wanted: short.wanted,
                 tense,
-                lease,
+                term,
             });
             let room = || {
                 let each = self.demands_of(bid, cell.resource);
-                each.map(|(demand, pods)| Gate::Room { demand, pods, lease }).find(|gate| !self.is_open(gate))
+                each.map(|(demand, pods)| WakeCondition::Room { demand, pods, term })
+                    .find(|condition| !self.is_open(condition))
             };
-            let Some(gate) = quota.or_else(room) else {
+            let Some(condition) = quota.or_else(room) else {
                 bid.uncontested.extend((!is_short((cell, amount))).then_some(cell));
                 continue;
             };
-            // An open gate means more than the queue can ever have, and then no change in usage helps.
-            gates.extend(Some(gate).filter(|gate| short.is_none() || !self.is_open(gate)));
+            // A condition that holds means more than the queue can ever have, and then no change in usage helps.
+            conditions
+                .extend(Some(condition).filter(|condition| short.is_none() || !self.is_open(condition)));
             if self.ledger[queue].borrows(cell, amount - bid.own.get(cell)) {
                 return bid.uncontested.clear();
             }
         }
     }
 
-    /// Fills in `scarce`. `gates` gains what would add to it.
+    /// Fills in `scarce`. `conditions` gains what would add to it.
     ///
     /// Borrowed GPUs are always in the way, so it only matters beside a neighbour that borrows none.
-    pub(super) fn find_scarce(&self, bid: &mut Bid, candidates: &[Candidate], gates: &mut Vec<Gate>) {
+    pub(super) fn find_scarce(
+        &self,
+        bid: &mut Bid,
+        candidates: &[Candidate],
+        conditions: &mut Vec<WakeCondition>,
+    ) {
         let borrows_gpus = |queue| {
             self.ledger[queue]
                 .accounts
@@ -67,11 +74,11 @@ impl Engine {
         let (mut scarce, mut plentiful) = (Vec::new(), Vec::new());
         for (cell, _) in bid.choice.charge.iter() {
             for (demand, pods) in self.demands_of(bid, cell.resource) {
-                let gate = Gate::Scarce { demand, pods };
-                if self.is_open(&gate) { scarce.push(cell.resource) } else { plentiful.push(gate) }
+                let condition = WakeCondition::Scarce { demand, pods };
+                if self.is_open(&condition) { scarce.push(cell.resource) } else { plentiful.push(condition) }
             }
         }
-        gates.extend(plentiful.into_iter().filter(|_| !scarce.is_empty()));
+        conditions.extend(plentiful.into_iter().filter(|_| !scarce.is_empty()));
         bid.scarce = scarce;
     }
 

@@ -8,11 +8,11 @@ use rustc_hash::FxHashMap;
 use super::Engine;
 use super::choice::{Choice, Demand, Part};
 use super::gang::Gang;
-use super::host::Host;
+use super::gpu_index;
+use super::node_info::NodeInfo;
 use super::placement::Placer;
 use super::pools::Filter;
 use super::quota::Short;
-use super::shelves;
 use super::table::{Id, JobId, NodeId, OwnerId};
 use super::units::{ONE, Resource, times_in};
 use super::view::{Tense, View};
@@ -44,7 +44,7 @@ impl Engine {
         self.refresh();
         let job = self.jobs.find(id)?;
         match &self.jobs[job].held {
-            Some(held) if held.holding.stage == Stage::Placing => self.seat_again(job, &[], &[]).err(),
+            Some(held) if held.holding.stage == Stage::Placing => self.place_again(job, &[], &[]).err(),
             Some(_) => None,
             None => self.explain(job),
         }
@@ -92,8 +92,8 @@ impl Engine {
         let Some(queue) = self.locals[job.local].open_to else {
             return self.closure(self.locals.key(job.local));
         };
-        if let Some(claim) = self.claims.get(&id) {
-            return Some(Blocker::Preempting { victims: claim.victims });
+        if let Some(nomination) = self.nominations.get(&id) {
+            return Some(Blocker::Preempting { victims: nomination.victims });
         }
         let gang = job.gang.clone();
         let lasting = |engine: &mut Self, choice: &Choice| {
@@ -189,7 +189,7 @@ impl Engine {
             }
             if !self.findings.now.1.contains_key(&choice.serial) {
                 let beyond_cluster = self.when_empty(queue, choice).is_some();
-                let found = self.unseated(&choice.parts, beyond_cluster);
+                let found = self.unplaced(&choice.parts, beyond_cluster);
                 self.findings.now.1.insert(choice.serial, found);
             }
             if let Some(Some(blocker)) = self.findings.now.1.get(&choice.serial) {
@@ -208,28 +208,36 @@ impl Engine {
     }
 
     /// What keeps the parts off the nodes, other than reservations.
-    pub(super) fn unseated(&self, parts: &[Part], beyond_cluster: bool) -> Option<Blocker> {
+    pub(super) fn unplaced(&self, parts: &[Part], beyond_cluster: bool) -> Option<Blocker> {
         let lack = self.lack_of_room(parts, FREE, beyond_cluster)?;
-        let unclaimed = Placer::new(&self.room, &self.pools, parts, View::exempt(Tense::Now));
-        Some(if !self.claims.is_empty() && unclaimed.place().is_some() { Blocker::Claimed } else { lack })
+        let unnominated = Placer::new(&self.room, &self.pools, parts, View::exempt(Tense::Now));
+        Some(if !self.nominations.is_empty() && unnominated.place().is_some() {
+            Blocker::Claimed
+        } else {
+            lack
+        })
     }
 
     /// Whether some pod has no node at all, even among the closed ones.
     pub(super) fn no_node_for(&self, choice: &Choice) -> Option<Blocker> {
         choice.parts.iter().find_map(|part| {
-            let hosts =
-                || self.pools.members[part.demand.pool].ones().map(|at| &self.room.hosts[NodeId::new(at)]);
+            let node_infos = || {
+                self.pools.members[part.demand.pool].ones().map(|at| &self.room.node_infos[NodeId::new(at)])
+            };
             let pod = &part.demand.pod;
-            let size = |host: &Host, resource| host.stock_of(resource).allocatable;
-            if hosts().any(|host| pod.iter().all(|(resource, needed)| size(host, resource) >= needed)) {
+            let size = |node_info: &NodeInfo, resource| node_info.resource_of(resource).allocatable;
+            if node_infos()
+                .any(|node_info| pod.iter().all(|(resource, needed)| size(node_info, resource) >= needed))
+            {
                 return None;
             }
             if let Some(tainted) = self.tainted(&part.demand) {
                 return Some(Blocker::Tainted(tainted));
             }
-            if hosts().next().is_none() {
+            if node_infos().next().is_none() {
                 let filter = self.pools.members.key(part.demand.pool);
-                let nodes = || self.room.hosts.iter().filter_map(|(.., host)| host.spec.as_deref());
+                let nodes =
+                    || self.room.node_infos.iter().filter_map(|(.., node_info)| node_info.spec.as_deref());
                 if let Some(tainted) = commonest_taint(filter, nodes()) {
                     return Some(Blocker::Tainted(tainted));
                 }
@@ -244,7 +252,8 @@ impl Engine {
                     flavor_nodes,
                 });
             }
-            let largest = |resource| hosts().map(|host| size(host, resource)).max().unwrap_or_default();
+            let largest =
+                |resource| node_infos().map(|node_info| size(node_info, resource)).max().unwrap_or_default();
             let (resource, needed) =
                 pod.iter().find(|entry| entry.1 > largest(entry.0)).or(pod.iter().next())?;
             Some(Blocker::PodTooLarge {
@@ -257,11 +266,14 @@ impl Engine {
 
     /// The taint that keeps such pods off nodes that are large enough.
     fn tainted(&self, demand: &Demand) -> Option<Tainted> {
-        let is_large = |host: &&Host| {
-            demand.pod.iter().all(|(resource, each)| host.stock_of(resource).allocatable >= each)
+        let is_large = |node_info: &&NodeInfo| {
+            demand.pod.iter().all(|(resource, each)| node_info.resource_of(resource).allocatable >= each)
         };
-        let hosts = self.room.hosts.iter().map(|(.., host)| host).filter(is_large);
-        commonest_taint(self.pools.members.key(demand.pool), hosts.filter_map(|host| host.spec.as_deref()))
+        let node_infos = self.room.node_infos.iter().map(|(.., node_info)| node_info).filter(is_large);
+        commonest_taint(
+            self.pools.members.key(demand.pool),
+            node_infos.filter_map(|node_info| node_info.spec.as_deref()),
+        )
     }
 
     fn lack_of_room(&self, parts: &[Part], view: View, beyond_cluster: bool) -> Option<Blocker> {
@@ -281,26 +293,28 @@ impl Engine {
 
     fn shortage(&self, placer: &Placer, part: &Part, found: u32) -> Shortage {
         let (demand, view) = (&part.demand, &placer.view);
-        let (shelves, pool) = (self.room.shelves(view.tense), &self.pools.members[demand.pool]);
+        let (gpu_index, pool) = (self.room.gpu_index(view.tense), &self.pools.members[demand.pool]);
         // Nodes without a free GPU add nothing to the figures of a pod that needs some.
-        let nodes = shelves::holding(demand.pod.gpus.min(ONE)).flat_map(|shelf| shelves.nodes(shelf, pool));
-        let hosts: Vec<_> = nodes.map(|node| &self.room.hosts[node]).collect();
-        let free = |host: &Host, resource| host.free(resource, view).max(Amount::ZERO);
-        let seats = |&(resource, each): &(Resource, Amount)| {
-            let seats = hosts.iter().map(|host| u64::from(times_in(free(host, resource), each)));
-            seats.sum::<u64>().min(part.count.into())
+        let nodes =
+            gpu_index::holding(demand.pod.gpus.min(ONE)).flat_map(|bucket| gpu_index.nodes(bucket, pool));
+        let node_infos: Vec<_> = nodes.map(|node| &self.room.node_infos[node]).collect();
+        let free = |node_info: &NodeInfo, resource| node_info.free(resource, view).max(Amount::ZERO);
+        let slots = |&(resource, each): &(Resource, Amount)| {
+            let slots =
+                node_infos.iter().map(|node_info| u64::from(times_in(free(node_info, resource), each)));
+            slots.sum::<u64>().min(part.count.into())
         };
-        let lacks_gpus = demand.pod.iter().find(|entry| entry.0.is_gpu() && seats(entry) < part.count.into());
-        let scarcest = lacks_gpus.or_else(|| demand.pod.iter().min_by_key(seats));
+        let lacks_gpus = demand.pod.iter().find(|entry| entry.0.is_gpu() && slots(entry) < part.count.into());
+        let scarcest = lacks_gpus.or_else(|| demand.pod.iter().min_by_key(slots));
         let (resource, each) = scarcest.unwrap_or((Resource::Plain(Id::new(0)), ONE));
-        let pieces = || hosts.iter().map(|host| free(host, resource));
+        let pieces = || node_infos.iter().map(|node_info| free(node_info, resource));
         let scraps = || pieces().filter(|piece| *piece > Amount::ZERO && *piece < each);
-        let large = |host: &&Host| times_in(host.stock_of(resource).allocatable, each) > 1;
+        let large = |node_info: &&NodeInfo| times_in(node_info.resource_of(resource).allocatable, each) > 1;
         let spread = demand.topology.as_ref().filter(|spread| spread.required);
         let unmarked = demand.pod.marks().next().map(|_| demand.pod.with_marks(&[]));
-        let holds = |host: &Host, pod| host.capacity(pod, view, |_| Amount::ZERO) > 0;
-        let repels = |host: &&&Host| {
-            unmarked.as_ref().is_some_and(|pod| holds(host, pod) && !holds(host, &demand.pod))
+        let holds = |node_info: &NodeInfo, pod| node_info.capacity(pod, view, |_| Amount::ZERO) > 0;
+        let repels = |node_info: &&&NodeInfo| {
+            unmarked.as_ref().is_some_and(|pod| holds(node_info, pod) && !holds(node_info, &demand.pod))
         };
         Shortage {
             pods: part.count,
@@ -310,10 +324,14 @@ impl Engine {
             free: pieces().sum(),
             scattered: (scraps().sum(), scraps().count() as u32),
             one_per_node: demand.one_per_node
-                || !pool.ones().map(|at| &self.room.hosts[NodeId::new(at)]).take(64).any(|host| large(&host)),
+                || !pool
+                    .ones()
+                    .map(|at| &self.room.node_infos[NodeId::new(at)])
+                    .take(64)
+                    .any(|node_info| large(&node_info)),
             level: spread.and_then(|spread| spread.levels.get(spread.level?).cloned()),
             closed_nodes: pool.intersection_count(&self.room.closed) as u32,
-            repelling_nodes: hosts.iter().filter(repels).count() as u32,
+            repelling_nodes: node_infos.iter().filter(repels).count() as u32,
             tainted: None,
             beyond_cluster: false,
         }

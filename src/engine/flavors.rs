@@ -68,11 +68,12 @@ impl Engine {
         self.routes.known.entry(key).or_insert(route).clone()
     }
 
-    /// Call it only while no class is parked, since gates refer to pools.
+    /// Call it only while no class is parked, since conditions refer to pools.
     pub(super) fn forget_unused_routes(&mut self) {
-        let promised = self.classes.iter().filter_map(|(_, likeness, _)| self.promise_to(likeness.alone?));
+        let promised =
+            self.classes.iter().filter_map(|(_, scheduling_key, _)| self.promise_to(scheduling_key.alone?));
         let promised: Vec<_> = promised.map(|plan| plan.choice.clone()).collect();
-        let waiting = self.classes.iter().map(|(_, likeness, _)| &likeness.gang);
+        let waiting = self.classes.iter().map(|(_, scheduling_key, _)| &scheduling_key.gang);
         let gangs: FxHashSet<_> = waiting.chain(promised.iter().map(|choice| &choice.gang)).collect();
         let menus: FxHashSet<_> = self.queues.iter().map(|(.., queue)| queue.menu).collect();
         self.routes.known.retain(|(menu, gang), _| menus.contains(menu) && gangs.contains(gang));

@@ -5,10 +5,10 @@ use std::sync::Arc;
 use super::Engine;
 use super::choice::Choice;
 use super::offer::Plan;
-use super::placement::{Placer, Seats};
+use super::placement::{GangSlots, Placer};
 use super::reservations::Reservation;
 use super::table::{JobId, OwnerId};
-use super::trial::{Books, Trial};
+use super::trial::{Ledgers, Trial};
 use super::view::{Stay, Tense, View};
 use crate::model::Time;
 
@@ -56,8 +56,8 @@ impl Engine {
             return None;
         }
         let quota_at = self.quota_free_at(queue, choice).filter(in_time)?;
-        let (seats, room_at) = self.room_free_at(job, queue, choice, &in_time, home)?;
-        let plan = Plan { queue, choice: choice.clone(), seats };
+        let (slots, room_at) = self.room_free_at(job, queue, choice, &in_time, home)?;
+        let plan = Plan { queue, choice: choice.clone(), slots };
         let start = self.leavers_gone_at(&plan).max(quota_at).max(room_at);
         in_time(&start).then_some((plan, start))
     }
@@ -70,7 +70,7 @@ impl Engine {
         ends.sort_unstable();
         let mut trial = self.trial();
         let enough = ends.into_iter().find(|&(_, job)| {
-            trial.lift(job, Books::QUOTA);
+            trial.lift(job, Ledgers::QUOTA);
             trial.ledger.shortage(queue, &choice.charge, &PLANNING).is_none()
         });
         enough.map(|(end, _)| end)
@@ -83,11 +83,11 @@ impl Engine {
         choice: &Choice,
         in_time: &dyn Fn(&Time) -> bool,
         home: Option<&Plan>,
-    ) -> Option<(Seats, Time)> {
-        if let Some(seats) = self.seats(job, queue, choice, PLANNING) {
-            return Some((seats, self.now));
+    ) -> Option<(GangSlots, Time)> {
+        if let Some(slots) = self.find_slots(job, queue, choice, PLANNING) {
+            return Some((slots, self.now));
         }
-        self.seats(job, queue, choice, ON_EMPTY_NODES)?;
+        self.find_slots(job, queue, choice, ON_EMPTY_NODES)?;
         let most = if home.is_some() { MOST_TRIED_ELSEWHERE } else { usize::MAX };
         let mut ends: Vec<_> = self.holders.by_end.iter().copied().take(most).collect();
         ends.extend(home.into_iter().flat_map(|plan| self.ends_on(plan)));
@@ -96,11 +96,11 @@ impl Engine {
         let mut ends = ends.into_iter().take_while(|next| in_time(&next.0)).peekable();
         let mut trial = self.trial();
         trial.watch(&choice.parts, PLANNING);
-        // Under a topology, many placements may fail though there are seats. They are spaced out.
+        // Under a topology, many placements may fail though there are slots. They are spaced out.
         let (mut failures, mut to_skip, mut changed) = (0, 0, false);
         while let Some((end, ending)) = ends.next() {
             if trial.is_in_the_way(ending, choice) {
-                trial.lift(ending, Books::ROOM);
+                trial.lift(ending, Ledgers::ROOM);
                 changed = true;
             }
             let next = ends.peek();
@@ -110,8 +110,8 @@ impl Engine {
             }
             if to_skip > 0 && !last_known {
                 to_skip -= 1;
-            } else if let Some(seats) = trial.seats(job, queue, choice, PLANNING) {
-                return Some((seats, end));
+            } else if let Some(slots) = trial.find_slots(job, queue, choice, PLANNING) {
+                return Some((slots, end));
             } else {
                 (failures, changed) = (failures + 1, false);
                 to_skip = (1usize << (failures / 4).min(16)) - 1;
@@ -125,15 +125,20 @@ impl Engine {
         let placer = Placer::new(&self.room, &self.pools, &[], ON_EMPTY_NODES);
         let usable =
             |&node: &_| choice.parts.iter().any(|part| placer.capacity_alone(&part.demand, node) > 0);
-        self.jobs[job].held.iter().flat_map(|held| &self.room.parties[held.party].nodes).any(usable)
+        self.jobs[job]
+            .held
+            .iter()
+            .flat_map(|held| &self.room.workload_usages[held.usage_id].nodes)
+            .any(usable)
     }
 
     /// *Later* leaves draining workloads out, but they take time to go.
     fn leavers_gone_at(&self, plan: &Plan) -> Time {
-        let tenants = plan.seats.iter().flatten().flat_map(|seat| &self.room.hosts[seat.0].tenants);
+        let set_usages =
+            plan.slots.iter().flatten().flat_map(|slot| &self.room.node_infos[slot.0].set_usages);
         let leavers = self.holders.leaving.iter().filter_map(|&job| self.jobs[job].held.as_ref());
         let in_tree = leavers.filter(|held| self.ledger[held.queue].root == self.ledger[plan.queue].root);
-        let outlooks = tenants.map(|tenant| tenant.outlook).chain(in_tree.map(|held| held.outlook));
+        let outlooks = set_usages.map(|set_usage| set_usage.outlook).chain(in_tree.map(|held| held.outlook));
         outlooks.filter(|outlook| outlook.leaving).map(|outlook| outlook.until).fold(self.now, Time::max)
     }
 
@@ -144,8 +149,10 @@ impl Engine {
     }
 
     fn ends_on(&self, plan: &Plan) -> Vec<(Time, JobId)> {
-        let tenants = plan.seats.iter().flatten().flat_map(|seat| &self.room.hosts[seat.0].tenants);
-        let jobs = tenants.filter_map(|tenant| self.jobs.find(self.room.parties.key(tenant.party()?)));
+        let set_usages =
+            plan.slots.iter().flatten().flat_map(|slot| &self.room.node_infos[slot.0].set_usages);
+        let jobs = set_usages
+            .filter_map(|set_usage| self.jobs.find(self.room.workload_usages.key(set_usage.usage_id()?)));
         let mut ends: Vec<_> = jobs.filter_map(|job| Some((self.end_of(job)?, job))).collect();
         ends.sort_unstable();
         ends.dedup();
@@ -161,8 +168,8 @@ impl Engine {
         let in_tree = self.ends_in_tree(plan.queue);
         let on_nodes = if with_room { self.ends_on(plan) } else { Vec::new() };
         let mut trial = self.trial();
-        for (ends, books) in [(in_tree, Books::QUOTA), (on_nodes, Books::ROOM)] {
-            ends.into_iter().filter(|(end, _)| *end <= time).for_each(|(_, job)| trial.lift(job, books));
+        for (ends, ledgers) in [(in_tree, Ledgers::QUOTA), (on_nodes, Ledgers::ROOM)] {
+            ends.into_iter().filter(|(end, _)| *end <= time).for_each(|(_, job)| trial.lift(job, ledgers));
         }
         trial
     }

@@ -1,28 +1,28 @@
-//! Workloads that hold quota. The engine's own admissions and stored ones enter the books the same
-//! way, which is why a rebuilt engine has the same books.
+//! Workloads that hold quota. The engine's own admissions and stored ones enter the ledgers the same
+//! way, which is why a rebuilt engine has the same ledgers.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::Engine;
-use super::host::Outlook;
 use super::jobs::Job;
+use super::node_info::Outlook;
 use super::offer::Plan;
 use super::order::Turn;
 use super::pass::Timer;
 use super::placement::Run;
 use super::room::Slots;
-use super::table::{JobId, NodeId, OwnerId, PartyId};
+use super::table::{JobId, NodeId, OwnerId, UsageId};
 use super::units::{Charge, demand};
 use super::view::{Change, Presence};
 use crate::model::{
-    Admission, Amount, Assignment, Decision, Eviction, Holding, Placement, Seating, Stage, Time, WorkloadId,
-    after,
+    Admission, Amount, Assignment, Decision, Eviction, Holding, NodeAssignment, Placement, Stage, Time,
+    WorkloadId, after,
 };
 
 pub struct Held {
     pub holding: Holding,
     pub queue: OwnerId,
-    pub party: PartyId,
+    pub usage_id: UsageId,
     pub charge: Charge,
     pub outlook: Outlook,
     /// It needs fewer pods than it was admitted with.
@@ -85,34 +85,34 @@ impl Engine {
         self.decisions.push(Decision::Admit { workload, admission, checks, borrowing });
     }
 
-    fn admission(&self, job: JobId, Plan { queue, choice, seats }: &Plan) -> Admission {
+    fn admission(&self, job: JobId, Plan { queue, choice, slots }: &Plan) -> Admission {
         let mut placements = vec![Placement::new(); choice.sets.len()];
-        for (part, run) in choice.parts.iter().zip(seats) {
+        for (part, run) in choice.parts.iter().zip(slots) {
             let mut run: Run = run.iter().rev().copied().collect();
             part.sets.iter().for_each(|&(set, count)| self.deal(&mut run, count, &mut placements[set]));
         }
-        let delayed = seats.len() < choice.parts.len();
+        let delayed = slots.len() < choice.parts.len();
         let sets = choice.sets.iter().zip(&choice.gang.sets).zip(&self.jobs[job].names).zip(placements);
         let assignments = sets.map(|(((chosen, set), name), placement)| Assignment {
             pod_set: name.clone(),
             count: set.count,
             flavors: chosen.flavors.clone(),
             usage: chosen.usage.clone(),
-            seating: match chosen.placed && set.count > 0 {
-                false => Seating::QuotaOnly,
-                true if delayed => Seating::Delayed,
-                true => Seating::Placed(placement),
+            node_assignment: match chosen.placed && set.count > 0 {
+                false => NodeAssignment::QuotaOnly,
+                true if delayed => NodeAssignment::Delayed,
+                true => NodeAssignment::Placed(placement),
             },
         });
         Admission { cluster_queue: self.queues.key(*queue).clone(), assignments: assignments.collect() }
     }
 
-    /// Moves `count` seats from the end of `reversed` to a placement.
+    /// Moves `count` slots from the end of `reversed` to a placement.
     pub(super) fn deal(&self, reversed: &mut Run, mut count: u32, placement: &mut Placement) {
         while count > 0
             && let Some((node, pods)) = reversed.pop()
         {
-            let (name, dealt) = (self.room.hosts.key(node), pods.min(count));
+            let (name, dealt) = (self.room.node_infos.key(node), pods.min(count));
             match placement.last_mut() {
                 Some(last) if last.0 == *name => last.1 += dealt,
                 _ => placement.push((name.clone(), dealt)),
@@ -139,18 +139,18 @@ impl Engine {
 
     fn hold(&mut self, job: JobId, holding: Holding) {
         let queue = self.queue_named(&holding.admission.cluster_queue);
-        let party = self.room.hold(self.jobs.key(job));
+        let usage_id = self.room.hold(self.jobs.key(job));
         let (charge, outlook, broken) = Default::default();
         self.jobs[job].held =
-            Some(Box::new(Held { holding, queue, party, charge, outlook, shrunk: false, broken }));
+            Some(Box::new(Held { holding, queue, usage_id, charge, outlook, shrunk: false, broken }));
         self.appraise(job);
         self.count_held(job, Change::Add);
-        self.seat(job);
+        self.open_slots(job);
         self.due.taken.insert(queue);
-        let mut nodes = self.room.parties[party].nodes.clone();
+        let mut nodes = self.room.workload_usages[usage_id].nodes.clone();
         nodes.sort_unstable();
-        self.doubt_claims_beside(queue);
-        self.doubt_claims_on(&nodes);
+        self.doubt_nominations_beside(queue);
+        self.doubt_nominations_on(&nodes);
         // A stored placement may be on nodes that have changed since.
         self.room.disturbed.extend(nodes);
     }
@@ -158,7 +158,7 @@ impl Engine {
     pub(super) fn release(&mut self, job: JobId) {
         self.count_held(job, Change::Remove);
         if let Some(held) = self.jobs[job].held.take() {
-            self.room.release(held.party);
+            self.room.release(held.usage_id);
             self.due.freed.insert(held.queue);
             self.reservations.review_after_release(held.queue);
             self.jobs[job].told = None;
@@ -177,7 +177,7 @@ impl Engine {
             let held = job.held.as_ref()?;
             Some((
                 held.queue,
-                held.party,
+                held.usage_id,
                 held.charge.clone(),
                 held.outlook,
                 job.priority(),
@@ -192,11 +192,11 @@ impl Engine {
         if facts(&self.jobs[id]).as_ref() == Some(&before) {
             return;
         }
-        let (queue, party, .., gang) = before;
-        self.room.grown.extend(&self.room.parties[party].nodes);
+        let (queue, usage_id, .., gang) = before;
+        self.room.grown.extend(&self.room.workload_usages[usage_id].nodes);
         self.due.freed.insert(queue);
         if gang != self.jobs[id].gang {
-            self.seat(id);
+            self.open_slots(id);
         }
     }
 
@@ -218,7 +218,7 @@ impl Engine {
         }
         let outlook = self.outlook(job, held);
         if outlook != held.outlook {
-            self.room.set_outlook(held.party, outlook);
+            self.room.set_outlook(held.usage_id, outlook);
         }
         if let Some(held) = &mut self.jobs[id].held {
             (held.charge, held.outlook, held.shrunk) = (charge, outlook, shrunk);
@@ -249,8 +249,8 @@ impl Engine {
         let Some(held) = &job.held else { return };
         let queue = &mut self.queues[held.queue];
         file(&mut queue.held, (job.priority(), id), change);
-        queue.tally.count(&held.charge, held.is_admitted(), change);
-        self.locals[job.local].tally.count(&held.charge, held.is_admitted(), change);
+        queue.totals.count(&held.charge, held.is_admitted(), change);
+        self.locals[job.local].totals.count(&held.charge, held.is_admitted(), change);
         self.changed.queues.insert(held.queue);
         self.changed.locals.insert(job.local);
         if held.outlook.leaving {
@@ -283,17 +283,17 @@ impl Engine {
     pub(super) fn follow_pods(&mut self, workload: &WorkloadId) {
         let shrunk = |&job: &JobId| self.jobs[job].held.as_ref().is_some_and(|held| held.shrunk);
         if let Some(job) = self.jobs.find(workload).filter(shrunk) {
-            self.seat(job);
+            self.open_slots(job);
         }
     }
 
     /// Keeps a slot for each pod that is needed: filled ones first, then open ones, then by rank.
-    fn seat(&mut self, id: JobId) {
+    fn open_slots(&mut self, id: JobId) {
         let job = &self.jobs[id];
         let Some(held) = &job.held else { return };
         for assignment in &held.holding.admission.assignments {
-            let ((Some(set), mut left), Seating::Placed(placement)) =
-                (job.needs(assignment), &assignment.seating)
+            let ((Some(set), mut left), NodeAssignment::Placed(placement)) =
+                (job.needs(assignment), &assignment.node_assignment)
             else {
                 continue;
             };
@@ -306,18 +306,18 @@ impl Engine {
             for round in if held.shrunk { 0..3 } else { 2..3 } {
                 for &(node, _) in &order {
                     let (pods, slots) =
-                        if held.shrunk { self.room.seated(held.party, name, node) } else { (0, 0) };
+                        if held.shrunk { self.room.placed(held.usage_id, name, node) } else { (0, 0) };
                     let (placed, kept) = nodes.entry(node).or_default();
                     let more = [pods, slots, *placed][round].min(*placed).saturating_sub(*kept).min(left);
                     (*kept, left) = (*kept + more, left - more);
                 }
             }
             for (node, (_, count)) in nodes {
-                if held.shrunk && count < self.room.seated(held.party, name, node).1 {
+                if held.shrunk && count < self.room.placed(held.usage_id, name, node).1 {
                     self.room.grown.push(node);
                 }
                 self.room.set_slots(
-                    held.party,
+                    held.usage_id,
                     name,
                     &Slots { node, pod: job.gang.pods[set].clone(), count },
                 );

@@ -98,7 +98,7 @@ impl Engine {
             self.give_up_promises(job);
             self.set_told(job, None);
         } else if old.priority() < spec.priority() {
-            self.due.claims.extend(self.claims.keys());
+            self.due.nominations.extend(self.nominations.keys());
         }
         self.dequeue(job);
         self.jobs[job].spec = spec;
@@ -114,7 +114,7 @@ impl Engine {
     }
 
     pub(super) fn give_up_promises(&mut self, job: JobId) {
-        self.drop_claim(job);
+        self.drop_nomination(job);
         self.drop_reservation(job);
     }
 

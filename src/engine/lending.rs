@@ -22,7 +22,7 @@ impl Engine {
     fn awaited_by(&mut self, job: JobId, queue: OwnerId) -> Option<Charge> {
         let gang = self.jobs[job].gang.clone();
         let reclaims = gang.may_preempt && self.queues[queue].spec.preemption.reclaim == Victims::Any;
-        if reclaims || self.ledger[queue].parent.is_none() || self.claims.contains_key(&job) {
+        if reclaims || self.ledger[queue].parent.is_none() || self.nominations.contains_key(&job) {
             return None;
         }
         let gang = self.smallest_gang(&gang);

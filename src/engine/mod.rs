@@ -2,27 +2,28 @@
 //! no clock.
 //!
 //! It keeps two ledgers, of quota and of room on nodes, and charges both in the step that decides.
-//! Look-alike waiting workloads form a class. A class that does not fit is parked at gates, and is
+//! Look-alike waiting workloads form a class. A class that does not fit is parked on wake conditions, and is
 //! not looked at again until one of them opens.
 
 mod anti_affinity;
 mod audit;
 mod choice;
-mod claims;
 mod classes;
 mod cohorts;
+mod conditions;
 mod config;
 mod contention;
 mod explain;
 mod flavors;
 mod forecast;
 mod gang;
-mod gates;
+mod gpu_index;
 mod hierarchy;
 mod holdings;
-mod host;
 mod jobs;
 mod lending;
+mod node_info;
+mod nominations;
 mod notices;
 mod offer;
 mod order;
@@ -38,7 +39,6 @@ mod reservations;
 mod restraint;
 mod retraction;
 mod room;
-mod shelves;
 mod table;
 #[cfg(test)]
 mod tests;
@@ -74,14 +74,14 @@ pub struct Engine {
     locals: Table<LocalId, LocalQueueId, queues::Local>,
     jobs: Table<JobId, WorkloadId, jobs::Job>,
     holders: holdings::Holders,
-    claims: BTreeMap<JobId, claims::Claim>,
+    nominations: BTreeMap<JobId, nominations::Nomination>,
     reservations: reservations::Reservations,
     /// Workloads that have been preempted, by the root of their tree.
     struck: BTreeMap<OwnerId, BTreeSet<JobId>>,
     setbacks: BTreeMap<JobId, retraction::Setbacks>,
 
-    classes: Table<ClassId, classes::Likeness, classes::Class>,
-    gates: gates::Gates,
+    classes: Table<ClassId, classes::SchedulingKey, classes::Class>,
+    conditions: conditions::WakeConditions,
     agenda: order::Agenda,
     due: pass::Due,
     timers: BTreeSet<(Time, pass::Timer)>,
@@ -97,7 +97,7 @@ impl Engine {
         Self { settings, ..Self::default() }
     }
 
-    /// Updates the books. Whatever follows from the event is decided by the next `pass`.
+    /// Updates the ledgers. Whatever follows from the event is decided by the next `pass`.
     pub fn apply(&mut self, event: Event, now: Time) {
         self.now = now;
         match event {
@@ -139,7 +139,7 @@ impl Engine {
 
     fn set_node(&mut self, name: &Name, node: Option<Node>) {
         let id = self.room.node(name);
-        let known = self.room.hosts[id].spec.as_deref();
+        let known = self.room.node_infos[id].spec.as_deref();
         if known == node.as_ref() {
             return;
         }

@@ -9,7 +9,7 @@ use std::mem::{Discriminant, discriminant, take};
 use rustc_hash::FxBuildHasher;
 
 use super::Engine;
-use super::gates::Gate;
+use super::conditions::WakeCondition;
 use super::order::Item;
 use super::pass::Timer;
 use super::table::{ClassId, JobId, OwnerId};
@@ -39,8 +39,8 @@ pub struct Notice {
     at: Time,
     /// Members that have not heard it, and perhaps workloads that have left since.
     pub newcomers: Vec<JobId>,
-    /// A digest of the gates that it was last parked at.
-    gates: u64,
+    /// A digest of the conditions that it was last parked on.
+    conditions: u64,
     /// The member that heard its own blocker, as the first of a strict queue.
     first: Option<JobId>,
 }
@@ -50,10 +50,10 @@ fn lasts(blocker: &Blocker) -> bool {
 }
 
 impl Engine {
-    pub(super) fn notice_gates(&mut self, class: ClassId, gates: &[Gate]) {
-        let digest = FxBuildHasher.hash_one(gates);
+    pub(super) fn notice_conditions(&mut self, class: ClassId, conditions: &[WakeCondition]) {
+        let digest = FxBuildHasher.hash_one(conditions);
         let notice = &mut self.classes[class].notice;
-        if std::mem::replace(&mut notice.gates, digest) != digest || notice.blocker.is_none() {
+        if std::mem::replace(&mut notice.conditions, digest) != digest || notice.blocker.is_none() {
             self.due.notices.insert(class);
         }
     }

@@ -1,17 +1,17 @@
-//! What one waiting workload could do now: start, preempt, or wait at some gates.
+//! What one waiting workload could do now: start, preempt, or wait for some conditions.
 
 use std::sync::Arc;
 
 use super::Engine;
 use super::choice::Choice;
+use super::conditions::WakeCondition;
 use super::gang::Gang;
-use super::gates::Gate;
 use super::order::Rank;
-use super::placement::{Placer, Seats};
+use super::placement::{GangSlots, Placer};
 use super::preemption::Victims;
 use super::room::Slots;
 use super::table::{ClassId, JobId, OwnerId};
-use super::view::{Lease, Tense, View};
+use super::view::{Tense, Term, View};
 use crate::model::Span;
 
 pub struct Offer {
@@ -26,25 +26,25 @@ pub enum Act {
     Reserve,
 }
 
-/// Quota and seats for a whole gang.
+/// Quota and slots for a whole gang.
 #[derive(Clone)]
 pub struct Plan {
     pub queue: OwnerId,
     pub choice: Arc<Choice>,
     /// Empty if admission checks come first.
-    pub seats: Seats,
+    pub slots: GangSlots,
 }
 
 impl Plan {
     pub fn slots(&self) -> impl Iterator<Item = Slots> {
-        self.choice.parts.iter().zip(&self.seats).flat_map(|(part, run)| {
+        self.choice.parts.iter().zip(&self.slots).flat_map(|(part, run)| {
             run.iter().map(|&(node, count)| Slots { node, pod: part.demand.pod.clone(), count })
         })
     }
 }
 
 pub struct Refusal {
-    pub gates: Vec<Gate>,
+    pub conditions: Vec<WakeCondition>,
     /// The best rank that it can have when one of them opens.
     pub rank: Rank,
 }
@@ -64,7 +64,7 @@ impl Engine {
         };
         let mut best = without(self, enough).map_err(|mut smallest| {
             // The whole gang may come to preempt while the smallest only waits for others to leave.
-            smallest.gates.extend(whole.gates);
+            smallest.conditions.extend(whole.conditions);
             Refusal { rank: smallest.rank.min(whole.rank), ..smallest }
         })?;
         while enough - too_few > 1 {
@@ -82,15 +82,17 @@ impl Engine {
         let (route, turn) = (self.route(queue, gang), self.jobs[job].turn);
         let rules = self.queues[queue].spec.fungibility;
         let settles = |offer: &Offer| !(offer.rank.borrows && rules.try_next_before_borrowing);
-        let (mut gates, mut unfit) = (Vec::new(), Vec::new());
+        let (mut conditions, mut unfit) = (Vec::new(), Vec::new());
         let (mut by_borrowing, mut by_both) = (None, None);
         for choice in &route.choices {
             let offer = match self.fit(job, queue, choice, self.view(job, queue, choice)) {
-                Some(seats) => {
-                    let act = Act::Admit(Plan { queue, choice: choice.clone(), seats });
+                Some(slots) => {
+                    let act = Act::Admit(Plan { queue, choice: choice.clone(), slots });
                     Some(Offer { job, rank: self.rank(queue, &choice.charge, turn), act })
                 }
-                None if rules.preempt_before_trying_next => self.preemption(job, queue, choice, &mut gates),
+                None if rules.preempt_before_trying_next => {
+                    self.preemption(job, queue, choice, &mut conditions)
+                }
                 None => None,
             };
             match offer {
@@ -102,7 +104,7 @@ impl Engine {
         }
         if !rules.preempt_before_trying_next && (by_borrowing.is_none() || rules.prefer_preemption) {
             for choice in &unfit {
-                match self.preemption(job, queue, choice, &mut gates) {
+                match self.preemption(job, queue, choice, &mut conditions) {
                     Some(offer) if !offer.rank.borrows => return Ok(offer),
                     offer => by_both = by_both.or(offer),
                 }
@@ -112,11 +114,11 @@ impl Engine {
             // Evicting others may bring its queue back within its quota.
             let plain = unfit
                 .iter()
-                .filter(|_| gates.is_empty())
+                .filter(|_| conditions.is_empty())
                 .map(|choice| self.rank(queue, &choice.charge, turn));
             let rank = plain.min().unwrap_or(Rank::best(turn));
-            unfit.iter().for_each(|choice| self.gate_for(job, queue, choice, &mut gates));
-            Refusal { gates, rank }
+            unfit.iter().for_each(|choice| self.condition_for(job, queue, choice, &mut conditions));
+            Refusal { conditions, rank }
         })
     }
 
@@ -134,7 +136,7 @@ impl Engine {
             return None;
         }
         if let Err(also) = self.offer(quickest, queue) {
-            refusal.gates.extend(also.gates);
+            refusal.conditions.extend(also.conditions);
             return None;
         }
         loop {
@@ -149,14 +151,14 @@ impl Engine {
         }
     }
 
-    /// Seats for the gang, if there is quota and room for it in this view.
-    pub(super) fn fit(&self, job: JobId, queue: OwnerId, choice: &Choice, view: View) -> Option<Seats> {
+    /// Slots for the gang, if there is quota and room for it in this view.
+    pub(super) fn fit(&self, job: JobId, queue: OwnerId, choice: &Choice, view: View) -> Option<GangSlots> {
         if let Some(plan) = self.reserved_plan(job, choice)
             && self.holds(plan, View { as_reserved: true, ..view })
         {
-            return Some(plan.seats.clone());
+            return Some(plan.slots.clone());
         }
-        self.has_quota(queue, choice, &view).then(|| self.seats(job, queue, choice, view))?
+        self.has_quota(queue, choice, &view).then(|| self.find_slots(job, queue, choice, view))?
     }
 
     pub(super) fn has_quota(&self, queue: OwnerId, choice: &Choice, view: &View) -> bool {
@@ -164,40 +166,46 @@ impl Engine {
             && !self.ledger.is_withheld(queue, &choice.charge)
     }
 
-    pub(super) fn seats(&self, job: JobId, queue: OwnerId, choice: &Choice, view: View) -> Option<Seats> {
+    pub(super) fn find_slots(
+        &self,
+        job: JobId,
+        queue: OwnerId,
+        choice: &Choice,
+        view: View,
+    ) -> Option<GangSlots> {
         let (avoid, parts) = (&self.jobs[job].avoid, self.queues[queue].parts(choice));
-        let avoided = |node| avoid.contains(self.room.hosts.key(node));
+        let avoided = |node| avoid.contains(self.room.node_infos.key(node));
         let placer = Placer::new(&self.room, &self.pools, parts, view);
         Placer { avoid: if avoid.is_empty() { None } else { Some(&avoided) }, ..placer }.place()
     }
 
     pub(super) fn holds(&self, plan: &Plan, view: View) -> bool {
         self.ledger.shortage(plan.queue, &plan.choice.charge, &view).is_none()
-            && Placer::new(&self.room, &self.pools, &plan.choice.parts, view).holds(&plan.seats)
+            && Placer::new(&self.room, &self.pools, &plan.choice.parts, view).holds(&plan.slots)
     }
 
     /// Whether the configuration still allows a plan that was made for a waiting workload.
     pub(super) fn is_current(&mut self, job: JobId, plan: &Plan) -> bool {
-        let Plan { queue, choice, seats } = plan;
+        let Plan { queue, choice, slots } = plan;
         self.locals[self.jobs[job].local].open_to == Some(*queue)
-            && self.queues[*queue].parts(choice).len() == seats.len()
+            && self.queues[*queue].parts(choice).len() == slots.len()
             && self.route(*queue, &choice.gang).choices.iter().any(|current| current.serial == choice.serial)
     }
 
     /// What is free for the workload to start now.
     pub(super) fn view(&self, job: JobId, queue: OwnerId, choice: &Choice) -> View {
         let own = self.reservations.of(job).map(|reservation| reservation.seniority);
-        View { own, ..View::new(Tense::Both, self.lease(job, queue, choice).from(self.now)) }
+        View { own, ..View::new(Tense::Both, self.term(job, queue, choice).from(self.now)) }
     }
 
-    pub(super) fn lease(&self, job: JobId, queue: OwnerId, choice: &Choice) -> Lease {
+    pub(super) fn term(&self, job: JobId, queue: OwnerId, choice: &Choice) -> Term {
         let (job, queue) = (&self.jobs[job], &self.queues[queue]);
         // A time limit counts from admission, and nobody knows how long the checks take.
         let span = job.span.filter(|_| queue.checks(choice).next().is_none()).unwrap_or(Span::MAX);
         if job.preemptible {
-            Lease::Filler(queue.spec.min_runtime.unwrap_or_default().min(span))
+            Term::Filler(queue.spec.min_runtime.unwrap_or_default().min(span))
         } else {
-            Lease::For(span)
+            Term::For(span)
         }
     }
 }

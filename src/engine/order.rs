@@ -6,7 +6,7 @@ use priority_queue::PriorityQueue;
 use rustc_hash::FxBuildHasher;
 
 use super::Engine;
-use super::table::{ClassId, GateId, JobId, OwnerId};
+use super::table::{ClassId, ConditionId, JobId, OwnerId};
 use super::units::Charge;
 use crate::model::QueueOrder;
 
@@ -44,8 +44,8 @@ impl Rank {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Item {
     Queue(OwnerId),
-    /// A gate that may have opened.
-    Gate(GateId),
+    /// A wake condition that may now hold.
+    WakeCondition(ConditionId),
 }
 
 /// What is left to look at, each item under a rank that nothing behind it can beat.

@@ -22,8 +22,8 @@ pub struct Due {
     pub taken: BTreeSet<OwnerId>,
     /// Classes whose members may have a new blocker to hear of.
     pub notices: BTreeSet<ClassId>,
-    /// Workloads whose claims may have broken, or may land.
-    pub claims: BTreeSet<JobId>,
+    /// Workloads whose nominations may have broken, or may land.
+    pub nominations: BTreeSet<JobId>,
     pub nodes: bool,
     pub drains: bool,
     pub placing: bool,
@@ -66,13 +66,13 @@ impl Engine {
 
     /// Whether another pass would do more, with no new event and at the same time.
     pub fn is_busy(&self) -> bool {
-        let Due { freed, taken, notices, nodes, drains, claims, placing } = &self.due;
+        let Due { freed, taken, notices, nodes, drains, nominations, placing } = &self.due;
         self.config.stale
             || self.terms.is_outdated()
             || *nodes
             || *drains
             || *placing
-            || !(freed.is_empty() && taken.is_empty() && notices.is_empty() && claims.is_empty())
+            || !(freed.is_empty() && taken.is_empty() && notices.is_empty() && nominations.is_empty())
             || !(self.room.grown.is_empty() && self.room.disturbed.is_empty())
             || !self.agenda.is_empty()
             || self.reservations.needs_review()
@@ -105,18 +105,18 @@ impl Engine {
     fn step(&mut self) -> bool {
         if let Some(queue) = self.due.freed.pop_first() {
             self.quota_freed(queue);
-            self.doubt_claims_beside(queue);
+            self.doubt_nominations_beside(queue);
         } else if !self.room.grown.is_empty() {
             self.room_freed();
-        } else if !self.due.claims.is_empty() {
-            self.settle_claims();
+        } else if !self.due.nominations.is_empty() {
+            self.settle_nominations();
         } else if take(&mut self.due.placing) {
             self.place_delayed();
         } else if self.reservations.needs_review() {
             self.review_next_reservation();
         } else if let Some(item) = self.agenda.pop() {
             match item {
-                Item::Gate(gate) => self.let_one_out(gate),
+                Item::WakeCondition(condition) => self.let_one_out(condition),
                 Item::Queue(queue) => self.take_turn(queue),
             }
         } else if let Some(queue) = self.due.taken.pop_first() {
@@ -171,7 +171,7 @@ impl Engine {
                 break;
             }
             let tried =
-                (!self.claims.contains_key(&head) && self.rouse(class)).then(|| self.offer(head, queue));
+                (!self.nominations.contains_key(&head) && self.rouse(class)).then(|| self.offer(head, queue));
             let refusal = match tried {
                 Some(Ok(offer)) => return Some(offer),
                 Some(Err(refusal)) => Some(refusal),
@@ -190,7 +190,7 @@ impl Engine {
                             .chain([offer])
                             .min_by_key(|offer| self.place_in_line(queue, offer.job));
                     }
-                    None => self.park(class, refusal.rank, &refusal.gates),
+                    None => self.park(class, refusal.rank, &refusal.conditions),
                 }
             }
             if strict {

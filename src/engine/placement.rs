@@ -1,4 +1,4 @@
-//! Finds a node for every pod of a gang, or for none. It reads the books and changes nothing.
+//! Finds a node for every pod of a gang, or for none. It reads the ledgers and changes nothing.
 //!
 //! Packing keeps whole nodes free first and uses few nodes second. For pods of one shape it finds
 //! a placement whenever there is one. For mixed shapes it is a heuristic.
@@ -6,9 +6,9 @@
 use rustc_hash::FxHashMap;
 
 use super::choice::{Demand, Part};
+use super::gpu_index::{self, NO_GPUS};
 use super::pools::Pools;
 use super::room::Room;
-use super::shelves::{self, NO_GPUS};
 use super::table::{Id, NodeId};
 use super::view::View;
 use crate::model::Amount;
@@ -16,7 +16,7 @@ use crate::model::Amount;
 /// Nodes in rank order, each with its number of pods.
 pub type Run = Vec<(NodeId, u32)>;
 /// A run for each part.
-pub type Seats = Vec<Run>;
+pub type GangSlots = Vec<Run>;
 
 pub struct Placer<'a> {
     pub room: &'a Room,
@@ -32,26 +32,26 @@ pub struct Placer<'a> {
 /// A placement under way.
 #[derive(Clone)]
 pub struct Draft {
-    pub seats: Seats,
+    pub slots: GangSlots,
     pub taken: FxHashMap<NodeId, Vec<(usize, u32)>>,
     /// Whether avoided nodes are out of bounds for now.
     pub avoiding: bool,
 }
 
 impl Draft {
-    pub fn seat(&mut self, part: usize, node: NodeId, count: u32) {
-        self.seats[part].push((node, count));
+    pub fn assign(&mut self, part: usize, node: NodeId, count: u32) {
+        self.slots[part].push((node, count));
     }
 
-    /// Makes later searches see the seats of `part`, from `from` on.
+    /// Makes later searches see the slots of `part`, from `from` on.
     pub fn commit(&mut self, part: usize, from: usize) {
-        for &(node, count) in &self.seats[part][from..] {
+        for &(node, count) in &self.slots[part][from..] {
             self.taken.entry(node).or_default().push((part, count));
         }
     }
 
-    fn seated(&self, part: usize) -> u32 {
-        self.seats[part].iter().map(|seat| seat.1).sum()
+    fn placed(&self, part: usize) -> u32 {
+        self.slots[part].iter().map(|slot| slot.1).sum()
     }
 }
 
@@ -61,28 +61,28 @@ impl<'a> Placer<'a> {
     }
 
     pub fn draft(&self) -> Draft {
-        Draft { seats: vec![Vec::new(); self.parts.len()], taken: FxHashMap::default(), avoiding: false }
+        Draft { slots: vec![Vec::new(); self.parts.len()], taken: FxHashMap::default(), avoiding: false }
     }
 
-    pub fn place(&self) -> Option<Seats> {
+    pub fn place(&self) -> Option<GangSlots> {
         self.complete(&self.draft())
     }
 
-    /// Seats the pods that `start` has not. The new seats follow the old in each run.
-    pub fn complete(&self, start: &Draft) -> Option<Seats> {
+    /// Places the pods that `start` has not. The new slots follow the old in each run.
+    pub fn complete(&self, start: &Draft) -> Option<GangSlots> {
         let mut order: Vec<usize> = (0..self.parts.len()).collect();
-        let mut seats = self.in_order(start, &order);
-        if seats.is_none() && order.len() > 1 && order.iter().all(|&part| self.could_fit(start, part)) {
+        let mut slots = self.in_order(start, &order);
+        if slots.is_none() && order.len() > 1 && order.iter().all(|&part| self.could_fit(start, part)) {
             // The largest pods may have taken the only nodes that others can use.
             order.sort_by_cached_key(|&part| {
                 self.count(&self.parts[part].demand, u32::MAX) / self.parts[part].count
             });
-            seats = self.in_order(start, &order).or_else(|| {
+            slots = self.in_order(start, &order).or_else(|| {
                 order.reverse();
                 self.in_order(start, &order)
             });
         }
-        seats
+        slots
     }
 
     fn could_fit(&self, start: &Draft, part: usize) -> bool {
@@ -90,7 +90,7 @@ impl<'a> Placer<'a> {
         self.count(&self.parts[part].demand, missing) >= missing
     }
 
-    fn in_order(&self, start: &Draft, order: &[usize]) -> Option<Seats> {
+    fn in_order(&self, start: &Draft, order: &[usize]) -> Option<GangSlots> {
         let mut draft = start.clone();
         let mut rest = order.to_vec();
         while let Some(&first) = rest.first() {
@@ -107,20 +107,20 @@ impl<'a> Placer<'a> {
                 None => together.iter().try_for_each(|&part| self.pack(&mut draft, part))?,
             }
         }
-        Some(draft.seats)
+        Some(draft.slots)
     }
 
     pub fn missing(&self, draft: &Draft, part: usize) -> u32 {
-        self.parts[part].count.saturating_sub(draft.seated(part))
+        self.parts[part].count.saturating_sub(draft.placed(part))
     }
 
-    /// Whether these exact seats fit.
-    pub fn holds(&self, seats: &Seats) -> bool {
+    /// Whether these exact slots fit.
+    pub fn holds(&self, slots: &GangSlots) -> bool {
         let mut draft = self.draft();
-        seats.iter().enumerate().all(|(part, run)| {
+        slots.iter().enumerate().all(|(part, run)| {
             let fits = run.iter().all(|&(node, count)| self.capacity(&draft, part, node) >= count);
-            if fits && part + 1 < seats.len() {
-                draft.seats[part].clone_from(run);
+            if fits && part + 1 < slots.len() {
+                draft.slots[part].clone_from(run);
                 draft.commit(part, 0);
             }
             fits
@@ -140,24 +140,24 @@ impl<'a> Placer<'a> {
         }
         let used =
             |resource| taken.iter().map(|&(other, n)| self.parts[other].demand.pod.get(resource) * n).sum();
-        let pods = self.room.hosts[node].capacity(&demand.pod, &self.view, used);
+        let pods = self.room.node_infos[node].capacity(&demand.pod, &self.view, used);
         if demand.one_per_node { pods.min(1) } else { pods }
     }
 
     pub fn capacity_alone(&self, demand: &Demand, node: NodeId) -> u32 {
         let has_gpus =
-            self.room.shelves(self.view.tense).gpus_of(node).is_some_and(|free| free >= demand.pod.gpus);
+            self.room.gpu_index(self.view.tense).gpus_of(node).is_some_and(|free| free >= demand.pod.gpus);
         if !has_gpus || !self.pools.members[demand.pool].contains(node.index()) {
             return 0;
         }
-        let pods = self.room.hosts[node].capacity(&demand.pod, &self.view, |_| Amount::ZERO);
+        let pods = self.room.node_infos[node].capacity(&demand.pod, &self.view, |_| Amount::ZERO);
         if demand.one_per_node { pods.min(1) } else { pods }
     }
 
     /// The open nodes that may have room for a pod.
     pub fn candidates(&self, demand: &Demand) -> impl Iterator<Item = NodeId> {
-        let (shelves, pool) = (self.room.shelves(self.view.tense), &self.pools.members[demand.pool]);
-        shelves::holding(demand.pod.gpus).flat_map(move |shelf| shelves.nodes(shelf, pool))
+        let (gpu_index, pool) = (self.room.gpu_index(self.view.tense), &self.pools.members[demand.pool]);
+        gpu_index::holding(demand.pod.gpus).flat_map(move |bucket| gpu_index.nodes(bucket, pool))
     }
 
     /// How many such pods fit, within one domain if that is required. It stops counting at `enough`.
@@ -176,15 +176,15 @@ impl<'a> Placer<'a> {
     }
 
     fn pack(&self, draft: &mut Draft, part: usize) -> Option<()> {
-        let first = draft.seats[part].len();
+        let first = draft.slots[part].len();
         for avoiding in [true, false] {
-            let (from, missing) = (draft.seats[part].len(), self.missing(draft, part));
+            let (from, missing) = (draft.slots[part].len(), self.missing(draft, part));
             if missing == 0 || (avoiding && self.avoid.is_none()) {
                 continue;
             }
             draft.avoiding = avoiding;
             let run = self.pick(draft, part, missing);
-            draft.seats[part].extend(run);
+            draft.slots[part].extend(run);
             if avoiding || self.parts.len() > 1 {
                 draft.commit(part, from);
             }
@@ -192,30 +192,30 @@ impl<'a> Placer<'a> {
         draft.avoiding = false;
         let levels = self.parts[part].demand.topology.as_ref().map(|spread| &spread.levels);
         if let Some(layout) = levels.and_then(|levels| self.pools.layout(levels)) {
-            draft.seats[part][first..].sort_by_key(|seat| layout.position(seat.0));
+            draft.slots[part][first..].sort_by_key(|slot| layout.position(slot.0));
         }
         (self.missing(draft, part) == 0).then_some(())
     }
 
-    /// Seats for `wanted` pods, or for as many as fit.
+    /// Slots for `wanted` pods, or for as many as fit.
     fn pick(&self, draft: &Draft, part: usize, wanted: u32) -> Run {
         let gpus = self.parts[part].demand.pod.gpus;
-        let (partly_used, untouched) = (shelves::partly_used(gpus), shelves::untouched(gpus));
+        let (partly_used, untouched) = (gpu_index::partly_used(gpus), gpu_index::untouched(gpus));
         if gpus == Amount::ZERO {
             // Work without GPUs goes where it strands the fewest.
-            let one = self.on_shelves(draft, part, NO_GPUS).find(|(.., pods)| *pods >= wanted);
-            let many = || self.fill(draft, part, wanted, shelves::holding(gpus)).0;
+            let one = self.in_buckets(draft, part, NO_GPUS).find(|(.., pods)| *pods >= wanted);
+            let many = || self.fill(draft, part, wanted, gpu_index::holding(gpus)).0;
             return one.map_or_else(many, |(_, node, _)| vec![(node, wanted)]);
         }
-        let (mut run, mut last_shelf) = self.fill(draft, part, wanted, partly_used.clone().rev());
-        if last_shelf.is_none() {
-            (run, last_shelf) = self.fill(draft, part, wanted, untouched.rev().chain(partly_used.rev()));
+        let (mut run, mut last_bucket) = self.fill(draft, part, wanted, partly_used.clone().rev());
+        if last_bucket.is_none() {
+            (run, last_bucket) = self.fill(draft, part, wanted, untouched.rev().chain(partly_used.rev()));
         }
         // The roomiest nodes came first. What was left for the last goes on the tightest that holds it.
-        if let (Some(last), Some(last_shelf)) = (run.last_mut(), last_shelf) {
-            let tighter = shelves::holding(gpus * last.1).take_while(|&shelf| shelf < last_shelf);
+        if let (Some(last), Some(last_bucket)) = (run.last_mut(), last_bucket) {
+            let tighter = gpu_index::holding(gpus * last.1).take_while(|&bucket| bucket < last_bucket);
             if let Some((_, node, _)) =
-                self.on_shelves(draft, part, tighter).find(|(.., pods)| *pods >= last.1)
+                self.in_buckets(draft, part, tighter).find(|(.., pods)| *pods >= last.1)
             {
                 last.0 = node;
             }
@@ -223,7 +223,7 @@ impl<'a> Placer<'a> {
         run
     }
 
-    /// Fills nodes in order. Returns the shelf of the last one too, if all pods have a seat.
+    /// Fills nodes in order. Returns the bucket of the last one too, if all pods have a slot.
     fn fill(
         &self,
         draft: &Draft,
@@ -232,27 +232,28 @@ impl<'a> Placer<'a> {
         order: impl Iterator<Item = usize>,
     ) -> (Run, Option<usize>) {
         let (mut run, mut left) = (Run::new(), wanted);
-        for (shelf, node, pods) in self.on_shelves(draft, part, order) {
+        for (bucket, node, pods) in self.in_buckets(draft, part, order) {
             run.push((node, pods.min(left)));
             left -= pods.min(left);
             if left == 0 {
-                return (run, Some(shelf));
+                return (run, Some(bucket));
             }
         }
         (run, None)
     }
 
-    fn on_shelves(
+    fn in_buckets(
         &self,
         draft: &Draft,
         part: usize,
         order: impl Iterator<Item = usize>,
     ) -> impl Iterator<Item = (usize, NodeId, u32)> {
-        let (shelves, pool) =
-            (self.room.shelves(self.view.tense), &self.pools.members[self.parts[part].demand.pool]);
-        let nodes = order.flat_map(move |shelf| shelves.nodes(shelf, pool).map(move |node| (shelf, node)));
+        let (gpu_index, pool) =
+            (self.room.gpu_index(self.view.tense), &self.pools.members[self.parts[part].demand.pool]);
+        let nodes =
+            order.flat_map(move |bucket| gpu_index.nodes(bucket, pool).map(move |node| (bucket, node)));
         nodes
-            .map(move |(shelf, node)| (shelf, node, self.capacity(draft, part, node)))
+            .map(move |(bucket, node)| (bucket, node, self.capacity(draft, part, node)))
             .filter(|found| found.2 > 0)
     }
 }

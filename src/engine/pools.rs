@@ -62,7 +62,8 @@ pub struct Layout {
 
 impl Layout {
     fn new(levels: &[String], room: &Room) -> Self {
-        let nodes = room.hosts.iter().filter_map(|(id, _, host)| Some((id, host.spec.as_deref()?)));
+        let nodes =
+            room.node_infos.iter().filter_map(|(id, _, node_info)| Some((id, node_info.spec.as_deref()?)));
         let mut rows: Vec<(Vec<&str>, &str, NodeId)> = nodes
             .filter_map(|(id, node)| {
                 let path = levels.iter().map(|level| domain_name(&node.labels, &node.name, level));
@@ -125,8 +126,10 @@ impl Pools {
     pub fn intern(&mut self, filter: Filter, room: &Room) -> PoolId {
         let filter = Arc::new(filter);
         self.members.intern(&filter, || {
-            let nodes =
-                room.hosts.iter().filter(|(.., host)| host.spec.as_ref().is_some_and(|n| filter.accepts(n)));
+            let nodes = room
+                .node_infos
+                .iter()
+                .filter(|(.., node_info)| node_info.spec.as_ref().is_some_and(|n| filter.accepts(n)));
             nodes.map(|(id, ..)| id.index()).collect()
         })
     }

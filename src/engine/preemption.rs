@@ -11,13 +11,13 @@ use rustc_hash::FxHashMap;
 
 use super::Engine;
 use super::choice::Choice;
-use super::gates::Gate;
+use super::conditions::WakeCondition;
 use super::offer::{Act, Offer, Plan};
 use super::order::Rank;
 use super::pass::Timer;
-use super::placement::{Placer, Seats};
+use super::placement::{GangSlots, Placer};
 use super::table::{JobId, OwnerId};
-use super::trial::{Books, Trial};
+use super::trial::{Ledgers, Trial};
 use super::units::Charge;
 use super::victims::{Bid, Candidate, Candidates, Relation};
 use super::view::{Tense, View};
@@ -33,7 +33,7 @@ pub struct Victims {
 
 struct Found {
     chosen: Vec<(JobId, PreemptionReason)>,
-    seats: Seats,
+    slots: GangSlots,
     rank: Rank,
 }
 
@@ -45,56 +45,56 @@ enum Failure {
 }
 
 impl Engine {
-    /// If there is no offer, `gates` gains what could bring one about, other than a plain fit.
+    /// If there is no offer, `conditions` gains what could bring one about, other than a plain fit.
     pub(super) fn preemption(
         &mut self,
         job: JobId,
         queue: OwnerId,
         choice: &Arc<Choice>,
-        gates: &mut Vec<Gate>,
+        conditions: &mut Vec<WakeCondition>,
     ) -> Option<Offer> {
         if !choice.gang.may_preempt {
             return None;
         }
-        // A claim does not know when it will start, so it passes no reservation.
+        // A nomination does not know when it will start, so it passes no reservation.
         let view = View { tense: Tense::Later, stay: View::FOR_EVER, ..self.view(job, queue, choice) };
         let (short, uncontested, scarce, own) = Default::default();
         let mut bid = Bid { job, queue, choice, view, short, uncontested, lacks_room: false, scarce, own };
-        let mut candidates = self.candidates(&mut bid, gates)?;
+        let mut candidates = self.candidates(&mut bid, conditions)?;
         self.sort_candidates(&mut candidates.list);
-        let usage = Gate::Usage(self.ledger[queue].root);
+        let usage = WakeCondition::Usage(self.ledger[queue].root);
         match self.find_victims(&bid, candidates.list) {
             // What it needs is coming free by itself, and it has no more right to that than others.
             Ok(found) if found.chosen.is_empty() && candidates.leaving == 0 => {
-                gates.extend([usage, self.gate_for_loss_of_room(&bid)])
+                conditions.extend([usage, self.condition_for_loss_of_room(&bid)])
             }
-            Ok(Found { chosen, seats, rank }) => {
+            Ok(Found { chosen, slots, rank }) => {
                 let already_leaving = if chosen.is_empty() { candidates.leaving } else { 0 };
-                let plan = Plan { queue, choice: choice.clone(), seats };
+                let plan = Plan { queue, choice: choice.clone(), slots };
                 return Some(Offer {
                     job,
                     rank,
                     act: Act::Preempt(plan, Victims { chosen, already_leaving }),
                 });
             }
-            Err(Failure::Quota) if !bid.lacks_room => gates.push(usage),
-            Err(_) => gates.extend([usage, Gate::Nodes]),
+            Err(Failure::Quota) if !bid.lacks_room => conditions.push(usage),
+            Err(_) => conditions.extend([usage, WakeCondition::Nodes]),
         }
         None
     }
 
-    /// Counting seats tells whether a gang fits only if its pods are alike.
-    fn gate_for_loss_of_room(&self, bid: &Bid) -> Gate {
+    /// Counting slots tells whether a gang fits only if its pods are alike.
+    fn condition_for_loss_of_room(&self, bid: &Bid) -> WakeCondition {
         match self.queues[bid.queue].parts(bid.choice) {
             [part] if bid.view.own.is_none() && !part.demand.is_sliced() => {
-                Gate::Scarce { demand: part.demand.clone(), pods: part.count }
+                WakeCondition::Scarce { demand: part.demand.clone(), pods: part.count }
             }
-            _ => Gate::Taken,
+            _ => WakeCondition::Taken,
         }
     }
 
     /// Completes the bid and lists its candidates, unless simple sums show that it is hopeless.
-    fn candidates(&mut self, bid: &mut Bid, gates: &mut Vec<Gate>) -> Option<Candidates> {
+    fn candidates(&mut self, bid: &mut Bid, conditions: &mut Vec<WakeCondition>) -> Option<Candidates> {
         let Bid { job, queue, choice, view, .. } = *bid;
         let mut found = self.own_candidates(job, queue);
         for candidate in found.list.iter().filter(|own| self.reservations.of(own.job).is_none()) {
@@ -104,24 +104,24 @@ impl Engine {
         let free = !self.jobs[job].is_restrained();
         let evicts_fillers = free && view.own.is_some() && !self.holders.preemptible.is_empty();
         if free {
-            self.find_uncontested(bid, gates);
+            self.find_uncontested(bid, conditions);
         }
-        let reaches_out = free && self.may_reach_out(bid, gates);
+        let reaches_out = free && self.may_reach_out(bid, conditions);
         let hopeless = if reaches_out || evicts_fillers {
             false
         } else if found.list.is_empty() && found.leaving == 0 {
             true
         } else {
-            self.beyond_own_victims(bid).map(|gate| gates.push(gate)).is_some()
+            self.beyond_own_victims(bid).map(|condition| conditions.push(condition)).is_some()
         };
         let hopeless = hopeless || !self.could_ever_fit(queue, choice);
         if !hopeless {
             let short = |&(cell, amount): &_| self.ledger.short_of(queue, cell, amount, &view).is_some();
             bid.short = choice.charge.iter().filter(short).map(|entry| entry.0).collect();
-            bid.lacks_room = self.seats(job, queue, choice, view).is_none();
+            bid.lacks_room = self.find_slots(job, queue, choice, view).is_none();
             if reaches_out {
                 self.add_neighbours(bid, &mut found);
-                self.find_scarce(bid, &found.list, gates);
+                self.find_scarce(bid, &found.list, conditions);
             }
             if evicts_fillers {
                 self.add_fillers(&mut found);
@@ -160,12 +160,12 @@ impl Engine {
 struct Search<'a> {
     trial: Trial<'a>,
     bid: &'a Bid<'a>,
-    books: Books,
+    ledgers: Ledgers,
     lifted: Vec<(Candidate, PreemptionReason)>,
     /// What may still be freed in the bid's own queue.
     own_left: Charge,
     /// The last placement found.
-    seats: Option<Seats>,
+    slots: Option<GangSlots>,
 }
 
 impl<'a> Search<'a> {
@@ -175,8 +175,8 @@ impl<'a> Search<'a> {
             // Its own reservation lets it ignore younger ones.
             trial.watch(parts, View { as_reserved: true, ..bid.view });
         }
-        let books = Books { quota: true, room: bid.lacks_room };
-        Self { trial, bid, books, lifted: Vec::new(), own_left: bid.own.clone(), seats: None }
+        let ledgers = Ledgers { quota: true, room: bid.lacks_room };
+        Self { trial, bid, ledgers, lifted: Vec::new(), own_left: bid.own.clone(), slots: None }
     }
 
     fn run(mut self, candidates: &[Candidate], lenient: bool) -> Result<Found, Failure> {
@@ -191,7 +191,7 @@ impl<'a> Search<'a> {
         let Bid { job, queue, choice, .. } = *self.bid;
         Ok(Found {
             chosen: self.lifted.iter().map(|(victim, reason)| (victim.job, *reason)).collect(),
-            seats: self.seats.take().ok_or(Failure::Room)?,
+            slots: self.slots.take().ok_or(Failure::Room)?,
             rank: self.trial.rank(queue, &choice.charge, self.trial.jobs[job].turn),
         })
     }
@@ -269,7 +269,7 @@ impl<'a> Search<'a> {
         if candidate.relation == Relation::Own && self.trial.reservations.of(candidate.job).is_none() {
             self.trial.charge_of(candidate.job).into_iter().for_each(|charge| self.own_left.subtract(charge));
         }
-        self.trial.lift(candidate.job, self.books);
+        self.trial.lift(candidate.job, self.ledgers);
         self.lifted.push((candidate, reason));
         self.fits()
     }
@@ -280,11 +280,11 @@ impl<'a> Search<'a> {
             return false;
         }
         let placer = Placer::new(&trial.room, &trial.pools, &choice.parts, *view);
-        let seated = self.seats.as_ref().is_some_and(|seats| !lacks_room || placer.holds(seats));
-        if seated && view.own.is_none() {
+        let placed = self.slots.as_ref().is_some_and(|slots| !lacks_room || placer.holds(slots));
+        if placed && view.own.is_none() {
             return trial.has_quota(*queue, choice, view);
         }
-        trial.fit(*job, *queue, choice, *view).map(|seats| self.seats = Some(seats)).is_some()
+        trial.fit(*job, *queue, choice, *view).map(|slots| self.slots = Some(slots)).is_some()
     }
 
     fn reclaims_only_what_it_is_owed(&self) -> bool {
@@ -304,7 +304,7 @@ impl<'a> Search<'a> {
             let victim = self.lifted.remove(at);
             self.trial.put_back(victim.0.job);
             if !self.fits() {
-                self.trial.lift(victim.0.job, self.books);
+                self.trial.lift(victim.0.job, self.ledgers);
                 self.lifted.insert(at, victim);
             }
         }
@@ -326,10 +326,10 @@ impl<'a> Search<'a> {
             self.lifted[at].1 = reason;
             match reason {
                 PreemptionReason::InCohortReclamation => reclaimed.push(victim.job),
-                _ => self.trial.lift(victim.job, self.books),
+                _ => self.trial.lift(victim.job, self.ledgers),
             }
         }
-        reclaimed.into_iter().for_each(|job| self.trial.lift(job, self.books));
+        reclaimed.into_iter().for_each(|job| self.trial.lift(job, self.ledgers));
         Ok(())
     }
 }

@@ -24,9 +24,9 @@ pub struct Queue {
     pub line: BTreeSet<(Turn, ClassId)>,
     /// The workloads that hold its quota, by priority.
     pub held: BTreeSet<(i32, JobId)>,
-    /// The workloads that have a claim on its quota.
-    pub claimants: BTreeSet<JobId>,
-    pub tally: Tally,
+    /// The workloads that are nominated for its quota.
+    pub nominees: BTreeSet<JobId>,
+    pub totals: Totals,
 }
 
 #[derive(Default)]
@@ -39,20 +39,20 @@ pub struct Local {
     pub classes: BTreeSet<ClassId>,
     pub pending: u32,
     pub inadmissible: u32,
-    pub tally: Tally,
+    pub totals: Totals,
     pub past: Past,
 }
 
 /// What is held through a queue.
 #[derive(Debug, Default, PartialEq, Eq)]
-pub struct Tally {
+pub struct Totals {
     pub reserving: u32,
     pub admitted: u32,
     /// Reserved, and the admitted part of that.
     pub usage: BTreeMap<Cell, (Amount, Amount)>,
 }
 
-impl Tally {
+impl Totals {
     pub fn count(&mut self, charge: &Charge, admitted: bool, change: Change) {
         let step = if change == Change::Add { 1 } else { -1 };
         self.reserving = self.reserving.saturating_add_signed(step);
@@ -78,8 +78,8 @@ impl Queue {
             locals: Vec::new(),
             line: BTreeSet::new(),
             held: BTreeSet::new(),
-            claimants: BTreeSet::new(),
-            tally: Tally::default(),
+            nominees: BTreeSet::new(),
+            totals: Totals::default(),
         }
     }
 
@@ -188,7 +188,7 @@ impl Engine {
     pub(super) fn forget_unused_queues(&mut self) {
         for id in self.locals.ids() {
             let local = &self.locals[id];
-            if local.spec.is_none() && local.pending == 0 && local.tally.reserving == 0 {
+            if local.spec.is_none() && local.pending == 0 && local.totals.reserving == 0 {
                 self.changed.locals.remove(&id);
                 self.locals.remove(id);
             }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::mem::take;
 
 use super::Engine;
-use super::queues::{Local, Tally};
+use super::queues::{Local, Totals};
 use super::quota::{WEIGHTLESS, WHOLE_SHARE};
 use super::table::{JobId, LocalId, OwnerId};
 use super::units::Cell;
@@ -57,7 +57,7 @@ impl Engine {
             pending: locals().map(|local| local.pending).sum(),
             inadmissible: locals().map(|local| local.inadmissible).sum(),
             weighted_share: self.weighted_share(id),
-            ..self.report(&queue.tally, &queue.spec.groups)
+            ..self.report(&queue.totals, &queue.spec.groups)
         })
     }
 
@@ -73,7 +73,7 @@ impl Engine {
             }
             Some(None) => None,
         };
-        let mut report = self.report(&local.tally, parent.map_or(&[], |parent| &parent.spec.groups));
+        let mut report = self.report(&local.totals, parent.map_or(&[], |parent| &parent.spec.groups));
         report.usage.iter_mut().for_each(|usage| usage.nominal = Amount::ZERO);
         let consumed = parent.filter(|parent| parent.spec.usage_based).map(|_| local.past.report());
         Some(QueueReport { inactive, pending: *pending, inadmissible: *inadmissible, consumed, ..report })
@@ -85,12 +85,12 @@ impl Engine {
             return Some(QueueReport { inactive, ..QueueReport::default() });
         }
         let id = *self.ledger.cohorts.get(name)?;
-        let (mut tally, mut pending, mut inadmissible) = (Tally::default(), 0, 0);
+        let (mut totals, mut pending, mut inadmissible) = (Totals::default(), 0, 0);
         for queue in self.ledger.queues_under(id).into_iter().filter_map(|queue| self.queues.get(queue)) {
-            tally.reserving += queue.tally.reserving;
-            tally.admitted += queue.tally.admitted;
-            for (cell, used) in &queue.tally.usage {
-                let sum = tally.usage.entry(*cell).or_default();
+            totals.reserving += queue.totals.reserving;
+            totals.admitted += queue.totals.admitted;
+            for (cell, used) in &queue.totals.usage {
+                let sum = totals.usage.entry(*cell).or_default();
                 *sum = (sum.0 + used.0, sum.1 + used.1);
             }
             pending += queue.locals.iter().map(|&local| self.locals[local].pending).sum::<u32>();
@@ -98,11 +98,11 @@ impl Engine {
         }
         let owner = &self.ledger[id];
         let accounts =
-            owner.accounts.iter().filter(|a| a.subtree > Amount::ZERO || tally.usage.contains_key(&a.cell));
+            owner.accounts.iter().filter(|a| a.subtree > Amount::ZERO || totals.usage.contains_key(&a.cell));
         let mut usage: Vec<_> =
-            accounts.map(|account| self.usage(account.cell, &tally.usage, account.subtree)).collect();
+            accounts.map(|account| self.usage(account.cell, &totals.usage, account.subtree)).collect();
         usage.sort_by(|a, b| (&a.flavor, &a.resource).cmp(&(&b.flavor, &b.resource)));
-        let (weighted_share, Tally { reserving, admitted, .. }) = (self.weighted_share(id), tally);
+        let (weighted_share, Totals { reserving, admitted, .. }) = (self.weighted_share(id), totals);
         Some(QueueReport {
             inactive: None,
             pending,
@@ -115,9 +115,9 @@ impl Engine {
         })
     }
 
-    fn report(&self, tally: &Tally, groups: &[ResourceGroup]) -> QueueReport {
+    fn report(&self, totals: &Totals, groups: &[ResourceGroup]) -> QueueReport {
         let mut unlisted: Vec<_> =
-            tally.usage.keys().map(|&cell| self.usage(cell, &tally.usage, Amount::ZERO)).collect();
+            totals.usage.keys().map(|&cell| self.usage(cell, &totals.usage, Amount::ZERO)).collect();
         let mut usage = Vec::new();
         for quotas in groups.iter().flat_map(|group| &group.flavors) {
             for quota in &quotas.quotas {
@@ -135,7 +135,12 @@ impl Engine {
         }
         unlisted.sort_by(|a, b| (&a.flavor, &a.resource).cmp(&(&b.flavor, &b.resource)));
         usage.extend(unlisted);
-        QueueReport { reserving: tally.reserving, admitted: tally.admitted, usage, ..QueueReport::default() }
+        QueueReport {
+            reserving: totals.reserving,
+            admitted: totals.admitted,
+            usage,
+            ..QueueReport::default()
+        }
     }
 
     fn usage(&self, cell: Cell, used: &BTreeMap<Cell, (Amount, Amount)>, nominal: Amount) -> Usage {
@@ -190,16 +195,17 @@ impl Engine {
             class.notice.blocker.as_deref().is_some_and(lacks_room)
                 || first.is_some_and(|kind| matches!(kind.cause, Cause::Capacity | Cause::Fragmentation))
         });
-        let pods = waiting.flat_map(|(_, likeness, _)| likeness.gang.pods.iter().map(|pod| pod.gpus));
+        let pods =
+            waiting.flat_map(|(_, scheduling_key, _)| scheduling_key.gang.pods.iter().map(|pod| pod.gpus));
         let smallest = pods.filter(|gpus| *gpus > Amount::ZERO).min().unwrap_or_default();
         let mut report = GpuReport::default();
-        for (.., host) in self.room.hosts.iter().filter(|(.., host)| host.open) {
-            let stock = || host.stock.iter().filter(|stock| stock.resource.is_gpu());
-            let free: Amount = stock().map(|stock| stock.now.max(Amount::ZERO)).sum();
-            report.total += stock().map(|stock| stock.allocatable).sum();
+        for (.., node_info) in self.room.node_infos.iter().filter(|(.., node_info)| node_info.open) {
+            let resources = || node_info.resources.iter().filter(|resources| resources.resource.is_gpu());
+            let free: Amount = resources().map(|resources| resources.now.max(Amount::ZERO)).sum();
+            report.total += resources().map(|resources| resources.allocatable).sum();
             report.free += free;
             report.reserved_idle +=
-                free.min(host.bookings.iter().map(|kept| kept.slot.gpus * kept.slots).sum());
+                free.min(node_info.bookings.iter().map(|kept| kept.slot.gpus * kept.slots).sum());
             report.fragmented += if free < smallest { free } else { Amount::ZERO };
         }
         report

@@ -101,7 +101,7 @@ impl Engine {
             *open = false;
             return None;
         }
-        if self.jobs[job].preemptible || self.claims.contains_key(&job) {
+        if self.jobs[job].preemptible || self.nominations.contains_key(&job) {
             return None;
         }
         let gang = self.smallest_gang(&self.jobs[job].gang.clone());
@@ -167,7 +167,7 @@ impl Engine {
         Some((reservation, booked.unwrap_or_default()))
     }
 
-    /// Puts in a plan with the same quota and seats.
+    /// Puts in a plan with the same quota and slots.
     pub(super) fn restate_reservation(&mut self, job: JobId, plan: Plan) {
         let Some(old) = self.reservations.by_job.get_mut(&job) else { return };
         plan.slots().for_each(|slots| self.room.unbook(slots.node, old.seniority));
@@ -185,7 +185,7 @@ impl Engine {
 
     pub(super) fn promise_ended(&mut self, plan: &Plan) {
         self.due.freed.insert(plan.queue);
-        self.room.grown.extend(plan.seats.iter().flatten().map(|seat| seat.0));
+        self.room.grown.extend(plan.slots.iter().flatten().map(|slot| slot.0));
         for _ in 0..RETRIED {
             let denied = self.reservations.denied.iter();
             let Some((&queue, _)) = denied.min_by_key(|(_, denied)| denied.0) else { break };
@@ -215,7 +215,7 @@ impl Engine {
     }
 
     pub(super) fn review_reservations_on(&mut self, nodes: &[NodeId]) {
-        let bookings = nodes.iter().flat_map(|&node| &self.room.hosts[node].bookings);
+        let bookings = nodes.iter().flat_map(|&node| &self.room.node_infos[node].bookings);
         self.reservations.to_review.extend(bookings.map(|booking| booking.seniority));
     }
 
@@ -231,8 +231,8 @@ impl Engine {
         match hopeful.then(|| self.forecast(job, old.plan.queue, to_beat)).flatten() {
             Some(Forecast { plan, start }) => {
                 let mut seniority = old.seniority;
-                if (start, &plan.seats, plan.choice.serial)
-                    != (old.start, &old.plan.seats, old.plan.choice.serial)
+                if (start, &plan.slots, plan.choice.serial)
+                    != (old.start, &old.plan.slots, old.plan.choice.serial)
                 {
                     self.promise_ended(&old.plan);
                     // The others were planned around its old place, not this one.

@@ -1,7 +1,7 @@
 //! Takes back decisions that the same pass overturns, before the caller hears of them.
 //!
 //! One decision can give another workload the right to undo it: an admission makes a queue a borrower,
-//! and a claim can be taken by someone who could not have evicted its victims. Nothing is started only
+//! and a nomination can be taken by someone who could not have evicted its victims. Nothing is started only
 //! to be stopped, and nobody is evicted for a preemptor that has already lost what they free.
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -20,7 +20,7 @@ const SETBACKS_LAST: Span = Span::minutes(5);
 #[derive(Default)]
 pub struct Unsent {
     pub admitted: BTreeSet<JobId>,
-    /// By the workload that has the claim.
+    /// By the workload that has the nomination.
     pub evictions: BTreeMap<JobId, Vec<UnsentEviction>>,
 }
 
@@ -73,10 +73,10 @@ impl Engine {
         }
     }
 
-    /// If `taker` would take a claim of another queue whose evictions are unsent, undoes that claim
+    /// If `taker` would take a nomination of another queue whose evictions are unsent, undoes that nomination
     /// and returns true. Both then plan again.
     pub(super) fn overturn(&mut self, loser: JobId, taker: JobId, queue: OwnerId) -> bool {
-        if self.claims.get(&loser).is_none_or(|claim| claim.plan.queue == queue) {
+        if self.nominations.get(&loser).is_none_or(|nomination| nomination.plan.queue == queue) {
             return false;
         }
         let Some(evictions) = self.unsent.evictions.get(&loser) else { return false };
@@ -92,7 +92,7 @@ impl Engine {
             setbacks.takers.push(taker);
         }
         self.retract_evictions(loser);
-        self.drop_claim(loser);
+        self.drop_nomination(loser);
         true
     }
 

@@ -32,7 +32,7 @@ macro_rules! ids {
 }
 
 ids! {
-    JobId, ClassId, LocalId, NodeId, PartyId, PoolId, MenuId, GateId, FlavorId, ResourceId, TermId,
+    JobId, ClassId, LocalId, NodeId, UsageId, PoolId, MenuId, ConditionId, FlavorId, ResourceId, TermId,
     /// A ClusterQueue, or a cohort where the text says so. Both own quota.
     OwnerId,
 }

@@ -59,9 +59,9 @@ impl<'a> Survey<'a> {
     }
 
     /// The roomiest children are filled, and the rest goes to the tightest that holds it.
-    fn fill(&self, run: &Range<usize>, below: usize, mut left: u64, seats: &mut Run) {
+    fn fill(&self, run: &Range<usize>, below: usize, mut left: u64, slots: &mut Run) {
         if run.len() == 1 {
-            return seats.push((self.layout.order[run.start], u32::try_from(left).unwrap_or(u32::MAX)));
+            return slots.push((self.layout.order[run.start], u32::try_from(left).unwrap_or(u32::MAX)));
         }
         let mut children: Vec<_> = self.children(run, below).filter(|child| child.1 > 0).collect();
         children.sort_by_key(|child| std::cmp::Reverse(child.1));
@@ -77,12 +77,12 @@ impl<'a> Survey<'a> {
             left -= pods;
         }
         shares.sort_by_key(|share| share.0.start);
-        shares.into_iter().for_each(|(child, pods)| self.fill(child, below + 1, pods, seats));
+        shares.into_iter().for_each(|(child, pods)| self.fill(child, below + 1, pods, slots));
     }
 }
 
 impl Placer<'_> {
-    /// Seats parts that share one domain of `spread`'s level.
+    /// Places parts that share one domain of `spread`'s level.
     pub(super) fn arrange(&self, start: &Draft, parts: &[usize], spread: &Spread) -> Option<Draft> {
         let mut start = start.clone();
         let attempts = [true, false].into_iter().filter(|avoiding| !avoiding || self.avoid.is_some());
@@ -97,19 +97,19 @@ impl Placer<'_> {
         let layout = self.pools.layout(&spread.levels)?;
         let main = *parts.iter().max_by_key(|&&part| self.missing(start, part))?;
         let wanted = u64::from(self.missing(start, main));
-        let seated = parts.iter().flat_map(|&part| &start.seats[part]);
-        let seated: Vec<_> = seated.map(|seat| layout.position(seat.0)).collect();
+        let placed = parts.iter().flat_map(|&part| &start.slots[part]);
+        let placed: Vec<_> = placed.map(|slot| layout.position(slot.0)).collect();
         let widest = if spread.required { spread.level.unwrap_or(0) } else { 0 };
         let free = self.survey_roughly(start, main, layout);
-        let total: u64 = free.iter().map(|seat| seat.1).sum();
+        let total: u64 = free.iter().map(|slot| slot.1).sum();
         if total < wanted {
             return None;
         }
         for level in spread.level.into_iter().flat_map(|narrowest| (widest..=narrowest).rev()) {
-            let holds_seated =
-                |run: &Range<usize>| seated.iter().all(|at| at.is_some_and(|at| run.contains(&at)));
+            let holds_placed =
+                |run: &Range<usize>| placed.iter().all(|at| at.is_some_and(|at| run.contains(&at)));
             let mut domains = sum_by_domain(&free, &layout.domains[level]);
-            domains.retain(|(run, pods)| *pods >= wanted && holds_seated(run));
+            domains.retain(|(run, pods)| *pods >= wanted && holds_placed(run));
             domains.sort_by_key(|domain| domain.1);
             if let Some(draft) =
                 domains.iter().find_map(|(run, _)| self.arrange_in(start, parts, layout, run))
@@ -120,20 +120,20 @@ impl Placer<'_> {
         (!spread.required).then(|| self.arrange_in(start, parts, layout, &(0..layout.order.len())))?
     }
 
-    /// The positions of nodes with seats for a part, in order, and the most that each may have.
+    /// The positions of nodes with slots for a part, in order, and the most that each may have.
     fn survey_roughly(&self, draft: &Draft, part: usize, layout: &Layout) -> Vec<(usize, u64)> {
-        let (demand, shelves) = (&self.parts[part].demand, self.room.shelves(self.view.tense));
+        let (demand, gpu_index) = (&self.parts[part].demand, self.room.gpu_index(self.view.tense));
         let nodes: Vec<_> = self.candidates(demand).collect();
         let by_gpus = nodes.len() > MOST_SURVEYED && demand.pod.gpus > Amount::ZERO;
-        let pods = |node| match shelves.gpus_of(node).filter(|_| by_gpus) {
+        let pods = |node| match gpu_index.gpus_of(node).filter(|_| by_gpus) {
             Some(free) => times_in(free, demand.pod.gpus),
             None => self.capacity(draft, part, node),
         };
-        let seats =
+        let slots =
             nodes.into_iter().filter_map(|node| Some((layout.position(node)?, u64::from(pods(node)))));
-        let mut seats: Vec<_> = seats.filter(|seat| seat.1 > 0).collect();
-        seats.sort();
-        seats
+        let mut slots: Vec<_> = slots.filter(|slot| slot.1 > 0).collect();
+        slots.sort();
+        slots
     }
 
     fn arrange_in(
@@ -145,7 +145,7 @@ impl Placer<'_> {
     ) -> Option<Draft> {
         let mut draft = start.clone();
         for &part in parts {
-            let (from, missing) = (draft.seats[part].len(), u64::from(self.missing(&draft, part)));
+            let (from, missing) = (draft.slots[part].len(), u64::from(self.missing(&draft, part)));
             if missing == 0 {
                 continue;
             }
@@ -167,14 +167,14 @@ impl Placer<'_> {
                 let pods = u64::from(pods).min(left);
                 left -= pods;
                 if pods > 0 {
-                    draft.seat(part, node, pods as u32);
+                    draft.assign(part, node, pods as u32);
                 }
             }
             if self.parts.len() > 1 {
                 draft.commit(part, from);
             }
         }
-        if parts.iter().all(|&part| start.seats[part].is_empty()) {
+        if parts.iter().all(|&part| start.slots[part].is_empty()) {
             self.join_ranks(&mut draft, parts, layout);
         }
         Some(draft)
@@ -190,9 +190,9 @@ impl Placer<'_> {
         };
         for pair in parts.windows(2) {
             let is_sliced = self.parts[pair[1]].demand.is_sliced();
-            if let Some(&(last, _)) = draft.seats[pair[0]].last().filter(|_| !is_sliced) {
+            if let Some(&(last, _)) = draft.slots[pair[0]].last().filter(|_| !is_sliced) {
                 let shared = |node| domains(node).zip(domains(last)).take_while(|(a, b)| a == b).count();
-                draft.seats[pair[1]].sort_by_cached_key(|seat| std::cmp::Reverse(shared(seat.0)));
+                draft.slots[pair[1]].sort_by_cached_key(|slot| std::cmp::Reverse(shared(slot.0)));
             }
         }
     }
@@ -230,17 +230,17 @@ impl Placer<'_> {
     }
 }
 
-/// The domains that have any of these seats, which are in order, and how many.
+/// The domains that have any of these slots, which are in order, and how many.
 fn sum_by_domain<'a>(
-    mut seats: &[(usize, u64)],
+    mut slots: &[(usize, u64)],
     domains: &'a [Range<usize>],
 ) -> Vec<(&'a Range<usize>, u64)> {
     let mut sums = Vec::new();
-    while let Some(&(first, _)) = seats.first() {
+    while let Some(&(first, _)) = slots.first() {
         let domain = &domains[domains.partition_point(|domain| domain.end <= first)];
         let inside;
-        (inside, seats) = seats.split_at(seats.iter().take_while(|seat| seat.0 < domain.end).count());
-        sums.push((domain, inside.iter().map(|seat| seat.1).sum()));
+        (inside, slots) = slots.split_at(slots.iter().take_while(|slot| slot.0 < domain.end).count());
+        sums.push((domain, inside.iter().map(|slot| slot.1).sum()));
     }
     sums
 }

@@ -4,19 +4,19 @@ use std::ops::Deref;
 
 use super::Engine;
 use super::choice::{Demand, Part};
-use super::host::Outlook;
+use super::node_info::Outlook;
 use super::placement::Placer;
 use super::table::{JobId, NodeId};
 use super::view::{Change, Presence, View};
 
 /// Which ledgers a workload is lifted out of.
 #[derive(Clone, Copy)]
-pub struct Books {
+pub struct Ledgers {
     pub quota: bool,
     pub room: bool,
 }
 
-impl Books {
+impl Ledgers {
     pub const BOTH: Self = Self { quota: true, room: true };
     pub const QUOTA: Self = Self { quota: true, room: false };
     pub const ROOM: Self = Self { quota: false, room: true };
@@ -24,7 +24,7 @@ impl Books {
 
 pub struct Trial<'a> {
     engine: &'a mut Engine,
-    lifted: Vec<(JobId, Books)>,
+    lifted: Vec<(JobId, Ledgers)>,
     gauges: Vec<Gauge>,
 }
 
@@ -44,15 +44,15 @@ impl Deref for Trial<'_> {
 
 impl Drop for Trial<'_> {
     fn drop(&mut self) {
-        while let Some((job, books)) = self.lifted.pop() {
-            self.engine.count_later(job, books, Change::Add);
+        while let Some((job, ledgers)) = self.lifted.pop() {
+            self.engine.count_later(job, ledgers, Change::Add);
         }
         self.engine.ledger.end_what_if();
     }
 }
 
 impl Trial<'_> {
-    /// Starts counting seats for the parts that have too few. Call it before lifting anything.
+    /// Starts counting slots for the parts that have too few. Call it before lifting anything.
     pub fn watch(&mut self, parts: &[Part], view: View) {
         for part in parts {
             let demand = Demand { topology: None, ..part.demand.clone() };
@@ -63,21 +63,21 @@ impl Trial<'_> {
         }
     }
 
-    /// Whether each watched part has enough seats, taken alone.
+    /// Whether each watched part has enough slots, taken alone.
     pub fn may_have_room(&self) -> bool {
         self.gauges.iter().all(|gauge| gauge.missing <= 0)
     }
 
-    /// The workload must not be leaving, or lifted already from the same books.
-    pub fn lift(&mut self, job: JobId, books: Books) {
-        self.lifted.push((job, books));
-        self.shift(job, books, Change::Remove);
+    /// The workload must not be leaving, or lifted already from the same ledgers.
+    pub fn lift(&mut self, job: JobId, ledgers: Ledgers) {
+        self.lifted.push((job, ledgers));
+        self.shift(job, ledgers, Change::Remove);
     }
 
     pub fn put_back(&mut self, job: JobId) {
         if let Some(at) = self.lifted.iter().rposition(|entry| entry.0 == job) {
-            let (_, books) = self.lifted.remove(at);
-            self.shift(job, books, Change::Add);
+            let (_, ledgers) = self.lifted.remove(at);
+            self.shift(job, ledgers, Change::Add);
         }
     }
 
@@ -85,18 +85,18 @@ impl Trial<'_> {
         &mut self.engine.ledger
     }
 
-    fn shift(&mut self, job: JobId, books: Books, change: Change) {
-        let nodes = if books.room && !self.gauges.is_empty() { self.nodes_of(job) } else { Vec::new() };
+    fn shift(&mut self, job: JobId, ledgers: Ledgers, change: Change) {
+        let nodes = if ledgers.room && !self.gauges.is_empty() { self.nodes_of(job) } else { Vec::new() };
         self.read_gauges(&nodes, 1);
-        self.engine.count_later(job, books, change);
+        self.engine.count_later(job, ledgers, change);
         self.read_gauges(&nodes, -1);
     }
 
     fn read_gauges(&mut self, nodes: &[NodeId], sign: i64) {
         for gauge in &mut self.gauges {
             let placer = Placer::new(&self.engine.room, &self.engine.pools, &[], gauge.view);
-            let seats = nodes.iter().map(|&node| i64::from(placer.capacity_alone(&gauge.demand, node)));
-            gauge.missing += sign * seats.sum::<i64>();
+            let slots = nodes.iter().map(|&node| i64::from(placer.capacity_alone(&gauge.demand, node)));
+            gauge.missing += sign * slots.sum::<i64>();
         }
     }
 }
@@ -110,25 +110,26 @@ impl Engine {
     /// The nodes that a workload is on, or is promised.
     pub(super) fn nodes_of(&self, job: JobId) -> Vec<NodeId> {
         if let Some(held) = &self.jobs[job].held {
-            return self.room.parties[held.party].nodes.clone();
+            return self.room.workload_usages[held.usage_id].nodes.clone();
         }
-        let seats = self.promise_to(job).into_iter().flat_map(|plan| plan.seats.iter().flatten());
-        let mut nodes: Vec<_> = seats.map(|seat| seat.0).collect();
+        let slots = self.promise_to(job).into_iter().flat_map(|plan| plan.slots.iter().flatten());
+        let mut nodes: Vec<_> = slots.map(|slot| slot.0).collect();
         nodes.sort_unstable();
         nodes.dedup();
         nodes
     }
 
-    fn count_later(&mut self, job: JobId, books: Books, change: Change) {
+    fn count_later(&mut self, job: JobId, ledgers: Ledgers, change: Change) {
         let Some(held) = &self.jobs[job].held else {
-            self.count_claim(job, books, change);
+            self.count_nomination(job, ledgers, change);
             return self.suspend_reservation(job, change == Change::Remove);
         };
-        if books.quota {
+        if ledgers.quota {
             self.ledger.change(held.queue, &held.charge, change, Presence::LATER, held.outlook.until);
         }
-        if books.room {
-            self.room.set_outlook(held.party, Outlook { leaving: change == Change::Remove, ..held.outlook });
+        if ledgers.room {
+            self.room
+                .set_outlook(held.usage_id, Outlook { leaving: change == Change::Remove, ..held.outlook });
         }
     }
 }

@@ -61,12 +61,12 @@ impl Engine {
         for id in self.sampled_locals() {
             let weight = self.weight_of(self.now - self.locals[id].past.at);
             let local = &mut self.locals[id];
-            if local.past.consumed.is_empty() && local.tally.usage.is_empty() {
+            if local.past.consumed.is_empty() && local.totals.usage.is_empty() {
                 local.past.at = self.now;
                 continue;
             }
             local.past.consumed.values_mut().for_each(|units| *units *= 1.0 - weight);
-            for (cell, (_, admitted)) in &local.tally.usage {
+            for (cell, (_, admitted)) in &local.totals.usage {
                 *local.past.consumed.entry(self.units.resource_name(cell.resource)).or_default() +=
                     weight * admitted.as_f64();
             }

@@ -1,6 +1,6 @@
 //! Whom a waiting workload is entitled to preempt, and in what order.
 //!
-//! A claim or a reservation is treated like the workload that it will become, and is taken before
+//! A nomination or a reservation is treated like the workload that it will become, and is taken before
 //! anything that runs.
 
 use std::cmp::Reverse;
@@ -8,11 +8,11 @@ use std::collections::BTreeMap;
 
 use super::Engine;
 use super::choice::Choice;
-use super::gates::Gate;
+use super::conditions::WakeCondition;
 use super::offer::Plan;
 use super::table::{Id, JobId, OwnerId};
 use super::units::{Cell, Charge, Resource};
-use super::view::{Lease, Tense, View};
+use super::view::{Tense, Term, View};
 use crate::model::{Amount, FairStrategy, PreemptionReason, Stage, Time, Victims, after};
 
 /// A workload's attempt to make room for one choice of flavors.
@@ -73,8 +73,8 @@ pub struct Candidates {
 
 impl Engine {
     pub(super) fn promise_to(&self, job: JobId) -> Option<&Plan> {
-        let claimed = self.claims.get(&job).map(|claim| &claim.plan);
-        claimed.or_else(|| self.reservations.of(job).map(|reservation| &reservation.plan))
+        let nominated = self.nominations.get(&job).map(|nomination| &nomination.plan);
+        nominated.or_else(|| self.reservations.of(job).map(|reservation| &reservation.plan))
     }
 
     /// What a workload holds or is promised.
@@ -90,8 +90,8 @@ impl Engine {
         found
     }
 
-    /// Whether a bid may look beyond its own queue. If it may not, `gates` says what would change that.
-    pub(super) fn may_reach_out(&self, bid: &Bid, gates: &mut Vec<Gate>) -> bool {
+    /// Whether a bid may look beyond its own queue. If it may not, `conditions` says what would change that.
+    pub(super) fn may_reach_out(&self, bid: &Bid, conditions: &mut Vec<WakeCondition>) -> bool {
         let rules = self.queues[bid.queue].spec.preemption;
         if rules.reclaim == Victims::Never || self.ledger[bid.queue].parent.is_none() {
             return false;
@@ -103,20 +103,24 @@ impl Engine {
         let mut branches = self.ledger.path(bid.queue).filter(|&owner| self.ledger[owner].parent.is_some());
         branches.any(|owner| match self.excess(bid, owner, &bid.own) {
             Some((cell, wanted)) => {
-                gates.extend((owner != bid.queue).then_some(Gate::Nominal { owner, cell, wanted }));
-                fair && self.may_have_smaller_share(bid, owner, gates)
+                conditions.extend((owner != bid.queue).then_some(WakeCondition::Nominal {
+                    owner,
+                    cell,
+                    wanted,
+                }));
+                fair && self.may_have_smaller_share(bid, owner, conditions)
             }
             None => true,
         })
     }
 
     /// Whether `owner`, after evicting all that it may in the bid's queue, would not have the top share.
-    fn may_have_smaller_share(&self, bid: &Bid, owner: OwnerId, gates: &mut Vec<Gate>) -> bool {
+    fn may_have_smaller_share(&self, bid: &Bid, owner: OwnerId, conditions: &mut Vec<WakeCondition>) -> bool {
         let Some(cohort) = self.ledger[owner].parent else { return false };
         let net = |cell| bid.choice.charge.get(cell) - bid.own.get(cell);
-        let gate = Gate::Share { cohort, above: self.ledger.share_if(owner, bid.queue, net) };
-        let open = self.is_open(&gate);
-        gates.extend((!open).then_some(gate));
+        let condition = WakeCondition::Share { cohort, above: self.ledger.share_if(owner, bid.queue, net) };
+        let open = self.is_open(&condition);
+        conditions.extend((!open).then_some(condition));
         open
     }
 
@@ -138,14 +142,14 @@ impl Engine {
         self.ledger.path_to(bid.queue, top).any(|owner| self.excess(bid, owner, freed).is_none())
     }
 
-    /// The gate to wait at if all that its own queue can give up is not enough.
-    pub(super) fn beyond_own_victims(&self, bid: &Bid) -> Option<Gate> {
-        let (tense, lease) = (Tense::Later, Lease::Exempt);
+    /// The condition to wait for if all that its own queue can give up is not enough.
+    pub(super) fn beyond_own_victims(&self, bid: &Bid) -> Option<WakeCondition> {
+        let (tense, term) = (Tense::Later, Term::Exempt);
         bid.choice.charge.iter().find_map(|(cell, amount)| {
             let wanted = Some(amount - bid.own.get(cell)).filter(|wanted| *wanted > Amount::ZERO)?;
             let short = self.ledger.short_of(bid.queue, cell, wanted, &View::exempt(tense))?;
-            Some(Gate::Quota { owner: short.owner, cell, wanted: short.wanted, tense, lease })
-                .filter(|gate| !self.is_open(gate))
+            Some(WakeCondition::Quota { owner: short.owner, cell, wanted: short.wanted, tense, term })
+                .filter(|condition| !self.is_open(condition))
         })
     }
 
@@ -202,13 +206,13 @@ impl Engine {
         let by_shares = self.settings.fair_sharing.is_some() && relation != Relation::Own;
         let most = if policy == Victims::Any { i32::MAX } else { ours.priority.0 };
         let held = entry.held.iter().take_while(|entry| entry.0 <= most).map(|entry| entry.1);
-        for job in held.chain(entry.claimants.iter().copied()).chain(self.reservations.holder_in(queue)) {
+        for job in held.chain(entry.nominees.iter().copied()).chain(self.reservations.holder_in(queue)) {
             let theirs = self.jobs[job].turn;
             let allowed = match policy {
                 Victims::LowerOrNewerEqualPriority => ours < theirs,
                 Victims::Any if relation != Relation::Own => true,
-                // A claim has nothing to lose yet, so between equals the shares decide who starts.
-                _ if by_shares && self.claims.contains_key(&job) => ours.priority <= theirs.priority,
+                // A nomination has nothing to lose yet, so between equals the shares decide who starts.
+                _ if by_shares && self.nominations.contains_key(&job) => ours.priority <= theirs.priority,
                 _ => ours.priority < theirs.priority,
             };
             if allowed {
@@ -299,7 +303,7 @@ impl Engine {
         list.iter_mut().zip(0..).for_each(|(one, position)| one.position = position);
     }
 
-    /// Why the bid may evict a candidate that is still in the books. `freed` is what it has yet to
+    /// Why the bid may evict a candidate that is still in the ledgers. `freed` is what it has yet to
     /// free in its own queue, and `strategy` applies to fair sharing.
     pub(super) fn grounds(
         &self,

@@ -1,7 +1,7 @@
 //! What counts as free, for one workload, in both ledgers.
 //!
 //! Each ledger keeps two figures. *Now* counts everything that is held. *Later* is what will be
-//! held once draining workloads have left and claims have landed. Reservations come on top.
+//! held once draining workloads have left and nominations have landed. Reservations come on top.
 
 use crate::model::{Amount, Span, Time, after};
 
@@ -9,7 +9,7 @@ use crate::model::{Amount, Span, Time, after};
 pub enum Tense {
     /// Free now and later: what an admission may use.
     Both,
-    /// What a claim or a reservation may count on.
+    /// What a nomination or a reservation may count on.
     Later,
     /// Free now, even if claimed. Only explanations ask.
     Now,
@@ -32,13 +32,13 @@ pub enum Stay {
 
 /// A stay that has not begun.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Lease {
+pub enum Term {
     Exempt,
     Filler(Span),
     For(Span),
 }
 
-impl Lease {
+impl Term {
     pub fn from(self, now: Time) -> Stay {
         match self {
             Self::Exempt => Stay::Exempt,

@@ -15,7 +15,7 @@ use crate::translate::{self, Environment, stored};
 const MOST_POD_SETS: usize = 18;
 
 /// A pod set whose template is still whole.
-pub struct Sketch {
+pub struct PodSetDraft {
     pub name: String,
     pub count: u32,
     pub min_count: Option<u32>,
@@ -23,18 +23,18 @@ pub struct Sketch {
     pub topology: Option<PodSetTopologyRequest>,
 }
 
-pub fn pod_sets(sketches: Vec<Sketch>) -> Result<Vec<PodSet>, String> {
-    if !(1..=MOST_POD_SETS).contains(&sketches.len()) {
-        return Err(format!("it has {} pod sets, and a job needs 1 to {MOST_POD_SETS}", sketches.len()));
+pub fn pod_sets(set_drafts: Vec<PodSetDraft>) -> Result<Vec<PodSet>, String> {
+    if !(1..=MOST_POD_SETS).contains(&set_drafts.len()) {
+        return Err(format!("it has {} pod sets, and a job needs 1 to {MOST_POD_SETS}", set_drafts.len()));
     }
-    let pod_set = |sketch: Sketch| PodSet {
-        name: sketch.name,
-        template: Json::new(&template::cut_down(&sketch.template)),
-        count: stored(sketch.count),
-        min_count: sketch.min_count.map(stored),
-        topology_request: sketch.topology,
+    let pod_set = |set_draft: PodSetDraft| PodSet {
+        name: set_draft.name,
+        template: Json::new(&template::cut_down(&set_draft.template)),
+        count: stored(set_draft.count),
+        min_count: set_draft.min_count.map(stored),
+        topology_request: set_draft.topology,
     };
-    Ok(sketches.into_iter().map(pod_set).collect())
+    Ok(set_drafts.into_iter().map(pod_set).collect())
 }
 
 /// If the job's priority class does not exist, the Workload refers to it and has no priority.

@@ -32,17 +32,17 @@ pub struct Question {
 }
 
 pub fn questions(job: Job, config: &Config) -> Result<Vec<Question>, String> {
-    let question = |sketch: super::draft::Sketch| {
-        let pod = pod(sketch.template, job.name());
+    let question = |set_draft: super::draft::PodSetDraft| {
+        let pod = pod(set_draft.template, job.name());
         let marks = json!([
             template::cut_down(&pod),
             pod["metadata"]["annotations"],
             pod["spec"]["serviceAccountName"]
         ]);
         let digest = FxBuildHasher.hash_one((&job.meta().namespace, marks.to_string()));
-        Question { pod_set: sketch.name, digest, pod }
+        Question { pod_set: set_draft.name, digest, pod }
     };
-    Ok(job.sketches(config)?.into_iter().map(question).collect())
+    Ok(job.set_drafts(config)?.into_iter().map(question).collect())
 }
 
 /// A valid pod with neither the job's name nor its commands and environment.

@@ -130,13 +130,13 @@ impl<'a> Job<'a> {
 
     /// Its pods as they will really be, cut down to what scheduling reads. `start` does not change them.
     pub fn pod_sets(&self, config: &Config) -> Result<Vec<PodSet>, String> {
-        draft::pod_sets(self.sketches(config)?)
+        draft::pod_sets(self.set_drafts(config)?)
     }
 
-    fn sketches(&self, config: &Config) -> Result<Vec<draft::Sketch>, String> {
+    fn set_drafts(&self, config: &Config) -> Result<Vec<draft::PodSetDraft>, String> {
         match self {
-            Self::AppWrapper(job) => wrapper::sketches(job, config),
-            Self::PyTorch(_) | Self::Batch(_) => unwrapped::sketches(*self, config),
+            Self::AppWrapper(job) => wrapper::set_drafts(job, config),
+            Self::PyTorch(_) | Self::Batch(_) => unwrapped::set_drafts(*self, config),
         }
     }
 

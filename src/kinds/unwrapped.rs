@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::draft::Sketch;
+use super::draft::PodSetDraft;
 use super::template::{self, section};
 use super::{Job, Start, batch, pytorch, topology};
 use crate::api::appwrapper::PodSetInfo;
@@ -124,10 +124,10 @@ pub fn declared_count(job: Job) -> u32 {
     roles(job, None).first().map_or(0, |role| pods(job, role))
 }
 
-pub fn sketches(job: Job, config: &Config) -> Result<Vec<Sketch>, String> {
+pub fn set_drafts(job: Job, config: &Config) -> Result<Vec<PodSetDraft>, String> {
     let roles = roles(job, None);
     let has_master = roles.iter().any(|role| role.name == "master");
-    let sketch = |role: Role| {
+    let set_draft = |role: Role| {
         let count = pods(job, &role);
         let Role { name, path, own: mut template, .. } = role;
         let min_count = if let Job::Batch(job) = job {
@@ -142,9 +142,9 @@ pub fn sketches(job: Job, config: &Config) -> Result<Vec<Sketch>, String> {
         };
         let topology = topology::request(&topology::annotations(&template), None);
         let topology = topology.map_err(|why| format!("{}.template: {why}", path.join(".")))?;
-        Ok(Sketch { name, count, min_count, template, topology })
+        Ok(PodSetDraft { name, count, min_count, template, topology })
     };
-    roles.into_iter().map(sketch).collect()
+    roles.into_iter().map(set_draft).collect()
 }
 
 pub fn start(job: Job, starts: &[Start], workload: &Workload) -> Result<Value, String> {

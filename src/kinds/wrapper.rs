@@ -2,14 +2,14 @@
 
 use serde_json::{Value, json};
 
-use super::draft::Sketch;
+use super::draft::PodSetDraft;
 use super::{Job, Outcome, Start, component, infer, pytorch, topology};
 use crate::api::appwrapper::{AppWrapper, Component, Phase};
 use crate::api::conditions;
 use crate::api::config::Config;
 
-pub fn sketches(wrapper: &AppWrapper, config: &Config) -> Result<Vec<Sketch>, String> {
-    let mut sketches = Vec::new();
+pub fn set_drafts(wrapper: &AppWrapper, config: &Config) -> Result<Vec<PodSetDraft>, String> {
+    let mut set_drafts = Vec::new();
     for (index, each) in wrapper.spec.components.iter().enumerate() {
         let within = |why: String| format!("spec.components[{index}].{why}");
         let object = each.template.value();
@@ -29,8 +29,8 @@ pub fn sketches(wrapper: &AppWrapper, config: &Config) -> Result<Vec<Sketch>, St
             }
             let pods_per_job = set.inferred.as_ref().and_then(|inferred| inferred.pods_per_job);
             let topology = topology::request(&set.topology_annotations(&template), pods_per_job);
-            sketches.push(Sketch {
-                name: pod_set_name(Job::AppWrapper(wrapper).name(), sketches.len()),
+            set_drafts.push(PodSetDraft {
+                name: pod_set_name(Job::AppWrapper(wrapper).name(), set_drafts.len()),
                 count: set.replicas,
                 min_count: None,
                 topology: topology.map_err(|why| within(format!("{}: {why}", set.path)))?,
@@ -38,7 +38,7 @@ pub fn sketches(wrapper: &AppWrapper, config: &Config) -> Result<Vec<Sketch>, St
             });
         }
     }
-    Ok(sketches)
+    Ok(set_drafts)
 }
 
 /// `NAME-INDEX`, made into a DNS label if it is not one.

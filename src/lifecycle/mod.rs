@@ -10,7 +10,7 @@ pub mod loss;
 pub mod replicas;
 #[cfg(test)]
 mod samples;
-pub mod seats;
+pub mod slots;
 pub mod suspects;
 pub mod task;
 pub mod workload;

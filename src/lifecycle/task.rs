@@ -1,6 +1,6 @@
 //! What a lifecycle asks to have done, and when it wants to look again.
 
-use super::seats::Seat;
+use super::slots::Slot;
 use crate::api::names;
 use crate::api::write::{Kind, Target, Write};
 use crate::model::{Blocker, Cause, Container, Pod, Span, Time, after};
@@ -13,7 +13,7 @@ pub enum Task {
     /// Pins a pod that another controller made, and lifts its gate.
     Ungate {
         pod: Target,
-        seat: Seat,
+        slot: Slot,
     },
     /// Asks what the API server would make of a pod. `digest` comes back with the answer.
     DryRun {

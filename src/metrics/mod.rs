@@ -30,19 +30,19 @@ enum Series {
     Histogram(HistogramVec),
 }
 
-pub struct Sheet {
+pub struct Registry {
     /// The `replica_role` of Kueue's metrics.
     role: &'static str,
     /// With the names of their labels, in order.
     series: BTreeMap<String, (Vec<String>, Series)>,
 }
 
-impl Sheet {
+impl Registry {
     pub fn new(role: &'static str) -> Self {
         Self { role, series: BTreeMap::new() }
     }
 
-    /// A sheet with nothing on it, for gauges that are read afresh at each scrape.
+    /// An empty registry, for gauges that are read afresh at each scrape.
     pub fn blank(&self) -> Self {
         Self::new(self.role)
     }
@@ -133,27 +133,27 @@ impl Series {
 mod tests {
     use super::*;
 
-    fn text(sheet: &Sheet) -> String {
-        prometheus::TextEncoder.encode_to_string(&sheet.collect().collect::<Vec<_>>()).unwrap()
+    fn text(registry: &Registry) -> String {
+        prometheus::TextEncoder.encode_to_string(&registry.collect().collect::<Vec<_>>()).unwrap()
     }
 
     #[test]
     fn a_twin_has_kueues_name_and_a_label_stays_text() {
-        let mut sheet = Sheet::new("leader");
+        let mut registry = Registry::new("leader");
         let queue = LocalQueueId { namespace: "team".into(), name: "a\"b\n".into() };
-        sheet.add_local(&names::RESOURCE_USAGE, &queue, &[], 8.0);
+        registry.add_local(&names::RESOURCE_USAGE, &queue, &[], 8.0);
         let line =
             r#"kueue_local_queue_resource_usage{name="a\"b\n",namespace="team",replica_role="leader"} 8"#;
-        assert!(text(&sheet).contains(line), "{}", text(&sheet));
+        assert!(text(&registry).contains(line), "{}", text(&registry));
     }
 
     #[test]
     fn only_the_series_of_what_is_gone_are_removed() {
-        let mut sheet = Sheet::new("leader");
+        let mut registry = Registry::new("leader");
         for queue in ["kept", "gone"] {
-            sheet.add(&names::ADMISSION_WAIT, &[("cluster_queue", queue), ("priority_class", "")], 3.0);
+            registry.add(&names::ADMISSION_WAIT, &[("cluster_queue", queue), ("priority_class", "")], 3.0);
         }
-        sheet.retain(|labels| labels[0] != ("cluster_queue", "gone"));
-        assert!(text(&sheet).contains("kept") && !text(&sheet).contains("gone"));
+        registry.retain(|labels| labels[0] != ("cluster_queue", "gone"));
+        assert!(text(&registry).contains("kept") && !text(&registry).contains("gone"));
     }
 }

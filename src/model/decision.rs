@@ -1,4 +1,4 @@
-//! What the engine decides. Each decision is already in its books when the caller hears of it.
+//! What the engine decides. Each decision is already in its ledgers when the caller hears of it.
 
 use super::{Admission, Blocker, Name, Time, WorkloadId};
 

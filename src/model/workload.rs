@@ -101,11 +101,11 @@ pub struct Assignment {
     pub flavors: BTreeMap<Name, Name>,
     /// The charge of all `count` pods, with `pods` if the queue covers it.
     pub usage: Resources,
-    pub seating: Seating,
+    pub node_assignment: NodeAssignment,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub enum Seating {
+pub enum NodeAssignment {
     #[default]
     QuotaOnly,
     /// To be placed once the admission checks are ready.

@@ -13,10 +13,10 @@ use tokio::task::{AbortHandle, JoinSet};
 
 use crate::api::config::Config;
 use crate::api::watch::Update;
-use crate::cluster::lease::Tenure;
+use crate::cluster::lease::Leadership;
 use crate::cluster::watch::Watch;
 use crate::cluster::writer::Writer;
-use crate::control::{Arrival, Controller, Effect, Input, Readiness, Report, Role, Subscription};
+use crate::control::{Controller, Effect, Input, Readiness, Report, Role, Subscription, WatchEvent};
 use crate::model::Time;
 use crate::server::Question;
 use crate::server::probes::Scrape;
@@ -36,22 +36,22 @@ pub async fn run(
     client: Client,
     config: Arc<Config>,
     mut lines: Lines,
-    mut elected: oneshot::Receiver<Tenure>,
+    mut elected: oneshot::Receiver<Leadership>,
     mut stop: oneshot::Receiver<()>,
 ) {
-    let mut tenure = elected.try_recv().ok();
-    if tenure.is_none() {
+    let mut leadership = elected.try_recv().ok();
+    if leadership.is_none() {
         let until_elected = async {
             tokio::select! {
-                won = elected => tenure = won.ok(),
+                won = elected => leadership = won.ok(),
                 _ = &mut stop => {}
             }
         };
         Runtime::new(client.clone(), config.clone(), None).serve(&mut lines, until_elected).await;
     }
     // A leader decides only from lists that were begun after it won.
-    if tenure.is_some() {
-        Runtime::new(client, config, tenure).serve(&mut lines, stop).await;
+    if leadership.is_some() {
+        Runtime::new(client, config, leadership).serve(&mut lines, stop).await;
     }
 }
 
@@ -62,8 +62,8 @@ fn now() -> Time {
 struct Runtime {
     controller: Controller,
     writer: Writer,
-    sender: mpsc::Sender<Update<Arrival>>,
-    updates: mpsc::Receiver<Update<Arrival>>,
+    sender: mpsc::Sender<Update<WatchEvent>>,
+    updates: mpsc::Receiver<Update<WatchEvent>>,
     /// Dropping it ends the watches.
     tasks: JoinSet<()>,
     watches: HashMap<usize, AbortHandle>,
@@ -72,16 +72,16 @@ struct Runtime {
 }
 
 impl Runtime {
-    fn new(client: Client, config: Arc<Config>, tenure: Option<Tenure>) -> Self {
-        let role = match &tenure {
+    fn new(client: Client, config: Arc<Config>, leadership: Option<Leadership>) -> Self {
+        let role = match &leadership {
             None => Role::Standby,
-            Some(tenure) if tenure.is_elected() => Role::Leader,
+            Some(leadership) if leadership.is_elected() => Role::Leader,
             Some(_) => Role::Standalone,
         };
         let (sender, updates) = mpsc::channel(2 * STRIDE);
         Self {
             controller: Controller::new(config, role, now()),
-            writer: Writer::new(client, tenure.unwrap_or_else(Tenure::unlimited)),
+            writer: Writer::new(client, leadership.unwrap_or_else(Leadership::unlimited)),
             sender,
             updates,
             tasks: JoinSet::new(),
@@ -131,19 +131,21 @@ impl Runtime {
             match effect {
                 Effect::Run(batch) => drop(self.batches.spawn(requests::send(batch, self.writer.clone()))),
                 Effect::Watch(subscription) => self.watch(subscription),
-                Effect::Unwatch(feed) => self.watches.remove(&feed).into_iter().for_each(|task| task.abort()),
+                Effect::Unwatch(watch) => {
+                    self.watches.remove(&watch).into_iter().for_each(|task| task.abort())
+                }
                 Effect::Readiness(readiness) => drop(lines.readiness.send_replace(readiness)),
                 Effect::WakeAt(time) => self.wake_at = Some(time),
             }
         }
     }
 
-    fn watch(&mut self, Subscription { feed, source, decode }: Subscription) {
+    fn watch(&mut self, Subscription { watch, source, decode }: Subscription) {
         while self.tasks.try_join_next().is_some() {}
         let (client, paths, updates) =
             (self.writer.client.clone(), self.writer.paths.clone(), self.sender.clone());
         self.watches
-            .insert(feed, self.tasks.spawn(Watch { client, paths, source, feed, decode, updates }.run()));
+            .insert(watch, self.tasks.spawn(Watch { client, paths, source, watch, decode, updates }.run()));
     }
 }
 

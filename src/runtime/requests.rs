@@ -8,47 +8,47 @@ use super::now;
 use crate::api::write::{Outcome, Target, Verb};
 use crate::cluster::logs;
 use crate::cluster::writer::Writer;
-use crate::control::{Batch, Ending, Report};
+use crate::control::{Batch, Report, TaskResult};
 use crate::lifecycle::appwrapper::{HISTORY, Logs};
-use crate::lifecycle::seats::{self, Seat};
+use crate::lifecycle::slots::{self, Slot};
 use crate::lifecycle::task::{Stages, Task};
 
 pub async fn send(mut batch: Batch, writer: Writer) -> Report {
-    let (strands, sender) = (std::mem::take(&mut batch.strands), Sender(batch));
-    let endings = join_all(strands.into_iter().map(|stages| sender.strand(stages, &writer))).await;
-    Report { key: sender.0.key, lane: sender.0.lane, endings: endings.into_iter().flatten().collect() }
+    let (sequences, sender) = (std::mem::take(&mut batch.sequences), Sender(batch));
+    let results = join_all(sequences.into_iter().map(|stages| sender.sequence(stages, &writer))).await;
+    Report { key: sender.0.key, lane: sender.0.lane, results: results.into_iter().flatten().collect() }
 }
 
 struct Sender(Batch);
 
 impl Sender {
-    async fn strand(&self, stages: Stages, writer: &Writer) -> Vec<Ending> {
-        let mut endings = Vec::new();
+    async fn sequence(&self, stages: Stages, writer: &Writer) -> Vec<TaskResult> {
+        let mut results = Vec::new();
         for stage in stages {
-            endings.extend(
+            results.extend(
                 join_all(stage.into_iter().map(|task| self.task(task, writer))).await.into_iter().flatten(),
             );
-            if !endings.iter().all(Ending::is_success) {
+            if !results.iter().all(TaskResult::is_success) {
                 break;
             }
         }
-        endings
+        results
     }
 
-    async fn task(&self, task: Task, writer: &Writer) -> Option<Ending> {
+    async fn task(&self, task: Task, writer: &Writer) -> Option<TaskResult> {
         let is_component = matches!(task, Task::Component(_));
         match task {
             Task::Write(write) | Task::Component(write) => {
                 let outcome = writer.send(&write).await;
-                Some(Ending::Wrote { verb: write.verb, target: write.target, is_component, outcome })
+                Some(TaskResult::Wrote { verb: write.verb, target: write.target, is_component, outcome })
             }
-            Task::Ungate { pod, seat } => {
-                let outcome = Box::pin(ungate(writer, &pod, &seat)).await;
-                Some(Ending::Wrote { verb: Verb::Patch, target: pod, is_component, outcome })
+            Task::Ungate { pod, slot } => {
+                let outcome = Box::pin(ungate(writer, &pod, &slot)).await;
+                Some(TaskResult::Wrote { verb: Verb::Patch, target: pod, is_component, outcome })
             }
             Task::DryRun { digest, write } => {
                 let failed = |outcome: &Outcome| tracing::debug!(namespace = %self.0.namespace, ?outcome, "a dry run failed");
-                Some(Ending::DryRun {
+                Some(TaskResult::DryRun {
                     digest,
                     pod: Box::pin(writer.dry_run(&write)).await.inspect_err(failed).ok(),
                 })
@@ -63,8 +63,8 @@ impl Sender {
                     .await;
                 None
             }
-            Task::Confirm(target) => Some(Ending::Exists(writer.exists(&target).await)),
-            Task::Listen { containers, since } => Some(Ending::Heard(
+            Task::Confirm(target) => Some(TaskResult::Exists(writer.exists(&target).await)),
+            Task::Listen { containers, since } => Some(TaskResult::Heard(
                 match Box::pin(logs::line_after(writer, &self.0.namespace, containers, since)).await {
                     Ok(Some(at)) => Logs::LineAt(at.min(now())),
                     Ok(None) => Logs::Silent,
@@ -79,7 +79,7 @@ impl Sender {
 }
 
 /// The store keeps no pod's affinity, so the pod is read, and patched at the version read.
-async fn ungate(writer: &Writer, target: &Target, seat: &Seat) -> Outcome {
+async fn ungate(writer: &Writer, target: &Target, slot: &Slot) -> Outcome {
     let mut pod = match writer.read::<DynamicObject>(target).await {
         Ok(pod) if pod.metadata.uid.as_ref() == Some(&target.uid) => pod,
         Ok(_) => return Outcome::Outdated,
@@ -89,7 +89,7 @@ async fn ungate(writer: &Writer, target: &Target, seat: &Seat) -> Outcome {
     if spec["schedulingGates"].as_array().is_none_or(Vec::is_empty) {
         return Outcome::Outdated;
     }
-    seats::release(spec, seat);
+    slots::release(spec, slot);
     let patch = json!({"spec": {"schedulingGates": spec["schedulingGates"], "affinity": spec["affinity"]}});
     let write = Target::new(target.kind.clone(), &pod.metadata).patch(patch);
     drop(pod);

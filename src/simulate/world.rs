@@ -10,8 +10,8 @@ use super::scenario::{Route, Scenario};
 use super::trace::{Job, Trace};
 use crate::engine::Engine;
 use crate::model::{
-    Admission, Decision, Event, Holding, LocalQueueId, Name, Occupant, PodSet, Seating, Span, Stage, Time,
-    Workload, WorkloadId, after,
+    Admission, Decision, Event, Holding, LocalQueueId, Name, NodeAssignment, Occupant, PodSet, Span, Stage,
+    Time, Workload, WorkloadId, after,
 };
 
 /// Past this, jobs are taken to evict each other for ever.
@@ -252,8 +252,8 @@ impl<'a> World<'a> {
     }
 
     fn pods(&mut self, index: usize, admission: &Admission) -> Vec<Occupant> {
-        let (Ok(pod_set), Some(Seating::Placed(placement))) =
-            (self.gang(index), admission.assignments.first().map(|assignment| &assignment.seating))
+        let (Ok(pod_set), Some(NodeAssignment::Placed(placement))) =
+            (self.gang(index), admission.assignments.first().map(|assignment| &assignment.node_assignment))
         else {
             return Vec::new();
         };

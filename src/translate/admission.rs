@@ -9,7 +9,7 @@ use crate::api::kueue::{
     self, DelayedTopologyRequest, IndividualValues, LevelValues, PodCounts, PodSetAssignment,
     TopologyAssignment, TopologyAssignmentSlice,
 };
-use crate::model::{Admission, Assignment, HOSTNAME, Name, Placement, Seating};
+use crate::model::{Admission, Assignment, HOSTNAME, Name, NodeAssignment, Placement};
 
 /// etcd refuses objects of 1.5 MiB, and the rest of the Workload needs room too.
 const MOST_BYTES: usize = 1 << 20;
@@ -33,14 +33,14 @@ pub fn to_api(
             none.chain(quantity::spell_all(&assignment.usage)).collect()
         },
         count: Some(stored(assignment.count)),
-        topology_assignment: match &assignment.seating {
-            Seating::Placed(placement) => Some(TopologyAssignment {
+        topology_assignment: match &assignment.node_assignment {
+            NodeAssignment::Placed(placement) => Some(TopologyAssignment {
                 levels: vec![HOSTNAME.into()],
                 slices: placement.chunks(MOST_DOMAINS).map(|nodes| slice(nodes, &hostname_of)).collect(),
             }),
-            Seating::QuotaOnly | Seating::Delayed => None,
+            NodeAssignment::QuotaOnly | NodeAssignment::Delayed => None,
         },
-        delayed_topology_request: (assignment.seating == Seating::Delayed)
+        delayed_topology_request: (assignment.node_assignment == NodeAssignment::Delayed)
             .then_some(DelayedTopologyRequest::Pending),
     };
     let encoded = kueue::Admission {
@@ -59,12 +59,17 @@ pub fn from_api(admission: &kueue::Admission, node_of: impl Fn(&str) -> Name) ->
     let assignment = |stored: &PodSetAssignment| {
         let by_host =
             stored.topology_assignment.as_ref().filter(|t| t.levels.last().is_some_and(|l| l == HOSTNAME));
-        let seating = match (by_host, stored.delayed_topology_request) {
-            (Some(topology), _) => Seating::Placed(placement(topology, &node_of).ok_or_else(|| {
-                format!("The topologyAssignment of pod set {} does not match its domainCount", stored.name)
-            })?),
-            (None, Some(DelayedTopologyRequest::Pending)) => Seating::Delayed,
-            (None, _) => Seating::QuotaOnly,
+        let node_assignment = match (by_host, stored.delayed_topology_request) {
+            (Some(topology), _) => {
+                NodeAssignment::Placed(placement(topology, &node_of).ok_or_else(|| {
+                    format!(
+                        "The topologyAssignment of pod set {} does not match its domainCount",
+                        stored.name
+                    )
+                })?)
+            }
+            (None, Some(DelayedTopologyRequest::Pending)) => NodeAssignment::Delayed,
+            (None, _) => NodeAssignment::QuotaOnly,
         };
         Ok(Assignment {
             pod_set: stored.name.as_str().into(),
@@ -75,7 +80,7 @@ pub fn from_api(admission: &kueue::Admission, node_of: impl Fn(&str) -> Name) ->
                 .map(|(name, flavor)| (name.as_str().into(), flavor.as_str().into()))
                 .collect(),
             usage: quantity::parse_all(&stored.resource_usage)?,
-            seating,
+            node_assignment,
         })
     };
     Ok(Admission {
@@ -148,30 +153,30 @@ mod tests {
     use super::*;
     use crate::model::Amount;
 
-    fn admission(seating: Seating) -> Admission {
+    fn admission(node_assignment: NodeAssignment) -> Admission {
         let assignment = Assignment {
             pod_set: "main".into(),
             count: 3,
             flavors: [("memory".into(), "h100".into())].into(),
             usage: [("memory", Amount::from_units(3 << 29))].into_iter().collect(),
-            seating,
+            node_assignment,
         };
         Admission { cluster_queue: "team".into(), assignments: vec![assignment] }
     }
 
     #[test]
-    fn every_seating_reads_back_in_rank_order() {
+    fn every_node_assignment_reads_back_in_rank_order() {
         let mut random = fastrand::Rng::with_seed(3);
-        let mut seatings = vec![Seating::QuotaOnly, Seating::Delayed];
+        let mut node_assignments = vec![NodeAssignment::QuotaOnly, NodeAssignment::Delayed];
         for _ in 0..500 {
             let nodes = (0..random.usize(..5)).map(|_| {
                 let name: String =
                     (0..random.usize(1..5)).map(|_| ['a', 'b', 'é'][random.usize(..3)]).collect();
                 (Name::from(name), random.u32(1..3))
             });
-            seatings.push(Seating::Placed(nodes.collect()));
+            node_assignments.push(NodeAssignment::Placed(nodes.collect()));
         }
-        for original in seatings.into_iter().map(admission) {
+        for original in node_assignments.into_iter().map(admission) {
             let stored = to_api(&original, |node| format!("{node}.lab")).unwrap();
             assert_eq!(from_api(&stored, |host| host.trim_end_matches(".lab").into()), Ok(original));
         }
@@ -189,6 +194,8 @@ mod tests {
     #[test]
     fn a_placement_too_large_for_etcd_is_refused() {
         let nodes = (0..20_000).map(|n| (format!("{n}{}{n}", "x".repeat(50)).into(), 1)).collect();
-        assert!(to_api(&admission(Seating::Placed(nodes)), str::to_owned).unwrap_err().contains("bytes"));
+        assert!(
+            to_api(&admission(NodeAssignment::Placed(nodes)), str::to_owned).unwrap_err().contains("bytes")
+        );
     }
 }

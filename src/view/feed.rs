@@ -192,7 +192,7 @@ impl Feed {
             client: self.client.clone(),
             paths: self.paths.clone(),
             source: source.clone(),
-            feed: self.streams.len(),
+            watch: self.streams.len(),
             decode: |change| change.parse(),
             updates: self.sender.clone(),
         };
@@ -225,7 +225,7 @@ impl Feed {
     pub async fn step(&mut self, mut take: impl FnMut(Subject, RawChange)) {
         let mut updates = Vec::new();
         self.updates.recv_many(&mut updates, 1024).await;
-        for Update { feed, news, .. } in updates {
+        for Update { watch: feed, news, .. } in updates {
             let stream = &mut self.streams[feed];
             if stream.is_replaced {
                 continue;

@@ -241,7 +241,7 @@ impl World {
         let is_broken = |node: &String| !self.is_reporting(node) || self.is_tainted(node);
         let job = (0..JOBS).find(|job| !has_ended(*job)).map(|job| format!("job-{job}"));
         job.or_else(|| self.machines.keys().find(|node| is_broken(node)).cloned()).or_else(|| {
-            self.agenda
+            self.timeline
                 .values()
                 .any(|action| matches!(action, super::Action::Strike(_)))
                 .then(|| "a fault".into())

@@ -10,9 +10,9 @@ use super::objects::Object;
 use super::{Action, Actor, World};
 use crate::api::watch::{Change, Health, News, Update, version_number};
 use crate::api::write::{self, Outcome, Target, Write};
-use crate::control::{Batch, Controller, Effect, Ending, Input, Report, Role, Subscription};
+use crate::control::{Batch, Controller, Effect, Input, Report, Role, Subscription, TaskResult};
 use crate::lifecycle::appwrapper::Logs;
-use crate::lifecycle::seats;
+use crate::lifecycle::slots;
 use crate::lifecycle::task::Task;
 use crate::model::Time;
 
@@ -20,7 +20,7 @@ pub enum Signal {
     Wake(Time),
     /// A watch delivers all that it has missed.
     Deliver(usize),
-    /// A request of this batch and strand reaches the API server.
+    /// A request of this batch and sequence reaches the API server.
     Call(u64, usize, Box<Task>),
     Reply(u64),
 }
@@ -34,10 +34,10 @@ struct Watch {
 }
 
 #[derive(Default)]
-struct Strand {
+struct Sequence {
     stages: VecDeque<Vec<Task>>,
     unanswered: usize,
-    endings: Vec<Ending>,
+    results: Vec<TaskResult>,
 }
 
 pub struct Leader {
@@ -45,7 +45,7 @@ pub struct Leader {
     pub since: Time,
     wake_at: Option<Time>,
     watches: BTreeMap<usize, Watch>,
-    batches: BTreeMap<u64, (Report, Vec<Strand>)>,
+    batches: BTreeMap<u64, (Report, Vec<Sequence>)>,
 }
 
 fn key(target: &Target) -> Key {
@@ -58,7 +58,7 @@ fn body(write: &Write) -> Value {
 
 impl Watch {
     /// The updates that bring its receiver from what it knew of an object to `object`.
-    fn follow(&mut self, key: &Key, object: Option<&Rc<Value>>) -> Vec<News<crate::control::Arrival>> {
+    fn follow(&mut self, key: &Key, object: Option<&Rc<Value>>) -> Vec<News<crate::control::WatchEvent>> {
         let Subscription { source, decode, .. } = &self.subscription;
         let is_selected =
             |it: &&Rc<Value>| source.labels.iter().all(|label| it["metadata"]["labels"][label].is_string());
@@ -84,7 +84,7 @@ impl World {
     pub(super) fn notify_leader(&mut self, kind: &str) {
         let watches = self.leader.iter_mut().flat_map(|leader| &mut leader.watches);
         let idle = watches.filter(|(_, watch)| watch.subscription.source.kind.name == kind && !watch.is_due);
-        for feed in idle.map(|(feed, watch)| (watch.is_due = true, *feed).1).collect::<Vec<_>>() {
+        for watch_id in idle.map(|(watch_id, watch)| (watch.is_due = true, *watch_id).1).collect::<Vec<_>>() {
             // The longest is how long a silent connection goes unnoticed.
             let slowest = if self.mishap(300) {
                 21_000
@@ -93,39 +93,40 @@ impl World {
             } else {
                 30
             };
-            self.after(1..slowest, Action::Leader(self.leaders, Signal::Deliver(feed)));
+            self.after(1..slowest, Action::Leader(self.leaders, Signal::Deliver(watch_id)));
         }
     }
 
     /// Every watch ends, and lists again later.
     pub(super) fn expire_watches(&mut self) {
         let watches = self.leader.iter_mut().flat_map(|leader| &mut leader.watches);
-        let feeds: Vec<usize> =
-            watches.map(|(feed, watch)| ((watch.read, watch.is_due) = (None, true), *feed).1).collect();
-        let down = |feed: &usize| {
+        let watch_ids: Vec<usize> = watches
+            .map(|(watch_id, watch)| ((watch.read, watch.is_due) = (None, true), *watch_id).1)
+            .collect();
+        let down = |watch_id: &usize| {
             let news = News::Health(Health::Down { status: 410, message: "expired".into() });
-            Input::Watch(Update { feed: *feed, version: 0, news })
+            Input::Watch(Update { watch: *watch_id, version: 0, news })
         };
-        self.step(feeds.iter().map(down).collect());
-        feeds
-            .into_iter()
-            .for_each(|feed| self.after(100..8000, Action::Leader(self.leaders, Signal::Deliver(feed))));
+        self.step(watch_ids.iter().map(down).collect());
+        watch_ids.into_iter().for_each(|watch_id| {
+            self.after(100..8000, Action::Leader(self.leaders, Signal::Deliver(watch_id)))
+        });
     }
 
     pub(super) fn signal(&mut self, number: u32, signal: Signal) {
         let leader = self.leader.as_mut().filter(|_| number == self.leaders);
         match (signal, leader) {
-            (Signal::Call(batch, strand, task), Some(_)) => self.call(batch, strand, *task),
+            (Signal::Call(batch, sequence, task), Some(_)) => self.call(batch, sequence, *task),
             // What a killed leader had sent still arrives.
             (Signal::Call(.., task), None) => drop(self.perform(*task)),
             (Signal::Wake(at), Some(leader)) if leader.wake_at == Some(at) => {
                 leader.wake_at = None;
                 self.step(Vec::new());
             }
-            (Signal::Deliver(feed), Some(_)) => self.deliver(feed),
+            (Signal::Deliver(watch_id), Some(_)) => self.deliver(watch_id),
             (Signal::Reply(batch), Some(leader)) => {
-                let (mut report, strands) = leader.batches.remove(&batch).unwrap();
-                report.endings = strands.into_iter().flat_map(|strand| strand.endings).collect();
+                let (mut report, sequences) = leader.batches.remove(&batch).unwrap();
+                report.results = sequences.into_iter().flat_map(|sequence| sequence.results).collect();
                 self.step(vec![Input::Done(report)]);
             }
             _ => {}
@@ -139,14 +140,14 @@ impl World {
             let Some(leader) = &mut self.leader else { return };
             match effect {
                 Effect::Watch(subscription) => {
-                    let feed = subscription.feed;
+                    let watch_id = subscription.watch;
                     leader.watches.insert(
-                        feed,
+                        watch_id,
                         Watch { subscription, read: None, known: BTreeMap::new(), is_due: true },
                     );
-                    self.after(1..300, Action::Leader(number, Signal::Deliver(feed)));
+                    self.after(1..300, Action::Leader(number, Signal::Deliver(watch_id)));
                 }
-                Effect::Unwatch(feed) => drop(leader.watches.remove(&feed)),
+                Effect::Unwatch(watch_id) => drop(leader.watches.remove(&watch_id)),
                 Effect::WakeAt(at) if leader.wake_at.replace(at) != Some(at) => {
                     self.at(
                         at.max(now + crate::model::Span::milliseconds(1)),
@@ -154,29 +155,30 @@ impl World {
                     );
                 }
                 Effect::WakeAt(_) | Effect::Readiness(_) => {}
-                Effect::Run(Batch { key, lane, strands, .. }) => {
-                    let (batch, count) = (self.planned, strands.len());
-                    let strands = strands
+                Effect::Run(Batch { key, lane, sequences, .. }) => {
+                    let (batch, count) = (self.planned, sequences.len());
+                    let sequences = sequences
                         .into_iter()
-                        .map(|stages| Strand { stages: stages.into(), ..Strand::default() });
+                        .map(|stages| Sequence { stages: stages.into(), ..Sequence::default() });
                     leader
                         .batches
-                        .insert(batch, (Report { key, lane, endings: Vec::new() }, strands.collect()));
-                    (0..count).for_each(|strand| self.send_next_stage(batch, strand));
+                        .insert(batch, (Report { key, lane, results: Vec::new() }, sequences.collect()));
+                    (0..count).for_each(|sequence| self.send_next_stage(batch, sequence));
                 }
             }
         }
     }
 
-    fn deliver(&mut self, feed: usize) {
-        let Some(watch) = self.leader.as_mut().and_then(|leader| leader.watches.get_mut(&feed)) else {
+    fn deliver(&mut self, watch_id: usize) {
+        let Some(watch) = self.leader.as_mut().and_then(|leader| leader.watches.get_mut(&watch_id)) else {
             return;
         };
         let (kind, log) = (watch.subscription.source.kind.name.clone(), &self.api.log);
         let mut updates = Vec::new();
         let mut send = |version: usize, all: Vec<_>| {
             updates.extend(
-                all.into_iter().map(|news| Input::Watch(Update { feed, version: version as u64, news })),
+                all.into_iter()
+                    .map(|news| Input::Watch(Update { watch: watch_id, version: version as u64, news })),
             );
         };
         match watch.read.replace(log.len()) {
@@ -207,15 +209,20 @@ impl World {
     }
 
     fn send_next_stage(&mut self, batch: u64, at: usize) {
-        let Some((_, strands)) = self.leader.as_mut().and_then(|leader| leader.batches.get_mut(&batch))
+        let Some((_, sequences)) = self.leader.as_mut().and_then(|leader| leader.batches.get_mut(&batch))
         else {
             return;
         };
-        let strand = &mut strands[at];
-        strand.stages.retain(|stage| !stage.is_empty() && strand.endings.iter().all(Ending::is_success));
-        let stage = strand.stages.pop_front().unwrap_or_default();
-        strand.unanswered = stage.len();
-        if strands.iter().all(|strand| strand.unanswered == 0 && strand.stages.iter().all(Vec::is_empty)) {
+        let sequence = &mut sequences[at];
+        sequence
+            .stages
+            .retain(|stage| !stage.is_empty() && sequence.results.iter().all(TaskResult::is_success));
+        let stage = sequence.stages.pop_front().unwrap_or_default();
+        sequence.unanswered = stage.len();
+        if sequences
+            .iter()
+            .all(|sequence| sequence.unanswered == 0 && sequence.stages.iter().all(Vec::is_empty))
+        {
             return self.after(1..20, Action::Leader(self.leaders, Signal::Reply(batch)));
         }
         for task in stage {
@@ -225,8 +232,8 @@ impl World {
     }
 
     fn call(&mut self, batch: u64, at: usize, task: Task) {
-        let ending = match task {
-            Task::Write(write) if self.mishap(150) => Some(Ending::Wrote {
+        let result = match task {
+            Task::Write(write) if self.mishap(150) => Some(TaskResult::Wrote {
                 verb: write.verb,
                 target: write.target,
                 is_component: false,
@@ -234,22 +241,22 @@ impl World {
             }),
             task => self.perform(task),
         };
-        let ending = ending.map(|ending| match ending {
-            Ending::Wrote { verb, target, is_component, .. } if self.mishap(100) => Ending::Wrote {
+        let result = result.map(|result| match result {
+            TaskResult::Wrote { verb, target, is_component, .. } if self.mishap(100) => TaskResult::Wrote {
                 verb,
                 target,
                 is_component,
                 outcome: Outcome::Unknown("the reply was lost".into()),
             },
-            ending => ending,
+            result => result,
         });
-        let Some((_, strands)) = self.leader.as_mut().and_then(|leader| leader.batches.get_mut(&batch))
+        let Some((_, sequences)) = self.leader.as_mut().and_then(|leader| leader.batches.get_mut(&batch))
         else {
             return;
         };
-        strands[at].endings.extend(ending);
-        strands[at].unanswered -= 1;
-        if strands[at].unanswered == 0 {
+        sequences[at].results.extend(result);
+        sequences[at].unanswered -= 1;
+        if sequences[at].unanswered == 0 {
             self.send_next_stage(batch, at);
         }
         if self.mishap(400) {
@@ -257,42 +264,42 @@ impl World {
         }
     }
 
-    fn perform(&mut self, task: Task) -> Option<Ending> {
+    fn perform(&mut self, task: Task) -> Option<TaskResult> {
         let is_component = matches!(task, Task::Component(_));
         let write = match task {
             Task::Write(write) | Task::Component(write) => write,
-            Task::Ungate { pod, seat } => {
+            Task::Ungate { pod, slot } => {
                 let found =
                     self.api.get(&key(&pod)).filter(|found| found.uid() == pod.uid && found.is_gated());
                 let Some(mut found) = found.map(|found| Value::clone(found)) else {
-                    return Some(Ending::Wrote {
+                    return Some(TaskResult::Wrote {
                         verb: write::Verb::Patch,
                         target: pod,
                         is_component,
                         outcome: Outcome::Outdated,
                     });
                 };
-                seats::release(&mut found["spec"], &seat);
+                slots::release(&mut found["spec"], &slot);
                 pod.patch(json!({"spec": found["spec"]}))
             }
             Task::DryRun { digest, write } => {
                 let pod = self.request(Actor::Muster, Verb::DryRun, &key(&write.target), &body(&write)).ok();
-                return Some(Ending::DryRun {
+                return Some(TaskResult::DryRun {
                     digest,
                     pod: pod.and_then(|pod| serde_json::value::to_raw_value(&*pod).ok()),
                 });
             }
             Task::Confirm(target) => {
-                return Some(Ending::Exists(Some(self.api.get(&key(&target)).is_some())));
+                return Some(TaskResult::Exists(Some(self.api.get(&key(&target)).is_some())));
             }
-            Task::Listen { .. } => return Some(Ending::Heard(Logs::LineAt(self.api.now))),
+            Task::Listen { .. } => return Some(TaskResult::Heard(Logs::LineAt(self.api.now))),
             Task::Note(_) | Task::KeepLog { .. } => {
                 self.checker.writes += 1;
                 return None;
             }
         };
         let outcome = self.write(&write);
-        Some(Ending::Wrote { verb: write.verb, target: write.target, is_component, outcome })
+        Some(TaskResult::Wrote { verb: write.verb, target: write.target, is_component, outcome })
     }
 
     fn write(&mut self, write @ Write { verb, target, .. }: &Write) -> Outcome {

@@ -58,7 +58,7 @@ struct World {
     config: Arc<Config>,
     api: ApiServer,
     /// By time, then in the order in which they were planned.
-    agenda: BTreeMap<(Time, u64), Action>,
+    timeline: BTreeMap<(Time, u64), Action>,
     planned: u64,
     leader: Option<Leader>,
     leaders: u32,
@@ -78,7 +78,7 @@ impl World {
             random: fastrand::Rng::with_seed(seed),
             config: Arc::default(),
             api: ApiServer::default(),
-            agenda: BTreeMap::new(),
+            timeline: BTreeMap::new(),
             planned: 0,
             leader: None,
             leaders: 0,
@@ -121,7 +121,7 @@ impl World {
 
     fn run_for(&mut self, span: Span) -> Result<(), String> {
         let until = self.api.now + span;
-        while let Some(next) = self.agenda.first_entry().filter(|next| next.key().0 <= until) {
+        while let Some(next) = self.timeline.first_entry().filter(|next| next.key().0 <= until) {
             let ((at, _), action) = next.remove_entry();
             self.api.now = at;
             match action {
@@ -151,7 +151,7 @@ impl World {
 
     fn at(&mut self, time: Time, action: Action) {
         self.planned += 1;
-        self.agenda.insert((time.max(self.api.now), self.planned), action);
+        self.timeline.insert((time.max(self.api.now), self.planned), action);
     }
 
     /// True one time in `times`, until the storm is over.

@@ -110,7 +110,7 @@ impl World {
         let mut used: Amount = pods().map(|pod| pod.requests.get(resource)).sum();
         for id in self.holdings.keys().filter(|id| !without.contains(id)) {
             for (set, placement) in self.placements(id) {
-                let slots: u32 = placement.iter().filter(|seat| seat.0 == node.name).map(|seat| seat.1).sum();
+                let slots: u32 = placement.iter().filter(|slot| slot.0 == node.name).map(|slot| slot.1).sum();
                 let filled =
                     pods().filter(|pod| pod.member_of == Some((id.clone(), set.name.clone()))).count();
                 used += set.shape.requests.get(resource) * slots.saturating_sub(filled as u32);
@@ -124,11 +124,11 @@ impl World {
         for (set, placement) in self.placements(id) {
             let assignment = assignments.iter().find(|assignment| assignment.pod_set == set.name).unwrap();
             assert_eq!(
-                placement.iter().map(|seat| seat.1).sum::<u32>(),
+                placement.iter().map(|slot| slot.1).sum::<u32>(),
                 assignment.count,
                 "{id:?} is half placed"
             );
-            for node in placement.iter().map(|seat| &self.nodes[&seat.0]) {
+            for node in placement.iter().map(|slot| &self.nodes[&slot.0]) {
                 assert!(
                     assignment.flavors.values().all(|flavor| self.accepts(node, flavor)),
                     "{id:?} may not use {}",
@@ -161,7 +161,7 @@ impl World {
         let strangers = self.pods.values().filter(|pod| pod.node == *node && pod.member_of.is_none());
         let mut all: Vec<_> = strangers.filter_map(|pod| pod.identity.clone()).collect();
         for (set, placement) in self.holdings.keys().flat_map(|id| self.placements(id)) {
-            let slots = placement.iter().filter(|seat| seat.0 == *node).flat_map(|seat| 0..seat.1);
+            let slots = placement.iter().filter(|slot| slot.0 == *node).flat_map(|slot| 0..slot.1);
             all.extend(slots.filter_map(|_| set.identity.clone()));
         }
         all
@@ -177,12 +177,12 @@ impl World {
         let has_quota = set.shape.charge.iter().all(|(resource, each)| {
             self.within_limits(queue, &Ask { flavor, resource, without, extra: (queue, each * set.count) })
         });
-        let seats = self.nodes.values().filter(|node| self.accepts(node, flavor)).map(|node| {
+        let slots = self.nodes.values().filter(|node| self.accepts(node, flavor)).map(|node| {
             let each = set.shape.requests.iter().map(|(resource, each)| {
                 self.free_on(node, resource, without).millis().max(0) / each.millis()
             });
             each.min().unwrap_or(0)
         });
-        has_quota && seats.sum::<i128>() >= set.count.into()
+        has_quota && slots.sum::<i128>() >= set.count.into()
     }
 }

@@ -1,4 +1,4 @@
-//! Victims, claims and fair sharing.
+//! Victims, nominations and fair sharing.
 
 use super::build::*;
 use super::world::World;
@@ -73,7 +73,7 @@ fn two_preemptors_share_a_victim_but_not_its_room() {
 }
 
 #[test]
-fn a_higher_priority_takes_a_claim_over() {
+fn a_higher_priority_takes_a_nomination_over() {
     let mut world = World::new(&[8]).team(assertive("a", 8, "all"));
     world.run(job("a/low", 1, 8));
     world.submit(job("a/middle", 1, 8).priority(1));

@@ -1,5 +1,5 @@
 //! What holds in every random cluster. In all of these, `World` also checks each admission against
-//! every limit and node, and audits the books after each step.
+//! every limit and node, and audits the ledgers after each step.
 
 use std::collections::BTreeMap;
 
@@ -19,14 +19,17 @@ fn acts(decisions: &[Decision]) -> Vec<&Decision> {
 }
 
 /// What is held now, on each node and in each queue and cohort.
-fn books(engine: &mut Engine) -> BTreeMap<String, Amount> {
+fn ledgers(engine: &mut Engine) -> BTreeMap<String, Amount> {
     engine.refresh();
-    let mut books = BTreeMap::new();
-    for (_, node, host) in engine.room.hosts.iter() {
+    let mut ledgers = BTreeMap::new();
+    for (_, node, node_info) in engine.room.node_infos.iter() {
         let name = |resource| format!("{node} {}", engine.units.resource_name(resource));
         // Which terms of anti-affinity are still remembered depends on the past.
-        let stock = host.stock.iter().filter(|stock| stock.resource.opposite().is_none());
-        books.extend(stock.map(|stock| (name(stock.resource), stock.allocatable - stock.now)));
+        let resources =
+            node_info.resources.iter().filter(|resources| resources.resource.opposite().is_none());
+        ledgers.extend(
+            resources.map(|resources| (name(resources.resource), resources.allocatable - resources.now)),
+        );
     }
     let queues = engine.queues.iter().map(|(id, name, _)| (name, id));
     for (owner, id) in queues.chain(engine.ledger.cohorts.iter().map(|(name, id)| (name, *id))) {
@@ -35,22 +38,22 @@ fn books(engine: &mut Engine) -> BTreeMap<String, Amount> {
                 engine.units.flavor_name(account.cell.flavor),
                 engine.units.resource_name(account.cell.resource),
             );
-            books.insert(format!("{owner} {flavor} {resource}"), account.now);
+            ledgers.insert(format!("{owner} {flavor} {resource}"), account.now);
         }
     }
-    books.retain(|_, used| *used != Amount::ZERO);
-    books
+    ledgers.retain(|_, used| *used != Amount::ZERO);
+    ledgers
 }
 
 #[test]
-fn a_rebuilt_engine_has_the_same_books() {
+fn a_rebuilt_engine_has_the_same_ledgers() {
     for_seeds(0..60, |seed| {
         let mut chaos = Chaos::new(seed, EVERYTHING);
         for step in 0..STEPS {
             chaos.step();
             if step % 6 == 0 {
                 let mut rebuilt = chaos.world.rebuilt(&mut chaos.random);
-                assert_eq!(books(&mut rebuilt), books(&mut chaos.world.engine));
+                assert_eq!(ledgers(&mut rebuilt), ledgers(&mut chaos.world.engine));
                 rebuilt.pass(chaos.world.now);
                 assert_eq!(rebuilt.audit(), Ok(()));
             }
@@ -129,14 +132,15 @@ fn every_waiting_workload_has_been_told_why() {
 #[test]
 fn every_victim_was_needed_and_together_they_suffice() {
     let checked = std::cell::Cell::new(0);
-    // In the last two, a claim is taken over in the pass that made it.
+    // In the last two, a nomination is taken over in the pass that made it.
     for_seeds((0..100).chain([100, 514]), |seed| {
         let mut chaos = Chaos::new(seed, Mix { preemption: true, ..Mix::default() });
         for _ in 0..STEPS {
             chaos.step();
             chaos.world.let_victims_go();
             let job = chaos.job();
-            let quiet = chaos.world.engine.claims.is_empty() && chaos.world.engine.holders.leaving.is_empty();
+            let quiet =
+                chaos.world.engine.nominations.is_empty() && chaos.world.engine.holders.leaving.is_empty();
             chaos.world.note(Event::Workload(job.clone()));
             let (decisions, world) = (chaos.world.settle(), &chaos.world);
             let victims = acts(&decisions).into_iter().map(|decision| match decision {
@@ -149,10 +153,10 @@ fn every_victim_was_needed_and_together_they_suffice() {
             else {
                 continue;
             };
-            let claim = world.engine.claims.get(&world.engine.jobs.find(&job.id).unwrap());
-            let claim = claim.expect("it has evicted others for nothing");
+            let nomination = world.engine.nominations.get(&world.engine.jobs.find(&job.id).unwrap());
+            let nomination = nomination.expect("it has evicted others for nothing");
             let (flavor, all) =
-                (claim.plan.choice.flavor_names()[0], victims.iter().map(|victim| victim.0.clone()));
+                (nomination.plan.choice.flavor_names()[0], victims.iter().map(|victim| victim.0.clone()));
             assert!(world.would_fit(&job, flavor, &all.clone().collect::<Vec<_>>()));
             // To take back what it has lent, a queue must first get within its own quota.
             let reclaims = victims.iter().any(|victim| victim.1 != PreemptionReason::InClusterQueue);

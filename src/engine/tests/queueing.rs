@@ -218,8 +218,8 @@ fn with_admission_checks_quota_comes_first_and_nodes_after() {
     world.tell(Event::Check("provision".into(), true));
     let holding = world.holdings[&id("a/job")].clone();
     assert_eq!(
-        (holding.stage, &holding.admission.assignments[0].seating),
-        (Stage::Checking, &Seating::Delayed)
+        (holding.stage, &holding.admission.assignments[0].node_assignment),
+        (Stage::Checking, &NodeAssignment::Delayed)
     );
     world.tell(Event::Holds(id("a/job"), Holding { stage: Stage::Placing, ..holding }));
     assert!(matches!(world.told("a/job"), Some(Blocker::NoNodes { .. })));
@@ -245,10 +245,13 @@ fn reclaimable_pods_give_back_their_quota_and_their_own_nodes() {
     assert_eq!(world.running(), "a/batch");
     world.engine.apply(Event::Workload(job("a/batch", 1, 8)), world.now);
     let admitted = world.engine.pass(world.now).into_iter().find_map(|decision| match decision {
-        Decision::Admit { admission, .. } => Some(admission.assignments[0].seating.clone()),
+        Decision::Admit { admission, .. } => Some(admission.assignments[0].node_assignment.clone()),
         _ => None,
     });
-    assert_eq!((admitted, world.engine.audit()), (Some(Seating::Placed(vec![("n0".into(), 1)])), Ok(())));
+    assert_eq!(
+        (admitted, world.engine.audit()),
+        (Some(NodeAssignment::Placed(vec![("n0".into(), 1)])), Ok(()))
+    );
 }
 
 #[test]

@@ -46,7 +46,7 @@ fn it_holds_against_pods_that_no_queue_manages() {
     assert!(world.heard.contains(&Decision::Broken { workload: id("a/job") }));
     world.tell(labelled("database", "n0", "relabelled", None));
     let moved = world.engine.replace(&id("a/job"), &[], &[], world.now).unwrap();
-    assert_eq!(moved.assignments[0].seating, Seating::Placed(vec![("n0".into(), 1)]));
+    assert_eq!(moved.assignments[0].node_assignment, NodeAssignment::Placed(vec![("n0".into(), 1)]));
 }
 
 #[test]

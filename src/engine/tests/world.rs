@@ -229,8 +229,8 @@ impl World {
         let assignments =
             self.holdings.get(id).into_iter().flat_map(|holding| &holding.admission.assignments);
         let placed = assignments.zip(&self.workloads[id].pod_sets).filter_map(|(assignment, set)| {
-            match &assignment.seating {
-                Seating::Placed(placement) => Some((set.clone(), placement.clone())),
+            match &assignment.node_assignment {
+                NodeAssignment::Placed(placement) => Some((set.clone(), placement.clone())),
                 _ => None,
             }
         });
@@ -239,8 +239,8 @@ impl World {
 
     /// The node of each pod, in rank order.
     pub fn nodes_of(&self, name: &str) -> String {
-        let seats = self.placements(&id(name)).into_iter().flat_map(|(_, placement)| placement);
-        seats.flat_map(|(node, pods)| std::iter::repeat_n(node, pods as usize)).collect::<Vec<_>>().join(" ")
+        let slots = self.placements(&id(name)).into_iter().flat_map(|(_, placement)| placement);
+        slots.flat_map(|(node, pods)| std::iter::repeat_n(node, pods as usize)).collect::<Vec<_>>().join(" ")
     }
 
     pub fn is_draining(&self, id: &WorkloadId) -> bool {

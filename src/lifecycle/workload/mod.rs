@@ -37,16 +37,16 @@ pub const DEACTIVATION: &str = "DeactivationTarget";
 /// How long whoever runs a Workload that has no owner is given to acknowledge an eviction.
 const UNOWNED_GRACE: Span = Span::seconds(5);
 
-/// The engine's decisions about a workload that are in its books and not yet stored.
+/// The engine's decisions about a workload that are in its ledgers and not yet stored.
 #[derive(Clone, Debug, Default)]
-pub struct Intent {
+pub struct Assumed {
     pub grant: Option<Grant>,
     /// The same admission with another placement.
     pub moved: Option<Admission>,
     pub evict: Option<Evict>,
 }
 
-impl Intent {
+impl Assumed {
     pub fn is_empty(&self) -> bool {
         self.grant.is_none() && self.moved.is_none() && self.evict.is_none()
     }
@@ -88,7 +88,7 @@ pub struct Seen<'a> {
     pub owner: &'a Owner,
     /// Whether any pod may still be running.
     pub has_pods: bool,
-    pub intent: &'a Intent,
+    pub assumed: &'a Assumed,
     pub waiting: Option<&'a Waiting>,
     pub requests: &'a dyn Fn() -> Vec<PodSetRequest>,
     pub requires: &'a RequiredChecks,
@@ -174,7 +174,7 @@ pub fn step(seen: &Seen, clock: &mut Clock) -> Option<Write> {
     let workload = seen.workload;
     let let_go = || set_finalizer(workload, names::IN_USE, false).filter(|_| !seen.has_pods);
     let is_deleted = workload.metadata.deletion_timestamp.is_some();
-    let is_charged = is_reserved(workload) || seen.intent.grant.is_some();
+    let is_charged = is_reserved(workload) || seen.assumed.grant.is_some();
     if holds(workload, FINISHED) || (!is_charged && (is_deleted || *seen.owner == Owner::Gone)) {
         return let_go();
     }
@@ -200,7 +200,7 @@ fn advance(seen: &Seen, status: &mut WorkloadStatus, clock: &mut Clock) {
         if status.admission.is_some() {
             release(seen, status, now);
         }
-        return match &seen.intent.grant {
+        return match &seen.assumed.grant {
             Some(grant) => reserve(status, grant, now),
             None => wait(seen, status, clock),
         };
@@ -216,11 +216,11 @@ fn advance(seen: &Seen, status: &mut WorkloadStatus, clock: &mut Clock) {
     let same_checks =
         seen.workload.status.as_ref().is_some_and(|s| s.admission_checks == status.admission_checks);
     if let Some(evict) =
-        seen.intent.evict.clone().or_else(|| same_checks.then(|| eviction::due(seen, clock))?)
+        seen.assumed.evict.clone().or_else(|| same_checks.then(|| eviction::due(seen, clock))?)
     {
         return eviction::record(status, &evict, seen.config, now);
     }
-    if let Some(moved) = &seen.intent.moved {
+    if let Some(moved) = &seen.assumed.moved {
         status.admission = Some(moved.clone());
     }
     if !holds(seen.workload, ADMITTED) {

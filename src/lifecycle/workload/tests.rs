@@ -7,7 +7,7 @@ struct Story {
     workload: Workload,
     job: JobState,
     has_pods: bool,
-    intent: Intent,
+    assumed: Assumed,
     required: RequiredChecks,
     wake_at: Option<Time>,
 }
@@ -20,7 +20,7 @@ impl Story {
             workload,
             job: JobState::default(),
             has_pods: false,
-            intent: Intent::default(),
+            assumed: Assumed::default(),
             required: RequiredChecks::default(),
             wake_at: None,
         };
@@ -29,7 +29,7 @@ impl Story {
     }
 
     fn grant(&mut self, checks: &[&str], second: i64) {
-        self.intent.grant =
+        self.assumed.grant =
             Some(Grant { checks: checks.iter().map(|name| (*name).into()).collect(), ..Grant::default() });
         self.settle(second);
     }
@@ -42,7 +42,7 @@ impl Story {
                 workload: &self.workload,
                 owner: &Owner::Job(self.job.clone()),
                 has_pods: self.has_pods,
-                intent: &std::mem::take(&mut self.intent),
+                assumed: &std::mem::take(&mut self.assumed),
                 waiting: None,
                 requests: &Vec::new,
                 requires: &self.required,
@@ -70,7 +70,7 @@ impl Story {
 #[test]
 fn quota_returns_only_when_the_job_has_stopped_and_its_pods_are_gone() {
     let mut story = Story::granted(&[]);
-    story.intent.evict = Some(Evict::decided(&Eviction::ClusterQueueStopped, ""));
+    story.assumed.evict = Some(Evict::decided(&Eviction::ClusterQueueStopped, ""));
     for (stopped, has_pods) in [(false, false), (true, true), (true, false)] {
         (story.job.stopped, story.has_pods) = (stopped, has_pods);
         story.settle(5);
@@ -95,7 +95,7 @@ fn a_finished_workload_keeps_its_finalizer_while_a_pod_runs() {
 fn a_time_limit_counts_every_admission_and_then_deactivates() {
     let mut story = Story::granted(&[]);
     story.workload.spec.maximum_execution_time_seconds = Some(100);
-    story.intent.evict = Some(Evict::changed());
+    story.assumed.evict = Some(Evict::changed());
     story.job.stopped = true;
     story.settle(60);
     story.grant(&[], 1000);

@@ -1,8 +1,8 @@
-//! One node's books: used = every pod on it + every slot that no pod fills.
+//! One node's ledger: used = every pod on it + every slot that no pod fills.
 
 use std::sync::Arc;
 
-use super::table::PartyId;
+use super::table::UsageId;
 use super::units::{Footprint, ONE, Resource, times_in};
 use super::view::{Change, Presence, Seniority, Stay, Tense, View};
 use crate::model::{Amount, Name, Node, Time};
@@ -12,17 +12,17 @@ const MARKS: Amount = Amount::from_units(1 << 60);
 
 /// A node that is known, or only named by a pod or a placement.
 #[derive(Default)]
-pub struct Host {
-    pub stock: Vec<Stock>,
+pub struct NodeInfo {
+    pub resources: Vec<FreeResource>,
     pub bookings: Vec<Booking>,
     /// Oldest first.
-    pub tenants: Vec<Tenant>,
+    pub set_usages: Vec<PodSetUsage>,
     pub open: bool,
     pub spec: Option<Box<Node>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Stock {
+pub struct FreeResource {
     pub resource: Resource,
     pub allocatable: Amount,
     /// What is free. Negative if the node is overbooked.
@@ -31,8 +31,8 @@ pub struct Stock {
 }
 
 /// The slots and pods of one pod set on this node, or the pods that belong to no workload.
-pub struct Tenant {
-    pub member: Option<(PartyId, Name)>,
+pub struct PodSetUsage {
+    pub member: Option<(UsageId, Name)>,
     pub slot: Arc<Footprint>,
     pub slots: u32,
     /// Sorted by UID, so that which pods fill the slots does not depend on the order of events.
@@ -64,8 +64,8 @@ pub struct Booking {
     pub suspended: bool,
 }
 
-impl Tenant {
-    pub fn party(&self) -> Option<PartyId> {
+impl PodSetUsage {
+    pub fn usage_id(&self) -> Option<UsageId> {
         self.member.as_ref().map(|member| member.0)
     }
 
@@ -89,7 +89,7 @@ impl Tenant {
     }
 }
 
-impl Stock {
+impl FreeResource {
     pub fn full(resource: Resource, allocatable: Amount) -> Self {
         Self { resource, allocatable, now: allocatable, later: allocatable }
     }
@@ -105,47 +105,49 @@ impl Stock {
 }
 
 /// Charges `amount`, which may be negative. Entries that say nothing are dropped.
-pub fn take(stock: &mut Vec<Stock>, resource: Resource, amount: Amount, at: Presence) {
-    let index = stock.iter().position(|entry| entry.resource == resource).unwrap_or_else(|| {
-        stock.push(Stock::unlisted(resource));
-        stock.len() - 1
+pub fn take(resources: &mut Vec<FreeResource>, resource: Resource, amount: Amount, at: Presence) {
+    let index = resources.iter().position(|entry| entry.resource == resource).unwrap_or_else(|| {
+        resources.push(FreeResource::unlisted(resource));
+        resources.len() - 1
     });
-    let entry = &mut stock[index];
+    let entry = &mut resources[index];
     if at.now {
         entry.now -= amount;
     }
     if at.later {
         entry.later -= amount;
     }
-    if *entry == Stock::unlisted(resource) {
-        stock.remove(index);
+    if *entry == FreeResource::unlisted(resource) {
+        resources.remove(index);
     }
 }
 
-impl Host {
-    pub fn stock_of(&self, resource: Resource) -> Stock {
-        let listed = self.stock.iter().find(|entry| entry.resource == resource);
-        listed.copied().unwrap_or_else(|| Stock::unlisted(resource))
+impl NodeInfo {
+    pub fn resource_of(&self, resource: Resource) -> FreeResource {
+        let listed = self.resources.iter().find(|entry| entry.resource == resource);
+        listed.copied().unwrap_or_else(|| FreeResource::unlisted(resource))
     }
 
-    pub fn count_tenant(&mut self, index: usize, change: Change) {
-        let Self { stock, tenants, .. } = self;
-        let at = Presence::held(tenants[index].outlook.leaving);
-        tenants[index].charges(|resource, amount| take(stock, resource, change.of(amount), at));
+    pub fn count_set_usage(&mut self, index: usize, change: Change) {
+        let Self { resources, set_usages, .. } = self;
+        let at = Presence::held(set_usages[index].outlook.leaving);
+        set_usages[index].charges(|resource, amount| take(resources, resource, change.of(amount), at));
     }
 
     pub fn free(&self, resource: Resource, view: &View) -> Amount {
-        let stock = self.stock_of(resource);
+        let resources = self.resource_of(resource);
         let later = || {
             let unreserved = self.bookings.is_empty() || !view.heeds_reservations();
-            if unreserved { stock.later } else { stock.later - self.reserved(resource, view) }
+            if unreserved { resources.later } else { resources.later - self.reserved(resource, view) }
         };
         match view.tense {
-            Tense::Both => stock.now.min(later()),
+            Tense::Both => resources.now.min(later()),
             Tense::Later => later(),
-            Tense::Now => stock.now,
-            Tense::Empty if view.stay == Stay::Planning => stock.allocatable - self.reserved(resource, view),
-            Tense::Empty => stock.allocatable,
+            Tense::Now => resources.now,
+            Tense::Empty if view.stay == Stay::Planning => {
+                resources.allocatable - self.reserved(resource, view)
+            }
+            Tense::Empty => resources.allocatable,
         }
     }
 
@@ -161,8 +163,10 @@ impl Host {
         };
         let mut kept: Amount = counted().map(|booking| booking.slot.get(resource) * booking.slots).sum();
         if let Some(start) = first.filter(|_| view.stay != Stay::Planning) {
-            for tenant in self.tenants.iter().filter(|t| !t.outlook.leaving && t.outlook.until <= start) {
-                tenant.charges(|used, amount| kept -= if used == resource { amount } else { Amount::ZERO });
+            for set_usage in self.set_usages.iter().filter(|t| !t.outlook.leaving && t.outlook.until <= start)
+            {
+                set_usage
+                    .charges(|used, amount| kept -= if used == resource { amount } else { Amount::ZERO });
             }
         }
         kept.max(Amount::ZERO)
@@ -191,35 +195,36 @@ impl Host {
 
     /// Its GPUs: all of them, and those that are free later.
     pub fn gpus(&self) -> (Amount, Amount) {
-        let gpus = self.stock.iter().filter(|entry| entry.resource.is_gpu());
+        let gpus = self.resources.iter().filter(|entry| entry.resource.is_gpu());
         gpus.fold((Amount::ZERO, Amount::ZERO), |(all, free), entry| {
             (all + entry.allocatable, free + entry.later.max(Amount::ZERO))
         })
     }
 
-    /// The tenants whose unfilled slots must yield, to a pod that repels them or because the node is
+    /// The pod sets whose unfilled slots must yield, to a pod that repels them or because the node is
     /// overbooked. There the newest yields first.
     pub fn crowded_out(&self) -> Vec<usize> {
         let is_repelled = |&index: &usize| {
-            let tenant = &self.tenants[index];
-            let others = self.tenants.iter().filter(|other| other.party() != tenant.party());
-            tenant.unfilled() > 0
-                && tenant.slot.marks().next().is_some()
-                && others.flat_map(|other| &other.pods).any(|(_, pod)| tenant.slot.repels(pod))
+            let set_usage = &self.set_usages[index];
+            let others = self.set_usages.iter().filter(|other| other.usage_id() != set_usage.usage_id());
+            set_usage.unfilled() > 0
+                && set_usage.slot.marks().next().is_some()
+                && others.flat_map(|other| &other.pods).any(|(_, pod)| set_usage.slot.repels(pod))
         };
-        let mut yielding: Vec<_> = (0..self.tenants.len()).filter(is_repelled).collect();
-        if self.stock.iter().all(|entry| entry.now >= Amount::ZERO) {
+        let mut yielding: Vec<_> = (0..self.set_usages.len()).filter(is_repelled).collect();
+        if self.resources.iter().all(|entry| entry.now >= Amount::ZERO) {
             return yielding;
         }
-        let mut stock = self.stock.clone();
-        for (index, tenant) in self.tenants.iter().enumerate().rev() {
-            let over =
-                |entry: &Stock| entry.now < Amount::ZERO && tenant.slot.get(entry.resource) > Amount::ZERO;
-            if tenant.unfilled() > 0 && stock.iter().any(over) {
+        let mut resources = self.resources.clone();
+        for (index, set_usage) in self.set_usages.iter().enumerate().rev() {
+            let over = |entry: &FreeResource| {
+                entry.now < Amount::ZERO && set_usage.slot.get(entry.resource) > Amount::ZERO
+            };
+            if set_usage.unfilled() > 0 && resources.iter().any(over) {
                 yielding.push(index);
-                stock
+                resources
                     .iter_mut()
-                    .for_each(|entry| entry.now += tenant.slot.get(entry.resource) * tenant.unfilled());
+                    .for_each(|entry| entry.now += set_usage.slot.get(entry.resource) * set_usage.unfilled());
             }
         }
         yielding

@@ -11,7 +11,7 @@ use crate::api::names;
 use crate::model::{Kept, Name, NodeSlots, Pod, PodSetSlots};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Seat {
+pub enum Slot {
     On(Name),
     /// The pod set is quota-only, and kube-scheduler chooses.
     Anywhere,
@@ -86,11 +86,11 @@ impl FreeSlots {
     }
 
     /// Takes the slot of this rank if it is free, else the first free one.
-    pub fn take(&mut self, pod_set: &str, rank: Option<u32>) -> Option<Seat> {
+    pub fn take(&mut self, pod_set: &str, rank: Option<u32>) -> Option<Slot> {
         let row = self.0.get_mut(pod_set).filter(|row| row.left > 0)?;
         let Some(runs) = &mut row.runs else {
             row.left -= 1;
-            return Some(Seat::Anywhere);
+            return Some(Slot::Anywhere);
         };
         let own = rank.map(|rank| runs.partition_point(|run| run.end <= rank));
         let at = own
@@ -98,7 +98,7 @@ impl FreeSlots {
             .or_else(|| runs.iter().position(Run::is_usable))?;
         runs[at].free -= 1;
         row.left -= 1;
-        Some(Seat::On(runs[at].slots.node.clone()))
+        Some(Slot::On(runs[at].slots.node.clone()))
     }
 
     /// What must move so that each pod set has a slot for as many more pods as it `wants`. A slot that
@@ -151,11 +151,11 @@ const TERMS: &str = "/affinity/nodeAffinity/requiredDuringSchedulingIgnoredDurin
 
 /// Removes muster's gate from a pod's spec and, in the same change, pins the pod to its slot.
 /// The API server allows a gated pod to gain a requirement in each term, but not a new term.
-pub fn release(spec: &mut Value, slot: &Seat) {
+pub fn release(spec: &mut Value, slot: &Slot) {
     if let Some(gates) = spec["schedulingGates"].as_array_mut() {
         gates.retain(|gate| gate["name"] != names::GATE);
     }
-    let Seat::On(node) = slot else { return };
+    let Slot::On(node) = slot else { return };
     let pin = json!({"key": "metadata.name", "operator": "In", "values": [node]});
     match spec.pointer_mut(TERMS).and_then(Value::as_array_mut).filter(|terms| !terms.is_empty()) {
         Some(terms) => {
@@ -198,7 +198,7 @@ mod tests {
         let mut free = FreeSlots::new(&slots, &[]);
         assert_eq!(
             [2, 5, 0].map(|rank| free.take("main", Some(rank))),
-            ["b", "c", "a"].map(|node| Some(Seat::On(node.into())))
+            ["b", "c", "a"].map(|node| Some(Slot::On(node.into())))
         );
 
         let mut random = fastrand::Rng::with_seed(1);
@@ -208,7 +208,7 @@ mod tests {
                 .take("main", random.bool().then(|| random.u32(..9)));
             assert_eq!(slot.is_none(), pods.len() == 6);
             match slot {
-                Some(Seat::On(node)) if random.u8(..4) > 0 => pods.push(running("rank", &node)),
+                Some(Slot::On(node)) if random.u8(..4) > 0 => pods.push(running("rank", &node)),
                 _ if !pods.is_empty() => drop(pods.swap_remove(random.usize(..pods.len()))),
                 _ => {}
             }
@@ -220,7 +220,7 @@ mod tests {
     #[test]
     fn a_slot_that_was_given_back_is_not_dealt_even_to_its_own_rank() {
         let mut free = FreeSlots::new(&placed(&[("a", 0), ("b", 1)], &[]), &[]);
-        assert_eq!([free.take("main", Some(0)), free.take("main", None)], [Some(Seat::On("b".into())), None]);
+        assert_eq!([free.take("main", Some(0)), free.take("main", None)], [Some(Slot::On("b".into())), None]);
     }
 
     #[test]
@@ -245,7 +245,7 @@ mod tests {
             "schedulingGates": [{"name": "other"}, {"name": names::GATE}],
             "affinity": {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": terms}},
         });
-        release(&mut spec, &Seat::On("a".into()));
+        release(&mut spec, &Slot::On("a".into()));
         assert_eq!(spec["schedulingGates"], json!([{"name": "other"}]));
         let terms = spec.pointer(TERMS).unwrap();
         assert_eq!(

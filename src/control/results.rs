@@ -1,9 +1,9 @@
 //! What is learnt from how a batch ended. A reply never says what an object now is; the watch does.
 
 use super::Controller;
-use super::agenda::Key;
-use super::batch::{Ending, Report};
-use super::family::Family;
+use super::batch::{Report, TaskResult};
+use super::job_entry::JobEntry;
+use super::work_queue::Key;
 use crate::api::write::{Outcome, Target, Verb};
 use crate::lifecycle::appwrapper::Refusal;
 use crate::lifecycle::eviction::Evict;
@@ -12,41 +12,42 @@ use crate::metrics::names;
 use crate::model::Time;
 
 impl Controller {
-    pub(super) fn ended(&mut self, Report { key, lane, endings }: Report, now: Time) {
-        let failed = !endings.iter().all(Ending::is_success);
+    pub(super) fn ended(&mut self, Report { key, lane, results }: Report, now: Time) {
+        let failed = !results.iter().all(TaskResult::is_success);
         let mut versions = Vec::new();
-        for ending in &endings {
-            if let Ending::DryRun { digest, pod } = ending {
+        for result in &results {
+            if let TaskResult::DryRun { digest, pod } = result {
                 let pod = pod.as_ref().and_then(|pod| serde_json::from_str(pod.get()).ok());
                 self.store.touched.extend(self.store.dry_runs.answered(*digest, pod, now));
             }
-            let Ending::Wrote { target, is_component, outcome, .. } = ending else { continue };
+            let TaskResult::Wrote { target, is_component, outcome, .. } = result else { continue };
             self.counters.add(&names::WRITES, &[("outcome", outcome.name())], 1.0);
             if let Outcome::Stored(version @ 1..) = outcome {
-                versions
-                    .extend(self.feeds.carrying(&target.kind, *is_component).map(|feed| (feed, *version)));
+                versions.extend(
+                    self.watches.carrying(&target.kind, *is_component).map(|watch| (watch, *version)),
+                );
             }
         }
-        if let Key::Family(id) = &key
-            && let Some(family) = self.store.families.get_mut(id)
+        if let Key::JobEntry(id) = &key
+            && let Some(job_entry) = self.store.jobs.get_mut(id)
         {
-            endings.into_iter().for_each(|ending| learn(family, ending, now));
-            // After a failure the agenda's pause applies.
+            results.into_iter().for_each(|result| learn(job_entry, result, now));
+            // After a failure the work queue's pause applies.
             if !failed {
                 self.store.touched.insert(id.clone());
             }
         }
-        self.agenda.finish(key, lane, versions, failed, now);
+        self.work_queue.finish(key, lane, versions, failed, now);
     }
 }
 
-fn learn(family: &mut Family, ending: Ending, now: Time) {
-    let attempt = &mut family.memo.attempt;
-    let (verb, target, is_component, outcome) = match ending {
-        Ending::Exists(exists) => return attempt.findings.missing |= exists == Some(false),
-        Ending::DryRun { .. } => return,
-        Ending::Heard(logs) => return attempt.findings.logs = Some(logs),
-        Ending::Wrote { verb, target, is_component, outcome } => (verb, target, is_component, outcome),
+fn learn(job_entry: &mut JobEntry, result: TaskResult, now: Time) {
+    let attempt = &mut job_entry.state.attempt;
+    let (verb, target, is_component, outcome) = match result {
+        TaskResult::Exists(exists) => return attempt.findings.missing |= exists == Some(false),
+        TaskResult::DryRun { .. } => return,
+        TaskResult::Heard(logs) => return attempt.findings.logs = Some(logs),
+        TaskResult::Wrote { verb, target, is_component, outcome } => (verb, target, is_component, outcome),
     };
     let refusal = match &outcome {
         Outcome::Refused { message, .. } => Some(message.clone()),
@@ -59,7 +60,7 @@ fn learn(family: &mut Family, ending: Ending, now: Time) {
             attempt.deleted.extend(is_gone.then_some(target.uid));
         }
         (Verb::Create, _) if is_component => {
-            attempt.findings.component_refusal = component_refusal(&target, outcome, &family.objects.id);
+            attempt.findings.component_refusal = component_refusal(&target, outcome, &job_entry.objects.id);
         }
         // Its name is another object's now.
         (Verb::Patch, _) if is_component => {
@@ -75,12 +76,12 @@ fn learn(family: &mut Family, ending: Ending, now: Time) {
             }
             _ => {}
         },
-        (Verb::Create, "Workload") => family.memo.job_refusal = refusal,
-        (Verb::PutStatus, "Workload") => status_ended(family, outcome, now),
-        (Verb::Patch, _) if *target.uid == *family.objects.id => {
-            let is_start = family.objects.workload.as_deref().is_some_and(workload::may_run)
-                && family.objects.job().is_some_and(|job| job.is_suspended());
-            family.memo.job_refusal = refusal.filter(|_| is_start);
+        (Verb::Create, "Workload") => job_entry.state.job_refusal = refusal,
+        (Verb::PutStatus, "Workload") => status_ended(job_entry, outcome, now),
+        (Verb::Patch, _) if *target.uid == *job_entry.objects.id => {
+            let is_start = job_entry.objects.workload.as_deref().is_some_and(workload::may_run)
+                && job_entry.objects.job().is_some_and(|job| job.is_suspended());
+            job_entry.state.job_refusal = refusal.filter(|_| is_start);
         }
         _ => {}
     }
@@ -103,12 +104,14 @@ fn component_refusal(target: &Target, outcome: Outcome, wrapper: &str) -> Option
     }
 }
 
-fn status_ended(Family { memo, .. }: &mut Family, outcome: Outcome, now: Time) {
+fn status_ended(JobEntry { state, .. }: &mut JobEntry, outcome: Outcome, now: Time) {
     match outcome {
-        Outcome::Unknown(_) => memo.commit.lose_reply(),
-        Outcome::Refused { message, .. } if memo.intent.grant.is_some() => memo.commit.refuse(message, now),
-        Outcome::Refused { message, .. } if memo.intent.moved.is_some() => {
-            memo.intent.evict.get_or_insert(Evict::unstorable(&message));
+        Outcome::Unknown(_) => state.commit.lose_reply(),
+        Outcome::Refused { message, .. } if state.assumed.grant.is_some() => {
+            state.commit.refuse(message, now)
+        }
+        Outcome::Refused { message, .. } if state.assumed.moved.is_some() => {
+            state.assumed.evict.get_or_insert(Evict::unstorable(&message));
         }
         _ => {}
     }

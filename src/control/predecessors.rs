@@ -14,7 +14,7 @@ use crate::api::watch::Change;
 use crate::cluster::lease;
 use crate::model::{Name, Span, Time, after};
 
-struct Rival {
+struct Predecessor {
     lease: &'static str,
     title: &'static str,
     /// The group and the subresource that only this controller writes.
@@ -22,18 +22,18 @@ struct Rival {
 }
 
 const TRAINING_OPERATOR: &str = "the training operator";
-const RIVALS: [Rival; 3] = [
-    Rival {
+const PREDECESSORS: [Predecessor; 3] = [
+    Predecessor {
         lease: "c1f6bfd2.kueue.x-k8s.io",
         title: "Kueue",
         writes: ("kueue.x-k8s.io", "workloads/status"),
     },
-    Rival {
+    Predecessor {
         lease: "f134c674.codeflare.dev",
         title: "the AppWrapper controller",
         writes: ("workload.codeflare.dev", "appwrappers/status"),
     },
-    Rival {
+    Predecessor {
         lease: "1ca428e5.training-operator.kubeflow.org",
         title: TRAINING_OPERATOR,
         writes: ("kubeflow.org", "pytorchjobs/status"),
@@ -53,9 +53,10 @@ const USUAL_NAMESPACES: [&str; 9] = [
 ];
 
 pub fn leases(config: &Config) -> impl Iterator<Item = &'static str> {
-    let replaced =
-        RIVALS.iter().filter(|rival| config.pytorch.reconciler || rival.title != TRAINING_OPERATOR);
-    replaced.map(|rival| rival.lease)
+    let replaced = PREDECESSORS
+        .iter()
+        .filter(|predecessor| config.pytorch.reconciler || predecessor.title != TRAINING_OPERATOR);
+    replaced.map(|predecessor| predecessor.lease)
 }
 
 #[derive(Debug)]
@@ -82,9 +83,10 @@ impl Evidence {
                 && has(&rule.verbs, &["update", "patch"])
         };
         Self::Role(change.map(|role| {
-            let allowed =
-                RIVALS.iter().filter(|it| role.rules.iter().flatten().any(|rule| allows(rule, it.writes)));
-            allowed.map(|rival| rival.lease).collect()
+            let allowed = PREDECESSORS
+                .iter()
+                .filter(|it| role.rules.iter().flatten().any(|rule| allows(rule, it.writes)));
+            allowed.map(|predecessor| predecessor.lease).collect()
         }))
     }
 
@@ -104,14 +106,14 @@ impl Evidence {
 }
 
 #[derive(Default)]
-pub struct Rivals {
+pub struct Predecessors {
     /// By namespace and name: when each Lease runs out, and the renewal time that it states.
     leases: BTreeMap<(Name, Name), (Time, Option<Time>)>,
     roles: BTreeMap<Name, Vec<&'static str>>,
     bindings: BTreeMap<Name, Binding>,
 }
 
-impl Rivals {
+impl Predecessors {
     pub fn observe(&mut self, evidence: Evidence, now: Time) {
         match evidence {
             Evidence::Lease(change) => self.observe_lease(change, now),
@@ -148,8 +150,8 @@ impl Rivals {
                 let is_usual = || USUAL_NAMESPACES.contains(&&**namespace) && !has_queue(namespace);
                 *until > now && (is_usual() || self.has_the_rights(namespace, name))
             })?;
-        let rival = RIVALS.iter().find(|rival| *rival.lease == **name)?;
-        Some((format!("{} still renews the Lease {namespace}/{name}", rival.title), *until))
+        let predecessor = PREDECESSORS.iter().find(|predecessor| *predecessor.lease == **name)?;
+        Some((format!("{} still renews the Lease {namespace}/{name}", predecessor.title), *until))
     }
 
     fn has_the_rights(&self, namespace: &Name, lease: &str) -> bool {
@@ -174,11 +176,11 @@ mod tests {
         )
     }
 
-    fn with_kueues_lease_in(namespace: &str) -> Rivals {
-        let mut rivals = Rivals::default();
-        let lease = set(namespace, RIVALS[0].lease, json!({"spec": {"holderIdentity": "someone"}}));
-        rivals.observe(Evidence::Lease(lease), NOW);
-        rivals
+    fn with_kueues_lease_in(namespace: &str) -> Predecessors {
+        let mut predecessors = Predecessors::default();
+        let lease = set(namespace, PREDECESSORS[0].lease, json!({"spec": {"holderIdentity": "someone"}}));
+        predecessors.observe(Evidence::Lease(lease), NOW);
+        predecessors
     }
 
     #[test]
@@ -192,14 +194,14 @@ mod tests {
     #[test]
     fn a_lease_counts_wherever_an_account_has_that_controllers_rights() {
         let halts = |group: &str, resource: &str, namespace: &str| {
-            let mut rivals = with_kueues_lease_in("batch");
+            let mut predecessors = with_kueues_lease_in("batch");
             let rules =
                 json!({"rules": [{"apiGroups": [group], "resources": [resource], "verbs": ["update"]}]});
             let subject = json!({"kind": "ServiceAccount", "namespace": namespace, "name": "manager"});
             let binding = json!({"roleRef": {"name": "role"}, "subjects": [subject]});
-            rivals.observe(Evidence::of_role(set("", "role", rules)), NOW);
-            rivals.observe(Evidence::of_binding(set("", "binding", binding)), NOW);
-            rivals.leading(|_| true, NOW).is_some()
+            predecessors.observe(Evidence::of_role(set("", "role", rules)), NOW);
+            predecessors.observe(Evidence::of_binding(set("", "binding", binding)), NOW);
+            predecessors.leading(|_| true, NOW).is_some()
         };
         assert!(halts("kueue.x-k8s.io", "workloads/status", "batch") && halts("*", "*", "batch"));
         assert!(!halts("kueue.x-k8s.io", "workloads/status", "elsewhere"));

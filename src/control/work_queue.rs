@@ -1,6 +1,6 @@
-//! What to look at next.
+//! Which key to reconcile next.
 //!
-//! A key has one batch of writes in flight at a time, and is not looked at again until the watches
+//! A key has one batch of writes in flight at a time, and is not reconciled again until the watches
 //! have delivered what that batch stored. Lanes keep status text from delaying admissions, and
 //! within a lane namespaces take turns, so that one team's burst holds up no other.
 
@@ -15,12 +15,12 @@ use crate::model::{LocalQueueId, Name, Span, Time, after};
 const FIRST_RETRY: Span = Span::milliseconds(50);
 const LONGEST_RETRY: Span = Span::seconds(10);
 /// A live watch that has not delivered a write after this long never will: its selector misses it.
-const DELIVERY_LIMIT: Span = Span::seconds(15);
+const EXPECTATION_LIMIT: Span = Span::seconds(15);
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Key {
     /// A job with its Workload, components and pods, by the job's UID.
-    Family(Name),
+    JobEntry(Name),
     ClusterQueue(Name),
     LocalQueue(LocalQueueId),
     Cohort(Name),
@@ -94,22 +94,22 @@ struct Entry {
 }
 
 /// A finished batch whose writes the watches have yet to deliver.
-struct Delivery {
+struct Expectation {
     key: Key,
-    /// Each feed, and the version that it must reach.
+    /// Each watch, and the version that it must reach.
     versions: Vec<(usize, u64)>,
     give_up_at: Time,
 }
 
 #[derive(Default)]
-pub struct Agenda {
+pub struct WorkQueue {
     entries: FxHashMap<Key, Entry>,
     lines: [Line; 3],
-    deliveries: Vec<Delivery>,
+    expectations: Vec<Expectation>,
     timers: PriorityQueue<Key, Reverse<Time>, FxBuildHasher>,
 }
 
-impl Agenda {
+impl WorkQueue {
     pub fn add(&mut self, key: Key, lane: Lane, namespace: Name) {
         let entry = self.entries.entry(key.clone()).or_default();
         if entry.due.as_ref().is_none_or(|(earlier, _)| lane < *earlier) {
@@ -161,16 +161,16 @@ impl Agenda {
             let pause = (FIRST_RETRY * (1 << (entry.failures - 1).min(10))).min(LONGEST_RETRY);
             self.wake(key.clone(), after(now, pause));
         }
-        self.deliveries.push(Delivery { key, versions, give_up_at: after(now, DELIVERY_LIMIT) });
+        self.expectations.push(Expectation { key, versions, give_up_at: after(now, EXPECTATION_LIMIT) });
     }
 
     /// Frees the keys whose writes have been delivered. Call it only while the watches are live.
     pub fn settle(&mut self, has_reached: impl Fn(usize, u64) -> bool, now: Time) {
-        let delivered = |delivery: &mut Delivery| {
-            now >= delivery.give_up_at
-                || delivery.versions.iter().all(|(feed, version)| has_reached(*feed, *version))
+        let delivered = |expectation: &mut Expectation| {
+            now >= expectation.give_up_at
+                || expectation.versions.iter().all(|(watch, version)| has_reached(*watch, *version))
         };
-        for Delivery { key, .. } in self.deliveries.extract_if(.., delivered) {
+        for Expectation { key, .. } in self.expectations.extract_if(.., delivered) {
             let Some(entry) = self.entries.get_mut(&key) else { continue };
             entry.busy = false;
             match &entry.due {
@@ -182,8 +182,10 @@ impl Agenda {
     }
 
     /// The watches were down, which does not count against the time they have to deliver.
-    pub fn extend_deliveries(&mut self, now: Time) {
-        self.deliveries.iter_mut().for_each(|delivery| delivery.give_up_at = after(now, DELIVERY_LIMIT));
+    pub fn extend_expectations(&mut self, now: Time) {
+        self.expectations
+            .iter_mut()
+            .for_each(|expectation| expectation.give_up_at = after(now, EXPECTATION_LIMIT));
     }
 
     /// Keeps the earlier of this time and any that is set.
@@ -205,7 +207,7 @@ impl Agenda {
 
     pub fn next_wake(&self) -> Option<Time> {
         let timer = self.timers.peek().map(|(_, Reverse(at))| *at);
-        self.deliveries.iter().map(|delivery| delivery.give_up_at).chain(timer).min()
+        self.expectations.iter().map(|expectation| expectation.give_up_at).chain(timer).min()
     }
 }
 
@@ -216,49 +218,49 @@ mod tests {
     const NOW: Time = Time::UNIX_EPOCH;
 
     fn key(name: &str) -> Key {
-        Key::Family(name.into())
+        Key::JobEntry(name.into())
     }
 
     #[test]
     fn running_jobs_go_first_and_namespaces_take_turns() {
-        let mut agenda = Agenda::default();
+        let mut work_queue = WorkQueue::default();
         for (name, namespace) in [("a1", "a"), ("a2", "a"), ("a3", "a"), ("b1", "b")] {
-            agenda.add(key(name), Lane::Waiting, namespace.into());
+            work_queue.add(key(name), Lane::Waiting, namespace.into());
         }
-        agenda.add(key("a3"), Lane::Running, "a".into());
-        let order: Vec<Key> = std::iter::from_fn(|| agenda.next()).map(|(key, _)| key).collect();
+        work_queue.add(key("a3"), Lane::Running, "a".into());
+        let order: Vec<Key> = std::iter::from_fn(|| work_queue.next()).map(|(key, _)| key).collect();
         assert_eq!(order, ["a3", "a1", "b1", "a2"].map(key));
     }
 
     #[test]
     fn waiting_jobs_go_one_at_a_time_while_a_running_job_is_written() {
-        let mut agenda = Agenda::default();
-        agenda.start(&key("running"), Lane::Running, &"a".into());
-        agenda.start(&key("first"), Lane::Waiting, &"a".into());
-        agenda.add(key("second"), Lane::Waiting, "a".into());
-        assert_eq!(agenda.next(), None);
-        agenda.finish(key("running"), Lane::Running, Vec::new(), false, NOW);
-        assert_eq!(agenda.next(), Some((key("second"), Lane::Waiting)));
+        let mut work_queue = WorkQueue::default();
+        work_queue.start(&key("running"), Lane::Running, &"a".into());
+        work_queue.start(&key("first"), Lane::Waiting, &"a".into());
+        work_queue.add(key("second"), Lane::Waiting, "a".into());
+        assert_eq!(work_queue.next(), None);
+        work_queue.finish(key("running"), Lane::Running, Vec::new(), false, NOW);
+        assert_eq!(work_queue.next(), Some((key("second"), Lane::Waiting)));
     }
 
     #[test]
     fn a_namespace_that_fills_the_running_lane_keeps_no_other_out() {
-        let mut agenda = Agenda::default();
-        (0..32).for_each(|n| agenda.start(&key(&n.to_string()), Lane::Running, &"slow".into()));
-        agenda.add(key("more"), Lane::Running, "slow".into());
-        agenda.add(key("other"), Lane::Running, "other".into());
-        assert_eq!([agenda.next(), agenda.next()], [Some((key("other"), Lane::Running)), None]);
+        let mut work_queue = WorkQueue::default();
+        (0..32).for_each(|n| work_queue.start(&key(&n.to_string()), Lane::Running, &"slow".into()));
+        work_queue.add(key("more"), Lane::Running, "slow".into());
+        work_queue.add(key("other"), Lane::Running, "other".into());
+        assert_eq!([work_queue.next(), work_queue.next()], [Some((key("other"), Lane::Running)), None]);
     }
 
     #[test]
-    fn a_key_is_not_looked_at_until_its_write_has_been_delivered() {
-        let mut agenda = Agenda::default();
-        agenda.start(&key("job"), Lane::Running, &"a".into());
-        agenda.add(key("job"), Lane::Running, "a".into());
-        agenda.finish(key("job"), Lane::Running, vec![(0, 7)], false, NOW);
-        agenda.settle(|_, version| version <= 6, NOW);
-        assert_eq!(agenda.next(), None);
-        agenda.settle(|_, version| version <= 7, NOW);
-        assert_eq!(agenda.next(), Some((key("job"), Lane::Running)));
+    fn a_key_is_not_reconciled_until_its_write_has_been_observed() {
+        let mut work_queue = WorkQueue::default();
+        work_queue.start(&key("job"), Lane::Running, &"a".into());
+        work_queue.add(key("job"), Lane::Running, "a".into());
+        work_queue.finish(key("job"), Lane::Running, vec![(0, 7)], false, NOW);
+        work_queue.settle(|_, version| version <= 6, NOW);
+        assert_eq!(work_queue.next(), None);
+        work_queue.settle(|_, version| version <= 7, NOW);
+        assert_eq!(work_queue.next(), Some((key("job"), Lane::Running)));
     }
 }

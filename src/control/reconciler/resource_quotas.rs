@@ -5,7 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use super::Look;
+use super::Reconciler;
 use crate::api::kueue::{Admission, Workload};
 use crate::control::commit::{Awaited, Commit};
 use crate::lifecycle::workload;
@@ -18,7 +18,7 @@ const STATUS_LAG: Span = Span::seconds(2);
 
 #[derive(Default)]
 struct Namespace {
-    /// By family.
+    /// By job.
     admitted: BTreeMap<Name, Vec<Demand>>,
     waiting: BTreeSet<Name>,
 }
@@ -27,7 +27,7 @@ struct Namespace {
 #[derive(Default)]
 pub struct Promises {
     namespaces: HashMap<Name, Namespace>,
-    /// Families that may fit now.
+    /// Jobs that may fit now.
     pub woken: BTreeSet<Name>,
 }
 
@@ -38,9 +38,9 @@ impl Promises {
         }
     }
 
-    pub fn forget(&mut self, namespace: &Name, family: &Name) {
+    pub fn forget(&mut self, namespace: &Name, job_entry: &Name) {
         let Some(known) = self.namespaces.get_mut(namespace) else { return };
-        if known.admitted.remove(family).is_some() {
+        if known.admitted.remove(job_entry).is_some() {
             self.woken.append(&mut known.waiting);
         }
         if known.admitted.is_empty() && known.waiting.is_empty() {
@@ -49,15 +49,15 @@ impl Promises {
     }
 }
 
-impl Look<'_> {
+impl Reconciler<'_> {
     fn is_capped(&self) -> bool {
-        !self.catalog.environment.resource_quotas_in(&self.objects.namespace).is_empty()
+        !self.setup_cache.environment.resource_quotas_in(&self.objects.namespace).is_empty()
     }
 
     /// `counts` are the pods that each pod set is promised.
     fn demands(&mut self, workload: &Workload, counts: &[u32]) -> Vec<Demand> {
-        let Some(translation) = &mut self.memo.translation else { return Vec::new() };
-        let environment = &self.catalog.environment;
+        let Some(translation) = &mut self.state.translation else { return Vec::new() };
+        let environment = &self.setup_cache.environment;
         let pods =
             translation.demands.get_or_insert_with(|| resource_quota::pod_demands(workload, environment));
         let sets = pods.iter().zip(&workload.spec.pod_sets).zip(counts).map(|((pod, set), promised)| {
@@ -74,7 +74,7 @@ impl Look<'_> {
         let known = self.promises.namespaces.entry(namespace.clone()).or_default();
         let others: Vec<&Demand> =
             known.admitted.iter().filter(|(other, _)| *other != id).flat_map(|(_, all)| all).collect();
-        let quotas = self.catalog.environment.resource_quotas_in(namespace).into_iter();
+        let quotas = self.setup_cache.environment.resource_quotas_in(namespace).into_iter();
         let shortage = quotas
             .filter_map(|(name, quota)| quota.shortage(name, &own, &others))
             .min_by_key(|it| it.extent)?;
@@ -85,7 +85,7 @@ impl Look<'_> {
     /// The pods still needed of those that each pod set is admitted with.
     fn counts(&self, workload: &Workload, admission: Option<&Admission>) -> Vec<u32> {
         let needed =
-            self.memo.translation.as_ref().and_then(|translation| translation.pod_sets.as_ref().ok());
+            self.state.translation.as_ref().and_then(|translation| translation.pod_sets.as_ref().ok());
         let sets =
             needed.into_iter().flatten().zip(&workload.spec.pod_sets).map(
                 |(set, declared)| match admission {
@@ -103,25 +103,25 @@ impl Look<'_> {
     /// Holds back or withdraws an admission that has not been sent, and records what is promised.
     pub fn check_resource_quotas(&mut self, workload: &Workload) {
         let now = self.clock.now;
-        if let (Some(grant), Commit::Unsent { .. }) = (&self.memo.intent.grant, &self.memo.commit) {
+        if let (Some(grant), Commit::Unsent { .. }) = (&self.state.assumed.grant, &self.state.commit) {
             let counts = self.counts(workload, Some(&grant.admission));
             let shortage = self.shortage(workload, &counts);
-            let since = match self.memo.commit.awaits() {
+            let since = match self.state.commit.awaits() {
                 Some(Awaited::ResourceQuota { since }) => since,
                 _ => now,
             };
-            if let Commit::Unsent { awaits, .. } = &mut self.memo.commit {
+            if let Commit::Unsent { awaits, .. } = &mut self.state.commit {
                 *awaits = shortage.as_ref().map(|_| Awaited::ResourceQuota { since });
             }
             if shortage.is_some_and(|it| {
                 it.extent != Extent::ByStatus || self.clock.reached(after(since, STATUS_LAG))
             }) {
-                self.memo.withdraw_grant();
-                self.memo.capped = Some(counts);
+                self.state.withdraw_grant();
+                self.state.capped = Some(counts);
             }
         }
         let (id, namespace) = (&self.objects.id, &self.objects.namespace);
-        let granted = self.memo.intent.grant.as_ref().map(|grant| &grant.admission);
+        let granted = self.state.assumed.grant.as_ref().map(|grant| &grant.admission);
         let admission = granted.or(workload.admission().filter(|_| workload::is_reserved(workload)));
         let Some(admission) = admission.filter(|_| self.is_capped()) else {
             return self.promises.forget(namespace, id);
@@ -141,11 +141,11 @@ impl Look<'_> {
 
     /// What keeps a waiting workload from being tried: it is too large, or was found not to fit.
     pub fn resource_quota_obstacle(&mut self, workload: &Workload) -> Option<Blocker> {
-        let capped = self.memo.capped.take();
+        let capped = self.state.capped.take();
         let counts = capped.clone().unwrap_or_else(|| self.counts(workload, None));
         let shortage =
             self.shortage(workload, &counts).filter(|it| capped.is_some() || it.extent == Extent::Always)?;
-        self.memo.capped = capped;
+        self.state.capped = capped;
         let advice = match shortage.extent {
             Extent::Always => "make the job smaller, or have an admin raise that quota.",
             _ => "wait for other pods in the namespace to end, or have an admin raise that quota.",

@@ -1,10 +1,10 @@
-//! Sorts a family's pods into groups: one for a bare job, and one for each component of an AppWrapper.
+//! Sorts a job's pods into groups: one for a bare job, and one for each component of an AppWrapper.
 
 use crate::api::conditions;
 use crate::api::config::Config;
 use crate::api::policy::Policy;
 use crate::api::write::Target;
-use crate::control::family::Objects;
+use crate::control::job_entry::Objects;
 use crate::control::torch;
 use crate::kinds::adapters::Report;
 use crate::kinds::{Job, component};

@@ -1,6 +1,6 @@
-//! One look at one family: all that may be read, and the tasks that come of it.
+//! The reconciling of one job: all that may be read, and the tasks that come of it.
 //!
-//! A look writes each object at most once, because every write is conditional on the version seen.
+//! It writes each object at most once, because every write is conditional on the version seen.
 
 mod dry_runs;
 mod faults;
@@ -13,11 +13,11 @@ pub use self::dry_runs::{Answered, DryRuns, RealPods};
 pub use self::groups::Layouts;
 pub use self::resource_quotas::Promises;
 use super::Controller;
-use super::agenda::Key;
-use super::catalog::Catalog;
-use super::family::{self, Family, Memo, Objects};
-use super::feeds::Feeds;
+use super::job_entry::{self, JobEntry, Objects, ReconcileState};
+use super::setup_cache::SetupCache;
 use super::store::{Dependents, Shapes};
+use super::watches::Watches;
+use super::work_queue::Key;
 use crate::api::appwrapper::{AppWrapper, Phase};
 use crate::api::config::Config;
 use crate::api::kueue::{ReclaimablePod, Workload};
@@ -33,14 +33,14 @@ use crate::lifecycle::layout::Layout;
 use crate::lifecycle::loss::LossPolicy;
 use crate::lifecycle::task::{Clock, Stages, Task, Waiting};
 use crate::lifecycle::workload::{self, EVICTED, JobState, Owner};
-use crate::lifecycle::{job, replicas, seats};
-use crate::metrics::Sheet;
+use crate::lifecycle::{job, replicas, slots};
+use crate::metrics::Registry;
 use crate::model::{Name, Pod, Time};
 use crate::translate::{count, pod_loss};
 
-pub struct Look<'a> {
+pub struct Reconciler<'a> {
     pub objects: &'a Objects,
-    pub memo: &'a mut Memo,
+    pub state: &'a mut ReconcileState,
     pub gang: &'a Gang<'a>,
     /// Empty while the job waits.
     pub layout: &'a [Layout],
@@ -48,7 +48,7 @@ pub struct Look<'a> {
     /// One for each of `layout`.
     pub groups: &'a [Group<'a>],
     pub policy: &'a Policy,
-    pub catalog: &'a Catalog,
+    pub setup_cache: &'a SetupCache,
     pub config: &'a Config,
     pub services: &'a Dependents,
     pub autoscalers: &'a Dependents,
@@ -56,14 +56,14 @@ pub struct Look<'a> {
     pub dry_runs: &'a mut DryRuns,
     pub promises: &'a mut Promises,
     pub engine: &'a mut Engine,
-    pub feeds: &'a mut Feeds,
-    pub counters: &'a mut Sheet,
+    pub watches: &'a mut Watches,
+    pub counters: &'a mut Registry,
     pub clock: Clock,
-    pub strands: Vec<Stages>,
+    pub sequences: Vec<Stages>,
     /// What holds up a job that has been started.
     pub stall: Option<Waiting>,
-    /// The look has learnt something that the engine must be told.
-    pub rebook: bool,
+    /// It has learnt something that the engine must be told.
+    pub needs_sync: bool,
 }
 
 /// What the queue allows a job, and what to tell its owner.
@@ -71,34 +71,39 @@ pub struct Standing {
     pub queued: bool,
     pub permit: Permit,
     pub waiting: Option<Waiting>,
-    /// This look already writes the job.
+    /// The job is being written already.
     pub is_written: bool,
 }
 
 impl Controller {
-    pub(super) fn look<T>(&mut self, id: &Name, now: Time, act: impl FnOnce(&mut Look) -> T) -> Option<T> {
-        let Family { objects, memo } = &mut **self.store.families.get_mut(id)?;
+    pub(super) fn with_reconciler<T>(
+        &mut self,
+        id: &Name,
+        now: Time,
+        act: impl FnOnce(&mut Reconciler) -> T,
+    ) -> Option<T> {
+        let JobEntry { objects, state } = &mut **self.store.jobs.get_mut(id)?;
         let pods = self.store.pods.of(objects);
-        let departed = std::mem::take(&mut memo.attempt.departed);
-        let layouts = groups::layouts(objects, !pods.is_empty(), memo.layouts.take());
+        let departed = std::mem::take(&mut state.attempt.departed);
+        let layouts = groups::layouts(objects, !pods.is_empty(), state.layouts.take());
         let layout = layouts.as_ref().map_or(&[][..], |(_, layout)| layout);
         let (parts, policy) = (groups::parts(objects), groups::policy(objects, &self.config));
-        let nodes = &self.catalog.health;
+        let nodes = &self.setup_cache.health;
         let has_lost_nodes =
             pods.iter().filter_map(|pod| nodes.get(pod.node.as_ref()?)).any(|node| node.lost.is_some());
         let tolerates =
             has_lost_nodes && objects.workload.as_deref().is_some_and(pod_loss::has_own_tolerations);
         let loss = LossPolicy::new(&policy, &self.config, tolerates);
         let gang = Gang { pods, departed: departed.iter().collect(), nodes, policy: loss };
-        let mut look = Look {
+        let mut reconciler = Reconciler {
             objects,
-            memo,
+            state,
             gang: &gang,
             layout,
             parts: &parts,
             groups: &groups::groups(objects, layout, &parts, &gang),
             policy: &policy,
-            catalog: &self.catalog,
+            setup_cache: &self.setup_cache,
             config: &self.config,
             services: &self.store.services,
             autoscalers: &self.store.autoscalers,
@@ -106,41 +111,41 @@ impl Controller {
             dry_runs: &mut self.store.dry_runs,
             promises: &mut self.store.promises,
             engine: &mut self.engine,
-            feeds: &mut self.feeds,
+            watches: &mut self.watches,
             counters: &mut self.counters,
             clock: Clock::new(now),
-            strands: Vec::new(),
+            sequences: Vec::new(),
             stall: None,
-            rebook: false,
+            needs_sync: false,
         };
-        let result = act(&mut look);
-        let Look { clock, rebook, .. } = look;
-        (memo.attempt.departed, memo.layouts) = (departed, layouts);
+        let result = act(&mut reconciler);
+        let Reconciler { clock, needs_sync, .. } = reconciler;
+        (state.attempt.departed, state.layouts) = (departed, layouts);
         self.store.touched.append(&mut self.store.promises.woken);
         if let Some(at) = clock.wake_at {
-            self.agenda.wake(Key::Family(id.clone()), at);
+            self.work_queue.wake(Key::JobEntry(id.clone()), at);
         }
-        if rebook {
+        if needs_sync {
             self.store.touched.insert(id.clone());
         }
         Some(result)
     }
 
-    pub(super) fn visit_family(&mut self, id: &Name, now: Time) -> (Name, Vec<Stages>) {
-        let visited = self.look(id, now, |look| {
-            look.visit();
-            look.skip_repeated_deletes();
-            (look.objects.namespace.clone(), std::mem::take(&mut look.strands))
+    pub(super) fn reconcile_job(&mut self, id: &Name, now: Time) -> (Name, Vec<Stages>) {
+        let visited = self.with_reconciler(id, now, |reconciler| {
+            reconciler.reconcile();
+            reconciler.skip_repeated_deletes();
+            (reconciler.objects.namespace.clone(), std::mem::take(&mut reconciler.sequences))
         });
-        self.store.families.get_mut(id).into_iter().for_each(|family| forget_departed(family, now));
+        self.store.jobs.get_mut(id).into_iter().for_each(|job_entry| forget_departed(job_entry, now));
         visited.unwrap_or_default()
     }
 }
 
 /// A pod that is gone is kept only while it can explain a fault or prove a success.
-fn forget_departed(Family { objects, memo }: &mut Family, now: Time) {
+fn forget_departed(JobEntry { objects, state }: &mut JobEntry, now: Time) {
     let is_recent = |pod: &Pod| pod.deleted_by.is_some_and(|deleted| now - deleted < AFTERMATH);
-    memo.attempt.departed.retain(|pod| match objects.job() {
+    state.attempt.departed.retain(|pod| match objects.job() {
         Some(Job::AppWrapper(wrapper)) => {
             pod.has_succeeded()
                 || is_recent(pod)
@@ -152,31 +157,31 @@ fn forget_departed(Family { objects, memo }: &mut Family, now: Time) {
     });
 }
 
-impl<'a> Look<'a> {
-    fn visit(&mut self) {
+impl<'a> Reconciler<'a> {
+    fn reconcile(&mut self) {
         let job = self.objects.job();
         if let Some(job) = job {
             self.watch_bare_job(job);
             self.tend_lost_pods(job);
         }
-        let mut seats = self.tend_placement();
-        let Some(standing) = self.queue(job, seats.is_some()) else { return };
-        seats.take_if(|_| standing.permit != Permit::Run);
-        if let Some(seats) = &mut seats {
-            self.ungate(seats);
+        let mut slots = self.tend_placement();
+        let Some(standing) = self.queue(job, slots.is_some()) else { return };
+        slots.take_if(|_| standing.permit != Permit::Run);
+        if let Some(slots) = &mut slots {
+            self.ungate(slots);
         }
         match job {
             _ if standing.is_written => {}
-            Some(Job::AppWrapper(wrapper)) => self.run_wrapper(wrapper, &standing, seats.as_mut()),
-            Some(job) => self.run_unwrapped(job, &standing, seats.as_mut()),
+            Some(Job::AppWrapper(wrapper)) => self.run_wrapper(wrapper, &standing, slots.as_mut()),
+            Some(job) => self.run_unwrapped(job, &standing, slots.as_mut()),
             None => {}
         }
     }
 
     /// A delete that left no version to wait for would be repeated until the watch catches up.
     fn skip_repeated_deletes(&mut self) {
-        let (deleted, mut any) = (&mut self.memo.attempt.deleted, false);
-        for stage in self.strands.iter_mut().flatten() {
+        let (deleted, mut any) = (&mut self.state.attempt.deleted, false);
+        for stage in self.sequences.iter_mut().flatten() {
             stage.retain(|task| match task {
                 Task::Write(write) | Task::Component(write) if write.verb == Verb::Delete => {
                     any = true;
@@ -190,11 +195,11 @@ impl<'a> Look<'a> {
         }
     }
 
-    /// Sends these side by side, whatever becomes of the look's other tasks.
+    /// Sends these side by side, whatever becomes of the other tasks.
     pub fn send(&mut self, writes: impl IntoIterator<Item = Write>) {
         let stage: Vec<Task> = writes.into_iter().map(Task::Write).collect();
         if !stage.is_empty() {
-            self.strands.push(vec![stage]);
+            self.sequences.push(vec![stage]);
         }
     }
 
@@ -206,7 +211,7 @@ impl<'a> Look<'a> {
     pub fn has_pods(&mut self) -> bool {
         let has_job = self.objects.job().is_some_and(|job| job.outcome().is_none());
         let (gang, clock) = (self.gang, &mut self.clock);
-        gang.unfinished().any(|pod| (has_job || !seats::is_gated(pod)) && !gang.is_abandoned(pod, clock))
+        gang.unfinished().any(|pod| (has_job || !slots::is_gated(pod)) && !gang.is_abandoned(pod, clock))
     }
 
     pub fn owner(&self, workload: &Workload) -> Owner {
@@ -227,7 +232,7 @@ impl<'a> Look<'a> {
                 })
             }
             Some(_) => Owner::Gone,
-            None if family::job_of(workload).is_some() => Owner::Gone,
+            None if job_entry::job_of(workload).is_some() => Owner::Gone,
             None if workload.owner_references().is_empty() => Owner::None,
             None => Owner::Foreign,
         }

@@ -1,6 +1,6 @@
 //! The index of open nodes by free GPUs. A search is a few bit sets intersected with a pool.
 //!
-//! Shelves are numbered in the order in which packing prefers them: nodes without GPUs, then
+//! Buckets are numbered in the order in which packing prefers them: nodes without GPUs, then
 //! partly used nodes from fullest to emptiest, then untouched nodes from smallest to largest.
 
 use std::ops::Range;
@@ -11,11 +11,11 @@ use super::table::{Id, NodeId};
 use super::units::{ONE, times_in};
 use crate::model::Amount;
 
-/// Nodes with this many free GPUs or more share a shelf.
+/// Nodes with this many free GPUs or more share a bucket.
 const TOP: usize = 16;
 const PARTLY_USED: usize = 1;
 const UNTOUCHED: usize = PARTLY_USED + TOP + 1;
-const SHELVES: usize = UNTOUCHED + TOP + 1;
+const BUCKETS: usize = UNTOUCHED + TOP + 1;
 
 fn level(gpus: Amount) -> usize {
     (times_in(gpus, ONE) as usize).min(TOP)
@@ -23,38 +23,38 @@ fn level(gpus: Amount) -> usize {
 
 pub const NO_GPUS: Range<usize> = 0..PARTLY_USED;
 
-/// The shelves of partly used nodes that may have this many free GPUs.
+/// The buckets of partly used nodes that may have this many free GPUs.
 pub fn partly_used(gpus: Amount) -> Range<usize> {
     PARTLY_USED + level(gpus)..UNTOUCHED
 }
 
 pub fn untouched(gpus: Amount) -> Range<usize> {
-    UNTOUCHED + level(gpus)..SHELVES
+    UNTOUCHED + level(gpus)..BUCKETS
 }
 
-/// Every shelf that may hold a pod with this many GPUs, tightest first.
+/// Every bucket that may hold a pod with this many GPUs, tightest first.
 pub fn holding(gpus: Amount) -> impl Iterator<Item = usize> {
     NO_GPUS.filter(move |_| gpus == Amount::ZERO).chain(partly_used(gpus)).chain(untouched(gpus))
 }
 
-pub struct Shelves {
-    shelves: [(usize, FixedBitSet); SHELVES],
-    /// Each node's shelf and free GPUs.
+pub struct FreeGpuIndex {
+    gpu_index: [(usize, FixedBitSet); BUCKETS],
+    /// Each node's bucket and free GPUs.
     places: Vec<Option<(usize, Amount)>>,
     pub free_gpus: Amount,
 }
 
-impl Default for Shelves {
+impl Default for FreeGpuIndex {
     fn default() -> Self {
         Self {
-            shelves: std::array::from_fn(|_| Default::default()),
+            gpu_index: std::array::from_fn(|_| Default::default()),
             places: Vec::new(),
             free_gpus: Amount::ZERO,
         }
     }
 }
 
-impl Shelves {
+impl FreeGpuIndex {
     /// Files a node by all its GPUs and its free ones, or takes it out.
     pub fn file(&mut self, node: NodeId, gpus: Option<(Amount, Amount)>) {
         let place = gpus.map(|(all, free)| match all {
@@ -65,14 +65,14 @@ impl Shelves {
         if self.places.len() <= node.index() {
             self.places.resize(node.index() + 1, None);
         }
-        if let Some((shelf, free)) = std::mem::replace(&mut self.places[node.index()], place) {
-            self.shelves[shelf].0 -= 1;
-            self.shelves[shelf].1.remove(node.index());
+        if let Some((bucket, free)) = std::mem::replace(&mut self.places[node.index()], place) {
+            self.gpu_index[bucket].0 -= 1;
+            self.gpu_index[bucket].1.remove(node.index());
             self.free_gpus -= free;
         }
-        if let Some((shelf, free)) = place {
-            self.shelves[shelf].0 += 1;
-            self.shelves[shelf].1.grow_and_insert(node.index());
+        if let Some((bucket, free)) = place {
+            self.gpu_index[bucket].0 += 1;
+            self.gpu_index[bucket].1.grow_and_insert(node.index());
             self.free_gpus += free;
         }
     }
@@ -82,8 +82,8 @@ impl Shelves {
         self.places.get(node.index()).copied().flatten().map(|place| place.1)
     }
 
-    pub fn nodes<'a>(&'a self, shelf: usize, pool: &'a FixedBitSet) -> impl Iterator<Item = NodeId> + 'a {
-        let (count, nodes) = &self.shelves[shelf];
+    pub fn nodes<'a>(&'a self, bucket: usize, pool: &'a FixedBitSet) -> impl Iterator<Item = NodeId> + 'a {
+        let (count, nodes) = &self.gpu_index[bucket];
         let words = if *count == 0 { &[] } else { nodes.as_slice() };
         let common = words.iter().zip(pool.as_slice()).map(|(ours, theirs)| ours & theirs).enumerate();
         common.filter(|(_, word)| *word != 0).flat_map(|(at, word)| {

@@ -1,4 +1,4 @@
-//! A job and everything that belongs to it, looked at as one.
+//! A job and everything that belongs to it, reconciled as one.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -6,8 +6,8 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference}
 use kube::ResourceExt;
 
 use super::commit::Commit;
-use super::look::{Answered, Layouts};
-use super::tally::Meter;
+use super::counters::Meter;
+use super::reconciler::{Answered, Layouts};
 use crate::api::appwrapper::AppWrapper;
 use crate::api::kueue::{Admission, ReclaimablePod, Workload};
 use crate::api::names;
@@ -18,13 +18,13 @@ use crate::kinds::batch::BatchJob;
 use crate::lifecycle::appwrapper::{Findings, Part};
 use crate::lifecycle::eviction::Evict;
 use crate::lifecycle::task::Waiting;
-use crate::lifecycle::workload::Intent;
+use crate::lifecycle::workload::Assumed;
 use crate::model::{self, Holding, Name, Pod, Span, Time, WorkloadId};
 use crate::translate::resource_quota::PodDemand;
 
-pub struct Family {
+pub struct JobEntry {
     pub objects: Objects,
-    pub memo: Memo,
+    pub state: ReconcileState,
 }
 
 /// As the watches last delivered them.
@@ -44,12 +44,12 @@ pub struct Objects {
 
 /// What is known beyond the objects. A restart loses it, and nothing is done twice for that.
 #[derive(Default)]
-pub struct Memo {
+pub struct ReconcileState {
     /// The resource version with which the job was first seen.
     pub arrival: u64,
-    pub intent: Intent,
+    pub assumed: Assumed,
     pub commit: Commit,
-    pub attempt: AttemptMemo,
+    pub attempt: AttemptState,
     /// Why the API server refused to create the Workload, or to start the job.
     pub job_refusal: Option<String>,
     /// Why the job, as it is now, could have no Workload.
@@ -57,7 +57,7 @@ pub struct Memo {
     /// The engine's reason for not admitting it.
     pub waiting: Option<Waiting>,
     pub estimate: Option<Time>,
-    pub told: Option<Told>,
+    pub synced: Option<Synced>,
     pub translation: Option<Translation>,
     /// A digest of the job's generation and labels, when the Workload was last found to match them.
     pub matched: Option<u64>,
@@ -78,27 +78,27 @@ pub struct Memo {
     pub meter: Meter,
 }
 
-impl Memo {
+impl ReconcileState {
     /// The admission is stored, or never will be. A refusal is remembered.
     pub fn withdraw_grant(&mut self) {
-        self.intent.grant = None;
+        self.assumed.grant = None;
         if !matches!(self.commit, Commit::Refused { .. }) {
             self.commit = Commit::Idle;
         }
     }
 
     /// The engine has booked another placement, which must now be stored.
-    pub fn intend_move(&mut self, encoded: Result<Admission, String>) {
+    pub fn assume_move(&mut self, encoded: Result<Admission, String>) {
         match encoded {
-            Ok(admission) => self.intent.moved = Some(admission),
-            Err(why) => self.intent.evict = Some(Evict::unstorable(&why)),
+            Ok(admission) => self.assumed.moved = Some(admission),
+            Err(why) => self.assumed.evict = Some(Evict::unstorable(&why)),
         }
     }
 }
 
 /// Forgotten when an attempt begins.
 #[derive(Default)]
-pub struct AttemptMemo {
+pub struct AttemptState {
     pub findings: Findings,
     pub departed: Vec<Pod>,
     /// The UIDs of pods that muster removed from a lost or unwell node.
@@ -116,7 +116,7 @@ pub struct AttemptMemo {
 
 /// What the engine was last told.
 #[derive(Default)]
-pub struct Told {
+pub struct Synced {
     pub workload: model::Workload,
     /// `None` also after a decision of the engine's own, so that what is stored is sent again.
     pub holding: Option<Holding>,
@@ -145,7 +145,7 @@ pub struct TranslationSource {
 }
 
 impl Objects {
-    /// The job at the head of the family.
+    /// The job to which the rest belongs.
     pub fn job(&self) -> Option<Job<'_>> {
         let wrapper = self.wrapper.as_deref().map(Job::AppWrapper);
         wrapper

@@ -1,21 +1,27 @@
 //! Counts what has happened, from the difference between two stored versions of an object. A write
 //! that is retried or lost is therefore never counted twice.
 
-use super::catalog::Catalog;
-use super::look::Look;
+use super::reconciler::Reconciler;
+use super::setup_cache::SetupCache;
 use crate::api::appwrapper::{AppWrapper, Phase};
 use crate::api::kueue::{EvictionCount, Workload};
 use crate::api::pytorchjob::PyTorchJob;
 use crate::api::{conditions, time};
 use crate::lifecycle::appwrapper::PODS_READY;
 use crate::lifecycle::workload::{self, ADMITTED, FINISHED, QUOTA_RESERVED, REQUEUED};
-use crate::metrics::{Labels, Metric, Sheet, names};
+use crate::metrics::{Labels, Metric, Registry, names};
 use crate::model::{LocalQueueId, Name, PodPhase, Time};
 
-pub fn workload(sheet: &mut Sheet, catalog: &Catalog, old: Option<&Workload>, new: &Workload, now: Time) {
+pub fn workload(
+    registry: &mut Registry,
+    setup_cache: &SetupCache,
+    old: Option<&Workload>,
+    new: &Workload,
+    now: Time,
+) {
     let became = |kind| workload::holds(new, kind) && !old.is_some_and(|old| workload::holds(old, kind));
     let (class, waited) = (priority_class(new), waited(new, now));
-    let mut add = |metric, value| in_both_queues(sheet, catalog, new, metric, &[class], value);
+    let mut add = |metric, value| in_both_queues(registry, setup_cache, new, metric, &[class], value);
     if became(QUOTA_RESERVED) {
         add(&names::RESERVATIONS, 1.0);
         add(&names::RESERVATION_WAIT, waited);
@@ -35,8 +41,8 @@ pub fn workload(sheet: &mut Sheet, catalog: &Catalog, old: Option<&Workload>, ne
         let labels = [("reason", &*count.reason), ("underlying_cause", &*count.underlying_cause), class];
         if count.count > before {
             in_both_queues(
-                sheet,
-                catalog,
+                registry,
+                setup_cache,
                 new,
                 &names::EVICTIONS,
                 &labels,
@@ -44,7 +50,7 @@ pub fn workload(sheet: &mut Sheet, catalog: &Catalog, old: Option<&Workload>, ne
             );
         }
         if let Some(admission) = new.admission().filter(|_| before == 0) {
-            sheet.add(
+            registry.add(
                 &names::FIRST_EVICTIONS,
                 &[&[("cluster_queue", &*admission.cluster_queue)], &labels[..]].concat(),
                 1.0,
@@ -74,8 +80,8 @@ fn waited(workload: &Workload, now: Time) -> f64 {
 }
 
 pub fn in_both_queues(
-    sheet: &mut Sheet,
-    catalog: &Catalog,
+    registry: &mut Registry,
+    setup_cache: &SetupCache,
     workload: &Workload,
     metric: &Metric,
     more: &Labels,
@@ -85,17 +91,17 @@ pub fn in_both_queues(
     let local =
         LocalQueueId { namespace: text(&workload.metadata.namespace), name: text(&workload.spec.queue_name) };
     let admitting = workload.admission().map(|admission| admission.cluster_queue.as_str());
-    if let Some(queue) = admitting.or_else(|| catalog.cluster_queue_of(&local)) {
-        sheet.add(metric, &[&[("cluster_queue", queue)], more].concat(), value);
-        sheet.add_local(metric, &local, more, value);
+    if let Some(queue) = admitting.or_else(|| setup_cache.cluster_queue_of(&local)) {
+        registry.add(metric, &[&[("cluster_queue", queue)], more].concat(), value);
+        registry.add_local(metric, &local, more, value);
     }
 }
 
-pub fn wrapper(sheet: &mut Sheet, old: Option<&AppWrapper>, new: &AppWrapper, now: Time) {
+pub fn wrapper(registry: &mut Registry, old: Option<&AppWrapper>, new: &AppWrapper, now: Time) {
     let namespace = ("namespace", new.metadata.namespace.as_deref().unwrap_or_default());
     let entered = new.phase().filter(|phase| Some(*phase) != old.and_then(AppWrapper::phase));
     if let Some(phase) = entered {
-        sheet.add(&names::PHASES, &[namespace, ("phase", &format!("{phase:?}"))], 1.0);
+        registry.add(&names::PHASES, &[namespace, ("phase", &format!("{phase:?}"))], 1.0);
     }
     let Some(last) =
         new.status.as_ref().and_then(|status| status.attempts.last()).filter(|last| last.is_fault())
@@ -104,14 +110,14 @@ pub fn wrapper(sheet: &mut Sheet, old: Option<&AppWrapper>, new: &AppWrapper, no
     };
     let fault = ("fault", if last.cluster_fault { "cluster" } else { "job" });
     if entered == Some(Phase::Resetting) {
-        sheet.add(&names::RETRIES, &[namespace, ("cause", &last.cause), fault], 1.0);
+        registry.add(&names::RETRIES, &[namespace, ("cause", &last.cause), fault], 1.0);
     }
     // Within one attempt, a gang that loses a pod and gets it back has not restarted.
     let was_starting = old
         .and_then(|old| conditions::find(old.conditions(), PODS_READY))
         .is_some_and(|c| c.reason == "Resuming");
     if was_starting && conditions::holds(new.conditions(), PODS_READY) {
-        sheet.add(
+        registry.add(
             &names::RECOVERY,
             &[namespace, fault],
             (now - time::to_model(&last.ended_at)).as_seconds_f64(),
@@ -119,7 +125,12 @@ pub fn wrapper(sheet: &mut Sheet, old: Option<&AppWrapper>, new: &AppWrapper, no
     }
 }
 
-pub fn torch_job(sheet: &mut Sheet, namespace: &str, old: Option<&PyTorchJob>, new: Option<&PyTorchJob>) {
+pub fn torch_job(
+    registry: &mut Registry,
+    namespace: &str,
+    old: Option<&PyTorchJob>,
+    new: Option<&PyTorchJob>,
+) {
     let holds = |job: Option<&PyTorchJob>, kind: &str| {
         let mut all = job.into_iter().flat_map(|job| &job.status).flat_map(|status| &status.conditions);
         all.any(|condition| condition.type_ == kind && condition.status == "True")
@@ -133,7 +144,7 @@ pub fn torch_job(sheet: &mut Sheet, namespace: &str, old: Option<&PyTorchJob>, n
         (names::JOBS_RESTARTED, became("Restarting")),
     ];
     for (metric, happened) in events {
-        sheet.add(&metric, &[("job_namespace", namespace), ("framework", "pytorch")], f64::from(happened));
+        registry.add(&metric, &[("job_namespace", namespace), ("framework", "pytorch")], f64::from(happened));
     }
 }
 
@@ -147,24 +158,25 @@ pub struct Meter {
 }
 
 impl Meter {
-    pub fn flush(&mut self, sheet: &mut Sheet, now: Time) {
+    pub fn flush(&mut self, registry: &mut Registry, now: Time) {
         if let Some((queue, gpus, since)) = &mut self.held {
             let state = if self.is_whole { "running" } else { "lost" };
             let seconds = (now - std::mem::replace(since, now)).as_seconds_f64();
-            sheet.add(&names::GPU_SECONDS, &[("cluster_queue", queue), ("state", state)], *gpus * seconds);
+            registry.add(&names::GPU_SECONDS, &[("cluster_queue", queue), ("state", state)], *gpus * seconds);
         }
     }
 }
 
-impl Look<'_> {
+impl Reconciler<'_> {
     /// `is_news` is false for what was already so when the controller started.
     pub fn meter(&mut self, is_news: bool) {
         let now = self.clock.now;
-        let told = self.memo.told.as_ref().filter(|told| told.is_charged && self.objects.job().is_some());
-        let (Some(told), Some(workload)) = (told, self.workload()) else {
-            return std::mem::take(&mut self.memo.meter).flush(self.counters, now);
+        let synced =
+            self.state.synced.as_ref().filter(|synced| synced.is_charged && self.objects.job().is_some());
+        let (Some(synced), Some(workload)) = (synced, self.workload()) else {
+            return std::mem::take(&mut self.state.meter).flush(self.counters, now);
         };
-        let Some(admission) = told.holding.as_ref().map(|holding| &holding.admission) else { return };
+        let Some(admission) = synced.holding.as_ref().map(|holding| &holding.admission) else { return };
         let is_whole = match &self.objects.wrapper {
             Some(wrapper) => {
                 conditions::holds(wrapper.conditions(), PODS_READY)
@@ -176,7 +188,7 @@ impl Look<'_> {
                     && workload::may_run(workload)
             }
         };
-        let meter = &mut self.memo.meter;
+        let meter = &mut self.state.meter;
         let gpus = admission.assignments.iter().map(|assignment| assignment.usage.gpus().as_f64()).sum();
         if meter.is_whole != is_whole || meter.held.as_ref().is_none_or(|(_, held, _)| *held != gpus) {
             meter.flush(self.counters, now);
@@ -185,7 +197,7 @@ impl Look<'_> {
         if is_whole && !std::mem::replace(&mut meter.was_whole, true) && is_news {
             in_both_queues(
                 self.counters,
-                self.catalog,
+                self.setup_cache,
                 workload,
                 &names::READY_WAIT,
                 &[priority_class(workload)],

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use super::Look;
+use super::Reconciler;
 use crate::api::appwrapper::Phase;
 use crate::api::kueue::Workload;
 use crate::api::write::Write;
@@ -26,7 +26,7 @@ fn untrack(pod: &Pod) -> Option<Write> {
         .then(|| pod_as_seen(pod).patch(json!({"metadata": {"finalizers": others}})))
 }
 
-impl Look<'_> {
+impl Reconciler<'_> {
     /// Whether the job has been started, and has neither ended nor begun to stop.
     fn is_running(&self, job: Job) -> bool {
         let is_deployed = self.objects.wrapper.as_ref().is_none_or(|it| it.phase() == Some(Phase::Running));
@@ -65,7 +65,7 @@ impl Look<'_> {
     /// Removes the independent pods that must leave their nodes, so that they are made again elsewhere.
     fn displace(&mut self, heeds_autopilot: bool) {
         let (groups, gates) = (self.groups, self.workload().is_some());
-        let displaced = &mut self.memo.attempt.displaced;
+        let displaced = &mut self.state.attempt.displaced;
         displaced.retain(|uid| self.gang.pods.iter().any(|pod| pod.uid == *uid));
         let mut leaving = Vec::new();
         for group in groups.iter().filter(|group| !group.is_gang()) {
@@ -78,7 +78,7 @@ impl Look<'_> {
             leaving.extend(group.gang.live().filter(must_leave).filter(|pod| !unfenced.contains(pod)));
         }
         for pod in leaving {
-            self.memo.attempt.displaced.push(pod.uid.clone());
+            self.state.attempt.displaced.push(pod.uid.clone());
             self.remove_blamelessly(pod);
         }
     }
@@ -101,7 +101,7 @@ impl Look<'_> {
             Some(patch) => vec![patch, pod_target(pod).delete()],
             None => vec![pod_as_seen(pod).delete()],
         };
-        self.strands.push(writes.into_iter().map(|write| vec![Task::Write(write)]).collect());
+        self.sequences.push(writes.into_iter().map(|write| vec![Task::Write(write)]).collect());
     }
 
     pub fn force_out(&mut self) {
@@ -110,18 +110,18 @@ impl Look<'_> {
     }
 
     pub fn note_awaited_fences(&mut self) {
-        self.memo.unfenced =
+        self.state.unfenced =
             self.groups.iter().flat_map(|group| group.awaited_fences(&mut self.clock)).collect();
     }
 
     /// Says once what the job waits for. If none of it runs meanwhile, its quota goes to others.
     fn await_fence(&mut self, job: Job) {
-        let waiting = loss::fence_needed(&self.memo.unfenced);
-        let is_announced = std::mem::replace(&mut self.memo.is_fence_announced, waiting.is_some());
+        let waiting = loss::fence_needed(&self.state.unfenced);
+        let is_announced = std::mem::replace(&mut self.state.is_fence_announced, waiting.is_some());
         let Some(waiting) = waiting else { return };
         if !is_announced {
             let event = job::target(job).event(true, "FencingNeeded", &waiting.message, self.clock.now);
-            self.strands.push(vec![vec![Task::Note(event)]]);
+            self.sequences.push(vec![vec![Task::Note(event)]]);
         }
         let gang = self.gang;
         if gang.unfinished().all(|pod| pod.node.is_none() || gang.is_abandoned(pod, &mut self.clock)) {
@@ -137,7 +137,7 @@ impl Look<'_> {
         let is_due = workload::is_reserved(workload)
             && gang.everyone().any(Pod::has_succeeded)
             && self.is_running(job)
-            && (self.memo.intent.evict.is_some()
+            && (self.state.assumed.evict.is_some()
                 || workload::holds(workload, workload::EVICTED)
                 || eviction::due_for(workload, owner, self.config, &mut self.clock).is_some());
         let may_be_done = |group: &Group| {
@@ -151,7 +151,7 @@ impl Look<'_> {
         };
         let working = self.groups.iter().zip(self.layout).filter(|(_, layout)| layout.does_work());
         let is_likely = is_due && working.map(|(group, _)| group).all(may_be_done);
-        let since = &mut self.memo.attempt.verdict_awaited_since;
+        let since = &mut self.state.attempt.verdict_awaited_since;
         *since = is_likely.then(|| since.unwrap_or(self.clock.now));
         since.is_some_and(|since| !self.clock.reached(after(since, VERDICT_WAIT)))
     }

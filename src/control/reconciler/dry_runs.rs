@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use serde_json::Value;
 
-use super::Look;
+use super::Reconciler;
 use crate::api::kueue::Workload;
 use crate::api::write::Write;
 use crate::control::commit::{Awaited, Commit};
@@ -28,7 +28,7 @@ struct Entry {
     refusals: u32,
     asked: Time,
     expires: Time,
-    /// While it is being asked: the families that wait for the answer.
+    /// While it is being asked: the jobs that wait for the answer.
     askers: Vec<Name>,
 }
 
@@ -39,7 +39,7 @@ pub struct DryRuns {
 }
 
 impl DryRuns {
-    /// Returns the families that waited for it.
+    /// Returns the jobs that waited for it.
     pub fn answered(&mut self, digest: u64, pod: Option<Value>, now: Time) -> Vec<Name> {
         if self.entries.len().is_power_of_two() {
             self.entries.retain(|_, entry| !entry.askers.is_empty() || now - entry.expires < FORGET_AFTER);
@@ -80,9 +80,9 @@ pub enum RealPods {
     Known(Option<String>, Answered),
 }
 
-impl Look<'_> {
+impl Reconciler<'_> {
     pub fn needs_dry_run(&mut self, job: Job) -> bool {
-        self.memo.answered.is_none_or(|answered| {
+        self.state.answered.is_none_or(|answered| {
             answered.generation != job.meta().generation
                 || answered.again_at.is_some_and(|at| self.clock.reached(at))
         })
@@ -90,13 +90,15 @@ impl Look<'_> {
 
     /// A dry run that is old or was refused, as by a full ResourceQuota, is made again on admission.
     pub fn check_dry_run(&mut self) {
-        let Commit::Unsent { awaits: None, has_repeated_dry_run, .. } = &mut self.memo.commit else { return };
+        let Commit::Unsent { awaits: None, has_repeated_dry_run, .. } = &mut self.state.commit else {
+            return;
+        };
         let is_stale = |it: Answered| it.again_at.is_some() || self.clock.now - it.at > ANSWER_LASTS;
-        if self.memo.answered.is_some_and(is_stale) && !std::mem::replace(has_repeated_dry_run, true) {
-            (self.memo.answered, self.memo.retries_dry_run) = (None, true);
+        if self.state.answered.is_some_and(is_stale) && !std::mem::replace(has_repeated_dry_run, true) {
+            (self.state.answered, self.state.retries_dry_run) = (None, true);
         }
         if self.objects.job().is_some_and(|job| self.needs_dry_run(job))
-            && let Commit::Unsent { awaits, .. } = &mut self.memo.commit
+            && let Commit::Unsent { awaits, .. } = &mut self.state.commit
         {
             *awaits = Some(Awaited::DryRun);
         }
@@ -104,8 +106,8 @@ impl Look<'_> {
 
     pub fn real_pods(&mut self, job: Job, workload: &Workload) -> RealPods {
         let (mut patches, mut asks, mut is_pending, mut again_at) = (Patches::new(), Vec::new(), false, None);
-        let retries = std::mem::take(&mut self.memo.retries_dry_run);
-        let may_ask = std::mem::take(&mut self.memo.wants_dry_run);
+        let retries = std::mem::take(&mut self.state.retries_dry_run);
+        let may_ask = std::mem::take(&mut self.state.wants_dry_run);
         let (id, namespace) = (&self.objects.id, &self.objects.namespace);
         for Question { pod_set, digest, pod } in dry_run::questions(job, self.config).unwrap_or_default() {
             let entry = self.dry_runs.entries.entry(digest).or_default();
@@ -114,7 +116,7 @@ impl Look<'_> {
             }
             if self.clock.now >= entry.expires && entry.askers.is_empty() && !may_ask {
                 // A slow pod webhook must not hold up the narrow lane that all waiting jobs share.
-                (self.memo.wants_dry_run, self.rebook, is_pending) = (true, true, true);
+                (self.state.wants_dry_run, self.needs_sync, is_pending) = (true, true, true);
             } else if self.clock.now >= entry.expires {
                 if entry.askers.is_empty() {
                     (entry.namespace, entry.asked) = (namespace.clone(), self.clock.now);
@@ -127,7 +129,7 @@ impl Look<'_> {
             }
             patches.extend(entry.patch.clone().map(|patch| (pod_set, patch)));
         }
-        self.strands.push(vec![asks]);
+        self.sequences.push(vec![asks]);
         if is_pending {
             return RealPods::Pending;
         }
@@ -135,7 +137,7 @@ impl Look<'_> {
         // With no answer at all, what an earlier leader learnt stands.
         let annotation = match real_pods::stored(workload) {
             Some(stored) if again_at.is_some() && patches.is_empty() => Some(stored.clone()),
-            _ => real_pods::annotation(workload, &patches, &self.catalog.environment, self.config),
+            _ => real_pods::annotation(workload, &patches, &self.setup_cache.environment, self.config),
         };
         RealPods::Known(
             annotation,

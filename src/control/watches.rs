@@ -9,7 +9,7 @@ use kube::Resource;
 use serde::Deserialize;
 
 use super::Effect;
-use super::rivals::{self, Evidence};
+use super::predecessors::{self, Evidence};
 use crate::api::appwrapper::AppWrapper;
 use crate::api::config::Config;
 use crate::api::kueue::{
@@ -68,18 +68,18 @@ pub enum Setup {
 }
 
 #[derive(Debug)]
-pub enum Arrival {
+pub enum WatchEvent {
     Setup(Box<Setup>),
     Pod(Change<Box<Pod>>),
     Wrapper(Change<Box<AppWrapper>>),
     Torch(Change<Box<PyTorchJob>>),
     Batch(Change<Box<BatchJob>>),
     Workload(Change<Box<Workload>>),
-    /// An object of the feed's kind that carries an AppWrapper's label.
+    /// An object of the watch's kind that carries an AppWrapper's label.
     Part(Change<Outline>),
     Service(Change<Outline>),
     Autoscaler(Change<Outline>),
-    Rival(Evidence),
+    Predecessor(Evidence),
 }
 
 /// Drops the bulk of an object's metadata, which muster never reads or writes back.
@@ -106,8 +106,8 @@ fn without_bulk(source: Source) -> Source {
     Source { without_bulk: true, ..source }
 }
 
-fn setup(change: Setup) -> serde_json::Result<Arrival> {
-    Ok(Arrival::Setup(Box::new(change)))
+fn setup(change: Setup) -> serde_json::Result<WatchEvent> {
+    Ok(WatchEvent::Setup(Box::new(change)))
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -123,7 +123,7 @@ pub enum State {
     },
 }
 
-struct Feed {
+struct Watch {
     kind: Kind,
     is_part: bool,
     state: State,
@@ -132,22 +132,22 @@ struct Feed {
     reached: u64,
 }
 
-/// A watch to start. Its updates carry the number `feed`.
+/// A watch to start. Its updates carry the number `watch`.
 pub struct Subscription {
-    pub feed: usize,
+    pub watch: usize,
     pub source: Source,
-    pub decode: Decode<Arrival>,
+    pub decode: Decode<WatchEvent>,
 }
 
 #[derive(Default)]
-pub struct Feeds {
-    feeds: Vec<Feed>,
+pub struct Watches {
+    watches: Vec<Watch>,
     parts: BTreeMap<Kind, usize>,
     /// The watches to start and stop.
     pub effects: Vec<Effect>,
 }
 
-impl Feeds {
+impl Watches {
     pub fn follow_setup(&mut self) {
         let all = |version, kind| Source::all(Kind::new(version, kind));
         self.follow(all("v1", "Node"), |c| setup(Setup::Node(c.parse::<RawNode>()?.map(NodeState::from))));
@@ -179,46 +179,48 @@ impl Feeds {
 
     pub fn follow_jobs(&mut self, config: &Config) {
         self.follow(Source::all(Kind::pod()), |c| {
-            Ok(Arrival::Pod(c.parse::<RawPod>()?.map(|pod| Box::new(pod.into()))))
+            Ok(WatchEvent::Pod(c.parse::<RawPod>()?.map(|pod| Box::new(pod.into()))))
         });
-        self.follow(without_bulk(optional::<AppWrapper>()), |c| Ok(Arrival::Wrapper(c.parse()?.map(boxed))));
-        self.follow(without_bulk(optional::<PyTorchJob>()), |c| Ok(Arrival::Torch(c.parse()?.map(boxed))));
+        self.follow(without_bulk(optional::<AppWrapper>()), |c| {
+            Ok(WatchEvent::Wrapper(c.parse()?.map(boxed)))
+        });
+        self.follow(without_bulk(optional::<PyTorchJob>()), |c| Ok(WatchEvent::Torch(c.parse()?.map(boxed))));
         self.follow(without_bulk(Source::all(Kind::of::<Workload>())), |c| {
-            Ok(Arrival::Workload(c.parse()?.map(boxed)))
+            Ok(WatchEvent::Workload(c.parse()?.map(boxed)))
         });
         self.follow(without_bulk(Source::all(Kind::of::<BatchJob>())), |c| {
-            Ok(Arrival::Batch(c.parse()?.map(boxed)))
+            Ok(WatchEvent::Batch(c.parse()?.map(boxed)))
         });
         if config.pytorch.reconciler {
-            self.follow(Source::labelled(service(), REPLICA_LABEL), |c| c.parse().map(Arrival::Service));
+            self.follow(Source::labelled(service(), REPLICA_LABEL), |c| c.parse().map(WatchEvent::Service));
             self.follow(Source { metadata_only: true, ..Source::all(autoscaler()) }, |c| {
-                c.parse().map(Arrival::Autoscaler)
+                c.parse().map(WatchEvent::Autoscaler)
             });
         }
-        for lease in rivals::leases(config) {
+        for lease in predecessors::leases(config) {
             let fields = Some(format!("metadata.name={lease}"));
             self.follow(Source { fields, ..Source::all(Kind::of::<Lease>()) }, |c| {
-                Ok(Arrival::Rival(Evidence::Lease(c.parse()?)))
+                Ok(WatchEvent::Predecessor(Evidence::Lease(c.parse()?)))
             });
         }
         self.follow(Source::all(Kind::of::<ClusterRole>()), |c| {
-            Ok(Arrival::Rival(Evidence::of_role(c.parse()?)))
+            Ok(WatchEvent::Predecessor(Evidence::of_role(c.parse()?)))
         });
         self.follow(Source::all(Kind::of::<ClusterRoleBinding>()), |c| {
-            Ok(Arrival::Rival(Evidence::of_binding(c.parse()?)))
+            Ok(WatchEvent::Predecessor(Evidence::of_binding(c.parse()?)))
         });
     }
 
-    fn follow(&mut self, source: Source, decode: Decode<Arrival>) {
-        let (feed, kind) = (self.feeds.len(), source.kind.clone());
-        self.feeds.push(Feed {
+    fn follow(&mut self, source: Source, decode: Decode<WatchEvent>) {
+        let (watch, kind) = (self.watches.len(), source.kind.clone());
+        self.watches.push(Watch {
             kind,
             is_part: false,
             state: State::Starting,
             error: String::new(),
             reached: 0,
         });
-        self.effects.push(Effect::Watch(Subscription { feed, source, decode }));
+        self.effects.push(Effect::Watch(Subscription { watch, source, decode }));
     }
 
     /// The state of the watch on components of this kind, which is started if need be.
@@ -229,37 +231,37 @@ impl Feeds {
         // Pods and Jobs have watches of their own, and no other core kind says how it has ended.
         let metadata_only = matches!(kind.api_version.as_str(), "v1" | "batch/v1");
         let source = || Source { metadata_only, ..Source::labelled(kind.clone(), names::WRAPPER) };
-        let decode: Decode<Arrival> = |change| change.parse().map(Arrival::Part);
+        let decode: Decode<WatchEvent> = |change| change.parse().map(WatchEvent::Part);
         let Some(&at) = self.parts.get(kind) else {
-            self.parts.insert(kind.clone(), self.feeds.len());
+            self.parts.insert(kind.clone(), self.watches.len());
             self.follow(source(), decode);
-            self.feeds[self.parts[kind]].is_part = true;
+            self.watches[self.parts[kind]].is_part = true;
             return State::Starting;
         };
-        if matches!(self.feeds[at].state, State::Refused { at: refused, .. } if now - refused > REFUSAL_LASTS)
+        if matches!(self.watches[at].state, State::Refused { at: refused, .. } if now - refused > REFUSAL_LASTS)
         {
-            self.effects.push(Effect::Watch(Subscription { feed: at, source: source(), decode }));
-            self.feeds[at].state = State::Starting;
+            self.effects.push(Effect::Watch(Subscription { watch: at, source: source(), decode }));
+            self.watches[at].state = State::Starting;
         }
-        self.feeds[at].state.clone()
+        self.watches[at].state.clone()
     }
 
-    pub fn kind(&self, feed: usize) -> &Kind {
-        &self.feeds[feed].kind
+    pub fn kind(&self, watch: usize) -> &Kind {
+        &self.watches[watch].kind
     }
 
-    pub fn advance(&mut self, feed: usize, version: u64) {
-        let reached = &mut self.feeds[feed].reached;
+    pub fn advance(&mut self, watch: usize, version: u64) {
+        let reached = &mut self.watches[watch].reached;
         *reached = version.max(*reached);
     }
 
     /// Records a watch's health, and says whether AppWrappers that waited for it can go on.
     pub fn report(&mut self, at: usize, health: Health, now: Time) -> bool {
-        let feed = &mut self.feeds[at];
-        let before = feed.state.clone();
-        feed.state = match health {
+        let watch = &mut self.watches[at];
+        let before = watch.state.clone();
+        watch.state = match health {
             Health::Live => State::Live,
-            Health::Down { status: status @ (403..=405), message } if feed.is_part => {
+            Health::Down { status: status @ (403..=405), message } if watch.is_part => {
                 self.effects.push(Effect::Unwatch(at));
                 State::Refused { status, message, at: now }
             }
@@ -267,44 +269,45 @@ impl Feeds {
                 // The API server answers 429 for a moment after a CRD is installed.
                 if before != State::Down && (&before, status) != (&State::Starting, 429) {
                     tracing::warn!(
-                        kind = feed.kind.name,
+                        kind = watch.kind.name,
                         "a watch is down, and decisions wait for it: {message}"
                     );
                 }
-                feed.error = message;
+                watch.error = message;
                 State::Down
             }
         };
-        feed.is_part && feed.state != before
+        watch.is_part && watch.state != before
     }
 
     /// Whether what the controller knows is current, so that it may decide.
     pub fn are_live(&self) -> bool {
-        self.feeds.iter().all(|feed| feed.is_part || feed.state == State::Live)
+        self.watches.iter().all(|watch| watch.is_part || watch.state == State::Live)
     }
 
     /// Why it is not, preferably in the words of a watch that has failed.
     pub fn blindness(&self) -> Option<String> {
-        let waiting = self.feeds.iter().filter(|feed| !feed.is_part && feed.state != State::Live);
-        let Feed { kind, state, error, .. } = waiting.min_by_key(|feed| feed.state != State::Down)?;
+        let waiting = self.watches.iter().filter(|watch| !watch.is_part && watch.state != State::Live);
+        let Watch { kind, state, error, .. } = waiting.min_by_key(|watch| watch.state != State::Down)?;
         Some(match state {
             State::Down => format!("the watch of {} is down: {error}", kind.name),
             _ => format!("the list of {} is not complete", kind.name),
         })
     }
 
-    /// The feeds that will deliver a write to an object of this kind.
+    /// The watches that will deliver a write to an object of this kind.
     pub fn carrying<'a>(&'a self, kind: &'a Kind, is_component: bool) -> impl Iterator<Item = usize> + 'a {
-        let carries = move |feed: &Feed| match feed.is_part {
+        let carries = move |watch: &Watch| match watch.is_part {
             true => is_component,
             // That watch has only the Services of replicas.
             false => !(is_component && kind.name == "Service"),
         };
-        (0..self.feeds.len()).filter(move |at| self.feeds[*at].kind == *kind && carries(&self.feeds[*at]))
+        (0..self.watches.len())
+            .filter(move |at| self.watches[*at].kind == *kind && carries(&self.watches[*at]))
     }
 
-    pub fn has_reached(&self, feed: usize, version: u64) -> bool {
-        self.feeds[feed].reached >= version
+    pub fn has_reached(&self, watch: usize, version: u64) -> bool {
+        self.watches[watch].reached >= version
     }
 }
 

@@ -1,6 +1,6 @@
-//! Keeps the engine's books in step with the stored Workloads: charge on deciding, release on observing.
+//! Keeps the engine's ledgers in step with the stored Workloads: charge on deciding, release on observing.
 //!
-//! A decision stays in `Memo::intent` until the watch shows it stored. Until then the stored Workload
+//! A decision stays in `ReconcileState::assumed` until the watch shows it stored. Until then the stored Workload
 //! is behind the engine, and the engine is not told what it says.
 
 use std::hash::BuildHasher;
@@ -9,10 +9,10 @@ use kube::ResourceExt;
 use rustc_hash::FxBuildHasher;
 
 use super::Controller;
-use super::agenda::{Key, Lane};
 use super::commit::Commit;
-use super::family::{Told, Translation, TranslationSource};
-use super::look::Look;
+use super::job_entry::{Synced, Translation, TranslationSource};
+use super::reconciler::Reconciler;
+use super::work_queue::{Key, Lane};
 use crate::api::appwrapper::Phase;
 use crate::api::kueue::Workload;
 use crate::api::{conditions, names, time};
@@ -27,31 +27,31 @@ use crate::translate::{self, admission, real_pods};
 const STRUCK_OUT: &str = "kube-scheduler would not bind its pods to the nodes that muster chose";
 
 impl Controller {
-    /// Tells the engine what has changed in a family, and puts it on the agenda.
-    pub(super) fn book(&mut self, id: &Name, now: Time) {
-        let Some(family) = self.store.families.get(id) else { return };
-        if family.objects.is_empty() {
-            self.store.promises.forget(&family.objects.namespace, id);
-            self.store.families.remove(id);
-            return self.agenda.forget(&Key::Family(id.clone()));
+    /// Tells the engine what has changed in a job, and puts it on the work queue.
+    pub(super) fn sync(&mut self, id: &Name, now: Time) {
+        let Some(job_entry) = self.store.jobs.get(id) else { return };
+        if job_entry.objects.is_empty() {
+            self.store.promises.forget(&job_entry.objects.namespace, id);
+            self.store.jobs.remove(id);
+            return self.work_queue.forget(&Key::JobEntry(id.clone()));
         }
         let started = self.started;
         if !started {
             self.recover_charge(id, now);
         }
-        let booked = self.look(id, now, |look| {
-            look.note_awaited_fences();
-            match look.workload() {
-                Some(workload) => look.book(workload),
-                None => look.promises.forget(&look.objects.namespace, id),
+        let booked = self.with_reconciler(id, now, |reconciler| {
+            reconciler.note_awaited_fences();
+            match reconciler.workload() {
+                Some(workload) => reconciler.sync(workload),
+                None => reconciler.promises.forget(&reconciler.objects.namespace, id),
             }
-            look.meter(started);
-            let has_stopped = look.memo.deleted_workload.is_some() && !look.has_pods();
-            let deleted = look.memo.deleted_workload.take_if(|_| has_stopped);
-            (look.lane(), look.objects.namespace.clone(), look.evidence(), deleted)
+            reconciler.meter(started);
+            let has_stopped = reconciler.state.deleted_workload.is_some() && !reconciler.has_pods();
+            let deleted = reconciler.state.deleted_workload.take_if(|_| has_stopped);
+            (reconciler.lane(), reconciler.objects.namespace.clone(), reconciler.evidence(), deleted)
         });
         let Some((lane, namespace, evidence, deleted)) = booked else { return };
-        self.agenda.add(Key::Family(id.clone()), lane, namespace);
+        self.work_queue.add(Key::JobEntry(id.clone()), lane, namespace);
         deleted.into_iter().for_each(|workload| self.remove_workload(workload, now));
         for (evidence, at) in evidence {
             let (node, is_recent) = (evidence.node.clone(), now - at <= self.config.faults.set_aside.within);
@@ -63,10 +63,10 @@ impl Controller {
     }
 }
 
-impl Look<'_> {
+impl Reconciler<'_> {
     fn lane(&self) -> Lane {
-        let runs = !self.memo.intent.is_empty()
-            || self.memo.wants_dry_run
+        let runs = !self.state.assumed.is_empty()
+            || self.state.wants_dry_run
             || !self.gang.pods.is_empty()
             || self.workload().is_some_and(workload::is_reserved)
             || self.objects.job().is_some_and(|job| !job.is_suspended());
@@ -97,7 +97,7 @@ impl Look<'_> {
         found
     }
 
-    fn book(&mut self, workload: &Workload) {
+    fn sync(&mut self, workload: &Workload) {
         let (owner, has_pods) = (self.owner(workload), self.has_pods());
         let is_reserved = workload::is_reserved(workload);
         let is_finished = workload::holds(workload, FINISHED);
@@ -109,39 +109,39 @@ impl Look<'_> {
                 Owner::None | Owner::Foreign => true,
                 Owner::Gone => false,
             };
-        self.settle_intent(workload, may_wait);
+        self.settle_assumed(workload, may_wait);
         let holds_quota = is_reserved && (has_pods || !is_finished);
-        if self.memo.intent.grant.is_none() && !holds_quota && !may_wait {
+        if self.state.assumed.grant.is_none() && !holds_quota && !may_wait {
             self.promises.forget(&self.objects.namespace, &self.objects.id);
-            self.memo.commit = Commit::Idle;
-            (self.memo.waiting, self.memo.estimate, self.memo.translation) = (None, None, None);
-            if let Some(told) = self.memo.told.take() {
-                self.engine.apply(Event::WorkloadGone(told.workload.id), self.clock.now);
+            self.state.commit = Commit::Idle;
+            (self.state.waiting, self.state.estimate, self.state.translation) = (None, None, None);
+            if let Some(synced) = self.state.synced.take() {
+                self.engine.apply(Event::WorkloadGone(synced.workload.id), self.clock.now);
             }
             return;
         }
         self.translate(workload);
         self.check_resource_quotas(workload);
         self.check_dry_run();
-        let is_charged = self.memo.intent.grant.is_some() || holds_quota;
+        let is_charged = self.state.assumed.grant.is_some() || holds_quota;
         let obstacle = if is_charged { None } else { self.obstacle(workload, has_pods) };
-        self.tell(workload, obstacle);
+        self.sync_engine(workload, obstacle);
     }
 
     /// Forgets the decisions that are stored, and those that never will be.
-    fn settle_intent(&mut self, workload: &Workload, may_wait: bool) {
-        let memo = &mut *self.memo;
+    fn settle_assumed(&mut self, workload: &Workload, may_wait: bool) {
+        let state = &mut *self.state;
         let is_reserved = workload::is_reserved(workload);
-        if is_reserved || !memo.commit.stands(workload, may_wait && memo.intent.evict.is_none()) {
-            memo.withdraw_grant();
+        if is_reserved || !state.commit.stands(workload, may_wait && state.assumed.evict.is_none()) {
+            state.withdraw_grant();
         }
         let has_ended =
             !is_reserved || workload::holds(workload, EVICTED) || workload::holds(workload, FINISHED);
-        if has_ended || memo.intent.moved.as_ref() == workload.admission() {
-            memo.intent.moved = None;
+        if has_ended || state.assumed.moved.as_ref() == workload.admission() {
+            state.assumed.moved = None;
         }
-        if has_ended && memo.intent.grant.is_none() {
-            memo.intent.evict = None;
+        if has_ended && state.assumed.grant.is_none() {
+            state.assumed.evict = None;
         }
     }
 
@@ -154,31 +154,31 @@ impl Look<'_> {
             has_struck_out: struck_out,
             real_pods: FxBuildHasher.hash_one(real_pods::stored(workload)),
         });
-        if self.memo.translation.as_ref().is_some_and(|known| known.source == source) {
+        if self.state.translation.as_ref().is_some_and(|known| known.source == source) {
             return;
         }
-        let before = self.memo.translation.as_ref().and_then(|known| known.source.as_ref());
+        let before = self.state.translation.as_ref().and_then(|known| known.source.as_ref());
         if before.zip(source.as_ref()).is_some_and(|(old, new)| old.real_pods != new.real_pods)
-            && !matches!(self.memo.commit, Commit::Sent { .. })
+            && !matches!(self.state.commit, Commit::Sent { .. })
         {
-            self.memo.withdraw_grant();
+            self.state.withdraw_grant();
         }
         let covers = |resource: &str| {
-            let queue = self.catalog.cluster_queue_of(&self.queue_of(workload));
+            let queue = self.setup_cache.cluster_queue_of(&self.queue_of(workload));
             let groups = queue
-                .and_then(|name| self.catalog.cluster_queues.get(name))
+                .and_then(|name| self.setup_cache.cluster_queues.get(name))
                 .map(|it| &it.spec.resource_groups);
             groups
                 .into_iter()
                 .flatten()
                 .any(|group| group.covered_resources.iter().any(|name| name == resource))
         };
-        let mut pod_sets = real_pods::pod_sets(workload, covers, &self.catalog.environment, self.config);
+        let mut pod_sets = real_pods::pod_sets(workload, covers, &self.setup_cache.environment, self.config);
         for pod_set in pod_sets.iter_mut().flatten().filter(|_| struck_out) {
             std::sync::Arc::make_mut(&mut pod_set.shape).unmodelled.get_or_insert_with(|| STRUCK_OUT.into());
         }
         pod_sets.iter_mut().flatten().for_each(|pod_set| self.shapes.share(&mut pod_set.shape));
-        self.memo.translation = Some(Translation {
+        self.state.translation = Some(Translation {
             source,
             pod_sets,
             stop_grace: translate::workload::stop_grace(workload),
@@ -200,14 +200,14 @@ impl Look<'_> {
             Some(Blocker::Outside { cause, message: message.into(), advice: advice.into() })
         };
         let unreadable =
-            self.memo.translation.as_ref().and_then(|translation| translation.pod_sets.as_ref().err());
-        if let Some(flaw) = self.memo.flaw.as_ref().or(unreadable) {
+            self.state.translation.as_ref().and_then(|translation| translation.pod_sets.as_ref().err());
+        if let Some(flaw) = self.state.flaw.as_ref().or(unreadable) {
             return outside(Cause::Never, flaw, "correct the job, or what it refers to.");
         }
         if let Err(unknown) = self.priority(workload) {
             return outside(Cause::Never, &unknown, "name one of those, or have an admin create the class.");
         }
-        if let Commit::Refused { why, until } = &self.memo.commit
+        if let Commit::Refused { why, until } = &self.state.commit
             && !self.clock.reached(*until)
         {
             return outside(
@@ -228,7 +228,7 @@ impl Look<'_> {
                 "nothing: it is then tried again.",
             );
         }
-        if let Some(fence) = loss::fence_needed(&self.memo.unfenced) {
+        if let Some(fence) = loss::fence_needed(&self.state.unfenced) {
             return outside(Cause::Fencing, fence.obstacle(), fence.advice());
         }
         if has_pods || self.objects.job().is_some_and(|job| !self.is_idle(job)) {
@@ -247,50 +247,51 @@ impl Look<'_> {
         };
         let name = Some(class.name.as_str());
         let (for_workloads, for_pods) = if class.is_workload_class() { (name, None) } else { (None, name) };
-        translate::priority(for_workloads, for_pods, &self.catalog.environment).map(|(value, _)| value)
+        translate::priority(for_workloads, for_pods, &self.setup_cache.environment).map(|(value, _)| value)
     }
 
-    fn tell(&mut self, workload: &Workload, obstacle: Option<Blocker>) {
+    fn sync_engine(&mut self, workload: &Workload, obstacle: Option<Blocker>) {
         let (now, new) = (self.clock.now, self.model(workload, obstacle));
-        let old = self.memo.told.take();
+        let old = self.state.synced.take();
         if old.as_ref().map_or(&None, |old| &old.workload.obstacle) != &new.obstacle {
-            self.memo.waiting = new.obstacle.as_ref().map(Waiting::from);
+            self.state.waiting = new.obstacle.as_ref().map(Waiting::from);
         }
         if old.as_ref().is_none_or(|old| old.workload != new) {
             self.engine.apply(Event::Workload(new.clone()), now);
         }
-        let mut told = Told { workload: new, ..old.unwrap_or_default() };
-        let id = &told.workload.id;
-        if !self.memo.intent.is_empty() {
+        let mut synced = Synced { workload: new, ..old.unwrap_or_default() };
+        let id = &synced.workload.id;
+        if !self.state.assumed.is_empty() {
             // The engine is ahead, and is told what was stored once the watch shows it.
-            (told.holding, told.version) = (None, None);
+            (synced.holding, synced.version) = (None, None);
         } else if !workload::is_reserved(workload) {
-            if told.is_charged {
+            if synced.is_charged {
                 self.engine.apply(Event::Released(id.clone()), now);
             }
-            (told.is_charged, told.holding, told.version) = (false, None, None);
-        } else if told.version != workload.metadata.resource_version {
+            (synced.is_charged, synced.holding, synced.version) = (false, None, None);
+        } else if synced.version != workload.metadata.resource_version {
             let holding = self.holding(workload);
-            if let Some(holding) = holding.clone().filter(|holding| told.holding.as_ref() != Some(holding)) {
+            if let Some(holding) = holding.clone().filter(|holding| synced.holding.as_ref() != Some(holding))
+            {
                 self.engine.apply(Event::Holds(id.clone(), holding), now);
             }
-            (told.is_charged, told.holding, told.version) =
+            (synced.is_charged, synced.holding, synced.version) =
                 (true, holding, workload.metadata.resource_version.clone());
         }
-        self.memo.told = Some(told);
+        self.state.synced = Some(synced);
     }
 
     fn model(&self, workload: &Workload, obstacle: Option<Blocker>) -> model::Workload {
         let meta = self.objects.job().map_or(&workload.metadata, |job| job.meta());
         let created = meta.creation_timestamp.as_ref().map_or(self.clock.now, time::to_model);
-        let translation = self.memo.translation.as_ref();
+        let translation = self.state.translation.as_ref();
         model::Workload {
             id: self.objects.workload_id().unwrap_or_default(),
             title: meta.name.as_deref().unwrap_or_default().into(),
             queue: self.queue_of(workload),
             priority: self.priority(workload).unwrap_or(0),
             queued_at: eviction::requeued_at(workload, self.config).unwrap_or(created),
-            arrival: workload::arrival(workload).unwrap_or(self.memo.arrival),
+            arrival: workload::arrival(workload).unwrap_or(self.state.arrival),
             pod_sets: self.pod_sets(workload),
             time_limit: workload::time_left(workload),
             stop_grace: translation.map(|translation| translation.stop_grace).unwrap_or_default(),
@@ -304,7 +305,7 @@ impl Look<'_> {
 
     /// A running workload stays charged even if its templates no longer make valid pods.
     fn pod_sets(&self, workload: &Workload) -> Vec<PodSet> {
-        if let Some(Translation { pod_sets: Ok(pod_sets), .. }) = &self.memo.translation {
+        if let Some(Translation { pod_sets: Ok(pod_sets), .. }) = &self.state.translation {
             return pod_sets.clone();
         }
         let shapeless = workload.spec.pod_sets.iter().map(|set| PodSet {
@@ -312,7 +313,10 @@ impl Look<'_> {
             count: translate::count(set.count),
             ..PodSet::default()
         });
-        self.memo.told.as_ref().map_or_else(|| shapeless.collect(), |told| told.workload.pod_sets.clone())
+        self.state
+            .synced
+            .as_ref()
+            .map_or_else(|| shapeless.collect(), |synced| synced.workload.pod_sets.clone())
     }
 
     fn nodes_to_avoid(&self, workload: &Workload) -> Vec<Name> {
@@ -338,7 +342,7 @@ impl Look<'_> {
                 || workload.spec.pod_sets.iter().find(|set| set.name == assignment.name).map(|set| set.count);
             assignment.count = assignment.count.or_else(declared);
         }
-        let node_of = |hostname: &str| self.catalog.node_of(hostname);
+        let node_of = |hostname: &str| self.setup_cache.node_of(hostname);
         let admission = admission::from_api(&stored, node_of).or_else(|_| {
             stored
                 .pod_set_assignments

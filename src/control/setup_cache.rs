@@ -1,12 +1,12 @@
 //! What administrators set up: nodes, namespaces, queues and classes. It keeps what the lifecycles
-//! need, tells the engine, and says who else must look again.
+//! need, tells the engine, and says who else must be reconciled.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use kube::Resource;
 
-use super::agenda::Key;
-use super::feeds::Setup;
+use super::watches::Setup;
+use super::work_queue::Key;
 use crate::api::config::Config;
 use crate::api::kueue::{ClusterQueue, Cohort, LocalQueue, ResourceFlavor, Topology};
 use crate::api::watch::Change;
@@ -18,7 +18,7 @@ use crate::translate::{self, Environment, queues};
 
 /// Who is affected by a change, beyond the engine.
 #[derive(Debug, PartialEq, Eq)]
-pub enum Ripple {
+pub enum Affected {
     None,
     /// An object whose status or finalizer muster keeps. `edited` is false for a new status alone.
     Object {
@@ -42,7 +42,7 @@ pub struct NodeRecord {
 }
 
 #[derive(Default)]
-pub struct Catalog {
+pub struct SetupCache {
     pub environment: Environment,
     pub flavors: BTreeMap<Name, ResourceFlavor>,
     pub topologies: BTreeMap<Name, Topology>,
@@ -56,27 +56,27 @@ pub struct Catalog {
     by_hostname: BTreeMap<String, BTreeSet<Name>>,
 }
 
-impl Catalog {
-    pub fn apply(&mut self, change: Setup, config: &Config, engine: &mut Engine, now: Time) -> Ripple {
-        let mut tell = |event| engine.apply(event, now);
+impl SetupCache {
+    pub fn apply(&mut self, change: Setup, config: &Config, engine: &mut Engine, now: Time) -> Affected {
+        let mut sync_engine = |event| engine.apply(event, now);
         let environment = &mut self.environment;
         match change {
-            Setup::Node(change) => self.node(change, config, tell),
+            Setup::Node(change) => self.node(change, config, sync_engine),
             Setup::Namespace(Change::Set(id, namespace)) => {
                 let labels = namespace.metadata.labels;
                 let managed =
                     translate::selector(&config.managed_namespaces).is_ok_and(|s| s.matches(&labels));
-                tell(Event::Namespace(id.name.clone(), labels));
+                sync_engine(Event::Namespace(id.name.clone(), labels));
                 let changed = self.managed.insert(id.name.clone(), managed) != Some(managed);
-                if changed { Ripple::Jobs(Some(id.name)) } else { Ripple::None }
+                if changed { Affected::Jobs(Some(id.name)) } else { Affected::None }
             }
             Setup::Namespace(Change::Gone(id)) => {
                 self.managed.remove(&id.name);
-                tell(Event::NamespaceGone(id.name));
-                Ripple::None
+                sync_engine(Event::NamespaceGone(id.name));
+                Affected::None
             }
             Setup::Topology(change) => {
-                tell(event(
+                sync_engine(event(
                     &change,
                     |topology| Event::Topology(queues::topology(topology)),
                     Event::TopologyGone,
@@ -84,19 +84,27 @@ impl Catalog {
                 keep(&mut self.topologies, name(&change), change, Key::Topology)
             }
             Setup::Check(change) => {
-                tell(event(&change, queues::check, Event::CheckGone));
-                Ripple::None
+                sync_engine(event(&change, queues::check, Event::CheckGone));
+                Affected::None
             }
             Setup::Flavor(change) => {
-                tell(event(&change, |flavor| Event::Flavor(queues::flavor(flavor)), Event::FlavorGone));
+                sync_engine(event(
+                    &change,
+                    |flavor| Event::Flavor(queues::flavor(flavor)),
+                    Event::FlavorGone,
+                ));
                 keep(&mut self.flavors, name(&change), change, Key::Flavor)
             }
             Setup::Cohort(change) => {
-                tell(event(&change, |cohort| Event::Cohort(queues::cohort(cohort)), Event::CohortGone));
+                sync_engine(event(
+                    &change,
+                    |cohort| Event::Cohort(queues::cohort(cohort)),
+                    Event::CohortGone,
+                ));
                 keep(&mut self.cohorts, name(&change), change, Key::Cohort)
             }
             Setup::ClusterQueue(change) => {
-                tell(event(
+                sync_engine(event(
                     &change,
                     |queue| Event::ClusterQueue(queues::cluster_queue(queue)),
                     Event::ClusterQueueGone,
@@ -107,7 +115,7 @@ impl Catalog {
                 let (namespace, name) = namespaced(&change);
                 let id = LocalQueueId { namespace, name };
                 let gone = |_| Event::LocalQueueGone(id.clone());
-                tell(event(&change, |queue| Event::LocalQueue(queues::local_queue(queue)), gone));
+                sync_engine(event(&change, |queue| Event::LocalQueue(queues::local_queue(queue)), gone));
                 keep(&mut self.local_queues, id, change, Key::LocalQueue)
             }
             Setup::WorkloadPriority(change) => {
@@ -117,7 +125,7 @@ impl Catalog {
                     class.clone(),
                     change.map(|class| class.value),
                 );
-                if changed { Ripple::Priority(class) } else { Ripple::None }
+                if changed { Affected::Priority(class) } else { Affected::None }
             }
             Setup::PriorityClass(change) => everywhere(&mut environment.priority_classes, change),
             Setup::RuntimeClass(change) => everywhere(&mut environment.runtime_classes, change),
@@ -125,7 +133,7 @@ impl Catalog {
             Setup::LimitRange(change) => in_its_namespace(&mut environment.limit_ranges, change),
             Setup::ResourceQuota(change) => {
                 match in_its_namespace(&mut environment.resource_quotas, change) {
-                    Ripple::Jobs(Some(namespace)) => Ripple::ResourceQuota(namespace),
+                    Affected::Jobs(Some(namespace)) => Affected::ResourceQuota(namespace),
                     unchanged => unchanged,
                 }
             }
@@ -133,7 +141,12 @@ impl Catalog {
         }
     }
 
-    fn node(&mut self, change: Change<NodeState>, config: &Config, mut tell: impl FnMut(Event)) -> Ripple {
+    fn node(
+        &mut self,
+        change: Change<NodeState>,
+        config: &Config,
+        mut sync_engine: impl FnMut(Event),
+    ) -> Affected {
         let name = name(&change);
         let (old_health, old) = (self.health.remove(&name), self.nodes.remove(&name));
         if let Some(hostname) = old.as_ref().and_then(|old| old.hostname.as_ref())
@@ -146,8 +159,8 @@ impl Catalog {
             NodeState { node, uid, not_ready_since, lost, fenced, cordoned, set_aside_until, .. },
         ) = change
         else {
-            tell(Event::NodeGone(name.clone()));
-            return Ripple::Node(name);
+            sync_engine(Event::NodeGone(name.clone()));
+            return Affected::Node(name);
         };
         let health =
             NodeHealth { not_ready_since, lost, fenced, cordoned, failing: failing_resources(&node, config) };
@@ -159,8 +172,8 @@ impl Catalog {
         }
         self.health.insert(name.clone(), health);
         self.nodes.insert(name.clone(), NodeRecord { uid, hostname, set_aside_until });
-        tell(Event::Node(node));
-        if same { Ripple::None } else { Ripple::Node(name) }
+        sync_engine(Event::Node(node));
+        if same { Affected::None } else { Affected::Node(name) }
     }
 
     /// How a placement names a node: by its hostname label, unless that is missing or shared.
@@ -219,13 +232,13 @@ fn replace<K: Ord, T: PartialEq>(all: &mut BTreeMap<K, T>, key: K, change: Chang
     changed
 }
 
-fn everywhere<T: PartialEq>(all: &mut BTreeMap<Name, T>, change: Change<T>) -> Ripple {
-    if replace(all, name(&change), change) { Ripple::Jobs(None) } else { Ripple::None }
+fn everywhere<T: PartialEq>(all: &mut BTreeMap<Name, T>, change: Change<T>) -> Affected {
+    if replace(all, name(&change), change) { Affected::Jobs(None) } else { Affected::None }
 }
 
-fn in_its_namespace<T: PartialEq>(all: &mut BTreeMap<(Name, Name), T>, change: Change<T>) -> Ripple {
+fn in_its_namespace<T: PartialEq>(all: &mut BTreeMap<(Name, Name), T>, change: Change<T>) -> Affected {
     let key = namespaced(&change);
-    if replace(all, key.clone(), change) { Ripple::Jobs(Some(key.0)) } else { Ripple::None }
+    if replace(all, key.clone(), change) { Affected::Jobs(Some(key.0)) } else { Affected::None }
 }
 
 fn keep<K: Ord + Clone, T: Resource + PartialEq>(
@@ -233,11 +246,11 @@ fn keep<K: Ord + Clone, T: Resource + PartialEq>(
     id: K,
     change: Change<T>,
     key: fn(K) -> Key,
-) -> Ripple {
+) -> Affected {
     let edits = |all: &BTreeMap<K, T>| {
         all.get(&id).map(|object| (object.meta().generation, object.meta().finalizers.clone()))
     };
     let before = edits(all);
     replace(all, id.clone(), change);
-    Ripple::Object { edited: edits(all) != before, key: key(id) }
+    Affected::Object { edited: edits(all) != before, key: key(id) }
 }
