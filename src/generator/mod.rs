@@ -115,6 +115,7 @@ fn layer(request: &Request) -> Result<(Values, Option<Manifest>), String> {
     if manifest.is_some() || request.files.is_empty() {
         // The chart's default names exist only on MLBatch's clusters. Leave these to the cluster.
         values.extend(["queueName", "priority"].map(|key| (key.into(), Value::Null)));
+        values.insert("omitZeroRequests".into(), true.into());
     }
     if let Some(name) = &request.fallback_name {
         values.entry("jobName").or_insert(name.as_str().into());

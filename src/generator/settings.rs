@@ -54,6 +54,8 @@ pub struct Settings {
     pub service_account: Option<String>,
     pub restart_policy: String,
     pub termination_grace: Option<u32>,
+    /// With one, the pods meet the `restricted` standard.
+    pub user: Option<u32>,
 }
 
 /// What each pod asks for.
@@ -66,6 +68,8 @@ pub struct Needs {
     pub gpu_limit: u32,
     pub roce_resource: String,
     pub roce: u32,
+    /// A request of 0, as the chart writes it, still gets a flavor and its nodes.
+    pub omits_zeros: bool,
 }
 
 /// A volume and one place where it is mounted. Entries with the same name share the volume.
@@ -139,6 +143,7 @@ impl Settings {
                 .optional("restartPolicy", |v| scalars::one_of(v, &["Never", "Always", "OnFailure"]))
                 .unwrap_or("Never".into()),
             termination_grace: fields.optional("terminationGracePeriodSeconds", scalars::count),
+            user: fields.optional("runAsUser", scalars::count),
         };
         settings.check_together(fields);
         settings
@@ -147,6 +152,9 @@ impl Settings {
     fn check_together(&self, fields: &Fields) {
         if self.pods == 0 {
             fields.refuse("numPods", "must be at least 1");
+        }
+        if self.user == Some(0) {
+            fields.refuse("runAsUser", "must not be 0, which is root");
         }
         if self.pods == 1 && self.needs.roce > 0 {
             fields.refuse("numRoceGdr", "must be 0 when numPods is 1");
@@ -198,6 +206,7 @@ fn needs(fields: &mut Fields) -> Needs {
         roce_resource: (fields.optional("roceGdrResName", scalars::label_key))
             .unwrap_or("nvidia.com/roce_gdr".into()),
         roce: fields.optional("numRoceGdr", scalars::count).unwrap_or(0),
+        omits_zeros: fields.optional("omitZeroRequests", scalars::flag).unwrap_or(false),
         cpus,
         memory,
         gpus,

@@ -77,6 +77,14 @@ fn two_keys_make_one_pod_with_the_charts_defaults() {
 }
 
 #[test]
+fn a_job_that_follows_no_chart_file_does_not_request_zero_gpus() {
+    let from_flags = render(Request { flags: parse(BASE).unwrap(), ..Request::default() }).unwrap().wrapper;
+    for wrapper in [from_flags, wrapper("omitZeroRequests: true")] {
+        assert_eq!(container(&wrapper)["resources"]["requests"], json!({"cpu": 1, "memory": "1Gi"}));
+    }
+}
+
+#[test]
 fn each_setting_reaches_its_field() {
     let spec = "/spec/components/0/template/spec/pytorchReplicaSpecs/Master/template";
     for (setting, place, expected) in [
@@ -92,6 +100,8 @@ fn each_setting_reaches_its_field() {
             "/spec/containers/0/securityContext/capabilities/add/0",
             json!("IPC_LOCK"),
         ),
+        ("runAsUser: 1000", "/spec/securityContext/runAsNonRoot", json!(true)),
+        ("runAsUser: 1000", "/spec/containers/0/securityContext/capabilities/drop/0", json!("ALL")),
         ("schedulerName: sakkara", "/spec/containers/0/env/0/name", json!("SAKKARA_RANK")),
         ("terminationGracePeriodSeconds: 0", "/spec/terminationGracePeriodSeconds", json!(0)),
         ("mountNVMe: {storage: 1Ti, mountPath: /fast}", "/spec/containers/0/env/0/value", json!("/fast")),

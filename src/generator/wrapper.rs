@@ -63,7 +63,7 @@ fn pod_template(settings: &Settings, command: &[String]) -> Result<Value, String
         "resources": resources(settings),
         "command": command,
     });
-    Ok(json!({
+    let mut template = json!({
         "metadata": {"labels": labels, "annotations": {"k8s.v1.cni.cncf.io/networks": settings.network}},
         "spec": {
             "serviceAccountName": settings.service_account,
@@ -76,7 +76,22 @@ fn pod_template(settings: &Settings, command: &[String]) -> Result<Value, String
             "volumes": volumes,
             "containers": [container],
         },
-    }))
+    });
+    if let Some(user) = settings.user {
+        restrict(&mut template["spec"], user);
+    }
+    Ok(template)
+}
+
+fn restrict(spec: &mut Value, user: u32) {
+    spec["securityContext"] =
+        json!({"runAsNonRoot": true, "runAsUser": user, "seccompProfile": {"type": "RuntimeDefault"}});
+    for list in ["initContainers", "containers"] {
+        for container in spec[list].as_array_mut().into_iter().flatten() {
+            container["securityContext"]["allowPrivilegeEscalation"] = false.into();
+            container["securityContext"]["capabilities"]["drop"] = json!(["ALL"]);
+        }
+    }
 }
 
 fn affinity(settings: &Settings) -> Value {
@@ -94,7 +109,8 @@ fn resources(settings: &Settings) -> Value {
     let needs = &settings.needs;
     let side = |cpus: &str, memory: &str, gpus: u32| {
         let cpus = cpus.parse::<u32>().map_or(json!(cpus), Value::from);
-        json!({"cpu": cpus, "memory": memory, "nvidia.com/gpu": gpus, &needs.roce_resource: needs.roce})
+        let [gpus, roce] = [gpus, needs.roce].map(|count| (count > 0 || !needs.omits_zeros).then_some(count));
+        json!({"cpu": cpus, "memory": memory, "nvidia.com/gpu": gpus, &needs.roce_resource: roce})
     };
     json!({
         "requests": side(&needs.cpus.text, &needs.memory.text, needs.gpus),

@@ -145,6 +145,15 @@ fn workers_are_made_under_the_restricted_standard() {
         let pods = team.start(job.containers(own.clone()));
         assert_eq!(pods[1].number("/spec/initContainers/0/securityContext/runAsUser"), 65_534);
     }
+    let flags = [
+        "--name=submitted",
+        "--image=trainer:1",
+        "--pods=2",
+        "--queue=default-queue",
+        "--set=runAsUser=1000",
+    ];
+    w.muster(&[&["submit", "-n", &team.name], &flags[..], &["--", "train.py"]].concat()).ok();
+    team.runs("submitted", 2);
 }
 
 #[test]

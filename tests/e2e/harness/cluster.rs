@@ -194,7 +194,9 @@ impl Cluster {
     /// The audit event of each write so far by anyone but the administrator: controllers and users.
     pub fn writes(&self) -> Vec<Value> {
         let log = fs::read_to_string(self.folder.join("logs/audit.log")).unwrap();
-        log.lines().flat_map(serde_json::from_str).collect()
+        let is_stored =
+            |event: &Value| !event["requestURI"].as_str().is_some_and(|uri| uri.contains("dryRun="));
+        log.lines().flat_map(serde_json::from_str).filter(is_stored).collect()
     }
 }
 
