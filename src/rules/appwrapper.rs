@@ -12,6 +12,7 @@ use super::pod::{self, Use};
 use super::{Findings, JobKind, pytorchjob, syntax};
 use crate::api::appwrapper::{AppWrapperSpec, Component};
 use crate::api::config::Config;
+use crate::api::kueue::ADMISSION_GATED_BY;
 use crate::kinds::component::{self, Located};
 use crate::translate;
 
@@ -116,6 +117,12 @@ fn check_identity(path: &str, object: &Value, namespace: &Value, config: &Config
         findings.refuse(
             format!("{path}.ownerReferences"),
             "a component's controller is its AppWrapper; remove this one",
+        );
+    }
+    if metadata.annotations.is_some_and(|all| all.contains_key(ADMISSION_GATED_BY)) {
+        findings.warn(
+            format!("{path}.annotations"),
+            format!("{ADMISSION_GATED_BY} counts only on the AppWrapper"),
         );
     }
     if kind != "Pod" {

@@ -72,8 +72,21 @@ pub fn check(path: &str, template: &Value, purpose: Use, findings: &mut Findings
     }
 }
 
-/// A queued pod that names its node would skip the gate, and the API server refuses the two together.
+/// Decisions read these fields, so unlike a job's other bulk they stay in memory while it waits.
+const MOST_PLACEMENT_BYTES: usize = 64 << 10;
+
 pub fn check_schedulable(path: &str, template: &Value, findings: &mut Findings) {
+    let spec = &template["spec"];
+    let containers = ["initContainers", "containers"].into_iter().filter_map(|list| spec[list].as_array());
+    let mounts = containers.flatten().map(|container| &container["volumeMounts"]);
+    let fields = ["volumes", "tolerations", "affinity", "nodeSelector"].map(|field| &spec[field]);
+    let bytes: usize = fields.into_iter().chain(mounts).map(|field| field.to_string().len()).sum();
+    if bytes > MOST_PLACEMENT_BYTES {
+        let (has, most) = (bytes.div_ceil(1024), MOST_PLACEMENT_BYTES >> 10);
+        let what = "its volumes, mounts, tolerations, affinity and node selector";
+        findings.refuse(join(path, "spec"), format!("{what} take {has} KiB, and {most} KiB is the most"));
+    }
+    // A pod that names its node would skip the gate, and the API server refuses the two together.
     if let Some(node) = template["spec"]["nodeName"].as_str().filter(|node| !node.is_empty()) {
         let advice = "a queued pod cannot skip the scheduler; use nodeSelector with kubernetes.io/hostname";
         findings.refuse(join(path, "spec.nodeName"), format!("{node:?}: {advice}"));

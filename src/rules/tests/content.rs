@@ -30,6 +30,7 @@ fn a_faulty_pytorchjob_is_refused_with_the_path_and_the_value_wrapped_or_not() {
         ),
         (CONTAINER, json!({"comand": ["x"]}), ["Worker.template.spec.containers[0].comand", "no such field"]),
         (CONTAINER, json!({"env": [{"name": "N", "value": 3}]}), ["containers[0].env[0].value", "3"]),
+        (POD, json!({"tolerations": vec![json!({"key": "a"}); 6000]}), ["Worker.template.spec", "64 KiB"]),
         (POD, json!({"nodeName": "n1"}), ["spec.nodeName", "n1"]),
         (
             POD,
