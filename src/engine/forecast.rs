@@ -52,7 +52,9 @@ impl Engine {
         home: Option<&Plan>,
     ) -> Option<(Plan, Time)> {
         let in_time = |time: &Time| to_beat.is_none_or(|to_beat| *time < to_beat);
-        if !self.could_ever_fit(queue, choice) {
+        // A reservation lets its holder pass what others withhold, so none is made on that.
+        let takes_withheld = home.is_none() && self.ledger.is_withheld(queue, &choice.charge);
+        if takes_withheld || !self.could_ever_fit(queue, choice) {
             return None;
         }
         let quota_at = self.quota_free_at(queue, choice).filter(in_time)?;

@@ -43,6 +43,17 @@ fn a_strict_queue_lends_nothing_that_it_waits_for_and_may_not_get_back() {
 }
 
 #[test]
+fn a_borrower_cannot_reserve_what_a_strict_queue_waits_for() {
+    let eager = ClusterQueue { reserve_after: Some(seconds(0)), ..member("eager", 0, "all", Victims::Never) };
+    let mut world = strict_owner(Victims::Never, 0, false).team(eager);
+    world.submit(job("eager/job", 1, 1));
+    world.finish("owner/small");
+    assert_eq!(world.running(), "owner/large");
+    world.finish("owner/large");
+    assert_eq!(world.running(), "eager/job");
+}
+
+#[test]
 fn a_strict_queue_lends_what_it_is_sure_to_get_back() {
     let mut world = strict_owner(Victims::Any, 0, false);
     world.run(job("guest/job", 1, 1));
