@@ -94,6 +94,7 @@ fn taken(target: &Target) -> String {
 fn component_refusal(target: &Target, outcome: Outcome, wrapper: &str) -> Option<Refusal> {
     match outcome {
         Outcome::Refused { status, message } => {
+            let message = format!("{} {}: {message}", target.kind.name, target.name);
             Some(Refusal { message, fatal: matches!(status, 404 | 405 | 422) })
         }
         // One that has another owner may be on its way out with that owner.

@@ -65,8 +65,8 @@ impl Why {
             State::Waiting => {
                 let refusal = conditions::find(&queued.conditions, "QuotaReserved")
                     .filter(|condition| condition.status != "True");
-                let silence = "The controller has not looked at this job yet.";
-                let advice = "If this lasts, ask an administrator whether muster is running.";
+                let silence = "The controller has not queued this job yet.";
+                let advice = "If this lasts, ask an administrator whether muster is running, and the pod webhooks answer.";
                 Some(waiting.or(refusal).map_or(Self::new("Unseen", silence, Some(advice)), Self::from))
             }
             State::Stopping if job.deleting => {
