@@ -1,5 +1,6 @@
 //! End-to-end tests: the built `muster` against a real control plane. docs/testing.md has a tour.
 
+mod api_model;
 mod chaos;
 mod cli;
 mod clients;

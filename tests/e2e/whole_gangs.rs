@@ -1,5 +1,7 @@
 //! A gang starts as the cluster will really make it, starts whole, and does not stay half started.
 
+use std::time::Duration;
+
 use crate::harness::*;
 
 fn cap(team: &Team, gpus: u32) {
@@ -91,4 +93,39 @@ fn a_large_job_whose_pods_are_refused_asks_for_only_a_few() {
         write.text("/objectRef/namespace") == team.name && write.text("/objectRef/resource") == "pods"
     };
     keeps("it does not ask for them all", || w.writes().iter().filter(is_its).count() < 50);
+}
+
+#[test]
+fn an_injected_sidecar_is_placed_and_charged() {
+    let w = World::new();
+    w.nodes([8, 8]);
+    let team = w.team("a", 16);
+    let sidecar = json!({"name": "proxy", "image": "proxy:1", "resources": {"requests": {"cpu": "100m"}}});
+    mutate_pods(
+        &w,
+        &team,
+        Duration::ZERO,
+        json!([{"op": "add", "path": "/spec/containers/-", "value": sidecar}]),
+    );
+    let pods = team.start(job("job", 2, 1).containers(json!({"resources": {"requests": {"cpu": "32"}}})));
+    assert_ne!(pods[0].node(), pods[1].node());
+    until("the sidecars are charged", || team.usage("cpu") == "64200m");
+    assert_eq!(team.retries("job"), 0);
+}
+
+#[test]
+fn behind_a_slow_pod_webhook_jobs_start_and_keep_their_turn() {
+    let w = World::new();
+    w.nodes([8]);
+    let team = w.team("a", 8);
+    mutate_pods(&w, &team, Duration::from_secs(5), json!([]));
+    team.start(job("known", 1, 4));
+    team.finish("known");
+    until("its quota is back", || team.usage(GPU) == "0");
+
+    team.create(job("first", 1, 8).priority("high"));
+    keeps_for(2, "no pod is made yet", || team.pods("first").is_empty());
+    team.submit(job("second", 1, 4));
+    team.runs("first", 1);
+    team.waits(&["second"]);
 }

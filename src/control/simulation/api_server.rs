@@ -1,4 +1,6 @@
 //! An API server in memory: versions, preconditions, status, finalizers and graceful deletion.
+//!
+//! It uses nothing of muster's, so that `tests/e2e/api_model.rs` can hold it against the real one.
 
 use std::collections::BTreeMap;
 use std::rc::Rc;
@@ -56,6 +58,11 @@ fn has_finalizers(object: &Value) -> bool {
     object["metadata"]["finalizers"].as_array().is_some_and(|all| !all.is_empty())
 }
 
+fn next_generation(object: &mut Value) {
+    let generation = &mut object["metadata"]["generation"];
+    *generation = json!(generation.as_i64().unwrap_or(0) + 1);
+}
+
 impl ApiServer {
     pub fn get(&self, key: &Key) -> Option<&Rc<Value>> {
         self.objects.get(key)
@@ -99,8 +106,7 @@ impl ApiServer {
                 json_patch::merge(&mut new, &json!({"status": old["status"]}));
                 admit(self, &mut new, Some(&old)).map_err(|why| (403, why))?;
                 if new["spec"] != old["spec"] {
-                    new["metadata"]["generation"] =
-                        json!(old["metadata"]["generation"].as_i64().unwrap_or(0) + 1);
+                    next_generation(&mut new);
                 }
             }
         }
@@ -150,12 +156,15 @@ impl ApiServer {
             false => 0,
         };
         let mut object = old;
-        let is_sooner =
-            object["metadata"]["deletionGracePeriodSeconds"].as_i64().is_none_or(|earlier| grace < earlier);
-        if is_sooner && (is_pod || has_finalizers(&object)) {
+        let earlier = object["metadata"]["deletionGracePeriodSeconds"].as_i64();
+        let grace = earlier.map_or(grace, |earlier| asked.unwrap_or(earlier).min(earlier));
+        if earlier != Some(grace) && (is_pod || has_finalizers(&object)) {
             let mut new = Value::clone(&object);
             new["metadata"]["deletionTimestamp"] = stamp(self.now + TimeDelta::seconds(grace)).into();
             new["metadata"]["deletionGracePeriodSeconds"] = grace.into();
+            if earlier.is_none() {
+                next_generation(&mut new);
+            }
             object = self.store(key, new);
         }
         if grace == 0 && !has_finalizers(&object) { self.remove(key, object) } else { object }

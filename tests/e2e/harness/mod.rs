@@ -14,6 +14,7 @@ mod process;
 mod team;
 pub mod tools;
 mod wait;
+mod webhook;
 mod world;
 
 #[allow(unused_imports)]
@@ -27,5 +28,6 @@ pub use {
     serde_json::{Value, json},
     team::*,
     wait::*,
+    webhook::*,
     world::*,
 };
