@@ -87,9 +87,8 @@ impl<'a> Reconciler<'a> {
     /// Whether the job had better go on than be requeued, while a pod of this pod set has no node.
     fn can_do_without(&self, pod_set: Option<&str>, free: &FreeSlots) -> bool {
         let Some(group) = self.group_of(pod_set).filter(|group| !group.is_gang()) else { return false };
-        let works = |pod: &Pod| pod.phase == PodPhase::Running && !self.gang.is_out_of_reach(pod);
         // A bare Job keeps its completions when it is requeued, and a wrapped one does not.
-        self.gang.live().any(works)
+        self.gang.live().any(|pod| pod.phase == PodPhase::Running)
             || (self.has_started(group) && (self.objects.wrapper.is_some() || free.has_sound_slot()))
     }
 

@@ -24,6 +24,20 @@ fn nodes_that_are_not_ready_and_have_no_taint_lose_nothing() {
 }
 
 #[test]
+fn a_pod_that_cannot_be_replaced_while_heartbeats_are_out_costs_no_other() {
+    let w = World::new();
+    let [node] = w.nodes([8]);
+    let team = w.team("a", 8);
+    let pods = team.start(sweep("sweep", 2, 2, 4).queued());
+    let silent = json!({"status": {"conditions": [{"type": "Ready", "status": "Unknown"}]}});
+    w.patch("Node", &format!("{node}/status"), silent);
+    let forced = json!({"gracePeriodSeconds": 0});
+    team.send("DELETE", &team.path("Pod", pods[0].name()), &forced).object();
+    assert_eq!(team.gains("Job", "sweep", WAITING).reason(WAITING), "Capacity");
+    team.undisturbed("sweep", &pods[1..]);
+}
+
+#[test]
 fn a_toleration_that_the_user_wrote_is_honoured() {
     let w = World::new();
     w.nodes([8, 8]);
