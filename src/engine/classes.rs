@@ -110,7 +110,7 @@ impl Engine {
     pub(super) fn wake(&mut self, class: ClassId) {
         self.unpark(class);
         if let Some(queue) = self.classes[class].queue {
-            self.agenda.add(Item::Queue(queue), None);
+            self.work_queue.add(Item::Queue(queue), None);
         }
     }
 
@@ -121,12 +121,12 @@ impl Engine {
         };
         let parked = line.iter().map(|entry| entry.1).filter(|&class| self.classes[class].parked.is_some());
         parked.collect::<Vec<_>>().into_iter().for_each(|class| self.unpark(class));
-        self.agenda.add(Item::Queue(queue), None);
+        self.work_queue.add(Item::Queue(queue), None);
     }
 
     pub(super) fn wake_everything(&mut self) {
         self.conditions = Default::default();
-        self.agenda = Default::default();
+        self.work_queue = Default::default();
         for (id, _, class) in self.classes.iter_mut() {
             class.parked = None;
             self.due.notices.insert(id);

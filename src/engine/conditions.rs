@@ -166,7 +166,7 @@ impl Engine {
                     .or_default()
                     .insert(id);
             }
-            self.agenda.remove(Item::WakeCondition(id));
+            self.work_queue.remove(Item::WakeCondition(id));
         }
         self.classes[class].parked = Some((rank, ids));
         self.notice_conditions(class, conditions);
@@ -183,7 +183,7 @@ impl Engine {
                     .or_default()
                     .remove(&id);
                 self.conditions.waiting.remove(id);
-                self.agenda.remove(Item::WakeCondition(id));
+                self.work_queue.remove(Item::WakeCondition(id));
             }
         }
     }
@@ -192,14 +192,14 @@ impl Engine {
     pub(super) fn rouse(&mut self, class: ClassId) -> bool {
         let Some((_, conditions)) = &self.classes[class].parked else { return true };
         for &id in conditions {
-            if !self.agenda.contains(Item::WakeCondition(id)) {
+            if !self.work_queue.contains(Item::WakeCondition(id)) {
                 continue;
             }
             if self.is_open(self.conditions.waiting.key(id)) {
                 self.unpark(class);
                 return true;
             }
-            self.agenda.remove(Item::WakeCondition(id));
+            self.work_queue.remove(Item::WakeCondition(id));
         }
         false
     }
@@ -209,7 +209,7 @@ impl Engine {
         if self.is_open(self.conditions.waiting.key(id)) {
             let mut waiting = self.conditions.waiting[id].iter().copied();
             let (first, next) = (waiting.next(), waiting.next());
-            next.into_iter().for_each(|(rank, _)| self.agenda.add(Item::WakeCondition(id), Some(rank)));
+            next.into_iter().for_each(|(rank, _)| self.work_queue.add(Item::WakeCondition(id), Some(rank)));
             first.into_iter().for_each(|(_, class)| self.wake(class));
         }
     }
@@ -224,7 +224,7 @@ impl Engine {
             let classes: Vec<_> = waiting.iter().map(|entry| entry.1).collect();
             classes.into_iter().for_each(|class| self.wake(class));
         } else if let Some(&(rank, _)) = waiting.first() {
-            self.agenda.add(Item::WakeCondition(id), Some(rank));
+            self.work_queue.add(Item::WakeCondition(id), Some(rank));
         }
     }
 

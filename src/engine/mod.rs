@@ -2,8 +2,8 @@
 //! no clock.
 //!
 //! It keeps two ledgers, of quota and of room on nodes, and charges both in the step that decides.
-//! Look-alike waiting workloads form a class. A class that does not fit is parked on wake conditions, and is
-//! not looked at again until one of them opens.
+//! Look-alike waiting workloads form a class. A class that does not fit is parked, and is not
+//! tried again until one of its wake conditions holds.
 
 mod anti_affinity;
 mod audit;
@@ -82,7 +82,7 @@ pub struct Engine {
 
     classes: Table<ClassId, classes::SchedulingKey, classes::Class>,
     conditions: conditions::WakeConditions,
-    agenda: order::Agenda,
+    work_queue: order::WorkQueue,
     due: pass::Due,
     timers: BTreeSet<(Time, pass::Timer)>,
 

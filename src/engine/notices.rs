@@ -91,7 +91,7 @@ impl Engine {
             if entry.spec.preemption != Default::default() {
                 self.due.freed.insert(queue);
             } else if entry.spec.reserve_after.is_some() || self.ledger.awaits_quota(queue) {
-                self.agenda.add(Item::Queue(queue), None);
+                self.work_queue.add(Item::Queue(queue), None);
             }
         }
         self.reservations.denied.clear();

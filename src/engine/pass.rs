@@ -74,7 +74,7 @@ impl Engine {
             || *placing
             || !(freed.is_empty() && taken.is_empty() && notices.is_empty() && nominations.is_empty())
             || !(self.room.grown.is_empty() && self.room.disturbed.is_empty())
-            || !self.agenda.is_empty()
+            || !self.work_queue.is_empty()
             || self.reservations.needs_review()
     }
 
@@ -114,7 +114,7 @@ impl Engine {
             self.place_delayed();
         } else if self.reservations.needs_review() {
             self.review_next_reservation();
-        } else if let Some(item) = self.agenda.pop() {
+        } else if let Some(item) = self.work_queue.pop() {
             match item {
                 Item::WakeCondition(condition) => self.let_one_out(condition),
                 Item::Queue(queue) => self.take_turn(queue),
@@ -135,11 +135,11 @@ impl Engine {
         let offer = self.best_offer(queue);
         self.review_lending(queue, offer.is_none());
         let Some(offer) = offer else { return };
-        if self.agenda.may_beat(offer.rank) {
-            return self.agenda.add(Item::Queue(queue), Some(offer.rank));
+        if self.work_queue.may_beat(offer.rank) {
+            return self.work_queue.add(Item::Queue(queue), Some(offer.rank));
         }
         self.carry_out(offer, queue);
-        self.agenda.add(Item::Queue(queue), None);
+        self.work_queue.add(Item::Queue(queue), None);
     }
 
     fn carry_out(&mut self, Offer { job, act, .. }: Offer, queue: OwnerId) {

@@ -190,7 +190,7 @@ impl Engine {
             let denied = self.reservations.denied.iter();
             let Some((&queue, _)) = denied.min_by_key(|(_, denied)| denied.0) else { break };
             self.reservations.denied.remove(&queue);
-            self.agenda.add(Item::Queue(queue), None);
+            self.work_queue.add(Item::Queue(queue), None);
         }
     }
 
