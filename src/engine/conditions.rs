@@ -11,7 +11,7 @@ use super::order::{Item, Rank};
 use super::placement::Placer;
 use super::table::{ClassId, ConditionId, JobId, OwnerId, Table};
 use super::units::Cell;
-use super::view::{Tense, Term, View};
+use super::view::{PlannedStay, Tense, View};
 use crate::model::Amount;
 
 /// With more changed nodes than this, asking the condition is cheaper than asking each node.
@@ -20,13 +20,13 @@ const FEW_NODES: usize = 64;
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum WakeCondition {
     /// The owner has this much headroom.
-    Quota { owner: OwnerId, cell: Cell, wanted: Amount, tense: Tense, term: Term },
+    Quota { owner: OwnerId, cell: Cell, wanted: Amount, tense: Tense, planned_stay: PlannedStay },
     /// The cohort could take this much and stay within its nominal quota.
     Nominal { owner: OwnerId, cell: Cell, wanted: Amount },
     /// A member of the cohort has a larger share than this.
     Share { cohort: OwnerId, above: u64 },
     /// This many pods fit.
-    Room { demand: Demand, pods: u32, term: Term },
+    Room { demand: Demand, pods: u32, planned_stay: PlannedStay },
     /// Fewer pods than this will fit once the workloads that are leaving have left.
     Scarce { demand: Demand, pods: u32 },
     /// Usage has changed at or below the owner. Nothing more exact is known.
@@ -79,22 +79,25 @@ impl Engine {
         choice: &Choice,
         conditions: &mut Vec<WakeCondition>,
     ) {
-        let own = self.term(job, queue, choice);
+        let own = self.planned_stay(job, queue, choice);
         // Shared conditions know nothing of a workload's own reservation.
         let heeds = !self.reservations.is_empty() && self.reservations.of(job).is_none();
-        for term in [Term::Exempt].into_iter().chain(heeds.then_some(own)) {
-            let view = View::new(Tense::Both, term.from(self.now));
+        for planned_stay in [PlannedStay::Exempt].into_iter().chain(heeds.then_some(own)) {
+            let view = View::new(Tense::Both, planned_stay.from(self.now));
             let short =
                 self.ledger.shortage(queue, &choice.charge, &view).map(|short| WakeCondition::Quota {
                     owner: short.owner,
                     cell: short.cell,
                     wanted: short.wanted,
                     tense: Tense::Both,
-                    term,
+                    planned_stay,
                 });
             let parts = self.queues[queue].parts(choice).iter();
-            let room =
-                parts.map(|part| WakeCondition::Room { demand: part.demand.clone(), pods: part.count, term });
+            let room = parts.map(|part| WakeCondition::Room {
+                demand: part.demand.clone(),
+                pods: part.count,
+                planned_stay,
+            });
             if let Some(condition) = short.into_iter().chain(room).find(|condition| !self.is_open(condition))
             {
                 return conditions.push(condition);
@@ -120,23 +123,30 @@ impl Engine {
     fn condition_for_holder(&self, job: JobId, queue: OwnerId, choice: &Choice) -> Option<WakeCondition> {
         let slots = self.reservations.of(job)?.plan.slots.iter().flatten();
         let own: BTreeSet<_> = slots.map(|slot| slot.0).collect();
-        let (term, exempt) = (self.term(job, queue, choice), self.counter(Term::Exempt));
+        let (planned_stay, exempt) =
+            (self.planned_stay(job, queue, choice), self.counter(PlannedStay::Exempt));
         self.queues[queue].parts(choice).iter().find_map(|part| {
             let demand = Demand { topology: None, ..part.demand.clone() };
             let slots = own.iter().map(|&node| exempt.capacity_alone(&demand, node));
             let pods = slots.fold(part.count, u32::saturating_sub);
-            Some(WakeCondition::Room { demand, pods, term }).filter(|condition| !self.is_open(condition))
+            Some(WakeCondition::Room { demand, pods, planned_stay })
+                .filter(|condition| !self.is_open(condition))
         })
     }
 
     pub(super) fn is_open(&self, condition: &WakeCondition) -> bool {
         match condition {
-            WakeCondition::Quota { owner, cell, wanted, tense, term } => {
-                self.ledger.has_headroom(*owner, *cell, *wanted, &View::new(*tense, term.from(self.now)))
-            }
+            WakeCondition::Quota { owner, cell, wanted, tense, planned_stay } => self.ledger.has_headroom(
+                *owner,
+                *cell,
+                *wanted,
+                &View::new(*tense, planned_stay.from(self.now)),
+            ),
             WakeCondition::Nominal { owner, cell, wanted } => !self.ledger[*owner].borrows(*cell, *wanted),
             WakeCondition::Share { cohort, above } => self.ledger.top_share_in(*cohort) > *above,
-            WakeCondition::Room { demand, pods, term } => self.counter(*term).count(demand, *pods) >= *pods,
+            WakeCondition::Room { demand, pods, planned_stay } => {
+                self.counter(*planned_stay).count(demand, *pods) >= *pods
+            }
             WakeCondition::Scarce { demand, pods } => {
                 let view = View::new(Tense::Later, View::FOR_EVER);
                 Placer::new(&self.room, &self.pools, &[], view).count(demand, *pods) < *pods
@@ -145,8 +155,8 @@ impl Engine {
         }
     }
 
-    fn counter(&self, term: Term) -> Placer<'_> {
-        Placer::new(&self.room, &self.pools, &[], View::new(Tense::Both, term.from(self.now)))
+    fn counter(&self, planned_stay: PlannedStay) -> Placer<'_> {
+        Placer::new(&self.room, &self.pools, &[], View::new(Tense::Both, planned_stay.from(self.now)))
     }
 
     pub(super) fn park(&mut self, class: ClassId, rank: Rank, conditions: &[WakeCondition]) {
@@ -281,8 +291,8 @@ impl Engine {
         for id in self.conditions.about(Topic::Room) {
             let helped = self.conditions.waiting.get(id).is_some()
                 && match self.conditions.waiting.key(id) {
-                    WakeCondition::Room { demand, term, .. } if nodes.len() <= FEW_NODES => {
-                        nodes.iter().any(|&node| self.counter(*term).capacity_alone(demand, node) > 0)
+                    WakeCondition::Room { demand, planned_stay, .. } if nodes.len() <= FEW_NODES => {
+                        nodes.iter().any(|&node| self.counter(*planned_stay).capacity_alone(demand, node) > 0)
                     }
                     _ => true,
                 };

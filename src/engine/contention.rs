@@ -8,7 +8,7 @@ use super::choice::Demand;
 use super::conditions::WakeCondition;
 use super::units::{Cell, Resource};
 use super::victims::{Bid, Candidate};
-use super::view::{Tense, Term, View};
+use super::view::{PlannedStay, Tense, View};
 use crate::model::{Amount, Victims};
 
 impl Engine {
@@ -24,7 +24,7 @@ impl Engine {
         {
             return;
         }
-        let (tense, term) = (Tense::Later, Term::Exempt);
+        let (tense, planned_stay) = (Tense::Later, PlannedStay::Exempt);
         for (cell, amount) in choice.charge.iter().filter(borrowed) {
             let short = self.ledger.short_of(queue, cell, amount, &View::exempt(tense));
             let quota = short.map(|short| WakeCondition::Quota {
@@ -32,11 +32,11 @@ impl Engine {
                 cell,
                 wanted: short.wanted,
                 tense,
-                term,
+                planned_stay,
             });
             let room = || {
                 let each = self.demands_of(bid, cell.resource);
-                each.map(|(demand, pods)| WakeCondition::Room { demand, pods, term })
+                each.map(|(demand, pods)| WakeCondition::Room { demand, pods, planned_stay })
                     .find(|condition| !self.is_open(condition))
             };
             let Some(condition) = quota.or_else(room) else {

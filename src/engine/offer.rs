@@ -11,7 +11,7 @@ use super::placement::{GangSlots, Placer};
 use super::preemption::Victims;
 use super::room::Slots;
 use super::table::{ClassId, JobId, OwnerId};
-use super::view::{Tense, Term, View};
+use super::view::{PlannedStay, Tense, View};
 use crate::model::Span;
 
 pub struct Offer {
@@ -195,17 +195,17 @@ impl Engine {
     /// What is free for the workload to start now.
     pub(super) fn view(&self, job: JobId, queue: OwnerId, choice: &Choice) -> View {
         let own = self.reservations.of(job).map(|reservation| reservation.seniority);
-        View { own, ..View::new(Tense::Both, self.term(job, queue, choice).from(self.now)) }
+        View { own, ..View::new(Tense::Both, self.planned_stay(job, queue, choice).from(self.now)) }
     }
 
-    pub(super) fn term(&self, job: JobId, queue: OwnerId, choice: &Choice) -> Term {
+    pub(super) fn planned_stay(&self, job: JobId, queue: OwnerId, choice: &Choice) -> PlannedStay {
         let (job, queue) = (&self.jobs[job], &self.queues[queue]);
         // A time limit counts from admission, and nobody knows how long the checks take.
         let span = job.span.filter(|_| queue.checks(choice).next().is_none()).unwrap_or(Span::MAX);
         if job.preemptible {
-            Term::Filler(queue.spec.min_runtime.unwrap_or_default().min(span))
+            PlannedStay::Filler(queue.spec.min_runtime.unwrap_or_default().min(span))
         } else {
-            Term::For(span)
+            PlannedStay::For(span)
         }
     }
 }

@@ -12,7 +12,7 @@ use super::conditions::WakeCondition;
 use super::offer::Plan;
 use super::table::{Id, JobId, OwnerId};
 use super::units::{Cell, Charge, Resource};
-use super::view::{Tense, Term, View};
+use super::view::{PlannedStay, Tense, View};
 use crate::model::{Amount, FairStrategy, PreemptionReason, Stage, Time, Victims, after};
 
 /// A workload's attempt to make room for one choice of flavors.
@@ -144,11 +144,11 @@ impl Engine {
 
     /// The condition to wait for if all that its own queue can give up is not enough.
     pub(super) fn beyond_own_victims(&self, bid: &Bid) -> Option<WakeCondition> {
-        let (tense, term) = (Tense::Later, Term::Exempt);
+        let (tense, planned_stay) = (Tense::Later, PlannedStay::Exempt);
         bid.choice.charge.iter().find_map(|(cell, amount)| {
             let wanted = Some(amount - bid.own.get(cell)).filter(|wanted| *wanted > Amount::ZERO)?;
             let short = self.ledger.short_of(bid.queue, cell, wanted, &View::exempt(tense))?;
-            Some(WakeCondition::Quota { owner: short.owner, cell, wanted: short.wanted, tense, term })
+            Some(WakeCondition::Quota { owner: short.owner, cell, wanted: short.wanted, tense, planned_stay })
                 .filter(|condition| !self.is_open(condition))
         })
     }

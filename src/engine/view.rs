@@ -32,13 +32,13 @@ pub enum Stay {
 
 /// A stay that has not begun.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Term {
+pub enum PlannedStay {
     Exempt,
     Filler(Span),
     For(Span),
 }
 
-impl Term {
+impl PlannedStay {
     pub fn from(self, now: Time) -> Stay {
         match self {
             Self::Exempt => Stay::Exempt,

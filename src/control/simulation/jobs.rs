@@ -106,7 +106,8 @@ impl World {
             width,
             gpus: [2, 4, 8][random.usize(..if width > 2 { 2 } else { 3 })],
             priority: random.i32(0..3),
-            seconds: random.i64(20..150),
+            // Only a long run outlasts the time that it takes to give up on its node.
+            seconds: if random.u8(..4) == 0 { random.i64(200..500) } else { random.i64(20..150) },
             time_limit: (random.u8(..8) == 0).then(|| random.i64(20..200)),
             writes_shared: random.bool(),
             traps_signals: random.bool(),

@@ -52,7 +52,7 @@ impl Prometheus {
         let (home, port) = (scratch("prometheus"), free_port());
         let mut server = command(prometheus("prometheus"));
         server.current_dir(&home).args(["--config.file", &w.file("prometheus.yaml", config.to_string())]);
-        server.arg(format!("--web.listen-address=127.0.0.1:{port}"));
+        server.arg(format!("--web.listen-address=127.0.0.1:{port}")).arg("--storage.tsdb.path=data");
         Self { port, _process: Background::start(server, &home.join("log")) }
     }
 
@@ -82,7 +82,7 @@ impl Prometheus {
 #[ignore = "installs Debian's Prometheus"]
 fn every_shipped_query_gets_data_from_two_replicas() {
     let w = World::without_controller();
-    let settings = w.file("config.yaml", "faults: {setAside: {afterJobs: 2, maxPercent: 50}}");
+    let settings = w.file("config.yaml", "faults: {setAside: {afterJobs: 1, maxPercent: 50}}");
     let replicas = [(); 2].map(|()| w.add_controller(&["--leader-elect", "--config", &settings]));
     let prometheus = Prometheus::start(&w);
     prometheus.shows("sum(up)", 2.0);
@@ -112,7 +112,11 @@ fn every_shipped_query_gets_data_from_two_replicas() {
     w.nodes([8]);
     prometheus.raises("MusterGPUsIdleWhileJobsWait", "");
     team.exit(&urgent[0], 1);
+    team.reruns("urgent", &urgent);
+    team.finish("urgent");
     prometheus.raises("MusterNodeSetAside", &format!("node='{node}'"));
+    team.runs("flaky", 1);
+    team.submit(job("behind", 1, 8));
 
     let queries = dashboard_queries(&w);
     assert!(!queries.is_empty());
