@@ -44,17 +44,17 @@ pub enum Verdict {
 pub struct Shortfall {
     pub started: u32,
     pub expected: u32,
-    /// The pods that exist and have yet to start.
+    /// The pods that have yet to start, with independent ones that are being replaced.
     pub pending: u32,
 }
 
 impl Shortfall {
+    pub fn lacks_pods(self) -> bool {
+        self.started + self.pending < self.expected
+    }
+
     pub fn grace(&self, policy: &Policy) -> Span {
-        if self.started + self.pending >= self.expected {
-            policy.warmup_grace
-        } else {
-            policy.admission_grace
-        }
+        if self.lacks_pods() { policy.admission_grace } else { policy.warmup_grace }
     }
 }
 
@@ -198,6 +198,8 @@ impl<'a> Group<'a> {
             (Coupling::Elastic { fewest }, true) => fewest.min(self.size),
             (Coupling::Independent, true) => 0,
         };
+        let made = if self.is_gang() { 0 } else { self.gang.everyone().count() as u32 };
+        let pending = pending.max(made.saturating_sub(started));
         (started < expected).then_some(Shortfall { started, expected, pending })
     }
 
@@ -299,6 +301,15 @@ mod tests {
         assert!(!group.is_harmed(&mut clock) && group.cluster_fault(false, &mut clock).is_none());
         assert!(group.cluster_fault(true, &mut clock).is_some(), "but it explains the job's failure");
         assert!(group.cluster_fault(true, &mut Clock::new(at(1000))).is_none());
+    }
+
+    #[test]
+    fn an_independent_pod_that_is_taken_away_as_it_starts_has_time_to_be_replaced() {
+        let nodes = healthy(&["a"]);
+        let pods = [Pod { phase: PodPhase::Pending, deleted_by: Some(at(30)), ..running("one", "a") }];
+        let mut group = ranks(1, &pods, &nodes);
+        group.traits.coupling = Coupling::Independent;
+        assert!(!group.shortfall(false, &mut Clock::new(at(0))).unwrap().lacks_pods());
     }
 
     #[test]

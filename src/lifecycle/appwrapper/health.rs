@@ -106,7 +106,8 @@ fn pods(seen: &Seen, draft: &mut Draft, groups: &[&Group], clock: &mut Clock) ->
     let grace = shortfall.grace(seen.policy);
     // Counted from the deployment, or from when a gang that had been whole lost a pod.
     if clock.elapsed(draft.since(PODS_READY), grace) {
-        let fault = group.slow_start(shortfall, grace, seen.findings.pod_refusal.as_deref());
+        let own = || group.slow_start(shortfall, grace, seen.findings.pod_refusal.as_deref());
+        let fault = group.cluster_fault(true, clock).unwrap_or_else(own);
         retry(seen, draft, "InsufficientPodsReady", &fault);
     }
     Vec::new()
