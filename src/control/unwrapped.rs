@@ -67,7 +67,7 @@ impl Reconciler<'_> {
         };
         let is_stuck = shortfall.started > 0
             || group.gang.count(PodPhase::Running) > 0
-            || shortfall.started + shortfall.pending < shortfall.expected
+            || shortfall.lacks_pods()
             || group.gang.live().any(is_in_trouble);
         is_stuck.then_some(shortfall)
     }

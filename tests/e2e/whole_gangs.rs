@@ -93,6 +93,12 @@ fn a_large_job_whose_pods_are_refused_asks_for_only_a_few() {
         write.text("/objectRef/namespace") == team.name && write.text("/objectRef/resource") == "pods"
     };
     keeps("it does not ask for them all", || w.writes().iter().filter(is_its).count() < 50);
+    team.submit(job("wrapped", 2, 1).pod_specs(json!({"hostPID": true})));
+    for job in ["job", "wrapped"] {
+        let why = || w.muster(&["why", "-n", &team.name, job]).stdout;
+        until("`why` gives the refusal", || why().contains("hostPID"));
+    }
+    assert_eq!(team.retries("wrapped"), 0);
 }
 
 #[test]

@@ -9,11 +9,11 @@ use crate::api::write::Write;
 use crate::kinds::Job;
 use crate::kinds::adapters::Completion;
 use crate::lifecycle::eviction::{self, Evict};
-use crate::lifecycle::group::{Group, Verdict};
-use crate::lifecycle::task::{Task, pod_as_seen, pod_target};
+use crate::lifecycle::group::{Group, Shortfall, Verdict};
+use crate::lifecycle::task::{Task, Waiting, pod_as_seen, pod_target};
 use crate::lifecycle::workload::Owner;
 use crate::lifecycle::{job, loss, workload};
-use crate::model::{Pod, PodPhase, Span, after};
+use crate::model::{Cause, Pod, PodPhase, Span, after};
 
 /// The longest that an eviction waits for a job's controller to say what its pods show.
 const VERDICT_WAIT: Span = Span::seconds(10);
@@ -60,6 +60,23 @@ impl Reconciler<'_> {
             self.send(writes);
         }
         self.await_fence(job);
+        if is_running {
+            self.show_refusal();
+        }
+    }
+
+    fn show_refusal(&mut self) {
+        let Some(why) = &self.state.attempt.findings.pod_refusal else { return };
+        let lacks_pods =
+            |group: &Group| group.shortfall(false, &mut self.clock).is_some_and(Shortfall::lacks_pods);
+        if self.groups.iter().any(lacks_pods) {
+            let what = format!("the API server refuses its pods: {why:.1000}");
+            self.stall.get_or_insert(Waiting::new(
+                Cause::Backoff,
+                &what,
+                "correct the job, or tell an admin.",
+            ));
+        }
     }
 
     /// Removes the independent pods that must leave their nodes, so that they are made again elsewhere.
