@@ -35,6 +35,8 @@ pub const HOLD: &str = "muster.dev/hold";
 pub const HANG_TIMEOUT: &str = "muster.dev/hang-timeout";
 /// On a job: how long ranks may run on after its master has succeeded.
 pub const SUCCESS_GRACE: &str = "muster.dev/success-grace-period";
+/// On a pod that its Job no longer counts, and that is about to be deleted.
+pub const UNTRACKED: &str = "muster.dev/untracked";
 /// On a Workload: the pod sets that the API server would change, as a dry run made their pods. JSON.
 pub const REAL_PODS: &str = "muster.dev/real-pods";
 /// On a Workload with a reservation, and on its job: RFC 3339.

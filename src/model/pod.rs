@@ -54,6 +54,8 @@ pub struct Pod {
     /// How long it tolerates each `Loss`. `None` is not at all, and `Span::MAX` for ever.
     pub tolerates: [Option<Span>; 3],
     pub finalizers: Vec<Name>,
+    /// muster has taken it out of its Job's count, in order to delete it.
+    pub is_untracked: bool,
     /// A container that has failed, and waits to be started again.
     pub crashed: Option<Name>,
     /// Restarts of all containers, init containers included.

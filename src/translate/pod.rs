@@ -57,6 +57,8 @@ struct Annotations {
     workload: Word,
     #[serde(rename = "muster.dev/pods-per-job")]
     pods_per_job: Word,
+    #[serde(rename = "muster.dev/untracked")]
+    untracked: Word,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -205,6 +207,7 @@ impl From<RawPod> for Pod {
             deletion_grace: metadata.deletion_grace_period_seconds,
             owner: owner.map(|owner| Owner { kind: owner.kind.0, name: owner.name.0, uid: owner.uid.0 }),
             index: index(&identity, &annotations),
+            is_untracked: !annotations.untracked.is_empty(),
             wrapper,
             workload: annotations.workload.if_set(),
             pod_set,

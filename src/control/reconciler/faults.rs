@@ -5,6 +5,7 @@ use serde_json::json;
 use super::Reconciler;
 use crate::api::appwrapper::Phase;
 use crate::api::kueue::Workload;
+use crate::api::names;
 use crate::api::write::Write;
 use crate::kinds::Job;
 use crate::kinds::adapters::Completion;
@@ -22,8 +23,10 @@ const JOB_TRACKING: &str = "batch.kubernetes.io/job-tracking";
 
 fn untrack(pod: &Pod) -> Option<Write> {
     let others: Vec<_> = pod.finalizers.iter().filter(|name| &***name != JOB_TRACKING).collect();
-    (others.len() < pod.finalizers.len())
-        .then(|| pod_as_seen(pod).patch(json!({"metadata": {"finalizers": others}})))
+    (others.len() < pod.finalizers.len()).then(|| {
+        pod_as_seen(pod)
+            .patch(json!({"metadata": {"finalizers": others, "annotations": {names::UNTRACKED: "true"}}}))
+    })
 }
 
 impl Reconciler<'_> {
@@ -89,7 +92,9 @@ impl Reconciler<'_> {
             // Only a gate would keep the replacement of such a pod from starting beside it.
             let unfenced = if gates { Vec::new() } else { group.unfenced() };
             let must_leave = |pod: &&Pod| {
-                group.gang.is_lost(pod, &mut self.clock)
+                // If the delete of an untracked pod was lost, its work would count for nothing.
+                pod.is_untracked
+                    || group.gang.is_lost(pod, &mut self.clock)
                     || (heeds_autopilot && group.gang.is_on_failing_node(pod))
             };
             leaving.extend(group.gang.live().filter(must_leave).filter(|pod| !unfenced.contains(pod)));
