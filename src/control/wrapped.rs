@@ -13,14 +13,23 @@ use crate::lifecycle::eviction;
 use crate::lifecycle::layout::Layout;
 use crate::lifecycle::slots::FreeSlots;
 use crate::lifecycle::task::Task;
-use crate::model::{Span, after};
+use crate::model::{Span, Time, after};
 
 impl Reconciler<'_> {
     pub fn run_wrapper(&mut self, wrapper: &AppWrapper, standing: &Standing, free: Option<&mut FreeSlots>) {
         if Job::AppWrapper(wrapper).is_ours()
             && let Some(may_create) = self.follow_parts(self.layout)
         {
+            self.start_timing();
             self.step_wrapper(wrapper, standing, may_create, free);
+        }
+    }
+
+    /// Pods that went missing while no leader could make them again get their whole grace.
+    fn start_timing(&mut self) {
+        if self.state.attempt.findings.timed_from.is_none() {
+            let from = if self.lacks_pods() { self.clock.now } else { Time::UNIX_EPOCH };
+            self.state.attempt.findings.timed_from = Some(from);
         }
     }
 

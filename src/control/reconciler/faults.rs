@@ -68,11 +68,16 @@ impl Reconciler<'_> {
         }
     }
 
-    fn show_refusal(&mut self) {
-        let Some(why) = &self.state.attempt.findings.pod_refusal else { return };
-        let lacks_pods =
+    pub fn lacks_pods(&mut self) -> bool {
+        let lacks =
             |group: &Group| group.shortfall(false, &mut self.clock).is_some_and(Shortfall::lacks_pods);
-        if self.groups.iter().any(lacks_pods) {
+        self.groups.iter().any(lacks)
+    }
+
+    fn show_refusal(&mut self) {
+        if let Some(why) = self.state.attempt.findings.pod_refusal.clone()
+            && self.lacks_pods()
+        {
             let what = format!("the API server refuses its pods: {why:.1000}");
             self.stall.get_or_insert(Waiting::new(
                 Cause::Backoff,

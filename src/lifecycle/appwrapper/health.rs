@@ -105,7 +105,8 @@ fn pods(seen: &Seen, draft: &mut Draft, groups: &[&Group], clock: &mut Clock) ->
     }
     let grace = shortfall.grace(seen.policy);
     // Counted from the deployment, or from when a gang that had been whole lost a pod.
-    if clock.elapsed(draft.since(PODS_READY), grace) {
+    let since = draft.since(PODS_READY).max(seen.findings.timed_from.unwrap_or_default());
+    if clock.elapsed(since, grace) {
         let own = || group.slow_start(shortfall, grace, seen.findings.pod_refusal.as_deref());
         let fault = group.cluster_fault(true, clock).unwrap_or_else(own);
         retry(seen, draft, "InsufficientPodsReady", &fault);

@@ -54,6 +54,8 @@ pub struct Findings {
     /// The API server has confirmed that a component is gone.
     pub missing: bool,
     pub logs: Option<Logs>,
+    /// The earliest time from which a slow start counts.
+    pub timed_from: Option<Time>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
