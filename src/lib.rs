@@ -7,24 +7,24 @@ mod api;
 mod check;
 mod cli;
 mod cluster;
-mod control;
+mod controller;
 mod dashboard;
-#[doc(hidden)]
-pub mod engine;
 mod generator;
-mod kinds;
+mod jobs;
 mod lifecycle;
 mod metrics;
 #[doc(hidden)]
 pub mod model;
-mod rules;
 mod runtime;
 #[cfg(feature = "sandbox")]
 mod sandbox;
+#[doc(hidden)]
+pub mod scheduler;
 mod server;
 mod simulate;
 mod translate;
 mod view;
+mod webhook;
 mod yaml;
 
 pub use cli::main;

@@ -7,8 +7,8 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use cluster::{Jobs, Policy, Size};
-use muster::engine::Engine;
 use muster::model::{Decision, Event, Span, Stage, Time, WorkloadId};
+use muster::scheduler::Scheduler;
 use rustix::time::{ClockId, clock_gettime};
 
 const SMALL: Size = Size { nodes: 50, queues: 10, waiting: 1_000 };
@@ -33,7 +33,7 @@ fn millis(time: Duration) -> String {
 }
 
 struct Run {
-    engine: Engine,
+    engine: Scheduler,
     now: Time,
     jobs: Jobs,
     random: fastrand::Rng,
@@ -48,7 +48,7 @@ impl Run {
     /// Tells an engine of the cluster and its backlog, and decides nothing yet.
     fn new(size: Size, policy: Policy) -> Self {
         let (engine, now, random) =
-            (Engine::new(policy.settings()), Time::UNIX_EPOCH, fastrand::Rng::with_seed(2));
+            (Scheduler::new(policy.settings()), Time::UNIX_EPOCH, fastrand::Rng::with_seed(2));
         let (ends, victims, admissions, evictions) = Default::default();
         let mut run =
             Self { engine, now, jobs: Jobs::new(size), random, ends, victims, admissions, evictions };

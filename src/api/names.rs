@@ -55,5 +55,5 @@ pub const PLACED: &str = "muster.dev/Placed";
 
 /// Starts each warning, on submission, about a job that could never start.
 pub const NEVER: &str = "this job can never start as things are: ";
-/// The warning on a dry run that the engine did not answer, so that silence means "it could start".
+/// The warning on a dry run that the scheduler did not answer, so that silence means "it could start".
 pub const UNCHECKED: &str = "muster could not check whether this job can ever start";

@@ -11,19 +11,24 @@ use crate::api::config::Config;
 use crate::api::kueue::{self, Workload};
 use crate::api::names;
 use crate::api::pytorchjob::PyTorchJob;
-use crate::engine::Engine;
-use crate::kinds::batch::BatchJob;
-use crate::kinds::{self, Job};
+use crate::jobs::batch::BatchJob;
+use crate::jobs::{self, Job};
 use crate::lifecycle::job::should_queue;
 use crate::lifecycle::workload::{FINISHED, holds, is_reserved};
 use crate::model::{self, Effect, LocalQueueId, PodSet, Toleration};
-use crate::rules::{self, Circumstances, JobKind};
+use crate::scheduler::Scheduler;
 use crate::translate::{self, Environment};
+use crate::webhook::{self, Circumstances, JobKind};
 
 /// Why a job could never start. `None` if it is not a readable job.
-pub fn never(job: &Value, known: &Environment, config: &Config, engine: &mut Engine) -> Option<Vec<String>> {
+pub fn never(
+    job: &Value,
+    known: &Environment,
+    config: &Config,
+    scheduler: &mut Scheduler,
+) -> Option<Vec<String>> {
     with_job(job, |job| {
-        missing_class(job, known).into_iter().chain(misfit(job, known, config, engine)).collect()
+        missing_class(job, known).into_iter().chain(misfit(job, known, config, scheduler)).collect()
     })
 }
 
@@ -40,18 +45,24 @@ fn missing_class(job: Job, known: &Environment) -> Option<String> {
     translate::priority(job.label(names::PRIORITY_CLASS), job.pod_priority_class().as_deref(), known).err()
 }
 
-fn misfit(job: Job, known: &Environment, config: &Config, engine: &mut Engine) -> Option<String> {
-    kinds::draft_workload(job, known, config).map_or_else(Some, |draft| probe(&draft, known, config, engine))
+fn misfit(job: Job, known: &Environment, config: &Config, scheduler: &mut Scheduler) -> Option<String> {
+    jobs::draft_workload(job, known, config)
+        .map_or_else(Some, |draft| probe(&draft, known, config, scheduler))
 }
 
-fn probe(workload: &Workload, known: &Environment, config: &Config, engine: &mut Engine) -> Option<String> {
+fn probe(
+    workload: &Workload,
+    known: &Environment,
+    config: &Config,
+    scheduler: &mut Scheduler,
+) -> Option<String> {
     let queue = LocalQueueId {
         namespace: workload.metadata.namespace.as_deref().unwrap_or_default().into(),
         name: workload.spec.queue_name.as_deref().unwrap_or_default().into(),
     };
     translate::workload::pod_sets(workload, known, config).map_or_else(Some, |mut pod_sets| {
         pod_sets.iter_mut().for_each(tolerate_own_devices);
-        engine.never(&model::Workload { queue, pod_sets, ..Default::default() }).map(|why| why.to_string())
+        scheduler.never(&model::Workload { queue, pod_sets, ..Default::default() }).map(|why| why.to_string())
     })
 }
 
@@ -74,7 +85,7 @@ fn waits_for<'a>(job: &'a Value, cause: &str) -> Option<&'a str> {
     conditions.iter().find(waits)?["message"].as_str()
 }
 
-pub fn check(setup: &Setup, origin: Origin, config: &Config, engine: &mut Engine, report: &mut Report) {
+pub fn check(setup: &Setup, origin: Origin, config: &Config, scheduler: &mut Scheduler, report: &mut Report) {
     let known = &setup.environment;
     let has_no_classes = known.priority_classes.is_empty() && known.workload_priorities.is_empty();
     let checks_classes = origin == Origin::Cluster || !has_no_classes;
@@ -105,11 +116,12 @@ pub fn check(setup: &Setup, origin: Origin, config: &Config, engine: &mut Engine
             }
             let missing = missing_class(job, known);
             has_skipped |= missing.is_some() && !checks_classes;
-            let why = missing.filter(|_| checks_classes).or_else(|| misfit(job, known, config, engine));
+            let why = missing.filter(|_| checks_classes).or_else(|| misfit(job, known, config, scheduler));
             // Only the controller knows the pods as the cluster makes them. Files may hold the remedy.
             why.or_else(|| waits_for(object, "Never").filter(|_| origin == Origin::Cluster).map(Into::into))
         });
-        if let Some(why) = of_job.unwrap_or_else(|| probe(&bare_workload(stored)?, known, config, engine)) {
+        if let Some(why) = of_job.unwrap_or_else(|| probe(&bare_workload(stored)?, known, config, scheduler))
+        {
             report.add(Problem::JobNeverStarts, title(object), format!("can never start: {why}"));
         }
     }
@@ -121,7 +133,7 @@ pub fn check(setup: &Setup, origin: Origin, config: &Config, engine: &mut Engine
 /// A job from a file that has not been applied yet, as the admission webhook would leave it.
 fn as_stored(object: &Value, setup: &Setup, is_managed: bool, config: &Config) -> Result<Value, String> {
     let namespace = namespace(object);
-    let mut job = rules::as_stored(object, namespace);
+    let mut job = webhook::as_stored(object, namespace);
     let group = job["apiVersion"].as_str().and_then(|version| version.split_once('/')).unwrap_or_default().0;
     let kind = JobKind::of(group, job["kind"].as_str().unwrap_or_default());
     let Some(kind) = kind.filter(|_| job["metadata"]["uid"].is_null()) else { return Ok(job) };
@@ -137,7 +149,7 @@ fn as_stored(object: &Value, setup: &Setup, is_managed: bool, config: &Config) -
         default_queue: default_queue.map(String::from),
         ..Circumstances::default()
     };
-    rules::admit_job(kind, &mut job, None, &around, config).refusal().map_or(Ok(job), Err)
+    webhook::admit_job(kind, &mut job, None, &around, config).refusal().map_or(Ok(job), Err)
 }
 
 /// A waiting Workload that no job speaks for.

@@ -13,11 +13,11 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::api::config::Config;
-use crate::engine::Engine;
 use crate::model::{
     ClusterQueue, Cohort, Event, Flavor, Labels, LocalQueue, Name, Node, PlacementMode, Selector, Time,
     is_gpu,
 };
+use crate::scheduler::Scheduler;
 use crate::translate::{self, Environment, manifests};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -93,11 +93,11 @@ pub fn check(objects: Vec<Value>, origin: Origin, config: &Config) -> Report {
     setup.assume_missing_namespaces(&mut report);
     capacity::check(&setup, settings.default_placement, &mut report);
 
-    let mut engine = Engine::new(settings);
-    setup.events().for_each(|event| engine.apply(event, Time::UNIX_EPOCH));
-    engine.pass(Time::UNIX_EPOCH);
-    queues::check(&setup, &engine, &mut report);
-    jobs::check(&setup, origin, config, &mut engine, &mut report);
+    let mut scheduler = Scheduler::new(settings);
+    setup.events().for_each(|event| scheduler.apply(event, Time::UNIX_EPOCH));
+    scheduler.pass(Time::UNIX_EPOCH);
+    queues::check(&setup, &scheduler, &mut report);
+    jobs::check(&setup, origin, config, &mut scheduler, &mut report);
     report.findings.sort();
     report
 }
@@ -133,7 +133,7 @@ impl Setup {
         }
         let name = Name::from(object["metadata"]["name"].as_str().unwrap_or_default());
         let is_kueues = object["apiVersion"].as_str().is_some_and(|v| v.starts_with(manifests::KUEUE_GROUP));
-        let refusal = is_kueues.then(|| crate::rules::check_kueue_object(&object, None, config).refusal());
+        let refusal = is_kueues.then(|| crate::webhook::check_kueue_object(&object, None, config).refusal());
         let known = &mut self.environment;
         match object["kind"].as_str().ok_or("it has no kind")? {
             "AppWrapper" | "PyTorchJob" | "Job" | "Workload" => self.jobs.push(object),

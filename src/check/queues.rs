@@ -3,9 +3,9 @@
 use std::collections::BTreeSet;
 
 use super::{Problem, Report, Setup};
-use crate::engine::Engine;
+use crate::scheduler::Scheduler;
 
-pub fn check(setup: &Setup, engine: &Engine, report: &mut Report) {
+pub fn check(setup: &Setup, scheduler: &Scheduler, report: &mut Report) {
     let mut dangling =
         |object, why: &str| report.add(Problem::DanglingQueue, object, format!("is dangling: {why}."));
     for local in &setup.local_queues {
@@ -25,7 +25,7 @@ pub fn check(setup: &Setup, engine: &Engine, report: &mut Report) {
     // An invalid queue has been reported as that.
     for (name, queue) in setup.cluster_queues.iter().filter(|(_, queue)| queue.invalid.is_none()) {
         let object = format!("ClusterQueue {name}");
-        match engine.cluster_queue(name).and_then(|report| report.inactive) {
+        match scheduler.cluster_queue(name).and_then(|report| report.inactive) {
             Some((reason, why)) if !matches!(reason, "Stopped" | "Terminating") => dangling(object, &why),
             _ if queue.cohort.is_none() && !fed.contains(name) => {
                 dangling(object, "no LocalQueue leads to it, and it has no cohort to lend to")

@@ -208,8 +208,7 @@ mod tests {
     #[test]
     fn an_edited_copy_gets_its_bulk_back_in_place() {
         let edited = |mut object: Value| {
-            crate::kinds::list(&mut object["spec"]["containers"][0], &[], "env")
-                .push(json!({"name": "LAST"}));
+            crate::jobs::list(&mut object["spec"]["containers"][0], &[], "env").push(json!({"name": "LAST"}));
             object
         };
         assert_eq!(restored(&edited(slim(&job())), &job()), Some(edited(job())));

@@ -1,7 +1,7 @@
 //! Reads a job's pods: what went wrong first, and whose fault it was.
 
 use super::loss::{LossPolicy, Nodes};
-use crate::kinds::pytorch;
+use crate::jobs::pytorch;
 use crate::model::{Amount, Container, Exit, Name, Pod, PodPhase, Time};
 
 pub const NODE_REJECTED: &str = "NodeRejected";

@@ -6,7 +6,7 @@ use super::gang::{Fault, Gang};
 use super::task::Clock;
 use crate::api::duration;
 use crate::api::policy::Policy;
-use crate::kinds::adapters::{Completion, Coupling, Report, Traits};
+use crate::jobs::kinds::{Completion, Coupling, Report, Traits};
 use crate::model::{Pod, PodPhase, Span, Time};
 
 /// The workers of an elastic job end within moments of the first.
@@ -239,7 +239,7 @@ fn crash_loops(pod: &Pod, clock: &mut Clock) -> bool {
 mod tests {
     use super::super::samples::{at, failed, healthy, ranks, running, succeeded};
     use super::*;
-    use crate::kinds::Outcome;
+    use crate::jobs::Outcome;
 
     const SUCCESS: Verdict = Verdict::Succeeded { stragglers: 0 };
 

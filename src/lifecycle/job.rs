@@ -15,7 +15,7 @@ use crate::api::kueue::{PodSetAssignment, ResourceFlavor, Workload};
 use crate::api::pytorchjob::{JobCondition, JobStatus};
 use crate::api::write::{Kind, Target, Write};
 use crate::api::{conditions, names, time};
-use crate::kinds::{self, Job, Start};
+use crate::jobs::{self, Job, Start};
 use crate::model::{Name, Time};
 
 pub fn target(job: Job) -> Target {
@@ -28,7 +28,7 @@ pub fn is_flagged(annotations: Option<&BTreeMap<String, String>>, name: &str) ->
 
 /// Whether a job that has no Workload should get one.
 pub fn should_queue(job: Job, in_managed_namespace: bool, config: &Config) -> bool {
-    kinds::ownership::is_queued(job.kind(), job.meta(), job.is_ours(), in_managed_namespace, config)
+    jobs::ownership::is_queued(job.kind(), job.meta(), job.is_ours(), in_managed_namespace, config)
 }
 
 /// What admission adds to each pod set, in the order of the Workload's.
@@ -115,7 +115,7 @@ pub fn drift(job: Job, stored: &Workload, draft: &Workload, new_value: bool) -> 
         Job::PyTorch(job) => job.spec.elastic_policy.is_none(),
         Job::Batch(_) => true,
     };
-    if is_reserved && may_outgrow && !kinds::same_pod_sets(&old.pod_sets, &new.pod_sets) {
+    if is_reserved && may_outgrow && !jobs::same_pod_sets(&old.pod_sets, &new.pod_sets) {
         Drift::Readmit
     } else if spec.is_empty() {
         Drift::None

@@ -2,8 +2,8 @@
 
 use crate::api::appwrapper::Component;
 use crate::api::write::Kind;
-use crate::kinds::adapters::{self, Completion, Traits};
-use crate::kinds::component::{self, Located};
+use crate::jobs::component::{self, Located};
+use crate::jobs::kinds::{self, Completion, Traits};
 
 #[derive(Clone, Debug)]
 pub struct Layout {
@@ -20,7 +20,7 @@ impl Layout {
         let kind = Kind::of_object(&object);
         // Building such a component fails with the same reason.
         let pod_sets = component::locate(component, &object).unwrap_or_default();
-        let adapter = if pod_sets.is_empty() { adapters::known(&kind) } else { Some(adapters::of(&kind)) };
+        let adapter = if pod_sets.is_empty() { kinds::known(&kind) } else { Some(kinds::of(&kind)) };
         Self {
             name: object["metadata"]["name"].as_str().unwrap_or_default().into(),
             traits: adapter.map(|adapter| adapter.traits(&object)).unwrap_or_default(),

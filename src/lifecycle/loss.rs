@@ -11,7 +11,7 @@ use super::task::{Clock, Waiting, pod_target};
 use crate::api::config::Config;
 use crate::api::policy::Policy;
 use crate::api::write::Write;
-use crate::kinds::adapters::Coupling;
+use crate::jobs::kinds::Coupling;
 use crate::model::{Cause, Loss, Name, Pod, PodPhase, Span, Time, after};
 
 /// How long past its termination grace a pod on a dead node keeps its job's quota.

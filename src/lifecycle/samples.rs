@@ -5,7 +5,7 @@ use super::group::Group;
 use super::loss::{LossPolicy, NodeHealth, Nodes};
 use crate::api::config::Config;
 use crate::api::policy::Policy;
-use crate::kinds::adapters::{Completion, Coupling, Report, Traits};
+use crate::jobs::kinds::{Completion, Coupling, Report, Traits};
 use crate::model::{Exit, Pod, PodPhase, Span, Time};
 
 pub fn at(seconds: i64) -> Time {

@@ -1,4 +1,4 @@
-//! Deals the engine's slots to pods, and says which must move.
+//! Deals the scheduler's slots to pods, and says which must move.
 //!
 //! A pod owns its slot from being pinned until it has finished or is gone, so a replacement waits
 //! for a terminating pod, and pods beyond the admitted count never leave their gate.
@@ -42,7 +42,7 @@ struct Row {
     runs: Option<Vec<Run>>,
 }
 
-/// The engine's slots, less those that pods own.
+/// The scheduler's slots, less those that pods own.
 pub struct FreeSlots(BTreeMap<Name, Row>);
 
 impl FreeSlots {

@@ -29,7 +29,7 @@ metrics! {
     EVICTIONS: Counter, "kueue_evicted_workloads_total", "Evictions";
     FIRST_EVICTIONS: Counter, "kueue_evicted_workloads_once_total", "Workloads evicted at least once for a reason";
     PREEMPTIONS: Counter, "kueue_preempted_workloads_total", "Victims, by the queue that chose them";
-    ATTEMPTS: Counter, "kueue_admission_attempts_total", "Passes of the engine that admitted or parked a workload";
+    ATTEMPTS: Counter, "kueue_admission_attempts_total", "Passes of the scheduler that admitted or parked a workload";
     ATTEMPT_TIME: Histogram(MOMENTS), "kueue_admission_attempt_duration_seconds", "How long such a pass took";
     QUEUE_STATUS: Gauge, "kueue_cluster_queue_status", "1 for the state that a queue is in";
     RESOURCE_USAGE: Gauge, "kueue_cluster_queue_resource_usage", "Quota held by workloads that may run";

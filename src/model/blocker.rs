@@ -34,7 +34,7 @@ pub enum Cause {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Blocker {
-    /// Found outside the engine, which only passes it on.
+    /// Found outside the scheduler, which only passes it on.
     Outside {
         cause: Cause,
         message: String,

@@ -1,4 +1,4 @@
-//! What the engine decides. Each decision is already in its ledgers when the caller hears of it.
+//! What the scheduler decides. Each decision is already in its ledgers when the caller hears of it.
 
 use super::{Admission, Blocker, Name, Time, WorkloadId};
 
@@ -20,7 +20,7 @@ pub enum Decision {
     Wait { workload: WorkloadId, blocker: Blocker },
     /// The estimated start of a workload with a reservation has changed.
     Estimate { workload: WorkloadId, start: Option<Time> },
-    /// Some of its unfilled slots can no longer be filled. See `Engine::broken_nodes`.
+    /// Some of its unfilled slots can no longer be filled. See `Scheduler::broken_nodes`.
     Broken { workload: WorkloadId },
 }
 
@@ -41,7 +41,7 @@ pub enum PreemptionReason {
     Reservation,
 }
 
-/// Slots that `Engine::replace` must leave where they are, because pods have taken them.
+/// Slots that `Scheduler::replace` must leave where they are, because pods have taken them.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Kept {
     pub pod_set: Name,

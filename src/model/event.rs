@@ -1,4 +1,4 @@
-//! What the engine is told. Events about different objects may come in any order, and repeating
+//! What the scheduler is told. Events about different objects may come in any order, and repeating
 //! one changes nothing.
 
 use super::{

@@ -1,4 +1,4 @@
-//! The words that the engine, the lifecycles and the simulator share.
+//! The words that the scheduler, the lifecycles and the simulator share.
 //!
 //! Everything here is a plain value: parsed once, exact, and free of Kubernetes types.
 

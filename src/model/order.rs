@@ -1,4 +1,4 @@
-//! The order of a queue. The engine admits by it, and positions are shown by it.
+//! The order of a queue. The scheduler admits by it, and positions are shown by it.
 
 use std::cmp::Reverse;
 

@@ -149,6 +149,6 @@ pub struct LocalQueue {
     pub stop: StopPolicy,
     /// `None` is 1.
     pub weight: Option<Amount>,
-    /// Past usage as last stored, and when. Read only when the engine first hears of the queue.
+    /// Past usage as last stored, and when. Read only when the scheduler first hears of the queue.
     pub consumed: Option<(Resources, Time)>,
 }

@@ -1,4 +1,4 @@
-//! What the engine reports about queues and GPUs, for status and metrics.
+//! What the scheduler reports about queues and GPUs, for status and metrics.
 
 use std::collections::BTreeMap;
 

@@ -1,4 +1,4 @@
-//! The engine's settings, fixed for its life.
+//! The scheduler's settings, fixed for its life.
 
 use std::collections::BTreeMap;
 

@@ -1,4 +1,4 @@
-//! The room that the engine keeps for an admitted workload's pods.
+//! The room that the scheduler keeps for an admitted workload's pods.
 
 use super::Name;
 

@@ -30,7 +30,7 @@ pub struct Workload {
     pub preemptible: bool,
     /// Nodes to use only when there is no other room.
     pub avoid: Vec<Name>,
-    /// Something outside the engine, such as a back-off, that keeps it from being tried.
+    /// Something outside the scheduler, such as a back-off, that keeps it from being tried.
     pub obstacle: Option<Blocker>,
 }
 

@@ -16,7 +16,7 @@ use crate::api::watch::Update;
 use crate::cluster::lease::Leadership;
 use crate::cluster::watch::Watch;
 use crate::cluster::writer::Writer;
-use crate::control::{Controller, Effect, Input, Readiness, Report, Role, Subscription, WatchEvent};
+use crate::controller::{Controller, Effect, Input, Readiness, Report, Role, Subscription, WatchEvent};
 use crate::model::Time;
 use crate::server::Question;
 use crate::server::probes::Scrape;

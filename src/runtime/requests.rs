@@ -8,7 +8,7 @@ use super::now;
 use crate::api::write::{Outcome, Target, Verb};
 use crate::cluster::logs;
 use crate::cluster::writer::Writer;
-use crate::control::{Batch, Report, TaskResult};
+use crate::controller::{Batch, Report, TaskResult};
 use crate::lifecycle::appwrapper::{HISTORY, Logs};
 use crate::lifecycle::slots::{self, Slot};
 use crate::lifecycle::task::{Stages, Task};

@@ -13,7 +13,7 @@ use serde_json::Value;
 
 use super::admission::Request;
 use super::{Context, lookups};
-use crate::rules::Findings;
+use crate::webhook::Findings;
 
 const RBAC: &str = "rbac.authorization.k8s.io";
 

@@ -20,7 +20,7 @@ use tokio::sync::oneshot;
 
 use super::{Context, Question, access, lookups, slim, webhooks};
 use crate::api::{kueue, names};
-use crate::rules::{self, Circumstances, Findings, JobKind};
+use crate::webhook::{self, Circumstances, Findings, JobKind};
 
 /// How long a submission waits to hear whether the job could ever start.
 const QUESTION_TIMEOUT: Duration = Duration::from_secs(1);
@@ -110,7 +110,7 @@ async fn judge(context: &Context, request: &Request) -> Result<Verdict> {
         None if kind == "Pod" => return judge_job(context, request, JobKind::Unqueued).await,
         None if group == kueue::GROUP => {
             verdict.findings =
-                rules::check_kueue_object(&request.object, request.old_object.as_ref(), &context.config);
+                webhook::check_kueue_object(&request.object, request.old_object.as_ref(), &context.config);
         }
         None if kind == "Namespace" => verdict.findings.refuse_as(webhooks::PROBE_ANSWER.to_owned()),
         None => {}
@@ -122,7 +122,7 @@ async fn judge_job(context: &Context, request: &Request, kind: JobKind) -> Resul
     let (config, old) = (&*context.config, request.old_object.as_ref());
     let circumstances = circumstances(context, request, kind).await?;
     let mut job = request.object.clone();
-    let mut findings = rules::admit_job(kind, &mut job, old, &circumstances, config);
+    let mut findings = webhook::admit_job(kind, &mut job, old, &circumstances, config);
     if !findings.is_clean() {
         return Ok(Verdict { findings, defaulted: None });
     }
@@ -132,7 +132,7 @@ async fn judge_job(context: &Context, request: &Request, kind: JobKind) -> Resul
     }
 
     if old.is_none()
-        && let Some(warning) = rules::outside_every_queue(kind, &job, &circumstances, config)
+        && let Some(warning) = webhook::outside_every_queue(kind, &job, &circumstances, config)
         && lookups::has_queue(context, &request.namespace).await
     {
         findings.note(warning);
@@ -144,7 +144,8 @@ async fn judge_job(context: &Context, request: &Request, kind: JobKind) -> Resul
         };
         labels(old) != labels(&job)
     };
-    if findings.is_clean() && old.is_none_or(moves) && rules::is_queued(kind, &job, &circumstances, config) {
+    if findings.is_clean() && old.is_none_or(moves) && webhook::is_queued(kind, &job, &circumstances, config)
+    {
         match ask(context, request, &job).await {
             Some(causes) => {
                 for cause in causes {
@@ -164,30 +165,30 @@ async fn circumstances(context: &Context, request: &Request, kind: JobKind) -> R
         user: request.user_info.username.clone().unwrap_or_default(),
         user_id: request.user_info.uid.clone().unwrap_or_default(),
         in_managed_namespace: lookups::is_managed_namespace(context, &request.namespace).await?,
-        is_apply: rules::is_apply(
+        is_apply: webhook::is_apply(
             &request.object,
             request.options["fieldManager"].as_str().unwrap_or_default(),
         ),
         ..Circumstances::default()
     };
     if request.old_object.is_none() {
-        if rules::queue_of(&request.object).is_none() && kind != JobKind::Unqueued {
+        if webhook::queue_of(&request.object).is_none() && kind != JobKind::Unqueued {
             found.requires_queue = lookups::requires_queue(context, kind, &found).await?;
             if kind.can_queue(&context.config) {
                 found.default_queue = lookups::default_queue(context, kind, &found).await?;
             }
         }
-        if rules::owner_matters(kind, &request.object, &found, &context.config) {
+        if webhook::owner_matters(kind, &request.object, &found, &context.config) {
             found.wrapper = lookups::wrapper(context, request).await?;
         }
     }
     Ok(found)
 }
 
-/// `None` if the engine is busy or not yet started. The job's own condition still tells.
+/// `None` if the scheduler is busy or not yet started. The job's own condition still tells.
 async fn ask(context: &Context, request: &Request, job: &Value) -> Option<Vec<String>> {
     let (reply, answer) = oneshot::channel();
-    context.questions.try_send(Question { job: rules::as_stored(job, &request.namespace), reply }).ok()?;
+    context.questions.try_send(Question { job: webhook::as_stored(job, &request.namespace), reply }).ok()?;
     let patience = if request.dry_run { DRY_RUN_TIMEOUT } else { QUESTION_TIMEOUT };
     tokio::time::timeout(patience, answer).await.ok()?.ok()
 }

@@ -3,7 +3,7 @@
 //! Starting and stopping a job changes fields that its file may also set: `suspend`, tolerations, the
 //! list of components. The API server would take muster for their manager, and refuse the next
 //! server-side apply of the unchanged file. This webhook gives those fields up within the same write,
-//! and `rules::reapply` keeps the apply from undoing the admission.
+//! and `webhook::reapply` keeps the apply from undoing the admission.
 
 use axum::Json;
 use base64::Engine;

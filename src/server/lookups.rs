@@ -16,7 +16,7 @@ use super::admission::Request;
 use super::{Context, access, slim};
 use crate::api::appwrapper::AppWrapper;
 use crate::api::kueue::LocalQueue;
-use crate::rules::{Circumstances, JobKind, REQUIRE_QUEUE};
+use crate::webhook::{Circumstances, JobKind, REQUIRE_QUEUE};
 
 const NAME_LABEL: &str = "kubernetes.io/metadata.name";
 /// The LocalQueue that takes a namespace's unlabelled jobs.

@@ -12,7 +12,7 @@ use tokio::net::TcpListener;
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::timeout;
 
-pub use crate::control::Readiness;
+pub use crate::controller::Readiness;
 
 /// Asks the controller for its metrics.
 pub type Scrape = oneshot::Sender<Vec<MetricFamily>>;

@@ -10,7 +10,7 @@ use serde_json::json;
 use serde_json::value::RawValue;
 
 use crate::cluster::bulk;
-use crate::rules;
+use crate::webhook;
 
 /// Any list of this many variables is long enough for `bulk::rewrite`, however it is spelt.
 const LONG_LIST: usize = 64;
@@ -48,7 +48,7 @@ fn variable(text: &str) -> Option<String> {
     let variable: EnvVar =
         serde_ignored::deserialize(&mut serde_json::Deserializer::from_str(text), |_| is_known = false)
             .ok()?;
-    serde_json::to_string(&variable).ok().filter(|_| is_known && rules::is_variable_name(&variable.name))
+    serde_json::to_string(&variable).ok().filter(|_| is_known && webhook::is_variable_name(&variable.name))
 }
 
 #[cfg(test)]

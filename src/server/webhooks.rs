@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 use crate::api::config::Config;
 use crate::api::{kueue, names};
 use crate::cluster::install;
-use crate::rules::{JobKind, REQUIRE_QUEUE};
+use crate::webhook::{JobKind, REQUIRE_QUEUE};
 
 /// The name of both configurations.
 pub const NAME: &str = "muster";

@@ -1,4 +1,4 @@
-//! Replays a job log through the engine on a virtual clock.
+//! Replays a job log through the scheduler on a virtual clock.
 //!
 //! A [`Trace`] and a [`Scenario`] go into [`replay`], and a [`Summary`] comes out. Nothing here
 //! reads a file or a clock, so the same input always gives the same figures.

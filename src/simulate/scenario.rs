@@ -61,7 +61,7 @@ pub struct Blueprint {
 pub struct Scenario {
     pub(super) settings: Settings,
     pub(super) delays: Delays,
-    /// Tell these to a new engine.
+    /// Tell these to a new scheduler.
     pub(super) events: Vec<Event>,
     /// On open nodes. Never zero.
     pub(super) gpus: u64,

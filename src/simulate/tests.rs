@@ -1,4 +1,4 @@
-//! Small traces whose outcome can be worked out by hand, through the real engine.
+//! Small traces whose outcome can be worked out by hand, through the real scheduler.
 
 use super::summary::Seconds;
 use super::*;

@@ -1,6 +1,6 @@
-//! The virtual clock, and everything that a cluster would do around the engine.
+//! The virtual clock, and everything that a cluster would do around the scheduler.
 //!
-//! At each instant, pods stop and leave first, then jobs arrive, and only then does the engine decide.
+//! At each instant, pods stop and leave first, then jobs arrive, and only then does the scheduler decide.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap};
@@ -8,11 +8,11 @@ use std::collections::{BTreeMap, BinaryHeap};
 use super::Millis;
 use super::scenario::{Route, Scenario};
 use super::trace::{Job, Trace};
-use crate::engine::Engine;
 use crate::model::{
     Admission, Decision, Event, Holding, LocalQueueId, Name, NodeAssignment, Occupant, PodSet, Span, Stage,
     Time, Workload, WorkloadId, after,
 };
+use crate::scheduler::Scheduler;
 
 /// Past this, jobs are taken to evict each other for ever.
 const MAX_EVICTIONS_OF_A_JOB: u32 = 10_000;
@@ -85,7 +85,7 @@ struct Appointment {
 
 struct World<'a> {
     scenario: &'a Scenario,
-    engine: Engine,
+    scheduler: Scheduler,
     now: Millis,
     agenda: BinaryHeap<Reverse<Appointment>>,
     records: Vec<Record<'a>>,
@@ -136,7 +136,7 @@ impl<'a> World<'a> {
         });
         let mut world = Self {
             scenario,
-            engine: Engine::new(scenario.settings.clone()),
+            scheduler: Scheduler::new(scenario.settings.clone()),
             now: trace.jobs.first().map_or(0, |job| job.submitted),
             agenda: BinaryHeap::new(),
             records: records.collect::<Result<_, String>>()?,
@@ -152,14 +152,14 @@ impl<'a> World<'a> {
     }
 
     fn tell(&mut self, event: Event) {
-        self.engine.apply(event, time(self.now));
+        self.scheduler.apply(event, time(self.now));
     }
 
-    /// The engine's own timers count only while something else can still happen.
+    /// The scheduler's own timers count only while something else can still happen.
     fn next_instant(&self, arrival: Option<Millis>) -> Option<Millis> {
         let planned = self.agenda.peek().map(|Reverse(next)| next.at);
         let next = planned.into_iter().chain(arrival).min()?;
-        let wake = self.engine.next_wake().filter(|_| planned.is_some());
+        let wake = self.scheduler.next_wake().filter(|_| planned.is_some());
         Some(wake.map_or(next, |wake| next.min(wake.timestamp_millis().max(self.now + 1))))
     }
 
@@ -183,7 +183,7 @@ impl<'a> World<'a> {
 
     fn decide(&mut self) -> Result<(), String> {
         loop {
-            for decision in self.engine.pass(time(self.now)) {
+            for decision in self.scheduler.pass(time(self.now)) {
                 match decision {
                     Decision::Admit { workload, admission, .. } => {
                         self.admit(index_of(&workload), &admission)
@@ -193,7 +193,7 @@ impl<'a> World<'a> {
                     _ => {}
                 }
             }
-            if !self.engine.is_busy() {
+            if !self.scheduler.is_busy() {
                 return Ok(());
             }
         }
@@ -221,7 +221,7 @@ impl<'a> World<'a> {
         let key = (&route.queue, job.gpus);
         if !self.gangs.contains_key(&key) {
             let pod_set = route.pod_set(job.gpus);
-            let never = self.engine.never(&self.workload(index, pod_set.clone()));
+            let never = self.scheduler.never(&self.workload(index, pod_set.clone()));
             self.gangs.insert(key, never.map_or(Ok(pod_set), |blocker| Err(blocker.to_string())));
         }
         self.gangs[&key].clone()
@@ -283,7 +283,7 @@ impl<'a> World<'a> {
         let Record { job, ran, .. } = self.records[index];
         let ending = if ran < job.duration { Ending::TimedOut(self.now) } else { Ending::Finished(self.now) };
         self.conclude(index, ending);
-        if let Some(holding) = self.engine.holding(&id_of(index)) {
+        if let Some(holding) = self.scheduler.holding(&id_of(index)) {
             let stage = Stage::Draining(time(self.now));
             self.tell(Event::Holds(id_of(index), Holding { stage, ..holding }));
         }
@@ -340,7 +340,7 @@ impl<'a> World<'a> {
     fn give_up_on_the_rest(&mut self) {
         for index in 0..self.records.len() {
             if self.records[index].ending.is_none() {
-                let blocker = self.engine.blocker(&id_of(index));
+                let blocker = self.scheduler.blocker(&id_of(index));
                 let why =
                     blocker.map_or("it still waited on the empty cluster".into(), |why| why.to_string());
                 self.conclude(index, Ending::Never(why));
@@ -381,5 +381,5 @@ fn id_of(index: usize) -> WorkloadId {
 }
 
 fn index_of(id: &WorkloadId) -> usize {
-    id.0.parse().expect("the engine knows only the workloads that id_of named")
+    id.0.parse().expect("the scheduler knows only the workloads that id_of named")
 }

@@ -1,4 +1,4 @@
-//! Files of nodes and queues, as `kubectl get -o yaml` writes them, as events for the engine.
+//! Files of nodes and queues, as `kubectl get -o yaml` writes them, as events for the scheduler.
 
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};

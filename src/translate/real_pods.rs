@@ -76,7 +76,7 @@ pub fn pod_sets(
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::kinds::dry_run;
+    use crate::jobs::dry_run;
     use crate::model::Amount;
 
     #[test]

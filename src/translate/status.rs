@@ -1,4 +1,4 @@
-//! The status of queues and cohorts, from the engine's reports. An unchanged report gives an equal status.
+//! The status of queues and cohorts, from the scheduler's reports. An unchanged report gives an equal status.
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 

@@ -1,4 +1,4 @@
-//! A Workload's pod sets, as the engine needs them.
+//! A Workload's pod sets, as the scheduler needs them.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;

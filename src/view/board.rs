@@ -14,7 +14,7 @@ use super::{Feed, Reach, Subject};
 use crate::api::config::Config;
 use crate::api::kueue::{ClusterQueue, Cohort, LocalQueue, ResourceFlavor, Topology, Workload};
 use crate::api::watch::Change;
-use crate::kinds;
+use crate::jobs;
 use crate::model::{Name, Pod};
 use crate::translate::node::RawNode;
 use crate::translate::pod::RawPod;
@@ -137,14 +137,14 @@ impl Board {
         let kind = Kind::parse(&subject.kind().name)?;
         let outline = Submitted::named(kind, &metadata);
         // A component is shown as part of its AppWrapper.
-        if kinds::ownership::is_component(&subject.kind().name, &metadata) {
+        if jobs::ownership::is_component(&subject.kind().name, &metadata) {
             return None;
         }
-        let read = |job: kinds::Job| Submitted::of(kind, job, &status, &self.config);
+        let read = |job: jobs::Job| Submitted::of(kind, job, &status, &self.config);
         let whole = match kind {
-            Kind::AppWrapper => decode(Some(text)).map(|job| read(kinds::Job::AppWrapper(&job))),
-            Kind::PyTorchJob => decode(Some(text)).map(|job| read(kinds::Job::PyTorch(&job))),
-            Kind::Job | Kind::Workload => decode(Some(text)).map(|job| read(kinds::Job::Batch(&job))),
+            Kind::AppWrapper => decode(Some(text)).map(|job| read(jobs::Job::AppWrapper(&job))),
+            Kind::PyTorchJob => decode(Some(text)).map(|job| read(jobs::Job::PyTorch(&job))),
+            Kind::Job | Kind::Workload => decode(Some(text)).map(|job| read(jobs::Job::Batch(&job))),
         };
         Some(whole.unwrap_or(outline))
     }

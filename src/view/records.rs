@@ -8,7 +8,7 @@ use crate::api::appwrapper::{Attempt, Phase};
 use crate::api::config::Config;
 use crate::api::kueue::Workload;
 use crate::api::{conditions, names, time};
-use crate::kinds;
+use crate::jobs;
 use crate::lifecycle::workload::queue_order;
 use crate::model::{Amount, QueueOrder, Time};
 use crate::translate::{self, Environment, quantity};
@@ -131,13 +131,13 @@ impl Submitted {
     }
 
     /// `status` is the object's own, as JSON.
-    pub fn of(kind: Kind, job: kinds::Job, status: &serde_json::Value, config: &Config) -> Self {
-        let draft = kinds::draft_workload(job, &Environment::default(), config);
+    pub fn of(kind: Kind, job: jobs::Job, status: &serde_json::Value, config: &Config) -> Self {
+        let draft = jobs::draft_workload(job, &Environment::default(), config);
         let (pods, gpus) = draft.map(|workload| size(&workload, config)).unwrap_or_default();
         let named = Self::named(kind, job.meta());
         let conditions = conditions_in(status, named.created);
         let count = |key: &str| status[key].as_u64().and_then(|n| u32::try_from(n).ok()).unwrap_or(0);
-        let wrapper = if let kinds::Job::AppWrapper(wrapper) = job { wrapper.status.as_ref() } else { None };
+        let wrapper = if let jobs::Job::AppWrapper(wrapper) = job { wrapper.status.as_ref() } else { None };
         let (has_running_pods, retries) = match kind {
             Kind::AppWrapper => (conditions::holds(&conditions, "PodsReady"), count("resettingCount")),
             Kind::PyTorchJob => (conditions::holds(&conditions, "Running"), count("recreatedPods")),

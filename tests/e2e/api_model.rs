@@ -1,6 +1,6 @@
 //! The simulation's API server answers as the real one does.
 
-#[path = "../../src/control/simulation/api_server.rs"]
+#[path = "../../src/controller/simulation/api_server.rs"]
 #[allow(dead_code)]
 mod model;
 

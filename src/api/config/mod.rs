@@ -124,18 +124,18 @@ pub struct Listen {
 
 impl Default for Config {
     fn default() -> Self {
-        let engine = Settings::default();
+        let scheduler = Settings::default();
         let not_the_system = LabelSelectorRequirement {
             key: "kubernetes.io/metadata.name".into(),
             operator: "NotIn".into(),
             values: Some(vec!["kube-system".into()]),
         };
         Self {
-            default_placement: engine.default_placement,
-            fair_sharing: engine.fair_sharing,
-            fair_min_runtime: engine.fair_min_runtime,
-            claim_timeout: engine.claim_timeout,
-            admission_fair_sharing: engine.usage_decay,
+            default_placement: scheduler.default_placement,
+            fair_sharing: scheduler.fair_sharing,
+            fair_min_runtime: scheduler.fair_min_runtime,
+            claim_timeout: scheduler.claim_timeout,
+            admission_fair_sharing: scheduler.usage_decay,
             manage_jobs_without_queue_name: false,
             managed_namespaces: LabelSelector {
                 match_expressions: Some(vec![not_the_system]),

@@ -6,7 +6,7 @@ use super::status::{DEPLOYED, Draft, is_component_done};
 use super::{Part, Permit, Refusal, Seen, retry};
 use crate::api::appwrapper::{AppWrapper, ComponentPodSet, ComponentStatus, Phase};
 use crate::api::write::{Target, Write};
-use crate::kinds::component;
+use crate::jobs::component;
 use crate::lifecycle::gang::Fault;
 use crate::lifecycle::layout::Layout;
 use crate::lifecycle::task::{Clock, Stages, Task};

@@ -23,7 +23,7 @@ use crate::api::config::Config;
 use crate::api::policy::Policy;
 use crate::api::write::{Target, set_finalizer};
 use crate::api::{conditions, names, time};
-use crate::kinds::adapters::Report;
+use crate::jobs::kinds::Report;
 use crate::model::Time;
 
 /// An object that the AppWrapper controls.

@@ -2,7 +2,7 @@ use serde_json::json;
 
 use super::*;
 use crate::api::write::{Kind, Verb};
-use crate::kinds::Outcome;
+use crate::jobs::Outcome;
 use crate::lifecycle::loss::Nodes;
 use crate::lifecycle::samples::{at, failed, healthy, ranks, running, succeeded};
 use crate::model::{Pod, Span};

@@ -7,8 +7,8 @@ use serde_json::{Value, json};
 
 use crate::api::Json;
 use crate::api::pytorchjob::RunPolicy;
-use crate::kinds::pytorch::{JOB_NAME, REPLICA_TYPE};
-use crate::kinds::{list, section};
+use crate::jobs::pytorch::{JOB_NAME, REPLICA_TYPE};
+use crate::jobs::{list, section};
 
 const OPERATOR_NAME: &str = "training.kubeflow.org/operator-name";
 const REPLICA_INDEX: &str = "training.kubeflow.org/replica-index";

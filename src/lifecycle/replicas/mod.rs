@@ -15,7 +15,7 @@ use serde_json::Value;
 
 use crate::api::config::Config;
 use crate::api::pytorchjob::{JobStatus, PyTorchJob};
-use crate::kinds::Job;
+use crate::jobs::Job;
 use crate::model::{Name, Pod, Span, Time};
 
 /// A job and what it owns. The effects of the last plan must show in it.

@@ -6,8 +6,8 @@ use std::collections::BTreeMap;
 use super::blueprint::{Autoscaling, Blueprint, EventReasons, Restart, Role, Success};
 use crate::api::config::Config;
 use crate::api::pytorchjob::{ElasticPolicy, PyTorchJob};
-use crate::kinds::Job;
-use crate::kinds::pytorch::{self, CONTAINER, MASTER, WORKER};
+use crate::jobs::Job;
+use crate::jobs::pytorch::{self, CONTAINER, MASTER, WORKER};
 use crate::translate::count;
 
 type Variables = Vec<(&'static str, String)>;

@@ -22,7 +22,7 @@ use crate::api::kueue::{
 };
 use crate::api::write::{Target, Write, set_finalizer};
 use crate::api::{conditions, names};
-use crate::kinds::Outcome;
+use crate::jobs::Outcome;
 use crate::model::{Cause, Name, Span, Stage, Time};
 
 pub const QUOTA_RESERVED: &str = "QuotaReserved";
@@ -37,7 +37,7 @@ pub const DEACTIVATION: &str = "DeactivationTarget";
 /// How long whoever runs a Workload that has no owner is given to acknowledge an eviction.
 const UNOWNED_GRACE: Span = Span::seconds(5);
 
-/// The engine's decisions about a workload that are in its ledgers and not yet stored.
+/// The scheduler's decisions about a workload that are in its ledgers and not yet stored.
 #[derive(Clone, Debug, Default)]
 pub struct Assumed {
     pub grant: Option<Grant>,
@@ -134,7 +134,7 @@ pub fn time_left(workload: &Workload) -> Option<Span> {
     Some(Span::seconds((i64::from(limit) - i64::from(spent.unwrap_or(0))).max(0)))
 }
 
-/// Why a workload waits, where the engine has no say in it.
+/// Why a workload waits, where the scheduler has no say in it.
 pub fn own_reason(workload: &Workload, owner: &Owner) -> Option<Waiting> {
     let message_of = |kind| conditions::find(workload.conditions(), kind).map_or("", |c| c.message.as_str());
     if matches!(owner, Owner::Job(JobState { held: true, .. })) {

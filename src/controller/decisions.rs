@@ -1,0 +1,144 @@
+//! Turns the scheduler's decisions into what a job is to store.
+
+use std::collections::BTreeMap;
+
+use super::Controller;
+use super::commit::Commit;
+use super::job_entry::{JobEntry, ReconcileState};
+use crate::lifecycle::eviction::Evict;
+use crate::lifecycle::job;
+use crate::lifecycle::task::Waiting;
+use crate::lifecycle::workload::Grant;
+use crate::metrics::names;
+use crate::model::{
+    Admission, Cause, Decision, Eviction, Name, NodeAssignment, PreemptionReason, Time, WorkloadId,
+};
+use crate::translate::admission::to_api;
+
+/// A reason is rewritten when its kind changes. Its figures are kept fresh only for the first few
+/// jobs of each namespace, or one freed GPU would rewrite every waiting job.
+const FRESH_IN_A_NAMESPACE: usize = 8;
+const FRESH_IN_ALL: usize = 256;
+
+impl Controller {
+    /// All are noted before any job is synced, since the scheduler has already acted on them all.
+    pub(super) fn decided(&mut self, decisions: Vec<Decision>, now: Time) {
+        let jobs: Vec<Name> = decisions.into_iter().filter_map(|decision| self.note(decision, now)).collect();
+        jobs.iter().for_each(|job_entry| self.sync(job_entry, now));
+    }
+
+    fn note(&mut self, decision: Decision, now: Time) -> Option<Name> {
+        let (Decision::Admit { workload: id, .. }
+        | Decision::Place { workload: id, .. }
+        | Decision::Evict { workload: id, .. }
+        | Decision::Wait { workload: id, .. }
+        | Decision::Estimate { workload: id, .. }
+        | Decision::Broken { workload: id }) = &decision;
+        let preemptor = match &decision {
+            Decision::Evict { why: Eviction::Preempted { by, reason }, .. } => {
+                self.preempted(id, by, *reason)
+            }
+            _ => String::new(),
+        };
+        let JobEntry { objects, state } = self.store.entry_of(id)?;
+        let workload = objects.workload.as_ref()?;
+        let encode = |admission: &Admission| to_api(admission, |node| self.setup_cache.hostname_of(node));
+        match decision {
+            Decision::Admit { workload: id, admission, checks, borrowing } => {
+                tracing::info!(workload = %id.0, queue = %admission.cluster_queue, "admitting");
+                state.commit = Commit::decided(workload);
+                let unplaced = unplaced(state, &admission);
+                match encode(&admission) {
+                    Ok(admission) => {
+                        state.assumed.grant = Some(Grant { admission, checks, borrowing, unplaced })
+                    }
+                    Err(why) => state.commit = Commit::refused(why, now),
+                }
+                state.synced.iter_mut().for_each(|synced| synced.is_charged = true);
+                (state.waiting, state.estimate) = (None, None);
+            }
+            Decision::Place { admission, .. } => {
+                state.waiting = None;
+                state.assume_move(encode(&admission));
+            }
+            Decision::Evict { workload: id, why } => {
+                tracing::info!(workload = %id.0, ?why, "evicting");
+                state.assumed.evict = Some(Evict::decided(&why, &preemptor));
+            }
+            Decision::Wait { blocker, .. } => {
+                let fresh = Waiting::from(&blocker);
+                // After a restart, what is stored stands if it is of the same kind.
+                let is_good = |stored: &Waiting| {
+                    state.waiting.is_none() && stored.reason == fresh.reason && !fresh.is(Cause::Never)
+                };
+                state.waiting = Some(job::shown_on(workload).filter(is_good).unwrap_or(fresh));
+            }
+            Decision::Estimate { start, .. } => state.estimate = start,
+            Decision::Broken { .. } => {}
+        }
+        Some(objects.id.clone())
+    }
+
+    /// Counts a preemption, and says how the victim may know the job that takes its place: by name
+    /// only within its own namespace.
+    fn preempted(&mut self, victim: &WorkloadId, by: &WorkloadId, reason: PreemptionReason) -> String {
+        let namespace = self.store.entry_of(victim).map(|job_entry| job_entry.objects.namespace.clone());
+        let Some(synced) = self.store.entry_of(by).and_then(|job_entry| job_entry.state.synced.as_ref())
+        else {
+            return "another job".into();
+        };
+        let preemptor = &synced.workload;
+        let queue = self.setup_cache.cluster_queue_of(&preemptor.queue);
+        let labels =
+            [("preempting_cluster_queue", queue.unwrap_or_default()), ("reason", &format!("{reason:?}"))];
+        self.counters.add(&names::PREEMPTIONS, &labels, 1.0);
+        match queue {
+            _ if Some(&preemptor.queue.namespace) == namespace.as_ref() => preemptor.title.to_string(),
+            Some(queue) => format!("a job of ClusterQueue {queue}"),
+            None => "another job".into(),
+        }
+    }
+
+    pub(super) fn refresh_reasons(&mut self) {
+        let mut waiting: Vec<_> = (self.store.jobs.values())
+            .filter(|job_entry| job_entry.state.waiting.is_some() && job_entry.state.assumed.is_empty())
+            .filter_map(|job_entry| job_entry.state.synced.as_ref().map(|synced| &synced.workload))
+            .filter(|workload| workload.obstacle.is_none())
+            .collect();
+        waiting.sort_unstable_by_key(|workload| {
+            (std::cmp::Reverse(workload.priority), workload.queued_at, workload.arrival)
+        });
+        let mut counts: BTreeMap<&Name, usize> = BTreeMap::new();
+        let first = waiting.into_iter().filter(|workload| {
+            let count = counts.entry(&workload.queue.namespace).or_default();
+            *count += 1;
+            *count <= FRESH_IN_A_NAMESPACE
+        });
+        let ids: Vec<WorkloadId> = first.take(FRESH_IN_ALL).map(|workload| workload.id.clone()).collect();
+        for id in ids {
+            let fresh = self.scheduler.blocker(&id).as_ref().map(Waiting::from);
+            if let Some(job_entry) = self
+                .store
+                .entry_of(&id)
+                .filter(|job_entry| fresh.is_some() && job_entry.state.waiting != fresh)
+            {
+                job_entry.state.waiting = fresh;
+                let id = job_entry.objects.id.clone();
+                self.store.touched.insert(id);
+            }
+        }
+    }
+}
+
+/// Why a pod set is admitted without nodes, if that is for a reason of its own.
+fn unplaced(state: &ReconcileState, admission: &Admission) -> Option<String> {
+    let pod_sets = &state.synced.as_ref()?.workload.pod_sets;
+    let quota_only = admission
+        .assignments
+        .iter()
+        .filter(|assignment| assignment.node_assignment == NodeAssignment::QuotaOnly);
+    quota_only.into_iter().find_map(|assignment| {
+        let why = pod_sets.iter().find(|set| set.name == assignment.pod_set)?.shape.unmodelled.as_ref()?;
+        Some(format!("pod set {} is admitted on quota alone: {why}", assignment.pod_set))
+    })
+}

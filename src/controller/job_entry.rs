@@ -1,0 +1,205 @@
+//! A job and everything that belongs to it, reconciled as one.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference};
+use kube::ResourceExt;
+
+use super::commit::Commit;
+use super::counters::Meter;
+use super::reconciler::{Answered, Layouts};
+use crate::api::appwrapper::AppWrapper;
+use crate::api::kueue::{Admission, ReclaimablePod, Workload};
+use crate::api::names;
+use crate::api::pytorchjob::PyTorchJob;
+use crate::api::watch::Identity;
+use crate::jobs::Job;
+use crate::jobs::batch::BatchJob;
+use crate::lifecycle::appwrapper::{Findings, Part};
+use crate::lifecycle::eviction::Evict;
+use crate::lifecycle::task::Waiting;
+use crate::lifecycle::workload::Assumed;
+use crate::model::{self, Holding, Name, Pod, Span, Time, WorkloadId};
+use crate::translate::resource_quota::PodDemand;
+
+pub struct JobEntry {
+    pub objects: Objects,
+    pub state: ReconcileState,
+}
+
+/// As the watches last delivered them.
+#[derive(Default)]
+pub struct Objects {
+    /// The UID of the job, or of a Workload that has none.
+    pub id: Name,
+    pub namespace: Name,
+    pub wrapper: Option<Box<AppWrapper>>,
+    /// The job itself, or the wrapper's. These three are keyed by UID.
+    pub torch_jobs: BTreeMap<Name, Box<PyTorchJob>>,
+    pub batch_jobs: BTreeMap<Name, Box<BatchJob>>,
+    /// The wrapper's components, but for PyTorchJobs.
+    pub parts: BTreeMap<Name, Box<Part>>,
+    pub workload: Option<Box<Workload>>,
+}
+
+/// What is known beyond the objects. A restart loses it, and nothing is done twice for that.
+#[derive(Default)]
+pub struct ReconcileState {
+    /// The resource version with which the job was first seen.
+    pub arrival: u64,
+    pub assumed: Assumed,
+    pub commit: Commit,
+    pub attempt: AttemptState,
+    /// Why the API server refused to create the Workload, or to start the job.
+    pub job_refusal: Option<String>,
+    /// Why the job, as it is now, could have no Workload.
+    pub flaw: Option<String>,
+    /// The scheduler's reason for not admitting it.
+    pub waiting: Option<Waiting>,
+    pub estimate: Option<Time>,
+    pub synced: Option<Synced>,
+    pub translation: Option<Translation>,
+    /// A digest of the job's generation and labels, when the Workload was last found to match them.
+    pub matched: Option<u64>,
+    /// The value of the job's priority class has changed.
+    pub new_priority: bool,
+    pub layouts: Option<Layouts>,
+    pub answered: Option<Answered>,
+    pub wants_dry_run: bool,
+    /// A dry run that was refused is to be made again at once.
+    pub retries_dry_run: bool,
+    /// The pod counts with which it was found not to fit its namespace's ResourceQuotas.
+    pub capped: Option<Vec<u32>>,
+    /// The nodes whose fencing it waits for.
+    pub unfenced: Vec<Name>,
+    pub is_fence_announced: bool,
+    /// The Workload is gone, and is kept here only so that its pods stay charged until they stop.
+    pub deleted_workload: Option<Identity>,
+    pub meter: Meter,
+}
+
+impl ReconcileState {
+    /// The admission is stored, or never will be. A refusal is remembered.
+    pub fn withdraw_grant(&mut self) {
+        self.assumed.grant = None;
+        if !matches!(self.commit, Commit::Refused { .. }) {
+            self.commit = Commit::Idle;
+        }
+    }
+
+    /// The scheduler has booked another placement, which must now be stored.
+    pub fn assume_move(&mut self, encoded: Result<Admission, String>) {
+        match encoded {
+            Ok(admission) => self.assumed.moved = Some(admission),
+            Err(why) => self.assumed.evict = Some(Evict::unstorable(&why)),
+        }
+    }
+}
+
+/// Forgotten when an attempt begins.
+#[derive(Default)]
+pub struct AttemptState {
+    pub findings: Findings,
+    pub departed: Vec<Pod>,
+    /// The UIDs of pods that muster removed from a lost or unwell node.
+    pub displaced: Vec<Name>,
+    /// The nodes to which kube-scheduler would not bind an independent pod, and when that was.
+    pub unbindable: Vec<(Name, Time)>,
+    /// Since when too few of a bare job's pods have been running.
+    pub short_since: Option<Time>,
+    pub verdict_awaited_since: Option<Time>,
+    /// The gang has been given its placement for the next attempt.
+    pub replaced: bool,
+    /// The UIDs of objects whose deletion was accepted with no version to wait for.
+    pub deleted: BTreeSet<String>,
+}
+
+/// What the scheduler was last told.
+#[derive(Default)]
+pub struct Synced {
+    pub workload: model::Workload,
+    /// `None` also after a decision of the scheduler's own, so that what is stored is sent again.
+    pub holding: Option<Holding>,
+    /// The version of the Workload from which `holding` was read.
+    pub version: Option<String>,
+    pub is_charged: bool,
+}
+
+/// The Workload's pod sets, and the generation and status that they were read from.
+pub struct Translation {
+    /// `None` once something that the templates refer to has changed.
+    pub source: Option<TranslationSource>,
+    pub pod_sets: Result<Vec<model::PodSet>, String>,
+    pub stop_grace: Span,
+    /// Worked out only in a namespace that has a ResourceQuota.
+    pub demands: Option<Vec<PodDemand>>,
+}
+
+#[derive(PartialEq)]
+pub struct TranslationSource {
+    pub generation: Option<i64>,
+    pub reclaimable: Vec<ReclaimablePod>,
+    pub has_struck_out: bool,
+    /// A digest of the real pods.
+    pub real_pods: u64,
+}
+
+impl Objects {
+    /// The job to which the rest belongs.
+    pub fn job(&self) -> Option<Job<'_>> {
+        let wrapper = self.wrapper.as_deref().map(Job::AppWrapper);
+        wrapper
+            .or_else(|| self.torch_jobs.get(&self.id).map(|job| Job::PyTorch(job)))
+            .or_else(|| self.batch_jobs.get(&self.id).map(|job| Job::Batch(job)))
+    }
+
+    pub fn workload_id(&self) -> Option<WorkloadId> {
+        Some(workload_id(&self.namespace, self.workload.as_ref()?.metadata.name.as_ref()?))
+    }
+
+    /// The name of the AppWrapper, even if only its Workload is left.
+    pub fn wrapper_name(&self) -> Option<&str> {
+        match (&self.wrapper, &self.workload) {
+            (Some(wrapper), _) => wrapper.metadata.name.as_deref(),
+            (None, Some(workload)) => {
+                controller(&workload.metadata).filter(|o| is_wrapper(o)).map(|o| &*o.name)
+            }
+            (None, None) => None,
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.wrapper.is_none()
+            && self.workload.is_none()
+            && self.torch_jobs.is_empty()
+            && self.batch_jobs.is_empty()
+            && self.parts.is_empty()
+    }
+}
+
+pub fn workload_id(namespace: &str, name: &str) -> WorkloadId {
+    WorkloadId(format!("{namespace}/{name}").into())
+}
+
+pub fn controller(meta: &ObjectMeta) -> Option<&OwnerReference> {
+    controller_among(meta.owner_references.as_deref()?)
+}
+
+pub fn controller_among(owners: &[OwnerReference]) -> Option<&OwnerReference> {
+    owners.iter().find(|owner| owner.controller == Some(true))
+}
+
+pub fn is_wrapper(owner: &OwnerReference) -> bool {
+    owner.kind == "AppWrapper" && owner.api_version.starts_with("workload.codeflare.dev/")
+}
+
+/// The UID of the job that a Workload stands for, if muster starts and stops jobs of its kind.
+/// Deleting a job with `--cascade=orphan` leaves only the label.
+pub fn job_of(workload: &Workload) -> Option<&str> {
+    let Some(owner) = controller(&workload.metadata) else {
+        return workload.labels().get(names::JOB_UID).map(String::as_str);
+    };
+    let kind = (owner.api_version.as_str(), owner.kind.as_str());
+    (is_wrapper(owner) || matches!(kind, ("kubeflow.org/v1", "PyTorchJob") | ("batch/v1", "Job")))
+        .then_some(&owner.uid)
+}

@@ -1,0 +1,263 @@
+//! The controller: a step function. What the watches have delivered and the time go in, and requests
+//! come out. It has no client and reads no clock.
+//!
+//! One step sees one state. Requests run beside the steps in batches, and what they change comes back
+//! through the watches.
+
+mod batch;
+mod commit;
+mod counters;
+mod decisions;
+mod deleted;
+mod gauges;
+mod halt;
+mod ingest;
+mod job_entry;
+mod placement;
+mod predecessors;
+mod queueing;
+mod reconciler;
+mod results;
+mod setup;
+mod setup_cache;
+#[cfg(test)]
+mod simulation;
+mod store;
+mod sync;
+mod torch;
+mod unqueued;
+mod unwrapped;
+mod watches;
+mod work_queue;
+mod wrapped;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde_json::Value;
+
+pub use self::batch::{Batch, Report, TaskResult};
+use self::halt::Halt;
+pub use self::halt::Readiness;
+use self::ingest::AffectedJobs;
+use self::predecessors::Predecessors;
+use self::setup::Pace;
+use self::setup_cache::SetupCache;
+use self::store::Store;
+use self::unqueued::GpuPods;
+use self::watches::Watches;
+pub use self::watches::{Subscription, WatchEvent};
+use self::work_queue::{Key, WorkQueue};
+use crate::api::config::Config;
+use crate::api::watch::Update;
+use crate::lifecycle::suspects::Suspects;
+use crate::lifecycle::task::Task;
+use crate::metrics::{Registry, names};
+use crate::model::{Decision, Span, Time, after};
+use crate::scheduler::Scheduler;
+use crate::{check, translate};
+
+/// How many keys one step reconciles.
+const STRIDE: usize = 256;
+/// How long the first lists may take before that counts as a halt.
+const START_GRACE: Span = Span::seconds(30);
+const REFRESH_EVERY: Span = Span::seconds(15);
+const SWEEP_EVERY: Span = Span::seconds(60);
+
+pub enum Input {
+    Watch(Update<WatchEvent>),
+    Done(Report),
+    /// Whether the lease has been renewed lately. Until it is told, it has.
+    MayWrite(bool),
+}
+
+pub enum Effect {
+    Run(Batch),
+    Watch(Subscription),
+    Unwatch(usize),
+    Readiness(Readiness),
+    /// When to step again if nothing arrives. It replaces the time that an earlier step gave.
+    WakeAt(Time),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    /// It follows the set-up, to answer the webhooks, and decides nothing.
+    Standby,
+    Leader,
+    /// It decides, with no election.
+    Standalone,
+}
+
+pub struct Controller {
+    config: Arc<Config>,
+    leads: bool,
+    may_write: bool,
+    /// It has had a whole view of the cluster. What arrives from now on has just happened.
+    started: bool,
+    watches: Watches,
+    scheduler: Scheduler,
+    setup_cache: SetupCache,
+    store: Store,
+    affected: AffectedJobs,
+    work_queue: WorkQueue,
+    pace: Pace,
+    counters: Registry,
+    suspects: Suspects,
+    predecessors: Predecessors,
+    gpu_pods: GpuPods,
+    /// The halt that was last reported.
+    halted: Option<Halt>,
+    /// Set until the first lists are complete.
+    starting_until: Option<Time>,
+    /// The result of the last step's scheduling cycle, if that tried any workload.
+    cycle: Option<&'static str>,
+    refresh_at: Time,
+    sweep_at: Time,
+}
+
+impl Controller {
+    pub fn new(config: Arc<Config>, role: Role, now: Time) -> Self {
+        let leads = role != Role::Standby;
+        let mut watches = Watches::default();
+        watches.follow_setup();
+        if leads {
+            watches.follow_jobs(&config);
+        }
+        let mut counters = Registry::new(if role == Role::Leader { "leader" } else { "standalone" });
+        Halt::CAUSES.iter().for_each(|cause| counters.add(&names::HALTS, &[("cause", cause)], 0.0));
+        Self {
+            scheduler: Scheduler::new(translate::settings(&config)),
+            config,
+            leads,
+            may_write: true,
+            started: false,
+            watches,
+            setup_cache: SetupCache::default(),
+            store: Store::default(),
+            affected: AffectedJobs::default(),
+            work_queue: WorkQueue::default(),
+            cycle: None,
+            pace: Pace::default(),
+            counters,
+            suspects: Suspects::default(),
+            predecessors: Predecessors::default(),
+            gpu_pods: GpuPods::default(),
+            halted: None,
+            starting_until: Some(after(now, START_GRACE)),
+            refresh_at: after(now, REFRESH_EVERY),
+            sweep_at: after(now, SWEEP_EVERY),
+        }
+    }
+
+    pub fn step(&mut self, inputs: impl IntoIterator<Item = Input>, now: Time) -> Vec<Effect> {
+        for input in inputs {
+            match input {
+                Input::Watch(update) => self.ingest(update, now),
+                Input::Done(report) => self.ended(report, now),
+                Input::MayWrite(may_write) => self.may_write = may_write,
+            }
+        }
+        let halt = self.halt(now);
+        let mut effects = Vec::from_iter(self.report(halt.as_ref(), now).map(Effect::Readiness));
+        let wake_at = match halt {
+            None if self.leads => self.decide(&mut effects, now),
+            halt => {
+                self.work_queue.extend_expectations(now);
+                halt.and_then(|halt| halt.check_at(now))
+            }
+        };
+        effects.append(&mut self.watches.effects);
+        effects.extend(wake_at.map(Effect::WakeAt));
+        effects
+    }
+
+    /// How long the last step took, which only the metrics are told.
+    pub fn note_duration(&mut self, took: Duration) {
+        if let Some(result) = self.cycle.take() {
+            self.counters.add(&names::ATTEMPTS, &[("result", result)], 1.0);
+            self.counters.add(&names::ATTEMPT_TIME, &[("result", result)], took.as_secs_f64());
+        }
+    }
+
+    /// Why a job that is being submitted could never start. `None` if that cannot be told now.
+    pub fn never_starts(&mut self, job: &Value) -> Option<Vec<String>> {
+        self.watches
+            .are_live()
+            .then(|| check::never(job, &self.setup_cache.environment, &self.config, &mut self.scheduler))?
+    }
+
+    /// Decides what can be decided, and returns when to do so again if nothing arrives.
+    fn decide(&mut self, effects: &mut Vec<Effect>, now: Time) -> Option<Time> {
+        self.work_queue.settle(|watch, version| self.watches.has_reached(watch, version), now);
+        while let Some(key) = self.work_queue.pop_due(now) {
+            match key {
+                Key::JobEntry(id) => drop(self.store.touched.insert(id)),
+                setup => self.add_setup(setup),
+            }
+        }
+        self.enqueue_affected();
+        while let Some(id) = self.store.touched.pop_first() {
+            self.sync(&id, now);
+        }
+        if !std::mem::replace(&mut self.started, true) {
+            tracing::info!(jobs = self.store.jobs.len(), nodes = self.setup_cache.nodes.len(), "scheduling");
+        }
+        self.chores(now);
+        self.pass(now);
+        self.note_changed_queues(now);
+        let has_more =
+            self.reconcile_some(effects, now) || self.scheduler.is_busy() || !self.store.touched.is_empty();
+        let timers = [self.work_queue.next_wake(), self.scheduler.next_wake(), Some(self.refresh_at)];
+        if has_more { Some(now) } else { timers.into_iter().flatten().min() }
+    }
+
+    fn pass(&mut self, now: Time) {
+        let decisions = self.scheduler.pass(now);
+        let admitted = decisions.iter().any(|decision| matches!(decision, Decision::Admit { .. }));
+        if admitted || decisions.iter().any(|decision| matches!(decision, Decision::Wait { .. })) {
+            self.cycle = Some(if admitted { "success" } else { "inadmissible" });
+        }
+        self.decided(decisions, now);
+    }
+
+    fn chores(&mut self, now: Time) {
+        if now >= self.sweep_at {
+            self.sweep_at = after(now, SWEEP_EVERY);
+            self.scheduler.sweep();
+            self.store.shapes.forget_unused();
+            self.forget_series();
+            self.suspects.forget_old(&self.config.faults.set_aside, now);
+        }
+        if now >= self.refresh_at {
+            self.refresh_at = after(now, REFRESH_EVERY);
+            self.refresh_reasons();
+        }
+    }
+
+    /// Says whether it stopped before the work queue did.
+    fn reconcile_some(&mut self, effects: &mut Vec<Effect>, now: Time) -> bool {
+        for _ in 0..STRIDE {
+            let Some((key, lane)) = self.work_queue.next() else { return false };
+            let (namespace, mut sequences) = match &key {
+                Key::JobEntry(id) => self.reconcile_job(id, now),
+                setup => (Default::default(), vec![self.reconcile_setup(setup, now)]),
+            };
+            sequences.retain(|stages| stages.iter().any(|stage| !stage.is_empty()));
+            if sequences.is_empty() {
+                self.work_queue.rest(&key);
+                continue;
+            }
+            self.work_queue.start(&key, lane, &namespace);
+            // At once, because one step makes many batches before any of them is sent.
+            for task in sequences.iter_mut().flatten().flatten() {
+                if let Task::Write(write) | Task::Component(write) | Task::DryRun { write, .. } = task {
+                    write.pack();
+                }
+            }
+            let log_lines = self.config.faults.log_tail_lines;
+            effects.push(Effect::Run(Batch { key, lane, namespace, sequences, log_lines }));
+        }
+        true
+    }
+}

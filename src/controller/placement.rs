@@ -1,0 +1,268 @@
+//! Keeps an admitted gang's placement one that can be filled, and releases pods into it.
+
+use std::collections::BTreeSet;
+
+use super::reconciler::Reconciler;
+use crate::api::appwrapper::Phase;
+use crate::api::duration;
+use crate::jobs::kinds::Coupling;
+use crate::lifecycle::eviction::Evict;
+use crate::lifecycle::group::Group;
+use crate::lifecycle::slots::{self, FreeSlots, Repair};
+use crate::lifecycle::task::{STEADY_RUN, Task, Waiting, pod_target};
+use crate::lifecycle::{appwrapper, layout, workload};
+use crate::model::{
+    Admission, Amount, Blocker, Cause, Kept, Name, Pod, PodPhase, PodSetSlots, Shape, Span, WorkloadId, after,
+};
+use crate::translate::admission::to_api;
+
+const MOST_UNGATED: usize = 256;
+/// How often room is sought for a pod of a running job, and how long it waits before that is reported.
+const SEEK_EVERY: Span = Span::seconds(5);
+
+impl<'a> Reconciler<'a> {
+    /// The free slots, if the gang may run and its stored placement is sound.
+    pub fn tend_placement(&mut self) -> Option<FreeSlots> {
+        self.workload().filter(|workload| workload::may_run(workload) && self.state.assumed.is_empty())?;
+        let synced = self.state.synced.as_ref()?;
+        let (id, admission) = (synced.workload.id.clone(), synced.holding.as_ref()?.admission.clone());
+        let (mut slots, refusing) = (self.scheduler.slots(&id), self.refusing_nodes());
+        for each in slots.iter_mut().flat_map(|set| set.nodes.iter_mut().flatten()) {
+            each.broken |= refusing.contains(&each.node) || self.is_failing(&each.node);
+        }
+        let free = FreeSlots::new(&slots, &self.gang.pods);
+        match self.objects.wrapper.as_ref().and_then(|wrapper| wrapper.phase()) {
+            Some(Phase::Resetting) if self.has_given_back() => self.evict(Evict::shrunk()),
+            Some(Phase::Resetting) => self.place_afresh(&id, &admission, &slots),
+            Some(Phase::Succeeded | Phase::Failed) => {}
+            _ if self.objects.job().is_some_and(|job| job.outcome().is_some()) => {}
+            _ if self.remove_stranded(&slots) => return None,
+            _ => {
+                self.enforce_bind_deadline(&free);
+                self.repair(&id, &admission, &free);
+            }
+        }
+        self.state.assumed.is_empty().then_some(free)
+    }
+
+    fn has_given_back(&self) -> bool {
+        self.workload()
+            .and_then(|it| it.status.as_ref())
+            .is_some_and(|status| !status.reclaimable_pods.is_empty())
+    }
+
+    /// Whether Autopilot calls a resource that the AppWrapper uses failing on the node.
+    fn is_failing(&self, node: &str) -> bool {
+        let pod_sets = self
+            .state
+            .synced
+            .iter()
+            .filter(|_| self.objects.wrapper.is_some())
+            .flat_map(|it| &it.workload.pod_sets);
+        let is_used =
+            |resource: &Name| pod_sets.clone().any(|set| set.shape.requests.get(resource) > Amount::ZERO);
+        self.setup_cache.health.get(node).is_some_and(|health| health.failing.iter().any(is_used))
+    }
+
+    /// The nodes that have lately not taken an independent pod. A gang starts afresh instead.
+    fn refusing_nodes(&mut self) -> BTreeSet<Name> {
+        let now = self.clock.now;
+        self.state.attempt.unbindable.retain(|(_, at)| now - *at < STEADY_RUN);
+        let pods =
+            self.groups.iter().filter(|group| !group.is_gang()).flat_map(|group| group.gang.everyone());
+        let rejecting = pods
+            .filter(|pod| pod.rejected && now - pod.created < STEADY_RUN)
+            .filter_map(|pod| pod.node.clone());
+        rejecting.chain(self.state.attempt.unbindable.iter().map(|(node, _)| node.clone())).collect()
+    }
+
+    fn group_of(&self, pod_set: Option<&str>) -> Option<&'a Group<'a>> {
+        self.groups.get(layout::position(self.layout, pod_set)?)
+    }
+
+    fn has_started(&self, group: &Group) -> bool {
+        self.objects.wrapper.as_deref().map_or(group.succeeded() > 0, appwrapper::has_started)
+    }
+
+    /// Whether the job had better go on than be requeued, while a pod of this pod set has no node.
+    fn can_do_without(&self, pod_set: Option<&str>, free: &FreeSlots) -> bool {
+        let Some(group) = self.group_of(pod_set).filter(|group| !group.is_gang()) else { return false };
+        // A bare Job keeps its completions when it is requeued, and a wrapped one does not.
+        self.gang.live().any(|pod| pod.phase == PodPhase::Running)
+            || (self.has_started(group) && (self.objects.wrapper.is_some() || free.has_sound_slot()))
+    }
+
+    /// Between two attempts the whole gang may move. It stays if it has no reason to.
+    fn place_afresh(&mut self, id: &WorkloadId, admission: &Admission, slots: &[PodSetSlots]) {
+        let Some(synced) = &self.state.synced else { return };
+        let nodes = || slots.iter().flat_map(|set| set.nodes.iter().flatten());
+        let must_move = nodes().any(|each| each.broken);
+        let would_rather =
+            !self.state.attempt.replaced && nodes().any(|each| synced.workload.avoid.contains(&each.node));
+        if !must_move && !would_rather {
+            return;
+        }
+        self.state.attempt.replaced = true;
+        if let Err(blocker) = self.replace(id, admission, &[])
+            && must_move
+        {
+            let message = format!("it lost a node and has no other room: {blocker}");
+            self.evict(Evict::displaced("NoRoomToRestart", message));
+        }
+    }
+
+    /// Says whether pods are being taken off slots that must move.
+    fn remove_stranded(&mut self, slots: &[PodSetSlots]) -> bool {
+        let stranded = slots::stranded(slots, &self.gang.pods);
+        if let Some(node) =
+            stranded.iter().find(|pod| !self.is_remade(pod)).and_then(|pod| pod.pinned_to.as_ref())
+        {
+            self.evict(Evict::displaced(
+                "PlacementBroken",
+                format!("node {node} can no longer take its pods"),
+            ));
+            return true;
+        }
+        stranded.iter().filter(|pod| !pod.is_terminating()).for_each(|pod| self.remove_blamelessly(pod));
+        !stranded.is_empty()
+    }
+
+    /// Whether the pod would be made again, at no cost to its job.
+    fn is_remade(&self, pod: &Pod) -> bool {
+        let Some(owner) = &pod.owner else { return false };
+        (self.config.pytorch.reconciler && self.objects.torch_jobs.contains_key(&owner.uid))
+            || self.group_of(pod.pod_set.as_deref()).is_some_and(|group| !group.is_gang())
+    }
+
+    /// How many more pods of this pod set are waiting or about to come.
+    fn wants(&self, pod_set: &str) -> u32 {
+        let Some(group) = self.group_of(Some(pod_set)) else { return u32::MAX };
+        let gated =
+            group.gang.live().filter(|pod| slots::is_gated(pod) && pod.pod_set.as_deref() == Some(pod_set));
+        let accounted = group.gang.unfinished().filter(|pod| !slots::is_gated(pod)).count() as u32
+            + group.gang.count(PodPhase::Failed)
+            + group.succeeded();
+        let is_expected = match group.traits.coupling {
+            _ if group.is_done => false,
+            // Its pods may have succeeded and been collected.
+            _ if group.report.succeeded_pods.is_none() && self.has_started(group) => false,
+            Coupling::Independent => accounted == 0,
+            Coupling::Gang | Coupling::Elastic { .. } => true,
+        };
+        (gated.count() as u32).max(if is_expected { group.size.saturating_sub(accounted) } else { 0 })
+    }
+
+    fn repair(&mut self, id: &WorkloadId, admission: &Admission, free: &FreeSlots) {
+        let Some(Repair { moving, kept }) = free.repair(|pod_set| self.wants(pod_set), u32::MAX) else {
+            return;
+        };
+        let is_new = |pod: &&Pod| self.clock.now - pod.created < self.policy.warmup_grace;
+        let mut crowding = self
+            .gang
+            .live()
+            .filter(is_new)
+            .filter(|pod| moving.iter().any(|(_, node)| pod.node.as_ref() == Some(node)));
+        let is_larger = |pod: &&Pod| {
+            self.shape_of(pod)
+                .is_some_and(|it| pod.requests.iter().any(|(name, amount)| amount > it.requests.get(name)))
+        };
+        if let Some(pod) = crowding.find(is_larger) {
+            self.dry_runs.expire(|namespace| *namespace == pod.namespace);
+            let message = format!("the cluster made pod {} larger than a dry run had shown", pod.name);
+            return self.evict(Evict::unbindable(&moving[0].1, message));
+        }
+        let Err(blocker) = self.replace(id, admission, &kept) else { return };
+        let node = &moving[0].1;
+        if !moving.iter().all(|(pod_set, _)| self.can_do_without(Some(pod_set), free)) {
+            let message =
+                format!("node {node} can no longer take its pods, and there is no other room: {blocker}");
+            return self
+                .evict(Evict { node: Some(node.clone()), ..Evict::displaced("PlacementBroken", message) });
+        }
+        let one = free.repair(|pod_set| self.wants(pod_set), 1).filter(|one| one.kept != kept);
+        if one.is_none_or(|one| self.replace(id, admission, &one.kept).is_err()) {
+            let what = format!(
+                "node {node} can no longer take its pods and no other has room, so it runs with fewer"
+            );
+            self.stall.get_or_insert(Waiting::new(
+                Cause::Capacity,
+                &what,
+                "nothing: they start once a node has room.",
+            ));
+            self.clock.reached(after(self.clock.now, SEEK_EVERY));
+        }
+    }
+
+    fn replace(&mut self, id: &WorkloadId, old: &Admission, kept: &[Kept]) -> Result<(), Blocker> {
+        let mut shun: Vec<Name> = self.refusing_nodes().into_iter().collect();
+        shun.extend(self.setup_cache.health.keys().filter(|node| self.is_failing(node)).cloned());
+        let new = self.scheduler.replace(id, kept, &shun, self.clock.now)?;
+        if new != *old {
+            tracing::info!(workload = %id.0, "moving its placement");
+            self.state.assume_move(to_api(&new, |node| self.setup_cache.hostname_of(node)));
+        }
+        Ok(())
+    }
+
+    /// kube-scheduler knows constraints that muster does not.
+    fn enforce_bind_deadline(&mut self, free: &FreeSlots) {
+        let deadline = self.config.bind_deadline;
+        for pod in self.gang.live().filter(|pod| pod.node.is_none()) {
+            let (Some(node), Some((since, why))) = (&pod.pinned_to, &pod.unschedulable) else { continue };
+            if !self.clock.elapsed(*since, deadline) {
+                continue;
+            }
+            if self.can_do_without(pod.pod_set.as_deref(), free) && self.is_remade(pod) {
+                self.state.attempt.unbindable.push((node.clone(), self.clock.now));
+                self.remove_blamelessly(pod);
+            } else {
+                let within = duration::format(deadline);
+                let message = format!("pod {} was not bound to node {node} within {within}: {why}", pod.name);
+                return self.evict(Evict::unbindable(node, message));
+            }
+        }
+    }
+
+    /// Pins and releases the pods of other controllers. A pod cannot be pinned once its last gate is gone.
+    pub fn ungate(&mut self, free: &mut FreeSlots) {
+        let gang = self.gang;
+        let rank = |pod: &'a Pod| pod.pod_set.as_ref().zip(pod.index);
+        // Two copies of one rank never run at once.
+        let taken: BTreeSet<_> =
+            gang.unfinished().filter(|pod| !slots::is_gated(pod)).filter_map(rank).collect();
+        let gated = gang.live().filter(|pod| slots::is_gated(pod) && pod.gates.len() == 1);
+        let mut cut_off: Vec<&Pod> =
+            gang.unfinished().filter(|pod| pod.is_terminating() && gang.is_out_of_reach(pod)).collect();
+        let mut tasks = Vec::new();
+        for pod in gated.filter(|pod| rank(pod).is_none_or(|rank| !taken.contains(&rank))) {
+            let Some(pod_set) = &pod.pod_set else { continue };
+            // A pod with no rank may be the replacement of any that is stopping out of reach.
+            if pod.index.is_none()
+                && let Some(at) = cut_off.iter().position(|old| old.pod_set == pod.pod_set)
+            {
+                cut_off.swap_remove(at);
+            } else if self.shape_of(pod).is_some_and(|shape| pod.requests.gpus() > shape.requests.gpus()) {
+                self.hold_up(pod, "a pod asks for more GPUs than the job was admitted with");
+            } else if let Some(slot) = free.take(pod_set, pod.index) {
+                tasks.push(Task::Ungate { pod: pod_target(pod), slot });
+            } else if free.is_full(pod_set) && !gang.unfinished().any(Pod::is_terminating) {
+                self.hold_up(pod, "it has made more pods than it was admitted with, and the others wait");
+            }
+        }
+        tasks.truncate(MOST_UNGATED);
+        self.sequences.push(vec![tasks]);
+    }
+
+    /// Unknown if the templates no longer make valid pods.
+    fn shape_of(&self, pod: &Pod) -> Option<&Shape> {
+        let pod_sets = self.state.translation.as_ref()?.pod_sets.as_ref().ok()?;
+        Some(&pod_sets.iter().find(|set| Some(&set.name) == pod.pod_set.as_ref())?.shape)
+    }
+
+    fn hold_up(&mut self, pod: &Pod, what: &str) {
+        if self.stall.is_none() && self.clock.elapsed(pod.created, SEEK_EVERY) {
+            let advice = "submit it again at the size that it needs. A rollout fits if its maxSurge is 0.";
+            self.stall = Some(Waiting::new(Cause::Quota, what, advice));
+        }
+    }
+}

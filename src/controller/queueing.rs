@@ -1,0 +1,290 @@
+//! Keeps a job and its Workload in step: makes the Workload, stores its status, and starts and stops
+//! the job as that status says.
+
+use std::hash::BuildHasher;
+
+use kube::ResourceExt;
+use rustc_hash::FxBuildHasher;
+use serde_json::json;
+
+use super::commit::Awaited;
+use super::job_entry;
+use super::reconciler::{RealPods, Reconciler, Standing};
+use crate::api::appwrapper::Phase;
+use crate::api::kueue::{PodSetRequest, Workload};
+use crate::api::write::{self, Target, Verb, Write};
+use crate::api::{Json, names};
+use crate::jobs::{self, Job};
+use crate::lifecycle::appwrapper::Permit;
+use crate::lifecycle::eviction::{self, Evict};
+use crate::lifecycle::job::{self, Drift};
+use crate::lifecycle::task::{Task, Waiting, pod_as_seen};
+use crate::lifecycle::workload::{self, FINISHED, Owner};
+use crate::model::Cause;
+use crate::translate::{quantity, real_pods};
+
+impl Reconciler<'_> {
+    /// `None` if it cannot be told yet whether the job is queued.
+    pub fn queue(&mut self, job: Option<Job>, has_slots: bool) -> Option<Standing> {
+        match (job, self.workload()) {
+            (_, Some(workload)) => Some(self.follow(job, workload, has_slots)),
+            (Some(job), None) => self.enqueue(job),
+            (None, None) => None,
+        }
+    }
+
+    fn enqueue(&mut self, job: Job) -> Option<Standing> {
+        let meta = job.meta();
+        let is_deleted = meta.deletion_timestamp.is_some();
+        let is_managed = is_deleted || *self.setup_cache.managed.get(&self.objects.namespace)?;
+        let is_queued = job::should_queue(job, is_managed, self.config);
+        // The AppWrapper controller labelled only the pods of what its components made.
+        let is_adopted = !job.is_suspended()
+            && !matches!(job, Job::AppWrapper(_))
+            && job_entry::controller(meta).is_some()
+            && self.gang.pods.iter().any(|pod| pod.wrapper.is_some());
+        if is_deleted || !is_queued || is_adopted || has_ended(job) {
+            let permit = if job.is_suspended() { Permit::Stop } else { Permit::Run };
+            return Some(Standing { queued: false, permit, waiting: None, is_written: false });
+        }
+        let draft = jobs::draft_workload(job, &self.setup_cache.environment, self.config);
+        let stop = stop(job, draft.as_ref().unwrap_or(&Workload::default()));
+        let waiting = match (&draft, &self.state.job_refusal) {
+            (Err(flaw), _) => Some(Waiting::new(Cause::Never, flaw, "correct the job.")),
+            (_, Some(why)) => {
+                Some(Waiting::new(Cause::Never, &format!("its Workload is refused: {why}"), "tell an admin."))
+            }
+            _ => None,
+        };
+        if let Ok(draft) = draft {
+            self.create_workload(job, draft);
+        }
+        let is_written = stop.is_some();
+        self.send(stop);
+        Some(Standing { queued: true, permit: Permit::Stop, waiting, is_written })
+    }
+
+    fn create_workload(&mut self, job: Job, mut draft: Workload) {
+        match self.real_pods(job, &draft) {
+            RealPods::Known(real_pods, answered) => {
+                self.state.answered = Some(answered);
+                draft.annotations_mut().extend(real_pods.map(|text| (names::REAL_PODS.into(), text)));
+            }
+            // Its admission waits for the answer instead.
+            RealPods::Pending if self.dry_runs.is_slow(&self.objects.namespace) => {}
+            RealPods::Pending => return,
+        }
+        draft.annotations_mut().extend(workload::annotations(job.meta(), self.state.arrival));
+        self.send([Write::create(&self.objects.namespace, json!(draft))]);
+    }
+
+    fn follow(&mut self, job: Option<Job>, workload: &Workload, has_slots: bool) -> Standing {
+        let owner = self.owner(workload);
+        let live_job = job.filter(|job| job.meta().deletion_timestamp.is_none() && job.outcome().is_none());
+        let drift = live_job.map_or(Drift::None, |job| self.drift(job, workload));
+        let awaits_verdict = live_job.is_some_and(|job| self.awaits_verdict(job, workload, &owner));
+        let job_write = live_job
+            .filter(|_| !awaits_verdict)
+            .and_then(|job| self.start_or_stop(job, workload, drift == Drift::None));
+        let has_ended = job.is_some_and(|job| job.outcome().is_some());
+        let waiting =
+            workload::own_reason(workload, &owner).or_else(|| self.reason(workload)).filter(|_| !has_ended);
+        let workload_write = match drift {
+            Drift::Patch(write) => Some(write),
+            _ if awaits_verdict => None,
+            _ if let Some(awaited) = self.state.commit.awaits() => live_job
+                .filter(|_| awaited == Awaited::DryRun)
+                .and_then(|job| self.sync_real_pods(job, workload)),
+            Drift::None | Drift::Readmit => self
+                .store_status(workload, &owner, waiting.as_ref())
+                .or_else(|| {
+                    workload::sync_annotations(workload, job.map(|job| job.meta()), self.state.arrival)
+                })
+                .or_else(|| self.sync_real_pods(live_job?, workload)),
+        };
+        let estimate = self.state.estimate;
+        let workload_write = workload_write.or_else(|| {
+            // Only a new Workload can run a job that its finished one did not see to the end.
+            let is_spent =
+                workload::holds(workload, FINISHED) && workload.metadata.deletion_timestamp.is_none();
+            if is_spent && live_job.is_some_and(|job| self.is_idle(job)) && !self.has_pods() {
+                return Some(Target::of(workload).delete());
+            }
+            job::show_estimate(Target::of(workload), workload.metadata.annotations.as_ref(), estimate)
+        });
+        self.send(workload_write);
+        if job.is_none() && owner == Owner::Gone {
+            self.delete_orphans();
+        }
+        let job_write = job_write.or_else(|| {
+            let job = live_job?;
+            job::show_estimate(job::target(job), job.meta().annotations.as_ref(), estimate)
+        });
+        let permit = if awaits_verdict {
+            Permit::Hold
+        } else if !workload::may_run(workload) || job.is_some_and(|job| job.is_suspended()) {
+            Permit::Stop
+        } else if has_slots && self.state.assumed.is_empty() {
+            Permit::Run
+        } else {
+            Permit::Hold
+        };
+        let is_written = job_write.is_some();
+        let stopping = live_job.filter(|job| is_written && permit == Permit::Stop && !job.is_suspended());
+        let keep_log = stopping.and_then(|job| self.keep_log(job, eviction::count(workload).max(1)));
+        self.sequences
+            .push(vec![keep_log.into_iter().collect(), job_write.map(Task::Write).into_iter().collect()]);
+        Standing { queued: true, permit, waiting, is_written }
+    }
+
+    /// The write that gives a waiting Workload the pods that the cluster would make now.
+    fn sync_real_pods(&mut self, job: Job, workload: &Workload) -> Option<Write> {
+        let waits = !workload::is_reserved(workload) && !workload::holds(workload, FINISHED);
+        let holds_up_grant = self.state.commit.awaits() == Some(Awaited::DryRun);
+        if !waits || (self.state.assumed.grant.is_some() && !holds_up_grant) || !self.needs_dry_run(job) {
+            return None;
+        }
+        let RealPods::Known(wanted, answered) = self.real_pods(job, workload) else { return None };
+        if wanted.as_ref() == real_pods::stored(workload) {
+            self.state.answered = Some(answered);
+            self.needs_sync |= holds_up_grant;
+            return None;
+        }
+        Some(Target::of(workload).patch(json!({"metadata": {"annotations": {names::REAL_PODS: wanted}}})))
+    }
+
+    /// The scheduler's reason for not admitting it.
+    fn reason(&mut self, workload: &Workload) -> Option<Waiting> {
+        let synced = self
+            .state
+            .synced
+            .as_ref()
+            .filter(|_| !workload::may_run(workload) && self.state.assumed.is_empty())?;
+        if self.state.waiting.is_none() && !synced.is_charged && !self.scheduler.is_busy() {
+            self.state.waiting = self.scheduler.blocker(&synced.workload.id).as_ref().map(Waiting::from);
+        }
+        self.state.waiting.clone()
+    }
+
+    fn drift(&mut self, job: Job, workload: &Workload) -> Drift {
+        let (meta, is_reserved) = (job.meta(), workload::is_reserved(workload));
+        let inputs =
+            (meta.generation, &meta.labels, &meta.annotations, workload.metadata.generation, is_reserved);
+        let digest = Some(FxBuildHasher.hash_one(inputs));
+        if self.state.matched == digest || workload::holds(workload, FINISHED) {
+            return Drift::None;
+        }
+        let draft = jobs::draft_workload(job, &self.setup_cache.environment, self.config);
+        let flaw = draft.as_ref().err().cloned();
+        self.needs_sync |= flaw != self.state.flaw;
+        self.state.flaw = flaw;
+        let drift = match draft {
+            Ok(_) if job.outgrows(workload) && is_reserved => Drift::Readmit,
+            Ok(draft) => job::drift(job, workload, &draft, self.state.new_priority),
+            Err(_) if is_reserved && !matches!(job, Job::AppWrapper(_)) => Drift::Readmit,
+            Err(_) => Drift::None,
+        };
+        match drift {
+            Drift::None => (self.state.matched, self.state.new_priority) = (digest, false),
+            Drift::Readmit => self.evict(Evict::changed()),
+            Drift::Patch(_) => {}
+        }
+        drift
+    }
+
+    /// Takes the admission away, unless that has been done or decided already.
+    pub fn evict(&mut self, evict: Evict) {
+        let is_held = |workload: &Workload| {
+            workload::is_reserved(workload)
+                && !workload::holds(workload, workload::EVICTED)
+                && !workload::holds(workload, FINISHED)
+        };
+        if self.workload().is_some_and(is_held) {
+            self.state.assumed.evict.get_or_insert(evict);
+        }
+    }
+
+    fn start_or_stop(&mut self, job: Job, workload: &Workload, is_matched: bool) -> Option<Write> {
+        if !workload::may_run(workload) {
+            return stop(job, workload);
+        }
+        if !job.is_suspended() || !is_matched || has_ended(job) || self.state.assumed.evict.is_some() {
+            return None;
+        }
+        if let Some(unlock) = unlock(job) {
+            return Some(unlock);
+        }
+        let refusal = self.state.job_refusal.take();
+        let started = refusal
+            .map_or_else(|| job.start(&job::starts(workload, &self.setup_cache.flavors), workload), Err);
+        let mut patch = started.map_err(|why| self.evict(Evict::failed_to_start(&why))).ok()?;
+        let is_our_wrapper = matches!(job, Job::AppWrapper(_)) && job.is_ours();
+        if let Some(all) =
+            write::finalizers(job.meta(), names::WRAPPER_FINALIZER, true).filter(|_| is_our_wrapper)
+        {
+            patch["metadata"]["finalizers"] = json!(all);
+        }
+        Some(job::target(job).patch(patch))
+    }
+
+    fn store_status(
+        &mut self,
+        workload: &Workload,
+        owner: &Owner,
+        waiting: Option<&Waiting>,
+    ) -> Option<Write> {
+        let has_pods = self.has_pods();
+        let requests = || {
+            let pod_sets =
+                self.state.translation.iter().flat_map(|translation| &translation.pod_sets).flatten();
+            let request = |set: &crate::model::PodSet| PodSetRequest {
+                name: set.name.to_string(),
+                resources: Json::new(&serde_json::json!(quantity::spell_all(
+                    &set.shape.charge.times(set.count)
+                ))),
+            };
+            pod_sets.map(request).collect()
+        };
+        let requires = workload::RequiredChecks::of(workload, &self.setup_cache.cluster_queues);
+        let (assumed, config) = (&self.state.assumed, self.config);
+        let seen = workload::Seen {
+            workload,
+            owner,
+            has_pods,
+            assumed,
+            waiting,
+            requests: &requests,
+            requires: &requires,
+            config,
+        };
+        let write = workload::step(&seen, &mut self.clock)?;
+        if write.verb == Verb::PutStatus && self.state.assumed.grant.is_some() {
+            self.state.commit.send(workload);
+        }
+        Some(write)
+    }
+
+    /// The garbage collector can take most of a minute to notice a new kind of owner. A pod that has
+    /// been orphaned on purpose is at a later version, and so is spared.
+    fn delete_orphans(&mut self) {
+        let is_owned =
+            |pod: &&crate::model::Pod| pod.owner.as_ref().is_some_and(|owner| owner.uid == self.objects.id);
+        let pods = self.gang.unfinished().filter(is_owned).filter(|pod| !pod.is_terminating());
+        let deletes: Vec<Write> = pods.map(|pod| pod_as_seen(pod).delete()).collect();
+        self.send(deletes);
+        self.force_out();
+    }
+}
+
+fn has_ended(job: Job) -> bool {
+    job.outcome().is_some()
+        || matches!(job, Job::AppWrapper(wrapper) if wrapper.phase() == Some(Phase::Failed))
+}
+
+fn unlock(job: Job) -> Option<Write> {
+    job.unlock().map(|mut patch| job::target(job).patch_status(patch["status"].take()))
+}
+
+fn stop(job: Job, workload: &Workload) -> Option<Write> {
+    unlock(job).or_else(|| Some(job::target(job).patch(job.stop(workload)?)))
+}

@@ -1,0 +1,147 @@
+//! Learns from dry runs how the cluster will change a job's pods. Look-alike jobs share an answer.
+
+use std::collections::{HashMap, HashSet};
+
+use serde_json::Value;
+
+use super::Reconciler;
+use crate::api::kueue::Workload;
+use crate::api::write::Write;
+use crate::controller::commit::{Awaited, Commit};
+use crate::jobs::Job;
+use crate::jobs::dry_run::{self, Question};
+use crate::lifecycle::task::{Task, repeat_pause};
+use crate::model::{Name, Span, Time, after};
+use crate::translate::real_pods::{self, Patches};
+
+/// How long an answer serves jobs that are submitted later.
+const ANSWER_LASTS: Span = Span::minutes(1);
+/// Where answers take longer, a job joins its queue before it has one, so that it keeps its turn.
+const SLOW: Span = Span::milliseconds(500);
+const FORGET_AFTER: Span = Span::hours(1);
+
+#[derive(Default)]
+struct Entry {
+    namespace: Name,
+    /// The last answer. A refusal, as by a full ResourceQuota, leaves it standing.
+    patch: Option<Value>,
+    refusals: u32,
+    asked: Time,
+    expires: Time,
+    /// While it is being asked: the jobs that wait for the answer.
+    askers: Vec<Name>,
+}
+
+#[derive(Default)]
+pub struct DryRuns {
+    entries: HashMap<u64, Entry>,
+    slow_namespaces: HashSet<Name>,
+}
+
+impl DryRuns {
+    /// Returns the jobs that waited for it.
+    pub fn answered(&mut self, digest: u64, pod: Option<Value>, now: Time) -> Vec<Name> {
+        if self.entries.len().is_power_of_two() {
+            self.entries.retain(|_, entry| !entry.askers.is_empty() || now - entry.expires < FORGET_AFTER);
+        }
+        let entry = self.entries.entry(digest).or_default();
+        match now - entry.asked > SLOW {
+            true => self.slow_namespaces.insert(entry.namespace.clone()),
+            false => self.slow_namespaces.remove(&entry.namespace),
+        };
+        entry.refusals = if pod.is_some() { 0 } else { entry.refusals.saturating_add(1) };
+        let lasts = if pod.is_some() { ANSWER_LASTS } else { repeat_pause(entry.refusals.saturating_add(2)) };
+        entry.expires = after(now, lasts);
+        entry.patch = pod.as_ref().map(dry_run::answer).or(entry.patch.take());
+        std::mem::take(&mut entry.askers)
+    }
+
+    pub fn is_slow(&self, namespace: &Name) -> bool {
+        self.slow_namespaces.contains(namespace)
+    }
+
+    /// What pods get has changed, in the namespaces that `is_affected`.
+    pub fn expire(&mut self, is_affected: impl Fn(&Name) -> bool) {
+        self.entries.retain(|_, entry| !entry.askers.is_empty() || !is_affected(&entry.namespace));
+    }
+}
+
+/// For which generation of the job its Workload has the answers, and when a refused one is asked again.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Answered {
+    generation: Option<i64>,
+    again_at: Option<Time>,
+    at: Time,
+}
+
+pub enum RealPods {
+    Pending,
+    /// The annotation that the Workload should have.
+    Known(Option<String>, Answered),
+}
+
+impl Reconciler<'_> {
+    pub fn needs_dry_run(&mut self, job: Job) -> bool {
+        self.state.answered.is_none_or(|answered| {
+            answered.generation != job.meta().generation
+                || answered.again_at.is_some_and(|at| self.clock.reached(at))
+        })
+    }
+
+    /// A dry run that is old or was refused, as by a full ResourceQuota, is made again on admission.
+    pub fn check_dry_run(&mut self) {
+        let Commit::Unsent { awaits: None, has_repeated_dry_run, .. } = &mut self.state.commit else {
+            return;
+        };
+        let is_stale = |it: Answered| it.again_at.is_some() || self.clock.now - it.at > ANSWER_LASTS;
+        if self.state.answered.is_some_and(is_stale) && !std::mem::replace(has_repeated_dry_run, true) {
+            (self.state.answered, self.state.retries_dry_run) = (None, true);
+        }
+        if self.objects.job().is_some_and(|job| self.needs_dry_run(job))
+            && let Commit::Unsent { awaits, .. } = &mut self.state.commit
+        {
+            *awaits = Some(Awaited::DryRun);
+        }
+    }
+
+    pub fn real_pods(&mut self, job: Job, workload: &Workload) -> RealPods {
+        let (mut patches, mut asks, mut is_pending, mut again_at) = (Patches::new(), Vec::new(), false, None);
+        let retries = std::mem::take(&mut self.state.retries_dry_run);
+        let may_ask = std::mem::take(&mut self.state.wants_dry_run);
+        let (id, namespace) = (&self.objects.id, &self.objects.namespace);
+        for Question { pod_set, digest, pod } in dry_run::questions(job, self.config).unwrap_or_default() {
+            let entry = self.dry_runs.entries.entry(digest).or_default();
+            if retries && entry.refusals > 0 {
+                entry.expires = self.clock.now;
+            }
+            if self.clock.now >= entry.expires && entry.askers.is_empty() && !may_ask {
+                // A slow pod webhook must not hold up the narrow lane that all waiting jobs share.
+                (self.state.wants_dry_run, self.needs_sync, is_pending) = (true, true, true);
+            } else if self.clock.now >= entry.expires {
+                if entry.askers.is_empty() {
+                    (entry.namespace, entry.asked) = (namespace.clone(), self.clock.now);
+                    asks.push(Task::DryRun { digest, write: Write::create(namespace, pod) });
+                }
+                entry.askers.push(id.clone());
+                is_pending = true;
+            } else if entry.refusals > 0 {
+                again_at = again_at.max(Some(entry.expires));
+            }
+            patches.extend(entry.patch.clone().map(|patch| (pod_set, patch)));
+        }
+        self.sequences.push(vec![asks]);
+        if is_pending {
+            return RealPods::Pending;
+        }
+        again_at.into_iter().for_each(|at| _ = self.clock.reached(at));
+        // With no answer at all, what an earlier leader learnt stands.
+        let annotation = match real_pods::stored(workload) {
+            Some(stored) if again_at.is_some() && patches.is_empty() => Some(stored.clone()),
+            _ => real_pods::annotation(workload, &patches, &self.setup_cache.environment, self.config),
+        };
+        RealPods::Known(
+            annotation,
+            Answered { generation: job.meta().generation, again_at, at: self.clock.now },
+        )
+    }
+}

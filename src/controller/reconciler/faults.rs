@@ -1,0 +1,193 @@
+//! What is done about lost nodes and late verdicts, alike for wrapped and bare jobs.
+
+use serde_json::json;
+
+use super::Reconciler;
+use crate::api::appwrapper::Phase;
+use crate::api::kueue::Workload;
+use crate::api::names;
+use crate::api::write::Write;
+use crate::jobs::Job;
+use crate::jobs::kinds::Completion;
+use crate::lifecycle::eviction::{self, Evict};
+use crate::lifecycle::group::{Group, Shortfall, Verdict};
+use crate::lifecycle::task::{Task, Waiting, pod_as_seen, pod_target};
+use crate::lifecycle::workload::Owner;
+use crate::lifecycle::{job, loss, workload};
+use crate::model::{Cause, Pod, PodPhase, Span, after};
+
+/// The longest that an eviction waits for a job's controller to say what its pods show.
+const VERDICT_WAIT: Span = Span::seconds(10);
+/// Kubernetes' Job controller counts a pod's end only while the pod has this finalizer.
+const JOB_TRACKING: &str = "batch.kubernetes.io/job-tracking";
+
+fn untrack(pod: &Pod) -> Option<Write> {
+    let others: Vec<_> = pod.finalizers.iter().filter(|name| &***name != JOB_TRACKING).collect();
+    (others.len() < pod.finalizers.len()).then(|| {
+        pod_as_seen(pod)
+            .patch(json!({"metadata": {"finalizers": others, "annotations": {names::UNTRACKED: "true"}}}))
+    })
+}
+
+impl Reconciler<'_> {
+    /// Whether the job has been started, and has neither ended nor begun to stop.
+    fn is_running(&self, job: Job) -> bool {
+        let is_deployed = self.objects.wrapper.as_ref().is_none_or(|it| it.phase() == Some(Phase::Running));
+        is_deployed
+            && !job.is_suspended()
+            && job.outcome().is_none()
+            && job.meta().deletion_timestamp.is_none()
+    }
+
+    pub fn tend_lost_pods(&mut self, job: Job) {
+        let is_wrapped = matches!(job, Job::AppWrapper(_));
+        let is_managed = job.is_ours()
+            && (is_wrapped
+                || self.workload().is_some()
+                || matches!(job, Job::PyTorch(_) if self.config.pytorch.reconciler));
+        if !is_managed {
+            return;
+        }
+        let is_running = self.is_running(job);
+        if is_running && (is_wrapped || self.workload().is_some()) {
+            self.displace(is_wrapped);
+            self.discount_stopped_pods();
+        }
+        // In its other phases an AppWrapper removes its pods itself.
+        if is_running || !is_wrapped {
+            self.force_out();
+        }
+        if !is_wrapped && self.workload().is_some() {
+            let writes: Vec<_> =
+                self.groups.iter().flat_map(|group| group.force_out_hung(&mut self.clock)).collect();
+            self.send(writes);
+        }
+        self.await_fence(job);
+        if is_running {
+            self.show_refusal();
+        }
+    }
+
+    pub fn lacks_pods(&mut self) -> bool {
+        let lacks =
+            |group: &Group| group.shortfall(false, &mut self.clock).is_some_and(Shortfall::lacks_pods);
+        self.groups.iter().any(lacks)
+    }
+
+    fn show_refusal(&mut self) {
+        if let Some(why) = self.state.attempt.findings.pod_refusal.clone()
+            && self.lacks_pods()
+        {
+            let what = format!("the API server refuses its pods: {why:.1000}");
+            self.stall.get_or_insert(Waiting::new(
+                Cause::Backoff,
+                &what,
+                "correct the job, or tell an admin.",
+            ));
+        }
+    }
+
+    /// Removes the independent pods that must leave their nodes, so that they are made again elsewhere.
+    fn displace(&mut self, heeds_autopilot: bool) {
+        let (groups, gates) = (self.groups, self.workload().is_some());
+        let displaced = &mut self.state.attempt.displaced;
+        displaced.retain(|uid| self.gang.pods.iter().any(|pod| pod.uid == *uid));
+        let mut leaving = Vec::new();
+        for group in groups.iter().filter(|group| !group.is_gang()) {
+            // Only a gate would keep the replacement of such a pod from starting beside it.
+            let unfenced = if gates { Vec::new() } else { group.unfenced() };
+            let must_leave = |pod: &&Pod| {
+                // If the delete of an untracked pod was lost, its work would count for nothing.
+                pod.is_untracked
+                    || group.gang.is_lost(pod, &mut self.clock)
+                    || (heeds_autopilot && group.gang.is_on_failing_node(pod))
+            };
+            leaving.extend(group.gang.live().filter(must_leave).filter(|pod| !unfenced.contains(pod)));
+        }
+        for pod in leaving {
+            self.state.attempt.displaced.push(pod.uid.clone());
+            self.remove_blamelessly(pod);
+        }
+    }
+
+    /// Keeps a Job from counting a pod that was told to stop as a completion.
+    fn discount_stopped_pods(&mut self) {
+        let counts = |pod: &&Pod| {
+            let job = pod.owner.as_ref().and_then(|owner| self.objects.batch_jobs.get(&owner.uid));
+            pod.told_to_stop
+                && pod.phase != PodPhase::Failed
+                && job.is_some_and(|job| job.counts_stopped_pods())
+        };
+        let patches: Vec<_> = self.gang.pods.iter().copied().filter(counts).filter_map(untrack).collect();
+        self.send(patches);
+    }
+
+    /// Deletes a pod, as it was seen, without that counting against its Job's `backoffLimit`.
+    pub fn remove_blamelessly(&mut self, pod: &Pod) {
+        let writes = match untrack(pod) {
+            Some(patch) => vec![patch, pod_target(pod).delete()],
+            None => vec![pod_as_seen(pod).delete()],
+        };
+        self.sequences.push(writes.into_iter().map(|write| vec![Task::Write(write)]).collect());
+    }
+
+    pub fn force_out(&mut self) {
+        let writes: Vec<_> = self.groups.iter().flat_map(|group| group.force_out(&mut self.clock)).collect();
+        self.send(writes);
+    }
+
+    pub fn note_awaited_fences(&mut self) {
+        self.state.unfenced =
+            self.groups.iter().flat_map(|group| group.awaited_fences(&mut self.clock)).collect();
+    }
+
+    /// Says once what the job waits for. If none of it runs meanwhile, its quota goes to others.
+    fn await_fence(&mut self, job: Job) {
+        let waiting = loss::fence_needed(&self.state.unfenced);
+        let is_announced = std::mem::replace(&mut self.state.is_fence_announced, waiting.is_some());
+        let Some(waiting) = waiting else { return };
+        if !is_announced {
+            let event = job::target(job).event(true, "FencingNeeded", &waiting.message, self.clock.now);
+            self.sequences.push(vec![vec![Task::Note(event)]]);
+        }
+        let gang = self.gang;
+        if gang.unfinished().all(|pod| pod.node.is_none() || gang.is_abandoned(pod, &mut self.clock)) {
+            self.evict(Evict::displaced("NodeLost", waiting.obstacle().into()));
+        }
+        self.stall = Some(waiting);
+    }
+
+    /// Whether the job is due to be stopped, and must not be yet: its pods show a success, or what may
+    /// be one, that it has yet to report.
+    pub fn awaits_verdict(&mut self, job: Job, workload: &Workload, owner: &Owner) -> bool {
+        let (gang, now) = (self.gang, self.clock.now);
+        let is_due = workload::is_reserved(workload)
+            && gang.everyone().any(Pod::has_succeeded)
+            && self.is_running(job)
+            && (self.state.assumed.evict.is_some()
+                || workload::holds(workload, workload::EVICTED)
+                || eviction::due_for(workload, owner, self.config, &mut self.clock).is_some());
+        let may_be_done = |group: &Group| {
+            let is_fresh =
+                |pod: &Pod| pod.has_succeeded() && pod.ended().is_some_and(|at| now - at < VERDICT_WAIT);
+            matches!(
+                group.verdict(self.policy.success_grace, true, &mut self.clock),
+                Verdict::Succeeded { .. }
+            ) || (group.gang.unfinished().next().is_none() && group.gang.count(PodPhase::Failed) == 0)
+                || (group.traits.completion == Completion::Reported && group.gang.everyone().any(is_fresh))
+        };
+        let working = self.groups.iter().zip(self.layout).filter(|(_, layout)| layout.does_work());
+        let is_likely = is_due && working.map(|(group, _)| group).all(may_be_done);
+        let since = &mut self.state.attempt.verdict_awaited_since;
+        *since = is_likely.then(|| since.unwrap_or(self.clock.now));
+        since.is_some_and(|since| !self.clock.reached(after(since, VERDICT_WAIT)))
+    }
+
+    /// Stores the end of a bare job's log before its pods are deleted.
+    pub fn keep_log(&self, job: Job, attempt: u32) -> Option<Task> {
+        let keeps = self.config.faults.keep_logs && !matches!(job, Job::AppWrapper(_));
+        let failed = || self.groups.first()?.gang.first_failure()?.log.filter(|_| job.outcome().is_some());
+        let container = keeps.then(|| failed().or_else(|| self.gang.first_log()))??;
+        Some(Task::KeepLog { wrapper: job::target(job), container, attempt })
+    }
+}

@@ -1,0 +1,362 @@
+//! Keeps the scheduler's ledgers in step with the stored Workloads: charge on deciding, release on observing.
+//!
+//! A decision stays in `ReconcileState::assumed` until the watch shows it stored. Until then the stored Workload
+//! is behind the scheduler, and the scheduler is not told what it says.
+
+use std::hash::BuildHasher;
+
+use kube::ResourceExt;
+use rustc_hash::FxBuildHasher;
+
+use super::Controller;
+use super::commit::Commit;
+use super::job_entry::{Synced, Translation, TranslationSource};
+use super::reconciler::Reconciler;
+use super::work_queue::{Key, Lane};
+use crate::api::appwrapper::Phase;
+use crate::api::kueue::Workload;
+use crate::api::{conditions, names, time};
+use crate::lifecycle::appwrapper::PODS_READY;
+use crate::lifecycle::suspects::{Evidence, Progress};
+use crate::lifecycle::task::Waiting;
+use crate::lifecycle::workload::{self, EVICTED, FINISHED, Owner, QUOTA_RESERVED};
+use crate::lifecycle::{eviction, job, loss, suspects};
+use crate::model::{self, Blocker, Cause, Event, Holding, LocalQueueId, Name, PodPhase, PodSet, Time};
+use crate::translate::{self, admission, real_pods};
+
+const STRUCK_OUT: &str = "kube-scheduler would not bind its pods to the nodes that muster chose";
+
+impl Controller {
+    /// Tells the scheduler what has changed in a job, and puts it on the work queue.
+    pub(super) fn sync(&mut self, id: &Name, now: Time) {
+        let Some(job_entry) = self.store.jobs.get(id) else { return };
+        if job_entry.objects.is_empty() {
+            self.store.promises.forget(&job_entry.objects.namespace, id);
+            self.store.jobs.remove(id);
+            return self.work_queue.forget(&Key::JobEntry(id.clone()));
+        }
+        let started = self.started;
+        if !started {
+            self.recover_charge(id, now);
+        }
+        let booked = self.with_reconciler(id, now, |reconciler| {
+            reconciler.note_awaited_fences();
+            match reconciler.workload() {
+                Some(workload) => reconciler.sync(workload),
+                None => reconciler.promises.forget(&reconciler.objects.namespace, id),
+            }
+            reconciler.meter(started);
+            let has_stopped = reconciler.state.deleted_workload.is_some() && !reconciler.has_pods();
+            let deleted = reconciler.state.deleted_workload.take_if(|_| has_stopped);
+            (reconciler.lane(), reconciler.objects.namespace.clone(), reconciler.evidence(), deleted)
+        });
+        let Some((lane, namespace, evidence, deleted)) = booked else { return };
+        self.work_queue.add(Key::JobEntry(id.clone()), lane, namespace);
+        deleted.into_iter().for_each(|workload| self.remove_workload(workload, now));
+        for (evidence, at) in evidence {
+            let (node, is_recent) = (evidence.node.clone(), now - at <= self.config.faults.set_aside.within);
+            // Faults from before a restart may have been answered already.
+            if is_recent && self.suspects.record(evidence, at) && started {
+                self.add_setup(Key::Node(node));
+            }
+        }
+    }
+}
+
+impl Reconciler<'_> {
+    fn lane(&self) -> Lane {
+        let runs = !self.state.assumed.is_empty()
+            || self.state.wants_dry_run
+            || !self.gang.pods.is_empty()
+            || self.workload().is_some_and(workload::is_reserved)
+            || self.objects.job().is_some_and(|job| !job.is_suspended());
+        if runs { Lane::Running } else { Lane::Waiting }
+    }
+
+    /// What the job shows against nodes.
+    fn evidence(&mut self) -> Vec<(Evidence, Time)> {
+        let id = &self.objects.id;
+        let mut found: Vec<_> = self
+            .gang
+            .everyone()
+            .filter(|_| self.workload().is_some())
+            .filter_map(|pod| suspects::rejection(id, pod))
+            .collect();
+        let Some(status) = self.objects.wrapper.as_ref().and_then(|wrapper| wrapper.status.as_ref()) else {
+            return found;
+        };
+        let ready = conditions::find(&status.conditions, PODS_READY).filter(|ready| ready.status == "True");
+        let progress = match (status.phase, ready) {
+            (Some(Phase::Succeeded), _) => Progress::Succeeded,
+            (Some(Phase::Running), Some(ready)) if self.gang.count(PodPhase::Failed) == 0 => {
+                Progress::WholeSince(time::to_model(&ready.last_transition_time))
+            }
+            _ => return found,
+        };
+        found.extend(suspects::cleared(id, &status.attempts, progress, &self.gang.pods, &mut self.clock));
+        found
+    }
+
+    fn sync(&mut self, workload: &Workload) {
+        let (owner, has_pods) = (self.owner(workload), self.has_pods());
+        let is_reserved = workload::is_reserved(workload);
+        let is_finished = workload::holds(workload, FINISHED);
+        let may_wait = !is_finished
+            && workload::is_active(workload)
+            && workload.metadata.deletion_timestamp.is_none()
+            && match &owner {
+                Owner::Job(job) => !job.held && job.outcome.is_none(),
+                Owner::None | Owner::Foreign => true,
+                Owner::Gone => false,
+            };
+        self.settle_assumed(workload, may_wait);
+        let holds_quota = is_reserved && (has_pods || !is_finished);
+        if self.state.assumed.grant.is_none() && !holds_quota && !may_wait {
+            self.promises.forget(&self.objects.namespace, &self.objects.id);
+            self.state.commit = Commit::Idle;
+            (self.state.waiting, self.state.estimate, self.state.translation) = (None, None, None);
+            if let Some(synced) = self.state.synced.take() {
+                self.scheduler.apply(Event::WorkloadGone(synced.workload.id), self.clock.now);
+            }
+            return;
+        }
+        self.translate(workload);
+        self.check_resource_quotas(workload);
+        self.check_dry_run();
+        let is_charged = self.state.assumed.grant.is_some() || holds_quota;
+        let obstacle = if is_charged { None } else { self.obstacle(workload, has_pods) };
+        self.sync_scheduler(workload, obstacle);
+    }
+
+    /// Forgets the decisions that are stored, and those that never will be.
+    fn settle_assumed(&mut self, workload: &Workload, may_wait: bool) {
+        let state = &mut *self.state;
+        let is_reserved = workload::is_reserved(workload);
+        if is_reserved || !state.commit.stands(workload, may_wait && state.assumed.evict.is_none()) {
+            state.withdraw_grant();
+        }
+        let has_ended =
+            !is_reserved || workload::holds(workload, EVICTED) || workload::holds(workload, FINISHED);
+        if has_ended || state.assumed.moved.as_ref() == workload.admission() {
+            state.assumed.moved = None;
+        }
+        if has_ended && state.assumed.grant.is_none() {
+            state.assumed.evict = None;
+        }
+    }
+
+    fn translate(&mut self, workload: &Workload) {
+        let reclaimable = workload.status.as_ref().map(|status| status.reclaimable_pods.clone());
+        let struck_out = eviction::has_struck_out(workload);
+        let source = Some(TranslationSource {
+            generation: workload.metadata.generation,
+            reclaimable: reclaimable.unwrap_or_default(),
+            has_struck_out: struck_out,
+            real_pods: FxBuildHasher.hash_one(real_pods::stored(workload)),
+        });
+        if self.state.translation.as_ref().is_some_and(|known| known.source == source) {
+            return;
+        }
+        let before = self.state.translation.as_ref().and_then(|known| known.source.as_ref());
+        if before.zip(source.as_ref()).is_some_and(|(old, new)| old.real_pods != new.real_pods)
+            && !matches!(self.state.commit, Commit::Sent { .. })
+        {
+            self.state.withdraw_grant();
+        }
+        let covers = |resource: &str| {
+            let queue = self.setup_cache.cluster_queue_of(&self.queue_of(workload));
+            let groups = queue
+                .and_then(|name| self.setup_cache.cluster_queues.get(name))
+                .map(|it| &it.spec.resource_groups);
+            groups
+                .into_iter()
+                .flatten()
+                .any(|group| group.covered_resources.iter().any(|name| name == resource))
+        };
+        let mut pod_sets = real_pods::pod_sets(workload, covers, &self.setup_cache.environment, self.config);
+        for pod_set in pod_sets.iter_mut().flatten().filter(|_| struck_out) {
+            std::sync::Arc::make_mut(&mut pod_set.shape).unmodelled.get_or_insert_with(|| STRUCK_OUT.into());
+        }
+        pod_sets.iter_mut().flatten().for_each(|pod_set| self.shapes.share(&mut pod_set.shape));
+        self.state.translation = Some(Translation {
+            source,
+            pod_sets,
+            stop_grace: translate::workload::stop_grace(workload),
+            demands: None,
+        });
+    }
+
+    fn queue_of(&self, workload: &Workload) -> LocalQueueId {
+        let name = workload.spec.queue_name.as_deref().unwrap_or_default().into();
+        LocalQueueId { namespace: self.objects.namespace.clone(), name }
+    }
+
+    /// What keeps a waiting workload from being tried.
+    fn obstacle(&mut self, workload: &Workload, has_pods: bool) -> Option<Blocker> {
+        if let Some(gated) = workload::gated(workload, self.objects.job().map(|job| job.meta())) {
+            return Some(gated);
+        }
+        let outside = |cause, message: &str, advice: &str| {
+            Some(Blocker::Outside { cause, message: message.into(), advice: advice.into() })
+        };
+        let unreadable =
+            self.state.translation.as_ref().and_then(|translation| translation.pod_sets.as_ref().err());
+        if let Some(flaw) = self.state.flaw.as_ref().or(unreadable) {
+            return outside(Cause::Never, flaw, "correct the job, or what it refers to.");
+        }
+        if let Err(unknown) = self.priority(workload) {
+            return outside(Cause::Never, &unknown, "name one of those, or have an admin create the class.");
+        }
+        if let Commit::Refused { why, until } = &self.state.commit
+            && !self.clock.reached(*until)
+        {
+            return outside(
+                Cause::Backoff,
+                &format!("its admission cannot be stored: {why}"),
+                "tell an admin.",
+            );
+        }
+        let requeue_at =
+            workload.status.as_ref().and_then(|status| status.requeue_state.as_ref()?.requeue_at.as_ref());
+        if let Some(until) = requeue_at.map(time::to_model).filter(|until| !self.clock.reached(*until)) {
+            let why =
+                conditions::find(workload.conditions(), EVICTED).map_or("it was evicted", |c| &c.message);
+            let until = until.to_rfc3339_opts(chrono::SecondsFormat::Secs, true);
+            return outside(
+                Cause::Backoff,
+                &format!("it backs off until {until}, because {why}"),
+                "nothing: it is then tried again.",
+            );
+        }
+        if let Some(fence) = loss::fence_needed(&self.state.unfenced) {
+            return outside(Cause::Fencing, fence.obstacle(), fence.advice());
+        }
+        if has_pods || self.objects.job().is_some_and(|job| !self.is_idle(job)) {
+            return outside(
+                Cause::Evicted,
+                "its earlier pods are still stopping",
+                "nothing: it is tried once they have.",
+            );
+        }
+        self.resource_quota_obstacle(workload)
+    }
+
+    fn priority(&self, workload: &Workload) -> Result<i32, String> {
+        let (None, Some(class)) = (workload.spec.priority, &workload.spec.priority_class_ref) else {
+            return Ok(workload.spec.priority.unwrap_or(0));
+        };
+        let name = Some(class.name.as_str());
+        let (for_workloads, for_pods) = if class.is_workload_class() { (name, None) } else { (None, name) };
+        translate::priority(for_workloads, for_pods, &self.setup_cache.environment).map(|(value, _)| value)
+    }
+
+    fn sync_scheduler(&mut self, workload: &Workload, obstacle: Option<Blocker>) {
+        let (now, new) = (self.clock.now, self.model(workload, obstacle));
+        let old = self.state.synced.take();
+        if old.as_ref().map_or(&None, |old| &old.workload.obstacle) != &new.obstacle {
+            self.state.waiting = new.obstacle.as_ref().map(Waiting::from);
+        }
+        if old.as_ref().is_none_or(|old| old.workload != new) {
+            self.scheduler.apply(Event::Workload(new.clone()), now);
+        }
+        let mut synced = Synced { workload: new, ..old.unwrap_or_default() };
+        let id = &synced.workload.id;
+        if !self.state.assumed.is_empty() {
+            // The scheduler is ahead, and is told what was stored once the watch shows it.
+            (synced.holding, synced.version) = (None, None);
+        } else if !workload::is_reserved(workload) {
+            if synced.is_charged {
+                self.scheduler.apply(Event::Released(id.clone()), now);
+            }
+            (synced.is_charged, synced.holding, synced.version) = (false, None, None);
+        } else if synced.version != workload.metadata.resource_version {
+            let holding = self.holding(workload);
+            if let Some(holding) = holding.clone().filter(|holding| synced.holding.as_ref() != Some(holding))
+            {
+                self.scheduler.apply(Event::Holds(id.clone(), holding), now);
+            }
+            (synced.is_charged, synced.holding, synced.version) =
+                (true, holding, workload.metadata.resource_version.clone());
+        }
+        self.state.synced = Some(synced);
+    }
+
+    fn model(&self, workload: &Workload, obstacle: Option<Blocker>) -> model::Workload {
+        let meta = self.objects.job().map_or(&workload.metadata, |job| job.meta());
+        let created = meta.creation_timestamp.as_ref().map_or(self.clock.now, time::to_model);
+        let translation = self.state.translation.as_ref();
+        model::Workload {
+            id: self.objects.workload_id().unwrap_or_default(),
+            title: meta.name.as_deref().unwrap_or_default().into(),
+            queue: self.queue_of(workload),
+            priority: self.priority(workload).unwrap_or(0),
+            queued_at: eviction::requeued_at(workload, self.config).unwrap_or(created),
+            arrival: workload::arrival(workload).unwrap_or(self.state.arrival),
+            pod_sets: self.pod_sets(workload),
+            time_limit: workload::time_left(workload),
+            stop_grace: translation.map(|translation| translation.stop_grace).unwrap_or_default(),
+            preemptible: [meta.annotations.as_ref(), meta.labels.as_ref(), Some(workload.annotations())]
+                .into_iter()
+                .any(|marks| job::is_flagged(marks, names::PREEMPTIBLE)),
+            avoid: self.nodes_to_avoid(workload),
+            obstacle,
+        }
+    }
+
+    /// A running workload stays charged even if its templates no longer make valid pods.
+    fn pod_sets(&self, workload: &Workload) -> Vec<PodSet> {
+        if let Some(Translation { pod_sets: Ok(pod_sets), .. }) = &self.state.translation {
+            return pod_sets.clone();
+        }
+        let shapeless = workload.spec.pod_sets.iter().map(|set| PodSet {
+            name: set.name.as_str().into(),
+            count: translate::count(set.count),
+            ..PodSet::default()
+        });
+        self.state
+            .synced
+            .as_ref()
+            .map_or_else(|| shapeless.collect(), |synced| synced.workload.pod_sets.clone())
+    }
+
+    fn nodes_to_avoid(&self, workload: &Workload) -> Vec<Name> {
+        let attempts = self
+            .objects
+            .wrapper
+            .iter()
+            .flat_map(|wrapper| &wrapper.status)
+            .flat_map(|status| &status.attempts);
+        let unbindable =
+            workload.status.iter().flat_map(|status| &status.unhealthy_nodes).map(|node| node.name.as_str());
+        let mut nodes: Vec<Name> =
+            attempts.filter_map(suspects::node_to_avoid).chain(unbindable).map(Name::from).collect();
+        nodes.sort_unstable();
+        nodes.dedup();
+        nodes
+    }
+
+    fn holding(&self, workload: &Workload) -> Option<Holding> {
+        let mut stored = workload.admission()?.clone();
+        for assignment in &mut stored.pod_set_assignments {
+            let declared =
+                || workload.spec.pod_sets.iter().find(|set| set.name == assignment.name).map(|set| set.count);
+            assignment.count = assignment.count.or_else(declared);
+        }
+        let node_of = |hostname: &str| self.setup_cache.node_of(hostname);
+        let admission = admission::from_api(&stored, node_of).or_else(|_| {
+            stored
+                .pod_set_assignments
+                .iter_mut()
+                .for_each(|assignment| assignment.topology_assignment = None);
+            admission::from_api(&stored, node_of)
+        });
+        let unreadable = |error: &String| {
+            tracing::error!(workload = workload.name_any(), "its admission is not charged: {error}")
+        };
+        Some(Holding {
+            admission: admission.inspect_err(unreadable).ok()?,
+            since: conditions::since(workload.conditions(), QUOTA_RESERVED).unwrap_or(Time::UNIX_EPOCH),
+            stage: workload::stage(workload),
+        })
+    }
+}

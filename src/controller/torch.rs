@@ -1,0 +1,183 @@
+//! Drives a PyTorchJob's reconciler. A queued job's pods are created already pinned to their slots.
+
+use std::collections::BTreeMap;
+
+use kube::ResourceExt;
+
+use super::reconciler::Reconciler;
+use super::watches::{autoscaler, service};
+use crate::api::names;
+use crate::api::pytorchjob::PyTorchJob;
+use crate::api::write::{Target, Write};
+use crate::jobs::{Job, section};
+use crate::lifecycle::replicas::{self, NewPod, Plan};
+use crate::lifecycle::slots::{self, FreeSlots};
+use crate::lifecycle::task::{Stages, Task, Waiting, pod_as_seen};
+use crate::lifecycle::{eviction, job, workload};
+use crate::model::Pod;
+use crate::translate::count;
+
+/// Pods are made a few at first, so that a job whose pods are refused costs a few writes.
+const FIRST_PODS: usize = 8;
+
+/// How much of its plan a PyTorchJob may carry out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Leeway {
+    /// Its status alone.
+    Report,
+    /// All but deleting itself.
+    Run,
+    All,
+}
+
+/// The pod set of each role, by the role's name in lower case.
+pub type Roles<'a> = BTreeMap<String, &'a str>;
+
+pub fn replicas(job: &PyTorchJob) -> u32 {
+    job.spec
+        .pytorch_replica_specs
+        .values()
+        .map(|spec| spec.replicas.map_or(1, count))
+        .fold(0, u32::saturating_add)
+}
+
+impl Reconciler<'_> {
+    /// `roles` is `None` for a job that is not queued.
+    pub fn run_torch_job(
+        &mut self,
+        job: &PyTorchJob,
+        roles: Option<&Roles>,
+        waiting: Option<&Waiting>,
+        leeway: Leeway,
+        slots: Option<&mut FreeSlots>,
+    ) {
+        let uid = job.metadata.uid.as_deref().unwrap_or_default();
+        let is_own = |pod: &&Pod| pod.owner.as_ref().is_some_and(|owner| *owner.uid == *uid);
+        let pods: Vec<&Pod> = self.gang.pods.iter().copied().filter(is_own).collect();
+        let collected: Vec<&Pod> = self.gang.departed.iter().copied().filter(is_own).collect();
+        let admitted = roles.map(|roles| self.admitted(roles));
+        let seen = replicas::Seen {
+            job,
+            pods: &pods,
+            collected: &collected,
+            displaced: &self.state.attempt.displaced,
+            success_grace: self.policy.success_grace,
+            services: &self.services.of(uid),
+            has_autoscaler: !self.autoscalers.of(uid).is_empty(),
+            admitted: admitted.as_ref(),
+            pod_refusal: self.state.attempt.findings.pod_refusal.as_deref(),
+        };
+        let now = self.clock.now;
+        let mut plan = if self.config.pytorch.reconciler {
+            replicas::step(&seen, self.config, now)
+        } else {
+            Plan::default()
+        };
+        if let Some(at) = plan.wake_at {
+            self.clock.reached(at);
+        }
+        let mut status = plan.status.take().or_else(|| job.status.clone());
+        status.iter_mut().for_each(|status| job::show_on_pytorchjob(status, waiting, now));
+        let target = Target::of(job);
+        let mut report: Stages = Vec::new();
+        if let Some(status) = status.filter(|status| Some(status) != job.status.as_ref()) {
+            let notes = plan
+                .events
+                .iter()
+                .map(|note| Task::Note(target.event(note.warning, note.reason, &note.message, now)));
+            // A job that ends by its deadline or its back-off limit deletes its pods, and their logs.
+            let erases = !plan.delete_pods.is_empty()
+                && plan.events.iter().any(|note| note.reason == "PyTorchJobFailed");
+            let attempt = self.workload().map_or(0, eviction::count) + 1;
+            let keep_log =
+                (erases && self.objects.wrapper.is_none()).then(|| self.keep_log(Job::PyTorch(job), attempt));
+            let write = Task::Write(target.clone().put_status(&status));
+            report = vec![keep_log.flatten().into_iter().collect(), vec![write], notes.collect()];
+        }
+        if leeway == Leeway::Report || (plan.status_first && !report.is_empty()) {
+            return self.sequences.push(report);
+        }
+        // The status says for which generation the autoscaler was applied.
+        report.insert(
+            0,
+            plan.apply_autoscaler
+                .take()
+                .map(|body| Task::Write(Write::apply(&target.namespace, body)))
+                .into_iter()
+                .collect(),
+        );
+        self.sequences.push(report);
+        self.send((plan.delete_job && leeway == Leeway::All).then(|| target.any_version().delete()));
+        self.carry_out(job, &pods, plan, roles, slots);
+    }
+
+    /// How many pods each role may have. An evicted job keeps its pods until it is suspended.
+    fn admitted(&self, roles: &Roles) -> BTreeMap<String, u32> {
+        let admitted =
+            self.workload().filter(|w| workload::is_reserved(w) && workload::holds(w, workload::ADMITTED));
+        let count_of = |pod_set: &str| {
+            let assignment =
+                admitted?.admission()?.pod_set_assignments.iter().find(|each| each.name == pod_set)?;
+            assignment
+                .count
+                .or_else(|| Some(admitted?.spec.pod_sets.iter().find(|set| set.name == pod_set)?.count))
+                .map(count)
+        };
+        roles.iter().filter_map(|(role, pod_set)| Some((role.clone(), count_of(pod_set)?))).collect()
+    }
+
+    fn carry_out(
+        &mut self,
+        job: &PyTorchJob,
+        pods: &[&Pod],
+        plan: Plan,
+        roles: Option<&Roles>,
+        mut slots: Option<&mut FreeSlots>,
+    ) {
+        let namespace = &self.objects.namespace;
+        let delete = |kind, known: &super::store::Dependents, name: &str| {
+            known.get(namespace, name).map(|(uid, _)| Target::named(kind, namespace, name, uid).delete())
+        };
+        let unwanted = pods.iter().filter(|pod| plan.delete_pods.contains(&pod.name));
+        let mut deletes: Vec<Write> = unwanted.map(|pod| pod_as_seen(pod).delete()).collect();
+        deletes.extend(plan.delete_services.iter().filter_map(|name| delete(service(), self.services, name)));
+        deletes.extend(
+            delete(autoscaler(), self.autoscalers, &job.name_any()).filter(|_| plan.delete_autoscaler),
+        );
+        // An earlier job of this name may have left Services that the garbage collector has not reached.
+        let names = plan.create_services.iter().filter_map(|body| body["metadata"]["name"].as_str());
+        let stale: Vec<Write> = names.filter_map(|name| delete(service(), self.services, name)).collect();
+        let new_pods = plan.create_pods.into_iter().filter_map(|pod| match roles {
+            Some(roles) => self.pinned(pod, roles, slots.as_deref_mut()?),
+            None => Some(pod.body),
+        });
+        let create = |body| Task::Write(Write::create(namespace, body));
+        // Pods go first: they take far longer to start than a Service takes to make.
+        let mut new_pods = new_pods.map(create);
+        let trial = usize::from(self.state.attempt.findings.pod_refusal.is_some());
+        let stages = vec![
+            new_pods.by_ref().take(trial).collect(),
+            new_pods.by_ref().take(FIRST_PODS).collect(),
+            new_pods.collect(),
+            stale.into_iter().map(Task::Write).collect(),
+            plan.create_services.into_iter().map(create).collect(),
+        ];
+        self.sequences.push(stages);
+        self.send(deletes);
+    }
+
+    fn pinned(
+        &self,
+        NewPod { role, index, mut body }: NewPod,
+        roles: &Roles,
+        slots: &mut FreeSlots,
+    ) -> Option<serde_json::Value> {
+        let pod_set = *roles.get(&*role)?;
+        slots::release(&mut body["spec"], &slots.take(pod_set, Some(index))?);
+        // The template has both, unless someone has edited them out.
+        section(&mut body, &["metadata", "labels"]).insert(names::POD_SET.into(), pod_set.into());
+        section(&mut body, &["metadata", "annotations"])
+            .insert(names::WORKLOAD.into(), self.workload()?.name_any().into());
+        Some(body)
+    }
+}

@@ -1,0 +1,118 @@
+//! Drives an AppWrapper's lifecycle, and the PyTorchJobs among its components.
+
+use std::collections::BTreeMap;
+
+use super::reconciler::{Reconciler, Standing};
+use super::torch::Leeway;
+use super::watches::{REFUSAL_LASTS, State};
+use crate::api::appwrapper::{AppWrapper, Phase};
+use crate::api::write::Verb;
+use crate::jobs::Job;
+use crate::lifecycle::appwrapper::{self, Permit, Refusal, Seen};
+use crate::lifecycle::eviction;
+use crate::lifecycle::layout::Layout;
+use crate::lifecycle::slots::FreeSlots;
+use crate::lifecycle::task::Task;
+use crate::model::{Span, Time, after};
+
+impl Reconciler<'_> {
+    pub fn run_wrapper(&mut self, wrapper: &AppWrapper, standing: &Standing, free: Option<&mut FreeSlots>) {
+        if Job::AppWrapper(wrapper).is_ours()
+            && let Some(may_create) = self.follow_parts(self.layout)
+        {
+            self.start_timing();
+            self.step_wrapper(wrapper, standing, may_create, free);
+        }
+    }
+
+    /// Pods that went missing while no leader could make them again get their whole grace.
+    fn start_timing(&mut self) {
+        if self.state.attempt.findings.timed_from.is_none() {
+            let from = if self.lacks_pods() { self.clock.now } else { Time::UNIX_EPOCH };
+            self.state.attempt.findings.timed_from = Some(from);
+        }
+    }
+
+    /// `None` until the components' kinds are watched, and false if one cannot be.
+    fn follow_parts(&mut self, layout: &[Layout]) -> Option<bool> {
+        let now = self.clock.now;
+        let states: Vec<State> = layout.iter().map(|each| self.watches.of_parts(&each.kind, now)).collect();
+        let mut may_create = true;
+        for (state, each) in states.into_iter().zip(layout) {
+            match state {
+                State::Live => {}
+                State::Starting | State::Down => return None,
+                State::Refused { status, message, at } => {
+                    let message = format!("{} of {}: {message}", each.kind.name, each.kind.api_version);
+                    self.state.attempt.findings.component_refusal =
+                        Some(Refusal { message, fatal: status == 404 });
+                    self.clock.reached(after(at, REFUSAL_LASTS + Span::seconds(1)));
+                    may_create = false;
+                }
+            }
+        }
+        Some(may_create)
+    }
+
+    fn step_wrapper(
+        &mut self,
+        wrapper: &AppWrapper,
+        standing: &Standing,
+        may_create: bool,
+        free: Option<&mut FreeSlots>,
+    ) {
+        let seen = Seen {
+            wrapper,
+            policy: self.policy,
+            config: self.config,
+            permit: standing.permit,
+            queued: standing.queued,
+            waiting: standing.waiting.as_ref(),
+            stall: self.stall.as_ref(),
+            eviction: self.workload().and_then(eviction::ending),
+            layout: self.layout,
+            parts: self.parts,
+            gang: self.gang,
+            groups: self.groups,
+            findings: &self.state.attempt.findings,
+        };
+        let mut stages = appwrapper::step(&seen, &mut self.clock);
+        for stage in stages.iter_mut().filter(|_| !may_create) {
+            stage.retain(|task| !matches!(task, Task::Component(write) if write.verb == Verb::Create));
+        }
+        let is_changing = stages.iter().flatten().any(|task| !matches!(task, Task::Listen { .. }));
+        self.sequences.extend([appwrapper::reclaim(&seen), stages]);
+        // The AppWrapper judges first, since a PyTorchJob deletes the pods that are the evidence.
+        let leeway = match wrapper.phase() {
+            _ if wrapper.metadata.deletion_timestamp.is_some() => return,
+            Some(Phase::Resuming) if standing.permit != Permit::Stop => Leeway::Run,
+            _ if is_changing => return,
+            Some(Phase::Running) => Leeway::Run,
+            Some(Phase::Succeeded) => Leeway::All,
+            Some(Phase::Failed) => Leeway::Report,
+            _ => return,
+        };
+        self.run_wrapped_torch_jobs(wrapper, standing, leeway, free);
+    }
+
+    fn run_wrapped_torch_jobs(
+        &mut self,
+        wrapper: &AppWrapper,
+        standing: &Standing,
+        leeway: Leeway,
+        mut free: Option<&mut FreeSlots>,
+    ) {
+        let mut pod_sets = self.workload().into_iter().flat_map(|workload| &workload.spec.pod_sets);
+        for (index, each) in self.layout.iter().enumerate() {
+            let roles = each.pod_sets.iter().zip(pod_sets.by_ref()).filter_map(|(located, pod_set)| {
+                let role = located.pointer.strip_suffix("/template")?.rsplit('/').next()?;
+                Some((role.to_lowercase(), pod_set.name.as_str()))
+            });
+            let roles: BTreeMap<String, &str> = roles.collect();
+            let part = each.find(wrapper, index, self.parts);
+            if let Some(job) = part.and_then(|part| self.objects.torch_jobs.get(&*part.target.uid)) {
+                self.run_torch_job(job, standing.queued.then_some(&roles), None, leeway, free.as_deref_mut());
+            }
+        }
+    }
+}

@@ -1,0 +1,13 @@
+//! Stories and seeded properties, told through the scheduler's own interface.
+
+mod backfill;
+mod build;
+mod oracle;
+mod placing;
+mod preempting;
+mod properties;
+mod queueing;
+mod random;
+mod repelling;
+mod sharing;
+mod world;

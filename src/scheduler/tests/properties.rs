@@ -1,0 +1,269 @@
+//! What holds in every random cluster. In all of these, `World` also checks each admission against
+//! every limit and node, and audits the ledgers after each step.
+
+use std::collections::BTreeMap;
+
+use super::build::*;
+use super::random::{Chaos, Mix, for_seeds};
+use crate::model::*;
+use crate::scheduler::Scheduler;
+
+const STEPS: usize = 60;
+const EVERYTHING: Mix = Mix { preemption: true, reservations: true, trimmings: true };
+
+fn acts(decisions: &[Decision]) -> Vec<&Decision> {
+    let acts = |decision: &&Decision| {
+        matches!(decision, Decision::Admit { .. } | Decision::Place { .. } | Decision::Evict { .. })
+    };
+    decisions.iter().filter(acts).collect()
+}
+
+/// What is held now, on each node and in each queue and cohort.
+fn ledgers(scheduler: &mut Scheduler) -> BTreeMap<String, Amount> {
+    scheduler.refresh();
+    let mut ledgers = BTreeMap::new();
+    for (_, node, node_info) in scheduler.room.node_infos.iter() {
+        let name = |resource| format!("{node} {}", scheduler.units.resource_name(resource));
+        // Which terms of anti-affinity are still remembered depends on the past.
+        let resources =
+            node_info.resources.iter().filter(|resources| resources.resource.opposite().is_none());
+        ledgers.extend(
+            resources.map(|resources| (name(resources.resource), resources.allocatable - resources.now)),
+        );
+    }
+    let queues = scheduler.queues.iter().map(|(id, name, _)| (name, id));
+    for (owner, id) in queues.chain(scheduler.ledger.cohorts.iter().map(|(name, id)| (name, *id))) {
+        for account in &scheduler.ledger[id].accounts {
+            let (flavor, resource) = (
+                scheduler.units.flavor_name(account.cell.flavor),
+                scheduler.units.resource_name(account.cell.resource),
+            );
+            ledgers.insert(format!("{owner} {flavor} {resource}"), account.now);
+        }
+    }
+    ledgers.retain(|_, used| *used != Amount::ZERO);
+    ledgers
+}
+
+#[test]
+fn a_rebuilt_engine_has_the_same_ledgers() {
+    for_seeds(0..60, |seed| {
+        let mut chaos = Chaos::new(seed, EVERYTHING);
+        for step in 0..STEPS {
+            chaos.step();
+            if step % 6 == 0 {
+                let mut rebuilt = chaos.world.rebuilt(&mut chaos.random);
+                assert_eq!(ledgers(&mut rebuilt), ledgers(&mut chaos.world.scheduler));
+                rebuilt.pass(chaos.world.now);
+                assert_eq!(rebuilt.audit(), Ok(()));
+            }
+        }
+    });
+}
+
+#[test]
+fn the_same_events_give_the_same_decisions() {
+    for_seeds(0..10, |seed| {
+        let [first, second] = [(); 2].map(|()| {
+            let mut chaos = Chaos::new(seed, EVERYTHING);
+            (0..STEPS).flat_map(|_| chaos.step()).collect::<Vec<_>>()
+        });
+        assert_eq!(first, second);
+    });
+}
+
+#[test]
+fn nothing_that_fits_is_left_waiting() {
+    for_seeds(0..60, |seed| {
+        let mut chaos = Chaos::new(seed, Mix::default());
+        for _ in 0..STEPS {
+            chaos.step();
+            let world = &chaos.world;
+            for waiting in
+                world.workloads.values().filter(|workload| !world.holdings.contains_key(&workload.id))
+            {
+                let flavors = &world.queues[&waiting.queue.namespace].groups[0].flavors;
+                assert!(
+                    !flavors.iter().any(|f| world.would_fit(waiting, &f.flavor, &[])),
+                    "{:?} fits",
+                    waiting.id
+                );
+            }
+        }
+    });
+}
+
+#[test]
+fn a_sweep_finds_no_missed_wake_up() {
+    // In the last three, a sweep forgets a term of anti-affinity that selects a preemptor.
+    for_seeds((0..120).chain([2436, 4348, 7608]), |seed| {
+        let mut chaos =
+            Chaos::new(seed, Mix { preemption: seed % 2 == 0, trimmings: true, reservations: false });
+        for step in 0..STEPS {
+            chaos.step();
+            if step % 4 == 0 {
+                chaos.world.scheduler.sweep();
+                assert_eq!(acts(&chaos.world.settle()), [] as [&Decision; 0]);
+            }
+        }
+    });
+}
+
+#[test]
+fn every_waiting_workload_has_been_told_why() {
+    for_seeds(0..60, |seed| {
+        let mut chaos = Chaos::new(seed, EVERYTHING);
+        for step in 0..STEPS {
+            chaos.step();
+            let world = &mut chaos.world;
+            for id in world.workloads.keys().filter(|id| !world.holdings.contains_key(id)) {
+                assert!(
+                    world.told(&id.0).is_some() && world.scheduler.blocker(id).is_some(),
+                    "{id:?} does not know why"
+                );
+            }
+            if step % 16 == 0 {
+                world.scheduler.sweep();
+            }
+        }
+    });
+}
+
+#[test]
+fn every_victim_was_needed_and_together_they_suffice() {
+    let checked = std::cell::Cell::new(0);
+    // In the last two, a nomination is taken over in the pass that made it.
+    for_seeds((0..100).chain([100, 514]), |seed| {
+        let mut chaos = Chaos::new(seed, Mix { preemption: true, ..Mix::default() });
+        for _ in 0..STEPS {
+            chaos.step();
+            chaos.world.let_victims_go();
+            let job = chaos.job();
+            let quiet = chaos.world.scheduler.nominations.is_empty()
+                && chaos.world.scheduler.holders.leaving.is_empty();
+            chaos.world.note(Event::Workload(job.clone()));
+            let (decisions, world) = (chaos.world.settle(), &chaos.world);
+            let victims = acts(&decisions).into_iter().map(|decision| match decision {
+                Decision::Evict { workload, why: Eviction::Preempted { by, reason } } if *by == job.id => {
+                    Some((workload.clone(), *reason))
+                }
+                _ => None,
+            });
+            let Some(victims) = victims.collect::<Option<Vec<_>>>().filter(|all| quiet && !all.is_empty())
+            else {
+                continue;
+            };
+            let nomination = world.scheduler.nominations.get(&world.scheduler.jobs.find(&job.id).unwrap());
+            let nomination = nomination.expect("it has evicted others for nothing");
+            let (flavor, all) =
+                (nomination.plan.choice.flavor_names()[0], victims.iter().map(|victim| victim.0.clone()));
+            assert!(world.would_fit(&job, flavor, &all.clone().collect::<Vec<_>>()));
+            // To take back what it has lent, a queue must first get within its own quota.
+            let reclaims = victims.iter().any(|victim| victim.1 != PreemptionReason::InClusterQueue);
+            for (spared, _) in
+                victims.iter().filter(|victim| !reclaims || victim.1 != PreemptionReason::InClusterQueue)
+            {
+                let others: Vec<_> = all.clone().filter(|other| other != spared).collect();
+                assert!(!world.would_fit(&job, flavor, &others), "{spared:?} was not needed");
+                checked.set(checked.get() + 1);
+            }
+        }
+    });
+    assert!(checked.get() > 100, "only {} victims were checked", checked.get());
+}
+
+#[test]
+fn with_no_new_input_evictions_stop() {
+    for_seeds(0..150, |seed| {
+        let mut chaos = Chaos::new(seed, Mix { reservations: seed % 3 == 0, ..EVERYTHING });
+        for _ in 0..3 {
+            (0..STEPS / 3).for_each(|_| drop(chaos.step()));
+            let calm = (0..60).any(|_| {
+                chaos.world.wait(30);
+                chaos.world.scheduler.sweep();
+                chaos.world.settle();
+                chaos.world.let_victims_go() == 0
+            });
+            assert!(
+                calm,
+                "still evicting: {:?}",
+                chaos.world.evictions().iter().rev().take(12).collect::<Vec<_>>()
+            );
+        }
+    });
+}
+
+/// Fails if an estimate moves back or is missed. Returns how many were kept, and how often one was passed.
+fn estimates_hold(seed: u64) -> (usize, usize) {
+    let (mut kept, mut passed) = (0, 0);
+    let mut chaos = Chaos::new(seed, Mix { reservations: true, ..Mix::default() });
+    let (mut promised, mut ends) = (BTreeMap::<WorkloadId, Time>::new(), BTreeMap::<WorkloadId, Time>::new());
+    for _ in 0..150 {
+        let from = chaos.world.heard.len();
+        if chaos.random.bool() {
+            let job = chaos.job().priority(0);
+            chaos.world.note(Event::Workload(job));
+        }
+        let (world, random) = (&mut chaos.world, &mut chaos.random);
+        let now = world.now;
+        ends.extract_if(.., |_, end| *end <= now).for_each(|(id, _)| world.note(Event::WorkloadGone(id)));
+        world.settle();
+        while world.let_victims_go() > 0 {}
+        for decision in &world.heard[from..] {
+            match decision {
+                Decision::Estimate { workload, start: Some(start) }
+                    if !world.holdings.contains_key(workload) =>
+                {
+                    assert!(promised.insert(workload.clone(), *start).is_none_or(|before| *start <= before));
+                }
+                Decision::Admit { workload, .. } => {
+                    let limit = world.workloads[workload].time_limit.map_or(300, |limit| limit.num_seconds());
+                    ends.insert(
+                        workload.clone(),
+                        world.now + seconds(if random.bool() { limit } else { random.i64(1..=limit) }),
+                    );
+                    match promised.remove(workload) {
+                        Some(_) => kept += 1,
+                        None => passed += promised.len(),
+                    }
+                }
+                Decision::Evict { workload, .. } => drop(ends.remove(workload)),
+                _ => {}
+            }
+        }
+        assert!(promised.values().all(|start| *start > world.now), "at {}, late: {promised:?}", world.now);
+        world.now = ends.values().copied().fold(world.now + seconds(random.i64(1..20)), Time::min);
+    }
+    (kept, passed)
+}
+
+#[test]
+fn backfill_never_delays_a_reserved_start() {
+    let sums = std::cell::Cell::new((0, 0));
+    for_seeds(0..100, |seed| {
+        let (kept, passed) = estimates_hold(seed);
+        sums.update(|sums| (sums.0 + kept, sums.1 + passed));
+    });
+    let (kept, passed) = sums.get();
+    assert!(kept > 100 && passed > 100, "{kept} reservations, passed {passed} times");
+}
+
+#[test]
+fn a_reservation_that_moves_starts_over_no_other() {
+    assert!(estimates_hold(1221).0 > 0);
+}
+
+#[test]
+fn a_preemptible_job_delays_no_reserved_start() {
+    assert!(estimates_hold(2824).0 > 0);
+}
+
+#[test]
+fn a_younger_reservation_changes_nothing_for_an_older_one_under_lending_limits() {
+    assert!(estimates_hold(5501).0 > 0);
+}
+
+#[test]
+fn a_reservation_that_is_booked_again_under_lending_limits_delays_no_younger_one() {
+    assert!(estimates_hold(7692).0 > 0);
+}
