@@ -15,6 +15,7 @@ mod lifecycle;
 mod metrics;
 #[doc(hidden)]
 pub mod model;
+mod operators;
 mod runtime;
 #[cfg(feature = "sandbox")]
 mod sandbox;
@@ -23,6 +24,7 @@ pub mod scheduler;
 mod server;
 mod simulate;
 mod translate;
+mod validation;
 mod view;
 mod webhook;
 mod yaml;

@@ -5,9 +5,9 @@ use serde_json::value::RawValue;
 use super::work_queue::{Key, Lane};
 use crate::api::watch::version_number;
 use crate::api::write::{Outcome, Target, Verb};
-use crate::lifecycle::appwrapper::Logs;
 use crate::lifecycle::task::Stages;
 use crate::model::Name;
+use crate::operators::appwrapper::Logs;
 
 pub struct Batch {
     pub key: Key,

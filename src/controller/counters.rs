@@ -7,10 +7,10 @@ use crate::api::appwrapper::{AppWrapper, Phase};
 use crate::api::kueue::{EvictionCount, Workload};
 use crate::api::pytorchjob::PyTorchJob;
 use crate::api::{conditions, time};
-use crate::lifecycle::appwrapper::PODS_READY;
 use crate::lifecycle::workload::{self, ADMITTED, FINISHED, QUOTA_RESERVED, REQUEUED};
 use crate::metrics::{Labels, Metric, Registry, names};
 use crate::model::{LocalQueueId, Name, PodPhase, Time};
+use crate::operators::appwrapper::PODS_READY;
 
 pub fn workload(
     registry: &mut Registry,

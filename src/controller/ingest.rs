@@ -8,9 +8,9 @@ use super::watches::{Setup, WatchEvent};
 use super::work_queue::Key;
 use super::{Controller, counters};
 use crate::api::watch::{Change, News, Update};
-use crate::lifecycle::appwrapper::is_deployed;
 use crate::lifecycle::workload::is_reserved;
 use crate::model::{Event, Name, Occupant, Pod, Time};
+use crate::operators::appwrapper::is_deployed;
 
 /// Changes that concern many jobs, gathered so that a burst of them costs one reconcile of each job.
 #[derive(Default)]

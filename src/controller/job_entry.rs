@@ -15,11 +15,11 @@ use crate::api::pytorchjob::PyTorchJob;
 use crate::api::watch::Identity;
 use crate::jobs::Job;
 use crate::jobs::batch::BatchJob;
-use crate::lifecycle::appwrapper::{Findings, Part};
 use crate::lifecycle::eviction::Evict;
 use crate::lifecycle::task::Waiting;
 use crate::lifecycle::workload::Assumed;
 use crate::model::{self, Holding, Name, Pod, Span, Time, WorkloadId};
+use crate::operators::appwrapper::{Findings, Part};
 use crate::translate::resource_quota::PodDemand;
 
 pub struct JobEntry {

@@ -10,10 +10,11 @@ use crate::lifecycle::eviction::Evict;
 use crate::lifecycle::group::Group;
 use crate::lifecycle::slots::{self, FreeSlots, Repair};
 use crate::lifecycle::task::{STEADY_RUN, Task, Waiting, pod_target};
-use crate::lifecycle::{appwrapper, layout, workload};
+use crate::lifecycle::{layout, workload};
 use crate::model::{
     Admission, Amount, Blocker, Cause, Kept, Name, Pod, PodPhase, PodSetSlots, Shape, Span, WorkloadId, after,
 };
+use crate::operators::appwrapper;
 use crate::translate::admission::to_api;
 
 const MOST_UNGATED: usize = 256;

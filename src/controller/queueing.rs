@@ -15,12 +15,12 @@ use crate::api::kueue::{PodSetRequest, Workload};
 use crate::api::write::{self, Target, Verb, Write};
 use crate::api::{Json, names};
 use crate::jobs::{self, Job};
-use crate::lifecycle::appwrapper::Permit;
 use crate::lifecycle::eviction::{self, Evict};
 use crate::lifecycle::job::{self, Drift};
 use crate::lifecycle::task::{Task, Waiting, pod_as_seen};
 use crate::lifecycle::workload::{self, FINISHED, Owner};
 use crate::model::Cause;
+use crate::operators::appwrapper::Permit;
 use crate::translate::{quantity, real_pods};
 
 impl Reconciler<'_> {

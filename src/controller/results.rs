@@ -5,11 +5,11 @@ use super::batch::{Report, TaskResult};
 use super::job_entry::JobEntry;
 use super::work_queue::Key;
 use crate::api::write::{Outcome, Target, Verb};
-use crate::lifecycle::appwrapper::Refusal;
 use crate::lifecycle::eviction::Evict;
 use crate::lifecycle::workload;
 use crate::metrics::names;
 use crate::model::Time;
+use crate::operators::appwrapper::Refusal;
 
 impl Controller {
     pub(super) fn ended(&mut self, Report { key, lane, results }: Report, now: Time) {

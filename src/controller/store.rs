@@ -16,8 +16,8 @@ use crate::api::watch::{Change, Identity, version_number};
 use crate::api::write::{Kind, Target};
 use crate::jobs::batch::BatchJob;
 use crate::jobs::{component, kinds};
-use crate::lifecycle::appwrapper::Part;
 use crate::model::{Name, Pod, PodPhase, Shape, Time, WorkloadId};
+use crate::operators::appwrapper::Part;
 
 /// Enough for the largest gang, and a bound for a Deployment that replaces pods for months.
 const MOST_DEPARTED: usize = 10_000;

@@ -16,12 +16,12 @@ use super::work_queue::{Key, Lane};
 use crate::api::appwrapper::Phase;
 use crate::api::kueue::Workload;
 use crate::api::{conditions, names, time};
-use crate::lifecycle::appwrapper::PODS_READY;
 use crate::lifecycle::suspects::{Evidence, Progress};
 use crate::lifecycle::task::Waiting;
 use crate::lifecycle::workload::{self, EVICTED, FINISHED, Owner, QUOTA_RESERVED};
 use crate::lifecycle::{eviction, job, loss, suspects};
 use crate::model::{self, Blocker, Cause, Event, Holding, LocalQueueId, Name, PodPhase, PodSet, Time};
+use crate::operators::appwrapper::PODS_READY;
 use crate::translate::{self, admission, real_pods};
 
 const STRUCK_OUT: &str = "kube-scheduler would not bind its pods to the nodes that muster chose";

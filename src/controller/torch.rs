@@ -10,11 +10,11 @@ use crate::api::names;
 use crate::api::pytorchjob::PyTorchJob;
 use crate::api::write::{Target, Write};
 use crate::jobs::{Job, section};
-use crate::lifecycle::replicas::{self, NewPod, Plan};
 use crate::lifecycle::slots::{self, FreeSlots};
 use crate::lifecycle::task::{Stages, Task, Waiting, pod_as_seen};
 use crate::lifecycle::{eviction, job, workload};
 use crate::model::Pod;
+use crate::operators::pytorch::{self, NewPod, Plan};
 use crate::translate::count;
 
 /// Pods are made a few at first, so that a job whose pods are refused costs a few writes.
@@ -56,7 +56,7 @@ impl Reconciler<'_> {
         let pods: Vec<&Pod> = self.gang.pods.iter().copied().filter(is_own).collect();
         let collected: Vec<&Pod> = self.gang.departed.iter().copied().filter(is_own).collect();
         let admitted = roles.map(|roles| self.admitted(roles));
-        let seen = replicas::Seen {
+        let seen = pytorch::Seen {
             job,
             pods: &pods,
             collected: &collected,
@@ -69,7 +69,7 @@ impl Reconciler<'_> {
         };
         let now = self.clock.now;
         let mut plan = if self.config.pytorch.reconciler {
-            replicas::step(&seen, self.config, now)
+            pytorch::step(&seen, self.config, now)
         } else {
             Plan::default()
         };

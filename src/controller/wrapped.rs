@@ -8,12 +8,12 @@ use super::watches::{REFUSAL_LASTS, State};
 use crate::api::appwrapper::{AppWrapper, Phase};
 use crate::api::write::Verb;
 use crate::jobs::Job;
-use crate::lifecycle::appwrapper::{self, Permit, Refusal, Seen};
 use crate::lifecycle::eviction;
 use crate::lifecycle::layout::Layout;
 use crate::lifecycle::slots::FreeSlots;
 use crate::lifecycle::task::Task;
 use crate::model::{Span, Time, after};
+use crate::operators::appwrapper::{self, Permit, Refusal, Seen};
 
 impl Reconciler<'_> {
     pub fn run_wrapper(&mut self, wrapper: &AppWrapper, standing: &Standing, free: Option<&mut FreeSlots>) {

@@ -1,15 +1,13 @@
 //! Lifecycles: pure functions from what is observed, and the time, to tasks and the next wake-up.
 
-pub mod appwrapper;
 pub mod eviction;
 pub mod gang;
 pub mod group;
 pub mod job;
 pub mod layout;
 pub mod loss;
-pub mod replicas;
 #[cfg(test)]
-mod samples;
+pub mod samples;
 pub mod slots;
 pub mod suspects;
 pub mod task;

@@ -9,9 +9,9 @@ use crate::api::write::{Outcome, Target, Verb};
 use crate::cluster::logs;
 use crate::cluster::writer::Writer;
 use crate::controller::{Batch, Report, TaskResult};
-use crate::lifecycle::appwrapper::{HISTORY, Logs};
 use crate::lifecycle::slots::{self, Slot};
 use crate::lifecycle::task::{Stages, Task};
+use crate::operators::appwrapper::{HISTORY, Logs};
 
 pub async fn send(mut batch: Batch, writer: Writer) -> Report {
     let (sequences, sender) = (std::mem::take(&mut batch.sequences), Sender(batch));

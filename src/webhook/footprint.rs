@@ -6,8 +6,8 @@
 use serde_json::{Map, Value, json};
 
 use super::Findings;
-use super::findings::join;
 use crate::api::names;
+use crate::validation::join;
 
 /// Every pod template in an object, with its path. A Pod is its own, at the path given.
 pub fn templates<'a>(path: &str, value: &'a Value) -> Vec<(String, &'a Value)> {

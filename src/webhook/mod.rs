@@ -4,20 +4,17 @@
 //! refused only for faults that it adds, so an object that got in anyway can still be edited.
 
 mod appwrapper;
-mod findings;
 mod footprint;
 mod job_kind;
 mod metadata;
-mod pod;
 mod pytorchjob;
 mod queueing;
 mod queues;
 mod reapply;
-mod resources;
-mod syntax;
 mod workload;
 
-pub use findings::Findings;
+pub use crate::validation::Findings;
+use crate::validation::{pod, resources, syntax};
 pub use job_kind::JobKind;
 pub use pod::is_variable_name;
 pub use queueing::{Circumstances, REQUIRE_QUEUE, is_queued, outside_every_queue, owner_matters, queue_of};

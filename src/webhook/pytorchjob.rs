@@ -2,11 +2,11 @@
 
 use serde_json::Value;
 
-use super::findings::join;
 use super::pod::{self, Use};
 use super::{Findings, MAX_PODS, syntax};
 use crate::api::pytorchjob::{ElasticPolicy, PyTorchJobSpec, ReplicaSpec, RunPolicy};
 use crate::jobs::pytorch::{CONTAINER, MASTER, WORKER};
+use crate::validation::join;
 
 /// `path` leads to the job, and is empty unless it is wrapped.
 pub fn check(path: &str, job: &Value, findings: &mut Findings) {

@@ -8,12 +8,12 @@ use crate::controller::job_entry::Objects;
 use crate::controller::torch;
 use crate::jobs::kinds::Report;
 use crate::jobs::{Job, component};
-use crate::lifecycle::appwrapper::{self, Part};
 use crate::lifecycle::gang::Gang;
 use crate::lifecycle::group::Group;
 use crate::lifecycle::layout::{self, Layout};
 use crate::lifecycle::workload::ADMITTED;
 use crate::model::Pod;
+use crate::operators::appwrapper::{self, Part};
 
 /// The layout, and the generation of the job from which it was read.
 pub type Layouts = (Option<i64>, Vec<Layout>);

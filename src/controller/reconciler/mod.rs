@@ -25,16 +25,17 @@ use crate::api::policy::Policy;
 use crate::api::write::{Verb, Write};
 use crate::api::{conditions, names};
 use crate::jobs::Job;
-use crate::lifecycle::appwrapper::{self, Part, Permit};
 use crate::lifecycle::gang::Gang;
 use crate::lifecycle::group::{AFTERMATH, Group};
 use crate::lifecycle::layout::Layout;
 use crate::lifecycle::loss::LossPolicy;
 use crate::lifecycle::task::{Clock, Stages, Task, Waiting};
 use crate::lifecycle::workload::{self, EVICTED, JobState, Owner};
-use crate::lifecycle::{job, replicas, slots};
+use crate::lifecycle::{job, slots};
 use crate::metrics::Registry;
 use crate::model::{Name, Pod, Time};
+use crate::operators::appwrapper::{self, Part, Permit};
+use crate::operators::pytorch;
 use crate::scheduler::Scheduler;
 use crate::translate::{count, pod_loss};
 
@@ -151,7 +152,7 @@ fn forget_departed(JobEntry { objects, state }: &mut JobEntry, now: Time) {
                 || is_recent(pod)
                 || !conditions::holds(wrapper.conditions(), appwrapper::PODS_READY)
         }
-        Some(Job::PyTorch(job)) => is_recent(pod) && !replicas::is_suspended(job),
+        Some(Job::PyTorch(job)) => is_recent(pod) && !pytorch::is_suspended(job),
         Some(job) => is_recent(pod) && !job.is_suspended(),
         None => false,
     });

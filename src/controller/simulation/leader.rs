@@ -11,10 +11,10 @@ use super::{Action, Actor, World};
 use crate::api::watch::{Change, Health, News, Update, version_number};
 use crate::api::write::{self, Outcome, Target, Write};
 use crate::controller::{Batch, Controller, Effect, Input, Report, Role, Subscription, TaskResult};
-use crate::lifecycle::appwrapper::Logs;
 use crate::lifecycle::slots;
 use crate::lifecycle::task::Task;
 use crate::model::Time;
+use crate::operators::appwrapper::Logs;
 
 pub enum Signal {
     Wake(Time),

@@ -1,13 +1,13 @@
 //! The reconciler of Kubeflow's training jobs: a pod and a Service for each replica, restart and
 //! run policy, and status.
 //!
-//! Only `pytorch` knows a framework. It describes a job as a `Blueprint`, and the rest works from that.
+//! Only `framework` knows a framework. It describes a job as a `Blueprint`, and the rest works from that.
 
 mod blueprint;
 mod census;
 mod conditions;
+mod framework;
 mod progress;
-mod pytorch;
 
 use std::collections::BTreeMap;
 
@@ -80,7 +80,7 @@ pub fn step(seen: &Seen, config: &Config, now: Time) -> Plan {
     if !Job::PyTorch(job).is_ours() || job.metadata.deletion_timestamp.is_some() {
         return Plan::default();
     }
-    progress::step(&pytorch::blueprint(job, seen.admitted, config), seen, now)
+    progress::step(&framework::blueprint(job, seen.admitted, config), seen, now)
 }
 
 #[cfg(test)]

@@ -14,16 +14,16 @@ pub use self::deploy::reclaim;
 pub use self::health::Logs;
 use self::status::{DELETING, DEPLOYED, Draft, QUOTA_RESERVED, UNHEALTHY};
 pub use self::status::{HISTORY, PODS_READY, has_started, is_component_done};
-use super::gang::{Fault, Gang};
-use super::group::Group;
-use super::layout::Layout;
-use super::task::{Clock, STEADY_RUN, Stages, Task, Waiting, repeat_pause};
 use crate::api::appwrapper::{AppWrapper, Attempt, Phase};
 use crate::api::config::Config;
 use crate::api::policy::Policy;
 use crate::api::write::{Target, set_finalizer};
 use crate::api::{conditions, names, time};
 use crate::jobs::kinds::Report;
+use crate::lifecycle::gang::{Fault, Gang};
+use crate::lifecycle::group::Group;
+use crate::lifecycle::layout::Layout;
+use crate::lifecycle::task::{Clock, STEADY_RUN, Stages, Task, Waiting, repeat_pause};
 use crate::model::Time;
 
 /// An object that the AppWrapper controls.
