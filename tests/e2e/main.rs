@@ -25,6 +25,7 @@ mod sharing;
 mod showing;
 mod training;
 mod unwrapped;
+mod upgrade;
 mod verdicts;
 mod whole_gangs;
 mod wrapped_kinds;
