@@ -14,6 +14,7 @@ mod process;
 mod team;
 pub mod tools;
 mod wait;
+mod watch;
 mod webhook;
 mod world;
 
@@ -28,6 +29,7 @@ pub use {
     serde_json::{Value, json},
     team::*,
     wait::*,
+    watch::*,
     webhook::*,
     world::*,
 };
