@@ -25,10 +25,11 @@ pub enum Verb {
     Delete,
 }
 
-/// One stored change. Its resource version is its place in the log, from 1.
+/// One stored change.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Change {
     pub at: DateTime<Utc>,
+    pub version: u64,
     pub key: Key,
     pub before: Option<Rc<Value>>,
     pub after: Option<Rc<Value>>,
@@ -37,8 +38,11 @@ pub struct Change {
 #[derive(Default)]
 pub struct ApiServer {
     pub now: DateTime<Utc>,
-    pub log: Vec<Change>,
-    objects: BTreeMap<Key, Rc<Value>>,
+    /// The latest resource version.
+    pub version: u64,
+    /// The changes that its owner has yet to take.
+    pub changes: Vec<Change>,
+    by_kind: BTreeMap<String, BTreeMap<Key, Rc<Value>>>,
 }
 
 pub fn key_of(object: &Value) -> Key {
@@ -65,12 +69,11 @@ fn next_generation(object: &mut Value) {
 
 impl ApiServer {
     pub fn get(&self, key: &Key) -> Option<&Rc<Value>> {
-        self.objects.get(key)
+        self.by_kind.get(&key.0)?.get(key)
     }
 
-    pub fn list<'a>(&'a self, kind: &'a str) -> impl Iterator<Item = &'a Rc<Value>> {
-        let from = self.objects.range((kind.to_owned(), String::new(), String::new())..);
-        from.take_while(move |(key, _)| key.0 == kind).map(|(_, object)| object)
+    pub fn list(&self, kind: &str) -> impl Iterator<Item = &Rc<Value>> + use<'_> {
+        self.by_kind.get(kind).into_iter().flat_map(BTreeMap::values)
     }
 
     /// Returns the object as it is now, or as it last was.
@@ -84,7 +87,7 @@ impl ApiServer {
         if matches!(verb, Verb::Create | Verb::DryRun) {
             return self.create(key, body.clone(), admit, verb == Verb::DryRun);
         }
-        let old = self.objects.get(key).cloned().ok_or((404, "not found".to_owned()))?;
+        let old = self.get(key).cloned().ok_or_else(|| (404, "not found".to_owned()))?;
         let expected = if verb == Verb::Delete { &body["preconditions"] } else { &body["metadata"] };
         let differs = |field: &str| {
             expected[field].as_str().is_some_and(|it| !it.is_empty() && old["metadata"][field] != it)
@@ -93,17 +96,19 @@ impl ApiServer {
             return Err((409, "the object has been modified".into()));
         } else if differs("uid") {
             return Err((422, "metadata.uid: field is immutable".into()));
+        } else if verb == Verb::Delete {
+            return Ok(self.delete(key, old, body["gracePeriodSeconds"].as_i64()));
         }
         let mut new = Value::clone(&old);
         match verb {
-            Verb::Delete => return Ok(self.delete(key, old, body["gracePeriodSeconds"].as_i64())),
             Verb::PutStatus => new["status"] = body["status"].clone(),
             Verb::PatchStatus => merge_status(&mut new["status"], &body["status"]),
             _ => {
                 json_patch::merge(&mut new, body);
                 new["metadata"]["uid"] = old["metadata"]["uid"].clone();
-                json_patch::merge(&mut new, &json!({"status": null}));
-                json_patch::merge(&mut new, &json!({"status": old["status"]}));
+                if body.get("status").is_some() {
+                    set(&mut new, "status", old["status"].clone());
+                }
                 admit(self, &mut new, Some(&old)).map_err(|why| (403, why))?;
                 if new["spec"] != old["spec"] {
                     next_generation(&mut new);
@@ -125,7 +130,7 @@ impl ApiServer {
         admit: Admit,
         is_dry: bool,
     ) -> Result<Rc<Value>, Refusal> {
-        let serial = self.log.len() + 1;
+        let serial = self.version + 1;
         let generated =
             || format!("{}{serial}", object["metadata"]["generateName"].as_str().unwrap_or_default());
         let key = (key.0.clone(), key.1.clone(), if key.2.is_empty() { generated() } else { key.2.clone() });
@@ -134,18 +139,18 @@ impl ApiServer {
             "Node" => object["status"].clone(),
             _ => Value::Null,
         };
-        let namespace = Some(&key.1).filter(|namespace| !namespace.is_empty());
-        json_patch::merge(
-            &mut object,
-            &json!({"metadata": {"name": key.2, "namespace": namespace}, "status": null}),
-        );
+        let namespace = Some(&*key.1).filter(|namespace| !namespace.is_empty());
+        object["metadata"]["name"] = key.2.as_str().into();
+        set(&mut object["metadata"], "namespace", namespace.into());
+        set(&mut object, "status", Value::Null);
         admit(self, &mut object, None).map_err(|why| (403, why))?;
-        if self.objects.contains_key(&key) {
+        if self.get(&key).is_some() {
             return Err((409, "already exists".into()));
         }
         let metadata =
             json!({"uid": format!("uid-{serial}"), "generation": 1, "creationTimestamp": stamp(self.now)});
-        json_patch::merge(&mut object, &json!({"metadata": metadata, "status": status}));
+        json_patch::merge(&mut object["metadata"], &metadata);
+        set(&mut object, "status", status);
         Ok(if is_dry { Rc::new(object) } else { self.store(&key, object) })
     }
 
@@ -171,17 +176,30 @@ impl ApiServer {
     }
 
     fn store(&mut self, key: &Key, mut object: Value) -> Rc<Value> {
-        object["metadata"]["resourceVersion"] = (self.log.len() + 1).to_string().into();
+        object["metadata"]["resourceVersion"] = (self.version + 1).to_string().into();
         let object = Rc::new(object);
-        let before = self.objects.insert(key.clone(), object.clone());
-        self.log.push(Change { at: self.now, key: key.clone(), before, after: Some(object.clone()) });
+        let before = self.by_kind.entry(key.0.clone()).or_default().insert(key.clone(), object.clone());
+        self.record(key, before, Some(object.clone()));
         object
     }
 
     fn remove(&mut self, key: &Key, object: Rc<Value>) -> Rc<Value> {
-        let before = self.objects.remove(key);
-        self.log.push(Change { at: self.now, key: key.clone(), before, after: None });
+        let before = self.by_kind.get_mut(&key.0).and_then(|objects| objects.remove(key));
+        self.record(key, before, None);
         object
+    }
+
+    fn record(&mut self, key: &Key, before: Option<Rc<Value>>, after: Option<Rc<Value>>) {
+        self.version += 1;
+        self.changes.push(Change { at: self.now, version: self.version, key: key.clone(), before, after });
+    }
+}
+
+/// Null removes the field.
+fn set(object: &mut Value, field: &str, value: Value) {
+    match object {
+        Value::Object(fields) if value.is_null() => drop(fields.remove(field)),
+        _ => object[field] = value,
     }
 }
 
@@ -193,5 +211,5 @@ fn merge_status(status: &mut Value, patch: &Value) {
         conditions.extend((new["$patch"] != "delete").then(|| new.clone()));
     }
     json_patch::merge(status, patch);
-    json_patch::merge(status, &json!({"conditions": Some(conditions).filter(|all| !all.is_empty())}));
+    set(status, "conditions", Some(conditions).filter(|all| !all.is_empty()).into());
 }

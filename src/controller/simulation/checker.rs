@@ -86,8 +86,8 @@ impl World {
             (_, Some(job), _, Some(new)) if *key == self.job_key(job) => self.check_verdict(job, new),
             _ => {}
         }
-        if key.0 == "Pod" {
-            self.check_half_gangs();
+        if let Some(job) = job.filter(|_| key.0 == "Pod") {
+            self.check_half_gang(job);
         }
     }
 
@@ -121,8 +121,8 @@ impl World {
     fn check_quota(&mut self) {
         // Quota is given back for a pod that is stuck on a dead node.
         let holds = |pod: &Value| {
-            let is_stuck = pod.time("/metadata/deletionTimestamp").is_some_and(|due| due < self.api.now);
-            !pod.is_gated() && !is_finished(pod) && !is_stuck
+            let is_stuck = || pod.time("/metadata/deletionTimestamp").is_some_and(|due| due < self.api.now);
+            !is_finished(pod) && !pod.is_gated() && !is_stuck()
         };
         let used = TEAMS.map(|team| {
             let pods = self.api.list("Pod").filter(|pod| pod["metadata"]["namespace"] == team && holds(pod));
@@ -213,17 +213,21 @@ impl World {
     }
 
     pub(super) fn check_half_gangs(&mut self) {
-        let (now, leads_since) =
-            (self.api.now, self.leader.as_ref().map_or(self.api.now, |leader| leader.since));
-        for job in (0..self.plans.len()).filter(|job| self.plans[*job].is_gang) {
-            let holds_gpus = |it: &&Process| it.job == job && it.runs() && self.is_reporting(&it.node);
-            let running = self.processes.values().filter(holds_gpus).count();
-            let record = &mut self.checker.jobs[job];
-            let is_half = running > 0 && ((running + record.shown.len()) as u32) < self.plans[job].ranks;
-            record.half_since = is_half.then(|| record.half_since.unwrap_or(now));
-            if record.half_since.is_some_and(|since| now - since.max(leads_since) > HALF_GANG_LIMIT) {
-                self.checker.breaks(format!("job-{job} stays half a gang"));
-            }
+        (0..self.plans.len()).for_each(|job| self.check_half_gang(job));
+    }
+
+    fn check_half_gang(&mut self, job: usize) {
+        let (now, plan) = (self.api.now, &self.plans[job]);
+        let leads_since = self.leader.as_ref().map_or(now, |leader| leader.since);
+        let holds_gpus = |it: &&Process| it.job == job && it.runs() && self.is_reporting(&it.node);
+        let running = self.processes.values().filter(holds_gpus).count();
+        let record = &mut self.checker.jobs[job];
+        let has_lasted =
+            record.half_since.is_some_and(|since| now - since.max(leads_since) > HALF_GANG_LIMIT);
+        let is_half = plan.is_gang && running > 0 && ((running + record.shown.len()) as u32) < plan.ranks;
+        record.half_since = is_half.then(|| record.half_since.unwrap_or(now));
+        if has_lasted {
+            self.checker.breaks(format!("job-{job} stays half a gang"));
         }
     }
 

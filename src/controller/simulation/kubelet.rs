@@ -6,7 +6,7 @@ use super::api_server::{Key, Verb, is_finished, key_of, stamp};
 use super::checker::Reason;
 use super::jobs::rank_of;
 use super::objects::{GPU, Object, node_key};
-use super::{Action, World};
+use super::{Action, Duty, World};
 use crate::model::Time;
 
 const ROOM: [(&str, u32); 2] = [(GPU, 8), ("cpu", 64)];
@@ -76,7 +76,13 @@ impl World {
                 self.exit(&uid, KILLED);
             }
         }
-        self.pods_on(node).into_iter().for_each(|pod| self.after(10..2000, Action::SyncPod(pod)));
+        self.pods_on(node).into_iter().for_each(|pod| self.enqueue(10..2000, Duty::RunPod, &pod));
+        self.check_half_gangs();
+    }
+
+    /// Whether kube-scheduler or a kubelet has anything to do for the pod as it now is.
+    pub(super) fn needs_attention(&self, pod: &Value) -> bool {
+        pod.is_terminating() || (pod.phase() == "Pending" && !pod.is_gated())
     }
 
     pub(super) fn sync_pod(&mut self, key: &Key) {
@@ -86,8 +92,7 @@ impl World {
         } else if !self.is_reporting(pod.node()) {
             return;
         }
-        let process = self.processes.get(pod.uid()).cloned();
-        match process.as_ref().map(|process| process.ended) {
+        match self.processes.get(pod.uid()).map(|process| process.ended) {
             Some(Some(exit)) if !is_finished(&pod) => self.report_exit(key, &pod, exit),
             Some(None) if pod.is_terminating() => self.tell_to_stop(pod.uid()),
             Some(None) => {}
@@ -105,10 +110,12 @@ impl World {
         let is_open = node.is_some_and(|node| {
             node["spec"]["unschedulable"] != true && node.items("/spec/taints").len() == 1
         });
-        let neighbours =
-            || self.api.list("Pod").filter(|other| other.node() == pod.pin() && !is_finished(other));
+        let pin = pod.pin();
+        let neighbours: Vec<_> =
+            self.api.list("Pod").filter(|other| other.node() == pin && !is_finished(other)).collect();
         let has_room = ROOM.iter().all(|(resource, all)| {
-            neighbours().map(|other| other.requests(resource)).sum::<u32>() + pod.requests(resource) <= *all
+            neighbours.iter().map(|other| other.requests(resource)).sum::<u32>() + pod.requests(resource)
+                <= *all
         });
         if is_open && has_room {
             return self.act(Verb::Patch, key, json!({"spec": {"nodeName": pod.pin()}}));
@@ -123,7 +130,7 @@ impl World {
             let refusal = json!({"type": "PodScheduled", "status": "False", "reason": "Unschedulable", "lastTransitionTime": stamp(self.api.now)});
             self.act(Verb::PatchStatus, key, json!({"status": {"conditions": [refusal]}}));
         } else {
-            self.after(1000..10_000, Action::SyncPod(key.clone()));
+            self.after(1000..10_000, Action::Sync(Duty::RunPod, key.clone()));
         }
     }
 
@@ -190,7 +197,7 @@ impl World {
             self.checker.jobs[job].own_faults += 1;
             self.excuse(job, Reason::Crashed);
         }
-        self.after(10..1000, Action::SyncPod(pod));
+        self.enqueue(10..1000, Duty::RunPod, &pod);
     }
 
     fn report_exit(&mut self, key: &Key, pod: &Value, (code, at): (i32, Time)) {

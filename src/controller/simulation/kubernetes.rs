@@ -8,11 +8,12 @@ use serde_json::{Value, json};
 use super::admission::gpus_in;
 use super::api_server::{Change, Key, Verb, is_finished, key_of, stamp};
 use super::objects::{GPU, Object};
-use super::{Action, Actor, World};
+use super::{Action, Actor, Duty, World};
 use crate::api::indexes;
 
 const TRACKING: &str = "batch.kubernetes.io/job-tracking";
 const INDEX: &str = "batch.kubernetes.io/job-completion-index";
+const OWNER_UID: &str = "/metadata/ownerReferences/0/uid";
 const OWNED_KINDS: [&str; 5] = ["Job", "Pod", "PyTorchJob", "Service", "Workload"];
 
 fn owner_of(object: &Value) -> Option<Key> {
@@ -25,59 +26,66 @@ impl World {
         let Some(object) = after.as_ref().or(before.as_ref()) else { return };
         match key.0.as_str() {
             "Pod" => {
-                self.after(10..1500, Action::SyncPod(key.clone()));
-                owner_of(object)
-                    .into_iter()
-                    .filter(|job| job.0 == "Job")
-                    .for_each(|job| self.after(100..1200, Action::SyncJob(job)));
-                self.after(
-                    5..500,
-                    Action::CollectGarbage(("ResourceQuota".into(), key.1.clone(), "cap".into())),
-                );
+                if after.as_deref().is_some_and(|pod| self.needs_attention(pod)) {
+                    self.enqueue(10..1500, Duty::RunPod, key);
+                }
+                let has_left = after.as_deref().is_none_or(|pod| is_finished(pod) || pod.is_terminating());
+                if let Some(job) = owner_of(object).filter(|job| has_left && job.0 == "Job") {
+                    self.enqueue(100..1200, Duty::RunJob, &job);
+                }
+                let quota = ("ResourceQuota".into(), key.1.clone(), "cap".into());
+                if self.api.get(&quota).is_some() {
+                    self.enqueue(5..500, Duty::CountQuota, &quota);
+                }
                 if after.is_none() && self.is_reporting(object.node()) {
                     self.tell_to_stop(object.uid());
                 }
             }
-            "Job" => self.after(5..200, Action::SyncJob(key.clone())),
+            "Job"
+                if before
+                    .as_ref()
+                    .zip(after.as_ref())
+                    .is_none_or(|(old, new)| old["spec"] != new["spec"]) =>
+            {
+                self.enqueue(5..200, Duty::RunJob, key);
+            }
             _ => {}
         }
-        let is_orphan = |object: &Value| {
-            let owner = owner_of(object).map(|owner| self.api.get(&owner).map(|owner| owner.uid()));
-            owner.is_some_and(|uid| uid != Some(object.text("/metadata/ownerReferences/0/uid")))
-        };
-        let candidates: Vec<&Rc<Value>> = match (before, after) {
-            (_, None) if key.0 != "Pod" => OWNED_KINDS.iter().flat_map(|kind| self.api.list(kind)).collect(),
-            (None, Some(new)) => vec![new],
+        let orphans: Vec<Key> = match (before, after) {
+            (_, None) if key.0 != "Pod" => {
+                let owned = OWNED_KINDS.iter().flat_map(|kind| self.api.list(kind));
+                owned.filter(|it| it.text(OWNER_UID) == object.uid()).map(|it| key_of(it)).collect()
+            }
+            (None, Some(new)) if self.is_orphan(new) => vec![key.clone()],
             _ => Vec::new(),
         };
-        for orphan in
-            candidates.into_iter().filter(|it| is_orphan(it)).map(|it| key_of(it)).collect::<Vec<_>>()
-        {
-            self.after(10..20_000, Action::CollectGarbage(orphan));
+        orphans.iter().for_each(|orphan| self.enqueue(10..20_000, Duty::CollectGarbage, orphan));
+    }
+
+    fn is_orphan(&self, object: &Value) -> bool {
+        owner_of(object)
+            .is_some_and(|owner| self.api.get(&owner).is_none_or(|it| it.uid() != object.text(OWNER_UID)))
+    }
+
+    pub(super) fn collect_garbage(&mut self, key: &Key) {
+        if self.api.get(key).is_some_and(|object| self.is_orphan(object)) {
+            let _ = self.request(Actor::Muster, Verb::Delete, key, &json!({}));
         }
     }
 
-    /// Deletes an object whose owner is gone, or brings a ResourceQuota's status up to date.
-    pub(super) fn collect_garbage(&mut self, key: &Key) {
-        let Some(object) = self.api.get(key).cloned() else { return };
-        if key.0 == "ResourceQuota" {
-            let used = json!({"used": {format!("requests.{GPU}"): gpus_in(&self.api, &key.1)}});
-            return self.act(Verb::PatchStatus, key, json!({"status": used}));
-        }
-        let owner = owner_of(&object).and_then(|owner| self.api.get(&owner));
-        if owner.is_none_or(|owner| owner.uid() != object.text("/metadata/ownerReferences/0/uid")) {
-            let _ = self.request(Actor::Muster, Verb::Delete, key, &json!({}));
-        }
+    pub(super) fn count_quota(&mut self, key: &Key) {
+        let used = json!({"used": {format!("requests.{GPU}"): gpus_in(&self.api, &key.1)}});
+        self.act(Verb::PatchStatus, key, json!({"status": used}));
     }
 
     /// An Indexed Job with no limit on failures. A pod counts only while it has the tracking finalizer.
     pub(super) fn sync_job(&mut self, key: &Key) {
         let job = self.api.get(key).cloned();
-        let is_its = |pod: &&Rc<Value>| owner_of(pod).as_ref() == Some(key);
-        let (own, orphans): (Vec<_>, Vec<_>) =
-            (self.api.list("Pod").filter(is_its).cloned()).partition(|pod| {
-                job.as_ref().is_some_and(|job| job.uid() == pod.text("/metadata/ownerReferences/0/uid"))
-            });
+        let is_its = |pod: &&Rc<Value>| {
+            pod.text("/metadata/ownerReferences/0/name") == key.2 && owner_of(pod).as_ref() == Some(key)
+        };
+        let (own, orphans): (Vec<_>, Vec<_>) = (self.api.list("Pod").filter(is_its).cloned())
+            .partition(|pod| job.as_ref().is_some_and(|job| job.uid() == pod.text(OWNER_UID)));
         orphans.iter().for_each(|pod| self.untrack(pod));
         let Some(job) = job.filter(|job| !job.holds("Complete")) else { return };
 
@@ -121,7 +129,7 @@ impl World {
             .filter_map(|pod| pod.time("/metadata/creationTimestamp"))
             .max();
         if last_failure.is_some_and(|at| (self.api.now - at).num_seconds() < 10) {
-            return self.after(10_000..11_000, Action::SyncJob(key.clone()));
+            return self.after(10_000..11_000, Action::Sync(Duty::RunJob, key.clone()));
         }
         let room = (job["spec"]["parallelism"].as_u64().unwrap_or(1) as usize).saturating_sub(active.len());
         let is_wanted =
@@ -138,12 +146,14 @@ impl World {
                 .request(Actor::Others, Verb::Create, &("Pod".into(), key.1.clone(), String::new()), &pod)
                 .is_err()
             {
-                return self.after(1000..5000, Action::SyncJob(key.clone()));
+                return self.after(1000..5000, Action::Sync(Duty::RunJob, key.clone()));
             }
         }
     }
 
     fn untrack(&mut self, pod: &Value) {
-        self.act(Verb::Patch, &key_of(pod), json!({"metadata": {"finalizers": null}}));
+        if !pod.items("/metadata/finalizers").is_empty() {
+            self.act(Verb::Patch, &key_of(pod), json!({"metadata": {"finalizers": null}}));
+        }
     }
 }

@@ -5,10 +5,10 @@ use std::rc::Rc;
 
 use serde_json::{Value, json};
 
-use super::api_server::{Key, Verb, key_of};
+use super::api_server::{self, Key, Verb, key_of};
 use super::objects::Object;
 use super::{Action, Actor, World};
-use crate::api::watch::{Change, Health, News, Update, version_number};
+use crate::api::watch::{Change, Health, Identity, News, Update, version_number};
 use crate::api::write::{self, Outcome, Target, Write};
 use crate::controller::{Batch, Controller, Effect, Input, Report, Role, Subscription, TaskResult};
 use crate::lifecycle::slots;
@@ -27,9 +27,9 @@ pub enum Signal {
 
 struct Watch {
     subscription: Subscription,
-    /// How much of the log it has read. `None` until it has listed.
-    read: Option<usize>,
-    known: BTreeMap<Key, Rc<Value>>,
+    /// The changes that it has yet to deliver. `None` until it has listed.
+    missed: Option<Vec<api_server::Change>>,
+    known: BTreeMap<Key, Identity>,
     is_due: bool,
 }
 
@@ -56,18 +56,30 @@ fn body(write: &Write) -> Value {
     serde_json::from_str(&write.text()).unwrap()
 }
 
+fn identity(object: &Value) -> Identity {
+    Identity {
+        namespace: object.text("/metadata/namespace").into(),
+        name: object.name().into(),
+        uid: object.uid().into(),
+        resource_version: object.text("/metadata/resourceVersion").into(),
+    }
+}
+
 impl Watch {
     /// The updates that bring its receiver from what it knew of an object to `object`.
     fn follow(&mut self, key: &Key, object: Option<&Rc<Value>>) -> Vec<News<crate::controller::WatchEvent>> {
         let Subscription { source, decode, .. } = &self.subscription;
         let is_selected =
             |it: &&Rc<Value>| source.labels.iter().all(|label| it["metadata"]["labels"][label].is_string());
-        let identity = |object: &Value| serde_json::from_value(object["metadata"].clone()).unwrap();
-        let object = object.filter(is_selected);
-        let gone = self.known.remove(key).filter(|old| object.is_none_or(|new| new.uid() != old.uid()));
-        self.known.extend(object.map(|object| (key.clone(), object.clone())));
-        let set = object.map(|object| decode(Change::Set(identity(object), &object.to_string())));
-        let changes = gone.map(|old| decode(Change::Gone(identity(&old)))).into_iter().chain(set);
+        let new = object.filter(is_selected).map(|object| (identity(object), object));
+        let old = match &new {
+            Some((identity, _)) => self.known.insert(key.clone(), identity.clone()),
+            None => self.known.remove(key),
+        };
+        let gone = old.filter(|old| new.as_ref().is_none_or(|(new, _)| new.uid != old.uid));
+        let set = new
+            .map(|(identity, object)| decode(Change::Set(identity, &serde_json::to_string(object).unwrap())));
+        let changes = gone.map(|old| decode(Change::Gone(old))).into_iter().chain(set);
         changes.map(|change| News::Change(change.unwrap())).collect()
     }
 }
@@ -81,10 +93,15 @@ impl World {
         self.step(Vec::new());
     }
 
-    pub(super) fn notify_leader(&mut self, kind: &str) {
-        let watches = self.leader.iter_mut().flat_map(|leader| &mut leader.watches);
-        let idle = watches.filter(|(_, watch)| watch.subscription.source.kind.name == kind && !watch.is_due);
-        for watch_id in idle.map(|(watch_id, watch)| (watch.is_due = true, *watch_id).1).collect::<Vec<_>>() {
+    pub(super) fn notify_leader(&mut self, change: &api_server::Change) {
+        let mut idle = Vec::new();
+        for (watch_id, watch) in self.leader.iter_mut().flat_map(|leader| &mut leader.watches) {
+            if watch.subscription.source.kind.name == change.key.0 {
+                watch.missed.iter_mut().for_each(|missed| missed.push(change.clone()));
+                idle.extend((!std::mem::replace(&mut watch.is_due, true)).then_some(*watch_id));
+            }
+        }
+        for watch_id in idle {
             // The longest is how long a silent connection goes unnoticed.
             let slowest = if self.mishap(300) {
                 21_000
@@ -101,7 +118,7 @@ impl World {
     pub(super) fn expire_watches(&mut self) {
         let watches = self.leader.iter_mut().flat_map(|leader| &mut leader.watches);
         let watch_ids: Vec<usize> = watches
-            .map(|(watch_id, watch)| ((watch.read, watch.is_due) = (None, true), *watch_id).1)
+            .map(|(watch_id, watch)| ((watch.missed, watch.is_due) = (None, true), *watch_id).1)
             .collect();
         let down = |watch_id: &usize| {
             let news = News::Health(Health::Down { status: 410, message: "expired".into() });
@@ -143,7 +160,7 @@ impl World {
                     let watch_id = subscription.watch;
                     leader.watches.insert(
                         watch_id,
-                        Watch { subscription, read: None, known: BTreeMap::new(), is_due: true },
+                        Watch { subscription, missed: None, known: BTreeMap::new(), is_due: true },
                     );
                     self.after(1..300, Action::Leader(number, Signal::Deliver(watch_id)));
                 }
@@ -173,31 +190,25 @@ impl World {
         let Some(watch) = self.leader.as_mut().and_then(|leader| leader.watches.get_mut(&watch_id)) else {
             return;
         };
-        let (kind, log) = (watch.subscription.source.kind.name.clone(), &self.api.log);
         let mut updates = Vec::new();
-        let mut send = |version: usize, all: Vec<_>| {
-            updates.extend(
-                all.into_iter()
-                    .map(|news| Input::Watch(Update { watch: watch_id, version: version as u64, news })),
-            );
+        let mut send = |version: u64, all: Vec<_>| {
+            updates
+                .extend(all.into_iter().map(|news| Input::Watch(Update { watch: watch_id, version, news })));
         };
-        match watch.read.replace(log.len()) {
-            Some(read) => {
-                for (at, change) in
-                    log.iter().enumerate().skip(read).filter(|(_, change)| change.key.0 == kind)
-                {
-                    send(at + 1, watch.follow(&change.key, change.after.as_ref()));
+        match watch.missed.replace(Vec::new()) {
+            Some(missed) => {
+                for change in missed {
+                    send(change.version, watch.follow(&change.key, change.after.as_ref()));
                 }
-                send(log.len(), vec![News::Progress]);
             }
             None => {
-                let listed = self.api.list(&kind).map(|object| key_of(object));
+                let listed = self.api.list(&watch.subscription.source.kind.name).map(|object| key_of(object));
                 for key in
                     watch.known.keys().cloned().chain(listed).collect::<std::collections::BTreeSet<_>>()
                 {
                     send(0, watch.follow(&key, self.api.get(&key)));
                 }
-                send(log.len(), vec![News::Health(Health::Live)]);
+                send(self.api.version, vec![News::Health(Health::Live)]);
             }
         }
         watch.is_due = false;

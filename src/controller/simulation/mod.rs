@@ -12,14 +12,14 @@ mod leader;
 mod objects;
 mod tests;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::rc::Rc;
 use std::sync::Arc;
 
 use serde_json::Value;
 
-use self::api_server::{ApiServer, Key, Refusal, Verb};
+use self::api_server::{ApiServer, Change, Key, Refusal, Verb};
 use self::checker::Checker;
 use self::faults::Fault;
 use self::jobs::Plan;
@@ -38,11 +38,18 @@ enum Action {
     Leader(u32, Signal),
     Submit(usize),
     Strike(Fault),
-    /// kube-scheduler or a kubelet looks at a pod.
-    SyncPod(Key),
-    SyncJob(Key),
-    CollectGarbage(Key),
+    Sync(Duty, Key),
     Exit(String, i32),
+}
+
+/// What one of Kubernetes' own controllers does with an object.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Duty {
+    /// That of kube-scheduler, and then of a kubelet.
+    RunPod,
+    RunJob,
+    CollectGarbage,
+    CountQuota,
 }
 
 /// Who made a request.
@@ -60,6 +67,10 @@ struct World {
     /// By time, then in the order in which they were planned.
     timeline: BTreeMap<(Time, u64), Action>,
     planned: u64,
+    /// The duties in the timeline.
+    duties: BTreeSet<(Duty, Key)>,
+    /// Every change, if the story is to be told.
+    history: Option<Vec<Change>>,
     leader: Option<Leader>,
     leaders: u32,
     is_stormy: bool,
@@ -73,13 +84,15 @@ struct World {
 }
 
 impl World {
-    fn new(seed: u64) -> Self {
+    fn new(seed: u64, keeps_history: bool) -> Self {
         let mut world = Self {
             random: fastrand::Rng::with_seed(seed),
             config: Arc::default(),
             api: ApiServer::default(),
             timeline: BTreeMap::new(),
             planned: 0,
+            duties: BTreeSet::new(),
+            history: keeps_history.then(Vec::new),
             leader: None,
             leaders: 0,
             is_stormy: true,
@@ -128,9 +141,7 @@ impl World {
                 Action::Leader(number, signal) => self.signal(number, signal),
                 Action::Submit(job) => self.submit(job),
                 Action::Strike(fault) => self.strike(fault),
-                Action::SyncPod(pod) => self.sync_pod(&pod),
-                Action::SyncJob(job) => self.sync_job(&job),
-                Action::CollectGarbage(key) => self.collect_garbage(&key),
+                Action::Sync(duty, key) => self.sync(duty, key),
                 Action::Exit(uid, code) => self.exit(&uid, code),
             }
             if self.planned > MOST_ACTIONS {
@@ -154,13 +165,31 @@ impl World {
         self.timeline.insert((time.max(self.api.now), self.planned), action);
     }
 
+    /// As in a controller's work queue, an object that waits already is not added again.
+    fn enqueue(&mut self, millis: Range<i64>, duty: Duty, key: &Key) {
+        if self.duties.insert((duty, key.clone())) {
+            self.after(millis, Action::Sync(duty, key.clone()));
+        }
+    }
+
+    fn sync(&mut self, duty: Duty, key: Key) {
+        let entry = (duty, key);
+        self.duties.remove(&entry);
+        match duty {
+            Duty::RunPod => self.sync_pod(&entry.1),
+            Duty::RunJob => self.sync_job(&entry.1),
+            Duty::CollectGarbage => self.collect_garbage(&entry.1),
+            Duty::CountQuota => self.count_quota(&entry.1),
+        }
+    }
+
     /// True one time in `times`, until the storm is over.
     fn mishap(&mut self, times: u32) -> bool {
         self.is_stormy && self.random.u32(..times) == 0
     }
 
     fn request(&mut self, actor: Actor, verb: Verb, key: &Key, body: &Value) -> Result<Rc<Value>, Refusal> {
-        let (seen, config) = (self.api.log.len(), &self.config);
+        let config = &self.config;
         // The webhooks do not see muster's own requests.
         let is_seen = actor == Actor::Others || key.0 == "Pod";
         let admit = |api: &ApiServer, new: &mut Value, old: Option<&Value>| match is_seen {
@@ -168,11 +197,11 @@ impl World {
             false => Ok(()),
         };
         let reply = self.api.request(verb, key, body, &admit);
-        for at in seen..self.api.log.len() {
-            let change = self.api.log[at].clone();
+        for change in std::mem::take(&mut self.api.changes) {
             self.check(actor, &change);
             self.notify_kubernetes(&change);
-            self.notify_leader(&change.key.0);
+            self.notify_leader(&change);
+            self.history.iter_mut().for_each(|history| history.push(change.clone()));
         }
         reply
     }

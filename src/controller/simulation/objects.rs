@@ -65,12 +65,20 @@ pub trait Object {
     }
 }
 
+/// As `Value::pointer`, which allocates for each step in case it is escaped.
+fn find<'a>(object: &'a Value, pointer: &str) -> Option<&'a Value> {
+    pointer.split('/').skip(1).try_fold(object, |value, step| match value {
+        Value::Array(items) => items.get(step.parse::<usize>().ok()?),
+        _ => value.get(step),
+    })
+}
+
 impl Object for Value {
     fn text(&self, pointer: &str) -> &str {
-        self.pointer(pointer).and_then(Value::as_str).unwrap_or_default()
+        find(self, pointer).and_then(Value::as_str).unwrap_or_default()
     }
 
     fn items(&self, pointer: &str) -> &[Value] {
-        self.pointer(pointer).and_then(Value::as_array).map_or(&[], Vec::as_slice)
+        find(self, pointer).and_then(Value::as_array).map_or(&[], Vec::as_slice)
     }
 }

@@ -13,7 +13,7 @@ fn seeds() -> std::ops::Range<u64> {
 }
 
 /// One line for each change to the nodes, and to the objects of the job that `rule` names.
-fn story(world: &World, rule: &str) -> String {
+pub(super) fn story(world: &World, rule: &str) -> String {
     let job = rule
         .split_once("job-")
         .filter(|_| !rule.contains("booked twice"))
@@ -41,7 +41,7 @@ fn story(world: &World, rule: &str) -> String {
             evicted.map_or("", |it| it.text("/message"))
         )
     };
-    let lines = world.api.log.iter().filter_map(|change| {
+    let lines = world.history.iter().flatten().filter_map(|change| {
         let (kind, _, name) = &change.key;
         let is_told = kind == "Node"
             || (kind != "Service" && job.as_ref().map_or(name.contains("job-"), |job| name.contains(job)));
@@ -49,16 +49,16 @@ fn story(world: &World, rule: &str) -> String {
             is_told.then(|| change.after.as_ref().map_or("gone".into(), |object| describe(object)))?;
         Some(format!("{} {kind} {name} {state}\n", change.at.format("%T%.3f")))
     });
-    lines.collect()
+    world.plans.iter().map(|plan| format!("{plan:?}\n")).chain(lines).collect()
 }
 
 #[test]
 fn no_storm_makes_muster_break_a_rule() {
     let run = |seed| {
-        let mut world = World::new(seed);
+        let mut world = World::new(seed, seeds().count() == 1);
         let rule = world.run().err()?;
         if seeds().count() == 1 {
-            println!("{:#?}\n{}", world.plans, story(&world, &rule));
+            println!("{}", story(&world, &rule));
         }
         Some(format!("seed {seed}, at {}: {rule}", world.api.now.format("%T")))
     };
@@ -69,9 +69,9 @@ fn no_storm_makes_muster_break_a_rule() {
 #[test]
 fn a_seed_replays_exactly() {
     let log = |seed| {
-        let mut world = World::new(seed);
+        let mut world = World::new(seed, true);
         let _ = world.run();
-        world.api.log
+        world.history
     };
     assert!(log(1) == log(1) && log(1) != log(2));
 }
