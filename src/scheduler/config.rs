@@ -1,144 +1,246 @@
-//! What administrators have configured. A change only marks the scheduler stale, and `refresh`
-//! rebuilds what depends on it, so that a thousand changes cost as much as one.
+//! What administrators have configured. A change only marks it stale, and the next refresh rebuilds
+//! what depends on it, so that a thousand changes cost as much as one.
+//!
+//! A ClusterQueue or a LocalQueue may be known only by name, from a workload that uses it.
 
 use std::collections::BTreeMap;
 
-use super::hierarchy::Hierarchy;
-use super::pools::Levels;
-use super::queues::{Local, Queue};
-use super::quota::Ledger;
-use super::{Scheduler, cohorts};
-use crate::model::{ClusterQueue, Cohort, Flavor, Labels, LocalQueue, LocalQueueId, Name};
+use super::nodes::{Levels, Namespaces};
+use super::quota::{Hierarchy, Inactive, Ledger, build_ledger};
+use super::table::{LocalId, OwnerId, Table, sorted};
+use super::units::Units;
+use crate::model::{
+    Blocker, ClusterQueue, Cohort, Flavor, Labels, LocalQueue, LocalQueueId, Name, Settings, StopPolicy,
+};
+
+#[derive(Default)]
+pub struct ClusterQueueInfo {
+    /// Empty unless it exists.
+    pub spec: ClusterQueue,
+    pub exists: bool,
+    pub inactive: Option<Inactive>,
+    pub locals: Vec<LocalId>,
+}
+
+#[derive(Default)]
+pub struct LocalQueueInfo {
+    pub spec: Option<LocalQueue>,
+    /// Its ClusterQueue, if that exists.
+    pub parent: Option<OwnerId>,
+    /// The same, if its workloads may be admitted there.
+    pub open_to: Option<OwnerId>,
+}
 
 #[derive(Default)]
 pub struct Config {
-    pub flavors: BTreeMap<Name, Flavor>,
-    pub topologies: BTreeMap<Name, Levels>,
-    pub checks: BTreeMap<Name, bool>,
-    pub cohorts: Hierarchy,
-    pub namespaces: BTreeMap<Name, Labels>,
-    /// While it is set, the quota ledger is out of date and is left alone.
-    pub stale: bool,
+    settings: Settings,
+    flavors: BTreeMap<Name, Flavor>,
+    topologies: BTreeMap<Name, Levels>,
+    checks: BTreeMap<Name, bool>,
+    cohorts: Hierarchy,
+    namespaces: Namespaces,
+    queues: Table<OwnerId, Name, ClusterQueueInfo>,
+    locals: Table<LocalId, LocalQueueId, LocalQueueInfo>,
+    stale: bool,
 }
 
-impl Config {
-    /// Those of the flavors that exist, each once.
-    pub fn flavors_of<'a>(&self, names: impl Iterator<Item = &'a Name>) -> Vec<&Flavor> {
-        let mut flavors: Vec<_> = names.filter_map(|name| self.flavors.get(name)).collect();
-        flavors.sort_unstable_by_key(|flavor| &flavor.name);
-        flavors.dedup_by_key(|flavor| flavor.name.clone());
-        flavors
-    }
-}
-
-/// Returns whether anything changed.
-fn put<V: PartialEq>(map: &mut BTreeMap<Name, V>, name: Name, value: Option<V>) -> bool {
-    let changed = map.get(&name) != value.as_ref();
+/// Returns whether anything changed, as the setters below do.
+fn put<V: PartialEq>(map: &mut BTreeMap<Name, V>, name: &Name, value: Option<V>) -> bool {
+    let changed = map.get(name) != value.as_ref();
     match value {
-        Some(value) => map.insert(name, value),
-        None => map.remove(&name),
+        Some(value) => map.insert(name.clone(), value),
+        None => map.remove(name),
     };
     changed
 }
 
-impl Scheduler {
-    pub(super) fn set_namespace(&mut self, name: Name, labels: Option<Labels>) {
-        if put(&mut self.config.namespaces, name.clone(), labels) {
-            self.terms.namespace_changed(&name);
-            self.config.stale =
-                self.config.stale || self.locals.iter().any(|(_, id, _)| id.namespace == name);
-        }
+impl Config {
+    pub fn new(settings: Settings) -> Self {
+        Self { settings, ..Self::default() }
     }
 
-    pub(super) fn set_flavor(&mut self, name: Name, flavor: Option<Flavor>) {
-        if put(&mut self.config.flavors, name.clone(), flavor) {
-            self.routes.forget_flavor(&name);
-            self.config.stale = true;
-        }
+    pub fn settings(&self) -> &Settings {
+        &self.settings
     }
 
-    pub(super) fn set_topology(&mut self, name: Name, levels: Option<Levels>) {
-        if put(&mut self.config.topologies, name.clone(), levels) {
-            let users = self.config.flavors.values().filter(|flavor| flavor.topology.as_ref() == Some(&name));
-            users.for_each(|flavor| self.routes.forget_flavor(&flavor.name));
-            self.config.stale = true;
-        }
+    pub fn queues(&self) -> &Table<OwnerId, Name, ClusterQueueInfo> {
+        &self.queues
     }
 
-    pub(super) fn set_check(&mut self, name: Name, active: Option<bool>) {
-        self.config.stale |= put(&mut self.config.checks, name, active);
+    pub fn locals(&self) -> &Table<LocalId, LocalQueueId, LocalQueueInfo> {
+        &self.locals
     }
 
-    pub(super) fn set_cohort(&mut self, name: &Name, cohort: Option<Cohort>) {
-        let before = self.config.cohorts.flaw(name);
-        if self.config.cohorts.set(name, cohort) {
+    pub fn namespaces(&self) -> &Namespaces {
+        &self.namespaces
+    }
+
+    /// While it is, the quota ledger is out of date and is left alone.
+    pub fn is_stale(&self) -> bool {
+        self.stale
+    }
+
+    pub fn flavor(&self, name: &Name) -> Option<&Flavor> {
+        self.flavors.get(name)
+    }
+
+    /// Those of the flavors that exist, each once.
+    pub fn flavors_of<'a>(&self, names: impl Iterator<Item = &'a Name>) -> Vec<&Flavor> {
+        sorted(names).into_iter().filter_map(|name| self.flavor(name)).collect()
+    }
+
+    pub fn levels_of(&self, flavor: &Flavor) -> Option<&Levels> {
+        self.topologies.get(flavor.topology.as_ref()?)
+    }
+
+    pub fn flaw_of(&self, cohort: &str) -> Option<Inactive> {
+        self.cohorts.flaw(cohort)
+    }
+
+    pub fn set_namespace(&mut self, name: &Name, labels: Option<Labels>) -> bool {
+        let changed = put(&mut self.namespaces, name, labels);
+        self.stale = self.stale || (changed && self.locals.iter().any(|(_, id, _)| id.namespace == *name));
+        changed
+    }
+
+    pub fn set_flavor(&mut self, name: &Name, flavor: Option<Flavor>) -> bool {
+        let changed = put(&mut self.flavors, name, flavor);
+        self.stale |= changed;
+        changed
+    }
+
+    pub fn set_check(&mut self, name: &Name, active: Option<bool>) {
+        self.stale |= put(&mut self.checks, name, active);
+    }
+
+    /// Returns the flavors that are changed by it.
+    pub fn set_topology(&mut self, name: &Name, levels: Option<Levels>) -> impl Iterator<Item = &Name> {
+        let changed = put(&mut self.topologies, name, levels);
+        self.stale |= changed;
+        let users =
+            self.flavors.values().filter(move |flavor| changed && flavor.topology.as_ref() == Some(name));
+        users.map(|flavor| &flavor.name)
+    }
+
+    pub fn set_cohort(&mut self, name: &Name, cohort: Option<Cohort>, ledger: &Ledger) {
+        let before = self.cohorts.flaw(name);
+        if self.cohorts.set(name, cohort) {
             // A cohort that was in no tree, and is in none now, changes no quota.
-            let after = self.config.cohorts.flaw(name);
-            let is_news = after.is_none() || before.is_some_and(|before| Some(before) != after);
-            self.config.stale |= is_news || self.ledger.cohorts.contains_key(name);
+            let after = self.cohorts.flaw(name);
+            let is_news = after.is_none() || (before.is_some() && before != after);
+            self.stale |= is_news || ledger.cohorts().contains_key(name);
         }
     }
 
-    pub(super) fn set_queue(&mut self, name: &Name, spec: Option<ClusterQueue>) {
-        let id = self.queue_named(name);
+    pub fn set_queue(&mut self, id: OwnerId, spec: Option<ClusterQueue>) -> bool {
         let queue = &mut self.queues[id];
-        if queue.exists.then_some(&queue.spec) != spec.as_ref() {
-            queue.exists = spec.is_some();
-            queue.spec = spec.unwrap_or_default();
-            queue.menu = self.routes.menu_of(&queue.spec);
-            self.config.stale = true;
+        let changed = queue.exists.then_some(&queue.spec) != spec.as_ref();
+        (queue.exists, queue.spec) = (spec.is_some(), spec.unwrap_or_default());
+        self.stale |= changed;
+        changed
+    }
+
+    pub fn set_local(&mut self, id: &LocalQueueId, spec: Option<LocalQueue>) {
+        let id = self.local_named(id);
+        self.stale |= self.locals[id].spec != spec;
+        self.locals[id].spec = spec;
+    }
+
+    pub fn queue_named(&mut self, name: &Name) -> OwnerId {
+        self.stale |= self.queues.find(name).is_none();
+        self.queues.intern(name, ClusterQueueInfo::default)
+    }
+
+    pub fn local_named(&mut self, id: &LocalQueueId) -> LocalId {
+        self.locals.intern(id, LocalQueueInfo::default)
+    }
+
+    /// Forgets the queues that do not exist and are not in use.
+    pub fn forget_unused(
+        &mut self,
+        uses_queue: impl Fn(OwnerId) -> bool,
+        uses_local: impl Fn(LocalId) -> bool,
+    ) {
+        for id in self.locals.ids() {
+            if self.locals[id].spec.is_none() && !uses_local(id) {
+                self.locals.remove(id);
+            }
+        }
+        for id in self.queues.ids() {
+            if !self.queues[id].exists && !uses_queue(id) {
+                self.queues.remove(id);
+                self.stale = true;
+            }
         }
     }
 
-    pub(super) fn queue_named(&mut self, name: &Name) -> super::OwnerId {
-        self.queues.intern(name, || {
-            self.config.stale = true;
-            Queue::new(self.routes.menu_of(&ClusterQueue::default()))
+    /// Works out which queues are active and where each LocalQueue leads. Returns an empty quota ledger.
+    pub fn refresh(&mut self, units: &mut Units) -> Ledger {
+        self.stale = false;
+        for id in self.queues.ids() {
+            self.queues[id].inactive = self.inactivity(&self.queues[id].spec);
+            self.queues[id].locals.clear();
+        }
+        for id in self.locals.ids() {
+            let named = self.locals[id].spec.as_ref().and_then(|spec| self.queues.find(&spec.cluster_queue));
+            let parent = named.filter(|&queue| self.queues[queue].exists);
+            self.locals[id].parent = parent;
+            self.locals[id].open_to = parent.filter(|_| self.closure(self.locals.key(id)).is_none());
+            parent.into_iter().for_each(|parent| self.queues[parent].locals.push(id));
+        }
+        let specs: Vec<_> = self.queues.iter().map(|(id, _, queue)| (id, &queue.spec)).collect();
+        build_ledger(&specs, &self.cohorts, units)
+    }
+
+    fn inactivity(&self, spec: &ClusterQueue) -> Option<Inactive> {
+        let flavors = || spec.groups.iter().flat_map(|group| &group.flavors).map(|quotas| &quotas.flavor);
+        let checks = || spec.checks.iter().map(|rule| &rule.check);
+        let mut topologies = flavors().filter_map(|name| self.flavors.get(name)?.topology.as_ref());
+        Some(if spec.terminating {
+            ("Terminating", "it is being deleted".into())
+        } else if let Some(why) = &spec.invalid {
+            ("InvalidSpec", why.clone())
+        } else if let Some(flaw) = spec.cohort.as_ref().and_then(|cohort| self.flaw_of(cohort)) {
+            flaw
+        } else if let Some(name) = flavors().find(|name| !self.flavors.contains_key(*name)) {
+            ("FlavorNotFound", format!("ResourceFlavor \"{name}\" does not exist"))
+        } else if let Some(name) = topologies.find(|name| !self.topologies.contains_key(*name)) {
+            ("TopologyNotFound", format!("Topology \"{name}\" does not exist"))
+        } else if let Some(name) = checks().find(|name| !self.checks.contains_key(*name)) {
+            ("AdmissionCheckNotFound", format!("AdmissionCheck \"{name}\" does not exist"))
+        } else if let Some(name) = checks().find(|name| self.checks.get(*name) == Some(&false)) {
+            ("AdmissionCheckInactive", format!("AdmissionCheck {name} is not active"))
+        } else if spec.stop != StopPolicy::None {
+            ("Stopped", "it is stopped".into())
+        } else {
+            return None;
         })
     }
 
-    pub(super) fn set_local(&mut self, id: &LocalQueueId, mut spec: Option<LocalQueue>) {
-        let id = self.locals.intern(id, Local::default);
-        let local = &mut self.locals[id];
-        let consumed = spec.as_mut().and_then(|spec| spec.consumed.take());
-        if local.spec.is_none() {
-            local.past = super::usage::Past::new(consumed, self.now);
-        }
-        self.config.stale |= local.spec != spec;
-        local.spec = spec;
-    }
-
-    /// Brings everything that is derived from the configuration and the nodes' labels up to date.
-    pub(super) fn refresh(&mut self) {
-        self.pools.refresh_layouts(&self.room);
-        self.refresh_marks();
-        if !self.config.stale {
-            return;
-        }
-        let holders: Vec<_> = self.queues.iter().flat_map(|(.., queue)| queue.held_jobs()).collect();
-        // A queue's minimum run time decides when its preemptible workloads can be gone.
-        for &job in &holders {
-            if self.jobs[job].preemptible {
-                self.revise(job, |_| {});
+    /// Why no workload of a LocalQueue is admitted. A stop is named only if nothing else is wrong.
+    pub fn closure(&self, id: &LocalQueueId) -> Option<Blocker> {
+        let LocalQueueId { namespace, name } = id.clone();
+        let local = self.locals.find(id).map(|local| &self.locals[local]);
+        let Some((spec, parent)) = local.and_then(|local| Some((local.spec.as_ref()?, local.parent))) else {
+            let near =
+                self.locals.iter().filter(|(_, id, local)| id.namespace == namespace && local.spec.is_some());
+            let mut known: Vec<_> = near.map(|(_, id, _)| id.name.clone()).collect();
+            known.sort_unstable();
+            return Some(Blocker::NoLocalQueue { name, namespace, known });
+        };
+        let queue = spec.cluster_queue.clone();
+        let Some(parent) = parent.map(|parent| &self.queues[parent]) else {
+            return Some(Blocker::NoClusterQueue { name: queue });
+        };
+        let unlabelled = Labels::new();
+        let labels = self.namespaces.get(&namespace).unwrap_or(&unlabelled);
+        let welcome = parent.spec.namespaces.as_ref().is_some_and(|selector| selector.matches(labels));
+        match parent.inactive.clone() {
+            Some((reason, message)) if welcome || reason != "Stopped" => {
+                Some(Blocker::QueueInactive { queue, reason, message })
             }
+            _ if !welcome => Some(Blocker::NamespaceRefused { queue, namespace }),
+            _ => (spec.stop != StopPolicy::None).then_some(Blocker::LocalQueueStopped { name }),
         }
-        let specs: Vec<_> = self.queues.iter().map(|(id, _, queue)| (id, &queue.spec)).collect();
-        self.ledger = Ledger::new(cohorts::build(&specs, &self.config.cohorts, &mut self.units));
-        self.config.stale = false;
-        holders.into_iter().for_each(|job| self.charge_quota(job, super::view::Change::Add));
-        self.recharge_nominations();
-
-        for queue in self.queues.ids() {
-            self.queues[queue].inactive = self.inactivity(queue);
-            self.queues[queue].locals.clear();
-        }
-        self.locals.ids().into_iter().for_each(|local| self.connect(local));
-        self.rebook_reservations();
-        self.line_up_again();
-        self.forgive_all();
-        self.wake_everything();
-        self.schedule_sampling();
-        self.due.drains = true;
-        self.changed.everything = true;
     }
 }

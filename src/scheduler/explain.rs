@@ -5,346 +5,258 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use super::Scheduler;
-use super::choice::{Choice, Demand, Part};
-use super::gang::Gang;
-use super::gpu_index;
-use super::node_info::NodeInfo;
-use super::placement::Placer;
-use super::pools::Filter;
+use super::cache::{Cache, Request};
+use super::flavors::{Choice, Choices};
+use super::nodes::{NodeInfo, Nodes};
+use super::placement::{Demand, Part, Placer};
 use super::quota::Short;
-use super::table::{Id, JobId, NodeId, OwnerId};
-use super::units::{ONE, Resource, times_in};
+use super::table::{OwnerId, PoolId, WorkloadKey};
+use super::units::{Footprint, ONE, Resource, times_in};
 use super::view::{Tense, View};
-use crate::model::{
-    Amount, Blocker, Cause, Node, Selector, Shortage, Stage, Strategy, Tainted, Workload, WorkloadId,
-};
+use crate::model::{Amount, Blocker, Cause, Name, Selector, Shortage, Tainted, Workload};
 
 const EMPTY: View = View::exempt(Tense::Empty);
 const FREE: View = View::exempt(Tense::Both);
 
-/// What has been worked out about choices, by their serials. Many classes share each.
+/// Remembers what is in the way of choices on the nodes, by their serials. Many classes share each.
 #[derive(Default)]
-pub struct Findings {
-    /// What is in the way on empty nodes. It lasts until a node changes.
+pub struct Explainer {
+    /// On empty nodes. It lasts until a node changes.
     when_empty: FxHashMap<u64, Option<Blocker>>,
-    /// What is in the way on the nodes as they were at this version.
+    /// On the nodes as they were at this version.
     now: (u64, FxHashMap<u64, Option<Blocker>>),
 }
 
-impl Findings {
+impl Explainer {
+    /// Call it when a node has changed.
     pub fn forget(&mut self) {
         self.when_empty.clear();
     }
-}
-
-impl Scheduler {
-    /// What a workload waits for. `None` if it does not wait, or the next pass will start it.
-    pub fn blocker(&mut self, id: &WorkloadId) -> Option<Blocker> {
-        self.refresh();
-        let job = self.jobs.find(id)?;
-        match &self.jobs[job].held {
-            Some(held) if held.holding.stage == Stage::Placing => self.place_again(job, &[], &[]).err(),
-            Some(_) => None,
-            None => self.explain(job),
-        }
-    }
 
     /// Why a workload could not start even if nothing else ran and no queue or node were held.
-    pub fn never(&mut self, workload: &Workload) -> Option<Blocker> {
-        self.refresh();
-        if let Some(closure) = self.closure(&workload.queue).filter(|why| why.cause() == Cause::Never) {
+    pub fn never(&mut self, cache: &mut Cache, workload: &Workload) -> Option<Blocker> {
+        let config = cache.config();
+        if let Some(closure) = config.closure(&workload.queue).filter(|why| why.cause() == Cause::Never) {
             return Some(closure);
         }
-        let queue = self.locals[self.locals.find(&workload.queue)?].parent?;
-        let marks = self.mark(&Vec::from_iter(workload.pod_sets.iter().map(|set| set.identity.clone())));
-        let gang = self.gangs.of(&workload.pod_sets, &marks, &mut self.units);
-        self.in_every_flavor(queue, &gang, |scheduler, choice| match scheduler.when_empty(queue, choice) {
+        let queue = config.locals()[config.locals().find(&workload.queue)?].parent?;
+        let pod_sets = cache.pod_sets_of(&workload.pod_sets);
+        let choices = cache.choices_without(queue, &pod_sets, u64::MAX);
+        in_every_flavor(cache, queue, &choices, |choice| match self.when_empty(cache, queue, choice) {
             Some(Blocker::Room(shortage)) if shortage.closed_nodes > 0 => None,
             other => other,
         })
     }
 
-    pub(super) fn explain(&mut self, id: JobId) -> Option<Blocker> {
-        let first =
-            self.jobs[id].class.and_then(|class| self.classes[class].queue).map(|queue| self.first_in(queue));
-        self.explain_as(id, first.flatten().is_none_or(|first| first == id))
-    }
-
-    /// The workload that holds up all others in a strict queue.
-    pub(super) fn first_in(&self, queue: OwnerId) -> Option<JobId> {
-        let entry = &self.queues[queue];
-        let first = match entry.spec.strategy {
-            Strategy::BestEffortFifo => return None,
-            Strategy::StrictFifo if entry.spec.usage_based => {
-                self.classes[*self.line_of(queue).first()?].head()?
-            }
-            Strategy::StrictFifo => entry.line.first()?.0,
-        };
-        Some(first.job).filter(|&first| self.reservations.of(first).is_none())
-    }
-
-    pub(super) fn explain_as(&mut self, id: JobId, has_turn: bool) -> Option<Blocker> {
-        let job = &self.jobs[id];
-        if let Some(obstacle) = &job.obstacle {
+    /// Without `has_turn`, another workload holds it up in a strict queue.
+    pub fn explain(&mut self, cache: &mut Cache, key: WorkloadKey, has_turn: bool) -> Option<Blocker> {
+        let (workload, config) = (&cache[key], cache.config());
+        if let Some(obstacle) = &workload.obstacle {
             return Some((**obstacle).clone());
         }
-        let Some(queue) = self.locals[job.local].open_to else {
-            return self.closure(self.locals.key(job.local));
+        let Some(queue) = config.locals()[workload.local].open_to else {
+            return config.closure(config.locals().key(workload.local));
         };
-        if let Some(nomination) = self.nominations.get(&id) {
+        if let Some(nomination) = cache.nominations().of(key) {
             return Some(Blocker::Preempting { victims: nomination.victims });
         }
-        let gang = job.gang.clone();
-        let lasting = |scheduler: &mut Self, choice: &Choice| {
-            scheduler.when_empty(queue, choice).filter(|blocker| blocker.cause() == Cause::Never)
+        let choices = cache.smallest_choices(queue, key);
+        let found = in_every_flavor(cache, queue, &choices, |choice| {
+            let lasting = self.when_empty(cache, queue, choice).filter(|why| why.cause() == Cause::Never);
+            lasting.or_else(|| {
+                has_turn.then(|| self.at_present(cache, &Request::new(cache, key, queue, choice)))?
+            })
+        });
+        found.or_else(|| (!has_turn).then(|| Blocker::Behind { queue: name_of(cache, queue) }))
+    }
+
+    pub fn could_ever_fit(&mut self, cache: &Cache, queue: OwnerId, choice: &Choice) -> bool {
+        cache.ledger().shortage(queue, &choice.charge, &EMPTY).is_none()
+            && self.on_empty_nodes(cache, queue, choice).is_none()
+    }
+
+    fn when_empty(&mut self, cache: &Cache, queue: OwnerId, choice: &Choice) -> Option<Blocker> {
+        let Some(Short { cell, by, .. }) = cache.ledger().shortage(queue, &choice.charge, &EMPTY) else {
+            return self.on_empty_nodes(cache, queue, choice).cloned();
         };
-        if !has_turn {
-            let behind = Blocker::Behind { queue: self.queues.key(queue).clone() };
-            return Some(self.in_every_flavor(queue, &gang, lasting).unwrap_or(behind));
-        }
-        self.in_every_flavor(queue, &gang, |scheduler, choice| {
-            lasting(scheduler, choice).or_else(|| scheduler.at_present(id, queue, choice))
+        let ((flavor, resource), needed) = (cache.units().names(cell), choice.charge.get(cell));
+        Some(Blocker::AboveQuota {
+            queue: name_of(cache, queue),
+            flavor,
+            resource,
+            needed,
+            most: needed - by,
         })
     }
 
-    pub(super) fn smallest_gang(&mut self, gang: &Gang) -> Gang {
-        match gang.spare_pods() {
-            0 => gang.clone(),
-            spare => self.gangs.reduced(gang, spare, &mut self.units),
-        }
+    fn on_empty_nodes(&mut self, cache: &Cache, queue: OwnerId, choice: &Choice) -> Option<&Blocker> {
+        let parts = Some(choice.parts_in(cache.queue(queue))).filter(|parts| !parts.is_empty())?;
+        let find = || no_node_for(cache, choice).or_else(|| lack_of_room(cache, parts, EMPTY, true));
+        self.when_empty.entry(choice.serial).or_insert_with(find).as_ref()
     }
 
-    /// `None` if `test` finds nothing wrong with some choice.
-    fn in_every_flavor(
-        &mut self,
-        queue: OwnerId,
-        gang: &Gang,
-        mut test: impl FnMut(&mut Self, &Choice) -> Option<Blocker>,
-    ) -> Option<Blocker> {
-        const SHOWN: usize = 4;
-        let gang = self.smallest_gang(gang);
-        let route = self.route(queue, &gang);
-        if let Some(resource) = route.uncovered.clone() {
-            let known =
-                self.queues[queue].spec.groups.iter().flat_map(|group| group.resources.clone()).collect();
-            return Some(Blocker::UnknownResource { queue: self.queues.key(queue).clone(), resource, known });
+    fn at_present(&mut self, cache: &Cache, request: &Request) -> Option<Blocker> {
+        let Request { queue, choice, parts, .. } = *request;
+        if let Some(Short { cell, by, .. }) = request.in_view(View::exempt(Tense::Now)).shortage(cache) {
+            let ((flavor, resource), needed) = (cache.units().names(cell), choice.charge.get(cell));
+            return Some(Blocker::Quota {
+                queue: name_of(cache, queue),
+                flavor,
+                resource,
+                needed,
+                short_by: by,
+            });
         }
-        let blockers = route.choices.iter().map(|choice| Some((choice, test(self, choice)?)));
-        let mut blockers: Vec<(&Arc<Choice>, Blocker)> = blockers.collect::<Option<_>>()?;
-        if blockers.len() == 1 && (route.mismatches.is_empty() || blockers[0].1.cause() != Cause::Never) {
-            return blockers.pop().map(|only| only.1);
-        }
-        let name =
-            |choice: &Choice| choice.flavor_names().iter().map(|name| &***name).collect::<Vec<_>>().join("+");
-        let mut each: Vec<_> =
-            blockers.into_iter().map(|(choice, blocker)| (name(choice), blocker)).collect();
-        for (flavor, why) in route.mismatches.iter().cloned() {
-            if each.iter().all(|(named, _)| **named != *flavor) {
-                each.push((flavor.to_string(), Blocker::FlavorUnfit { flavor, why }));
+        if !parts.is_empty() {
+            if self.now.0 != cache.nodes().version() {
+                self.now = (cache.nodes().version(), FxHashMap::default());
             }
-        }
-        each.sort_by_key(|(_, blocker)| blocker.cause() == Cause::Never);
-        each.truncate(SHOWN);
-        if each.len() == 1 { each.pop().map(|only| only.1) } else { Some(Blocker::Flavors(each)) }
-    }
-
-    pub(super) fn could_ever_fit(&mut self, queue: OwnerId, choice: &Choice) -> bool {
-        self.ledger.shortage(queue, &choice.charge, &EMPTY).is_none()
-            && self.when_empty(queue, choice).is_none()
-    }
-
-    fn when_empty(&mut self, queue: OwnerId, choice: &Choice) -> Option<Blocker> {
-        if let Some(short) = self.ledger.shortage(queue, &choice.charge, &EMPTY) {
-            let (flavor, resource, needed) = self.describe(choice, &short);
-            let queue = self.queues.key(queue).clone();
-            return Some(Blocker::AboveQuota { queue, flavor, resource, needed, most: needed - short.by });
-        }
-        let parts = Some(self.queues[queue].parts(choice)).filter(|parts| !parts.is_empty())?;
-        if let Some(known) = self.findings.when_empty.get(&choice.serial) {
-            return known.clone();
-        }
-        let found = self.no_node_for(choice).or_else(|| self.lack_of_room(parts, EMPTY, true));
-        self.findings.when_empty.entry(choice.serial).or_insert(found).clone()
-    }
-
-    fn describe(&self, choice: &Choice, short: &Short) -> (crate::model::Name, crate::model::Name, Amount) {
-        let cell = short.cell;
-        (
-            self.units.flavor_name(cell.flavor),
-            self.units.resource_name(cell.resource),
-            choice.charge.get(cell),
-        )
-    }
-
-    fn at_present(&mut self, job: JobId, queue: OwnerId, choice: &Choice) -> Option<Blocker> {
-        if let Some(short) = self.ledger.shortage(queue, &choice.charge, &View::exempt(Tense::Now)) {
-            let (flavor, resource, needed) = self.describe(choice, &short);
-            let queue = self.queues.key(queue).clone();
-            return Some(Blocker::Quota { queue, flavor, resource, needed, short_by: short.by });
-        }
-        if !self.queues[queue].parts(choice).is_empty() {
-            if self.findings.now.0 != self.room.version {
-                self.findings.now = (self.room.version, FxHashMap::default());
+            if !self.now.1.contains_key(&choice.serial) {
+                let beyond_cluster = !self.could_ever_fit(cache, queue, choice);
+                self.now.1.insert(choice.serial, unplaced(cache, parts, beyond_cluster));
             }
-            if !self.findings.now.1.contains_key(&choice.serial) {
-                let beyond_cluster = self.when_empty(queue, choice).is_some();
-                let found = self.unplaced(&choice.parts, beyond_cluster);
-                self.findings.now.1.insert(choice.serial, found);
-            }
-            if let Some(Some(blocker)) = self.findings.now.1.get(&choice.serial) {
+            if let Some(Some(blocker)) = self.now.1.get(&choice.serial) {
                 return Some(blocker.clone());
             }
         }
-        if self.ledger.shortage(queue, &choice.charge, &FREE).is_some() {
+        if request.in_view(FREE).shortage(cache).is_some() {
             return Some(Blocker::Claimed);
         }
-        if self.ledger.is_withheld(queue, &choice.charge) {
+        if request.is_withheld(cache) {
             return Some(Blocker::NotLent);
         }
-        let blocked = !self.reservations.is_empty()
-            && self.fit(job, queue, choice, self.view(job, queue, choice)).is_none();
-        blocked.then_some(Blocker::Reserved)
-    }
-
-    /// What keeps the parts off the nodes, other than reservations.
-    pub(super) fn unplaced(&self, parts: &[Part], beyond_cluster: bool) -> Option<Blocker> {
-        let lack = self.lack_of_room(parts, FREE, beyond_cluster)?;
-        let unnominated = Placer::new(&self.room, &self.pools, parts, View::exempt(Tense::Now));
-        Some(if !self.nominations.is_empty() && unnominated.place().is_some() {
-            Blocker::Claimed
-        } else {
-            lack
-        })
-    }
-
-    /// Whether some pod has no node at all, even among the closed ones.
-    pub(super) fn no_node_for(&self, choice: &Choice) -> Option<Blocker> {
-        choice.parts.iter().find_map(|part| {
-            let node_infos = || {
-                self.pools.members[part.demand.pool].ones().map(|at| &self.room.node_infos[NodeId::new(at)])
-            };
-            let pod = &part.demand.pod;
-            let size = |node_info: &NodeInfo, resource| node_info.resource_of(resource).allocatable;
-            if node_infos()
-                .any(|node_info| pod.iter().all(|(resource, needed)| size(node_info, resource) >= needed))
-            {
-                return None;
-            }
-            if let Some(tainted) = self.tainted(&part.demand) {
-                return Some(Blocker::Tainted(tainted));
-            }
-            if node_infos().next().is_none() {
-                let filter = self.pools.members.key(part.demand.pool);
-                let nodes =
-                    || self.room.node_infos.iter().filter_map(|(.., node_info)| node_info.spec.as_deref());
-                if let Some(tainted) = commonest_taint(filter, nodes()) {
-                    return Some(Blocker::Tainted(tainted));
-                }
-                let flavors = self.config.flavors_of(choice.sets[part.sets.first()?.0].flavors.values());
-                let selectors: Vec<_> =
-                    flavors.iter().map(|flavor| Selector::exactly(&flavor.node_labels)).collect();
-                let flavor_nodes =
-                    nodes().filter(|node| selectors.iter().all(|s| s.matches(&node.labels))).count();
-                let named = flavors.iter().find(|flavor| !flavor.node_labels.is_empty()).or(flavors.first());
-                return Some(Blocker::NoNodes {
-                    flavor: named.map(|flavor| flavor.name.clone()),
-                    flavor_nodes,
-                });
-            }
-            let largest =
-                |resource| node_infos().map(|node_info| size(node_info, resource)).max().unwrap_or_default();
-            let (resource, needed) =
-                pod.iter().find(|entry| entry.1 > largest(entry.0)).or(pod.iter().next())?;
-            Some(Blocker::PodTooLarge {
-                resource: self.units.resource_name(resource),
-                needed,
-                largest: largest(resource),
-            })
-        })
-    }
-
-    /// The taint that keeps such pods off nodes that are large enough.
-    fn tainted(&self, demand: &Demand) -> Option<Tainted> {
-        let is_large = |node_info: &&NodeInfo| {
-            demand.pod.iter().all(|(resource, each)| node_info.resource_of(resource).allocatable >= each)
-        };
-        let node_infos = self.room.node_infos.iter().map(|(.., node_info)| node_info).filter(is_large);
-        commonest_taint(
-            self.pools.members.key(demand.pool),
-            node_infos.filter_map(|node_info| node_info.spec.as_deref()),
-        )
-    }
-
-    fn lack_of_room(&self, parts: &[Part], view: View, beyond_cluster: bool) -> Option<Blocker> {
-        let placer = Placer::new(&self.room, &self.pools, parts, view);
-        if placer.place().is_some() {
-            return None;
-        }
-        let counted = || parts.iter().map(|part| (part, placer.count(&part.demand, part.count)));
-        let (part, found) = counted().find(|(part, found)| *found < part.count).or(counted().next())?;
-        let tainted = beyond_cluster.then(|| self.tainted(&part.demand)).flatten();
-        Some(Blocker::Room(Box::new(Shortage {
-            beyond_cluster,
-            tainted,
-            ..self.shortage(&placer, part, found)
-        })))
-    }
-
-    fn shortage(&self, placer: &Placer, part: &Part, found: u32) -> Shortage {
-        let (demand, view) = (&part.demand, &placer.view);
-        let (gpu_index, pool) = (self.room.gpu_index(view.tense), &self.pools.members[demand.pool]);
-        // Nodes without a free GPU add nothing to the figures of a pod that needs some.
-        let nodes =
-            gpu_index::holding(demand.pod.gpus.min(ONE)).flat_map(|bucket| gpu_index.nodes(bucket, pool));
-        let node_infos: Vec<_> = nodes.map(|node| &self.room.node_infos[node]).collect();
-        let free = |node_info: &NodeInfo, resource| node_info.free(resource, view).max(Amount::ZERO);
-        let slots = |&(resource, each): &(Resource, Amount)| {
-            let slots =
-                node_infos.iter().map(|node_info| u64::from(times_in(free(node_info, resource), each)));
-            slots.sum::<u64>().min(part.count.into())
-        };
-        let lacks_gpus = demand.pod.iter().find(|entry| entry.0.is_gpu() && slots(entry) < part.count.into());
-        let scarcest = lacks_gpus.or_else(|| demand.pod.iter().min_by_key(slots));
-        let (resource, each) = scarcest.unwrap_or((Resource::Plain(Id::new(0)), ONE));
-        let pieces = || node_infos.iter().map(|node_info| free(node_info, resource));
-        let scraps = || pieces().filter(|piece| *piece > Amount::ZERO && *piece < each);
-        let large = |node_info: &&NodeInfo| times_in(node_info.resource_of(resource).allocatable, each) > 1;
-        let spread = demand.topology.as_ref().filter(|spread| spread.required);
-        let unmarked = demand.pod.marks().next().map(|_| demand.pod.with_marks(&[]));
-        let holds = |node_info: &NodeInfo, pod| node_info.capacity(pod, view, |_| Amount::ZERO) > 0;
-        let repels = |node_info: &&&NodeInfo| {
-            unmarked.as_ref().is_some_and(|pod| holds(node_info, pod) && !holds(node_info, &demand.pod))
-        };
-        Shortage {
-            pods: part.count,
-            found,
-            resource: self.units.resource_name(resource),
-            each,
-            free: pieces().sum(),
-            scattered: (scraps().sum(), scraps().count() as u32),
-            one_per_node: demand.one_per_node
-                || !pool
-                    .ones()
-                    .map(|at| &self.room.node_infos[NodeId::new(at)])
-                    .take(64)
-                    .any(|node_info| large(&node_info)),
-            level: spread.and_then(|spread| spread.levels.get(spread.level?).cloned()),
-            closed_nodes: pool.intersection_count(&self.room.closed) as u32,
-            repelling_nodes: node_infos.iter().filter(repels).count() as u32,
-            tainted: None,
-            beyond_cluster: false,
-        }
+        (!cache.reservations().is_empty() && request.fit(cache).is_none()).then_some(Blocker::Reserved)
     }
 }
 
-fn commonest_taint<'a>(filter: &Filter, nodes: impl Iterator<Item = &'a Node>) -> Option<Tainted> {
-    let mut counts = BTreeMap::<_, u32>::new();
-    for taint in nodes.filter(|node| filter.selects(node)).filter_map(|node| filter.untolerated(node)) {
-        *counts.entry(taint).or_default() += 1;
+fn name_of(cache: &Cache, queue: OwnerId) -> Name {
+    cache.config().queues().key(queue).clone()
+}
+
+/// `None` if `test` finds nothing wrong with some choice.
+fn in_every_flavor(
+    cache: &Cache,
+    queue: OwnerId,
+    choices: &Choices,
+    mut test: impl FnMut(&Arc<Choice>) -> Option<Blocker>,
+) -> Option<Blocker> {
+    const SHOWN: usize = 4;
+    if let Some(resource) = choices.uncovered.clone() {
+        let known = cache.queue(queue).groups.iter().flat_map(|group| group.resources.clone()).collect();
+        return Some(Blocker::UnknownResource { queue: name_of(cache, queue), resource, known });
     }
-    counts
-        .into_iter()
-        .max_by_key(|entry| entry.1)
-        .map(|(taint, nodes)| Tainted { taint: taint.clone(), nodes })
+    let blockers = choices.list.iter().map(|choice| Some((choice, test(choice)?)));
+    let mut blockers: Vec<_> = blockers.collect::<Option<_>>()?;
+    if blockers.len() == 1 && (choices.mismatches.is_empty() || blockers[0].1.cause() != Cause::Never) {
+        return blockers.pop().map(|only| only.1);
+    }
+    let name =
+        |choice: &Choice| choice.flavor_names().iter().map(|name| &***name).collect::<Vec<_>>().join("+");
+    let mut each: Vec<_> = blockers.into_iter().map(|(choice, blocker)| (name(choice), blocker)).collect();
+    for (flavor, why) in choices.mismatches.iter().cloned() {
+        if each.iter().all(|(named, _)| **named != *flavor) {
+            each.push((flavor.to_string(), Blocker::FlavorUnfit { flavor, why }));
+        }
+    }
+    each.sort_by_key(|(_, blocker)| blocker.cause() == Cause::Never);
+    each.truncate(SHOWN);
+    if each.len() == 1 { each.pop().map(|only| only.1) } else { Some(Blocker::Flavors(each)) }
+}
+
+/// What keeps the parts off the nodes, other than reservations.
+pub fn unplaced(cache: &Cache, parts: &[Part], beyond_cluster: bool) -> Option<Blocker> {
+    let lack = lack_of_room(cache, parts, FREE, beyond_cluster)?;
+    let unnominated = Placer::new(cache.nodes(), parts, View::exempt(Tense::Now));
+    Some(if !cache.nominations().is_empty() && unnominated.place().is_some() {
+        Blocker::Claimed
+    } else {
+        lack
+    })
+}
+
+/// Whether some pod has no node at all, even among the closed ones.
+pub fn no_node_for(cache: &Cache, choice: &Choice) -> Option<Blocker> {
+    let nodes = cache.nodes();
+    choice.parts.iter().find_map(|part| {
+        let Demand { ref pod, pool, .. } = part.demand;
+        if nodes.in_pool(pool).any(|info| info.is_large_enough(pod)) {
+            return None;
+        }
+        if let Some(tainted) = commonest_taint(nodes, pool, pod) {
+            return Some(Blocker::Tainted(tainted));
+        }
+        if nodes.in_pool(pool).next().is_none() {
+            if let Some(tainted) = commonest_taint(nodes, pool, &Footprint::default()) {
+                return Some(Blocker::Tainted(tainted));
+            }
+            let flavors = cache.config().flavors_of(choice.sets[part.sets.first()?.0].flavors.values());
+            let selectors: Vec<_> =
+                flavors.iter().map(|flavor| Selector::exactly(&flavor.node_labels)).collect();
+            let specs = nodes.iter().filter_map(|(.., info)| info.spec.as_deref());
+            let flavor_nodes = specs.filter(|node| selectors.iter().all(|s| s.matches(&node.labels))).count();
+            let named = flavors.iter().find(|flavor| !flavor.node_labels.is_empty()).or(flavors.first());
+            return Some(Blocker::NoNodes { flavor: named.map(|flavor| flavor.name.clone()), flavor_nodes });
+        }
+        let sizes = |resource| nodes.in_pool(pool).map(move |info| info.resource_of(resource).allocatable);
+        let largest = |resource| sizes(resource).max().unwrap_or_default();
+        let (lacking, needed) = pod.iter().find(|entry| entry.1 > largest(entry.0)).or(pod.iter().next())?;
+        let resource = cache.units().resource_name(lacking);
+        Some(Blocker::PodTooLarge { resource, needed, largest: largest(lacking) })
+    })
+}
+
+/// The taint that keeps the most nodes out of a pool, of those that are large enough for the pod.
+fn commonest_taint(nodes: &Nodes, pool: PoolId, pod: &Footprint) -> Option<Tainted> {
+    let (filter, mut counts) = (nodes.filter(pool), BTreeMap::<_, u32>::new());
+    let large = nodes.iter().filter(|(.., info)| info.is_large_enough(pod));
+    for node in large.filter_map(|(.., info)| info.spec.as_deref()).filter(|node| filter.selects(node)) {
+        filter.untolerated(node).into_iter().for_each(|taint| *counts.entry(taint).or_default() += 1);
+    }
+    let (taint, nodes) = counts.into_iter().max_by_key(|entry| entry.1)?;
+    Some(Tainted { taint: taint.clone(), nodes })
+}
+
+fn lack_of_room(cache: &Cache, parts: &[Part], view: View, beyond_cluster: bool) -> Option<Blocker> {
+    let placer = Placer::new(cache.nodes(), parts, view);
+    if placer.place().is_some() {
+        return None;
+    }
+    let counted = || parts.iter().map(|part| (part, placer.count(&part.demand, part.count)));
+    let (part, found) = counted().find(|(part, found)| *found < part.count).or(counted().next())?;
+    Some(Blocker::Room(Box::new(shortage(cache, part, &view, found, beyond_cluster))))
+}
+
+fn shortage(cache: &Cache, part: &Part, view: &View, found: u32, beyond_cluster: bool) -> Shortage {
+    let (nodes, Demand { pod, pool, one_per_node, topology }) = (cache.nodes(), &part.demand);
+    // Nodes without a free GPU add nothing to the figures of a pod that needs some.
+    let infos: Vec<_> =
+        nodes.with_gpus(*pool, pod.gpus.min(ONE), view.tense).map(|node| &nodes[node]).collect();
+    let pieces = |resource| infos.iter().map(move |info| info.free(resource, view).max(Amount::ZERO));
+    let slots = |&(resource, each): &(Resource, Amount)| {
+        pieces(resource).map(|free| u64::from(times_in(free, each))).sum::<u64>().min(part.count.into())
+    };
+    let lacks_gpus = pod.iter().find(|entry| entry.0.is_gpu() && slots(entry) < part.count.into());
+    let scarcest = lacks_gpus.or_else(|| pod.iter().min_by_key(slots));
+    let (resource, each) = scarcest.unwrap_or((Resource::default(), ONE));
+    let scraps = || pieces(resource).filter(|piece| *piece > Amount::ZERO && *piece < each);
+    let takes_two = |info: &NodeInfo| times_in(info.resource_of(resource).allocatable, each) > 1;
+    let spread = topology.as_ref().filter(|spread| spread.required);
+    let unmarked = pod.marks().next().map(|_| pod.with_marks(&[]));
+    let holds = |info: &NodeInfo, pod| info.capacity(pod, view, |_| Amount::ZERO) > 0;
+    let repels =
+        |info: &&&NodeInfo| unmarked.as_ref().is_some_and(|plain| holds(info, plain) && !holds(info, pod));
+    Shortage {
+        pods: part.count,
+        found,
+        resource: cache.units().resource_name(resource),
+        each,
+        free: pieces(resource).sum(),
+        scattered: (scraps().sum(), scraps().count() as u32),
+        one_per_node: *one_per_node || !nodes.in_pool(*pool).take(64).any(takes_two),
+        level: spread.and_then(|spread| spread.levels.get(spread.level?).cloned()),
+        closed_nodes: nodes.closed_in(*pool),
+        repelling_nodes: infos.iter().filter(repels).count() as u32,
+        tainted: beyond_cluster.then(|| commonest_taint(nodes, *pool, pod)).flatten(),
+        beyond_cluster,
+    }
 }

@@ -1,167 +1,282 @@
-//! The scheduling scheduler: events in, decisions out. It is synchronous and deterministic, and reads
-//! no clock.
+//! The scheduler: events in, decisions out. It is synchronous and deterministic, and reads no clock.
 //!
 //! It keeps two ledgers, of quota and of room on nodes, and charges both in the step that decides.
 //! Look-alike waiting workloads form a class. A class that does not fit is parked, and is not
 //! tried again until one of its wake conditions holds.
+//!
+//! Each module imports only those that come before it here:
+//!
+//! 1. `table`, `units`, `view`: indexes, amounts, and what counts as free.
+//! 2. `quota`, `nodes`, `placement`: the two ledgers, and the search for slots.
+//! 3. `config`, `flavors`, `workloads`: what is configured, how a workload can be admitted, and what it holds.
+//! 4. `cache`: owns all of the above and keeps it in step, with the nominations and reservations.
+//! 5. `explain`, `decisions`, `queue`: why a workload waits, what a pass has decided, and who waits for what.
+//! 6. `preemption`, `backfill`, `repair`, `offer`, `reports`: searches and sums over those parts.
+//! 7. This module and `pass`: what changes several parts at once.
 
-mod anti_affinity;
-mod audit;
-mod choice;
-mod classes;
-mod cohorts;
-mod conditions;
+mod backfill;
+mod cache;
 mod config;
-mod contention;
+mod decisions;
 mod explain;
 mod flavors;
-mod forecast;
-mod gang;
-mod gpu_index;
-mod hierarchy;
-mod holdings;
-mod jobs;
-mod lending;
-mod node_info;
-mod nominations;
-mod notices;
+mod nodes;
 mod offer;
-mod order;
 mod pass;
 mod placement;
-mod pools;
 mod preemption;
-mod queues;
+mod queue;
 mod quota;
 mod repair;
 mod reports;
-mod reservations;
-mod restraint;
-mod retraction;
-mod room;
 mod table;
 #[cfg(test)]
 mod tests;
-mod topology;
-mod trial;
 mod units;
-mod usage;
-mod victims;
 mod view;
+mod workloads;
 
-use std::collections::{BTreeMap, BTreeSet};
-
-pub use reports::Changed;
-
-use self::table::{ClassId, JobId, LocalId, OwnerId, Table};
-use crate::model::{Decision, Event, LocalQueueId, Name, Node, Occupant, Settings, Time, WorkloadId};
+use self::cache::Cache;
+use self::decisions::Decisions;
+use self::explain::Explainer;
+use self::preemption::History;
+use self::queue::Queues;
+pub use self::reports::Changed;
+use self::table::{WorkloadKey, sorted};
+use crate::model::{
+    Admission, Blocker, Event, Holding, Kept, Labels, LocalQueue, Name, PodSetSlots, Resources, Settings,
+    Stage, Time, Workload, WorkloadId,
+};
 
 #[derive(Default)]
 pub struct Scheduler {
-    settings: Settings,
-    now: Time,
-    config: config::Config,
-    units: units::Units,
-    gangs: gang::Gangs,
-    routes: flavors::Routes,
-    terms: anti_affinity::Terms,
-
-    ledger: quota::Ledger,
-    room: room::Room,
-    pools: pools::Pools,
-
-    queues: Table<OwnerId, Name, queues::Queue>,
-    locals: Table<LocalId, LocalQueueId, queues::Local>,
-    jobs: Table<JobId, WorkloadId, jobs::Job>,
-    holders: holdings::Holders,
-    nominations: BTreeMap<JobId, nominations::Nomination>,
-    reservations: reservations::Reservations,
-    /// Workloads that have been preempted, by the root of their tree.
-    struck: BTreeMap<OwnerId, BTreeSet<JobId>>,
-    setbacks: BTreeMap<JobId, retraction::Setbacks>,
-
-    classes: Table<ClassId, classes::SchedulingKey, classes::Class>,
-    conditions: conditions::WakeConditions,
-    work_queue: order::WorkQueue,
-    due: pass::Due,
-    timers: BTreeSet<(Time, pass::Timer)>,
-
-    findings: explain::Findings,
-    changed: reports::Touched,
-    decisions: Vec<Decision>,
-    unsent: retraction::Unsent,
+    cache: Cache,
+    queues: Queues,
+    history: History,
+    explainer: Explainer,
+    decisions: Decisions,
 }
 
 impl Scheduler {
     pub fn new(settings: Settings) -> Self {
-        Self { settings, ..Self::default() }
+        Self { cache: Cache::new(settings), ..Self::default() }
     }
 
     /// Updates the ledgers. Whatever follows from the event is decided by the next `pass`.
     pub fn apply(&mut self, event: Event, now: Time) {
-        self.now = now;
+        self.cache.set_time(now);
         match event {
-            Event::Node(node) => self.set_node(&node.name.clone(), Some(node)),
-            Event::NodeGone(name) => self.set_node(&name, None),
-            Event::Occupant(pod) => self.add_pod(&pod),
-            Event::OccupantGone(uid) => self.remove_pod(&uid),
-            Event::Namespace(name, labels) => self.set_namespace(name, Some(labels)),
-            Event::NamespaceGone(name) => self.set_namespace(name, None),
-            Event::Flavor(flavor) => self.set_flavor(flavor.name.clone(), Some(flavor)),
-            Event::FlavorGone(name) => self.set_flavor(name, None),
-            Event::Topology(topology) => self.set_topology(topology.name, Some(topology.levels.into())),
-            Event::TopologyGone(name) => self.set_topology(name, None),
-            Event::Check(name, active) => self.set_check(name, Some(active)),
-            Event::CheckGone(name) => self.set_check(name, None),
-            Event::Cohort(cohort) => self.set_cohort(&cohort.name.clone(), Some(cohort)),
-            Event::CohortGone(name) => self.set_cohort(&name, None),
-            Event::ClusterQueue(queue) => self.set_queue(&queue.name.clone(), Some(queue)),
-            Event::ClusterQueueGone(name) => self.set_queue(&name, None),
-            Event::LocalQueue(local) => self.set_local(&local.id.clone(), Some(local)),
-            Event::LocalQueueGone(id) => self.set_local(&id, None),
             Event::Workload(workload) => self.set_workload(workload),
-            Event::Holds(id, holding) => self.jobs.find(&id).map_or((), |job| self.set_holding(job, holding)),
-            Event::Released(id) => self.jobs.find(&id).map_or((), |job| self.requeue(job)),
-            Event::WorkloadGone(id) => self.jobs.find(&id).map_or((), |job| self.remove_workload(job)),
+            Event::Holds(id, holding) => self.find(&id).map_or((), |key| self.set_holding(key, holding)),
+            Event::Released(id) => self.find(&id).map_or((), |key| self.requeue(key)),
+            Event::WorkloadGone(id) => self.find(&id).map_or((), |key| self.remove_workload(key)),
+            Event::LocalQueue(local) => self.set_local_queue(local),
+            other => self.cache.apply(other),
         }
+        if self.cache.due().nodes {
+            self.explainer.forget();
+        }
+    }
+
+    /// Whether another pass would do more, with no new event and at the same time.
+    pub fn is_busy(&self) -> bool {
+        self.cache.is_busy() || self.queues.is_busy()
+    }
+
+    /// When a pass is next needed even if no event comes.
+    pub fn next_wake(&self) -> Option<Time> {
+        self.cache.next_overdue().map(|(at, _)| at).into_iter().chain(self.queues.next_timer()).min()
     }
 
     /// Tries everything that is parked again, and forgets what nothing refers to any more.
     pub fn sweep(&mut self) {
         self.refresh();
-        self.forget_unused_terms();
+        self.cache.forget_unused_terms();
+        self.refresh();
         self.wake_everything();
-        self.forget_unused_routes();
-        self.forget_unused_queues();
-        self.pools.refresh_layouts(&self.room);
-        self.room.forget_absent_nodes();
+        self.cache
+            .forget_unused(self.queues.classes().iter().map(|(_, alike, _)| (alike.local, &alike.pod_sets)));
+        self.queues.forget_unused_usage(self.cache.config());
+        self.explainer.forget();
     }
 
-    fn set_node(&mut self, name: &Name, node: Option<Node>) {
-        let id = self.room.node(name);
-        let known = self.room.node_infos[id].spec.as_deref();
-        if known == node.as_ref() {
-            return;
+    /// Moves a workload to a new placement with the same flavors and quota, and charges that.
+    ///
+    /// Its own pods take no room in the search. `kept` slots stay, and as many others as can.
+    pub fn replace(
+        &mut self,
+        id: &WorkloadId,
+        kept: &[Kept],
+        shun: &[Name],
+        now: Time,
+    ) -> Result<Admission, Blocker> {
+        self.cache.set_time(now);
+        self.refresh();
+        let key = self.find(id).ok_or_else(repair::holds_nothing)?;
+        let holding = repair::place_again(&mut self.cache, key, kept, shun)?;
+        self.set_holding(key, holding.clone());
+        Ok(holding.admission)
+    }
+
+    pub fn holding(&self, id: &WorkloadId) -> Option<Holding> {
+        Some(self.cache[self.find(id)?].held.as_ref()?.holding.clone())
+    }
+
+    /// What a workload waits for. `None` if it does not wait, or the next pass will start it.
+    pub fn blocker(&mut self, id: &WorkloadId) -> Option<Blocker> {
+        self.refresh();
+        let (key, cache) = (self.find(id)?, &mut self.cache);
+        let has_turn = self.queues.has_turn(cache, key);
+        match cache[key].held.as_ref().map(|held| held.holding.stage) {
+            Some(Stage::Placing) => repair::place_again(cache, key, &[], &[]).err(),
+            Some(_) => None,
+            None => self.explainer.explain(cache, key, has_turn),
         }
-        let relabelled = known.map(|node| &node.labels) != node.as_ref().map(|node| &node.labels);
-        self.pools.update(id, node.as_ref(), relabelled);
-        self.room.set_node(id, node, &mut self.units);
-        self.findings.forget();
-        self.due.nodes = true;
     }
 
-    fn add_pod(&mut self, pod: &Occupant) {
-        let marks = self.mark(std::slice::from_ref(&pod.identity)).pop().unwrap_or_default();
-        let footprint = self.units.footprint(&pod.requests, &pod.host_ports, &marks);
-        self.room.add_pod(pod, footprint);
-        if let Some((workload, _)) = &pod.member_of {
-            self.follow_pods(workload);
+    /// Why a workload could not start even if nothing else ran and no queue or node were held.
+    pub fn never(&mut self, workload: &Workload) -> Option<Blocker> {
+        self.refresh();
+        self.explainer.never(&mut self.cache, workload)
+    }
+
+    /// The slots that it has now. No other record of them may be kept.
+    pub fn slots(&self, id: &WorkloadId) -> Vec<PodSetSlots> {
+        self.find(id).map(|key| self.cache.slots_of(key)).unwrap_or_default()
+    }
+
+    /// The nodes of its placement that are gone, or cannot take the pods that have yet to come.
+    pub fn broken_nodes(&self, id: &WorkloadId) -> Vec<Name> {
+        let Some(key) = self.find(id) else { return Vec::new() };
+        let nodes = self.cache.nodes_of(key);
+        let broken = nodes.iter().filter(|&&node| self.cache.is_broken(key, node));
+        sorted(broken.map(|&node| self.cache.nodes().key(node).clone()))
+    }
+
+    pub fn labels_of(&self, node: &Name) -> Option<&Labels> {
+        let nodes = self.cache.nodes();
+        Some(&nodes[nodes.find(node)?].spec.as_ref()?.labels)
+    }
+
+    /// Returns the first difference between the ledgers and a count from scratch.
+    pub fn audit(&self) -> Result<(), String> {
+        self.cache.audit().and_then(|()| self.queues.audit(&self.cache))
+    }
+
+    fn find(&self, id: &WorkloadId) -> Option<WorkloadKey> {
+        self.cache.workloads().find(id)
+    }
+
+    /// Brings everything that is derived from the configuration and the nodes' labels up to date.
+    fn refresh(&mut self) {
+        for (key, marks) in self.cache.refresh_nodes() {
+            // Somebody else's new term must not cost it a nomination or a reservation.
+            if self.cache.mark_promise(key, &marks).is_none() {
+                self.give_up_promises(key);
+            }
+            self.cache.mark_workload(key, &marks);
+            self.reclassify(key);
+        }
+        if self.cache.config().is_stale() {
+            self.cache.rebuild_quota().into_iter().for_each(|key| self.reclassify(key));
+            self.queues.line_up_again(&self.cache);
+            self.history.forget_trees(..).into_iter().for_each(|key| self.reclassify(key));
+            self.history.end_backoffs(&mut self.queues, |_, _| true);
+            self.wake_everything();
+            self.queues.schedule_sampling(&self.cache);
         }
     }
 
-    fn remove_pod(&mut self, uid: &Name) {
-        if let Some(workload) = self.room.remove_pod(uid) {
-            self.follow_pods(&workload);
+    fn wake_everything(&mut self) {
+        self.queues.wake_everything(self.cache.config());
+        self.cache.review_everything();
+    }
+
+    fn set_local_queue(&mut self, mut local: LocalQueue) {
+        let (id, consumed, locals) = (local.id.clone(), local.consumed.take(), self.cache.config().locals());
+        let is_new = locals.find(&id).is_none_or(|id| locals[id].spec.is_none());
+        self.cache.apply(Event::LocalQueue(local));
+        if let Some(id) = self.cache.config().locals().find(&id).filter(|_| is_new) {
+            self.queues.restore_usage(id, consumed.unwrap_or((Resources::default(), self.cache.now())));
+        }
+    }
+
+    fn set_workload(&mut self, workload: Workload) {
+        let id = workload.id.clone();
+        let spec = self.cache.spec_of(workload);
+        let key = spec.turn.workload;
+        match self.cache.workloads().get(key) {
+            Some(old) if old.spec == spec => return,
+            Some(old) if old.held.is_some() => return self.cache.set_spec(key, spec),
+            Some(old) => {
+                let keeps_promises = (&old.pod_sets, old.local, old.preemptible, &old.obstacle)
+                    == (&spec.pod_sets, spec.local, spec.preemptible, &spec.obstacle)
+                    && old.priority() <= spec.priority();
+                self.withdraw(key, keeps_promises);
+                self.cache.set_spec(key, spec);
+            }
+            None => self.cache.add_workload(&id, spec),
+        }
+        self.enqueue(key);
+    }
+
+    fn set_holding(&mut self, key: WorkloadKey, holding: Holding) {
+        match self.cache[key].held.as_ref().map(|held| &held.holding) {
+            Some(old) if *old == holding => return,
+            Some(old) if old.admission == holding.admission => {
+                self.cache.revise_holding(key, |old| *old = holding)
+            }
+            _ => {
+                self.withdraw(key, false);
+                self.cache.hold(key, holding);
+            }
+        }
+        self.cache.due().drains |= self.cache[key].drain(self.cache.config()).is_some();
+    }
+
+    fn requeue(&mut self, key: WorkloadKey) {
+        if self.cache[key].held.is_some() {
+            self.cache.release(key);
+            self.queues.forget_told(key);
+            self.enqueue(key);
+        }
+    }
+
+    fn remove_workload(&mut self, key: WorkloadKey) {
+        self.withdraw(key, false);
+        let owner = self.cache[key].held.as_ref().and_then(|held| self.cache.ledger().get(held.queue));
+        if let Some(root) = owner.map(|owner| owner.root) {
+            self.history.forget_trees(root..=root).into_iter().for_each(|key| self.reclassify(key));
+        }
+        self.history.forget(key);
+        self.cache.remove_workload(key);
+    }
+
+    fn enqueue(&mut self, key: WorkloadKey) {
+        self.queues.enqueue(&self.cache, key, self.history.stays_in_queue(key));
+    }
+
+    /// Takes a workload out of the line, if it is in one: it stops waiting, asks for something else, or is gone.
+    fn withdraw(&mut self, key: WorkloadKey, keeps_promises: bool) {
+        self.history.end_backoffs(&mut self.queues, |loser, backoff| loser == key || backoff.involves(key));
+        if !keeps_promises {
+            self.give_up_promises(key);
+            self.queues.forget_told(key);
+        }
+        self.queues.dequeue(&self.cache[key]);
+    }
+
+    /// A workload has a nomination or a reservation, never both.
+    fn give_up_promises(&mut self, key: WorkloadKey) {
+        if self.cache.drop_nomination(key) || self.cache.drop_reservation(key) {
+            self.reclassify(key);
+        }
+    }
+
+    /// Moves a waiting workload to the class that it now belongs in.
+    fn reclassify(&mut self, key: WorkloadKey) {
+        if self.queues.dequeue(&self.cache[key]) {
+            self.enqueue(key);
         }
     }
 }

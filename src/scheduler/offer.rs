@@ -1,75 +1,99 @@
-//! What one waiting workload could do now: start, preempt, or wait for some conditions.
+//! What a queue would do now: start a workload, preempt for one, or reserve for one.
 
-use std::sync::Arc;
-
-use super::Scheduler;
-use super::choice::Choice;
-use super::conditions::WakeCondition;
-use super::gang::Gang;
-use super::order::Rank;
-use super::placement::{GangSlots, Placer};
-use super::preemption::Victims;
-use super::room::Slots;
-use super::table::{ClassId, JobId, OwnerId};
-use super::view::{PlannedStay, Tense, View};
-use crate::model::Span;
+use super::cache::{Cache, Plan, Request};
+use super::explain::Explainer;
+use super::preemption::{History, Targets, find_targets};
+use super::queue::{Conditions, Queues, Rank, Timer, WakeCondition};
+use super::table::{ClassId, OwnerId, WorkloadKey};
+use super::units::Charge;
+use super::workloads::Turn;
+use crate::model::{Span, Strategy, Victims, after};
 
 pub struct Offer {
-    pub job: JobId,
+    pub workload: WorkloadKey,
     pub rank: Rank,
     pub act: Act,
 }
 
 pub enum Act {
     Admit(Plan),
-    Preempt(Plan, Victims),
+    Preempt(Targets),
     Reserve,
 }
 
-/// Quota and slots for a whole gang.
-#[derive(Clone)]
-pub struct Plan {
-    pub queue: OwnerId,
-    pub choice: Arc<Choice>,
-    /// Empty if admission checks come first.
-    pub slots: GangSlots,
-}
-
-impl Plan {
-    pub fn slots(&self) -> impl Iterator<Item = Slots> {
-        self.choice.parts.iter().zip(&self.slots).flat_map(|(part, run)| {
-            run.iter().map(|&(node, count)| Slots { node, pod: part.demand.pod.clone(), count })
-        })
-    }
-}
-
 pub struct Refusal {
-    pub conditions: Vec<WakeCondition>,
-    /// The best rank that it can have when one of them opens.
-    pub rank: Rank,
+    conditions: Vec<WakeCondition>,
+    /// The best rank that it can have when one of them holds.
+    rank: Rank,
 }
 
-impl Scheduler {
-    /// With partial admission, it is the offer for the largest gang that has one.
-    pub(super) fn offer(&mut self, job: JobId, queue: OwnerId) -> Result<Offer, Refusal> {
-        let gang = self.jobs[job].gang.clone();
-        let whole = match self.offer_for(job, queue, &gang) {
-            Err(refusal) if gang.spare_pods() > 0 => refusal,
+/// One look at one queue. It parks what does not fit, and leaves the ledgers as they were.
+pub struct Offers<'a> {
+    pub queue: OwnerId,
+    pub cache: &'a mut Cache,
+    pub queues: &'a mut Queues,
+    pub explainer: &'a mut Explainer,
+    pub history: &'a History,
+}
+
+impl Offers<'_> {
+    /// What the first workload of the line that can do anything would do. Those before it are parked.
+    pub fn best(&mut self) -> Option<Offer> {
+        let spec = self.cache.queue(self.queue);
+        let (mut strict, mut may_reserve) =
+            (spec.strategy == Strategy::StrictFifo, spec.reserve_after.is_some());
+        let mut best: Option<Offer> = None;
+        for class in self.queues.line_of(self.cache, self.queue) {
+            let head = self.queues.classes()[class].head()?.workload;
+            if best.as_ref().is_some_and(|offer| self.place(offer.workload) < self.place(head)) {
+                break;
+            }
+            let is_awake =
+                self.cache.nominations().of(head).is_none() && self.queues.try_waking(self.cache, class);
+            let refusal = match is_awake.then(|| self.of(head)) {
+                Some(Ok(offer)) => return Some(offer),
+                tried => tried.and_then(Result::err),
+            };
+            if may_reserve && let Some(offer) = self.reservation(head, &mut may_reserve) {
+                return Some(offer);
+            }
+            // Passing the holder of a reservation is what the reservation is for.
+            strict = strict && self.cache.reservations().of(head).is_none();
+            if let Some(mut refusal) = refusal {
+                match (!strict).then(|| self.backfill(class, &mut refusal)).flatten() {
+                    Some(offer) => {
+                        best = best.into_iter().chain([offer]).min_by_key(|it| self.place(it.workload))
+                    }
+                    None => self.queues.park(class, refusal.rank, &refusal.conditions),
+                }
+            }
+            if strict {
+                self.queues.notice_head(class);
+                break;
+            }
+        }
+        best
+    }
+
+    fn place(&self, key: WorkloadKey) -> (u64, Turn) {
+        self.queues.place_in_line(self.cache, self.queue, key)
+    }
+
+    /// With partial admission, it is the offer for the most pods that have one.
+    pub fn of(&mut self, key: WorkloadKey) -> Result<Offer, Refusal> {
+        let (mut too_few, mut enough) = (0, self.cache[key].pod_sets.spare_pods());
+        let whole = match self.without(key, 0) {
+            Err(refusal) if enough > 0 => refusal,
             settled => return settled,
         };
-        let (mut too_few, mut enough) = (0, gang.spare_pods());
-        let without = |scheduler: &mut Self, pods| {
-            let smaller = scheduler.gangs.reduced(&gang, pods, &mut scheduler.units);
-            scheduler.offer_for(job, queue, &smaller)
-        };
-        let mut best = without(self, enough).map_err(|mut smallest| {
+        let mut best = self.without(key, enough).map_err(|mut smallest| {
             // The whole gang may come to preempt while the smallest only waits for others to leave.
             smallest.conditions.extend(whole.conditions);
             Refusal { rank: smallest.rank.min(whole.rank), ..smallest }
         })?;
         while enough - too_few > 1 {
             let middle = too_few.midpoint(enough);
-            match without(self, middle) {
+            match self.without(key, middle) {
                 Ok(offer) => (best, enough) = (offer, middle),
                 Err(_) => too_few = middle,
             }
@@ -77,34 +101,29 @@ impl Scheduler {
         Ok(best)
     }
 
-    /// Goes through the flavors as the queue's `flavorFungibility` says.
-    fn offer_for(&mut self, job: JobId, queue: OwnerId, gang: &Gang) -> Result<Offer, Refusal> {
-        let (route, turn) = (self.route(queue, gang), self.jobs[job].turn);
-        let rules = self.queues[queue].spec.fungibility;
-        let settles = |offer: &Offer| !(offer.rank.borrows && rules.try_next_before_borrowing);
+    /// Leaves out `fewer` pods, and goes through the flavors as the queue's `flavorFungibility` says.
+    fn without(&mut self, key: WorkloadKey, fewer: u64) -> Result<Offer, Refusal> {
+        let choices = self.cache.choices_without(self.queue, &self.cache[key].pod_sets.clone(), fewer);
+        let rules = self.cache.queue(self.queue).fungibility;
         let (mut conditions, mut unfit) = (Vec::new(), Vec::new());
         let (mut by_borrowing, mut by_both) = (None, None);
-        for choice in &route.choices {
-            let offer = match self.fit(job, queue, choice, self.view(job, queue, choice)) {
-                Some(slots) => {
-                    let act = Act::Admit(Plan { queue, choice: choice.clone(), slots });
-                    Some(Offer { job, rank: self.rank(queue, &choice.charge, turn), act })
-                }
-                None if rules.preempt_before_trying_next => {
-                    self.preemption(job, queue, choice, &mut conditions)
-                }
+        for choice in &choices.list {
+            let request = Request::new(self.cache, key, self.queue, choice);
+            let offer = match request.fit(self.cache) {
+                Some(slots) => Some(self.offer(&request, Act::Admit(request.plan(slots)))),
+                None if rules.preempt_before_trying_next => self.preemption(&request, &mut conditions),
                 None => None,
             };
             match offer {
-                Some(offer) if settles(&offer) => return Ok(offer),
+                Some(offer) if !(offer.rank.borrows && rules.try_next_before_borrowing) => return Ok(offer),
                 Some(offer @ Offer { act: Act::Admit(_), .. }) => by_borrowing = by_borrowing.or(Some(offer)),
                 Some(offer) => by_both = by_both.or(Some(offer)),
-                None => unfit.push(choice),
+                None => unfit.push(request),
             }
         }
         if !rules.preempt_before_trying_next && (by_borrowing.is_none() || rules.prefer_preemption) {
-            for choice in &unfit {
-                match self.preemption(job, queue, choice, &mut conditions) {
+            for request in &unfit {
+                match self.preemption(request, &mut conditions) {
                     Some(offer) if !offer.rank.borrows => return Ok(offer),
                     offer => by_both = by_both.or(offer),
                 }
@@ -112,100 +131,88 @@ impl Scheduler {
         }
         by_borrowing.or(by_both).ok_or_else(|| {
             // Evicting others may bring its queue back within its quota.
-            let plain = unfit
-                .iter()
-                .filter(|_| conditions.is_empty())
-                .map(|choice| self.rank(queue, &choice.charge, turn));
-            let rank = plain.min().unwrap_or(Rank::best(turn));
-            unfit.iter().for_each(|choice| self.condition_for(job, queue, choice, &mut conditions));
+            let plain = unfit.iter().filter(|_| conditions.is_empty()).map(|one| Rank::of(self.cache, one));
+            let rank = plain.min().unwrap_or(Rank::best(self.cache[key].turn));
+            unfit.iter().for_each(|request| WakeCondition::add_for(self.cache, request, &mut conditions));
             Refusal { conditions, rank }
         })
     }
 
+    fn offer(&self, request: &Request, act: Act) -> Offer {
+        Offer { workload: request.workload, rank: Rank::of(self.cache, request), act }
+    }
+
+    fn preemption(&mut self, request: &Request, conditions: &mut Conditions) -> Option<Offer> {
+        let targets =
+            find_targets(request, self.cache, self.explainer, self.queues, self.history, conditions)?;
+        Some(Offer { workload: request.workload, rank: targets.rank, act: Act::Preempt(targets) })
+    }
+
     /// The offer of the first member that is short enough to pass the reservations in its head's way.
-    pub(super) fn backfill(
-        &mut self,
-        class: ClassId,
-        queue: OwnerId,
-        refusal: &mut Refusal,
-    ) -> Option<Offer> {
-        let members = &self.classes[class];
+    fn backfill(&mut self, class: ClassId, refusal: &mut Refusal) -> Option<Offer> {
+        let members = &self.queues.classes()[class];
         let (mut last, &(shortest, quickest)) = (members.head()?, members.spans.first()?);
-        let mut too_long = self.jobs[last.job].span.unwrap_or(Span::MAX);
-        if self.reservations.is_empty() || shortest >= too_long {
+        let mut too_long = self.cache[last.workload].span.unwrap_or(Span::MAX);
+        if self.cache.reservations().is_empty() || shortest >= too_long {
             return None;
         }
-        if let Err(also) = self.offer(quickest, queue) {
+        if let Err(also) = self.of(quickest) {
             refusal.conditions.extend(also.conditions);
             return None;
         }
         loop {
-            let mut rest = self.classes[class].members.range(last..);
             let shorter =
-                rest.find_map(|turn| Some((*turn, self.jobs[turn.job].span.filter(|s| *s < too_long)?)));
-            let Some(next) = shorter else { return self.offer(quickest, queue).ok() };
+                |turn: &Turn| Some((*turn, self.cache[turn.workload].span.filter(|s| *s < too_long)?));
+            let next = self.queues.classes()[class].members.range(last..).find_map(shorter);
+            let Some(next) = next else { return self.of(quickest).ok() };
             (last, too_long) = next;
-            if let Ok(offer) = self.offer(last.job, queue) {
+            if let Ok(offer) = self.of(last.workload) {
                 return Some(offer);
             }
         }
     }
 
-    /// Slots for the gang, if there is quota and room for it in this view.
-    pub(super) fn fit(&self, job: JobId, queue: OwnerId, choice: &Choice, view: View) -> Option<GangSlots> {
-        if let Some(plan) = self.reserved_plan(job, choice)
-            && self.holds(plan, View { as_reserved: true, ..view })
-        {
-            return Some(plan.slots.clone());
+    /// Called for the workloads of a line in order, while `open`, which it clears once the queue's
+    /// reservation is spoken for.
+    fn reservation(&mut self, key: WorkloadKey, open: &mut bool) -> Option<Offer> {
+        let (cache, queue) = (&mut *self.cache, self.queue);
+        let holder = cache.reservations().holder_in(queue);
+        *open = holder.is_none_or(|holder| cache[holder].priority() < cache[key].priority());
+        if !*open || cache[key].preemptible || cache.nominations().of(key).is_some() {
+            return None;
         }
-        self.has_quota(queue, choice, &view).then(|| self.find_slots(job, queue, choice, view))?
-    }
-
-    pub(super) fn has_quota(&self, queue: OwnerId, choice: &Choice, view: &View) -> bool {
-        self.ledger.shortage(queue, &choice.charge, view).is_none()
-            && !self.ledger.is_withheld(queue, &choice.charge)
-    }
-
-    pub(super) fn find_slots(
-        &self,
-        job: JobId,
-        queue: OwnerId,
-        choice: &Choice,
-        view: View,
-    ) -> Option<GangSlots> {
-        let (avoid, parts) = (&self.jobs[job].avoid, self.queues[queue].parts(choice));
-        let avoided = |node| avoid.contains(self.room.node_infos.key(node));
-        let placer = Placer::new(&self.room, &self.pools, parts, view);
-        Placer { avoid: if avoid.is_empty() { None } else { Some(&avoided) }, ..placer }.place()
-    }
-
-    pub(super) fn holds(&self, plan: &Plan, view: View) -> bool {
-        self.ledger.shortage(plan.queue, &plan.choice.charge, &view).is_none()
-            && Placer::new(&self.room, &self.pools, &plan.choice.parts, view).holds(&plan.slots)
-    }
-
-    /// Whether the configuration still allows a plan that was made for a waiting workload.
-    pub(super) fn is_current(&mut self, job: JobId, plan: &Plan) -> bool {
-        let Plan { queue, choice, slots } = plan;
-        self.locals[self.jobs[job].local].open_to == Some(*queue)
-            && self.queues[*queue].parts(choice).len() == slots.len()
-            && self.route(*queue, &choice.gang).choices.iter().any(|current| current.serial == choice.serial)
-    }
-
-    /// What is free for the workload to start now.
-    pub(super) fn view(&self, job: JobId, queue: OwnerId, choice: &Choice) -> View {
-        let own = self.reservations.of(job).map(|reservation| reservation.seniority);
-        View { own, ..View::new(Tense::Both, self.planned_stay(job, queue, choice).from(self.now)) }
-    }
-
-    pub(super) fn planned_stay(&self, job: JobId, queue: OwnerId, choice: &Choice) -> PlannedStay {
-        let (job, queue) = (&self.jobs[job], &self.queues[queue]);
-        // A time limit counts from admission, and nobody knows how long the checks take.
-        let span = job.span.filter(|_| queue.checks(choice).next().is_none()).unwrap_or(Span::MAX);
-        if job.preemptible {
-            PlannedStay::Filler(queue.spec.min_runtime.unwrap_or_default().min(span))
-        } else {
-            PlannedStay::For(span)
+        let choices = cache.smallest_choices(queue, key);
+        let choice =
+            choices.list.iter().find(|choice| self.explainer.could_ever_fit(cache, queue, choice))?;
+        *open = false;
+        let wait = cache.queue(queue).reserve_after?;
+        let earned_at = after(cache[key].turn.order.queued_at, wait);
+        // The submitter's clock may be ahead of ours.
+        if !wait.is_zero() && earned_at > cache.now() {
+            self.queues.set_timer(earned_at, Timer::Queue(queue));
+            return None;
         }
+        let request = Request::new(cache, key, queue, choice);
+        (!cache.reservations().is_denied(queue, key)).then(|| self.offer(&request, Act::Reserve))
+    }
+
+    /// What the first workload of a strict queue that can do nothing needs of the queue's own quota,
+    /// unless it is sure to get that back from borrowers.
+    ///
+    /// That much is not lent. Otherwise each piece would be lent as it came free, and a workload that
+    /// cannot take it back would never have all of them at once.
+    pub fn awaited(&mut self) -> Option<Charge> {
+        let (cache, queue) = (&mut *self.cache, self.queue);
+        let key = self.queues.first_in(cache, queue)?;
+        let reclaims =
+            cache[key].pod_sets.may_preempt && cache.queue(queue).preemption.reclaim == Victims::Any;
+        if reclaims || cache.ledger()[queue].parent.is_none() || cache.nominations().of(key).is_some() {
+            return None;
+        }
+        let choices = cache.smallest_choices(queue, key);
+        let is_owned =
+            |(cell, amount)| cache.ledger()[queue].account(cell).is_some_and(|own| own.subtree >= amount);
+        let mut owned = choices.list.iter().filter(|choice| choice.charge.iter().all(is_owned));
+        Some(owned.find(|choice| self.explainer.could_ever_fit(cache, queue, choice))?.charge.clone())
     }
 }

@@ -1,203 +1,244 @@
 //! One pass: follow up on what has changed, then let the queues take turns, best offer first.
 
-use std::collections::BTreeSet;
+use std::cmp::Reverse;
 use std::mem::take;
 
-use super::Scheduler;
-use super::offer::{Act, Offer};
-use super::order::Item;
-use super::table::{ClassId, JobId, OwnerId};
-use crate::model::{Decision, Strategy, Time};
+use super::cache::Plan;
+use super::decisions::UnsentEviction;
+use super::offer::{Act, Offer, Offers};
+use super::preemption::{Fate, Targets, review_nomination};
+use super::queue::{Item, Timer};
+use super::table::{OwnerId, WorkloadKey, sorted};
+use super::{Scheduler, backfill, repair};
+use crate::model::{Decision, Eviction, Holding, Preemption, Stage, Time, WorkloadId};
 
 /// The steps of one pass. It bounds how long events have to wait.
 const STEPS: usize = 4096;
 const MOST_DECISIONS: usize = 1024;
 
-/// What has changed and has not been followed up.
-#[derive(Default)]
-pub struct Due {
-    /// Queues whose usage has fallen.
-    pub freed: BTreeSet<OwnerId>,
-    /// Queues whose usage has risen.
-    pub taken: BTreeSet<OwnerId>,
-    /// Classes whose members may have a new blocker to hear of.
-    pub notices: BTreeSet<ClassId>,
-    /// Workloads whose nominations may have broken, or may land.
-    pub nominations: BTreeSet<JobId>,
-    pub nodes: bool,
-    pub drains: bool,
-    pub placing: bool,
-}
-
-/// A timer may outlive its subject, whose index is then reused. Looking again does no harm.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Timer {
-    /// A possible victim's minimum run time is over, or a reservation is earned.
-    Queue(OwnerId),
-    /// A draining workload should have left long ago.
-    Overdue(JobId),
-    Notice(ClassId),
-    Sample,
-    Setbacks,
-}
-
 impl Scheduler {
     /// Decides what can be decided, up to a fixed amount of work.
     pub fn pass(&mut self, now: Time) -> Vec<Decision> {
-        self.now = now;
+        self.cache.set_time(now);
         self.refresh();
-        self.ring_timers();
-        self.find_broken_slots();
-        if take(&mut self.due.drains) {
-            self.drain_stopped_queues();
+        self.ring_timers(now);
+        for key in self.cache.find_broken() {
+            self.decisions.push(Decision::Broken { workload: self.id_of(key) });
         }
-        if take(&mut self.due.nodes) {
-            self.notice_nodes();
+        if take(&mut self.cache.due().drains) {
+            for key in self.cache.all_holders() {
+                self.cache[key].drain(self.cache.config()).into_iter().for_each(|why| self.evict(key, why));
+            }
+        }
+        if take(&mut self.cache.due().nodes) {
+            self.follow_nodes();
         }
         for _ in 0..STEPS {
-            if self.decisions.len() >= MOST_DECISIONS || !self.step() {
+            if self.decisions.count() >= MOST_DECISIONS || !self.step() {
                 break;
             }
         }
-        self.announce_estimates();
-        self.unsent = Default::default();
-        take(&mut self.decisions)
+        let mut decisions = self.decisions.send();
+        decisions.extend(self.cache.take_estimates());
+        decisions
     }
 
-    /// Whether another pass would do more, with no new event and at the same time.
-    pub fn is_busy(&self) -> bool {
-        let Due { freed, taken, notices, nodes, drains, nominations, placing } = &self.due;
-        self.config.stale
-            || self.terms.is_outdated()
-            || *nodes
-            || *drains
-            || *placing
-            || !(freed.is_empty() && taken.is_empty() && notices.is_empty() && nominations.is_empty())
-            || !(self.room.grown.is_empty() && self.room.disturbed.is_empty())
-            || !self.work_queue.is_empty()
-            || self.reservations.needs_review()
-    }
-
-    /// When a pass is next needed even if no event comes.
-    pub fn next_wake(&self) -> Option<Time> {
-        self.timers.first().map(|timer| timer.0)
-    }
-
-    fn ring_timers(&mut self) {
-        while self.next_wake().is_some_and(|at| at <= self.now)
-            && let Some((_, timer)) = self.timers.pop_first()
-        {
+    fn ring_timers(&mut self, now: Time) {
+        while let Some((_, key)) = self.cache.next_overdue().filter(|(at, _)| *at <= now) {
+            self.cache.revise_holding(key, |_| {});
+        }
+        while let Some(timer) = self.queues.pop_timer(now) {
             match timer {
-                Timer::Queue(queue) => self.wake_queue(queue),
-                Timer::Overdue(job) if self.jobs.get(job).is_some() => self.revise(job, |_| {}),
-                Timer::Notice(class) if self.classes.get(class).is_some() => self.due.notices.extend([class]),
-                Timer::Setbacks => {
-                    let now = self.now;
-                    self.forget_setbacks(|_, setbacks| setbacks.until <= now);
+                Timer::Queue(queue) => self.queues.wake_queue(queue),
+                Timer::Notice(class) => self.queues.notice_class(class),
+                Timer::Sample => self.queues.sample_usage(&self.cache),
+                Timer::Backoff => {
+                    self.history.end_backoffs(&mut self.queues, |_, backoff| backoff.until <= now)
                 }
-                Timer::Sample => self.sample_usage(),
-                _ => {}
             }
         }
+    }
+
+    /// A node has changed, and with it what could ever start, preempt or reserve.
+    fn follow_nodes(&mut self) {
+        self.queues.notice_nodes();
+        for queue in self.cache.config().queues().ids() {
+            let spec = self.cache.queue(queue);
+            if spec.preemption != Preemption::default() {
+                self.cache.due().freed.insert(queue);
+            } else if spec.reserve_after.is_some() || self.cache.ledger().awaits_quota(queue) {
+                self.queues.work_queue().add(Item::Queue(queue), None);
+            }
+        }
+        self.cache.forget_denials();
     }
 
     /// Does the most urgent thing that is due. Returns whether there was one.
     fn step(&mut self) -> bool {
-        if let Some(queue) = self.due.freed.pop_first() {
-            self.quota_freed(queue);
-            self.doubt_nominations_beside(queue);
-        } else if !self.room.grown.is_empty() {
-            self.room_freed();
-        } else if !self.due.nominations.is_empty() {
+        let Self { cache, queues, explainer, decisions, .. } = self;
+        cache.due().retries.drain(..).for_each(|queue| queues.work_queue().add(Item::Queue(queue), None));
+        if let Some(queue) = cache.due().freed.pop_first() {
+            queues.quota_freed(cache, queue);
+            cache.doubt_nominations_beside(queue);
+        } else if let Some(nodes) = cache.take_grown() {
+            queues.room_freed(cache, &nodes);
+        } else if !cache.due().nominations.is_empty() {
             self.settle_nominations();
-        } else if take(&mut self.due.placing) {
+        } else if take(&mut cache.due().placing) {
             self.place_delayed();
-        } else if self.reservations.needs_review() {
-            self.review_next_reservation();
-        } else if let Some(item) = self.work_queue.pop() {
+        } else if let Some(key) = cache.next_to_review() {
+            if !backfill::review_reservation(cache, explainer, key) {
+                self.reclassify(key);
+            }
+            self.queues.wake_workload(key);
+        } else if let Some(item) = queues.work_queue().pop() {
             match item {
-                Item::WakeCondition(condition) => self.let_one_out(condition),
+                Item::Condition(condition) => queues.wake_first(cache, condition),
                 Item::Queue(queue) => self.take_turn(queue),
             }
-        } else if let Some(queue) = self.due.taken.pop_first() {
-            if self.queues.get(queue).is_some() {
-                self.quota_taken(queue);
-            }
-        } else if let Some(class) = self.due.notices.pop_first() {
-            self.notify(class);
+        } else if let Some(queue) = cache.due().taken.pop_first() {
+            queues.quota_taken(cache, queue);
+        } else if let Some(class) = queues.next_to_notify() {
+            queues.notify(class, cache, explainer, decisions);
         } else {
             return false;
         }
         true
     }
 
-    fn take_turn(&mut self, queue: OwnerId) {
-        let offer = self.best_offer(queue);
-        self.review_lending(queue, offer.is_none());
-        let Some(offer) = offer else { return };
-        if self.work_queue.may_beat(offer.rank) {
-            return self.work_queue.add(Item::Queue(queue), Some(offer.rank));
+    fn settle_nominations(&mut self) {
+        let mut keys = Vec::from_iter(take(&mut self.cache.due().nominations));
+        keys.retain(|&key| self.cache.nominations().of(key).is_some());
+        // Where nominations no longer fit together, the last in line gives way.
+        keys.sort_by_cached_key(|&key| Reverse(self.cache[key].turn));
+        for key in keys {
+            let Some(plan) = self.cache.promise_to(key).cloned() else { continue };
+            match review_nomination(&mut self.cache, key, plan) {
+                Fate::Lands(plan) => self.admit(key, &plan),
+                Fate::Stands => {}
+                Fate::Lost => self.undo_nomination(key),
+            }
         }
-        self.carry_out(offer, queue);
-        self.work_queue.add(Item::Queue(queue), None);
     }
 
-    fn carry_out(&mut self, Offer { job, act, .. }: Offer, queue: OwnerId) {
+    fn place_delayed(&mut self) {
+        for key in Vec::from_iter(self.cache.holders().placing.iter().map(|turn| turn.workload)) {
+            match repair::place_again(&mut self.cache, key, &[], &[]) {
+                Ok(holding) => {
+                    let admission = holding.admission.clone();
+                    self.set_holding(key, Holding { stage: Stage::Admitted(self.cache.now()), ..holding });
+                    self.decisions.push(Decision::Place { workload: self.id_of(key), admission });
+                }
+                Err(blocker) => self.queues.tell(&self.cache, key, &blocker, &mut self.decisions),
+            }
+        }
+    }
+
+    fn offers(&mut self, queue: OwnerId) -> Offers<'_> {
+        let Self { cache, queues, explainer, history, .. } = self;
+        Offers { queue, cache, queues, explainer, history }
+    }
+
+    fn take_turn(&mut self, queue: OwnerId) {
+        let offer = self.offers(queue).best();
+        let awaited = if offer.is_none() { self.offers(queue).awaited() } else { None };
+        self.cache.withhold(queue, awaited);
+        let Some(offer) = offer else { return };
+        if self.queues.work_queue().may_beat(offer.rank) {
+            return self.queues.work_queue().add(Item::Queue(queue), Some(offer.rank));
+        }
+        self.carry_out(offer, queue);
+        self.queues.work_queue().add(Item::Queue(queue), None);
+    }
+
+    fn carry_out(&mut self, Offer { workload: key, act, .. }: Offer, queue: OwnerId) {
         match act {
-            Act::Admit(plan) => self.admit(job, &plan),
-            Act::Preempt(plan, victims) => {
-                if victims.chosen.iter().filter(|victim| self.overturn(victim.0, job, queue)).count() == 0 {
-                    self.preempt(job, plan, victims);
-                } else if let Ok(afresh) = self.offer(job, queue) {
+            Act::Admit(plan) => self.admit(key, &plan),
+            Act::Preempt(targets) => {
+                if targets.victims.iter().filter(|victim| self.overturn(victim.0, key, queue)).count() == 0 {
+                    self.preempt(key, targets);
+                } else if let Ok(afresh) = self.offers(queue).of(key) {
                     // It keeps its turn, or everyone who may preempt would search once more for nothing.
                     self.carry_out(afresh, queue);
                 }
             }
-            Act::Reserve => self.reserve(job, queue),
+            Act::Reserve => {
+                let outranked = self.cache.reservations().holder_in(queue);
+                if backfill::reserve(&mut self.cache, &mut self.explainer, key, queue) {
+                    outranked.into_iter().chain([key]).for_each(|key| self.reclassify(key));
+                    // In a strict queue, the others may pass from now on.
+                    self.queues.wake_queue(queue);
+                    self.queues.notice_queue(queue);
+                }
+            }
         }
     }
 
-    /// What the first workload of the line that can do anything would do. Those before it are parked.
-    fn best_offer(&mut self, queue: OwnerId) -> Option<Offer> {
-        let spec = &self.queues[queue].spec;
-        let (mut strict, mut may_reserve) =
-            (spec.strategy == Strategy::StrictFifo, spec.reserve_after.is_some());
-        let mut best: Option<Offer> = None;
-        for class in self.line_of(queue) {
-            let head = self.classes[class].head()?.job;
-            let ahead =
-                |offer: &Offer| self.place_in_line(queue, offer.job) < self.place_in_line(queue, head);
-            if best.as_ref().is_some_and(ahead) {
-                break;
+    fn admit(&mut self, key: WorkloadKey, plan: &Plan) {
+        let (now, admission) = (self.cache.now(), plan.admission(&self.cache, key));
+        let checks = sorted(plan.choice.checks(self.cache.queue(plan.queue)).cloned());
+        let stage = if checks.is_empty() { Stage::Admitted(now) } else { Stage::Checking };
+        self.set_holding(key, Holding { admission: admission.clone(), since: now, stage });
+        self.queues.count_admission(&self.cache, key);
+        let borrowing = self.is_borrowing(self.cache.workloads().key(key));
+        self.decisions.push(Decision::Admit { workload: self.id_of(key), admission, checks, borrowing });
+    }
+
+    fn evict(&mut self, key: WorkloadKey, why: Eviction) {
+        let stage = Stage::Draining(self.cache.now());
+        self.cache.revise_holding(key, |holding| holding.stage = stage);
+        self.decisions.push(Decision::Evict { workload: self.id_of(key), why });
+    }
+
+    fn preempt(&mut self, key: WorkloadKey, Targets { victims, already_leaving, plan, .. }: Targets) {
+        let mut stopping = already_leaving;
+        for (victim, reason) in victims {
+            if self.cache.reservations().of(victim).is_none() {
+                self.history.count(victim, self.cache.ledger()[plan.queue].root);
             }
-            let tried =
-                (!self.nominations.contains_key(&head) && self.rouse(class)).then(|| self.offer(head, queue));
-            let refusal = match tried {
-                Some(Ok(offer)) => return Some(offer),
-                Some(Err(refusal)) => Some(refusal),
-                None => None,
-            };
-            if may_reserve && let Some(offer) = self.bid_for_reservation(head, queue, &mut may_reserve) {
-                return Some(offer);
-            }
-            // Passing the holder of a reservation is what the reservation is for.
-            strict &= self.reservations.of(head).is_none();
-            if let Some(mut refusal) = refusal {
-                match (!strict).then(|| self.backfill(class, queue, &mut refusal)).flatten() {
-                    Some(offer) => {
-                        best = best
-                            .into_iter()
-                            .chain([offer])
-                            .min_by_key(|offer| self.place_in_line(queue, offer.job));
-                    }
-                    None => self.park(class, refusal.rank, &refusal.conditions),
+            match self.cache[victim].held.as_ref().map(|held| held.holding.stage) {
+                Some(_) if self.decisions.retract_admission(&self.id_of(victim)) => self.requeue(victim),
+                Some(stage_before) => {
+                    self.evict(victim, Eviction::Preempted { by: self.id_of(key), reason });
+                    self.decisions.note_eviction(UnsentEviction { victim, by: key, stage_before });
+                    stopping += 1;
+                }
+                None => {
+                    self.decisions.pass_on_evictions(victim, key, self.cache.workloads());
+                    self.give_up_promises(victim);
                 }
             }
-            if strict {
-                self.notice_head(class);
-                break;
-            }
         }
-        best
+        self.give_up_promises(key);
+        self.cache.nominate(key, plan, stopping.max(1));
+        self.reclassify(key);
+    }
+
+    /// If `taker` would take a nomination of another queue whose evictions are unsent, undoes that nomination
+    /// and returns true. Both then plan again.
+    fn overturn(&mut self, loser: WorkloadKey, taker: WorkloadKey, queue: OwnerId) -> bool {
+        let is_elsewhere =
+            self.cache.nominations().of(loser).is_some_and(|theirs| theirs.plan.queue != queue);
+        let Some(evictions) = self.decisions.evictions_for(loser).filter(|_| is_elsewhere) else {
+            return false;
+        };
+        self.queues.set_timer(self.history.back_off(evictions, taker, self.cache.now()), Timer::Backoff);
+        self.undo_nomination(loser);
+        true
+    }
+
+    /// Those of its victims stay whose evictions are still unsent.
+    fn undo_nomination(&mut self, key: WorkloadKey) {
+        for eviction in self.decisions.retract_evictions(key, self.cache.workloads()) {
+            self.history.uncount(eviction.victim);
+            self.cache.revise_holding(eviction.victim, |holding| holding.stage = eviction.stage_before);
+            let queue = self.cache[eviction.victim].held.as_ref().map(|held| held.queue);
+            self.cache.due().taken.extend(queue);
+        }
+        self.give_up_promises(key);
+    }
+
+    fn id_of(&self, key: WorkloadKey) -> WorkloadId {
+        self.cache.workloads().key(key).clone()
     }
 }

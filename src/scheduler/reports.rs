@@ -1,16 +1,16 @@
 //! Figures for status and metrics. What depends on the configuration is as of the last pass.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::mem::take;
 
 use super::Scheduler;
-use super::queues::{Local, Totals};
-use super::quota::{WEIGHTLESS, WHOLE_SHARE};
-use super::table::{JobId, LocalId, OwnerId};
-use super::units::Cell;
+use super::cache::Touched;
+use super::quota::Owner;
+use super::table::{LocalId, OwnerId};
+use super::workloads::{Totals, Turn};
 use crate::model::{
-    Amount, Backlog, Blocker, Cause, GpuReport, LocalQueueId, Name, QueueReport, ResourceGroup, Usage,
-    WorkloadId,
+    Amount, Backlog, FlavorQuotas, GpuReport, LocalQueue, LocalQueueId, Name, QueueReport, Quota,
+    ResourceGroup, StopPolicy, Usage, WorkloadId,
 };
 
 /// The queues and cohorts whose reports may have changed.
@@ -21,193 +21,150 @@ pub struct Changed {
     pub cohorts: Vec<Name>,
 }
 
-#[derive(Default)]
-pub struct Touched {
-    pub queues: BTreeSet<OwnerId>,
-    pub locals: BTreeSet<LocalId>,
-    pub everything: bool,
-}
-
 impl Scheduler {
     pub fn take_changed(&mut self) -> Changed {
         self.refresh();
-        let Touched { mut queues, mut locals, everything } = take(&mut self.changed);
+        let Touched { mut queues, mut locals, everything } = take(&mut self.cache.due().reports);
+        let (config, ledger) = (self.cache.config(), self.cache.ledger());
+        locals.extend(self.queues.take_touched());
         if everything {
-            (queues, locals) =
-                (self.queues.ids().into_iter().collect(), self.locals.ids().into_iter().collect());
+            queues.extend(config.queues().ids());
+            locals.extend(config.locals().ids());
         }
-        locals.retain(|&local| self.locals[local].spec.is_some());
-        queues.extend(locals.iter().filter_map(|&local| self.locals[local].parent));
-        queues.retain(|&queue| self.queues[queue].exists);
-        let above: BTreeSet<_> = queues.iter().flat_map(|&queue| self.ledger.path(queue).skip(1)).collect();
-        let cohorts = self.ledger.cohorts.iter().filter(|(_, id)| everything || above.contains(id));
+        locals.retain(|&local| config.locals().get(local).is_some_and(|local| local.spec.is_some()));
+        queues.extend(locals.iter().filter_map(|&local| config.locals()[local].parent));
+        queues.retain(|&queue| config.queues().get(queue).is_some_and(|queue| queue.exists));
+        let above: BTreeSet<_> = queues.iter().flat_map(|&queue| ledger.path(queue).skip(1)).collect();
+        let cohorts = ledger.cohorts().iter().filter(|(_, id)| everything || above.contains(id));
         Changed {
-            cluster_queues: queues.iter().map(|&queue| self.queues.key(queue).clone()).collect(),
-            local_queues: locals.iter().map(|&local| self.locals.key(local).clone()).collect(),
+            cluster_queues: queues.iter().map(|&queue| config.queues().key(queue).clone()).collect(),
+            local_queues: locals.iter().map(|&local| config.locals().key(local).clone()).collect(),
             cohorts: cohorts.map(|(name, _)| name.clone()).collect(),
         }
     }
 
     pub fn cluster_queue(&self, name: &str) -> Option<QueueReport> {
-        let id = self.queues.find(name).filter(|&id| self.queues[id].exists)?;
-        let queue = &self.queues[id];
-        let locals = || queue.locals.iter().map(|&local| &self.locals[local]);
-        Some(QueueReport {
-            inactive: queue.inactive.clone(),
-            pending: locals().map(|local| local.pending).sum(),
-            inadmissible: locals().map(|local| local.inadmissible).sum(),
-            weighted_share: self.weighted_share(id),
-            ..self.report(&queue.totals, &queue.spec.groups)
-        })
+        let id = self.cache.config().queues().find(name)?;
+        let queue = Some(&self.cache.config().queues()[id]).filter(|queue| queue.exists)?;
+        let mut report = self.report_on(id, &[id]);
+        list_quotas(&mut report, &queue.spec.groups);
+        Some(QueueReport { inactive: queue.inactive.clone(), ..report })
     }
 
     pub fn local_queue(&self, id: &LocalQueueId) -> Option<QueueReport> {
-        let local @ Local { pending, inadmissible, .. } = &self.locals[self.locals.find(id)?];
-        let name = &local.spec.as_ref()?.cluster_queue;
-        let parent = local.parent.map(|parent| &self.queues[parent]);
-        let inactive = match parent.map(|parent| &parent.inactive) {
-            _ if local.spec.as_ref()?.stop != Default::default() => Some(("Stopped", "it is stopped".into())),
+        let (config, mut report) = (self.cache.config(), QueueReport::default());
+        let id = config.locals().find(id)?;
+        let LocalQueue { cluster_queue: name, stop, .. } = config.locals()[id].spec.as_ref()?;
+        let parent = config.locals()[id].parent.map(|parent| &config.queues()[parent]);
+        report.inactive = match parent.map(|parent| &parent.inactive) {
+            _ if *stop != StopPolicy::None => Some(("Stopped", "it is stopped".into())),
             None => Some(("ClusterQueueDoesNotExist", format!("ClusterQueue \"{name}\" does not exist"))),
             Some(Some((_, why))) => {
                 Some(("ClusterQueueIsInactive", format!("ClusterQueue {name} is inactive: {why}")))
             }
             Some(None) => None,
         };
-        let mut report = self.report(&local.totals, parent.map_or(&[], |parent| &parent.spec.groups));
+        self.add_up(&mut report, &[id], &self.cache.holders().local_totals[id]);
+        list_quotas(&mut report, parent.map_or(&[], |parent| &parent.spec.groups));
         report.usage.iter_mut().for_each(|usage| usage.nominal = Amount::ZERO);
-        let consumed = parent.filter(|parent| parent.spec.usage_based).map(|_| local.past.report());
-        Some(QueueReport { inactive, pending: *pending, inadmissible: *inadmissible, consumed, ..report })
+        let consumed = parent.filter(|parent| parent.spec.usage_based).and_then(|_| self.queues.consumed(id));
+        Some(QueueReport { consumed, ..report })
     }
 
     /// The sums over its queues. The nominal quota is its own and what its members lend.
     pub fn cohort(&self, name: &str) -> Option<QueueReport> {
-        if let inactive @ Some(_) = self.flaw_of(name) {
+        if let inactive @ Some(_) = self.cache.config().flaw_of(name) {
             return Some(QueueReport { inactive, ..QueueReport::default() });
         }
-        let id = *self.ledger.cohorts.get(name)?;
-        let (mut totals, mut pending, mut inadmissible) = (Totals::default(), 0, 0);
-        for queue in self.ledger.queues_under(id).into_iter().filter_map(|queue| self.queues.get(queue)) {
-            totals.reserving += queue.totals.reserving;
-            totals.admitted += queue.totals.admitted;
-            for (cell, used) in &queue.totals.usage {
-                let sum = totals.usage.entry(*cell).or_default();
-                *sum = (sum.0 + used.0, sum.1 + used.1);
-            }
-            pending += queue.locals.iter().map(|&local| self.locals[local].pending).sum::<u32>();
-            inadmissible += queue.locals.iter().map(|&local| self.locals[local].inadmissible).sum::<u32>();
+        let (ledger, units) = (self.cache.ledger(), self.cache.units());
+        let id = *ledger.cohorts().get(name)?;
+        let mut report = self.report_on(id, &ledger.queues_under(id));
+        for account in ledger[id].accounts.iter().filter(|account| account.subtree > Amount::ZERO) {
+            entry(&mut report.usage, units.names(account.cell)).nominal = account.subtree;
         }
-        let owner = &self.ledger[id];
-        let accounts =
-            owner.accounts.iter().filter(|a| a.subtree > Amount::ZERO || totals.usage.contains_key(&a.cell));
-        let mut usage: Vec<_> =
-            accounts.map(|account| self.usage(account.cell, &totals.usage, account.subtree)).collect();
-        usage.sort_by(|a, b| (&a.flavor, &a.resource).cmp(&(&b.flavor, &b.resource)));
-        let (weighted_share, Totals { reserving, admitted, .. }) = (self.weighted_share(id), totals);
-        Some(QueueReport {
-            inactive: None,
-            pending,
-            inadmissible,
-            reserving,
-            admitted,
-            usage,
-            weighted_share,
-            consumed: None,
-        })
+        Some(report)
     }
 
-    fn report(&self, totals: &Totals, groups: &[ResourceGroup]) -> QueueReport {
-        let mut unlisted: Vec<_> =
-            totals.usage.keys().map(|&cell| self.usage(cell, &totals.usage, Amount::ZERO)).collect();
-        let mut usage = Vec::new();
-        for quotas in groups.iter().flat_map(|group| &group.flavors) {
-            for quota in &quotas.quotas {
-                let at = unlisted
-                    .iter()
-                    .position(|used| used.flavor == quotas.flavor && used.resource == quota.resource);
-                let used = at.map(|at| unlisted.swap_remove(at)).unwrap_or_default();
-                usage.push(Usage {
-                    flavor: quotas.flavor.clone(),
-                    resource: quota.resource.clone(),
-                    nominal: quota.nominal,
-                    ..used
-                });
-            }
+    fn report_on(&self, owner: OwnerId, queues: &[OwnerId]) -> QueueReport {
+        let (cache, mut report) = (&self.cache, QueueReport::default());
+        for (id, queue) in queues.iter().filter_map(|&id| Some((id, cache.config().queues().get(id)?))) {
+            self.add_up(&mut report, &queue.locals, &cache.holders().queue_totals[id]);
         }
-        unlisted.sort_by(|a, b| (&a.flavor, &a.resource).cmp(&(&b.flavor, &b.resource)));
-        usage.extend(unlisted);
-        QueueReport {
-            reserving: totals.reserving,
-            admitted: totals.admitted,
-            usage,
-            ..QueueReport::default()
-        }
+        let has_share = cache.is_fair_sharing() && !cache.config().is_stale();
+        QueueReport { weighted_share: has_share.then(|| cache.ledger().weighted_share(owner)), ..report }
     }
 
-    fn usage(&self, cell: Cell, used: &BTreeMap<Cell, (Amount, Amount)>, nominal: Amount) -> Usage {
-        let (reserved, admitted) = used.get(&cell).copied().unwrap_or_default();
-        let (flavor, resource) =
-            (self.units.flavor_name(cell.flavor), self.units.resource_name(cell.resource));
-        Usage { flavor, resource, reserved, admitted, nominal }
-    }
-
-    fn weighted_share(&self, owner: OwnerId) -> Option<i64> {
-        let known = self.settings.fair_sharing.is_some() && !self.config.stale;
-        known.then(|| match self.ledger.share(owner) {
-            WEIGHTLESS.. => i64::MAX,
-            share => share.div_ceil(WHOLE_SHARE / 1000) as i64,
-        })
+    fn add_up(&self, report: &mut QueueReport, locals: &[LocalId], totals: &Totals) {
+        for pending in locals.iter().map(|&local| self.queues.pending(local)) {
+            report.pending += pending.count;
+            report.inadmissible += pending.inadmissible;
+        }
+        report.reserving += totals.reserving;
+        report.admitted += totals.admitted;
+        for (&cell, &(reserved, admitted)) in &totals.usage {
+            let usage = entry(&mut report.usage, self.cache.units().names(cell));
+            (usage.reserved, usage.admitted) = (usage.reserved + reserved, usage.admitted + admitted);
+        }
     }
 
     /// Whether its queue is above its nominal quota of something that the workload holds.
     pub fn is_borrowing(&self, id: &WorkloadId) -> bool {
-        self.jobs.find(id).is_some_and(|job| self.borrows(job))
-    }
-
-    pub(super) fn borrows(&self, job: JobId) -> bool {
-        let Some(held) = &self.jobs[job].held else { return false };
-        let Some(owner) = self.ledger.get(held.queue).filter(|owner| owner.parent.is_some()) else {
-            return false;
-        };
-        held.charge
-            .iter()
-            .any(|(cell, _)| owner.account(cell).is_none_or(|account| account.now > account.subtree))
+        let Some(held) = self.find(id).and_then(|key| self.cache[key].held.as_ref()) else { return false };
+        let is_over = |owner: &Owner, cell| owner.account(cell).is_none_or(|own| own.now > own.subtree);
+        let owner = self.cache.ledger().get(held.queue).filter(|owner| owner.parent.is_some());
+        owner.is_some_and(|owner| held.charge.iter().any(|(cell, _)| is_over(owner, cell)))
     }
 
     pub fn backlog(&self, cluster_queue: &str) -> Backlog {
-        let mut backlog = Backlog::default();
-        let locals = self.queues.find(cluster_queue).into_iter().flat_map(|queue| &self.queues[queue].locals);
-        let classes = locals.flat_map(|&local| &self.locals[local].classes);
-        for turn in classes.flat_map(|&class| &self.classes[class].members) {
-            let job = &self.jobs[turn.job];
-            backlog.oldest = Some(backlog.oldest.map_or(turn.queued_at, |oldest| oldest.min(turn.queued_at)));
-            if let Some(kind) = job.told {
-                *backlog.gpus_by_cause.entry(kind.cause).or_default() += job.gang.gpus;
+        let (mut backlog, known) = (Backlog::default(), self.cache.config().queues());
+        let locals = known.find(cluster_queue).into_iter().flat_map(|queue| &known[queue].locals);
+        let classes = locals.flat_map(|&local| &self.queues.pending(local).classes);
+        for &Turn { order, workload } in classes.flat_map(|&class| &self.queues.classes()[class].members) {
+            backlog.oldest = backlog.oldest.into_iter().chain([order.queued_at]).min();
+            if let Some(cause) = self.queues.cause_told(workload) {
+                *backlog.gpus_by_cause.entry(cause).or_default() += self.cache[workload].pod_sets.gpus;
             }
         }
         backlog
     }
 
     pub fn gpus(&self) -> GpuReport {
-        let lacks_room =
-            |blocker: &Blocker| matches!(blocker.cause(), Cause::Capacity | Cause::Fragmentation);
-        let waiting = self.classes.iter().filter(|(_, _, class)| {
-            let first = class.head().and_then(|head| self.jobs[head.job].told);
-            class.notice.blocker.as_deref().is_some_and(lacks_room)
-                || first.is_some_and(|kind| matches!(kind.cause, Cause::Capacity | Cause::Fragmentation))
-        });
-        let pods =
-            waiting.flat_map(|(_, scheduling_key, _)| scheduling_key.gang.pods.iter().map(|pod| pod.gpus));
+        let waiting = self.queues.classes().iter().filter(|(.., class)| self.queues.lacks_room(class));
+        let pods = waiting.flat_map(|(_, alike, _)| alike.pod_sets.pods.iter().map(|pod| pod.gpus));
         let smallest = pods.filter(|gpus| *gpus > Amount::ZERO).min().unwrap_or_default();
         let mut report = GpuReport::default();
-        for (.., node_info) in self.room.node_infos.iter().filter(|(.., node_info)| node_info.open) {
-            let resources = || node_info.resources.iter().filter(|resources| resources.resource.is_gpu());
-            let free: Amount = resources().map(|resources| resources.now.max(Amount::ZERO)).sum();
-            report.total += resources().map(|resources| resources.allocatable).sum();
+        for (.., info) in self.cache.nodes().iter().filter(|(.., info)| info.open) {
+            let gpus = || info.resources.iter().filter(|entry| entry.resource.is_gpu());
+            let free: Amount = gpus().map(|entry| entry.now.max(Amount::ZERO)).sum();
+            report.total += gpus().map(|entry| entry.allocatable).sum();
             report.free += free;
-            report.reserved_idle +=
-                free.min(node_info.bookings.iter().map(|kept| kept.slot.gpus * kept.slots).sum());
+            report.reserved_idle += free.min(info.bookings.iter().map(|it| it.slot.gpus * it.slots).sum());
             report.fragmented += if free < smallest { free } else { Amount::ZERO };
         }
         report
     }
+}
+
+/// Finds or adds a flavor's resource in a list that is sorted by their names.
+fn entry(usage: &mut Vec<Usage>, (flavor, resource): (Name, Name)) -> &mut Usage {
+    let found = usage.binary_search_by_key(&(&flavor, &resource), |used| (&used.flavor, &used.resource));
+    let at = found.unwrap_or_else(|at| {
+        usage.insert(at, Usage { flavor, resource, ..Usage::default() });
+        at
+    });
+    &mut usage[at]
+}
+
+/// Puts the usage of every quota first, in the order of the groups.
+fn list_quotas(report: &mut QueueReport, groups: &[ResourceGroup]) {
+    let mut unlisted = take(&mut report.usage);
+    for FlavorQuotas { flavor, quotas } in groups.iter().flat_map(|group| &group.flavors) {
+        for Quota { resource, nominal, .. } in quotas {
+            let at = unlisted.iter().position(|used| used.flavor == *flavor && used.resource == *resource);
+            let used = at.map(|at| unlisted.remove(at)).unwrap_or_default();
+            let (flavor, resource) = (flavor.clone(), resource.clone());
+            report.usage.push(Usage { flavor, resource, nominal: *nominal, ..used });
+        }
+    }
+    report.usage.extend(unlisted);
 }

@@ -16,7 +16,7 @@ pub trait Id: Copy {
 macro_rules! ids {
     ($($(#[$doc:meta])* $name:ident),* $(,)?) => {$(
         $(#[$doc])*
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
         pub struct $name(u32);
 
         impl Id for $name {
@@ -32,7 +32,7 @@ macro_rules! ids {
 }
 
 ids! {
-    JobId, ClassId, LocalId, NodeId, UsageId, PoolId, MenuId, ConditionId, FlavorId, ResourceId, TermId,
+    WorkloadKey, ClassId, LocalId, NodeId, UsageId, PoolId, GroupsId, ConditionId, FlavorId, ResourceId, TermId,
     /// A ClusterQueue, or a cohort where the text says so. Both own quota.
     OwnerId,
 }
@@ -41,12 +41,11 @@ ids! {
 pub struct Table<I, K, V> {
     ids: FxHashMap<K, I>,
     rows: Slab<(K, V)>,
-    id: PhantomData<I>,
 }
 
 impl<I, K, V> Default for Table<I, K, V> {
     fn default() -> Self {
-        Self { ids: FxHashMap::default(), rows: Slab::new(), id: PhantomData }
+        Self { ids: FxHashMap::default(), rows: Slab::new() }
     }
 }
 
@@ -113,4 +112,47 @@ impl<I: Id, K, V> IndexMut<I> for Table<I, K, V> {
     fn index_mut(&mut self, id: I) -> &mut V {
         &mut self.rows[id.index()].1
     }
+}
+
+/// What one part keeps for each row of another part's table. It is the default until it is written.
+pub struct Column<I, V> {
+    rows: Vec<V>,
+    blank: V,
+    id: PhantomData<I>,
+}
+
+impl<I, V: Default> Default for Column<I, V> {
+    fn default() -> Self {
+        Self { rows: Vec::new(), blank: V::default(), id: PhantomData }
+    }
+}
+
+impl<I: Id, V: PartialEq> PartialEq for Column<I, V> {
+    fn eq(&self, other: &Self) -> bool {
+        (0..self.rows.len().max(other.rows.len())).map(I::new).all(|id| self[id] == other[id])
+    }
+}
+
+impl<I: Id, V> Index<I> for Column<I, V> {
+    type Output = V;
+    fn index(&self, id: I) -> &V {
+        self.rows.get(id.index()).unwrap_or(&self.blank)
+    }
+}
+
+impl<I: Id, V: Default> IndexMut<I> for Column<I, V> {
+    fn index_mut(&mut self, id: I) -> &mut V {
+        if self.rows.len() <= id.index() {
+            self.rows.resize_with(id.index() + 1, V::default);
+        }
+        &mut self.rows[id.index()]
+    }
+}
+
+/// The values in order, each once.
+pub fn sorted<T: Ord>(values: impl IntoIterator<Item = T>) -> Vec<T> {
+    let mut values = Vec::from_iter(values);
+    values.sort_unstable();
+    values.dedup();
+    values
 }

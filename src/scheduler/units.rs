@@ -3,7 +3,7 @@
 //! Amounts are clamped on the way in, so that no sum in a ledger saturates and every charge can
 //! be taken back exactly.
 
-use super::table::{FlavorId, ResourceId, Table, TermId};
+use super::table::{FlavorId, ResourceId, Table, TermId, sorted};
 use crate::model::{Amount, HostPort, Name, PODS, Protocol, Resources, is_gpu};
 
 /// Far above anything that Kubernetes accepts, and small enough to be summed billions of times.
@@ -43,6 +43,12 @@ pub enum Resource {
     Selected(TermId),
 }
 
+impl Default for Resource {
+    fn default() -> Self {
+        Self::Plain(ResourceId::default())
+    }
+}
+
 impl Resource {
     pub fn is_gpu(self) -> bool {
         matches!(self, Self::Gpu(_))
@@ -59,7 +65,7 @@ impl Resource {
 }
 
 /// One resource of one flavor: the unit of quota.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Cell {
     pub resource: Resource,
     pub flavor: FlavorId,
@@ -156,8 +162,7 @@ impl Units {
         amounts.push((self.resource(PODS), ONE));
         amounts.extend(ports.iter().map(|port| (Resource::Port(*port), ONE)));
         amounts.extend(marks.iter().map(|&mark| (mark, ONE)));
-        amounts.sort_unstable();
-        amounts.dedup();
+        let amounts = sorted(amounts);
         let gpus = amounts.iter().filter(|entry| entry.0.is_gpu()).map(|entry| entry.1).sum();
         Footprint { amounts, gpus }
     }
@@ -177,7 +182,8 @@ impl Units {
         }
     }
 
-    pub fn flavor_name(&self, flavor: FlavorId) -> Name {
-        self.flavors.key(flavor).clone()
+    /// Its flavor and its resource.
+    pub fn names(&self, cell: Cell) -> (Name, Name) {
+        (self.flavors.key(cell.flavor).clone(), self.resource_name(cell.resource))
     }
 }

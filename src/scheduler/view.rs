@@ -3,6 +3,8 @@
 //! Each ledger keeps two figures. *Now* counts everything that is held. *Later* is what will be
 //! held once draining workloads have left and nominations have landed. Reservations come on top.
 
+use std::collections::BTreeSet;
+
 use crate::model::{Amount, Span, Time, after};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -11,7 +13,7 @@ pub enum Tense {
     Both,
     /// What a nomination or a reservation may count on.
     Later,
-    /// Free now, even if claimed. Only explanations ask.
+    /// Free now, even if nominated. Only explanations ask.
     Now,
     /// What there would be if nothing ran.
     Empty,
@@ -23,7 +25,7 @@ pub enum Stay {
     /// It passes all of them.
     Exempt,
     /// It can be evicted from this time on.
-    Filler(Time),
+    Preemptible(Time),
     /// It is gone by this time.
     Until(Time),
     /// It passes none, and counts on nothing that leaves for them: it is planning its own.
@@ -34,7 +36,7 @@ pub enum Stay {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum PlannedStay {
     Exempt,
-    Filler(Span),
+    Preemptible(Span),
     For(Span),
 }
 
@@ -42,7 +44,7 @@ impl PlannedStay {
     pub fn from(self, now: Time) -> Stay {
         match self {
             Self::Exempt => Stay::Exempt,
-            Self::Filler(span) => Stay::Filler(after(now, span)),
+            Self::Preemptible(span) => Stay::Preemptible(after(now, span)),
             Self::For(Span::MAX) => View::FOR_EVER,
             Self::For(span) => Stay::Until(after(now, span)),
         }
@@ -81,7 +83,7 @@ impl View {
     pub fn passes(&self, start: Option<Time>) -> bool {
         match self.stay {
             Stay::Exempt => true,
-            Stay::Filler(from) => start.is_none_or(|start| from < start),
+            Stay::Preemptible(from) => start.is_none_or(|start| from < start),
             Stay::Until(end) => start.is_some_and(|start| end <= start),
             Stay::Planning => false,
         }
@@ -119,5 +121,12 @@ impl Change {
             Self::Add => amount,
             Self::Remove => Amount::ZERO - amount,
         }
+    }
+
+    pub fn apply<T: Ord>(self, set: &mut BTreeSet<T>, value: T) {
+        match self {
+            Self::Add => set.insert(value),
+            Self::Remove => set.remove(&value),
+        };
     }
 }

@@ -6,14 +6,34 @@ use crate::scheduler::table::OwnerId;
 use crate::scheduler::units::{Cell, Charge, ONE};
 
 /// A share of all that the parent can lend, at weight 1.
-pub const WHOLE_SHARE: u64 = 1_000_000_000;
+const WHOLE_SHARE: u64 = 1_000_000_000;
 /// Borrowers of weight 0 have shares from here up: above all others, and in the order of what they borrow.
-pub const WEIGHTLESS: u64 = 1 << 63;
+const WEIGHTLESS: u64 = 1 << 63;
+
+/// The shares of the top branches on the way from the root to a queue.
+pub type Shares = [u64; 4];
 
 impl Ledger {
     /// The largest part of any lendable resource that `owner` borrows, over its weight.
     pub fn share(&self, owner: OwnerId) -> u64 {
-        self.share_with(owner, owner, &Charge::default())
+        self.share_if(owner, owner, |_| ZERO)
+    }
+
+    /// The same as a status shows it.
+    pub fn weighted_share(&self, owner: OwnerId) -> i64 {
+        match self.share(owner) {
+            WEIGHTLESS.. => i64::MAX,
+            share => share.div_ceil(WHOLE_SHARE / 1000) as i64,
+        }
+    }
+
+    pub fn shares_down_to(&self, queue: OwnerId, mut share: impl FnMut(OwnerId) -> u64) -> Shares {
+        let mut shares = Shares::default();
+        for owner in self.branches(queue) {
+            shares.rotate_right(1);
+            shares[0] = share(owner);
+        }
+        shares
     }
 
     /// The most that a member of the cohort can have. A reservation may take one to any share.
@@ -22,9 +42,8 @@ impl Ledger {
         if let Some((_, top)) = self.top_share.get().filter(|known| is_real && known.0 == cohort) {
             return top;
         }
-        let reserves =
-            |member: OwnerId| self[member].accounts.iter().any(|account| !account.bookings.is_empty());
-        let share = |&member: &OwnerId| if reserves(member) { u64::MAX } else { self.share(member) };
+        let share =
+            |&member: &OwnerId| if self[member].has_bookings() { u64::MAX } else { self.share(member) };
         let top = self[cohort].children.iter().map(share).max().unwrap_or(0);
         if is_real {
             self.top_share.set(Some((cohort, top)));
@@ -34,12 +53,7 @@ impl Ledger {
 
     /// The share of `owner` if `queue`, which is at or below it, took `charge`.
     pub fn share_with(&self, owner: OwnerId, queue: OwnerId, charge: &Charge) -> u64 {
-        self.share_after(owner, queue, charge, 1)
-    }
-
-    /// The same for a multiple of `charge`, which is negative if the queue gives it back.
-    pub fn share_after(&self, owner: OwnerId, queue: OwnerId, charge: &Charge, times: i32) -> u64 {
-        self.share_if(owner, queue, |cell| Amount::from_millis(charge.get(cell).millis() * i128::from(times)))
+        self.share_if(owner, queue, |cell| charge.get(cell))
     }
 
     /// The same for any change in the queue's usage.

@@ -1,6 +1,6 @@
 //! The part of the ledger that counts unused quota which is not lent, because its owner waits for it.
 
-use super::{Ledger, ZERO};
+use super::{Ledger, ZERO, climb};
 use crate::scheduler::table::{Id, OwnerId};
 use crate::scheduler::units::{Cell, Charge};
 
@@ -12,10 +12,8 @@ impl Ledger {
         }
         let old = self.awaited.remove(&queue);
         self.awaited.extend(charge.clone().map(|charge| (queue, charge)));
-        old.iter()
-            .chain(&charge)
-            .flat_map(Charge::iter)
-            .for_each(|(cell, _)| self.recount_withheld(queue, cell));
+        let cells = old.iter().chain(&charge).flat_map(Charge::iter);
+        cells.for_each(|(cell, _)| self.recount_withheld(queue, cell));
         old.is_some()
     }
 
@@ -27,14 +25,11 @@ impl Ledger {
         let awaited = self.awaited.get(&queue).map_or(ZERO, |charge| charge.get(cell));
         let own = self.owners[queue.index()].open(cell);
         let mut change = (own.subtree - own.later).clamp(ZERO, awaited) - own.withheld;
-        let mut next = Some(queue);
-        while let Some(id) = next {
-            next = self[id].parent;
-            let account = self.owners[id.index()].open(cell);
+        climb(&mut self.owners, queue, cell, |_, account| {
             account.withheld += change;
             change = account.spill(account.later, account.withheld) - account.withheld_above;
             account.withheld_above += change;
-        }
+        });
     }
 
     /// Whether the charge would borrow what other queues withhold.
@@ -49,10 +44,8 @@ impl Ledger {
                         return false;
                     }
                     extra = below.spill(used, extra);
-                    if account
-                        .ceiling
-                        .is_some_and(|ceiling| account.later + account.withheld + extra > ceiling)
-                    {
+                    let wanted = account.later + account.withheld + extra;
+                    if account.ceiling.is_some_and(|ceiling| wanted > ceiling) {
                         return true;
                     }
                     below = account;

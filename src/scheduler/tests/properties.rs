@@ -21,23 +21,17 @@ fn acts(decisions: &[Decision]) -> Vec<&Decision> {
 /// What is held now, on each node and in each queue and cohort.
 fn ledgers(scheduler: &mut Scheduler) -> BTreeMap<String, Amount> {
     scheduler.refresh();
-    let mut ledgers = BTreeMap::new();
-    for (_, node, node_info) in scheduler.room.node_infos.iter() {
-        let name = |resource| format!("{node} {}", scheduler.units.resource_name(resource));
+    let (mut ledgers, cache) = (BTreeMap::new(), &scheduler.cache);
+    for (_, node, info) in cache.nodes().iter() {
+        let name = |resource| format!("{node} {}", cache.units().resource_name(resource));
         // Which terms of anti-affinity are still remembered depends on the past.
-        let resources =
-            node_info.resources.iter().filter(|resources| resources.resource.opposite().is_none());
-        ledgers.extend(
-            resources.map(|resources| (name(resources.resource), resources.allocatable - resources.now)),
-        );
+        let resources = info.resources.iter().filter(|entry| entry.resource.opposite().is_none());
+        ledgers.extend(resources.map(|entry| (name(entry.resource), entry.allocatable - entry.now)));
     }
-    let queues = scheduler.queues.iter().map(|(id, name, _)| (name, id));
-    for (owner, id) in queues.chain(scheduler.ledger.cohorts.iter().map(|(name, id)| (name, *id))) {
-        for account in &scheduler.ledger[id].accounts {
-            let (flavor, resource) = (
-                scheduler.units.flavor_name(account.cell.flavor),
-                scheduler.units.resource_name(account.cell.resource),
-            );
+    let queues = cache.config().queues().iter().map(|(id, name, _)| (name, id));
+    for (owner, id) in queues.chain(cache.ledger().cohorts().iter().map(|(name, id)| (name, *id))) {
+        for account in &cache.ledger()[id].accounts {
+            let (flavor, resource) = cache.units().names(account.cell);
             ledgers.insert(format!("{owner} {flavor} {resource}"), account.now);
         }
     }
@@ -46,7 +40,7 @@ fn ledgers(scheduler: &mut Scheduler) -> BTreeMap<String, Amount> {
 }
 
 #[test]
-fn a_rebuilt_engine_has_the_same_ledgers() {
+fn a_rebuilt_scheduler_has_the_same_ledgers() {
     for_seeds(0..60, |seed| {
         let mut chaos = Chaos::new(seed, EVERYTHING);
         for step in 0..STEPS {
@@ -139,8 +133,8 @@ fn every_victim_was_needed_and_together_they_suffice() {
             chaos.step();
             chaos.world.let_victims_go();
             let job = chaos.job();
-            let quiet = chaos.world.scheduler.nominations.is_empty()
-                && chaos.world.scheduler.holders.leaving.is_empty();
+            let cache = &chaos.world.scheduler.cache;
+            let quiet = cache.nominations().is_empty() && cache.holders().leaving.is_empty();
             chaos.world.note(Event::Workload(job.clone()));
             let (decisions, world) = (chaos.world.settle(), &chaos.world);
             let victims = acts(&decisions).into_iter().map(|decision| match decision {
@@ -153,7 +147,7 @@ fn every_victim_was_needed_and_together_they_suffice() {
             else {
                 continue;
             };
-            let nomination = world.scheduler.nominations.get(&world.scheduler.jobs.find(&job.id).unwrap());
+            let nomination = world.scheduler.cache.nominations().of(world.scheduler.find(&job.id).unwrap());
             let nomination = nomination.expect("it has evicted others for nothing");
             let (flavor, all) =
                 (nomination.plan.choice.flavor_names()[0], victims.iter().map(|victim| victim.0.clone()));

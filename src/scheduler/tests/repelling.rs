@@ -79,12 +79,12 @@ fn a_preemptor_evicts_the_job_that_repels_it() {
 fn labels_tell_jobs_apart_only_while_a_term_selects_them() {
     let mut world = World::new(&[8]).team(queue("a", 0));
     ["1", "2", "3"].iter().for_each(|app| world.submit(job(&format!("a/{app}"), 1, 1).app(app, None)));
-    assert_eq!(world.scheduler.classes.ids().len(), 1);
+    assert_eq!(world.scheduler.queues.classes().ids().len(), 1);
     world.tell(labelled("shy", "n0", "shy", Some("2")));
-    assert_eq!(world.scheduler.classes.ids().len(), 2);
+    assert_eq!(world.scheduler.queues.classes().ids().len(), 2);
     world.tell(Event::OccupantGone("shy".into()));
     world.scheduler.sweep();
-    assert_eq!(world.scheduler.classes.ids().len(), 1);
+    assert_eq!(world.scheduler.queues.classes().ids().len(), 1);
 }
 
 #[test]

@@ -1,0 +1,163 @@
+//! Plans reservations: when and where a gang can start at the latest, if every workload runs to its time limit.
+//!
+//! A reservation stays where it is until a plan with an earlier start is found, or its own can no
+//! longer be kept.
+
+use super::cache::{Cache, Ledgers, Plan, Request, Reservation};
+use super::explain::Explainer;
+use super::flavors::Choice;
+use super::placement::Placer;
+use super::quota::Booked;
+use super::table::{OwnerId, WorkloadKey, sorted};
+use super::view::{Stay, Tense, View};
+use crate::model::Time;
+
+const PLANNING: View = View::new(Tense::Later, Stay::Planning);
+const ON_EMPTY_NODES: View = View::new(Tense::Empty, Stay::Planning);
+/// To better a reservation, this many of the workloads that end first are tried, and those on its own nodes.
+const MOST_TRIED_ELSEWHERE: usize = 256;
+
+/// Returns whether the workload got its queue's reservation. It takes that over from a lower priority.
+pub fn reserve(cache: &mut Cache, explainer: &mut Explainer, key: WorkloadKey, queue: OwnerId) -> bool {
+    let outranked = cache.reservations().holder_in(queue);
+    outranked.into_iter().for_each(|holder| cache.suspend_reservation(holder, true));
+    let found = forecast(cache, explainer, key, queue, None);
+    outranked.into_iter().for_each(|holder| cache.suspend_reservation(holder, false));
+    let Some((plan, start)) = found else {
+        cache.deny_reservation(queue, key);
+        return false;
+    };
+    outranked.map(|holder| cache.drop_reservation(holder));
+    cache.reserve(key, plan, start);
+    true
+}
+
+/// Moves a workload's reservation if it must, or can start earlier. Returns whether it still has one.
+pub fn review_reservation(cache: &mut Cache, explainer: &mut Explainer, key: WorkloadKey) -> bool {
+    let stands = cache.reservations().of(key).cloned().is_some_and(|old| still_stands(cache, &old));
+    let Some((old, booked)) = cache.unbook(key) else { return false };
+    let to_beat = stands.then_some(&old);
+    // A start that has come cannot be bettered.
+    let hopeful = to_beat.and_then(|old| old.start).is_none_or(|start| start > cache.now());
+    match hopeful.then(|| forecast(cache, explainer, key, old.plan.queue, to_beat)).flatten() {
+        Some((plan, start))
+            if (start, &plan.slots, plan.choice.serial)
+                != (old.start, &old.plan.slots, old.plan.choice.serial) =>
+        {
+            cache.end_promise(&old.plan);
+            // The others were planned around its old place, not this one.
+            let seniority = cache.next_seniority();
+            cache.book(key, Reservation { seniority, plan, start }, &Booked::new());
+        }
+        None if !stands => cache.end_promise(&old.plan),
+        _ => cache.book(key, old, &booked),
+    }
+    cache.reservations().of(key).is_some()
+}
+
+/// Whether the gang will fit where and when it has reserved.
+fn still_stands(cache: &mut Cache, Reservation { seniority, plan, start }: &Reservation) -> bool {
+    let view = View { own: Some(*seniority), as_reserved: true, ..View::new(Tense::Later, View::FOR_EVER) };
+    plan.holds(&cache.trial_at(plan, *start, Ledgers::BOTH), view)
+}
+
+/// The earliest plan that leaves other reservations alone, and its start, if that is before `to_beat`'s.
+fn forecast(
+    cache: &mut Cache,
+    explainer: &mut Explainer,
+    key: WorkloadKey,
+    queue: OwnerId,
+    to_beat: Option<&Reservation>,
+) -> Option<(Plan, Option<Time>)> {
+    let home = to_beat.map(|old| &old.plan);
+    let mut to_beat = to_beat.map(|old| old.start.unwrap_or(Time::MAX_UTC));
+    let mut best = None;
+    for choice in &cache.smallest_choices(queue, key).list {
+        let request = Request::new(cache, key, queue, choice).in_view(PLANNING);
+        // A reservation lets its holder pass what others withhold, so none is made on that.
+        let takes_withheld = home.is_none() && request.is_withheld(cache);
+        if takes_withheld || !explainer.could_ever_fit(cache, queue, choice) {
+            continue;
+        }
+        let in_time = |time: &Time| to_beat.is_none_or(|to_beat| *time < to_beat);
+        let Some(quota_at) = quota_free_at(cache, &request).filter(in_time) else { continue };
+        let Some((plan, room_at)) = room_free_at(cache, &request, &in_time, home) else { continue };
+        let start = leavers_gone_at(cache, &plan).max(quota_at).max(room_at);
+        if in_time(&start) {
+            to_beat = Some(start);
+            best = Some((plan, to_beat.filter(|start| *start < Time::MAX_UTC)));
+        }
+    }
+    best
+}
+
+fn quota_free_at(cache: &mut Cache, request: &Request) -> Option<Time> {
+    if request.shortage(cache).is_none() {
+        return Some(cache.now());
+    }
+    let ends = sorted(cache.ends_in_tree(request.queue));
+    let mut trial = cache.trial();
+    ends.into_iter().find_map(|(end, key)| {
+        trial.lift(key, Ledgers::QUOTA);
+        request.shortage(&trial).is_none().then_some(end)
+    })
+}
+
+fn room_free_at(
+    cache: &mut Cache,
+    request: &Request,
+    in_time: &dyn Fn(&Time) -> bool,
+    home: Option<&Plan>,
+) -> Option<(Plan, Time)> {
+    if let Some(slots) = request.find_slots(cache) {
+        return Some((request.plan(slots), cache.now()));
+    }
+    request.in_view(ON_EMPTY_NODES).find_slots(cache)?;
+    let most = if home.is_some() { MOST_TRIED_ELSEWHERE } else { usize::MAX };
+    let by_end = cache.holders().staying.iter().copied();
+    let mut ends: Vec<_> = by_end.take(most).take_while(|next| in_time(&next.0)).collect();
+    // Both are in order, and those at home that end before the last of the first are among them.
+    let last = ends.last().copied();
+    let at_home = home.into_iter().flat_map(|plan| cache.ends_on(plan));
+    ends.extend(at_home.filter(|next| Some(*next) > last && in_time(&next.0)));
+    let mut ends = ends.into_iter().peekable();
+    let mut trial = cache.trial();
+    trial.watch(&request.choice.parts, PLANNING);
+    // Under a topology, many placements may fail though there are slots. They are spaced out.
+    let (mut failures, mut to_skip, mut changed) = (0, 0, false);
+    while let Some((end, ending)) = ends.next() {
+        if is_in_the_way(&trial, ending, request.choice) {
+            trial.lift(ending, Ledgers::ROOM);
+            changed = true;
+        }
+        let last_known = ends.peek().is_none_or(|next| next.0 == Time::MAX_UTC && end < next.0);
+        if !changed || !trial.may_have_room() {
+            continue;
+        }
+        if to_skip > 0 && !last_known {
+            to_skip -= 1;
+        } else if let Some(slots) = request.find_slots(&trial) {
+            return Some((request.plan(slots), end));
+        } else {
+            (failures, changed) = (failures + 1, false);
+            to_skip = (1usize << (failures / 4).min(16)) - 1;
+        }
+    }
+    None
+}
+
+/// Whether a running workload is on a node that the gang could use if it were empty.
+fn is_in_the_way(cache: &Cache, key: WorkloadKey, choice: &Choice) -> bool {
+    let placer = Placer::counter(cache.nodes(), ON_EMPTY_NODES);
+    let usable = |&node: &_| choice.parts.iter().any(|part| placer.capacity_alone(&part.demand, node) > 0);
+    cache.nodes_of(key).iter().any(usable)
+}
+
+/// *Later* leaves draining workloads out, but they take time to go.
+fn leavers_gone_at(cache: &Cache, plan: &Plan) -> Time {
+    let on_nodes = plan.nodes().flat_map(|node| &cache.nodes()[node].sets).map(|set| set.outlook);
+    let leavers = cache.holders().leaving.iter().filter_map(|leaver| cache[leaver.1].held.as_ref());
+    let in_tree = leavers.filter(|held| cache.ledger()[held.queue].root == cache.ledger()[plan.queue].root);
+    let outlooks = on_nodes.chain(in_tree.map(|held| held.outlook));
+    outlooks.filter(|outlook| outlook.leaving).map(|outlook| outlook.until).fold(cache.now(), Time::max)
+}

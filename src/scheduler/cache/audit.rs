@@ -1,0 +1,92 @@
+//! Recounts the ledgers from the workloads and pods, to catch a running total that has drifted.
+
+use std::collections::BTreeMap;
+
+use super::Cache;
+use super::request::Plan;
+use crate::model::Amount;
+use crate::scheduler::nodes::{FreeResource, Slots};
+use crate::scheduler::quota::Account;
+use crate::scheduler::table::{Id, NodeId, OwnerId};
+use crate::scheduler::units::{Cell, Resource};
+
+pub fn ensure(holds: bool, fault: impl FnOnce() -> String) -> Result<(), String> {
+    if holds { Ok(()) } else { Err(fault()) }
+}
+
+impl Cache {
+    pub fn audit(&self) -> Result<(), String> {
+        ensure(self.workloads.is_indexed(), || "the queues' holders or totals are miscounted".into())?;
+        ensure(self.nominations.is_indexed(), || "the queues' nominees are not those nominated".into())?;
+        audit_workloads(self)?;
+        audit_nodes(self)?;
+        if self.config.is_stale() { Ok(()) } else { audit_quota(self) }
+    }
+}
+
+fn audit_workloads(cache: &Cache) -> Result<(), String> {
+    for (key, id, workload) in cache.workloads.iter() {
+        let Some(held) = &workload.held else { continue };
+        ensure(cache.promise_to(key).is_none(), || format!("{} holds quota and is promised more", id.0))?;
+        for (set, needed, placement) in workload.placements() {
+            let placed = placement.iter().map(|slot| u64::from(slot.1)).sum::<u64>().min(needed.into());
+            let slots_on = |&node| u64::from(cache.nodes.placed(held.usage_id, &workload.names[set], node).1);
+            let slots: u64 = cache.nodes.used_by(held.usage_id).iter().map(slots_on).sum();
+            ensure(slots == placed, || format!("{} has {slots} slots for {placed} pods", id.0))?;
+        }
+    }
+    Ok(())
+}
+
+fn audit_nodes(cache: &Cache) -> Result<(), String> {
+    let mut used = BTreeMap::<(NodeId, Resource), (Amount, Amount)>::new();
+    for Slots { node, pod, count } in cache.nominations.plans().flat_map(Plan::slots) {
+        pod.iter().for_each(|(resource, each)| used.entry((node, resource)).or_default().1 += each * count);
+    }
+    let mut booked = cache.reservations.plans().flat_map(Plan::slots).count() as i64;
+    for (id, name, info) in cache.nodes.iter() {
+        booked -= info.bookings.iter().filter(|booking| !booking.suspended).count() as i64;
+        for set in &info.sets {
+            let outlook = cache.holder_of(set).map(|(_, held)| held.outlook);
+            let is_current =
+                (outlook.is_some() || set.slots == 0) && set.outlook == outlook.unwrap_or_default();
+            ensure(is_current, || format!("node {name} has a stale pod set"))?;
+            set.charges(|resource, amount| {
+                let (now, later) = used.entry((id, resource)).or_default();
+                (*now, *later) = (*now + amount, *later + amount * u32::from(!set.outlook.leaving));
+            });
+        }
+        for &FreeResource { resource, allocatable, now, later } in &info.resources {
+            let agrees =
+                used.remove(&(id, resource)).unwrap_or_default() == (allocatable - now, allocatable - later);
+            ensure(agrees, || format!("node {name} has miscounted {}", cache.units.resource_name(resource)))?;
+        }
+    }
+    ensure(used.is_empty(), || "a node's ledger lacks a resource that is in use".into())?;
+    ensure(booked == 0, || "the nodes' bookings are not those of the reservations".into())
+}
+
+fn audit_quota(cache: &Cache) -> Result<(), String> {
+    let mut used = BTreeMap::<(OwnerId, Cell), (Amount, Amount)>::new();
+    let held = cache.workloads.iter().filter_map(|(.., workload)| workload.held.as_ref());
+    let held = held.map(|held| (held.queue, &held.charge, true, !held.outlook.leaving));
+    let nominated = cache.nominations.plans().map(|plan| (plan.queue, &plan.choice.charge, false, true));
+    for (queue, charge, now, later) in held.chain(nominated) {
+        for (cell, amount) in charge.iter() {
+            let sum = used.entry((queue, cell)).or_default();
+            *sum = (sum.0 + amount * u32::from(now), sum.1 + amount * u32::from(later));
+        }
+    }
+    for (at, owner) in cache.ledger.owners().iter().enumerate() {
+        for &Account { cell, now, later, .. } in &owner.accounts {
+            let mut counted = used.remove(&(OwnerId::new(at), cell)).unwrap_or_default();
+            for child in owner.children.iter().filter_map(|&child| cache.ledger[child].account(cell)) {
+                counted.0 += (child.now - child.guaranteed).max(Amount::ZERO);
+                counted.1 += (child.later - child.guaranteed).max(Amount::ZERO);
+            }
+            let fault = || format!("the quota of {} is miscounted", cache.units.resource_name(cell.resource));
+            ensure(counted == (now, later), fault)?;
+        }
+    }
+    ensure(used.is_empty(), || "the quota ledger lacks an account that is in use".into())
+}

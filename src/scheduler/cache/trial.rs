@@ -1,0 +1,168 @@
+//! What-ifs. A trial lifts workloads out of *later*, and puts them back when it is dropped.
+
+use std::borrow::Cow;
+use std::ops::Deref;
+
+use super::Cache;
+use super::request::Plan;
+use crate::model::Time;
+use crate::scheduler::nodes::Outlook;
+use crate::scheduler::placement::{Demand, Part, Placer};
+use crate::scheduler::table::{NodeId, OwnerId, UsageId, WorkloadKey, sorted};
+use crate::scheduler::view::{Change, Presence, View};
+
+/// Which ledgers a workload is lifted out of.
+#[derive(Clone, Copy)]
+pub struct Ledgers {
+    pub quota: bool,
+    pub room: bool,
+}
+
+impl Ledgers {
+    pub const BOTH: Self = Self { quota: true, room: true };
+    pub const QUOTA: Self = Self { quota: true, room: false };
+    pub const ROOM: Self = Self { quota: false, room: true };
+}
+
+pub struct Trial<'a> {
+    pub(super) cache: &'a mut Cache,
+    lifted: Vec<(WorkloadKey, Ledgers)>,
+    gauges: Vec<Gauge>,
+}
+
+/// How many pods of a part fit, kept up to date so that hopeless placements are not tried.
+struct Gauge {
+    demand: Demand,
+    view: View,
+    missing: i64,
+}
+
+impl Deref for Trial<'_> {
+    type Target = Cache;
+    fn deref(&self) -> &Cache {
+        self.cache
+    }
+}
+
+impl Drop for Trial<'_> {
+    fn drop(&mut self) {
+        while let Some((key, ledgers)) = self.lifted.pop() {
+            self.count_later(key, ledgers, Change::Add);
+        }
+        self.cache.ledger.end_what_if();
+    }
+}
+
+impl Trial<'_> {
+    /// Starts counting slots for the parts that have too few. Call it before lifting anything.
+    pub fn watch(&mut self, parts: &[Part], view: View) {
+        for part in parts {
+            let demand = part.demand.without_topology();
+            let found = Placer::counter(&self.nodes, view).count(&demand, part.count);
+            if found < part.count {
+                self.gauges.push(Gauge { demand, view, missing: i64::from(part.count - found) });
+            }
+        }
+    }
+
+    /// Whether each watched part has enough slots, taken alone.
+    pub fn may_have_room(&self) -> bool {
+        self.gauges.iter().all(|gauge| gauge.missing <= 0)
+    }
+
+    /// The workload must not be leaving, or lifted already from the same ledgers.
+    pub fn lift(&mut self, key: WorkloadKey, ledgers: Ledgers) {
+        self.lifted.push((key, ledgers));
+        self.shift(key, ledgers, Change::Remove);
+    }
+
+    pub fn put_back(&mut self, key: WorkloadKey) {
+        if let Some(at) = self.lifted.iter().rposition(|entry| entry.0 == key) {
+            let (_, ledgers) = self.lifted.remove(at);
+            self.shift(key, ledgers, Change::Add);
+        }
+    }
+
+    fn shift(&mut self, key: WorkloadKey, ledgers: Ledgers, change: Change) {
+        let nodes =
+            if ledgers.room && !self.gauges.is_empty() { self.nodes_of(key).into() } else { Vec::new() };
+        self.read_gauges(&nodes, 1);
+        self.count_later(key, ledgers, change);
+        self.read_gauges(&nodes, -1);
+    }
+
+    fn read_gauges(&mut self, nodes: &[NodeId], sign: i64) {
+        for gauge in &mut self.gauges {
+            let placer = Placer::counter(&self.cache.nodes, gauge.view);
+            let slots = nodes.iter().map(|&node| i64::from(placer.capacity_alone(&gauge.demand, node)));
+            gauge.missing += sign * slots.sum::<i64>();
+        }
+    }
+
+    fn count_later(&mut self, key: WorkloadKey, ledgers: Ledgers, change: Change) {
+        let (cache, leaving) = (&mut *self.cache, change == Change::Remove);
+        let Some(held) = &cache.workloads[key].held else {
+            cache.count_nomination(key, ledgers, change);
+            return cache.suspend_reservation(key, leaving);
+        };
+        if ledgers.quota {
+            cache.ledger.change(held.queue, &held.charge, change, Presence::LATER, held.outlook.until);
+        }
+        if ledgers.room {
+            cache.nodes.set_outlook(held.usage_id, Outlook { leaving, ..held.outlook });
+        }
+    }
+}
+
+impl Cache {
+    pub fn trial(&mut self) -> Trial<'_> {
+        self.ledger.begin_what_if();
+        Trial { cache: self, lifted: Vec::new(), gauges: Vec::new() }
+    }
+
+    /// The quota, and perhaps the nodes, of a plan as they will be at `time`, or else in the end.
+    pub fn trial_at(&mut self, plan: &Plan, time: Option<Time>, ledgers: Ledgers) -> Trial<'_> {
+        let in_tree = self.ends_in_tree(plan.queue);
+        let on_nodes = if ledgers.room { self.ends_on(plan) } else { Vec::new() };
+        let mut trial = self.trial();
+        for (ends, ledgers) in [(in_tree, Ledgers::QUOTA), (on_nodes, Ledgers::ROOM)] {
+            let ended = ends.into_iter().filter(|(end, _)| time.is_none_or(|time| *end <= time));
+            ended.for_each(|(_, key)| trial.lift(key, ledgers));
+        }
+        trial
+    }
+
+    /// Looks at the nodes as they would be without a workload's slots and pods, now as well as later.
+    pub fn without<T>(&mut self, usage_id: UsageId, look: impl FnOnce(&Self) -> T) -> T {
+        self.nodes.count_workload(usage_id, Change::Remove);
+        let seen = look(self);
+        self.nodes.count_workload(usage_id, Change::Add);
+        seen
+    }
+
+    /// The nodes that a workload is on, or is promised.
+    pub fn nodes_of(&self, key: WorkloadKey) -> Cow<'_, [NodeId]> {
+        match &self[key].held {
+            Some(held) => self.nodes.used_by(held.usage_id).into(),
+            None => sorted(self.promise_to(key).into_iter().flat_map(Plan::nodes)).into(),
+        }
+    }
+
+    /// The workloads in a queue's cohort tree that are not leaving, with when they are certain to be gone.
+    pub fn ends_in_tree(&self, queue: OwnerId) -> Vec<(Time, WorkloadKey)> {
+        let queues = self.ledger.queues_under(self.ledger[queue].root);
+        let keys = queues.into_iter().flat_map(|queue| self.holders().of(queue));
+        keys.filter_map(|key| self.end_of(key)).collect()
+    }
+
+    /// The same on a plan's nodes, in order.
+    pub fn ends_on(&self, plan: &Plan) -> Vec<(Time, WorkloadKey)> {
+        let sets = plan.nodes().flat_map(|node| &self.nodes[node].sets);
+        sorted(sets.filter_map(|set| self.end_of(self.holder_of(set)?.0)))
+    }
+
+    fn end_of(&self, key: WorkloadKey) -> Option<(Time, WorkloadKey)> {
+        let Outlook { leaving, until } = self[key].held.as_ref()?.outlook;
+        (!leaving).then_some((until, key))
+    }
+}

@@ -1,0 +1,89 @@
+//! The index of open nodes by free GPUs. A search is a few bit sets intersected with a pool.
+//!
+//! Buckets are numbered in the order in which packing prefers them: nodes without GPUs, then
+//! partly used nodes from fullest to emptiest, then untouched nodes from smallest to largest.
+
+use std::ops::Range;
+
+use fixedbitset::FixedBitSet;
+
+use crate::model::Amount;
+use crate::scheduler::table::{Id, NodeId};
+use crate::scheduler::units::{ONE, times_in};
+
+/// Nodes with this many free GPUs or more share a bucket.
+const TOP: usize = 16;
+const PARTLY_USED: usize = 1;
+const UNTOUCHED: usize = PARTLY_USED + TOP + 1;
+const BUCKETS: usize = UNTOUCHED + TOP + 1;
+
+fn level(gpus: Amount) -> usize {
+    (times_in(gpus, ONE) as usize).min(TOP)
+}
+
+pub const NO_GPUS: Range<usize> = 0..PARTLY_USED;
+
+/// The buckets of partly used nodes that may have this many free GPUs.
+pub fn partly_used_buckets(gpus: Amount) -> Range<usize> {
+    PARTLY_USED + level(gpus)..UNTOUCHED
+}
+
+pub fn untouched_buckets(gpus: Amount) -> Range<usize> {
+    UNTOUCHED + level(gpus)..BUCKETS
+}
+
+/// Every bucket that may hold a pod with this many GPUs, tightest first.
+pub fn buckets_holding(gpus: Amount) -> impl Iterator<Item = usize> {
+    let without = NO_GPUS.filter(move |_| gpus == Amount::ZERO);
+    without.chain(partly_used_buckets(gpus)).chain(untouched_buckets(gpus))
+}
+
+pub struct FreeGpuIndex {
+    buckets: [(usize, FixedBitSet); BUCKETS],
+    /// Each node's bucket and free GPUs.
+    places: Vec<Option<(usize, Amount)>>,
+}
+
+impl Default for FreeGpuIndex {
+    fn default() -> Self {
+        Self { buckets: std::array::from_fn(|_| Default::default()), places: Vec::new() }
+    }
+}
+
+impl FreeGpuIndex {
+    /// Files a node by all its GPUs and its free ones, or takes it out.
+    pub fn file(&mut self, node: NodeId, gpus: Option<(Amount, Amount)>) {
+        let place = gpus.map(|(all, free)| match all {
+            Amount::ZERO => (NO_GPUS.start, free),
+            _ if free >= all => (UNTOUCHED + level(free), free),
+            _ => (PARTLY_USED + level(free), free),
+        });
+        if self.places.len() <= node.index() {
+            self.places.resize(node.index() + 1, None);
+        }
+        if let Some((bucket, _)) = std::mem::replace(&mut self.places[node.index()], place) {
+            self.buckets[bucket].0 -= 1;
+            self.buckets[bucket].1.remove(node.index());
+        }
+        if let Some((bucket, _)) = place {
+            self.buckets[bucket].0 += 1;
+            self.buckets[bucket].1.grow_and_insert(node.index());
+        }
+    }
+
+    /// The free GPUs of an open node.
+    pub fn gpus_of(&self, node: NodeId) -> Option<Amount> {
+        self.places.get(node.index()).copied().flatten().map(|place| place.1)
+    }
+
+    pub fn nodes<'a>(&'a self, bucket: usize, pool: &'a FixedBitSet) -> impl Iterator<Item = NodeId> + 'a {
+        let (count, nodes) = &self.buckets[bucket];
+        let words = if *count == 0 { &[] } else { nodes.as_slice() };
+        let common = words.iter().zip(pool.as_slice()).map(|(ours, theirs)| ours & theirs).enumerate();
+        common.filter(|(_, word)| *word != 0).flat_map(|(at, word)| {
+            let rests =
+                std::iter::successors(Some(word), |rest| Some(rest & (rest - 1)).filter(|rest| *rest != 0));
+            rests.map(move |rest| NodeId::new(at * usize::BITS as usize + rest.trailing_zeros() as usize))
+        })
+    }
+}

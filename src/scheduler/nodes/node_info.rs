@@ -1,0 +1,250 @@
+//! One node's ledger: used = every pod on it + every slot that no pod fills.
+
+use std::sync::Arc;
+
+use crate::model::{Amount, Name, Node, Time};
+use crate::scheduler::table::{NodeId, Table, UsageId};
+use crate::scheduler::units::{Footprint, ONE, Resource, times_in};
+use crate::scheduler::view::{Change, Presence, Seniority, Stay, Tense, View};
+
+/// What a node has of each mark of anti-affinity: more than its pods can ever take.
+const MARKS: Amount = Amount::from_units(1 << 60);
+
+pub type NodeTable = Table<NodeId, Name, NodeInfo>;
+
+/// A node that is known, or only named by a pod or a placement.
+#[derive(Default)]
+pub struct NodeInfo {
+    pub resources: Vec<FreeResource>,
+    pub bookings: Vec<Booking>,
+    /// Oldest first.
+    pub sets: Vec<PodSetUsage>,
+    pub open: bool,
+    pub spec: Option<Box<Node>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct FreeResource {
+    pub resource: Resource,
+    pub allocatable: Amount,
+    /// What is free. Negative if the node is overbooked.
+    pub now: Amount,
+    pub later: Amount,
+}
+
+/// A workload and one of its pod sets, or no workload.
+pub type Member = Option<(UsageId, Name)>;
+
+/// The slots and pods of one pod set on this node, or the pods that belong to no workload.
+pub struct PodSetUsage {
+    pub member: Member,
+    pub slot: Arc<Footprint>,
+    pub slots: u32,
+    /// Sorted by UID, so that which pods fill the slots does not depend on the order of events.
+    pub pods: Vec<(Name, Footprint)>,
+    pub outlook: Outlook,
+}
+
+/// When a workload will be gone.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Outlook {
+    /// It is not counted in *later*.
+    pub leaving: bool,
+    /// It is certain to be gone, or can be evicted, by this time.
+    pub until: Time,
+}
+
+impl Default for Outlook {
+    fn default() -> Self {
+        Self { leaving: false, until: Time::MAX_UTC }
+    }
+}
+
+/// Slots that a reservation keeps on this node.
+pub struct Booking {
+    pub seniority: Seniority,
+    pub start: Option<Time>,
+    pub slot: Arc<Footprint>,
+    pub slots: u32,
+    pub suspended: bool,
+}
+
+impl PodSetUsage {
+    pub fn usage_id(&self) -> Option<UsageId> {
+        self.member.as_ref().map(|member| member.0)
+    }
+
+    pub fn unfilled(&self) -> u32 {
+        self.slots.saturating_sub(self.pods.len() as u32)
+    }
+
+    /// A pod in a slot is charged the larger of the two, for each resource.
+    pub fn charges(&self, mut charge: impl FnMut(Resource, Amount)) {
+        if self.slots > 0 {
+            self.slot.iter().for_each(|(resource, amount)| charge(resource, amount * self.slots));
+        }
+        for (at, (_, pod)) in self.pods.iter().enumerate() {
+            for (resource, amount) in pod.iter() {
+                let covered = if at < self.slots as usize { self.slot.get(resource) } else { Amount::ZERO };
+                if amount > covered {
+                    charge(resource, amount - covered);
+                }
+            }
+        }
+    }
+}
+
+impl FreeResource {
+    pub fn full(resource: Resource, allocatable: Amount) -> Self {
+        Self { resource, allocatable, now: allocatable, later: allocatable }
+    }
+
+    pub fn unlisted(resource: Resource) -> Self {
+        let allocatable = match resource {
+            Resource::Gpu(_) | Resource::Plain(_) => Amount::ZERO,
+            Resource::Port(_) => ONE,
+            Resource::Avoids(_) | Resource::Selected(_) => MARKS,
+        };
+        Self::full(resource, allocatable)
+    }
+}
+
+/// Charges `amount`, which may be negative. Entries that say nothing are dropped.
+pub fn charge_resource(resources: &mut Vec<FreeResource>, resource: Resource, amount: Amount, at: Presence) {
+    let index = resources.iter().position(|entry| entry.resource == resource).unwrap_or_else(|| {
+        resources.push(FreeResource::unlisted(resource));
+        resources.len() - 1
+    });
+    let entry = &mut resources[index];
+    if at.now {
+        entry.now -= amount;
+    }
+    if at.later {
+        entry.later -= amount;
+    }
+    if *entry == FreeResource::unlisted(resource) {
+        resources.remove(index);
+    }
+}
+
+impl NodeInfo {
+    pub fn resource_of(&self, resource: Resource) -> FreeResource {
+        let listed = self.resources.iter().find(|entry| entry.resource == resource);
+        listed.copied().unwrap_or_else(|| FreeResource::unlisted(resource))
+    }
+
+    /// Whether the pod would fit if nothing else were here.
+    pub fn is_large_enough(&self, pod: &Footprint) -> bool {
+        pod.iter().all(|(resource, needed)| self.resource_of(resource).allocatable >= needed)
+    }
+
+    pub(super) fn pods_of(&self, member: &Member) -> &[(Name, Footprint)] {
+        self.sets.iter().find(|set| set.member == *member).map_or(&[], |set| &set.pods)
+    }
+
+    pub(super) fn edit_set<T>(&mut self, index: usize, edit: impl FnOnce(&mut PodSetUsage) -> T) -> T {
+        self.count_set(index, Change::Remove);
+        let result = edit(&mut self.sets[index]);
+        self.count_set(index, Change::Add);
+        result
+    }
+
+    pub(super) fn count_set(&mut self, index: usize, change: Change) {
+        let Self { resources, sets, .. } = self;
+        let at = Presence::held(sets[index].outlook.leaving);
+        sets[index].charges(|resource, amount| charge_resource(resources, resource, change.of(amount), at));
+    }
+
+    pub fn free(&self, resource: Resource, view: &View) -> Amount {
+        let resources = self.resource_of(resource);
+        let later = || {
+            let unreserved = self.bookings.is_empty() || !view.heeds_reservations();
+            if unreserved { resources.later } else { resources.later - self.reserved(resource, view) }
+        };
+        match view.tense {
+            Tense::Both => resources.now.min(later()),
+            Tense::Later => later(),
+            Tense::Now => resources.now,
+            Tense::Empty if view.stay == Stay::Planning => {
+                resources.allocatable - self.reserved(resource, view)
+            }
+            Tense::Empty => resources.allocatable,
+        }
+    }
+
+    /// What reservations need of the free room: all they keep, less what ends before they start.
+    fn reserved(&self, resource: Resource, view: &View) -> Amount {
+        let counts =
+            |booking: &&Booking| !booking.suspended && !view.ignores(booking.seniority, view.as_reserved);
+        let counted = || self.bookings.iter().filter(counts);
+        // An unknown start sorts first, and nothing is sure to end before it.
+        let Some(first) = counted().map(|booking| booking.start).filter(|start| !view.passes(*start)).min()
+        else {
+            return Amount::ZERO;
+        };
+        let mut kept: Amount = counted().map(|booking| booking.slot.get(resource) * booking.slots).sum();
+        if let Some(start) = first.filter(|_| view.stay != Stay::Planning) {
+            for set in self.sets.iter().filter(|t| !t.outlook.leaving && t.outlook.until <= start) {
+                set.charges(|used, amount| kept -= if used == resource { amount } else { Amount::ZERO });
+            }
+        }
+        kept.max(Amount::ZERO)
+    }
+
+    /// How many such pods fit, beside `taken` of each resource.
+    pub fn capacity(&self, pod: &Footprint, view: &View, taken: impl Fn(Resource) -> Amount) -> u32 {
+        let mut pods = if self.open { u32::MAX } else { 0 };
+        for (resource, each) in pod.iter() {
+            if pods == 0 {
+                break;
+            }
+            if let Some(opposite) = resource.opposite() {
+                if self.free(opposite, view) - taken(opposite) < MARKS {
+                    return 0;
+                }
+                continue;
+            }
+            let free = self.free(resource, view) - taken(resource);
+            if pods == u32::MAX || free < each * pods {
+                pods = pods.min(times_in(free, each));
+            }
+        }
+        pods
+    }
+
+    /// Its GPUs: all of them, and those that are free later.
+    pub fn gpus(&self) -> (Amount, Amount) {
+        let gpus = self.resources.iter().filter(|entry| entry.resource.is_gpu());
+        gpus.fold((Amount::ZERO, Amount::ZERO), |(all, free), entry| {
+            (all + entry.allocatable, free + entry.later.max(Amount::ZERO))
+        })
+    }
+
+    /// The pod sets whose unfilled slots must yield, to a pod that repels them or because the node is
+    /// overbooked. There the newest yields first.
+    pub fn crowded_out(&self) -> Vec<usize> {
+        let is_repelled = |&index: &usize| {
+            let set = &self.sets[index];
+            let others = self.sets.iter().filter(|other| other.usage_id() != set.usage_id());
+            set.unfilled() > 0
+                && set.slot.marks().next().is_some()
+                && others.flat_map(|other| &other.pods).any(|(_, pod)| set.slot.repels(pod))
+        };
+        let mut yielding: Vec<_> = (0..self.sets.len()).filter(is_repelled).collect();
+        if self.resources.iter().all(|entry| entry.now >= Amount::ZERO) {
+            return yielding;
+        }
+        let mut resources = self.resources.clone();
+        for (index, set) in self.sets.iter().enumerate().rev() {
+            let over = |entry: &FreeResource| {
+                entry.now < Amount::ZERO && set.slot.get(entry.resource) > Amount::ZERO
+            };
+            if set.unfilled() > 0 && resources.iter().any(over) {
+                yielding.push(index);
+                let freed = |resource| set.slot.get(resource) * set.unfilled();
+                resources.iter_mut().for_each(|entry| entry.now += freed(entry.resource));
+            }
+        }
+        yielding
+    }
+}

@@ -1,0 +1,243 @@
+//! The waiting workloads: in what order they are tried, what they wait for, and what they have been told.
+//!
+//! They are grouped in classes, so that if the first of a class does not fit, none of them does. The
+//! one exception is a workload with a shorter time limit, which may pass a reservation.
+
+mod conditions;
+mod notices;
+mod parking;
+mod usage;
+
+use std::collections::BTreeSet;
+use std::mem::take;
+
+use rustc_hash::FxHashMap;
+
+pub use self::conditions::{Conditions, WakeCondition};
+use self::notices::{BlockerKind, Notice};
+pub use self::parking::{Item, Rank};
+use self::parking::{Parking, WorkQueue};
+use self::usage::PastUsage;
+use crate::model::{Span, Strategy, Time};
+use crate::scheduler::cache::{Cache, ensure};
+use crate::scheduler::flavors::PodSets;
+use crate::scheduler::table::{ClassId, Column, ConditionId, LocalId, OwnerId, Table, WorkloadKey};
+use crate::scheduler::workloads::{Spec, Turn};
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct SchedulingKey {
+    pub local: LocalId,
+    pub pod_sets: PodSets,
+    preemptible: bool,
+    stays_in_queue: bool,
+    /// A workload with an obstacle, a nomination or a reservation is like no other.
+    alone: Option<WorkloadKey>,
+}
+
+#[derive(Default)]
+pub struct Class {
+    pub members: BTreeSet<Turn>,
+    /// The members that have a time limit.
+    pub spans: BTreeSet<(Span, WorkloadKey)>,
+    /// The queue in whose line it is.
+    queue: Option<OwnerId>,
+    /// What it waits for, and under what rank, unless it is awake.
+    parked: Option<(Rank, Vec<ConditionId>)>,
+    notice: Notice,
+}
+
+impl Class {
+    pub fn head(&self) -> Option<Turn> {
+        self.members.first().copied()
+    }
+}
+
+/// What waits in a LocalQueue.
+#[derive(Default, PartialEq)]
+pub struct Pending {
+    pub classes: BTreeSet<ClassId>,
+    pub count: u32,
+    pub inadmissible: u32,
+}
+
+/// A timer may outlive its subject, whose index is then reused. Looking again does no harm.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Timer {
+    /// A possible victim's minimum run time is over, or a reservation is earned.
+    Queue(OwnerId),
+    Notice(ClassId),
+    Sample,
+    Backoff,
+}
+
+#[derive(Default)]
+pub struct Queues {
+    classes: Table<ClassId, SchedulingKey, Class>,
+    class_of: Column<WorkloadKey, Option<ClassId>>,
+    /// The classes that each ClusterQueue may admit, by their first workloads.
+    lines: Column<OwnerId, BTreeSet<(Turn, ClassId)>>,
+    pending: Column<LocalId, Pending>,
+    past: FxHashMap<LocalId, PastUsage>,
+    parking: Parking,
+    work_queue: WorkQueue,
+    timers: BTreeSet<(Time, Timer)>,
+    /// The kind of blocker that the caller last heard of.
+    told: Column<WorkloadKey, Option<BlockerKind>>,
+    /// Classes whose members may have a new blocker to hear of.
+    to_notify: BTreeSet<ClassId>,
+    /// LocalQueues whose reports may have changed.
+    touched: BTreeSet<LocalId>,
+}
+
+impl Queues {
+    pub fn classes(&self) -> &Table<ClassId, SchedulingKey, Class> {
+        &self.classes
+    }
+
+    pub fn pending(&self, local: LocalId) -> &Pending {
+        &self.pending[local]
+    }
+
+    pub fn work_queue(&mut self) -> &mut WorkQueue {
+        &mut self.work_queue
+    }
+
+    pub fn take_touched(&mut self) -> BTreeSet<LocalId> {
+        take(&mut self.touched)
+    }
+
+    pub fn is_busy(&self) -> bool {
+        !(self.work_queue.is_empty() && self.to_notify.is_empty())
+    }
+
+    pub fn set_timer(&mut self, at: Time, timer: Timer) {
+        self.timers.insert((at, timer));
+    }
+
+    pub fn next_timer(&self) -> Option<Time> {
+        self.timers.first().map(|timer| timer.0)
+    }
+
+    pub fn pop_timer(&mut self, now: Time) -> Option<Timer> {
+        self.next_timer().filter(|at| *at <= now).and_then(|_| self.timers.pop_first()).map(|timer| timer.1)
+    }
+
+    /// With `stays_in_queue`, it may preempt nobody outside its own queue.
+    pub fn enqueue(&mut self, cache: &Cache, key: WorkloadKey, stays_in_queue: bool) {
+        let Spec { local, turn, span, preemptible, ref pod_sets, ref obstacle, .. } = cache[key].spec;
+        let alone = (obstacle.is_some() || cache.promise_to(key).is_some()).then_some(key);
+        let alike = SchedulingKey { local, pod_sets: pod_sets.clone(), preemptible, stays_in_queue, alone };
+        let class = self.classes.intern(&alike, || Class { queue: alike.queue(cache), ..Class::default() });
+        self.pending[local].classes.insert(class);
+        self.pending[local].count += 1;
+        self.touched.insert(local);
+        self.class_of[key] = Some(class);
+        self.edit_class(class, |class| {
+            class.members.insert(turn);
+            class.spans.extend(span.map(|span| (span, key)));
+            class.notice.newcomers.push(key);
+        });
+        self.to_notify.insert(class);
+    }
+
+    /// Returns whether it was waiting.
+    pub fn dequeue(&mut self, &Spec { local, turn, span, .. }: &Spec) -> bool {
+        let Some(class) = self.class_of[turn.workload].take() else { return false };
+        self.pending[local].count -= 1;
+        self.touched.insert(local);
+        self.edit_class(class, |class| {
+            class.members.remove(&turn);
+            span.map(|span| class.spans.remove(&(span, turn.workload)));
+        });
+        if self.classes[class].members.is_empty() {
+            self.pending[local].classes.remove(&class);
+            self.to_notify.remove(&class);
+            self.classes.remove(class);
+        }
+        true
+    }
+
+    fn edit_class(&mut self, id: ClassId, edit: impl FnOnce(&mut Class)) {
+        let class = &mut self.classes[id];
+        let (head, shortest) = (class.head(), class.spans.first().copied());
+        edit(class);
+        let Some(queue) = class.queue else { return };
+        if head != class.head() {
+            let line = &mut self.lines[queue];
+            head.map(|head| line.remove(&(head, id)));
+            line.extend(class.head().map(|head| (head, id)));
+        } else if shortest == class.spans.first().copied() {
+            return;
+        }
+        self.wake(id);
+    }
+
+    /// Puts every class in the line that its LocalQueue now leads to.
+    pub fn line_up_again(&mut self, cache: &Cache) {
+        self.lines = Column::default();
+        for (id, alike, class) in self.classes.iter_mut() {
+            class.queue = alike.queue(cache);
+            if let (Some(queue), Some(head)) = (class.queue, class.head()) {
+                self.lines[queue].insert((head, id));
+            }
+        }
+    }
+
+    /// A queue's classes in the order in which they are tried.
+    pub fn line_of(&self, cache: &Cache, queue: OwnerId) -> Vec<ClassId> {
+        let mut line: Vec<_> = self.lines[queue].iter().map(|entry| entry.1).collect();
+        if cache.queue(queue).usage_based {
+            line.sort_by_key(|&class| self.score_of(self.classes.key(class).local));
+        }
+        line
+    }
+
+    /// What orders workloads of different classes within a queue: past usage, and then their turns.
+    pub fn place_in_line(&self, cache: &Cache, queue: OwnerId, key: WorkloadKey) -> (u64, Turn) {
+        (if cache.queue(queue).usage_based { self.score_of(cache[key].local) } else { 0 }, cache[key].turn)
+    }
+
+    /// The workload that holds up all others in a strict queue.
+    pub fn first_in(&self, cache: &Cache, queue: OwnerId) -> Option<WorkloadKey> {
+        let spec = cache.queue(queue);
+        let first = match spec.strategy {
+            Strategy::BestEffortFifo => return None,
+            Strategy::StrictFifo if spec.usage_based => {
+                self.classes[*self.line_of(cache, queue).first()?].head()?
+            }
+            Strategy::StrictFifo => self.lines[queue].first()?.0,
+        };
+        Some(first.workload).filter(|&first| cache.reservations().of(first).is_none())
+    }
+
+    pub fn has_turn(&self, cache: &Cache, key: WorkloadKey) -> bool {
+        let queue = self.class_of[key].and_then(|class| self.classes[class].queue);
+        queue.and_then(|queue| self.first_in(cache, queue)).is_none_or(|first| first == key)
+    }
+
+    pub fn audit(&self, cache: &Cache) -> Result<(), String> {
+        let mut pending = Column::<LocalId, Pending>::default();
+        for (key, id, workload) in cache.workloads().iter() {
+            let is_member =
+                |&id: &ClassId| self.classes.get(id).is_some_and(|c| c.members.contains(&workload.turn));
+            let class = self.class_of[key].filter(is_member);
+            ensure(class.is_some() != workload.held.is_some(), || {
+                format!("{} must either wait or hold quota", id.0)
+            })?;
+            if let Some(class) = class {
+                let pending = &mut pending[workload.local];
+                pending.classes.insert(class);
+                pending.count += 1;
+                pending.inadmissible += u32::from(self.told[key].is_some_and(|kind| kind.tried));
+            }
+        }
+        ensure(pending == self.pending, || "what waits in the LocalQueues is miscounted".into())
+    }
+}
+
+impl SchedulingKey {
+    fn queue(&self, cache: &Cache) -> Option<OwnerId> {
+        let hindered = self.alone.is_some_and(|key| cache[key].obstacle.is_some());
+        cache.config().locals()[self.local].open_to.filter(|_| !hindered)
+    }
+}
