@@ -20,8 +20,9 @@ managedJobsNamespaceSelector:
 # If true, a job there with no queue label waits too, instead of running outside any quota.
 manageJobsWithoutQueueName: false
 integrations:
-  # Without batch/job, batch Jobs are queued only inside an AppWrapper.
-  frameworks: [batch/job, kubeflow.org/pytorchjob, workload.codeflare.dev/appwrapper]
+  # The kinds that are queued without an AppWrapper, by Kueue's names for them, such as
+  # [batch/job, ray.io/rayjob]. Absent means every kind that muster knows.
+  frameworks:
 
 resources:
   # Resources whose names start with one of these need no quota.

@@ -178,6 +178,11 @@ spec:
                 items:
                   type: string
                 type: array
+              cutShort:
+                description: >-
+                  It failed by its deadline or its backoffLimit, so every pod is deleted whatever
+                  cleanPodPolicy says.
+                type: boolean
               failuresInARow:
                 description: How many times in a row pods have failed soon after they were made again.
                 format: int32

@@ -324,6 +324,43 @@ spec:
                 x-kubernetes-list-map-keys:
                 - name
                 x-kubernetes-list-type: map
+              attempts:
+                description: The last ten attempts that ended, of a job that is not an AppWrapper.
+                items:
+                  description: An attempt that has ended.
+                  properties:
+                    cause:
+                      type: string
+                    clusterFault:
+                      description: True if the cluster was at fault, so that no retry was spent.
+                      type: boolean
+                    endedAt:
+                      format: date-time
+                      type: string
+                    exitCode:
+                      format: int32
+                      type: integer
+                    message:
+                      type: string
+                    node:
+                      type: string
+                    number:
+                      format: int32
+                      minimum: 0.0
+                      type: integer
+                    pod:
+                      type: string
+                    startedAt:
+                      format: date-time
+                      type: string
+                  required:
+                  - number
+                  - cause
+                  - message
+                  - clusterFault
+                  - endedAt
+                  type: object
+                type: array
               clusterName:
                 type: string
               conditions:
@@ -728,6 +765,43 @@ spec:
                 x-kubernetes-list-map-keys:
                 - name
                 x-kubernetes-list-type: map
+              attempts:
+                description: The last ten attempts that ended, of a job that is not an AppWrapper.
+                items:
+                  description: An attempt that has ended.
+                  properties:
+                    cause:
+                      type: string
+                    clusterFault:
+                      description: True if the cluster was at fault, so that no retry was spent.
+                      type: boolean
+                    endedAt:
+                      format: date-time
+                      type: string
+                    exitCode:
+                      format: int32
+                      type: integer
+                    message:
+                      type: string
+                    node:
+                      type: string
+                    number:
+                      format: int32
+                      minimum: 0.0
+                      type: integer
+                    pod:
+                      type: string
+                    startedAt:
+                      format: date-time
+                      type: string
+                  required:
+                  - number
+                  - cause
+                  - message
+                  - clusterFault
+                  - endedAt
+                  type: object
+                type: array
               clusterName:
                 type: string
               conditions:

@@ -49,28 +49,10 @@ rules:
     resources: [clusterqueues/status, cohorts/status, localqueues/status, workloads/status]
     verbs: [update]
 
-  # Jobs. Where owner references are guarded, as on OpenShift, a child needs its owner's finalizers.
-  - apiGroups: [workload.codeflare.dev]
-    resources: [appwrappers]
-    verbs: [get, list, watch, patch]
-  - apiGroups: [workload.codeflare.dev]
-    resources: [appwrappers/finalizers, appwrappers/status]
-    verbs: [update]
-  - apiGroups: [kubeflow.org]
-    resources: [pytorchjobs]
-    verbs: [get, list, watch, patch, delete]
-  - apiGroups: [kubeflow.org]
-    resources: [pytorchjobs/finalizers, pytorchjobs/status]
-    verbs: [update]
-  - apiGroups: [batch]
-    resources: [jobs]
-    verbs: [get, list, watch, patch]
-  - apiGroups: [batch]
-    resources: [jobs/finalizers]
-    verbs: [update]
-  - apiGroups: [batch]
-    resources: [jobs/status]
-    verbs: [patch]
+  # Which operators' kinds of job exist. The rights to the jobs are in job-kinds.yaml.
+  - apiGroups: [apiextensions.k8s.io]
+    resources: [customresourcedefinitions]
+    verbs: [list, watch]
 
   # What a job is made of. Patching a pod pins it to its node; logs tell whether a gang hangs.
   - apiGroups: [""]

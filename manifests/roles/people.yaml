@@ -25,15 +25,6 @@ metadata:
     muster.dev/aggregate-to-user: "true"
     rbac.authorization.k8s.io/aggregate-to-view: "true"
 rules:
-  - apiGroups: [workload.codeflare.dev]
-    resources: [appwrappers]
-    verbs: [get, list, watch]
-  - apiGroups: [kubeflow.org]
-    resources: [pytorchjobs]
-    verbs: [get, list, watch]
-  - apiGroups: [batch]
-    resources: [jobs]
-    verbs: [get, list, watch]
   - apiGroups: [kueue.x-k8s.io]
     resources: [localqueues, workloads]
     verbs: [get, list, watch]
@@ -53,18 +44,9 @@ metadata:
     muster.dev/aggregate-to-user: "true"
     rbac.authorization.k8s.io/aggregate-to-edit: "true"
 rules:
-  - apiGroups: [workload.codeflare.dev]
-    resources: [appwrappers]
-    verbs: [create, update, patch, delete, deletecollection]
-  - apiGroups: [kubeflow.org]
-    resources: [pytorchjobs]
-    verbs: [create, update, patch, delete, deletecollection]
   - apiGroups: [kubeflow.org]
     resources: [pytorchjobs/scale]
     verbs: [get, update, patch]
-  - apiGroups: [batch]
-    resources: [jobs]
-    verbs: [create, update, patch, delete, deletecollection]
   # `muster submit --code` wraps a ConfigMap, and Kubeflow's SDK makes claims.
   - apiGroups: [""]
     resources: [configmaps, persistentvolumeclaims]

@@ -1,4 +1,4 @@
-# The kinds that an AppWrapper can hold. For another, write a role like this one.
+# What an AppWrapper can hold besides the kinds in job-kinds.yaml. For another, write a role like this one.
 # The only patch gives a component back its label and owner, after someone has replaced it.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -7,22 +7,7 @@ metadata:
   labels: {muster.dev/aggregate-to-controller: "true"}
 rules:
   - apiGroups: [""]
-    resources: [configmaps, pods, services]
-    verbs: [get, list, watch, create, patch, delete]
-  - apiGroups: [apps]
-    resources: [deployments, statefulsets]
-    verbs: [get, list, watch, create, patch, delete]
-  - apiGroups: [batch]
-    resources: [jobs]
-    verbs: [get, list, watch, create, patch, delete]
-  - apiGroups: [jobset.x-k8s.io]
-    resources: [jobsets]
-    verbs: [get, list, watch, create, patch, delete]
-  - apiGroups: [kubeflow.org]
-    resources: [mpijobs, pytorchjobs, tfjobs]
-    verbs: [get, list, watch, create, patch, delete]
-  - apiGroups: [ray.io]
-    resources: [rayclusters, rayjobs]
+    resources: [configmaps, services]
     verbs: [get, list, watch, create, patch, delete]
   - apiGroups: [scheduling.sigs.k8s.io, scheduling.x-k8s.io]
     resources: [podgroups]

@@ -18,6 +18,22 @@ pub fn since(conditions: &[Condition], type_: &str) -> Option<Time> {
     find(conditions, type_).map(|condition| time::to_model(&condition.last_transition_time))
 }
 
+/// The conditions of a job of any kind. A batch Job's may lack a reason, a message or a time.
+pub fn read(status: &serde_json::Value, created: Time) -> Vec<Condition> {
+    let read = |condition: &serde_json::Value| {
+        let text = |key: &str| condition[key].as_str().unwrap_or_default().to_owned();
+        Condition {
+            type_: text("type"),
+            status: text("status"),
+            reason: text("reason"),
+            message: text("message"),
+            last_transition_time: time::from_model(text("lastTransitionTime").parse().unwrap_or(created)),
+            observed_generation: None,
+        }
+    };
+    status["conditions"].as_array().into_iter().flatten().map(read).collect()
+}
+
 /// Adds or updates a condition. Its time moves only when its status changes.
 pub fn set(
     conditions: &mut Vec<Condition>,

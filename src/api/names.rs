@@ -13,6 +13,8 @@ pub const WORKLOAD: &str = "kueue.x-k8s.io/workload";
 pub const GATE: &str = "kueue.x-k8s.io/topology";
 
 pub const WRAPPER: &str = "workload.codeflare.dev/appwrapper";
+/// On a job that the controller of a queued job has made: the name of that job.
+pub const PART_OF: &str = "muster.dev/part-of";
 pub const WRAPPER_FINALIZER: &str = "workload.codeflare.dev/finalizer";
 pub const WRAPPER_CONTROLLER: &str = "workload.codeflare.dev/appwrapper-controller";
 /// Precedes the name of each fault-tolerance annotation.

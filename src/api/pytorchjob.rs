@@ -95,6 +95,8 @@ records! {
         pub failures_in_a_row: Option<u32>,
         /// No pod is made again before this time.
         pub retry_time: Option<Time>,
+        /// It failed by its deadline or its backoffLimit, so every pod is deleted whatever cleanPodPolicy says.
+        pub cut_short: Option<bool>,
         /// The generation for which the autoscaler was last applied.
         pub autoscaler_generation: Option<i64>,
     }

@@ -1,5 +1,6 @@
 //! What a watch follows and what it delivers, as values. `cluster::watch` runs one.
 
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde::Deserialize;
 
 use super::write::Kind;
@@ -92,6 +93,14 @@ pub struct Update<C> {
     /// Every change up to this resource version has now been delivered. Zero during a list.
     pub version: u64,
     pub news: News<C>,
+}
+
+/// Drops the bulk of an object's metadata, which muster never reads or writes back.
+pub fn drop_bookkeeping(meta: &mut ObjectMeta) {
+    meta.managed_fields = None;
+    if let Some(annotations) = &mut meta.annotations {
+        annotations.remove("kubectl.kubernetes.io/last-applied-configuration");
+    }
 }
 
 /// A resource version as a number. They are ordered within one kind.

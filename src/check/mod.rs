@@ -8,11 +8,12 @@ mod tests;
 
 use std::collections::BTreeMap;
 
-pub use jobs::never;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::api::config::Config;
+use crate::api::write::Kind;
+use crate::jobs::kinds;
 use crate::model::{
     ClusterQueue, Cohort, Event, Flavor, Labels, LocalQueue, Name, Node, PlacementMode, Selector, Time,
     is_gpu,
@@ -134,9 +135,10 @@ impl Setup {
         let name = Name::from(object["metadata"]["name"].as_str().unwrap_or_default());
         let is_kueues = object["apiVersion"].as_str().is_some_and(|v| v.starts_with(manifests::KUEUE_GROUP));
         let refusal = is_kueues.then(|| crate::webhook::check_kueue_object(&object, None, config).refusal());
+        let is_job = kinds::known(&Kind::of_object(&object)).is_some_and(|it| it.info().is_queued(config));
         let known = &mut self.environment;
         match object["kind"].as_str().ok_or("it has no kind")? {
-            "AppWrapper" | "PyTorchJob" | "Job" | "Workload" => self.jobs.push(object),
+            kind if kind == "Workload" || is_job => self.jobs.push(object),
             "PriorityClass" => drop(known.priority_classes.insert(name, read(&object)?)),
             "RuntimeClass" => drop(known.runtime_classes.insert(name, read(&object)?)),
             "LimitRange" => {

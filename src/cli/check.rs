@@ -74,7 +74,7 @@ async fn read(client: &Client, jobs: Scope) -> Result<(Vec<Value>, Board, bool)>
     let (mut feed, mut board, mut objects) = (Feed::new(client), Board::default(), BTreeMap::new());
     board.gpu_pods_only = true;
     feed.add(&Subject::SETUP, Scope::Widest);
-    feed.add(&Subject::JOBS, jobs);
+    feed.add(&Subject::jobs(), jobs);
     feed.add_unfinished_pods(jobs);
     feed.settle(|subject, change| {
         if matches!(subject, Subject::Node | Subject::Pod | Subject::Workload) {
@@ -90,9 +90,11 @@ async fn read(client: &Client, jobs: Scope) -> Result<(Vec<Value>, Board, bool)>
     board.note_reach(&feed);
     let forbidden =
         feed.gaps().into_iter().filter(|(_, gap)| matches!(gap, Gap::Forbidden(_))).map(|gap| gap.0);
-    let (pods, hidden): (Vec<_>, Vec<_>) =
-        forbidden.chain(feed.narrowed.clone()).partition(|subject| *subject == Subject::Pod);
-    let hidden: Vec<_> = hidden.iter().map(|subject| format!("{subject:?}")).collect();
+    let (pods, hidden): (Vec<_>, Vec<_>) = forbidden
+        .chain(feed.narrowed.clone())
+        .filter(|subject| !subject.is_optional())
+        .partition(|subject| *subject == Subject::Pod);
+    let hidden: Vec<_> = hidden.iter().map(Subject::to_string).collect();
     ensure!(
         hidden.is_empty(),
         "checking a cluster takes an administrator's rights, and you may not list these everywhere: {}",

@@ -45,7 +45,7 @@ pub fn dump(path: &Path) -> anyhow::Result<String> {
 pub fn config(path: Option<&Path>) -> anyhow::Result<Config> {
     let Some(path) = path else { return Ok(Config::default()) };
     let (config, warnings) = Config::parse(&dump(path)?).map_err(|why| anyhow!("{}: {why}", title(path)))?;
-    warnings.iter().for_each(|warning| warn(warning));
+    warnings.iter().chain(&crate::jobs::kinds::framework_warnings(&config)).for_each(|warning| warn(warning));
     Ok(config)
 }
 

@@ -10,6 +10,7 @@ use serde_json::json;
 
 use super::connection::{Blindness, Connection};
 use super::terminal::{self, Cell, Format, Table};
+use crate::jobs::kinds::Origin;
 use crate::model::{Span, Time};
 use crate::view::{self, Board, Feed, Gap, Job, Kind, Scope, State, Subject, brief};
 
@@ -44,7 +45,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         let scope = if args.all_namespaces { Scope::Widest } else { Scope::Own };
         let (feed, board) = read(&client, scope).await?;
         let namespace = client.default_namespace();
-        if feed.narrowed.contains(&Subject::AppWrapper) {
+        if feed.narrowed.contains(&Subject::WRAPPER) {
             terminal::warn(&format!(
                 "you are not allowed to list jobs in all namespaces; showing {namespace}"
             ));
@@ -84,12 +85,15 @@ pub async fn read(client: &Client, scope: Scope) -> anyhow::Result<(Feed, Board)
     board.note_reach(&feed);
     board.only = (scope == Scope::Own).then(|| client.default_namespace().into());
     let gaps = feed.gaps();
-    if gaps.contains_key(&Subject::PyTorchJob) {
-        feed.require(Subject::AppWrapper)?;
+    if Kind::all()
+        .filter(|kind| kind.0.origin == Origin::Muster)
+        .all(|kind| gaps.contains_key(&kind.subject()))
+    {
+        feed.require(Subject::WRAPPER)?;
     }
     for (subject, gap) in gaps {
-        if matches!(gap, Gap::Forbidden(_)) && subject != Subject::ClusterQueue {
-            terminal::warn(&format!("you are not allowed to list {subject:?}s, so some things are missing"));
+        if matches!(gap, Gap::Forbidden(_)) && subject != Subject::ClusterQueue && !subject.is_optional() {
+            terminal::warn(&format!("you are not allowed to list {subject}s, so some things are missing"));
         }
     }
     Ok((feed, board))
@@ -164,7 +168,7 @@ impl Args {
     }
 
     fn row(&self, job: &Job, now: Time) -> Vec<Cell> {
-        let name = if job.kind == Kind::AppWrapper {
+        let name = if job.kind == Kind::WRAPPER {
             job.name.clone()
         } else {
             format!("{}/{}", job.kind.word(), job.name)

@@ -20,7 +20,7 @@ use kube::{Api, Client};
 use super::connection::{Blindness, Connection, answered};
 use super::target::{JobName, Target};
 use super::terminal::{self, paint, plain};
-use crate::api::appwrapper::log_secret;
+use crate::api::attempt::log_secret;
 use crate::model::{Pod, PodPhase};
 use crate::view::{Board, Job, Kind};
 
@@ -70,10 +70,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         let job = &target.job;
         let pods = args.choice.pods(&target.board);
         let tails = kept_tails(&client, job).await;
-        // A bare job does not number its attempts, but each one that was stopped has left a tail.
-        let last_kept = tails.iter().flat_map(BTreeMap::keys).max().copied().unwrap_or(0);
-        let current =
-            job.attempt.unwrap_or(if job.state.is_over() { last_kept.max(1) } else { last_kept + 1 });
+        let current = job.attempt.unwrap_or(1);
         let wants_current = !args.previous && args.attempt.is_none_or(|n| n == current);
         let mut tails = match tails {
             Err(error) if wants_current => {
@@ -270,7 +267,7 @@ fn print_line(label: &str, line: &[u8]) -> io::Result<()> {
 }
 
 async fn kept_tails(client: &Client, job: &Job) -> anyhow::Result<BTreeMap<u32, Vec<u8>>> {
-    if job.kind == Kind::Workload || (job.kind == Kind::AppWrapper && job.attempt.is_none()) {
+    if job.kind == Kind::WORKLOAD || (job.kind == Kind::WRAPPER && job.attempt.is_none()) {
         return Ok(BTreeMap::new());
     }
     let secrets = Api::<core::Secret>::default_namespaced(client.clone());

@@ -13,6 +13,7 @@ mod list;
 mod logs;
 mod queues;
 mod render;
+mod roles;
 mod run;
 #[cfg(feature = "sandbox")]
 mod sandbox;
@@ -83,6 +84,8 @@ enum Command {
     Run(Box<run::Args>),
     /// Print the CustomResourceDefinitions
     Crds(crds::Args),
+    /// Print the ClusterRoles for the kinds of job that muster queues
+    Roles,
     /// Print a completion script for a shell
     Completions(completions::Args),
 }
@@ -113,6 +116,7 @@ pub fn main() -> ExitCode {
         Command::Run(args) => run::run(*args),
         Command::Simulate(args) => simulate::run(*args),
         Command::Crds(args) => crds::run(args),
+        Command::Roles => roles::run(),
         Command::Completions(args) => completions::run(args),
     };
     outcome.unwrap_or_else(|error| report(&error))

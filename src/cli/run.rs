@@ -120,6 +120,9 @@ impl Args {
                 config.read(&files::text(path, 1)?).map_err(|why| anyhow!("{}: {why}", path.display()))?;
             warnings.iter().for_each(|warning| tracing::warn!("{}: {warning}", path.display()));
         }
+        crate::jobs::kinds::framework_warnings(&config)
+            .iter()
+            .for_each(|warning| tracing::warn!("{warning}"));
         match self.default_placement {
             Some(Placement::Nodes) => config.default_placement = PlacementMode::Nodes,
             Some(Placement::QuotaOnly) => config.default_placement = PlacementMode::QuotaOnly,

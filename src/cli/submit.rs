@@ -101,7 +101,7 @@ fn warning_text(header: &[u8]) -> String {
 }
 
 async fn wait(client: &Client, name: &str) -> anyhow::Result<ExitCode> {
-    let name = JobName { kind: Some(Kind::AppWrapper), name: name.into() };
+    let name = JobName { kind: Some(Kind::WRAPPER), name: name.into() };
     let mut target = Target::find(client, &name).await?.with_pods().await?;
     let mut last = None;
     let tell = |job: &Job| {

@@ -22,9 +22,12 @@ impl FromStr for JobName {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let (kind, name) = text.split_once('/').map_or((None, text), |(kind, name)| (Some(kind), name));
-        let unknown = "the kind must be appwrapper, pytorchjob, job or workload; a namespace goes in -n";
+        let unknown = || {
+            let words: Vec<_> = Kind::all().map(Kind::word).collect();
+            format!("the kind must be one of {}; a namespace goes in -n", words.join(", "))
+        };
         Ok(Self {
-            kind: kind.map(|kind| Kind::parse(kind).ok_or(unknown)).transpose()?,
+            kind: kind.map(|kind| Kind::parse(kind).ok_or_else(unknown)).transpose()?,
             name: scalars::name(name)?,
         })
     }
@@ -43,7 +46,7 @@ impl Target {
     pub async fn find(client: &Client, wanted: &JobName) -> anyhow::Result<Self> {
         let (mut feed, mut board) = (Feed::new(client), Board::default());
         let by_name = format!("metadata.name={}", wanted.name);
-        for subject in wanted.kind.map_or(Subject::JOBS.into(), |kind| vec![kind.subject()]) {
+        for subject in wanted.kind.map_or_else(Subject::jobs, |kind| vec![kind.subject()]) {
             feed.add_where(subject, Scope::Own, None, Some(by_name.clone()));
         }
         feed.settle(|subject, change| board.apply(subject, change)).await?;
@@ -65,8 +68,11 @@ impl Target {
     }
 
     pub async fn with_pods(mut self) -> anyhow::Result<Self> {
-        if let Some(label) = self.job.kind.pod_label() {
-            self.feed.add_where(Subject::Pod, Scope::Own, Some(format!("{label}={}", self.job.name)), None);
+        let by_name = self.job.kind.0.pod_label.map(|label| format!("{label}={}", self.job.name));
+        // Without such a label, the pods of admitted jobs are read, and told apart by their Workload.
+        if let Some(selector) = by_name.or((self.job.kind != Kind::WORKLOAD).then(|| names::POD_SET.into())) {
+            self.board.pods_of = self.job.kind.0.pod_label.is_none().then(|| self.board.workload_names());
+            self.feed.add_where(Subject::Pod, Scope::Own, Some(selector), None);
             self.feed.settle(|subject, change| self.board.apply(subject, change)).await?;
         }
         Ok(self)

@@ -12,7 +12,7 @@ use serde_json::json;
 use tokio::time::timeout;
 
 use super::writer::Writer;
-use crate::api::appwrapper::log_secret;
+use crate::api::attempt::log_secret;
 use crate::api::write::{Kind, Outcome, Target, Verb, Write};
 use crate::model::{Container, Time};
 

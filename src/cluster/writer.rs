@@ -49,6 +49,7 @@ struct Reply {
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct ReplyMeta {
+    uid: String,
     resource_version: String,
     owner_references: Vec<OwnerReference>,
 }
@@ -111,16 +112,20 @@ impl Writer {
 
     /// Asks the API server, not a cache. `None` if it does not answer.
     pub async fn exists(&self, target: &Target) -> Option<bool> {
-        match self.holder_of(target).await {
-            Outcome::Taken { .. } => Some(true),
-            Outcome::Outdated => Some(false),
+        match self.metadata(target).await {
+            Ok(found) => Some(target.uid.is_empty() || found.metadata.uid == target.uid),
+            Err(Outcome::Outdated) => Some(false),
             _ => None,
         }
     }
 
-    async fn holder_of(&self, target: &Target) -> Outcome {
+    async fn metadata(&self, target: &Target) -> Result<Reply, Outcome> {
         let read = async || self.get::<Reply>(&self.path(target).await?, METADATA).await;
-        match self.throttle.run(&target.namespace, 0, read).await {
+        self.throttle.run(&target.namespace, 0, read).await
+    }
+
+    async fn holder_of(&self, target: &Target) -> Outcome {
+        match self.metadata(target).await {
             Ok(reply) => {
                 let controller =
                     reply.metadata.owner_references.into_iter().find(|owner| owner.controller == Some(true));

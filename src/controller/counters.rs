@@ -1,15 +1,15 @@
 //! Counts what has happened, from the difference between two stored versions of an object. A write
 //! that is retried or lost is therefore never counted twice.
 
-use super::reconciler::Reconciler;
 use super::setup_cache::SetupCache;
 use crate::api::appwrapper::{AppWrapper, Phase};
 use crate::api::kueue::{EvictionCount, Workload};
 use crate::api::pytorchjob::PyTorchJob;
 use crate::api::{conditions, time};
+use crate::jobs::Job;
 use crate::lifecycle::workload::{self, ADMITTED, FINISHED, QUOTA_RESERVED, REQUEUED};
 use crate::metrics::{Labels, Metric, Registry, names};
-use crate::model::{LocalQueueId, Name, PodPhase, Time};
+use crate::model::{LocalQueueId, Name, Time};
 use crate::operators::appwrapper::PODS_READY;
 
 pub fn workload(
@@ -67,12 +67,12 @@ fn evictions(workload: &Workload) -> &[EvictionCount] {
         .map_or(&[], |stats| &stats.evictions)
 }
 
-fn priority_class(workload: &Workload) -> (&'static str, &str) {
+pub fn priority_class(workload: &Workload) -> (&'static str, &str) {
     ("priority_class", workload.spec.priority_class_ref.as_ref().map_or("", |class| &class.name))
 }
 
 /// The seconds since it was last put in its queue.
-fn waited(workload: &Workload, now: Time) -> f64 {
+pub fn waited(workload: &Workload, now: Time) -> f64 {
     let created = workload.metadata.creation_timestamp.as_ref().map(time::to_model);
     conditions::since(workload.conditions(), REQUEUED)
         .or(created)
@@ -97,7 +97,18 @@ pub fn in_both_queues(
     }
 }
 
-pub fn wrapper(registry: &mut Registry, old: Option<&AppWrapper>, new: &AppWrapper, now: Time) {
+/// The series of the two operators that muster replaces.
+pub fn job(registry: &mut Registry, namespace: &str, old: Option<&Job>, new: Option<&Job>, now: Time) {
+    if let Some(new) = new.and_then(Job::typed) {
+        wrapper(registry, old.and_then(Job::typed), new, now);
+    }
+    let [old, new] = [old, new].map(|job| job.and_then(Job::typed));
+    if old.or(new).is_some() {
+        torch_job(registry, namespace, old, new);
+    }
+}
+
+fn wrapper(registry: &mut Registry, old: Option<&AppWrapper>, new: &AppWrapper, now: Time) {
     let namespace = ("namespace", new.metadata.namespace.as_deref().unwrap_or_default());
     let entered = new.phase().filter(|phase| Some(*phase) != old.and_then(AppWrapper::phase));
     if let Some(phase) = entered {
@@ -125,12 +136,7 @@ pub fn wrapper(registry: &mut Registry, old: Option<&AppWrapper>, new: &AppWrapp
     }
 }
 
-pub fn torch_job(
-    registry: &mut Registry,
-    namespace: &str,
-    old: Option<&PyTorchJob>,
-    new: Option<&PyTorchJob>,
-) {
+fn torch_job(registry: &mut Registry, namespace: &str, old: Option<&PyTorchJob>, new: Option<&PyTorchJob>) {
     let holds = |job: Option<&PyTorchJob>, kind: &str| {
         let mut all = job.into_iter().flat_map(|job| &job.status).flat_map(|status| &status.conditions);
         all.any(|condition| condition.type_ == kind && condition.status == "True")
@@ -145,64 +151,5 @@ pub fn torch_job(
     ];
     for (metric, happened) in events {
         registry.add(&metric, &[("job_namespace", namespace), ("framework", "pytorch")], f64::from(happened));
-    }
-}
-
-/// The GPU time of one gang.
-#[derive(Default)]
-pub struct Meter {
-    /// Its ClusterQueue, its GPUs, and up to when they have been counted.
-    held: Option<(Name, f64, Time)>,
-    is_whole: bool,
-    was_whole: bool,
-}
-
-impl Meter {
-    pub fn flush(&mut self, registry: &mut Registry, now: Time) {
-        if let Some((queue, gpus, since)) = &mut self.held {
-            let state = if self.is_whole { "running" } else { "lost" };
-            let seconds = (now - std::mem::replace(since, now)).as_seconds_f64();
-            registry.add(&names::GPU_SECONDS, &[("cluster_queue", queue), ("state", state)], *gpus * seconds);
-        }
-    }
-}
-
-impl Reconciler<'_> {
-    /// `is_news` is false for what was already so when the controller started.
-    pub fn meter(&mut self, is_news: bool) {
-        let now = self.clock.now;
-        let synced =
-            self.state.synced.as_ref().filter(|synced| synced.is_charged && self.objects.job().is_some());
-        let (Some(synced), Some(workload)) = (synced, self.workload()) else {
-            return std::mem::take(&mut self.state.meter).flush(self.counters, now);
-        };
-        let Some(admission) = synced.holding.as_ref().map(|holding| &holding.admission) else { return };
-        let is_whole = match &self.objects.wrapper {
-            Some(wrapper) => {
-                conditions::holds(wrapper.conditions(), PODS_READY)
-                    && !self.groups.iter().any(|group| group.is_harmed(&mut self.clock))
-            }
-            None => {
-                self.gang.count(PodPhase::Running) > 0
-                    && self.gang.count(PodPhase::Pending) == 0
-                    && workload::may_run(workload)
-            }
-        };
-        let meter = &mut self.state.meter;
-        let gpus = admission.assignments.iter().map(|assignment| assignment.usage.gpus().as_f64()).sum();
-        if meter.is_whole != is_whole || meter.held.as_ref().is_none_or(|(_, held, _)| *held != gpus) {
-            meter.flush(self.counters, now);
-            (meter.held, meter.is_whole) = (Some((admission.cluster_queue.clone(), gpus, now)), is_whole);
-        }
-        if is_whole && !std::mem::replace(&mut meter.was_whole, true) && is_news {
-            in_both_queues(
-                self.counters,
-                self.setup_cache,
-                workload,
-                &names::READY_WAIT,
-                &[priority_class(workload)],
-                waited(workload, now),
-            );
-        }
     }
 }

@@ -68,10 +68,9 @@ impl Controller {
             Decision::Wait { blocker, .. } => {
                 let fresh = Waiting::from(&blocker);
                 // After a restart, what is stored stands if it is of the same kind.
-                let is_good = |stored: &Waiting| {
-                    state.waiting.is_none() && stored.reason == fresh.reason && !fresh.is(Cause::Never)
-                };
-                state.waiting = Some(job::shown_on(workload).filter(is_good).unwrap_or(fresh));
+                let stored = job::shown_on(workload, &fresh)
+                    .filter(|_| state.waiting.is_none() && fresh.cause != Cause::Never);
+                state.waiting = Some(stored.unwrap_or(fresh));
             }
             Decision::Estimate { start, .. } => state.estimate = start,
             Decision::Broken { .. } => {}

@@ -1,7 +1,7 @@
 //! A Workload that is deleted past its finalizer stays charged, as finished, until its pods have stopped.
 
-use super::Controller;
 use super::job_entry::{JobEntry, ReconcileState, workload_id};
+use super::{Controller, counters};
 use crate::api::kueue::{Workload, WorkloadStatus};
 use crate::api::watch::{Change, Identity};
 use crate::api::{conditions, time};
@@ -14,6 +14,10 @@ impl Controller {
     pub(super) fn ingest_workload(&mut self, change: Change<Box<Workload>>, now: Time) {
         let (Change::Set(id, _) | Change::Gone(id)) = &change;
         let key = workload_id(&id.namespace, &id.name);
+        if let (Change::Set(_, new), true) = (&change, self.started) {
+            let old = self.store.entry_of(&key).and_then(|entry| entry.objects.workload.as_deref());
+            counters::workload(&mut self.counters, &self.setup_cache, old, new, now);
+        }
         if let Some(earlier) =
             self.store.entry_of(&key).and_then(|job_entry| job_entry.state.deleted_workload.take())
         {

@@ -96,10 +96,8 @@ impl Controller {
                     1.0,
                 );
             }
-            let unfinished = objects
-                .wrapper
-                .as_ref()
-                .filter(|w| !matches!(w.phase(), Some(Phase::Succeeded | Phase::Failed)));
+            let unfinished =
+                objects.wrapper().filter(|w| !matches!(w.phase(), Some(Phase::Succeeded | Phase::Failed)));
             let attempts = unfinished
                 .into_iter()
                 .flat_map(|wrapper| &wrapper.status)

@@ -83,7 +83,7 @@ impl Controller {
     }
 
     pub(super) fn halt(&self, now: Time) -> Option<Halt> {
-        if let Some(why) = self.watches.blindness() {
+        if let Some(why) = self.watches.blindness(!self.started) {
             return Some(Halt::Blind(why));
         }
         if !self.may_write {

@@ -1,6 +1,9 @@
 //! Takes in what the watches deliver. Nothing is decided here.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use serde_json::value::RawValue;
 
 use super::job_entry::{JobEntry, workload_id};
 use super::setup_cache::Affected;
@@ -8,6 +11,8 @@ use super::watches::{Setup, WatchEvent};
 use super::work_queue::Key;
 use super::{Controller, counters};
 use crate::api::watch::{Change, News, Update};
+use crate::api::write::Kind;
+use crate::jobs::{Job, kinds};
 use crate::lifecycle::workload::is_reserved;
 use crate::model::{Event, Name, Occupant, Pod, Time};
 use crate::operators::appwrapper::is_deployed;
@@ -19,22 +24,24 @@ pub struct AffectedJobs {
     /// `None` stands for every namespace.
     namespaces: BTreeSet<Option<Name>>,
     priority_classes: BTreeSet<Name>,
-    part_feeds: bool,
+    /// The kinds whose watch has come or gone.
+    kinds: BTreeSet<Kind>,
 }
 
 impl Controller {
     pub(super) fn ingest(&mut self, Update { watch, version, news }: Update<WatchEvent>, now: Time) {
+        if self.watches.is_stopped(watch) {
+            return;
+        }
         self.watches.advance(watch, version);
         let event = match news {
             News::Change(event) => event,
             News::Health(health) => {
-                return self.affected.part_feeds |= self.watches.report(watch, health, now);
+                let matters = self.watches.report(watch, health, now);
+                return self.affected.kinds.extend(matters.then(|| self.watches.kind(watch).clone()));
             }
             News::Progress => return,
         };
-        if self.started {
-            self.count(&event, now);
-        }
         match event {
             WatchEvent::Setup(change) => self.ingest_setup(*change, now),
             WatchEvent::Pod(change) => {
@@ -42,9 +49,14 @@ impl Controller {
                 self.scheduler.apply(occupancy(&change), now);
                 self.store.pod(change, now);
             }
-            WatchEvent::Wrapper(change) => self.store.wrapper(change),
-            WatchEvent::Torch(change) => self.store.torch_job(change),
-            WatchEvent::Batch(change) => self.store.batch_job(change),
+            WatchEvent::Job(change) => self.ingest_job(watch, change, now),
+            WatchEvent::Definition(change) => {
+                let (id, exists) = change.split();
+                if let Some(gone) = self.watches.define(&id.name, exists.is_some()) {
+                    self.store.forget_kind(&gone);
+                    self.affected.kinds.insert(gone);
+                }
+            }
             WatchEvent::Workload(change) => self.ingest_workload(change, now),
             WatchEvent::Part(change) => self.store.part(self.watches.kind(watch), change),
             WatchEvent::Service(change) => self.store.service(change),
@@ -53,28 +65,28 @@ impl Controller {
         }
     }
 
-    fn count(&mut self, event: &WatchEvent, now: Time) {
-        let counters = &mut self.counters;
-        match event {
-            WatchEvent::Workload(Change::Set(id, new)) => {
-                let job_entry = self.store.entry_of(&workload_id(&id.namespace, &id.name));
-                counters::workload(
-                    counters,
-                    &self.setup_cache,
-                    job_entry.and_then(|job_entry| job_entry.objects.workload.as_deref()),
-                    new,
-                    now,
-                );
+    fn ingest_job(&mut self, watch: usize, change: Change<Box<RawValue>>, now: Time) {
+        let (adapter, (id, text)) = (kinds::of(self.watches.kind(watch)), change.split());
+        let new = match text.map(|text| Job::read(adapter, text.get())).transpose() {
+            Ok(new) => new,
+            Err(error) => {
+                let (kind, namespace, name) = (adapter.info().name, id.namespace, id.name);
+                return tracing::error!(kind, %namespace, %name, %error, "cannot read an object; its last readable version stands");
             }
-            WatchEvent::Wrapper(Change::Set(id, new)) => {
-                counters::wrapper(counters, self.store.wrapper_of(&id.uid), new, now)
-            }
-            WatchEvent::Torch(Change::Set(id, new)) => {
-                counters::torch_job(counters, &id.namespace, self.store.torch_job_of(&id.uid), Some(new))
-            }
-            WatchEvent::Torch(Change::Gone(id)) => counters::torch_job(counters, &id.namespace, None, None),
-            _ => {}
+        };
+        if self.started {
+            counters::job(
+                &mut self.counters,
+                &id.namespace,
+                self.store.job_by_uid(&id.uid),
+                new.as_ref(),
+                now,
+            );
         }
+        self.store.job(match new {
+            Some(new) => Change::Set(id, Arc::new(new)),
+            None => Change::Gone(id),
+        });
     }
 
     fn ingest_setup(&mut self, change: Setup, now: Time) {
@@ -103,12 +115,11 @@ impl Controller {
     }
 
     pub(super) fn enqueue_affected(&mut self) {
-        let AffectedJobs { nodes, namespaces, priority_classes, part_feeds } =
-            std::mem::take(&mut self.affected);
+        let AffectedJobs { nodes, namespaces, priority_classes, kinds } = std::mem::take(&mut self.affected);
         if !nodes.is_empty() {
             self.store.touch_pods_on(&nodes);
         }
-        if namespaces.is_empty() && priority_classes.is_empty() && !part_feeds {
+        if namespaces.is_empty() && priority_classes.is_empty() && kinds.is_empty() {
             return;
         }
         let is_reshaped =
@@ -129,9 +140,10 @@ impl Controller {
             if let Some(translation) = state.translation.as_mut().filter(|_| reshaped) {
                 translation.source = None;
             }
-            let awaits_feed = part_feeds
-                && objects.wrapper.as_deref().is_some_and(|w| is_deployed(w) || state.layouts.is_some());
-            if repriced || awaits_feed || (reshaped && !workload.is_some_and(is_reserved)) {
+            let awaits_watch = !kinds.is_empty()
+                && (objects.wrapper().is_some_and(|wrapper| is_deployed(wrapper) || state.layouts.is_some())
+                    || objects.kind().is_some_and(|kind| kinds.contains(&kind)));
+            if repriced || awaits_watch || (reshaped && !workload.is_some_and(is_reserved)) {
                 self.store.touched.insert(id.clone());
             }
         }

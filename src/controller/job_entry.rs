@@ -1,24 +1,26 @@
 //! A job and everything that belongs to it, reconciled as one.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
+use std::sync::Arc;
 
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference};
 use kube::ResourceExt;
 
-use super::commit::Commit;
-use super::counters::Meter;
-use super::reconciler::{Answered, Layouts};
+use super::commit::{Awaited, Commit};
+use super::reconciler::{Answered, Layouts, Meter};
 use crate::api::appwrapper::AppWrapper;
+use crate::api::attempt::Attempt;
 use crate::api::kueue::{Admission, ReclaimablePod, Workload};
 use crate::api::names;
-use crate::api::pytorchjob::PyTorchJob;
 use crate::api::watch::Identity;
+use crate::api::write::Kind;
 use crate::jobs::Job;
-use crate::jobs::batch::BatchJob;
+use crate::jobs::kinds::Hold;
+use crate::jobs::ownership::{adapter_of, controller, is_wrapper};
+use crate::lifecycle::attempts;
 use crate::lifecycle::eviction::Evict;
 use crate::lifecycle::task::Waiting;
 use crate::lifecycle::workload::Assumed;
-use crate::model::{self, Holding, Name, Pod, Span, Time, WorkloadId};
+use crate::model::{self, Cause, Holding, Name, Pod, Span, Time, WorkloadId};
 use crate::operators::appwrapper::{Findings, Part};
 use crate::translate::resource_quota::PodDemand;
 
@@ -33,12 +35,9 @@ pub struct Objects {
     /// The UID of the job, or of a Workload that has none.
     pub id: Name,
     pub namespace: Name,
-    pub wrapper: Option<Box<AppWrapper>>,
-    /// The job itself, or the wrapper's. These three are keyed by UID.
-    pub torch_jobs: BTreeMap<Name, Box<PyTorchJob>>,
-    pub batch_jobs: BTreeMap<Name, Box<BatchJob>>,
-    /// The wrapper's components, but for PyTorchJobs.
-    pub parts: BTreeMap<Name, Box<Part>>,
+    pub job: Option<Arc<Job>>,
+    /// The objects that an AppWrapper controls.
+    pub parts: Vec<Part>,
     pub workload: Option<Box<Workload>>,
 }
 
@@ -72,7 +71,8 @@ pub struct ReconcileState {
     pub capped: Option<Vec<u32>>,
     /// The nodes whose fencing it waits for.
     pub unfenced: Vec<Name>,
-    pub is_fence_announced: bool,
+    /// What an event last said that it is held up by.
+    pub announced: Option<Cause>,
     /// The Workload is gone, and is kept here only so that its pods stay charged until they stop.
     pub deleted_workload: Option<Identity>,
     pub meter: Meter,
@@ -85,6 +85,12 @@ impl ReconcileState {
         if !matches!(self.commit, Commit::Refused { .. }) {
             self.commit = Commit::Idle;
         }
+    }
+
+    /// What reconciling can learn that the scheduler must be told.
+    pub fn sync_inputs(&self) -> impl PartialEq + use<> {
+        let awaited_answer = self.answered.filter(|_| self.commit.awaits() == Some(Awaited::DryRun));
+        (self.flaw.clone(), self.wants_dry_run, awaited_answer)
     }
 
     /// The scheduler has booked another placement, which must now be stored.
@@ -105,8 +111,6 @@ pub struct AttemptState {
     pub displaced: Vec<Name>,
     /// The nodes to which kube-scheduler would not bind an independent pod, and when that was.
     pub unbindable: Vec<(Name, Time)>,
-    /// Since when too few of a bare job's pods have been running.
-    pub short_since: Option<Time>,
     pub verdict_awaited_since: Option<Time>,
     /// The gang has been given its placement for the next attempt.
     pub replaced: bool,
@@ -145,12 +149,31 @@ pub struct TranslationSource {
 }
 
 impl Objects {
-    /// The job to which the rest belongs.
-    pub fn job(&self) -> Option<Job<'_>> {
-        let wrapper = self.wrapper.as_deref().map(Job::AppWrapper);
-        wrapper
-            .or_else(|| self.torch_jobs.get(&self.id).map(|job| Job::PyTorch(job)))
-            .or_else(|| self.batch_jobs.get(&self.id).map(|job| Job::Batch(job)))
+    pub fn job(&self) -> Option<&Job> {
+        self.job.as_deref()
+    }
+
+    pub fn wrapper(&self) -> Option<&AppWrapper> {
+        self.job()?.typed()
+    }
+
+    /// The job, or those of its components whose kinds are watched for jobs.
+    pub fn all_jobs(&self) -> impl Iterator<Item = &Job> {
+        self.job().into_iter().chain(self.parts.iter().filter_map(|part| part.job.as_deref()))
+    }
+
+    pub fn attempts(&self) -> &[Attempt] {
+        match self.wrapper() {
+            Some(wrapper) => wrapper.status.as_ref().map_or(&[], |status| &status.attempts),
+            None => self.workload.as_deref().map_or(&[], attempts::of),
+        }
+    }
+
+    /// The kind of the job, even if only its Workload is left.
+    pub fn kind(&self) -> Option<Kind> {
+        let of_workload =
+            || controller(&self.workload.as_ref()?.metadata).map(|it| Kind::new(&it.api_version, &it.kind));
+        self.job().map(|job| job.info().kind()).or_else(of_workload)
     }
 
     pub fn workload_id(&self) -> Option<WorkloadId> {
@@ -159,7 +182,7 @@ impl Objects {
 
     /// The name of the AppWrapper, even if only its Workload is left.
     pub fn wrapper_name(&self) -> Option<&str> {
-        match (&self.wrapper, &self.workload) {
+        match (self.wrapper(), &self.workload) {
             (Some(wrapper), _) => wrapper.metadata.name.as_deref(),
             (None, Some(workload)) => {
                 controller(&workload.metadata).filter(|o| is_wrapper(o)).map(|o| &*o.name)
@@ -169,28 +192,12 @@ impl Objects {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.wrapper.is_none()
-            && self.workload.is_none()
-            && self.torch_jobs.is_empty()
-            && self.batch_jobs.is_empty()
-            && self.parts.is_empty()
+        self.job.is_none() && self.workload.is_none() && self.parts.is_empty()
     }
 }
 
 pub fn workload_id(namespace: &str, name: &str) -> WorkloadId {
     WorkloadId(format!("{namespace}/{name}").into())
-}
-
-pub fn controller(meta: &ObjectMeta) -> Option<&OwnerReference> {
-    controller_among(meta.owner_references.as_deref()?)
-}
-
-pub fn controller_among(owners: &[OwnerReference]) -> Option<&OwnerReference> {
-    owners.iter().find(|owner| owner.controller == Some(true))
-}
-
-pub fn is_wrapper(owner: &OwnerReference) -> bool {
-    owner.kind == "AppWrapper" && owner.api_version.starts_with("workload.codeflare.dev/")
 }
 
 /// The UID of the job that a Workload stands for, if muster starts and stops jobs of its kind.
@@ -199,7 +206,7 @@ pub fn job_of(workload: &Workload) -> Option<&str> {
     let Some(owner) = controller(&workload.metadata) else {
         return workload.labels().get(names::JOB_UID).map(String::as_str);
     };
-    let kind = (owner.api_version.as_str(), owner.kind.as_str());
-    (is_wrapper(owner) || matches!(kind, ("kubeflow.org/v1", "PyTorchJob") | ("batch/v1", "Job")))
+    adapter_of(owner)
+        .is_some_and(|adapter| matches!(adapter.info().hold, Hold::Suspend(_)))
         .then_some(&owner.uid)
 }

@@ -5,17 +5,17 @@
 //! through the watches.
 
 mod batch;
+mod checks;
 mod commit;
 mod counters;
 mod decisions;
 mod deleted;
+pub mod feasibility;
 mod gauges;
 mod halt;
 mod ingest;
 mod job_entry;
-mod placement;
 mod predecessors;
-mod queueing;
 mod reconciler;
 mod results;
 mod setup;
@@ -23,13 +23,9 @@ mod setup_cache;
 #[cfg(test)]
 mod simulation;
 mod store;
-mod sync;
-mod torch;
 mod unqueued;
-mod unwrapped;
 mod watches;
 mod work_queue;
-mod wrapped;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -37,6 +33,7 @@ use std::time::Duration;
 use serde_json::Value;
 
 pub use self::batch::{Batch, Report, TaskResult};
+use self::checks::Checks;
 use self::halt::Halt;
 pub use self::halt::Readiness;
 use self::ingest::AffectedJobs;
@@ -50,12 +47,13 @@ pub use self::watches::{Subscription, WatchEvent};
 use self::work_queue::{Key, WorkQueue};
 use crate::api::config::Config;
 use crate::api::watch::Update;
+use crate::jobs::{self, Job};
 use crate::lifecycle::suspects::Suspects;
 use crate::lifecycle::task::Task;
 use crate::metrics::{Registry, names};
 use crate::model::{Decision, Span, Time, after};
 use crate::scheduler::Scheduler;
-use crate::{check, translate};
+use crate::translate;
 
 /// How many keys one step reconciles.
 const STRIDE: usize = 256;
@@ -99,6 +97,7 @@ pub struct Controller {
     scheduler: Scheduler,
     setup_cache: SetupCache,
     store: Store,
+    checks: Checks,
     affected: AffectedJobs,
     work_queue: WorkQueue,
     pace: Pace,
@@ -135,6 +134,7 @@ impl Controller {
             watches,
             setup_cache: SetupCache::default(),
             store: Store::default(),
+            checks: Checks::default(),
             affected: AffectedJobs::default(),
             work_queue: WorkQueue::default(),
             cycle: None,
@@ -182,9 +182,15 @@ impl Controller {
 
     /// Why a job that is being submitted could never start. `None` if that cannot be told now.
     pub fn never_starts(&mut self, job: &Value) -> Option<Vec<String>> {
-        self.watches
-            .are_live()
-            .then(|| check::never(job, &self.setup_cache.environment, &self.config, &mut self.scheduler))?
+        let job = Job::of_value(job).filter(|_| self.watches.blindness(false).is_none())?;
+        let (known, config) = (&self.setup_cache.environment, &self.config);
+        Some(jobs::draft_workload(&job, known, config).map_or_else(
+            |flaw| vec![flaw],
+            |draft| {
+                let misfit = feasibility::misfit(&draft, known, config, &mut self.scheduler);
+                feasibility::missing_class(&draft, known).into_iter().chain(misfit).collect()
+            },
+        ))
     }
 
     /// Decides what can be decided, and returns when to do so again if nothing arrives.

@@ -62,13 +62,7 @@ fn learn(job_entry: &mut JobEntry, result: TaskResult, now: Time) {
         (Verb::Create, _) if is_component => {
             attempt.findings.component_refusal = component_refusal(&target, outcome, &job_entry.objects.id);
         }
-        // Its name is another object's now.
-        (Verb::Patch, _) if is_component => {
-            attempt.findings.missing |= match outcome {
-                Outcome::Refused { status: 422, message } => message.contains("metadata.uid"),
-                other => other == Outcome::Outdated,
-            };
-        }
+        (Verb::Patch, _) if is_component => attempt.findings.missing |= outcome == Outcome::Outdated,
         (Verb::Create, "Pod" | "Service") => match outcome {
             Outcome::Refused { message, .. } => attempt.findings.pod_refusal = Some(message),
             Outcome::Taken { controller: None } if target.kind.name == "Pod" => {

@@ -10,7 +10,7 @@ use super::Controller;
 use super::work_queue::{Key, Lane};
 use crate::api::kueue::ClusterQueue;
 use crate::api::write::{Kind, Target, Write, set_finalizer};
-use crate::api::{duration, names};
+use crate::api::{conditions, duration, names};
 use crate::lifecycle::task::{Stages, Task};
 use crate::model::{Name, Span, Time, after};
 use crate::translate::status;
@@ -86,10 +86,11 @@ impl Controller {
 
     pub(super) fn reconcile_setup(&mut self, key: &Key, now: Time) -> Stages {
         let write = match key {
-            Key::Node(name) => return self.visit_node(name, now).unwrap_or_default(),
-            Key::Flavor(name) => self.visit_flavor(name),
-            Key::Topology(name) => self.visit_topology(name),
-            _ => self.visit_queue(key, now),
+            Key::Node(name) => return self.reconcile_node(name, now).unwrap_or_default(),
+            Key::Flavor(name) => self.reconcile_flavor(name),
+            Key::Topology(name) => self.reconcile_topology(name),
+            Key::Check(name) => self.activate_check(name, now),
+            _ => self.reconcile_queue(key, now),
         };
         let Some(write) = write else {
             self.pace.written.remove(key);
@@ -99,7 +100,7 @@ impl Controller {
         vec![vec![Task::Write(write)]]
     }
 
-    fn visit_queue(&mut self, key: &Key, now: Time) -> Option<Write> {
+    fn reconcile_queue(&mut self, key: &Key, now: Time) -> Option<Write> {
         match key {
             Key::ClusterQueue(name) => {
                 let (queue, report) =
@@ -116,11 +117,11 @@ impl Controller {
                 let (cohort, report) = (self.setup_cache.cohorts.get(name)?, self.scheduler.cohort(name)?);
                 put(cohort, &cohort.status, status::cohort(cohort, &report, now))
             }
-            Key::JobEntry(_) | Key::Flavor(_) | Key::Topology(_) | Key::Node(_) => None,
+            Key::JobEntry(_) | Key::Flavor(_) | Key::Topology(_) | Key::Check(_) | Key::Node(_) => None,
         }
     }
 
-    fn visit_flavor(&self, name: &Name) -> Option<Write> {
+    fn reconcile_flavor(&self, name: &Name) -> Option<Write> {
         let refers = |queue: &ClusterQueue| {
             queue
                 .spec
@@ -132,13 +133,20 @@ impl Controller {
         in_use(self.setup_cache.flavors.get(name)?, self.setup_cache.cluster_queues.values().any(refers))
     }
 
-    fn visit_topology(&self, name: &Name) -> Option<Write> {
+    fn reconcile_topology(&self, name: &Name) -> Option<Write> {
         let mut named =
             self.setup_cache.flavors.values().filter_map(|flavor| flavor.spec.topology_name.as_deref());
         in_use(self.setup_cache.topologies.get(name)?, named.any(|topology| topology == &**name))
     }
 
-    fn visit_node(&mut self, name: &Name, now: Time) -> Option<Stages> {
+    fn activate_check(&self, name: &Name, now: Time) -> Option<Write> {
+        let check = self.setup_cache.checks.get(name).filter(|check| self.checks.serving(check).is_some())?;
+        let mut status = check.status.clone().unwrap_or_default();
+        conditions::set(&mut status.conditions, "Active", true, "Active", "muster serves this check", now);
+        put(check, &check.status, status)
+    }
+
+    fn reconcile_node(&mut self, name: &Name, now: Time) -> Option<Stages> {
         let node = self.setup_cache.nodes.get(name)?;
         let target = Target::named(Kind::new("v1", "Node"), "", name, &node.uid);
         let mark = |until: Option<String>| {

@@ -8,7 +8,7 @@ use kube::Resource;
 use super::watches::Setup;
 use super::work_queue::Key;
 use crate::api::config::Config;
-use crate::api::kueue::{ClusterQueue, Cohort, LocalQueue, ResourceFlavor, Topology};
+use crate::api::kueue::{AdmissionCheck, ClusterQueue, Cohort, LocalQueue, ResourceFlavor, Topology};
 use crate::api::watch::Change;
 use crate::lifecycle::loss::{NodeHealth, Nodes};
 use crate::model::{self, Effect, Event, HOSTNAME, LocalQueueId, Name, Time};
@@ -46,6 +46,7 @@ pub struct SetupCache {
     pub environment: Environment,
     pub flavors: BTreeMap<Name, ResourceFlavor>,
     pub topologies: BTreeMap<Name, Topology>,
+    pub checks: BTreeMap<Name, AdmissionCheck>,
     pub cohorts: BTreeMap<Name, Cohort>,
     pub cluster_queues: BTreeMap<Name, ClusterQueue>,
     pub local_queues: BTreeMap<LocalQueueId, LocalQueue>,
@@ -91,7 +92,7 @@ impl SetupCache {
             }
             Setup::Check(change) => {
                 sync_scheduler(event(&change, queues::check, Event::CheckGone));
-                Affected::None
+                keep(&mut self.checks, name(&change), change, Key::Check)
             }
             Setup::Flavor(change) => {
                 sync_scheduler(event(

@@ -1,21 +1,16 @@
 //! Jobs, Workloads and what they own, filed by job as the watches deliver them.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
-
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
-use kube::Resource;
 
 use super::job_entry::{self, AttemptState, JobEntry, Objects, ReconcileState, workload_id};
 use super::reconciler::{DryRuns, Promises};
 use super::watches::Outline;
-use crate::api::appwrapper::AppWrapper;
 use crate::api::kueue::Workload;
-use crate::api::pytorchjob::PyTorchJob;
 use crate::api::watch::{Change, Identity, version_number};
 use crate::api::write::{Kind, Target};
-use crate::jobs::batch::BatchJob;
-use crate::jobs::{component, kinds};
+use crate::jobs::kinds::{self, Hold, pytorchjob};
+use crate::jobs::{Job, component, ownership};
 use crate::model::{Name, Pod, PodPhase, Shape, Time, WorkloadId};
 use crate::operators::appwrapper::Part;
 
@@ -24,8 +19,8 @@ const MOST_DEPARTED: usize = 10_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 enum Section {
-    Torch,
-    Batch,
+    /// A component, from the watch of its kind's jobs.
+    Job,
     Part,
     Workload,
 }
@@ -39,7 +34,10 @@ enum Tie {
 }
 
 fn ties(pod: &Pod) -> impl Iterator<Item = Tie> + use<> {
-    let owner = pod.owner.as_ref().filter(|owner| matches!(&*owner.kind, "PyTorchJob" | "Job"));
+    let owner = pod.owner.as_ref().filter(|owner| {
+        kinds::queueable()
+            .any(|it| *it.info().name == *owner.kind && matches!(it.info().hold, Hold::Suspend(_)))
+    });
     let wrapper = pod.wrapper.clone().map(|name| Tie::Wrapper(pod.namespace.clone(), name));
     let workload = pod.workload.as_ref().map(|name| Tie::Workload(workload_id(&pod.namespace, name)));
     [wrapper, owner.map(|owner| Tie::Owner(owner.uid.clone())), workload].into_iter().flatten()
@@ -55,13 +53,16 @@ pub struct Pods {
 impl Pods {
     /// In order of name.
     pub fn of(&self, objects: &Objects) -> Vec<&Pod> {
-        let owners = objects.torch_jobs.keys().chain([&objects.id]).cloned().map(Tie::Owner);
+        let owners =
+            objects.parts.iter().filter(|part| part.job.is_some()).map(|part| Name::from(&*part.target.uid));
+        let owners = owners.chain([objects.id.clone()]).map(Tie::Owner);
         let wrapper = objects.wrapper_name().map(|name| Tie::Wrapper(objects.namespace.clone(), name.into()));
         let ties = owners.chain(wrapper).chain(objects.workload_id().map(Tie::Workload));
         let uids = ties.filter_map(|tie| self.by_tie.get(&tie)).flatten();
         let mut pods: Vec<&Pod> = uids.map(|uid| &*self.by_uid[uid]).collect();
         // The label names an AppWrapper, and a deleted one may have a successor of the same name.
-        if let (None, Some(workload), Some(_)) = (&objects.wrapper, &objects.workload, objects.wrapper_name())
+        if let (None, Some(workload), Some(_)) =
+            (objects.wrapper(), &objects.workload, objects.wrapper_name())
         {
             pods.retain(|pod| {
                 pod.wrapper.is_none() || pod.workload.as_deref() == workload.metadata.name.as_deref()
@@ -71,7 +72,7 @@ impl Pods {
         let is_a_bare_jobs =
             |pod: &Pod| pod.workload.as_ref().is_some_and(|name| !name.starts_with("appwrapper-"));
         pods.retain(|pod| {
-            pod.namespace == objects.namespace && !(objects.wrapper.is_some() && is_a_bare_jobs(pod))
+            pod.namespace == objects.namespace && !(objects.wrapper().is_some() && is_a_bare_jobs(pod))
         });
         pods.sort_unstable_by_key(|pod| &pod.name);
         pods.dedup_by_key(|pod| &pod.uid);
@@ -124,11 +125,10 @@ impl Dependents {
         {
             self.by_job.remove(job);
         }
-        let owner = outline
-            .as_ref()
-            .and_then(|outline| job_entry::controller_among(&outline.metadata.owner_references));
-        let after =
-            owner.filter(|owner| owner.kind == "PyTorchJob").map(|owner| Name::from(owner.uid.as_str()));
+        let owner = outline.as_ref().and_then(|outline| outline.metadata.controller());
+        let after = owner
+            .filter(|owner| owner.kind == pytorchjob::INFO.name)
+            .map(|owner| Name::from(owner.uid.as_str()));
         if let Some(job) = &after {
             self.by_job.entry(job.clone()).or_default().insert(key.1.clone());
             self.by_name.insert(key, (id.uid, job.clone()));
@@ -173,12 +173,6 @@ pub struct Store {
     arriving: u64,
 }
 
-/// A wrapped job lives with its AppWrapper, and any other has an entry of its own.
-fn home_of(meta: &ObjectMeta, id: &Identity) -> Name {
-    let wrapper = job_entry::controller(meta).filter(|owner| job_entry::is_wrapper(owner));
-    wrapper.map_or_else(|| id.uid.clone(), |owner| owner.uid.as_str().into())
-}
-
 impl Store {
     fn open(&mut self, id: &Name, namespace: &Name) -> &mut JobEntry {
         self.touched.insert(id.clone());
@@ -190,28 +184,30 @@ impl Store {
         })
     }
 
-    /// Moves an object to its entry, or out of the store, and returns its last version.
-    fn file<T>(
-        &mut self,
-        section: Section,
-        id: &Identity,
-        new: Option<(Name, T)>,
-        place: fn(&mut Objects) -> &mut BTreeMap<Name, T>,
-    ) -> Option<T> {
-        let old_home = self.homes.remove(&(section, id.uid.clone()));
-        let old =
-            old_home.and_then(|home| place(&mut self.open(&home, &id.namespace).objects).remove(&id.uid));
-        if let Some((home, object)) = new.filter(|(home, _)| self.is_in(home, &id.namespace)) {
-            place(&mut self.open(&home, &id.namespace).objects).insert(id.uid.clone(), object);
-            self.homes.insert((section, id.uid.clone()), home);
-        }
-        old
+    /// The entry of a job, or of the AppWrapper whose component it is.
+    fn home_of(&self, uid: Name) -> Option<&Name> {
+        let own = self.jobs.get_key_value(&uid).map(|(id, _)| id);
+        self.homes.get(&(Section::Job, uid)).or(own)
     }
 
-    fn unpack<K: Resource>(&mut self, change: Change<Box<K>>) -> (Identity, Option<Box<K>>) {
+    /// Moves a component to the entry of its AppWrapper, or out of the store.
+    fn file_part(&mut self, section: Section, id: &Identity, new: Option<(Name, Part)>) {
+        if let Some(home) = self.homes.remove(&(section, id.uid.clone())) {
+            let is_it =
+                |part: &Part| *part.target.uid == *id.uid && part.job.is_some() == (section == Section::Job);
+            self.open(&home, &id.namespace).objects.parts.retain(|part| !is_it(part));
+        }
+        if let Some((home, part)) = new.filter(|(home, _)| self.is_in(home, &id.namespace)) {
+            self.open(&home, &id.namespace).objects.parts.push(part);
+            self.homes.insert((section, id.uid.clone()), home);
+        }
+    }
+
+    fn unpack<T>(&mut self, change: Change<T>) -> (Identity, Option<T>) {
         let (id, new) = change.split();
-        let version = new.as_ref().and_then(|new| new.meta().resource_version.as_deref());
-        self.arriving = version.map_or(self.arriving, version_number);
+        if new.is_some() && !id.resource_version.is_empty() {
+            self.arriving = version_number(&id.resource_version);
+        }
         (id, new)
     }
 
@@ -220,59 +216,67 @@ impl Store {
         self.jobs.get(job_entry).is_none_or(|job_entry| job_entry.objects.namespace == *namespace)
     }
 
-    pub fn wrapper(&mut self, change: Change<Box<AppWrapper>>) {
-        let (id, new) = self.unpack(change);
-        let key = (id.namespace.clone(), id.name);
-        match new {
-            Some(_) => self.by_wrapper.insert(key, id.uid.clone()),
-            None => self.by_wrapper.remove(&key),
-        };
+    /// A component lives with its AppWrapper, and any other job has an entry of its own.
+    pub fn job(&mut self, change: Change<Arc<Job>>) {
+        let (id, mut new) = self.unpack(change);
+        let wrapper = new.as_ref().filter(|job| !job.info().is_wrapper()).and_then(|job| {
+            ownership::controller(job.meta())
+                .filter(|owner| ownership::is_wrapper(owner))
+                .map(|it| Name::from(&*it.uid))
+        });
+        let part = wrapper.and_then(|wrapper| {
+            let job = new.take()?;
+            let index = job.label(component::INDEX).and_then(|index| index.parse().ok());
+            let (target, deleting, report) = (job.target(), job.is_deleted(), job.report().clone());
+            Some((wrapper, Part { target, index, deleting, report, job: Some(job) }))
+        });
+        self.file_part(Section::Job, &id, part);
+        if new.is_none() && !self.jobs.contains_key(&id.uid) {
+            return;
+        }
         let JobEntry { objects, state } = self.open(&id.uid, &id.namespace);
-        let attempt = |wrapper: &Option<Box<AppWrapper>>| wrapper.as_ref()?.status.as_ref()?.attempt;
-        if attempt(&objects.wrapper) != attempt(&new) {
+        let attempt = |objects: &Objects| objects.wrapper().map(|wrapper| wrapper.status.as_ref()?.attempt);
+        let before = attempt(objects);
+        (objects.namespace, objects.job) = (id.namespace.clone(), new);
+        let after = attempt(objects);
+        if before.flatten() != after.flatten() {
             state.attempt = AttemptState::default();
         }
-        objects.namespace = id.namespace;
-        objects.wrapper = new;
+        if after.is_some() {
+            self.by_wrapper.insert((id.namespace, id.name), id.uid);
+        } else if before.is_some() {
+            self.by_wrapper.remove(&(id.namespace, id.name));
+        }
     }
 
-    pub fn wrapper_of(&self, uid: &str) -> Option<&AppWrapper> {
-        self.jobs.get(uid)?.objects.wrapper.as_deref()
+    pub fn job_by_uid(&self, uid: &Name) -> Option<&Job> {
+        let objects = &self.jobs.get(self.home_of(uid.clone())?)?.objects;
+        objects.all_jobs().find(|job| job.meta().uid.as_deref() == Some(uid))
     }
 
-    pub fn torch_job(&mut self, change: Change<Box<PyTorchJob>>) {
-        let (id, new) = self.unpack(change);
-        self.file(Section::Torch, &id, new.map(|job| (home_of(&job.metadata, &id), job)), |all| {
-            &mut all.torch_jobs
-        });
-    }
-
-    pub fn torch_job_of(&self, uid: &Name) -> Option<&PyTorchJob> {
-        Some(self.jobs.get(self.homes.get(&(Section::Torch, uid.clone()))?)?.objects.torch_jobs.get(uid)?)
-    }
-
-    pub fn batch_job(&mut self, change: Change<Box<BatchJob>>) {
-        let (id, new) = self.unpack(change);
-        self.file(Section::Batch, &id, new.map(|job| (home_of(&job.metadata, &id), job)), |all| {
-            &mut all.batch_jobs
-        });
+    /// Its CRD has gone, and every object with it.
+    pub fn forget_kind(&mut self, kind: &Kind) {
+        let all = self.jobs.values().flat_map(|entry| entry.objects.all_jobs()).map(Job::target);
+        for Target { namespace, name, uid, .. } in all.filter(|job| job.kind == *kind).collect::<Vec<_>>() {
+            let [namespace, name, uid] = [namespace, name, uid].map(Name::from);
+            self.job(Change::Gone(Identity { namespace, name, uid, ..Identity::default() }));
+        }
     }
 
     pub fn part(&mut self, kind: &Kind, change: Change<Outline>) {
         let (id, new) = change.split();
         let new = new.and_then(|Outline { metadata, status }| {
-            let owner = job_entry::controller_among(&metadata.owner_references)
-                .filter(|owner| job_entry::is_wrapper(owner))?;
+            let owner = metadata.controller().filter(|owner| ownership::is_wrapper(owner))?;
             let part = Part {
                 target: Target::named(kind.clone(), &id.namespace, &id.name, &id.uid),
                 index: metadata.labels.get(component::INDEX).and_then(|index| index.parse().ok()),
                 deleting: metadata.deletion_timestamp.is_some(),
                 report: kinds::of(kind).report(&status),
-                replicas: None,
+                job: None,
             };
-            Some((owner.uid.as_str().into(), Box::new(part)))
+            Some((owner.uid.as_str().into(), part))
         });
-        self.file(Section::Part, &id, new, |all| &mut all.parts);
+        self.file_part(Section::Part, &id, new);
     }
 
     pub fn workload(&mut self, change: Change<Box<Workload>>) {
@@ -302,17 +306,18 @@ impl Store {
 
     pub fn service(&mut self, change: Change<Outline>) {
         let jobs = self.services.apply(change);
-        self.touch_torch_jobs(jobs);
+        self.touch_owners(jobs);
     }
 
     pub fn autoscaler(&mut self, change: Change<Outline>) {
         let jobs = self.autoscalers.apply(change);
-        self.touch_torch_jobs(jobs);
+        self.touch_owners(jobs);
     }
 
-    fn touch_torch_jobs(&mut self, jobs: [Option<Name>; 2]) {
-        let homes = jobs.into_iter().flatten().filter_map(|job| self.homes.get(&(Section::Torch, job)));
-        self.touched.extend(homes.cloned());
+    fn touch_owners(&mut self, jobs: [Option<Name>; 2]) {
+        let homes: Vec<Name> =
+            jobs.into_iter().flatten().filter_map(|job| self.home_of(job).cloned()).collect();
+        self.touched.extend(homes);
     }
 
     pub fn pod(&mut self, change: Change<Box<Pod>>, now: Time) {
@@ -351,10 +356,7 @@ impl Store {
         let homes = ties(pod).filter_map(|tie| match tie {
             Tie::Wrapper(namespace, name) => self.by_wrapper.get(&(namespace, name)),
             Tie::Workload(id) => self.by_workload.get(&id),
-            Tie::Owner(uid) => {
-                let own = self.jobs.get_key_value(&uid).map(|(id, _)| id);
-                self.homes.get(&(Section::Torch, uid)).or(own)
-            }
+            Tie::Owner(uid) => self.home_of(uid),
         });
         homes.cloned().collect()
     }

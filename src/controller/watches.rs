@@ -7,20 +7,20 @@ use k8s_openapi::api::rbac::v1::{ClusterRole, ClusterRoleBinding};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::Resource;
 use serde::Deserialize;
+use serde::de::IgnoredAny;
+use serde_json::value::RawValue;
 
 use super::Effect;
 use super::predecessors::{self, Evidence};
-use crate::api::appwrapper::AppWrapper;
 use crate::api::config::Config;
 use crate::api::kueue::{
     AdmissionCheck, ClusterQueue, Cohort, LocalQueue, ResourceFlavor, Topology, Workload,
     WorkloadPriorityClass,
 };
 use crate::api::names;
-use crate::api::pytorchjob::PyTorchJob;
-use crate::api::watch::{Change, Decode, Health, Source};
+use crate::api::watch::{Change, Decode, Health, Source, drop_bookkeeping};
 use crate::api::write::Kind;
-use crate::jobs::batch::BatchJob;
+use crate::jobs::kinds::{self, Adapter, Hold, Origin};
 use crate::model::{Labels, Pod, Span, Time};
 use crate::translate::node::{NodeState, RawNode};
 use crate::translate::pod::RawPod;
@@ -47,6 +47,12 @@ pub struct OutlineMeta {
     pub deletion_timestamp: Option<String>,
 }
 
+impl OutlineMeta {
+    pub fn controller(&self) -> Option<&OwnerReference> {
+        self.owner_references.iter().find(|owner| owner.controller == Some(true))
+    }
+}
+
 /// A change to what administrators set up, which a standby replica follows too.
 #[derive(Debug)]
 pub enum Setup {
@@ -71,9 +77,10 @@ pub enum Setup {
 pub enum WatchEvent {
     Setup(Box<Setup>),
     Pod(Change<Box<Pod>>),
-    Wrapper(Change<Box<AppWrapper>>),
-    Torch(Change<Box<PyTorchJob>>),
-    Batch(Change<Box<BatchJob>>),
+    /// An object of the watch's kind, which its adapter has yet to read.
+    Job(Change<Box<RawValue>>),
+    /// A CustomResourceDefinition.
+    Definition(Change<IgnoredAny>),
     Workload(Change<Box<Workload>>),
     /// An object of the watch's kind that carries an AppWrapper's label.
     Part(Change<Outline>),
@@ -82,13 +89,8 @@ pub enum WatchEvent {
     Predecessor(Evidence),
 }
 
-/// Drops the bulk of an object's metadata, which muster never reads or writes back.
 fn lean<K: Resource>(mut object: K) -> K {
-    let meta = object.meta_mut();
-    meta.managed_fields = None;
-    if let Some(annotations) = &mut meta.annotations {
-        annotations.remove("kubectl.kubernetes.io/last-applied-configuration");
-    }
+    drop_bookkeeping(object.meta_mut());
     object
 }
 
@@ -115,7 +117,9 @@ pub enum State {
     Starting,
     Live,
     Down,
-    /// A wrapped kind that does not exist (404) or that muster may not watch. Its watch has stopped.
+    /// No CRD defines the kind, so it has no objects and is not watched.
+    Absent,
+    /// A kind that does not exist (404), or that muster may not watch.
     Refused {
         status: u16,
         message: String,
@@ -123,9 +127,19 @@ pub enum State {
     },
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Purpose {
+    /// Nothing is decided without it.
+    Essential,
+    /// The jobs of another project's kind. While it is down, only they wait.
+    Operator,
+    /// The components of a kind that has no other watch. It stops when it is refused.
+    Components,
+}
+
 struct Watch {
     kind: Kind,
-    is_part: bool,
+    purpose: Purpose,
     state: State,
     /// Why it was last down.
     error: String,
@@ -142,7 +156,8 @@ pub struct Subscription {
 #[derive(Default)]
 pub struct Watches {
     watches: Vec<Watch>,
-    parts: BTreeMap<Kind, usize>,
+    jobs: BTreeMap<Kind, usize>,
+    components: BTreeMap<Kind, usize>,
     /// The watches to start and stop.
     pub effects: Vec<Effect>,
 }
@@ -181,15 +196,22 @@ impl Watches {
         self.follow(Source::all(Kind::pod()), |c| {
             Ok(WatchEvent::Pod(c.parse::<RawPod>()?.map(|pod| Box::new(pod.into()))))
         });
-        self.follow(without_bulk(optional::<AppWrapper>()), |c| {
-            Ok(WatchEvent::Wrapper(c.parse()?.map(boxed)))
-        });
-        self.follow(without_bulk(optional::<PyTorchJob>()), |c| Ok(WatchEvent::Torch(c.parse()?.map(boxed))));
+        for kind in kinds::queueable().map(Adapter::info).filter(|kind| matches!(kind.hold, Hold::Suspend(_)))
+        {
+            let purpose =
+                if kind.origin == Origin::Operator { Purpose::Operator } else { Purpose::Essential };
+            if purpose == Purpose::Essential || kind.is_queued(config) {
+                let at = self.add(kind.kind(), purpose);
+                self.jobs.insert(kind.kind(), at);
+                if purpose == Purpose::Essential {
+                    self.start_jobs(at, kind.origin == Origin::Muster);
+                }
+            }
+        }
+        let definitions = Source::all(Kind::new("apiextensions.k8s.io/v1", "CustomResourceDefinition"));
+        self.follow(Source { metadata_only: true, ..definitions }, |c| c.parse().map(WatchEvent::Definition));
         self.follow(without_bulk(Source::all(Kind::of::<Workload>())), |c| {
             Ok(WatchEvent::Workload(c.parse()?.map(boxed)))
-        });
-        self.follow(without_bulk(Source::all(Kind::of::<BatchJob>())), |c| {
-            Ok(WatchEvent::Batch(c.parse()?.map(boxed)))
         });
         if config.pytorch.reconciler {
             self.follow(Source::labelled(service(), REPLICA_LABEL), |c| c.parse().map(WatchEvent::Service));
@@ -211,37 +233,68 @@ impl Watches {
         });
     }
 
-    fn follow(&mut self, source: Source, decode: Decode<WatchEvent>) {
-        let (watch, kind) = (self.watches.len(), source.kind.clone());
-        self.watches.push(Watch {
-            kind,
-            is_part: false,
-            state: State::Starting,
-            error: String::new(),
-            reached: 0,
-        });
+    fn add(&mut self, kind: Kind, purpose: Purpose) -> usize {
+        self.watches.push(Watch { kind, purpose, state: State::Absent, error: String::new(), reached: 0 });
+        self.watches.len() - 1
+    }
+
+    fn start(&mut self, watch: usize, source: Source, decode: Decode<WatchEvent>) {
+        self.watches[watch].state = State::Starting;
         self.effects.push(Effect::Watch(Subscription { watch, source, decode }));
     }
 
-    /// The state of the watch on components of this kind, which is started if need be.
-    pub fn of_parts(&mut self, kind: &Kind, now: Time) -> State {
-        if *kind == Kind::of::<PyTorchJob>() {
-            return State::Live;
+    fn follow(&mut self, source: Source, decode: Decode<WatchEvent>) {
+        let at = self.add(source.kind.clone(), Purpose::Essential);
+        self.start(at, source, decode);
+    }
+
+    fn start_jobs(&mut self, at: usize, optional: bool) {
+        let source = without_bulk(Source { optional, ..Source::all(self.watches[at].kind.clone()) });
+        self.start(at, source, |change| change.parse().map(WatchEvent::Job));
+    }
+
+    /// Starts or stops the watch of the jobs that a CRD defines. Returns their kind if it has gone.
+    pub fn define(&mut self, crd: &str, exists: bool) -> Option<Kind> {
+        let kind = kinds::queueable()
+            .map(Adapter::info)
+            .find(|it| crd == format!("{}.{}", it.plural(), it.group()))?;
+        let at = *self.jobs.get(&kind.kind()).filter(|_| kind.origin == Origin::Operator)?;
+        if !exists {
+            self.watches[at].state = State::Absent;
+            self.effects.push(Effect::Unwatch(at));
+        } else if self.is_stopped(at) {
+            self.start_jobs(at, false);
         }
-        // Pods and Jobs have watches of their own, and no other core kind says how it has ended.
-        let metadata_only = matches!(kind.api_version.as_str(), "v1" | "batch/v1");
-        let source = || Source { metadata_only, ..Source::labelled(kind.clone(), names::WRAPPER) };
-        let decode: Decode<WatchEvent> = |change| change.parse().map(WatchEvent::Part);
-        let Some(&at) = self.parts.get(kind) else {
-            self.parts.insert(kind.clone(), self.watches.len());
-            self.follow(source(), decode);
-            self.watches[self.parts[kind]].is_part = true;
-            return State::Starting;
-        };
-        if matches!(self.watches[at].state, State::Refused { at: refused, .. } if now - refused > REFUSAL_LASTS)
+        (!exists).then(|| kind.kind())
+    }
+
+    /// What it delivered before it was stopped may still arrive.
+    pub fn is_stopped(&self, watch: usize) -> bool {
+        self.watches[watch].state == State::Absent
+    }
+
+    /// Whether every job of this kind is in the cache. `None` if muster does not watch them.
+    pub fn sees(&self, kind: &Kind) -> Option<bool> {
+        Some(matches!(self.watches[*self.jobs.get(kind)?].state, State::Live | State::Absent))
+    }
+
+    /// The state of the watch on components of this kind, which is started if need be.
+    pub fn of_components(&mut self, kind: &Kind, now: Time) -> State {
+        if let Some(at) = self.jobs.get(kind) {
+            return self.watches[*at].state.clone();
+        }
+        let at =
+            self.components.get(kind).copied().unwrap_or_else(|| self.add(kind.clone(), Purpose::Components));
+        self.components.insert(kind.clone(), at);
+        if self.is_stopped(at)
+            || matches!(self.watches[at].state, State::Refused { at: refused, .. } if now - refused > REFUSAL_LASTS)
         {
-            self.effects.push(Effect::Watch(Subscription { watch: at, source: source(), decode }));
-            self.watches[at].state = State::Starting;
+            // Pods have a watch of their own, and no other core kind says how it has ended.
+            let source = Source {
+                metadata_only: kind.group().is_empty(),
+                ..Source::labelled(kind.clone(), names::WRAPPER)
+            };
+            self.start(at, source, |change| change.parse().map(WatchEvent::Part));
         }
         self.watches[at].state.clone()
     }
@@ -255,19 +308,26 @@ impl Watches {
         *reached = version.max(*reached);
     }
 
-    /// Records a watch's health, and says whether AppWrappers that waited for it can go on.
+    /// Records a watch's health, and says whether that matters to the jobs that depend on it alone.
     pub fn report(&mut self, at: usize, health: Health, now: Time) -> bool {
         let watch = &mut self.watches[at];
-        let before = watch.state.clone();
+        let before = std::mem::discriminant(&watch.state);
         watch.state = match health {
             Health::Live => State::Live,
-            Health::Down { status: status @ (403..=405), message } if watch.is_part => {
-                self.effects.push(Effect::Unwatch(at));
+            Health::Down { status: status @ (403..=405), message } if watch.purpose != Purpose::Essential => {
+                if watch.purpose == Purpose::Components {
+                    self.effects.push(Effect::Unwatch(at));
+                } else if !matches!(watch.state, State::Refused { .. }) {
+                    tracing::warn!(
+                        kind = watch.kind.name,
+                        "jobs of this kind cannot be watched, and wait: {message}"
+                    );
+                }
                 State::Refused { status, message, at: now }
             }
             Health::Down { status, message } => {
                 // The API server answers 429 for a moment after a CRD is installed.
-                if before != State::Down && (&before, status) != (&State::Starting, 429) {
+                if watch.state != State::Down && (&watch.state, status) != (&State::Starting, 429) {
                     tracing::warn!(
                         kind = watch.kind.name,
                         "a watch is down, and decisions wait for it: {message}"
@@ -277,17 +337,17 @@ impl Watches {
                 State::Down
             }
         };
-        watch.is_part && watch.state != before
+        watch.purpose != Purpose::Essential && std::mem::discriminant(&watch.state) != before
     }
 
-    /// Whether what the controller knows is current, so that it may decide.
-    pub fn are_live(&self) -> bool {
-        self.watches.iter().all(|watch| watch.is_part || watch.state == State::Live)
-    }
-
-    /// Why it is not, preferably in the words of a watch that has failed.
-    pub fn blindness(&self) -> Option<String> {
-        let waiting = self.watches.iter().filter(|watch| !watch.is_part && watch.state != State::Live);
+    /// Why what the controller knows may be out of date, preferably in the words of a watch that has
+    /// failed. A new leader also hears from every operator's kind first, so that their jobs keep their turn.
+    pub fn blindness(&self, is_new: bool) -> Option<String> {
+        let waiting = self.watches.iter().filter(|watch| match watch.purpose {
+            Purpose::Essential => watch.state != State::Live,
+            Purpose::Operator => is_new && watch.state == State::Starting,
+            Purpose::Components => false,
+        });
         let Watch { kind, state, error, .. } = waiting.min_by_key(|watch| watch.state != State::Down)?;
         Some(match state {
             State::Down => format!("the watch of {} is down: {error}", kind.name),
@@ -297,10 +357,10 @@ impl Watches {
 
     /// The watches that will deliver a write to an object of this kind.
     pub fn carrying<'a>(&'a self, kind: &'a Kind, is_component: bool) -> impl Iterator<Item = usize> + 'a {
-        let carries = move |watch: &Watch| match watch.is_part {
-            true => is_component,
+        let carries = move |watch: &Watch| match watch.purpose {
+            Purpose::Components => is_component,
             // That watch has only the Services of replicas.
-            false => !(is_component && kind.name == "Service"),
+            _ => !(is_component && *kind == service()),
         };
         (0..self.watches.len())
             .filter(move |at| self.watches[*at].kind == *kind && carries(&self.watches[*at]))

@@ -26,6 +26,7 @@ pub enum Key {
     Cohort(Name),
     Flavor(Name),
     Topology(Name),
+    Check(Name),
     Node(Name),
 }
 

@@ -111,15 +111,14 @@ fn trouble(snapshot: &Snapshot) -> Option<String> {
     if let Some((outage, now)) = &snapshot.outage {
         return Some(outage.sentence(*now));
     }
-    [Subject::AppWrapper, Subject::Workload, Subject::LocalQueue].into_iter().find_map(|subject| {
-        match snapshot.gaps.get(&subject)? {
-            Gap::NotServed => {
-                Some(format!("This cluster has no {subject:?} kind. Is muster installed there?"))
-            }
-            Gap::Forbidden(_) => {
-                Some(format!("You are not allowed to list {subject:?}s here. Choose your namespace with -n."))
-            }
-            Gap::Unreachable(_) => None,
+    [Subject::WRAPPER, Subject::Workload, Subject::LocalQueue].into_iter().find_map(|subject| match snapshot
+        .gaps
+        .get(&subject)?
+    {
+        Gap::NotServed => Some(format!("This cluster has no {subject} kind. Is muster installed there?")),
+        Gap::Forbidden(_) => {
+            Some(format!("You are not allowed to list {subject}s here. Choose your namespace with -n."))
         }
+        Gap::Unreachable(_) => None,
     })
 }

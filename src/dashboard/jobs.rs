@@ -70,7 +70,9 @@ pub fn table(snapshot: &Snapshot, choices: &Choices, jobs: &[&Job]) -> Markup {
     if jobs.is_empty() {
         return notice(match snapshot.jobs.is_empty() {
             false => "None of the jobs matches.",
-            true if Subject::JOBS.into_iter().all(|subject| snapshot.knows(subject)) => "There are no jobs.",
+            true if Subject::jobs().into_iter().all(|it| it.is_optional() || snapshot.knows(it)) => {
+                "There are no jobs."
+            }
             true => "The jobs cannot all be seen now.",
         });
     }

@@ -140,7 +140,7 @@ fn answer(path: &str, render: Page, snapshot: &Snapshot, choices: &Choices) -> (
     let (status, body) = match (!snapshot.is_blank()).then(|| render(snapshot, choices)) {
         None => (StatusCode::OK, frame::notice("Nothing has been read from the cluster yet.")),
         Some(Some(body)) => (StatusCode::OK, body),
-        Some(None) if Subject::JOBS.into_iter().all(|subject| snapshot.knows(subject)) => {
+        Some(None) if Subject::jobs().into_iter().all(|it| it.is_optional() || snapshot.knows(it)) => {
             let place = snapshot.namespace.as_ref().map(|name| format!(" in namespace {name}"));
             let text =
                 format!("There is no such job{}. It may have been deleted.", place.unwrap_or_default());
@@ -152,7 +152,7 @@ fn answer(path: &str, render: Page, snapshot: &Snapshot, choices: &Choices) -> (
 }
 
 async fn observe(scope: Scope, client: Client, snapshots: watch::Sender<Option<Arc<Snapshot>>>) {
-    use Subject::{AppWrapper, Cohort, Node, Pod, Topology};
+    use Subject::{Cohort, Node, Pod, Topology};
     let (mut feed, mut board, mut depth) = (Feed::new(&client), Board::default(), Depth::default());
     board.gpu_pods_only = true;
     feed.add_jobs(scope);
@@ -162,7 +162,7 @@ async fn observe(scope: Scope, client: Client, snapshots: watch::Sender<Option<A
     loop {
         let outage = feed.outage();
         if feed.is_settled() || outage.is_some() {
-            let is_confined = scope == Scope::Own || feed.narrowed.contains(&AppWrapper);
+            let is_confined = scope == Scope::Own || feed.narrowed.contains(&Subject::WRAPPER);
             board.only = is_confined.then(|| client.default_namespace().into());
             board.note_reach(&feed);
             let mut snapshot = Snapshot { gaps: feed.gaps(), ..Snapshot::of(&board, outage, view::now()) };
@@ -222,7 +222,7 @@ mod tests {
         for as_of in [Some(at(0)), None] {
             let outage = Outage { why: "refused".into(), as_of };
             let mut snapshot = Snapshot::of(&Board::whole(), Some(outage), at(660));
-            let all = Subject::JOBS.into_iter().chain(Subject::SETUP);
+            let all = Subject::jobs().into_iter().chain(Subject::SETUP);
             snapshot.gaps = all.map(|subject| (subject, Gap::Unreachable("refused".into()))).collect();
             snapshot.gpus.is_partial = as_of.is_none();
             for render in [overview::page as Page, jobs::list_page, jobs::job_page, gpus::page] {

@@ -1,16 +1,18 @@
 //! One component of an AppWrapper: the pods that it makes, and the object to create for it.
 
+use kube::ResourceExt;
 use serde_json::{Value, json};
 
-use super::kinds::{self, Inferred};
+use super::kinds::{self, PodSetSpec, Uncounted};
 use super::template::{self, items, list, section};
-use super::{Job, infer, topology};
+use super::{owner_reference, templates, topology};
 use crate::api::appwrapper::{AppWrapper, Component, ComponentPodSet};
 use crate::api::config::Config;
 use crate::api::names;
 use crate::api::write::Kind;
 use crate::model::Labels;
 use crate::translate::pod::PODS_PER_JOB;
+use crate::validation::join;
 
 /// On a created component: its index in the AppWrapper.
 pub const INDEX: &str = "muster.dev/component";
@@ -26,27 +28,51 @@ pub struct Located {
     pub replicas: u32,
     /// Those of the declared pod set.
     pub annotations: Labels,
-    pub(super) inferred: Option<Inferred>,
+    /// What its kind's adapter says of it.
+    pub spec: Option<PodSetSpec>,
 }
 
 /// Its pod sets: inferred, or declared and checked. Errors start with a path in the component.
 pub fn pod_sets(component: &Component) -> Result<Vec<Located>, String> {
-    locate(component, &component.template.value())
+    locate(&component.pod_sets, &component.template.value())
 }
 
 /// `object` is the component's template.
-pub fn locate(component: &Component, object: &Value) -> Result<Vec<Located>, String> {
+pub fn locate(declared: &[ComponentPodSet], object: &Value) -> Result<Vec<Located>, String> {
     let mut sets: Vec<Located> = Vec::new();
-    for (index, declared) in component.pod_sets.iter().enumerate() {
+    for (index, declared) in declared.iter().enumerate() {
         let set = declared_set(declared, object).map_err(|why| format!("podSets[{index}].{why}"))?;
         if sets.iter().any(|earlier| earlier.pointer == set.pointer) {
             return Err(format!("podSets[{index}].path: {:?} is declared twice", set.path));
         }
         sets.push(set);
     }
-    match infer::pod_sets(object)? {
-        Some(inferred) => reconcile(sets, inferred, object),
-        None => require_all_declared(&sets, object).map(|()| sets),
+    let kind = Kind::of_object(object);
+    match (kinds::uncounted(&kind), kinds::known(&kind)) {
+        (Some(Uncounted::MakesNone), _) => reconcile(sets, Vec::new(), object),
+        (Some(Uncounted::Unbounded), _) => Err(format!(
+            "template.kind: a nested {} cannot be queued, because its pods cannot be counted",
+            kind.name
+        )),
+        (Some(Uncounted::Hidden), _) if sets.is_empty() => {
+            Err(format!("podSets: a {} makes pods, so its pod sets must be declared", kind.name))
+        }
+        (_, Some(adapter)) => {
+            reconcile(sets, adapter.pod_sets(object).map_err(|why| format!("template.{why}"))?, object)
+        }
+        (_, None) => {
+            let is_declared = |path: &str| sets.iter().any(|set| set.pointer == template::pointer(path));
+            match templates("", object)
+                .into_iter()
+                .find(|(path, it)| is_pod_template(it) && !is_declared(path))
+            {
+                Some((path, _)) => {
+                    let path = join("template", path);
+                    Err(format!("podSets: the {}'s pod template at {path} is not declared", kind.name))
+                }
+                None => Ok(sets),
+            }
+        }
     }
 }
 
@@ -57,7 +83,7 @@ fn declared_set(declared: &ComponentPodSet, object: &Value) -> Result<Located, S
             .ok_or_else(|| format!("path: {path:?} does not lead to a pod template"))?,
         replicas: replicas.try_into().map_err(|_| format!("replicas: {replicas} is not a number of pods"))?,
         annotations: declared.annotations.clone(),
-        inferred: None,
+        spec: None,
         path,
     })
 }
@@ -65,7 +91,7 @@ fn declared_set(declared: &ComponentPodSet, object: &Value) -> Result<Located, S
 /// The pointer for a path such as `template.spec.groups[1].template`, if a pod template is there.
 fn pointer(path: &str, object: &Value) -> Option<String> {
     let rest = path.strip_prefix("template").filter(|rest| rest.is_empty() || rest.starts_with('.'))?;
-    let pointer = rest.replace('~', "~0").replace('/', "~1").replace(['.', '['], "/").replace(']', "");
+    let pointer = template::pointer(rest);
     is_pod_template(object.pointer(&pointer)?).then_some(pointer)
 }
 
@@ -76,16 +102,16 @@ fn is_pod_template(value: &Value) -> bool {
 /// Declared pod sets keep their order, which `podSetInfos` follows, and must agree with the template.
 fn reconcile(
     mut sets: Vec<Located>,
-    inferred: Vec<Inferred>,
+    inferred: Vec<PodSetSpec>,
     object: &Value,
 ) -> Result<Vec<Located>, String> {
-    let (any_declared, kind) = (!sets.is_empty(), infer::identity(object).1);
+    let (any_declared, kind) = (!sets.is_empty(), Kind::of_object(object).name);
     for found in inferred {
-        let Inferred { path, replicas, .. } = found.clone();
+        let (path, replicas) = (join("template", &found.path), found.replicas);
         let pointer = pointer(&path, object)
             .ok_or_else(|| format!("{path}.spec.containers: there must be at least one"))?;
         match sets.iter_mut().enumerate().find(|(_, set)| set.pointer == pointer) {
-            Some((_, set)) if set.replicas == replicas => set.inferred = Some(found),
+            Some((_, set)) if set.replicas == replicas => set.spec = Some(found),
             Some((index, set)) => {
                 return Err(format!(
                     "podSets[{index}].replicas: {} declared, but the {kind} makes {replicas}",
@@ -95,16 +121,12 @@ fn reconcile(
             None if any_declared && !found.optional => {
                 return Err(format!("podSets: the {kind}'s pods at {path} are not declared"));
             }
-            None => sets.push(Located {
-                path,
-                pointer,
-                replicas,
-                annotations: Labels::new(),
-                inferred: Some(found),
-            }),
+            None => {
+                sets.push(Located { path, pointer, replicas, annotations: Labels::new(), spec: Some(found) })
+            }
         }
     }
-    match sets.iter().position(|set| set.inferred.is_none()) {
+    match sets.iter().position(|set| set.spec.is_none()) {
         Some(index) => {
             Err(format!("podSets[{index}].path: the {kind} makes no pods from {:?}", sets[index].path))
         }
@@ -112,38 +134,9 @@ fn reconcile(
     }
 }
 
-fn require_all_declared(declared: &[Located], object: &Value) -> Result<(), String> {
-    let kind = infer::identity(object).1;
-    if declared.is_empty() && infer::hides_its_pods(object) {
-        return Err(format!("podSets: a {kind} makes pods, so its pod sets must be declared"));
-    }
-    let templates: Vec<&Value> = declared.iter().filter_map(|set| object.pointer(&set.pointer)).collect();
-    match undeclared(object, &templates) {
-        Some(path) => Err(format!("podSets: the {kind}'s pod template at template{path} is not declared")),
-        None => Ok(()),
-    }
-}
-
-/// The path of the first pod template under `value` that is not one of `declared`.
-fn undeclared(value: &Value, declared: &[&Value]) -> Option<String> {
-    if is_pod_template(value) {
-        return (!declared.iter().any(|template| std::ptr::eq(*template, value))).then(String::new);
-    }
-    match value {
-        Value::Object(fields) => {
-            fields.iter().find_map(|(key, part)| Some(format!(".{key}{}", undeclared(part, declared)?)))
-        }
-        Value::Array(parts) => parts
-            .iter()
-            .enumerate()
-            .find_map(|(at, part)| Some(format!("[{at}]{}", undeclared(part, declared)?))),
-        _ => None,
-    }
-}
-
 /// What an AppWrapper does to each of its pod templates, whatever its admission.
-pub(super) fn prepare(pod: &mut Value, wrapper: &AppWrapper, config: &Config) {
-    template::set_labels(pod, [(names::WRAPPER, Job::AppWrapper(wrapper).name())]);
+pub(super) fn prepare(pod: &mut Value, wrapper: &str, config: &Config) {
+    template::set_labels(pod, [(names::WRAPPER, wrapper)]);
     if let Some(scheduler) = config.appwrapper.scheduler_name.as_deref().filter(|name| !name.is_empty())
         && pod["spec"]["schedulerName"].as_str().is_none_or(str::is_empty)
     {
@@ -162,7 +155,7 @@ pub fn build(wrapper: &AppWrapper, index: usize, attempt: u32, config: &Config) 
     let earlier =
         wrapper.spec.components[..index].iter().map(|each| pod_sets(each).map_or(0, |sets| sets.len()));
     let first_pod_set: usize = if component.pod_set_infos.is_empty() { earlier.sum() } else { 0 };
-    for (at, set) in locate(component, &object).map_err(within)?.iter().enumerate() {
+    for (at, set) in locate(&component.pod_sets, &object).map_err(within)?.iter().enumerate() {
         let Some(pod) = object.pointer_mut(&set.pointer) else { continue };
         match component.pod_set_infos.get(at) {
             Some(info) => {
@@ -171,8 +164,8 @@ pub fn build(wrapper: &AppWrapper, index: usize, attempt: u32, config: &Config) 
             // Queued or not, a pod says by this label which component it belongs to.
             None => template::set_labels(pod, [(names::POD_SET, (first_pod_set + at).to_string().as_str())]),
         }
-        prepare(pod, wrapper, config);
-        if let Some(pods) = set.inferred.as_ref().and_then(|inferred| inferred.pods_per_job) {
+        prepare(pod, &wrapper.name_any(), config);
+        if let Some(pods) = set.spec.as_ref().and_then(|spec| spec.pods_per_job) {
             section(pod, &["metadata", "annotations"]).insert(PODS_PER_JOB.into(), pods.to_string().into());
         }
         for container in list(pod, &["spec"], "containers") {
@@ -188,7 +181,7 @@ pub fn build(wrapper: &AppWrapper, index: usize, attempt: u32, config: &Config) 
 
 /// Makes the object the AppWrapper's. It is queued as part of that, and never by itself.
 fn adopt(object: &mut Value, wrapper: &AppWrapper) -> Result<(), String> {
-    let owner = Job::AppWrapper(wrapper);
+    let owner = owner_reference(Kind::of::<AppWrapper>(), &wrapper.metadata);
     let namespace = wrapper.metadata.namespace.as_deref().unwrap_or_default();
     let metadata = section(object, &["metadata"]);
     let named = metadata.insert("namespace".into(), namespace.into());
@@ -196,21 +189,23 @@ fn adopt(object: &mut Value, wrapper: &AppWrapper) -> Result<(), String> {
         return Err(format!("template.metadata.namespace: {other} is not the AppWrapper's namespace"));
     }
     metadata.retain(|key, _| !matches!(key.as_str(), "resourceVersion" | "uid"));
-    list(object, &["metadata"], "ownerReferences").push(json!(owner.as_owner()));
-    template::set_labels(object, [(names::WRAPPER, owner.name())]);
+    list(object, &["metadata"], "ownerReferences").push(json!(owner));
+    template::set_labels(object, [(names::WRAPPER, &*owner.name)]);
     template::remove_from(object, "/metadata/labels", |key, _| key == names::QUEUE);
-    kinds::of(&Kind::of_object(object)).wrap(object);
+    let adapter = kinds::of(&Kind::of_object(object));
+    adapter.info().release(object);
+    adapter.wrap(object);
     Ok(())
 }
 
 impl Located {
     pub fn follows_completion(&self) -> bool {
-        self.inferred.as_ref().is_some_and(|inferred| inferred.follows_completion)
+        self.spec.as_ref().is_some_and(|spec| spec.follows_completion)
     }
 
     /// The pods that come as soon as the object is made.
     pub fn early_replicas(&self) -> u32 {
-        self.replicas - self.inferred.as_ref().map_or(0, |inferred| inferred.late)
+        self.replicas - self.spec.as_ref().map_or(0, |spec| spec.late)
     }
 
     /// The annotations that ask for a topology: the declared pod set's, else the template's.

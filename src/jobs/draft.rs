@@ -4,12 +4,14 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde_json::Value;
 
 use super::Job;
-use super::template;
+use super::kinds::{Adapter, PodSetSpec};
+use super::{owner_reference, template};
 use crate::api::config::Config;
 use crate::api::kueue::{PodSet, PodSetTopologyRequest, PriorityClassRef, Workload, WorkloadSpec};
 use crate::api::{Json, names};
 use crate::translate::template::Template;
 use crate::translate::{self, Environment, stored};
+use crate::validation::syntax;
 
 /// Kueue's limit, which the Workload's schema enforces.
 const MOST_POD_SETS: usize = 18;
@@ -23,24 +25,51 @@ pub struct PodSetDraft {
     pub topology: Option<PodSetTopologyRequest>,
 }
 
-pub fn pod_sets(set_drafts: Vec<PodSetDraft>) -> Result<Vec<PodSet>, String> {
-    if !(1..=MOST_POD_SETS).contains(&set_drafts.len()) {
-        return Err(format!("it has {} pod sets, and a job needs 1 to {MOST_POD_SETS}", set_drafts.len()));
+impl PodSetDraft {
+    /// Adds to a copy of a template what its controller will add to the pods, if scheduling reads it.
+    pub fn anticipate(
+        template: &mut Value,
+        adapter: &dyn Adapter,
+        object: &Value,
+        set: &PodSetSpec,
+        config: &Config,
+    ) {
+        template::set_labels(template, set.labels.iter().map(|(key, value)| (*key, value.as_str())));
+        adapter.anticipate(template, object, set, config);
     }
-    let pod_set = |set_draft: PodSetDraft| PodSet {
-        name: set_draft.name,
-        template: Json::new(&template::cut_down(&set_draft.template)),
-        count: stored(set_draft.count),
-        min_count: set_draft.min_count.map(stored),
-        topology_request: set_draft.topology,
+}
+
+pub fn pod_sets(drafts: Vec<PodSetDraft>) -> Result<Vec<PodSet>, String> {
+    if !(1..=MOST_POD_SETS).contains(&drafts.len()) {
+        return Err(format!("it has {} pod sets, and a job needs 1 to {MOST_POD_SETS}", drafts.len()));
+    }
+    for (at, draft) in drafts.iter().enumerate() {
+        if drafts[..at].iter().any(|earlier| earlier.name == draft.name) {
+            return Err(format!("two of its pod sets are named {:?}", draft.name));
+        }
+        syntax::dns_label(&draft.name).map_err(|why| format!("the name of a pod set: {why}"))?;
+    }
+    let pod_set = |draft: PodSetDraft| PodSet {
+        name: draft.name,
+        template: Json::new(&template::cut_down(&draft.template)),
+        count: stored(draft.count),
+        min_count: draft.min_count.map(stored),
+        topology_request: draft.topology,
     };
-    Ok(set_drafts.into_iter().map(pod_set).collect())
+    Ok(drafts.into_iter().map(pod_set).collect())
 }
 
 /// If the job's priority class does not exist, the Workload refers to it and has no priority.
-pub fn draft_workload(job: Job, environment: &Environment, config: &Config) -> Result<Workload, String> {
+pub fn draft_workload(job: &Job, environment: &Environment, config: &Config) -> Result<Workload, String> {
     let workload_class = job.label(names::PRIORITY_CLASS).filter(|name| !name.is_empty());
-    let pod_class = job.pod_priority_class();
+    let drafts = job.drafts(config)?;
+    let of_pods =
+        drafts.iter().map(|set| set.template["spec"]["priorityClassName"].as_str().map(String::from));
+    let pod_class = [job.adapter.priority_class(&job.value())]
+        .into_iter()
+        .chain(of_pods)
+        .flatten()
+        .find(|name| !name.is_empty());
     let (priority, priority_class_ref) =
         match translate::priority(workload_class, pod_class.as_deref(), environment) {
             Ok((priority, class)) => (Some(priority), class),
@@ -55,7 +84,7 @@ pub fn draft_workload(job: Job, environment: &Environment, config: &Config) -> R
             format!("label {} is {text:?}, not a positive number of seconds", names::MAX_EXEC_TIME)
         })
     });
-    let owner = job.as_owner();
+    let owner = owner_reference(job.info().kind(), job.meta());
     Ok(Workload {
         metadata: ObjectMeta {
             name: Some(job.workload_name()),
@@ -66,7 +95,7 @@ pub fn draft_workload(job: Job, environment: &Environment, config: &Config) -> R
             ..ObjectMeta::default()
         },
         spec: WorkloadSpec {
-            pod_sets: job.pod_sets(config)?,
+            pod_sets: pod_sets(drafts)?,
             queue_name: job.label(names::QUEUE).filter(|name| !name.is_empty()).map(String::from),
             priority_class_ref,
             priority,
@@ -105,14 +134,6 @@ fn same_pod_set(a: &PodSet, b: &PodSet) -> bool {
         if from_kueue {
             spec.init_containers.0.retain(|container| &*container.name != names::INIT_CONTAINER);
             spec.overhead = Default::default();
-        }
-        if from_kueue && !matches!(set.name.as_str(), "main" | "master" | "worker") {
-            // The AppWrapper controller dropped these. A wrapped template cannot be edited anyway.
-            spec.init_containers
-                .0
-                .iter_mut()
-                .for_each(|container| container.restart_policy = Default::default());
-            (spec.resources, spec.runtime_class_name) = Default::default();
         }
         Some((spec.requests(), spec.runtime_class_name))
     };

@@ -31,18 +31,18 @@ pub struct Question {
     pub pod: Value,
 }
 
-pub fn questions(job: Job, config: &Config) -> Result<Vec<Question>, String> {
-    let question = |set_draft: super::draft::PodSetDraft| {
-        let pod = pod(set_draft.template, job.name());
+pub fn questions(job: &Job, config: &Config) -> Result<Vec<Question>, String> {
+    let question = |draft: super::draft::PodSetDraft| {
+        let pod = pod(draft.template, job.name());
         let marks = json!([
             template::cut_down(&pod),
             pod["metadata"]["annotations"],
             pod["spec"]["serviceAccountName"]
         ]);
         let digest = FxBuildHasher.hash_one((&job.meta().namespace, marks.to_string()));
-        Question { pod_set: set_draft.name, digest, pod }
+        Question { pod_set: draft.name, digest, pod }
     };
-    Ok(job.set_drafts(config)?.into_iter().map(question).collect())
+    Ok(job.drafts(config)?.into_iter().map(question).collect())
 }
 
 /// A valid pod with neither the job's name nor its commands and environment.

@@ -6,6 +6,7 @@ use crate::api::appwrapper::PodSetInfo;
 use crate::api::config::Autopilot;
 use crate::model::{Amount, Effect, Labels};
 use crate::translate::quantity;
+use crate::validation::join;
 
 pub const REQUIRED: &str = "requiredDuringSchedulingIgnoredDuringExecution";
 const PREFERRED: &str = "preferredDuringSchedulingIgnoredDuringExecution";
@@ -39,6 +40,31 @@ fn as_list(value: &mut Value) -> &mut Vec<Value> {
 
 pub fn items(value: &Value) -> &[Value] {
     value.as_array().map_or(&[], Vec::as_slice)
+}
+
+/// The JSON pointer for a path such as `spec.groups[1].template`.
+pub fn pointer(path: &str) -> String {
+    let steps = path.split(['.', '[']).filter(|step| !step.is_empty());
+    steps
+        .map(|step| format!("/{}", step.trim_end_matches(']').replace('~', "~0").replace('/', "~1")))
+        .collect()
+}
+
+/// Every pod template in an object, with its path. A Pod is its own, at the path given.
+pub fn templates<'a>(path: &str, value: &'a Value) -> Vec<(String, &'a Value)> {
+    let nests = |value: &Value| value.is_object() || value.is_array();
+    match value {
+        Value::Object(_) if value["spec"]["containers"].is_array() => vec![(path.to_owned(), value)],
+        Value::Object(fields) => {
+            let nested = fields.iter().filter(|(_, field)| nests(field));
+            nested.flat_map(|(key, field)| templates(&join(path, key), field)).collect()
+        }
+        Value::Array(items) => {
+            let nested = items.iter().enumerate().filter(|(_, item)| nests(item));
+            nested.flat_map(|(index, item)| templates(&format!("{path}[{index}]"), item)).collect()
+        }
+        _ => Vec::new(),
+    }
 }
 
 pub fn set_labels<'a>(object: &mut Value, labels: impl IntoIterator<Item = (&'a str, &'a str)>) {

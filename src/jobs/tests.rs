@@ -1,8 +1,15 @@
 use serde::de::DeserializeOwned;
 
+use serde_json::{Value, json};
+
 use super::*;
+use crate::api::appwrapper::{AppWrapper, PodSetInfo};
+use crate::api::config::Config;
+use crate::api::kueue::{PodSet, Workload};
+use crate::api::names;
 use crate::translate::Environment;
 
+const MIN_PARALLELISM: &str = "kueue.x-k8s.io/job-min-parallelism";
 const GPU: &str = "nvidia.com/gpu";
 
 fn read<T: DeserializeOwned>(value: &Value) -> T {
@@ -42,12 +49,8 @@ fn wrap(template: Value) -> Value {
     )
 }
 
-fn with<T>(object: &Value, look: impl FnOnce(Job) -> T) -> T {
-    match object["kind"].as_str().unwrap() {
-        "AppWrapper" => look(Job::AppWrapper(&read(object))),
-        "PyTorchJob" => look(Job::PyTorch(&read(object))),
-        _ => look(Job::Batch(&read(object))),
-    }
+fn with<T>(object: &Value, look: impl FnOnce(&Job) -> T) -> T {
+    look(&Job::of_value(object).unwrap())
 }
 
 fn pod_sets(object: &Value) -> Result<Vec<PodSet>, String> {
@@ -82,7 +85,9 @@ fn started(object: &Value, counts: &[u32]) -> Value {
 fn stopped(object: &Value, workload: &Workload) -> Value {
     let mut object = object.clone();
     for _ in 0..4 {
-        match with(&object, |job| job.unlock().or_else(|| job.stop(workload))) {
+        match with(&object, |job| {
+            job.unlock().map(|status| json!({"status": status})).or_else(|| job.stop(workload))
+        }) {
             Some(patch) => object = patched(&object, patch),
             None => return patched(&object, json!({"status": null})),
         }
@@ -115,7 +120,7 @@ fn a_batch_jobs_template_changes_only_while_it_is_suspended_without_a_start_time
 
 #[test]
 fn partial_admission_lowers_parallelism_until_the_job_stops() {
-    let job = patched(&batch_job(), json!({"metadata": {"annotations": {batch::MIN_PARALLELISM: "2"}}}));
+    let job = patched(&batch_job(), json!({"metadata": {"annotations": {MIN_PARALLELISM: "2"}}}));
     assert_eq!(pod_sets(&job).unwrap()[0].min_count, Some(2));
     let running = started(&job, &[4]);
     assert_eq!((&running["spec"]["parallelism"], counts(&running)), (&json!(4), vec![6]));
@@ -130,7 +135,7 @@ fn partial_admission_lowers_parallelism_until_the_job_stops() {
 fn a_job_near_its_end_gives_pods_back() {
     let spare = |succeeded: u32| {
         let job = patched(&batch_job(), json!({"status": {"succeeded": succeeded}}));
-        with(&job, |job| job.reclaimable().first().map(|pods| pods.count))
+        with(&job, |job| Some(job.spare("main", 6)).filter(|pods| *pods > 0))
     };
     assert_eq!([spare(0), spare(2), spare(5), spare(7), spare(8)], [None, None, Some(3), Some(5), Some(5)]);
 }
@@ -147,7 +152,7 @@ fn only_an_elastic_job_is_scaled_without_being_queued_again() {
 
 #[test]
 fn a_job_that_kueue_started_is_adopted_and_restored_from_its_workload() {
-    let job = patched(&batch_job(), json!({"metadata": {"annotations": {batch::MIN_PARALLELISM: "2"}}}));
+    let job = patched(&batch_job(), json!({"metadata": {"annotations": {MIN_PARALLELISM: "2"}}}));
     let running = patched(
         &started(&job, &[4]),
         json!({"metadata": {"annotations": {"muster.dev/started-with": null}}}),
@@ -363,7 +368,7 @@ fn no_shape_of_template_panics() {
         *broken.pointer_mut(place).unwrap() = junk;
         let mut wrapper: AppWrapper = read(&wrap(broken));
         wrapper.spec.components[0].pod_set_infos = vec![info(), info()];
-        let counted = Job::AppWrapper(&wrapper).pod_sets(&Config::default()).is_ok();
+        let counted = pod_sets(&json!(wrapper)).is_ok();
         built += usize::from(component::build(&wrapper, 0, 1, &Config::default()).is_ok() && counted);
     }
     assert!(built > 0 && built < places.len() * 4);

@@ -5,7 +5,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use super::gang::{Fault, NODE_REJECTED};
 use super::task::{Clock, STEADY_RUN, repeat_pause};
 use super::workload::{self, ADMITTED, DEACTIVATION, EVICTED, Owner, PODS_READY, PREEMPTED, REQUEUED, Seen};
-use crate::api::appwrapper::Attempt;
+use crate::api::attempt::Attempt;
 use crate::api::config::Config;
 use crate::api::kueue::{CheckState, EvictionCount, UnhealthyNode, Workload, WorkloadStatus};
 use crate::api::{conditions, duration, time};
@@ -30,6 +30,8 @@ pub struct Evict {
     pub preemption: Option<PreemptionReason>,
     /// A node to avoid from now on.
     pub node: Option<Name>,
+    /// What went wrong with a bare job's pods.
+    pub fault: Option<Fault>,
 }
 
 impl Evict {
@@ -68,14 +70,11 @@ impl Evict {
         Self::new(NODE_FAILURES, underlying, message)
     }
 
+    /// A bare job cannot go on, and its pods that do run must not keep their room for ever.
     pub fn for_fault(fault: Fault) -> Self {
-        let node = fault.node.filter(|_| fault.cause == NODE_REJECTED);
-        Self { node, ..Self::displaced(fault.cause, fault.message) }
-    }
-
-    /// Too few of a bare job's pods run, and the others must not keep their room for ever.
-    pub fn partly_running(fault: Fault) -> Self {
-        Self { node: fault.node, ..Self::new(READY_TIMEOUT, fault.cause, fault.message) }
+        let reason = if fault.cluster { NODE_FAILURES } else { READY_TIMEOUT };
+        let node = fault.node.clone().filter(|_| !fault.cluster || fault.cause == NODE_REJECTED);
+        Self { node, fault: Some(fault.clone()), ..Self::new(reason, fault.cause, fault.message) }
     }
 
     pub fn unbindable(node: &Name, message: String) -> Self {
@@ -148,7 +147,7 @@ fn not_ready_in_time(
     clock: &mut Clock,
 ) -> Option<Evict> {
     let limits = config.wait_for_pods_ready.as_ref()?;
-    if !matches!(owner, Owner::Job(job) if !job.ready && !job.times_itself) {
+    if !matches!(owner, Owner::Job(job) if !job.ready && !job.is_wrapped) {
         return None;
     }
     let (underlying, since, limit) = match conditions::find(workload.conditions(), PODS_READY) {
@@ -271,11 +270,9 @@ pub fn has_struck_out(workload: &Workload) -> bool {
 }
 
 /// How the attempt of an evicted workload's job ends.
-pub fn ending(workload: &Workload) -> Option<Fault> {
-    let evicted =
-        conditions::find(workload.conditions(), EVICTED).filter(|evicted| evicted.status == "True")?;
-    let is_out_of_time =
-        conditions::find(workload.conditions(), DEACTIVATION).is_some_and(|c| c.reason == OUT_OF_TIME);
+pub fn ending(all: &[Condition]) -> Option<Fault> {
+    let evicted = conditions::find(all, EVICTED).filter(|evicted| evicted.status == "True")?;
+    let is_out_of_time = conditions::find(all, DEACTIVATION).is_some_and(|c| c.reason == OUT_OF_TIME);
     let cause = if is_out_of_time { Attempt::TIME_LIMIT } else { Attempt::SUSPENDED };
     Some(Fault { cluster: !is_out_of_time, ..Fault::of_job(cause, &evicted.message) })
 }

@@ -1,7 +1,7 @@
 //! Reads a job's pods: what went wrong first, and whose fault it was.
 
 use super::loss::{LossPolicy, Nodes};
-use crate::jobs::pytorch;
+use crate::jobs::kinds::pytorchjob;
 use crate::model::{Amount, Container, Exit, Name, Pod, PodPhase, Time};
 
 pub const NODE_REJECTED: &str = "NodeRejected";
@@ -131,7 +131,7 @@ impl<'a> Gang<'a> {
             |pod: &&&Pod| (pod.started.is_some() || pod.crashed.is_some()) && !self.is_out_of_reach(pod);
         let pod =
             self.pods.iter().filter(has_log).min_by_key(|pod| (pod.is_finished(), pod.crashed.is_none()))?;
-        let main = pod.containers.iter().find(|name| &***name == pytorch::CONTAINER);
+        let main = pod.containers.iter().find(|name| &***name == pytorchjob::CONTAINER);
         Some(Container {
             pod: pod.name.clone(),
             name: pod.crashed.as_ref().or(main).or(pod.containers.first())?.clone(),

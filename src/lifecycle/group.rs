@@ -203,8 +203,22 @@ impl<'a> Group<'a> {
         (started < expected).then_some(Shortfall { started, expected, pending })
     }
 
-    /// Why the group has not started within `grace`. `refusal` is the API server's of its pods.
-    pub fn slow_start(&self, shortfall: Shortfall, grace: Span, refusal: Option<&str>) -> Fault {
+    /// What ends an attempt that has had this shortfall `since`, once that is too long. `refusal` is the
+    /// API server's of its pods.
+    pub fn overdue(
+        &self,
+        shortfall: Shortfall,
+        since: Time,
+        policy: &Policy,
+        refusal: Option<&str>,
+        clock: &mut Clock,
+    ) -> Option<Fault> {
+        let grace = shortfall.grace(policy);
+        let own = || self.slow_start(shortfall, grace, refusal);
+        clock.elapsed(since, grace).then(|| self.cluster_fault(true, clock).unwrap_or_else(own))
+    }
+
+    fn slow_start(&self, shortfall: Shortfall, grace: Span, refusal: Option<&str>) -> Fault {
         let Shortfall { started, expected, .. } = shortfall;
         let message = format!("{started} of {expected} pods started within {}", duration::format(grace));
         if let Some(refusal) = refusal {
@@ -239,7 +253,7 @@ fn crash_loops(pod: &Pod, clock: &mut Clock) -> bool {
 mod tests {
     use super::super::samples::{at, failed, healthy, ranks, running, succeeded};
     use super::*;
-    use crate::jobs::Outcome;
+    use crate::jobs::kinds::Outcome;
 
     const SUCCESS: Verdict = Verdict::Succeeded { stragglers: 0 };
 

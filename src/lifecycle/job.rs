@@ -5,30 +5,19 @@ use std::collections::BTreeMap;
 
 use k8s_openapi::api::core::v1::PodSchedulingGate;
 use kube::ResourceExt;
-use serde_json::{Map, Value, json};
+use serde_json::{Map, json};
 
 use super::task::Waiting;
 use super::workload;
 use crate::api::appwrapper::PodSetInfo;
-use crate::api::config::Config;
 use crate::api::kueue::{PodSetAssignment, ResourceFlavor, Workload};
-use crate::api::pytorchjob::{JobCondition, JobStatus};
-use crate::api::write::{Kind, Target, Write};
+use crate::api::write::{Target, Write};
 use crate::api::{conditions, names, time};
 use crate::jobs::{self, Job, Start};
 use crate::model::{Name, Time};
 
-pub fn target(job: Job) -> Target {
-    Target::new(Kind::new(job.api_version(), job.kind()), job.meta())
-}
-
 pub fn is_flagged(annotations: Option<&BTreeMap<String, String>>, name: &str) -> bool {
     annotations.and_then(|all| all.get(name)).is_some_and(|value| value.eq_ignore_ascii_case("true"))
-}
-
-/// Whether a job that has no Workload should get one.
-pub fn should_queue(job: Job, in_managed_namespace: bool, config: &Config) -> bool {
-    jobs::ownership::is_queued(job.kind(), job.meta(), job.is_ours(), in_managed_namespace, config)
 }
 
 /// What admission adds to each pod set, in the order of the Workload's.
@@ -88,7 +77,7 @@ pub enum Drift {
 
 /// `new_value` says that the priority class's value has changed. Otherwise a priority that an admin
 /// set on the Workload stands.
-pub fn drift(job: Job, stored: &Workload, draft: &Workload, new_value: bool) -> Drift {
+pub fn drift(job: &Job, stored: &Workload, draft: &Workload, new_value: bool) -> Drift {
     let (old, new) = (&stored.spec, &draft.spec);
     let is_reserved = workload::is_reserved(stored);
     let mut spec = Map::new();
@@ -109,13 +98,7 @@ pub fn drift(job: Job, stored: &Workload, draft: &Workload, new_value: bool) -> 
     if !is_reserved && old.pod_sets != new.pod_sets {
         spec.insert("podSets".into(), json!(new.pod_sets));
     }
-    // An AppWrapper's templates cannot change, and an elastic job is held to what was admitted.
-    let may_outgrow = match job {
-        Job::AppWrapper(_) => false,
-        Job::PyTorch(job) => job.spec.elastic_policy.is_none(),
-        Job::Batch(_) => true,
-    };
-    if is_reserved && may_outgrow && !jobs::same_pod_sets(&old.pod_sets, &new.pod_sets) {
+    if is_reserved && job.can_outgrow() && !jobs::same_pod_sets(&old.pod_sets, &new.pod_sets) {
         Drift::Readmit
     } else if spec.is_empty() {
         Drift::None
@@ -136,38 +119,25 @@ pub fn show_estimate(
         .then(|| target.patch(json!({"metadata": {"annotations": {names::ESTIMATED_START: wanted}}})))
 }
 
-/// kubectl shows the last condition as a PyTorchJob's state, so the reason for waiting goes before it.
-pub fn show_on_pytorchjob(status: &mut JobStatus, waiting: Option<&Waiting>, now: Time) {
-    let all = &mut status.conditions;
-    let old = all.iter().position(|condition| condition.type_ == names::WAITING).map(|at| all.remove(at));
-    let (Some(waiting), Some(last)) = (waiting, all.len().checked_sub(1)) else { return };
-    let since = old.and_then(|old| old.last_transition_time).unwrap_or_else(|| time::from_model(now));
-    let condition = JobCondition {
-        type_: names::WAITING.into(),
-        status: "True".into(),
-        reason: Some(waiting.reason.clone()),
-        message: Some(waiting.message.clone()),
-        last_update_time: Some(since.clone()),
-        last_transition_time: Some(since),
-    };
-    all.insert(last, condition);
-}
-
-/// The conditions to merge into a batch Job's status, if what it shows is not `waiting`.
-pub fn show_on_batch_job(shown: Option<Waiting>, waiting: Option<&Waiting>, now: Time) -> Option<Value> {
-    let condition = match waiting {
-        _ if shown.as_ref() == waiting => return None,
+/// The strategic merge patch that makes a status which another controller writes show `waiting`.
+pub fn show_waiting(job: &Job, waiting: Option<&Waiting>, now: Time) -> Option<Write> {
+    let all = job.conditions();
+    let shown = conditions::find(&all, names::WAITING).map(|it| (it.reason.clone(), it.message.clone()));
+    let condition = match waiting.map(|waiting| (waiting.reason(), waiting.message())) {
+        wanted if wanted == shown => return None,
         None => json!({"type": names::WAITING, "$patch": "delete"}),
-        Some(Waiting { reason, message }) => json!({
+        Some((reason, message)) => json!({
             "type": names::WAITING, "status": "True", "reason": reason, "message": message,
             "lastTransitionTime": time::from_model(now),
         }),
     };
-    Some(json!({"conditions": [condition]}))
+    Some(job.target().patch_status(json!({"conditions": [condition]})))
 }
 
-/// What a Workload says about its waiting.
-pub fn shown_on(workload: &Workload) -> Option<Waiting> {
-    let condition = conditions::find(workload.conditions(), names::WAITING)?;
-    Some(Waiting { reason: condition.reason.clone(), message: condition.message.clone() })
+/// The words in which a Workload already says that it waits for the same cause.
+pub fn shown_on(workload: &Workload, fresh: &Waiting) -> Option<Waiting> {
+    let shown =
+        conditions::find(workload.conditions(), names::WAITING).filter(|it| it.reason == fresh.reason())?;
+    let (obstacle, advice) = shown.message.rsplit_once(names::ADVICE).unwrap_or((&shown.message, ""));
+    Some(Waiting::new(fresh.cause, obstacle, advice))
 }

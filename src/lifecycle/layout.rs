@@ -1,6 +1,8 @@
 //! What is read once from the spec of a bare job, or from the template of a component.
 
-use crate::api::appwrapper::Component;
+use serde_json::Value;
+
+use crate::api::appwrapper::{Component, ComponentPodSet};
 use crate::api::write::Kind;
 use crate::jobs::component::{self, Located};
 use crate::jobs::kinds::{self, Completion, Traits};
@@ -15,15 +17,18 @@ pub struct Layout {
 }
 
 impl Layout {
-    pub fn of(component: &Component) -> Self {
+    pub fn of_component(component: &Component) -> Self {
         let object = component.template.value();
-        let kind = Kind::of_object(&object);
+        Self::of(Kind::of_object(&object), &object, &component.pod_sets)
+    }
+
+    pub fn of(kind: Kind, object: &Value, declared: &[ComponentPodSet]) -> Self {
         // Building such a component fails with the same reason.
-        let pod_sets = component::locate(component, &object).unwrap_or_default();
+        let pod_sets = component::locate(declared, object).unwrap_or_default();
         let adapter = if pod_sets.is_empty() { kinds::known(&kind) } else { Some(kinds::of(&kind)) };
         Self {
             name: object["metadata"]["name"].as_str().unwrap_or_default().into(),
-            traits: adapter.map(|adapter| adapter.traits(&object)).unwrap_or_default(),
+            traits: adapter.map(|adapter| adapter.traits(object)).unwrap_or_default(),
             kind,
             pod_sets,
         }

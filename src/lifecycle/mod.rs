@@ -1,5 +1,6 @@
 //! Lifecycles: pure functions from what is observed, and the time, to tasks and the next wake-up.
 
+pub mod attempts;
 pub mod eviction;
 pub mod gang;
 pub mod group;

@@ -48,7 +48,7 @@ pub fn gang<'a>(pods: &'a [Pod], nodes: &'a Nodes) -> Gang<'a> {
 /// The pods of a PyTorchJob of this size.
 pub fn ranks<'a>(size: u32, pods: &'a [Pod], nodes: &'a Nodes) -> Group<'a> {
     Group {
-        traits: Traits { coupling: Coupling::Gang, completion: Completion::EveryRank },
+        traits: Traits::new(Coupling::Gang, Completion::EveryRank),
         size,
         early: size,
         due: size,

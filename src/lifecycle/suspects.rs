@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::gang::NODE_REJECTED;
 use super::task::{Clock, STEADY_RUN};
-use crate::api::appwrapper::Attempt;
+use crate::api::attempt::Attempt;
 use crate::api::config::SetAside;
 use crate::api::time;
 use crate::model::{Name, Pod, Span, Time};

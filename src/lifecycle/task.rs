@@ -24,7 +24,7 @@ pub enum Task {
     Note(Write),
     /// Stores the end of a rank's log, if it can be read.
     KeepLog {
-        wrapper: Target,
+        job: Target,
         container: Container,
         attempt: u32,
     },
@@ -69,32 +69,27 @@ impl Clock {
 /// Why a job does not run, as its conditions say it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Waiting {
-    pub reason: String,
-    pub message: String,
+    pub cause: Cause,
+    /// What is in the way.
+    pub obstacle: String,
+    pub advice: String,
 }
 
 impl Waiting {
     pub fn new(cause: Cause, what: &str, advice: &str) -> Self {
         // A condition's message is limited to 32 KiB, and parts of this one are users' text.
-        let mut message: String = what.chars().take(2000).collect();
-        if !advice.is_empty() {
-            let stop = if message.ends_with('.') { "" } else { "." };
-            message = format!("{message}{stop}{}{advice}", names::ADVICE);
-        }
-        Self { reason: format!("{cause:?}"), message }
+        let mut obstacle: String = what.chars().take(2000).collect();
+        obstacle.extend((!advice.is_empty() && !obstacle.ends_with('.')).then_some('.'));
+        Self { cause, obstacle, advice: advice.into() }
     }
 
-    pub fn is(&self, cause: Cause) -> bool {
-        self.reason == format!("{cause:?}")
+    pub fn reason(&self) -> String {
+        format!("{:?}", self.cause)
     }
 
-    pub fn advice(&self) -> &str {
-        self.message.split_once(names::ADVICE).map_or("", |(_, advice)| advice)
-    }
-
-    /// What is in the way, without the advice.
-    pub fn obstacle(&self) -> &str {
-        self.message.split(names::ADVICE).next().unwrap_or_default()
+    pub fn message(&self) -> String {
+        [self.obstacle.as_str(), if self.advice.is_empty() { "" } else { names::ADVICE }, &self.advice]
+            .concat()
     }
 }
 

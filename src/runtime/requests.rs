@@ -9,9 +9,10 @@ use crate::api::write::{Outcome, Target, Verb};
 use crate::cluster::logs;
 use crate::cluster::writer::Writer;
 use crate::controller::{Batch, Report, TaskResult};
+use crate::lifecycle::attempts::HISTORY;
 use crate::lifecycle::slots::{self, Slot};
 use crate::lifecycle::task::{Stages, Task};
-use crate::operators::appwrapper::{HISTORY, Logs};
+use crate::operators::appwrapper::Logs;
 
 pub async fn send(mut batch: Batch, writer: Writer) -> Report {
     let (sequences, sender) = (std::mem::take(&mut batch.sequences), Sender(batch));
@@ -57,10 +58,9 @@ impl Sender {
                 writer.send(&write).await;
                 None
             }
-            Task::KeepLog { wrapper, container, attempt } => {
+            Task::KeepLog { job, container, attempt } => {
                 let expired = attempt.saturating_sub(HISTORY);
-                Box::pin(logs::keep_tail(writer, &wrapper, &container, self.0.log_lines, attempt, expired))
-                    .await;
+                Box::pin(logs::keep_tail(writer, &job, &container, self.0.log_lines, attempt, expired)).await;
                 None
             }
             Task::Confirm(target) => Some(TaskResult::Exists(writer.exists(&target).await)),

@@ -1,4 +1,4 @@
-//! The admission webhook: looks up what `rules` needs to know, and turns its findings into a reply.
+//! The admission webhook: looks up what `webhook` needs to know, and turns its findings into a reply.
 //!
 //! A lookup that fails is an HTTP error, not a verdict, so the webhook's failure policy decides.
 
@@ -20,7 +20,8 @@ use tokio::sync::oneshot;
 
 use super::{Context, Question, access, lookups, slim, webhooks};
 use crate::api::{kueue, names};
-use crate::webhook::{self, Circumstances, Findings, JobKind};
+use crate::jobs::kinds::{self, Adapter, Hold, KindInfo};
+use crate::webhook::{self, Circumstances, Findings};
 
 /// How long a submission waits to hear whether the job could ever start.
 const QUESTION_TIMEOUT: Duration = Duration::from_secs(1);
@@ -105,9 +106,8 @@ fn response(Verdict { findings, defaulted }: Verdict, submitted: &Value) -> Valu
 async fn judge(context: &Context, request: &Request) -> Result<Verdict> {
     let GroupVersionKind { group, kind, .. } = &request.kind;
     let mut verdict = Verdict::default();
-    match JobKind::of(group, kind) {
-        Some(kind) => return judge_job(context, request, kind).await,
-        None if kind == "Pod" => return judge_job(context, request, JobKind::Unqueued).await,
+    match kinds::find(group, kind) {
+        Some(adapter) => return judge_job(context, request, adapter).await,
         None if group == kueue::GROUP => {
             verdict.findings =
                 webhook::check_kueue_object(&request.object, request.old_object.as_ref(), &context.config);
@@ -118,16 +118,16 @@ async fn judge(context: &Context, request: &Request) -> Result<Verdict> {
     Ok(verdict)
 }
 
-async fn judge_job(context: &Context, request: &Request, kind: JobKind) -> Result<Verdict> {
-    let (config, old) = (&*context.config, request.old_object.as_ref());
+async fn judge_job(context: &Context, request: &Request, adapter: &'static dyn Adapter) -> Result<Verdict> {
+    let (kind, config, old) = (adapter.info(), &*context.config, request.old_object.as_ref());
     let circumstances = circumstances(context, request, kind).await?;
     let mut job = request.object.clone();
-    let mut findings = webhook::admit_job(kind, &mut job, old, &circumstances, config);
+    let mut findings = webhook::admit_job(adapter, &mut job, old, &circumstances, config);
     if !findings.is_clean() {
         return Ok(Verdict { findings, defaulted: None });
     }
     // An AppWrapper's components cannot change, so they are checked once.
-    if kind == JobKind::AppWrapper && old.is_none() {
+    if kind.is_wrapper() && old.is_none() {
         access::check_components(context, request, &mut findings).await?;
     }
 
@@ -159,7 +159,7 @@ async fn judge_job(context: &Context, request: &Request, kind: JobKind) -> Resul
     Ok(Verdict { findings, defaulted: Some(job) })
 }
 
-async fn circumstances(context: &Context, request: &Request, kind: JobKind) -> Result<Circumstances> {
+async fn circumstances(context: &Context, request: &Request, kind: &KindInfo) -> Result<Circumstances> {
     let mut found = Circumstances {
         namespace: request.namespace.clone(),
         user: request.user_info.username.clone().unwrap_or_default(),
@@ -171,16 +171,15 @@ async fn circumstances(context: &Context, request: &Request, kind: JobKind) -> R
         ),
         ..Circumstances::default()
     };
-    if request.old_object.is_none() {
-        if webhook::queue_of(&request.object).is_none() && kind != JobKind::Unqueued {
-            found.requires_queue = lookups::requires_queue(context, kind, &found).await?;
-            if kind.can_queue(&context.config) {
-                found.default_queue = lookups::default_queue(context, kind, &found).await?;
-            }
+    let (job, old) = (&request.object, request.old_object.as_ref());
+    if old.is_none() && webhook::queue_of(job).is_none() && matches!(kind.hold, Hold::Suspend(_)) {
+        found.requires_queue = lookups::requires_queue(context, kind, &found).await?;
+        if kind.is_queued(&context.config) {
+            found.default_queue = lookups::default_queue(context, kind, &found).await?;
         }
-        if webhook::owner_matters(kind, &request.object, &found, &context.config) {
-            found.wrapper = lookups::wrapper(context, request).await?;
-        }
+    }
+    if webhook::owner_matters(kind, job, old, &found, &context.config) {
+        found.parent = lookups::parent(context, request, &found).await?;
     }
     Ok(found)
 }

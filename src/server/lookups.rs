@@ -16,7 +16,11 @@ use super::admission::Request;
 use super::{Context, access, slim};
 use crate::api::appwrapper::AppWrapper;
 use crate::api::kueue::LocalQueue;
-use crate::webhook::{Circumstances, JobKind, REQUIRE_QUEUE};
+use crate::api::names;
+use crate::jobs::kinds::{self, KindInfo, Origin};
+use crate::jobs::ownership;
+use crate::validation::syntax::to_label_value;
+use crate::webhook::{Circumstances, REQUIRE_QUEUE};
 
 const NAME_LABEL: &str = "kubernetes.io/metadata.name";
 /// The LocalQueue that takes a namespace's unlabelled jobs.
@@ -40,9 +44,8 @@ pub async fn is_managed_namespace(context: &Context, name: &str) -> Result<bool>
 }
 
 /// Whether the namespace lets no job of this kind run outside a queue.
-pub async fn requires_queue(context: &Context, kind: JobKind, job: &Circumstances) -> Result<bool> {
-    let gets_one_anyway =
-        kind == JobKind::AppWrapper && !context.config.appwrapper.default_queue_name.is_empty();
+pub async fn requires_queue(context: &Context, kind: &KindInfo, job: &Circumstances) -> Result<bool> {
+    let gets_one_anyway = kind.is_wrapper() && !context.config.appwrapper.default_queue_name.is_empty();
     if !job.in_managed_namespace || gets_one_anyway {
         return Ok(false);
     }
@@ -59,13 +62,17 @@ pub async fn has_queue(context: &Context, namespace: &str) -> bool {
 
 /// The queue of a job that names none. For an AppWrapper, and for any job where a queue is required,
 /// that is the configured default, unless the namespace lacks that queue and has one named `default`.
-pub async fn default_queue(context: &Context, kind: JobKind, job: &Circumstances) -> Result<Option<String>> {
+pub async fn default_queue(
+    context: &Context,
+    kind: &KindInfo,
+    job: &Circumstances,
+) -> Result<Option<String>> {
     let queues = Api::<LocalQueue>::namespaced(context.client.clone(), &job.namespace);
     let exists = async |name: &str| -> Result<bool> {
         Ok(queues.get_metadata_opt(name).await.context("cannot read the namespace's LocalQueues")?.is_some())
     };
     let configured = Some(context.config.appwrapper.default_queue_name.clone())
-        .filter(|name| (kind == JobKind::AppWrapper || job.requires_queue) && !name.is_empty())
+        .filter(|name| (kind.is_wrapper() || job.requires_queue) && !name.is_empty())
         .or(job.requires_queue.then(|| DEFAULT_QUEUE.to_owned()));
     if !job.in_managed_namespace || !exists(DEFAULT_QUEUE).await? {
         return Ok(configured);
@@ -83,24 +90,19 @@ pub struct Served {
     pub is_usual: bool,
 }
 
-/// Most jobs wrap only these, and cost no lookup.
-const USUAL: [(&str, &str, &str); 6] = [
-    ("kubeflow.org/v1", "PyTorchJob", "pytorchjobs"),
-    ("batch/v1", "Job", "jobs"),
-    ("v1", "Pod", "pods"),
-    ("v1", "Service", "services"),
-    ("v1", "ConfigMap", "configmaps"),
-    ("apps/v1", "Deployment", "deployments"),
-];
-
 pub fn group(api_version: &str) -> &str {
     api_version.rsplit_once('/').map_or("", |(group, _)| group)
 }
 
 /// `None` if the cluster has no such kind.
 pub async fn resource(context: &Context, api_version: &str, kind: &str) -> Result<Option<Served>> {
-    if let Some((.., plural)) = USUAL.into_iter().find(|usual| (usual.0, usual.1) == (api_version, kind)) {
-        return Ok(Some(Served { plural: plural.to_owned(), namespaced: true, is_usual: true }));
+    // Most jobs wrap only these, and cost no lookup.
+    let always =
+        kinds::queueable().map(|adapter| adapter.info()).filter(|info| info.origin != Origin::Operator);
+    let mut usual =
+        always.map(|info| (info.api_version, info.name)).chain([("v1", "Service"), ("v1", "ConfigMap")]);
+    if usual.any(|usual| usual == (api_version, kind)) {
+        return Ok(Some(Served { plural: kind.to_lowercase() + "s", namespaced: true, is_usual: true }));
     }
     // It becomes part of a URL.
     let is_word = |part: &str| {
@@ -126,45 +128,52 @@ pub async fn resource(context: &Context, api_version: &str, kind: &str) -> Resul
     }))
 }
 
-/// The AppWrapper that really owns the submitted object, directly or through other owners.
+/// The AppWrapper or the queued job that really owns the submitted object, directly or through other
+/// owners, as the label that says so.
 ///
-/// Anyone can write an owner reference. So every owner must exist, the AppWrapper must be started
-/// and list the topmost of them as a component, those between must be kinds whose creation passed
-/// this same check, and the requester must be the first owner's controller: someone who may write
-/// its status.
-pub async fn wrapper(context: &Context, request: &Request) -> Result<Option<String>> {
+/// Anyone can write an owner reference. So every owner must exist, an AppWrapper must be started and
+/// list the topmost of them as a component, those between must be kinds whose creation passed this
+/// same check, and the requester must be the first owner's controller: someone who may write its status.
+pub async fn parent(
+    context: &Context,
+    request: &Request,
+    around: &Circumstances,
+) -> Result<Option<(&'static str, String)>> {
     /// An AppWrapper, a RayJob and its RayCluster are as deep as real chains go.
     const MAX_DEPTH: usize = 4;
     let mut kind = request.object["kind"].as_str().unwrap_or_default().to_owned();
     let mut child = ObjectMeta::deserialize(&request.object["metadata"])?;
-    let mut first_owner = None;
+    let (mut first_owner, mut parent) = (None, None);
     for depth in 0..MAX_DEPTH {
-        let owners = child.owner_references.iter().flatten();
-        let Some(owner) = owners.into_iter().find(|owner| owner.controller == Some(true)).cloned() else {
-            break;
-        };
-        let role = JobKind::of(group(&owner.api_version), &owner.kind);
-        let makes_no_jobs = matches!(role, Some(JobKind::PyTorch | JobKind::Batch | JobKind::Unqueued));
-        if makes_no_jobs || group(&owner.api_version).is_empty() {
+        let Some(owner) = ownership::controller(&child).cloned() else { break };
+        let info = ownership::adapter_of(&owner).map(|adapter| adapter.info());
+        if info.is_some_and(|info| !info.makes_jobs) || group(&owner.api_version).is_empty() {
             break;
         }
         let Some((resource, found)) = fetch(context, &request.namespace, &owner).await? else { break };
-        let first_owner = first_owner.get_or_insert(resource);
-        if role == Some(JobKind::AppWrapper) {
-            let write_status = ResourceAttributes {
-                subresource: Some("status".into()),
-                ..access::action("update", &first_owner.group, &first_owner.plural)
-            };
-            let is_real =
-                lists(&found.data, &kind, &child) && access::may(context, request, write_status).await?;
-            return Ok(is_real.then(|| found.name_any()));
+        first_owner.get_or_insert(resource);
+        if ownership::is_wrapper(&owner) {
+            parent = lists(&found.data, &kind, &child).then(|| (names::WRAPPER, found.name_any()));
+            break;
         }
-        if depth > 0 && JobKind::HOOKED.iter().all(|hooked| hooked.kind != kind) {
+        let is_queued = |info: &KindInfo| {
+            let is_ours = info.other_manager(&found.data).is_none();
+            ownership::is_queued(info, &found.metadata, is_ours, around.in_managed_namespace, &context.config)
+        };
+        if depth > 0 && kinds::queueable().all(|adapter| adapter.info().name != kind) {
+            break;
+        } else if info.is_some_and(is_queued) {
+            parent = Some((names::PART_OF, to_label_value(&found.name_any())));
             break;
         }
         (kind, child) = (owner.kind, found.metadata);
     }
-    Ok(None)
+    let (Some(parent), Some(owner)) = (parent, first_owner) else { return Ok(None) };
+    let write_status = ResourceAttributes {
+        subresource: Some("status".into()),
+        ..access::action("update", &owner.group, &owner.plural)
+    };
+    Ok(access::may(context, request, write_status).await?.then_some(parent))
 }
 
 /// `None` if it does not exist, or muster may not read its kind and so cannot have created it.

@@ -13,9 +13,11 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use crate::api::config::Config;
+use crate::api::write::Kind;
 use crate::api::{kueue, names};
 use crate::cluster::install;
-use crate::webhook::{JobKind, REQUIRE_QUEUE};
+use crate::jobs::kinds::{self, Hold, KindInfo, Origin};
+use crate::webhook::{REQUIRE_QUEUE, needs_wrapper};
 
 /// The name of both configurations.
 pub const NAME: &str = "muster";
@@ -58,47 +60,50 @@ pub fn configurations(
     )
 }
 
+/// A rule for each kind in the registry that is wanted.
+fn rules(operations: &[&str], is_wanted: impl Fn(&KindInfo) -> bool) -> Vec<Value> {
+    let wanted = kinds::queueable().map(|adapter| adapter.info()).filter(|kind| is_wanted(kind));
+    wanted.map(|kind| rule(kind.group(), &["*"], &[&kind.plural()], operations)).collect()
+}
+
 fn job_webhooks(target: &WebhookClientConfig, config: &Config) -> Vec<Value> {
-    let rules = |operations: &[&str], wanted: &dyn Fn(JobKind) -> bool| -> Vec<Value> {
-        let hooked = JobKind::HOOKED.iter().filter(|hooked| wanted(hooked.role));
-        hooked.map(|hooked| rule(hooked.group, &["*"], &[hooked.plural], operations)).collect()
-    };
     let label = |key: &str, operator: &str| json!({"matchExpressions": [{"key": key, "operator": operator}]});
-    let is_run = |kind| kind == JobKind::AppWrapper || kind == JobKind::PyTorch && config.pytorch.reconciler;
-    let is_only_queued = |kind: JobKind| kind.can_queue(config) && !is_run(kind);
+    let is_run =
+        |kind: &KindInfo| kind.is_wrapper() || kind.origin == Origin::Muster && config.pytorch.reconciler;
 
-    // The manifests ship this one too, so no setting may change its rules.
-    let wrappers =
-        webhook("appwrappers", target, rules(&["CREATE", "UPDATE"], &|kind| kind == JobKind::AppWrapper));
-    let torch = rules(&["CREATE", "UPDATE"], &|kind| kind == JobKind::PyTorch);
-    let torch = config.pytorch.reconciler.then(|| webhook("pytorchjobs", target, torch));
+    // Nothing else validates these. The manifests ship the AppWrapper's too, so no setting may change its rules.
+    let run = kinds::queueable().map(|adapter| adapter.info()).filter(|kind| is_run(kind));
+    let run = run.map(|own| webhook(&own.plural(), target, rules(&["CREATE", "UPDATE"], |kind| kind == own)));
 
-    let in_scope = |kind| is_only_queued(kind) || kind == JobKind::MustBeWrapped;
-    let mut queued = webhook("queued", target, rules(&["CREATE", "UPDATE"], &in_scope));
+    let in_scope = |kind: &KindInfo| !is_run(kind) && (kind.is_queued(config) || needs_wrapper(kind, config));
+    let mut queued = webhook("queued", target, rules(&["CREATE", "UPDATE"], in_scope));
     queued["namespaceSelector"] = json!(config.managed_namespaces);
     if !config.manage_jobs_without_queue_name {
         queued["objectSelector"] = label(names::QUEUE, "Exists");
     }
 
-    let mut wrapped = webhook("wrapped", target, rules(&["UPDATE"], &|kind| !is_run(kind)));
-    wrapped["objectSelector"] = label(names::WRAPPER, "Exists");
+    let parts = |name, key| {
+        let mut parts =
+            webhook(name, target, rules(&["UPDATE"], |kind| !is_run(kind) && kind.kind() != Kind::pod()));
+        parts["objectSelector"] = label(key, "Exists");
+        parts
+    };
 
     // In a namespace that asks for it, nothing is let through unseen.
-    let mut required = webhook("required", target, rules(&["CREATE"], &in_scope));
+    let mut required = webhook("required", target, rules(&["CREATE"], in_scope));
     required["namespaceSelector"] = json!(config.managed_namespaces);
     required["namespaceSelector"]["matchLabels"][REQUIRE_QUEUE] = json!("true");
     required["objectSelector"] = label(names::QUEUE, "DoesNotExist");
 
     // No selector can say "in a namespace that has a LocalQueue". So this one sees jobs that are
     // none of muster's business, and must let them through when muster is down.
-    let mut unlabelled = optional(webhook("default-queue", target, rules(&["CREATE"], &in_scope)));
+    let mut unlabelled = optional(webhook("default-queue", target, rules(&["CREATE"], in_scope)));
     unlabelled["namespaceSelector"] = json!(config.managed_namespaces);
     unlabelled["objectSelector"] = label(names::QUEUE, "DoesNotExist");
 
     // Kueue can queue these by their label. muster only says that it does not.
-    let mut unqueued = rules(&["CREATE"], &|kind| kind == JobKind::Unqueued);
-    unqueued.push(rule("", &["v1"], &["pods"], &["CREATE"]));
-    let mut unqueued = optional(webhook("unqueued", target, unqueued));
+    let mut unqueued =
+        optional(webhook("unqueued", target, rules(&["CREATE"], |kind| kind.hold == Hold::Gate)));
     let has_no_owner = json!({"name": "has-no-owner", "expression": "!has(object.metadata.ownerReferences)"});
     let mut with_gpus = unqueued.clone();
     unqueued["objectSelector"] = label(names::QUEUE, "Exists");
@@ -114,15 +119,14 @@ fn job_webhooks(target: &WebhookClientConfig, config: &Config) -> Vec<Value> {
 
     let for_unlabelled =
         [required, unlabelled].into_iter().filter(|_| !config.manage_jobs_without_queue_name);
-    [wrappers, queued, wrapped, unqueued, with_gpus].into_iter().chain(torch).chain(for_unlabelled).collect()
+    let others =
+        [queued, parts("wrapped", names::WRAPPER), parts("parts", names::PART_OF), unqueued, with_gpus];
+    run.chain(others).chain(for_unlabelled).collect()
 }
 
 /// For muster's own changes to the spec of a job that someone applies server-side.
 fn field_owners(target: &WebhookClientConfig, username: &str) -> Value {
-    let started = JobKind::HOOKED
-        .iter()
-        .filter(|hooked| matches!(hooked.role, JobKind::AppWrapper | JobKind::PyTorch | JobKind::Batch));
-    let rules = started.map(|hooked| rule(hooked.group, &["*"], &[hooked.plural], &["UPDATE"])).collect();
+    let rules = rules(&["UPDATE"], |kind| matches!(kind.hold, Hold::Suspend(_)));
     let mut webhook = optional(webhook("field-owners", target, rules));
     // An applier that has lost its every field has no entry left.
     let entries = "oldObject.metadata.?managedFields.orValue([])";

@@ -93,6 +93,31 @@ pub fn check_schedulable(path: &str, template: &Value, findings: &mut Findings) 
     }
 }
 
+/// The most pods of one job.
+pub const MAX_PODS: i32 = 100_000;
+
+pub fn check_count(path: &str, pods: i64, findings: &mut Findings) {
+    if pods > MAX_PODS.into() {
+        findings.refuse(path, format!("{pods} pods are more than the {MAX_PODS} that one job may have"));
+    }
+}
+
+/// Reads the spec of a built-in kind but for its pod template, which must have one of these restart policies.
+pub fn read_around_template<T: serde::de::DeserializeOwned>(
+    path: &str,
+    object: &Value,
+    restart_policies: &[&str],
+    findings: &mut Findings,
+) -> Option<T> {
+    let mut spec = object["spec"].clone();
+    json_patch::merge(&mut spec, &json!({"template": null}));
+    let read = findings.read_noting_unknown(&format!("{path}.spec"), &spec);
+    let policy = object["spec"]["template"]["spec"]["restartPolicy"].as_str().unwrap_or("Always");
+    let path = format!("{path}.spec.template.spec.restartPolicy");
+    findings.require(path, syntax::one_of(policy, restart_policies));
+    read
+}
+
 pub fn check_labels(path: &str, labels: &BTreeMap<String, String>, findings: &mut Findings) {
     for (key, value) in labels {
         findings

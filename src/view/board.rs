@@ -9,12 +9,12 @@ use serde_json::Value;
 
 use super::capacity::Machine;
 use super::feed::RawChange;
-use super::records::{Kind, Submitted, Ticket};
+use super::records::{Submitted, Ticket};
 use super::{Feed, Reach, Subject};
 use crate::api::config::Config;
 use crate::api::kueue::{ClusterQueue, Cohort, LocalQueue, ResourceFlavor, Topology, Workload};
 use crate::api::watch::Change;
-use crate::jobs;
+use crate::jobs::{Job, kinds, ownership};
 use crate::model::{Name, Pod};
 use crate::translate::node::RawNode;
 use crate::translate::pod::RawPod;
@@ -25,7 +25,7 @@ pub struct Board {
     pub(super) config: Config,
     pub(super) submitted: BTreeMap<Name, Submitted>,
     pub(super) tickets: BTreeMap<Name, Ticket>,
-    /// For each PyTorchJob whose ranks outlast its master, the UID of the job that it is shown as.
+    /// For each job whose ranks outlast its master, the UID of the job that it is shown as.
     pub(super) outlasting: BTreeMap<Name, String>,
     pub(super) local_queues: BTreeMap<Name, LocalQueue>,
     pub(super) cluster_queues: BTreeMap<Name, ClusterQueue>,
@@ -36,6 +36,8 @@ pub struct Board {
     pub pods: BTreeMap<Name, Pod>,
     /// Keep only the pods that have GPUs, as a view of a whole cluster should.
     pub gpu_pods_only: bool,
+    /// Keep only the pods of these Workloads.
+    pub pods_of: Option<Vec<String>>,
     /// The one namespace to show. Others' Workloads still count towards positions and loans.
     pub only: Option<String>,
     /// Where every Workload and LocalQueue is known.
@@ -45,18 +47,6 @@ pub struct Board {
 #[derive(Deserialize)]
 struct Outline {
     metadata: ObjectMeta,
-    #[serde(default)]
-    status: Value,
-}
-
-impl Outline {
-    fn outlasting(&self) -> Option<String> {
-        let count = |role: &str, key: &str| self.status["replicaStatuses"][role][key].as_u64().unwrap_or(0);
-        let wrapper =
-            self.metadata.owner_references.iter().flatten().find(|owner| owner.kind == "AppWrapper");
-        let job = wrapper.map(|owner| &owner.uid).or(self.metadata.uid.as_ref());
-        job.filter(|_| count("Master", "succeeded") > 0 && count("Worker", "active") > 0).cloned()
-    }
 }
 
 impl Board {
@@ -103,11 +93,20 @@ impl Board {
     /// `None` removes the object. So does text that cannot be decoded, unless it is a job.
     pub(super) fn put(&mut self, subject: Subject, uid: &Name, text: Option<&str>) {
         match subject {
-            Subject::AppWrapper | Subject::PyTorchJob | Subject::Job => {
-                let outline: Option<Outline> = decode(text);
-                store(&mut self.outlasting, uid, outline.as_ref().and_then(Outline::outlasting));
-                let job = outline.zip(text).and_then(|(outline, text)| self.job(subject, outline, text));
-                store(&mut self.submitted, uid, job);
+            Subject::Job(kind) => {
+                let meta = decode(text).map(|outline: Outline| outline.metadata);
+                let job = text.and_then(|text| Job::read(kinds::of(&kind.0.kind()), text).ok());
+                let shown_as = |meta: &ObjectMeta| {
+                    let wrapper = ownership::controller(meta).filter(|owner| ownership::is_wrapper(owner));
+                    wrapper.map(|owner| owner.uid.clone()).or(meta.uid.clone())
+                };
+                let outlasting = job.as_ref().filter(|job| job.report().has_stragglers);
+                store(&mut self.outlasting, uid, outlasting.and_then(|job| shown_as(job.meta())));
+                // A part is shown with the job that made it.
+                let submitted = meta.filter(|meta| !ownership::is_part(kind.0, meta)).map(|meta| {
+                    job.map_or_else(|| Submitted::named(kind, &meta), |job| Submitted::of(&job, &self.config))
+                });
+                store(&mut self.submitted, uid, submitted);
             }
             Subject::Workload => {
                 let ticket = decode(text).map(|workload: Workload| Ticket::of(&workload, &self.config));
@@ -125,7 +124,13 @@ impl Board {
                 store(&mut self.nodes, uid, node);
             }
             Subject::Pod => {
-                let wanted = |pod: &Pod| !self.gpu_pods_only || pod.requests.gpus().millis() > 0;
+                let is_of = |all: &Vec<String>, pod: &Pod| {
+                    all.iter().any(|name| pod.workload.as_deref() == Some(name))
+                };
+                let wanted = |pod: &Pod| {
+                    (!self.gpu_pods_only || pod.requests.gpus().millis() > 0)
+                        && self.pods_of.as_ref().is_none_or(|all| is_of(all, pod))
+                };
                 let pod = decode::<RawPod>(text).map(Pod::from).filter(wanted);
                 store(&mut self.pods, uid, pod);
             }
@@ -133,20 +138,8 @@ impl Board {
         }
     }
 
-    fn job(&self, subject: Subject, Outline { metadata, status }: Outline, text: &str) -> Option<Submitted> {
-        let kind = Kind::parse(&subject.kind().name)?;
-        let outline = Submitted::named(kind, &metadata);
-        // A component is shown as part of its AppWrapper.
-        if jobs::ownership::is_component(&subject.kind().name, &metadata) {
-            return None;
-        }
-        let read = |job: jobs::Job| Submitted::of(kind, job, &status, &self.config);
-        let whole = match kind {
-            Kind::AppWrapper => decode(Some(text)).map(|job| read(jobs::Job::AppWrapper(&job))),
-            Kind::PyTorchJob => decode(Some(text)).map(|job| read(jobs::Job::PyTorch(&job))),
-            Kind::Job | Kind::Workload => decode(Some(text)).map(|job| read(jobs::Job::Batch(&job))),
-        };
-        Some(whole.unwrap_or(outline))
+    pub fn workload_names(&self) -> Vec<String> {
+        self.tickets.values().map(|ticket| ticket.own.name.clone()).collect()
     }
 
     /// The UIDs of the jobs, whether or not a queue has them.

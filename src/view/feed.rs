@@ -16,15 +16,14 @@ use crate::api::watch::{Change, Identity, News, Source, Update};
 use crate::api::write::Kind;
 use crate::cluster::paths::Paths;
 use crate::cluster::watch::Watch;
+use crate::jobs::kinds::Origin;
 use crate::model::{Name, Time};
 
 pub type RawChange = Change<Box<RawValue>>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Subject {
-    AppWrapper,
-    PyTorchJob,
-    Job,
+    Job(super::Kind),
     Workload,
     LocalQueue,
     Pod,
@@ -42,7 +41,7 @@ pub enum Subject {
 }
 
 impl Subject {
-    pub const JOBS: [Self; 4] = [Self::AppWrapper, Self::PyTorchJob, Self::Job, Self::Workload];
+    pub const WRAPPER: Self = Self::Job(super::Kind::WRAPPER);
 
     pub const SETUP: [Self; 12] = [
         Self::LocalQueue,
@@ -61,9 +60,7 @@ impl Subject {
 
     pub fn kind(self) -> Kind {
         let api_version = match self {
-            Self::AppWrapper => "workload.codeflare.dev/v1beta2",
-            Self::PyTorchJob => "kubeflow.org/v1",
-            Self::Job => "batch/v1",
+            Self::Job(kind) => return kind.0.kind(),
             Self::Pod | Self::LimitRange | Self::Node | Self::Namespace => "v1",
             Self::PriorityClass => "scheduling.k8s.io/v1",
             Self::RuntimeClass => "node.k8s.io/v1",
@@ -72,8 +69,25 @@ impl Subject {
         Kind::new(api_version, &format!("{self:?}"))
     }
 
+    /// Every kind of job, and Workloads.
+    pub fn jobs() -> Vec<Self> {
+        super::Kind::all().map(super::Kind::subject).collect()
+    }
+
+    /// A kind that many clusters lack, or hide from researchers. If its jobs cannot be read, their
+    /// Workloads are shown instead.
+    pub fn is_optional(self) -> bool {
+        matches!(self, Self::Job(kind) if kind.0.origin == Origin::Operator)
+    }
+
     fn is_namespaced(self) -> bool {
         self <= Self::LimitRange
+    }
+}
+
+impl std::fmt::Display for Subject {
+    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
+        out.write_str(&self.kind().name)
     }
 }
 
@@ -160,7 +174,10 @@ impl Feed {
 
     /// The jobs in `scope`. Their positions and loans depend on every Workload and queue.
     pub fn add_jobs(&mut self, scope: Scope) {
-        self.add(&[Subject::AppWrapper, Subject::PyTorchJob, Subject::Job], scope);
+        self.add(
+            &Subject::jobs().into_iter().filter(|it| *it != Subject::Workload).collect::<Vec<_>>(),
+            scope,
+        );
         self.add(&[Subject::Workload, Subject::LocalQueue, Subject::ClusterQueue], Scope::Widest);
     }
 
@@ -286,12 +303,13 @@ impl Feed {
     }
 
     pub fn outage(&self) -> Option<Outage> {
-        let wanted = || self.current().filter(|stream| !stream.link.is_refused());
+        let wanted =
+            || self.current().filter(|stream| !stream.link.is_refused() && !stream.subject.is_optional());
         let why = wanted().find_map(|stream| match stream.link.gap(now()) {
             Some(Gap::Unreachable(why)) => Some(why),
             _ => None,
         })?;
-        let lacks_jobs = wanted().any(|s| Subject::JOBS.contains(&s.subject) && s.link.heard.is_none());
+        let lacks_jobs = wanted().any(|s| s.subject <= Subject::Workload && s.link.heard.is_none());
         let as_of = wanted().filter_map(|stream| stream.link.heard).min().filter(|_| !lacks_jobs);
         Some(Outage { why, as_of })
     }
@@ -310,7 +328,7 @@ impl Feed {
         match self.gaps().get(&subject) {
             None => Ok(()),
             Some(Gap::Forbidden(why) | Gap::Unreachable(why)) => bail!("{why}"),
-            Some(Gap::NotServed) => bail!("this cluster has no {subject:?} kind; is muster installed there?"),
+            Some(Gap::NotServed) => bail!("this cluster has no {subject} kind; is muster installed there?"),
         }
     }
 }

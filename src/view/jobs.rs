@@ -8,8 +8,10 @@ use serde::Serialize;
 use super::records::{Kind, Submitted, Ticket};
 use super::standing::Standing;
 use super::{Board, Why, brief, counted, whole};
-use crate::api::appwrapper::{Attempt, Phase};
+use crate::api::appwrapper::Phase;
+use crate::api::attempt::Attempt;
 use crate::api::{names, time};
+use crate::jobs::kinds::Origin;
 use crate::model::{Span, Time};
 
 /// In the order in which lists show them.
@@ -79,10 +81,15 @@ impl Board {
         let tickets: BTreeMap<_, _> = owned.collect();
         let submitted = self.submitted.values().filter_map(|job| {
             let ticket = tickets.get(job.uid.as_str()).copied();
-            (job.kind != Kind::Job || job.queue.is_some() || ticket.is_some()).then_some((job, ticket))
+            (job.kind.0.origin == Origin::Muster || job.queue.is_some() || ticket.is_some())
+                .then_some((job, ticket))
         });
-        let is_bare =
-            |ticket: &&Ticket| ticket.own.owner.as_ref().is_none_or(|(kind, _)| Kind::parse(kind).is_none());
+        let is_bare = |ticket: &&Ticket| {
+            let owner = ticket.own.owner.as_ref().and_then(|(kind, uid)| Some((Kind::parse(kind)?, uid)));
+            owner.is_none_or(|(kind, uid)| {
+                kind.subject().is_optional() && !self.submitted.contains_key(&**uid)
+            })
+        };
         let bare = self.tickets.values().filter(is_bare).map(|ticket| (&ticket.own, Some(ticket)));
         let (routes, standings) = (self.routes(), self.standings(now));
         let outlasting: BTreeSet<_> = self.outlasting.values().collect();
@@ -153,8 +160,9 @@ impl Job {
         let finished = since("Finished").or(own_end).or(evicted);
         let is_waiting = matches!(state, State::Waiting | State::Held);
         // After a second admission, the time in between was not all spent waiting.
+        let history = job.history(ticket);
         let first_start =
-            job.attempts.first().and_then(|attempt| attempt.started_at.as_ref()).map(time::to_model);
+            history.attempts.first().and_then(|attempt| attempt.started_at.as_ref()).map(time::to_model);
         let wait = match first_start.into_iter().chain(admitted).min() {
             _ if is_waiting => now - evicted.unwrap_or(job.created),
             Some(start) => start - job.created,
@@ -188,8 +196,8 @@ impl Job {
             finished: finished.filter(|_| state.is_over()),
             why: Why::of(state, job, ticket),
             has_pods_waiting: Why::of_pods(state, job).is_some(),
-            attempt: job.attempt,
-            attempts: job.attempts.clone(),
+            attempt: history.attempt,
+            attempts: history.attempts.clone(),
             held: job.held,
             moments: moments(job, ticket),
         }
@@ -295,7 +303,7 @@ mod tests {
         let mut board = Board::whole();
         let labels = json!({names::QUEUE: "main", names::WRAPPER: "another"});
         let job = json!({"metadata": {"name": "copy", "labels": labels}});
-        board.put(super::super::Subject::Job, &"1".into(), Some(&job.to_string()));
+        board.put(Kind::parse("job").unwrap().subject(), &"1".into(), Some(&job.to_string()));
         assert_eq!(board.jobs(at(60))[0].name, "copy");
     }
 

@@ -1,73 +1,73 @@
 //! What is kept of a job and of its Workload. Templates are dropped as objects arrive.
 
+use std::fmt;
+
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, ObjectMeta};
 use serde::Serialize;
 
 use super::{Share, Subject};
-use crate::api::appwrapper::{Attempt, Phase};
+use crate::api::appwrapper::{AppWrapper, Phase};
+use crate::api::attempt::Attempt;
 use crate::api::config::Config;
 use crate::api::kueue::Workload;
 use crate::api::{conditions, names, time};
-use crate::jobs;
+use crate::jobs::kinds::{self, Adapter, Hold, KindInfo, Origin, appwrapper};
+use crate::jobs::{self, Job, ownership};
+use crate::lifecycle::attempts;
 use crate::lifecycle::workload::queue_order;
 use crate::model::{Amount, QueueOrder, Time};
 use crate::translate::{self, Environment, quantity};
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-pub enum Kind {
-    #[default]
-    AppWrapper,
-    PyTorchJob,
-    Job,
-    /// A Workload that belongs to none of the others.
-    Workload,
-}
+/// A kind in the registry, or a Workload that belongs to none of those.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Kind(pub &'static KindInfo);
 
 impl Kind {
+    pub const WRAPPER: Self = Self(&appwrapper::INFO);
+    pub const WORKLOAD: Self = Self(&KindInfo {
+        short_name: Some("kwl"),
+        origin: Origin::Muster,
+        hold: Hold::Never,
+        ..KindInfo::new("kueue.x-k8s.io/v1beta2", "Workload")
+    });
+
+    pub fn all() -> impl Iterator<Item = Self> {
+        let jobs = kinds::queueable().map(Adapter::info).filter(|kind| matches!(kind.hold, Hold::Suspend(_)));
+        jobs.map(Self).chain([Self::WORKLOAD])
+    }
+
     pub fn subject(self) -> Subject {
-        Subject::JOBS[self as usize]
+        if self == Self::WORKLOAD { Subject::Workload } else { Subject::Job(self) }
     }
 
     /// kubectl's names for the kind.
     pub fn parse(text: &str) -> Option<Self> {
-        match text.split('.').next()?.to_lowercase().trim_end_matches('s') {
-            "appwrapper" | "aw" => Some(Self::AppWrapper),
-            "pytorchjob" => Some(Self::PyTorchJob),
-            "job" => Some(Self::Job),
-            "workload" | "kwl" => Some(Self::Workload),
-            _ => None,
-        }
+        let name = text.split('.').next()?.to_lowercase();
+        Self::all()
+            .find(|kind| name == kind.word() || name == kind.0.plural() || Some(&*name) == kind.0.short_name)
     }
 
     pub fn word(self) -> String {
-        format!("{self:?}").to_lowercase()
-    }
-
-    /// The label that names the job on its pods.
-    pub fn pod_label(self) -> Option<&'static str> {
-        match self {
-            Self::AppWrapper => Some(names::WRAPPER),
-            Self::PyTorchJob => Some("training.kubeflow.org/job-name"),
-            Self::Job => Some("batch.kubernetes.io/job-name"),
-            Self::Workload => None,
-        }
+        self.0.word()
     }
 }
 
-/// The conditions of a job of any kind. A batch Job's may lack a reason, a message or a time.
-fn conditions_in(status: &serde_json::Value, created: Time) -> Vec<Condition> {
-    let read = |condition: &serde_json::Value| {
-        let text = |key: &str| condition[key].as_str().unwrap_or_default().to_owned();
-        Condition {
-            type_: text("type"),
-            status: text("status"),
-            reason: text("reason"),
-            message: text("message"),
-            last_transition_time: time::from_model(text("lastTransitionTime").parse().unwrap_or(created)),
-            observed_generation: None,
-        }
-    };
-    status["conditions"].as_array().into_iter().flatten().map(read).collect()
+impl Default for Kind {
+    fn default() -> Self {
+        Self::WRAPPER
+    }
+}
+
+impl fmt::Debug for Kind {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        out.write_str(self.0.name)
+    }
+}
+
+impl Serialize for Kind {
+    fn serialize<S: serde::Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
+        to.serialize_str(self.0.name)
+    }
 }
 
 /// What a user submitted.
@@ -109,11 +109,16 @@ impl Submitted {
         self.holding(type_).map(|condition| time::to_model(&condition.last_transition_time))
     }
 
+    /// The record that has its attempts.
+    pub fn history<'a>(&'a self, ticket: Option<&'a Ticket>) -> &'a Self {
+        ticket.filter(|_| self.kind != Kind::WRAPPER).map_or(self, |ticket| &ticket.own)
+    }
+
     /// All that can be said of an object whose spec cannot be read.
     pub fn named(kind: Kind, meta: &ObjectMeta) -> Self {
         let label = |key: &str| meta.labels.as_ref()?.get(key).cloned();
         let annotation = |key: &str| meta.annotations.as_ref()?.get(key);
-        let owner = meta.owner_references.iter().flatten().find(|owner| owner.controller == Some(true));
+        let owner = ownership::controller(meta);
         Self {
             kind,
             namespace: meta.namespace.clone().unwrap_or_default(),
@@ -130,31 +135,22 @@ impl Submitted {
         }
     }
 
-    /// `status` is the object's own, as JSON.
-    pub fn of(kind: Kind, job: jobs::Job, status: &serde_json::Value, config: &Config) -> Self {
+    pub fn of(job: &Job, config: &Config) -> Self {
         let draft = jobs::draft_workload(job, &Environment::default(), config);
         let (pods, gpus) = draft.map(|workload| size(&workload, config)).unwrap_or_default();
-        let named = Self::named(kind, job.meta());
-        let conditions = conditions_in(status, named.created);
-        let count = |key: &str| status[key].as_u64().and_then(|n| u32::try_from(n).ok()).unwrap_or(0);
-        let wrapper = if let jobs::Job::AppWrapper(wrapper) = job { wrapper.status.as_ref() } else { None };
-        let (has_running_pods, retries) = match kind {
-            Kind::AppWrapper => (conditions::holds(&conditions, "PodsReady"), count("resettingCount")),
-            Kind::PyTorchJob => (conditions::holds(&conditions, "Running"), count("recreatedPods")),
-            Kind::Job | Kind::Workload => (count("ready") > 0, count("failed")),
-        };
+        let wrapper = job.typed::<AppWrapper>().and_then(|wrapper| wrapper.status.as_ref());
         Self {
             suspended: job.is_suspended(),
             pods,
             gpus,
-            conditions,
-            outcome: job.outcome().map(|outcome| (outcome.succeeded, outcome.message)),
-            has_running_pods,
+            conditions: job.conditions(),
+            outcome: job.outcome().map(|outcome| (outcome.succeeded, outcome.message.clone())),
+            has_running_pods: job.report().is_running,
             phase: wrapper.and_then(|status| status.phase),
-            retries,
+            retries: job.report().retries,
             attempt: wrapper.and_then(|status| status.attempt),
             attempts: wrapper.map(|status| status.attempts.clone()).unwrap_or_default(),
-            ..named
+            ..Self::named(Kind(job.info()), job.meta())
         }
     }
 }
@@ -177,12 +173,19 @@ pub struct Ticket {
 
 impl Ticket {
     pub fn of(workload: &Workload, config: &Config) -> Self {
-        let mut own = Submitted::named(Kind::Workload, &workload.metadata);
+        let mut own = Submitted::named(Kind::WORKLOAD, &workload.metadata);
         own.queue.clone_from(&workload.spec.queue_name);
         own.conditions = workload.conditions().to_vec();
         own.has_running_pods = true;
         own.outcome = own.holding("Finished").map(|mark| (mark.reason == "Succeeded", mark.message.clone()));
-        if own.owner.as_ref().is_none_or(|(kind, _)| Kind::parse(kind).is_none()) {
+        (own.attempt, own.attempts) = (attempts::latest(workload), attempts::of(workload).to_vec());
+        // Otherwise it is always shown as its job.
+        if own
+            .owner
+            .as_ref()
+            .and_then(|(kind, _)| Kind::parse(kind))
+            .is_none_or(|kind| kind.subject().is_optional())
+        {
             (own.pods, own.gpus) = size(workload, config);
         }
         let requeue = workload.status.as_ref().and_then(|status| status.requeue_state.as_ref());

@@ -90,7 +90,7 @@ impl Sample {
     }
 
     pub fn add_to(self, board: &mut Board) {
-        board.add(Subject::AppWrapper, &self.wrapper);
+        board.add(Subject::WRAPPER, &self.wrapper);
         board.add(Subject::Workload, &self.workload);
     }
 }

@@ -5,7 +5,7 @@ use serde::Serialize;
 
 use super::State;
 use super::records::{Submitted, Ticket};
-use crate::api::appwrapper::Attempt;
+use crate::api::attempt::Attempt;
 use crate::api::{conditions, names};
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -55,8 +55,11 @@ impl Why {
         let waiting =
             own.filter(|condition| condition.reason == "Fencing").or(queued.holding(names::WAITING)).or(own);
         let unhealthy = job.holding("Unhealthy").or(job.holding("Restarting"));
-        let last_attempt =
-            job.attempts.last().map(|attempt| Self::new(&attempt.cause, &attempt.message, None));
+        let last_attempt = job
+            .history(ticket)
+            .attempts
+            .last()
+            .map(|attempt| Self::new(&attempt.cause, &attempt.message, None));
         match state {
             State::Held => {
                 let advice = format!("Run `muster release {}`.", job.name);

@@ -7,24 +7,7 @@ use serde_json::{Map, Value, json};
 
 use super::Findings;
 use crate::api::names;
-use crate::validation::join;
-
-/// Every pod template in an object, with its path. A Pod is its own, at the path given.
-pub fn templates<'a>(path: &str, value: &'a Value) -> Vec<(String, &'a Value)> {
-    let nests = |value: &Value| value.is_object() || value.is_array();
-    match value {
-        Value::Object(_) if value["spec"]["containers"].is_array() => vec![(path.to_owned(), value)],
-        Value::Object(fields) => {
-            let nested = fields.iter().filter(|(_, field)| nests(field));
-            nested.flat_map(|(key, field)| templates(&join(path, key), field)).collect()
-        }
-        Value::Array(items) => {
-            let nested = items.iter().enumerate().filter(|(_, item)| nests(item));
-            nested.flat_map(|(index, item)| templates(&format!("{path}[{index}]"), item)).collect()
-        }
-        _ => Vec::new(),
-    }
-}
+use crate::jobs::templates;
 
 /// Refuses an edit that would let new pods ask for other resources, or slip past the gate.
 pub fn check_unchanged(new: &Value, old: &Value, why: &str, findings: &mut Findings) {

@@ -4,15 +4,18 @@ use std::collections::BTreeMap;
 
 use serde_json::Value;
 
+use super::Findings;
 use super::queueing::label_path;
 use super::syntax::{self, did_you_mean, label};
-use super::{Findings, JobKind, footprint};
 use crate::api::config::Config;
 use crate::api::policy::{self, Policy};
 use crate::api::{duration, names};
+use crate::jobs::kinds::{self, KindInfo};
+use crate::jobs::templates;
 use crate::model::Span;
 
-const JOBS: &[&str] = &["AppWrapper", "PyTorchJob", "Job", "Workload"];
+/// Stands for a Workload, and for every kind in the registry.
+const JOBS: &[&str] = &["jobs"];
 
 const TOPOLOGY_PREFIX: &str = "kueue.x-k8s.io/podset-";
 
@@ -57,10 +60,11 @@ fn annotation_path(key: &str) -> String {
 /// Checks the `muster.dev` annotations of an object of any kind.
 pub fn check_own(object: &Value, findings: &mut Findings) {
     let kind = object["kind"].as_str().unwrap_or_default();
+    let is_job = kind == "Workload" || kinds::queueable().any(|adapter| adapter.info().name == kind);
     for (key, value) in entries(object, "annotations") {
         let Some(name) = key.strip_prefix("muster.dev/") else { continue };
         match OWN.iter().find(|(known, ..)| *known == key) {
-            Some((_, kinds, check)) if kinds.contains(&kind) => {
+            Some((_, kinds, check)) if kinds.contains(&kind) || (is_job && *kinds == JOBS) => {
                 findings.require(annotation_path(key), check(value));
             }
             Some((_, kinds, _)) => {
@@ -79,7 +83,7 @@ pub fn check_own(object: &Value, findings: &mut Findings) {
     }
 }
 
-pub fn check_job(kind: JobKind, job: &Value, config: &Config, findings: &mut Findings) {
+pub fn check_job(kind: &KindInfo, job: &Value, config: &Config, findings: &mut Findings) {
     check_own(job, findings);
     check_misplaced(job, findings);
     for key in [names::QUEUE, names::PRIORITY_CLASS] {
@@ -107,9 +111,7 @@ pub fn check_job(kind: JobKind, job: &Value, config: &Config, findings: &mut Fin
             findings.warn(annotation_path(key), "muster reads this as a label, not as an annotation");
         } else if key.starts_with(TOPOLOGY_PREFIX) {
             findings.warn(annotation_path(key), "has an effect only on a pod template");
-        } else if kind == JobKind::AppWrapper
-            || FOR_BARE_JOBS.contains(&key.trim_start_matches(names::POLICY_PREFIX))
-        {
+        } else if kind.is_wrapper() || FOR_BARE_JOBS.contains(&key.trim_start_matches(names::POLICY_PREFIX)) {
             check_policy(key, value, config, findings);
         } else if key.starts_with(names::POLICY_PREFIX) {
             findings.warn(annotation_path(key), "has an effect only on: AppWrapper");
@@ -123,7 +125,7 @@ fn check_misplaced(job: &Value, findings: &mut Findings) {
     let components = components
         .map(|(index, component)| (format!("spec.components[{index}].template"), &component["template"]));
     // A wrapped Pod is both.
-    let parts: BTreeMap<_, _> = components.chain(footprint::templates("spec", &job["spec"])).collect();
+    let parts: BTreeMap<_, _> = components.chain(templates("spec", &job["spec"])).collect();
     let kind = job["kind"].as_str().unwrap_or_default();
     for (path, part) in parts {
         for key in [names::QUEUE, names::PRIORITY_CLASS, names::MAX_EXEC_TIME] {

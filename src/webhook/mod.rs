@@ -3,11 +3,8 @@
 //! Everything here is a pure function of the submitted JSON and a few looked-up facts. An update is
 //! refused only for faults that it adds, so an object that got in anyway can still be edited.
 
-mod appwrapper;
 mod footprint;
-mod job_kind;
 mod metadata;
-mod pytorchjob;
 mod queueing;
 mod queues;
 mod reapply;
@@ -15,9 +12,10 @@ mod workload;
 
 pub use crate::validation::Findings;
 use crate::validation::{pod, resources, syntax};
-pub use job_kind::JobKind;
 pub use pod::is_variable_name;
-pub use queueing::{Circumstances, REQUIRE_QUEUE, is_queued, outside_every_queue, owner_matters, queue_of};
+pub use queueing::{
+    Circumstances, REQUIRE_QUEUE, is_queued, needs_wrapper, outside_every_queue, owner_matters, queue_of,
+};
 pub use reapply::is_apply;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
@@ -25,30 +23,23 @@ pub use syntax::did_you_mean;
 
 use crate::api::config::Config;
 use crate::api::kueue;
-use crate::jobs::Job;
-use crate::jobs::ownership;
-
-/// The most pods of one job.
-const MAX_PODS: i32 = 100_000;
+use crate::jobs::kinds::{Adapter, Context, Origin};
+use crate::jobs::{Job, templates};
 
 /// Applies the defaults to a job that is being created or updated, and checks it.
 pub fn admit_job(
-    kind: JobKind,
+    adapter: &'static dyn Adapter,
     job: &mut Value,
     old: Option<&Value>,
     around: &Circumstances,
     config: &Config,
 ) -> Findings {
-    let mut findings = Findings::default();
+    let (kind, mut findings) = (adapter.info(), Findings::default());
     match old {
         None => queueing::create(kind, job, around, config, &mut findings),
         Some(old) => {
-            queueing::update(kind, job, old, around, config, &mut findings);
-            match kind {
-                JobKind::AppWrapper => appwrapper::check_update(job, old, &mut findings),
-                JobKind::PyTorch => pytorchjob::check_update(job, old, &mut findings),
-                _ => {}
-            }
+            queueing::update(adapter, job, old, around, config, &mut findings);
+            adapter.validate_update(job, old, &mut findings);
         }
     }
     if is_queued(kind, job, around, config) {
@@ -56,54 +47,39 @@ pub fn admit_job(
     }
     findings.add_new(job, old, |job, findings| {
         let job = &as_stored(job, &around.namespace);
-        check_job(kind, job, is_queued(kind, job, around, config), config, findings);
+        check_job(adapter, job, is_queued(kind, job, around, config), config, findings);
     });
     findings
 }
 
-fn check_job(kind: JobKind, job: &Value, is_queued: bool, config: &Config, findings: &mut Findings) {
-    match kind {
-        JobKind::AppWrapper => appwrapper::check(job, config, findings),
-        JobKind::PyTorch => pytorchjob::check("", job, findings),
-        // The API server goes on to validate a batch Job itself.
-        JobKind::Batch if is_queued => {
-            resources::check_pod("spec.template.spec", &job["spec"]["template"]["spec"], false, findings);
-            check_size("spec.parallelism", job["spec"]["parallelism"].as_i64().unwrap_or(1), findings);
-        }
-        _ => return,
+fn check_job(
+    adapter: &'static dyn Adapter,
+    job: &Value,
+    is_queued: bool,
+    config: &Config,
+    findings: &mut Findings,
+) {
+    let kind = adapter.info();
+    if !is_queued && kind.origin != Origin::Muster {
+        return;
     }
-    if is_queued && kind != JobKind::AppWrapper {
-        for (path, template) in footprint::templates("spec", &job["spec"]) {
+    adapter.validate("", job, Context::Submitted { is_queued, config }, findings);
+    if is_queued && !kind.is_wrapper() {
+        for (path, template) in templates("spec", &job["spec"]) {
             pod::check_schedulable(&path, template, findings);
+        }
+        if let Some(sets) = adapter.pod_sets(job).ok().filter(|_| findings.is_clean()) {
+            pod::check_count("spec", sets.iter().map(|set| i64::from(set.replicas)).sum(), findings);
         }
     }
     // Whatever else would keep it from having a Workload, such as a bad topology annotation.
-    if is_queued
-        && findings.is_clean()
-        && let Some(Err(why)) = pod_sets(kind, job, config, findings)
-    {
-        findings.refuse_as(why);
+    if is_queued && findings.is_clean() {
+        let read = Job::read(adapter, &job.to_string()).map_err(|error| error.to_string());
+        if let Err(why) = read.and_then(|job| job.pod_sets(config)) {
+            findings.refuse_as(why);
+        }
     }
     metadata::check_job(kind, job, config, findings);
-}
-
-fn pod_sets(
-    kind: JobKind,
-    job: &Value,
-    config: &Config,
-    findings: &mut Findings,
-) -> Option<Result<Vec<kueue::PodSet>, String>> {
-    Some(match kind {
-        JobKind::AppWrapper => Job::AppWrapper(&findings.read("", job)?).pod_sets(config),
-        JobKind::PyTorch => Job::PyTorch(&findings.read("", job)?).pod_sets(config),
-        _ => Job::Batch(&findings.read("", job)?).pod_sets(config),
-    })
-}
-
-fn check_size(path: &str, pods: i64, findings: &mut Findings) {
-    if pods > MAX_PODS.into() {
-        findings.refuse(path, format!("{pods} pods are more than the {MAX_PODS} that one job may have"));
-    }
 }
 
 /// Checks an object of one of Kueue's kinds, in either version.

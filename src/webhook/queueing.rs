@@ -1,18 +1,23 @@
 //! What keeps a job in its queue: it is born suspended, and no edit lets it out.
 //!
-//! The AppWrapper label on an object means that its ownership was verified when it was created.
-//! muster puts it on components itself, and this module puts it on their descendants.
+//! A parent label on an object means that its ownership was verified when it got the label. muster
+//! puts the AppWrapper's on components itself, and this module labels whatever their controllers,
+//! and those of queued jobs, make.
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::syntax::{annotation, label, to_label_value};
-use super::{Findings, JobKind, footprint, ownership, reapply};
+use super::{Findings, footprint, reapply};
 use crate::api::config::Config;
 use crate::api::names;
+use crate::jobs::kinds::{Adapter, Hold, KindInfo, Origin};
+use crate::jobs::ownership::{self, PARENT_LABELS};
+use crate::jobs::{bare, templates};
 use crate::model::{Amount, is_gpu};
 use crate::translate::quantity;
+use crate::validation::join;
 
 /// On a Namespace: `"true"` lets no job run there outside a queue.
 pub const REQUIRE_QUEUE: &str = "muster.dev/require-queue";
@@ -31,8 +36,8 @@ pub struct Circumstances {
     /// These two are for a new job that names no queue.
     pub requires_queue: bool,
     pub default_queue: Option<String>,
-    /// For a new job: the AppWrapper that was verified to own it.
-    pub wrapper: Option<String>,
+    /// If the requester was verified to act for a job that owns this one: the label that says so.
+    pub parent: Option<(&'static str, String)>,
 }
 
 pub fn queue_of(job: &Value) -> Option<&str> {
@@ -40,9 +45,9 @@ pub fn queue_of(job: &Value) -> Option<&str> {
 }
 
 /// Whether muster gives the job a Workload of its own.
-pub fn is_queued(kind: JobKind, job: &Value, around: &Circumstances, config: &Config) -> bool {
-    let is_ours = other_manager(kind, job).is_none();
-    ownership::is_queued(kind.name(), &meta(job), is_ours, around.in_managed_namespace, config)
+pub fn is_queued(kind: &KindInfo, job: &Value, around: &Circumstances, config: &Config) -> bool {
+    let is_ours = kind.other_manager(job).is_none();
+    ownership::is_queued(kind, &meta(job), is_ours, around.in_managed_namespace, config)
 }
 
 /// The part of the metadata that says whose a job is.
@@ -56,7 +61,7 @@ fn meta(job: &Value) -> ObjectMeta {
 
 /// What to tell someone who submits GPU work that names no queue, if the namespace has one.
 pub fn outside_every_queue(
-    kind: JobKind,
+    kind: &KindInfo,
     job: &Value,
     around: &Circumstances,
     config: &Config,
@@ -64,8 +69,8 @@ pub fn outside_every_queue(
     let is_outside = around.in_managed_namespace
         && queue_of(job).is_none()
         && !is_queued(kind, job, around, config)
-        && !ownership::is_component(kind.name(), &meta(job));
-    let templates = footprint::templates("", job);
+        && !ownership::is_part(kind, &meta(job));
+    let templates = templates("", job);
     let containers = templates.iter().flat_map(|(_, template)| {
         ["containers", "initContainers"]
             .into_iter()
@@ -78,7 +83,7 @@ pub fn outside_every_queue(
         is_gpu(name)
             && quantity::parse(&super::resources::text(amount)).is_ok_and(|amount| amount > Amount::ZERO)
     });
-    let advice = match kind.can_queue(config) {
+    let advice = match kind.is_queued(config) {
         true => format!("name one of the namespace's LocalQueues in the label {}", names::QUEUE),
         false => wrap_it(job),
     };
@@ -86,26 +91,34 @@ pub fn outside_every_queue(
         .then(|| format!("this will use GPUs outside every queue and its quota; {advice}"))
 }
 
-/// Whether a new job's fate depends on who owns it.
-pub fn owner_matters(kind: JobKind, job: &Value, around: &Circumstances, config: &Config) -> bool {
+/// Whether the request's fate depends on who owns the job.
+pub fn owner_matters(
+    kind: &KindInfo,
+    job: &Value,
+    old: Option<&Value>,
+    around: &Circumstances,
+    config: &Config,
+) -> bool {
     let is_held = needs_quota(job, around, config) || around.requires_queue || around.default_queue.is_some();
-    kind != JobKind::AppWrapper
-        && job["metadata"]["ownerReferences"].is_array()
-        && (is_held || names_a_wrapper(job).is_some())
+    let matters = match old {
+        None => is_held || names_a_wrapper(job).is_some(),
+        Some(old) => label(old, names::PART_OF).is_some() || is_queued(kind, old, around, config),
+    };
+    matters && !kind.is_wrapper() && job["metadata"]["ownerReferences"].is_array()
 }
 
 fn needs_quota(job: &Value, around: &Circumstances, config: &Config) -> bool {
     ownership::needs_quota(&meta(job), around.in_managed_namespace, config)
 }
 
-/// The path and the value of the AppWrapper label, on the job or on one of its pod templates.
-fn wrapper_label(job: &Value) -> Option<(String, &str)> {
-    let own = label(job, names::WRAPPER).map(|name| (label_path(names::WRAPPER), name));
-    own.or_else(|| {
-        footprint::templates("spec", &job["spec"]).into_iter().find_map(|(path, template)| {
-            Some((format!("{path}.{}", label_path(names::WRAPPER)), label(template, names::WRAPPER)?))
-        })
-    })
+/// The path of a parent label on the job or on one of its pod templates, and the parent that it claims.
+fn parent_label(job: &Value) -> Option<(String, String)> {
+    let claim = |(path, object): (String, &Value)| {
+        let (key, name) = PARENT_LABELS.iter().find_map(|key| Some((*key, label(object, key)?)))?;
+        let parent = if key == names::WRAPPER { "AppWrapper" } else { "job" };
+        Some((join(&path, label_path(key)), format!("the {parent} {name:?}")))
+    };
+    [(String::new(), job)].into_iter().chain(templates("spec", &job["spec"])).find_map(claim)
 }
 
 /// The AppWrapper that an owner reference claims.
@@ -114,32 +127,9 @@ fn names_a_wrapper(job: &Value) -> Option<&Value> {
     owners.iter().find(|owner| owner["kind"] == "AppWrapper").map(|owner| &owner["name"])
 }
 
-/// The path and the value of `managedBy`, if it hands the job to another controller.
-pub fn other_manager(kind: JobKind, job: &Value) -> Option<(&'static str, &str)> {
-    let (path, value, usual) = match kind {
-        JobKind::AppWrapper => ("spec.managedBy", &job["spec"]["managedBy"], names::WRAPPER_CONTROLLER),
-        JobKind::PyTorch => (
-            "spec.runPolicy.managedBy",
-            &job["spec"]["runPolicy"]["managedBy"],
-            "kubeflow.org/training-operator",
-        ),
-        JobKind::Batch => ("spec.managedBy", &job["spec"]["managedBy"], "kubernetes.io/job-controller"),
-        JobKind::MustBeWrapped | JobKind::Unqueued => return None,
-    };
-    Some((path, value.as_str().filter(|manager| *manager != usual)?))
-}
-
-fn is_suspended(kind: JobKind, job: &Value) -> bool {
-    let holder = if kind == JobKind::PyTorch { &job["spec"]["runPolicy"] } else { &job["spec"] };
-    holder["suspend"] == true
-}
-
-fn set_suspended(kind: JobKind, job: &mut Value, suspended: bool) {
-    let flag = json!({"suspend": suspended});
-    json_patch::merge(
-        job,
-        &json!({"spec": if kind == JobKind::PyTorch { json!({"runPolicy": flag}) } else { flag }}),
-    );
+/// Whether muster's configuration leaves out another project's kind. Nothing else would hold it.
+pub fn needs_wrapper(kind: &KindInfo, config: &Config) -> bool {
+    kind.origin == Origin::Operator && !kind.is_queued(config)
 }
 
 fn set_label(job: &mut Value, key: &str, value: &str) {
@@ -151,22 +141,22 @@ pub fn label_path(key: &str) -> String {
 }
 
 pub fn create(
-    kind: JobKind,
+    kind: &KindInfo,
     job: &mut Value,
     around: &Circumstances,
     config: &Config,
     findings: &mut Findings,
 ) {
-    if let Some(wrapper) = &around.wrapper {
-        return set_label(job, names::WRAPPER, wrapper);
+    if let Some((key, parent)) = &around.parent {
+        return set_label(job, key, parent);
     }
-    if kind == JobKind::Unqueued {
+    if !matches!(kind.hold, Hold::Suspend(_)) {
         if let Some(queue) = queue_of(job) {
             findings.warn(label_path(names::QUEUE), format!("{queue:?} has no effect: {}", wrap_it(job)));
         }
         return;
     }
-    if kind == JobKind::AppWrapper {
+    if kind.is_wrapper() {
         set_label(job, USER, &to_label_value(&around.user));
         set_label(job, USER_ID, &to_label_value(&around.user_id));
     }
@@ -183,22 +173,19 @@ pub fn create(
     }
 
     let needs_quota = needs_quota(job, around, config) || around.requires_queue;
-    if kind == JobKind::MustBeWrapped && needs_quota {
+    if needs_wrapper(kind, config) && needs_quota {
         must_be_wrapped(job, findings);
-    } else if let Some(name) = names_a_wrapper(job).filter(|_| needs_quota || kind.is_musters_own()) {
+    } else if let Some(name) = names_a_wrapper(job).filter(|_| needs_quota || kind.origin == Origin::Muster) {
         findings
             .refuse("metadata.ownerReferences", format!("the AppWrapper {name} did not create this object"));
-    } else if let Some((path, name)) =
-        wrapper_label(job).filter(|_| needs_quota && kind != JobKind::AppWrapper)
-    {
-        findings
-            .refuse(path, format!("the AppWrapper {name:?} did not create this object; remove the label"));
+    } else if let Some((path, name)) = parent_label(job).filter(|_| needs_quota && !kind.is_wrapper()) {
+        findings.refuse(path, format!("{name} did not create this object; remove the label"));
     } else if let Some((path, manager)) =
-        other_manager(kind, job).filter(|_| needs_quota || kind.is_musters_own())
+        kind.other_manager(job).filter(|_| needs_quota || kind.origin == Origin::Muster)
     {
         findings.warn(path, format!("muster neither queues nor runs a job that is managed by {manager:?}"));
     } else if is_queued(kind, job, around, config) {
-        set_suspended(kind, job, true);
+        kind.set_suspended(job, true);
     }
 }
 
@@ -218,22 +205,41 @@ fn must_be_wrapped(job: &Value, findings: &mut Findings) {
 }
 
 pub fn update(
-    kind: JobKind,
+    adapter: &dyn Adapter,
     job: &mut Value,
     old: &Value,
     around: &Circumstances,
     config: &Config,
     findings: &mut Findings,
 ) {
-    let [was_component, is_component] =
-        [old, &*job].map(|it| ownership::is_component(kind.name(), &meta(it)));
+    let kind = adapter.info();
+    // Its parent's controller starts and stops it. One that Kueue ran gets its label here.
+    if let Some((names::PART_OF, parent)) = &around.parent {
+        return set_label(job, names::PART_OF, parent);
+    }
+    keep_label(names::PART_OF, job, old, "", findings);
+    if let Some(parent) =
+        label(old, names::PART_OF).filter(|_| kind.is_suspended(job) != kind.is_suspended(old))
+    {
+        findings.refuse(
+            "spec",
+            format!("a part of the queued job {parent:?} starts and stops only with that job"),
+        );
+    }
+    let [was_component, is_component] = [old, &*job].map(|it| ownership::is_part(kind, &meta(it)));
     let [was_queued, is_queued] = [old, &*job].map(|it| is_queued(kind, it, around, config));
     let gains_a_queue = needs_quota(job, around, config) && !needs_quota(old, around, config);
     // A component that has lost its owner may still have pods that were admitted.
-    let is_orphan =
-        kind != JobKind::AppWrapper && label(old, names::WRAPPER).is_some() && !was_queued && !is_queued;
+    let is_orphan = !kind.is_wrapper()
+        && PARENT_LABELS.iter().any(|key| label(old, key).is_some())
+        && !was_queued
+        && !is_queued;
     if was_component || is_orphan {
-        let why = "in an object that an AppWrapper owns";
+        let why = if label(old, names::PART_OF).is_some() {
+            "in a part of a queued job"
+        } else {
+            "in an object that an AppWrapper owns"
+        };
         keep_label(names::WRAPPER, job, old, why, findings);
         // Its claim to be a component was verified only if it had the label from the start.
         if gains_a_queue {
@@ -247,11 +253,11 @@ pub fn update(
         let why = "with this owner it would pass for part of an AppWrapper, and no AppWrapper created it";
         findings.refuse("metadata.ownerReferences", why);
     }
-    if kind == JobKind::AppWrapper {
+    if kind.is_wrapper() {
         keep_label(USER, job, old, "", findings);
         keep_label(USER_ID, job, old, "", findings);
     }
-    if kind == JobKind::MustBeWrapped && gains_a_queue {
+    if needs_wrapper(kind, config) && gains_a_queue {
         must_be_wrapped(job, findings);
     }
     if !was_queued && !is_queued {
@@ -262,36 +268,36 @@ pub fn update(
         findings
             .refuse("metadata.ownerReferences", format!("the AppWrapper {name} did not create this object"));
     }
-    if let Some((path, name)) = wrapper_label(job)
-        .filter(|new| kind != JobKind::AppWrapper && Some(new) != wrapper_label(old).as_ref())
+    if let Some((path, name)) =
+        parent_label(job).filter(|new| !kind.is_wrapper() && Some(new) != parent_label(old).as_ref())
     {
-        findings.refuse(path, format!("the AppWrapper {name:?} did not create this object"));
+        findings.refuse(path, format!("{name} did not create this object"));
     }
     for key in [names::QUEUE, names::PRIORITY_CLASS] {
         if let (Some(value), None) = (label(old, key), label(job, key)) {
             findings.refuse(label_path(key), format!("{value:?} cannot be removed"));
         }
     }
-    if around.is_apply && kind != JobKind::AppWrapper {
-        reapply::keep_additions(kind, job, old);
+    if around.is_apply && !kind.is_wrapper() {
+        bare::keep_admission(adapter, job, old);
     }
-    if !is_suspended(kind, old) {
-        if around.is_apply && was_queued && is_suspended(kind, job) {
-            set_suspended(kind, job, false);
+    if !kind.is_suspended(old) {
+        if around.is_apply && was_queued && kind.is_suspended(job) {
+            kind.set_suspended(job, false);
             findings.note(format!(
                 "the job was admitted and stays unsuspended; the annotation {} stops it",
                 names::HOLD
             ));
         }
         check_started(kind, job, old, findings);
-    } else if !is_suspended(kind, job) {
-        set_suspended(kind, job, true);
+    } else if !kind.is_suspended(job) {
+        kind.set_suspended(job, true);
         findings.note("the job stays suspended: muster starts a queued job when it is admitted".to_owned());
     }
 }
 
 /// What the job was admitted with stays as it is until the job has stopped.
-fn check_started(kind: JobKind, job: &mut Value, old: &Value, findings: &mut Findings) {
+fn check_started(kind: &KindInfo, job: &mut Value, old: &Value, findings: &mut Findings) {
     let why = "while the job is not suspended";
     if label(job, names::QUEUE).is_some() {
         keep_label(names::QUEUE, job, old, why, findings);
@@ -308,7 +314,7 @@ fn check_started(kind: JobKind, job: &mut Value, old: &Value, findings: &mut Fin
             format!("\"true\" cannot be withdrawn {why}"),
         );
     }
-    if kind != JobKind::AppWrapper {
+    if !kind.is_wrapper() {
         return footprint::check_unchanged(job, old, why, findings);
     }
     reapply::keep_pod_set_infos(job, old);

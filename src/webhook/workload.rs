@@ -17,7 +17,7 @@ pub fn check(spec: &WorkloadSpec, findings: &mut Findings) {
     for (index, set) in spec.pod_sets.iter().enumerate() {
         check_pod_set(&format!("spec.podSets[{index}]"), set, findings);
     }
-    super::check_size("spec.podSets", spec.pod_sets.iter().map(|set| i64::from(set.count)).sum(), findings);
+    pod::check_count("spec.podSets", spec.pod_sets.iter().map(|set| i64::from(set.count)).sum(), findings);
     if queues::reference("spec.queueName", &spec.queue_name, findings).is_none() {
         findings.warn("spec.queueName", "is absent, so this Workload waits in no queue");
     }

@@ -24,8 +24,8 @@ pub struct Config {
     pub managed_namespaces: LabelSelector,
     pub excluded_resource_prefixes: Vec<String>,
     pub transformations: Vec<Transformation>,
-    /// Whether batch Jobs that no AppWrapper owns are queued.
-    pub queue_batch_jobs: bool,
+    /// The kinds that are queued bare. `None` is all that can be.
+    pub frameworks: Option<Vec<String>>,
     /// How long a pinned pod may stay unbound.
     pub bind_deadline: Span,
     pub wait_for_pods_ready: Option<WaitForPodsReady>,
@@ -143,7 +143,7 @@ impl Default for Config {
             },
             excluded_resource_prefixes: Vec::new(),
             transformations: Vec::new(),
-            queue_batch_jobs: true,
+            frameworks: None,
             bind_deadline: Span::seconds(60),
             wait_for_pods_ready: None,
             appwrapper: AppWrapperConfig::default(),

@@ -83,17 +83,7 @@ impl Config {
         kube::core::Selector::try_from(self.managed_namespaces.clone())
             .map_err(|error| format!("managedJobsNamespaceSelector: {error}"))?;
 
-        if let Some(frameworks) = from.take::<Vec<String>>("integrations.frameworks")? {
-            self.queue_batch_jobs = frameworks.iter().any(|name| name == "batch/job");
-            let queued = ["batch/job", "kubeflow.org/pytorchjob", "workload.codeflare.dev/appwrapper"];
-            warn_of_others(from, "integrations.frameworks", &frameworks, &queued);
-            if !frameworks.iter().any(|name| name == queued[1]) {
-                from.warnings.push(format!(
-                    "integrations.frameworks leaves out {}, which muster always queues",
-                    queued[1]
-                ));
-            }
-        }
+        self.frameworks = from.take("integrations.frameworks")?;
         let external: Vec<String> = from.take("integrations.externalFrameworks")?.unwrap_or_default();
         warn_of_others(
             from,

@@ -64,7 +64,6 @@ fn each_setting_that_is_not_honoured_is_named() {
         ("multiKueue: {}", "multiKueue is not honoured"),
         ("appwrapper: {slackQueueName: slack}", "appwrapper.slackQueueName"),
         ("waitForPodsReady: {blockAdmission: true}", "waitForPodsReady.blockAdmission"),
-        ("integrations: {frameworks: [kubeflow.org/pytorchjob, ray.io/rayjob]}", "ray.io/rayjob"),
         ("faults: {keeplogs: false}", "did you mean faults.keepLogs?"),
     ] {
         let warnings = Config::parse(text).unwrap().1;

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
 
 use super::{Admission, AdmissionCheckState};
+use crate::api::attempt::Attempt;
 use crate::api::record::{choices, keyed, kind, records};
 use crate::api::{Json, Quantity};
 
@@ -99,6 +100,8 @@ records! {
         pub cluster_name: Option<String>,
         pub nominated_cluster_names: Vec<String>,
         pub preemption_gates: Vec<PreemptionGateState>,
+        /// The last ten attempts that ended, of a job that is not an AppWrapper.
+        pub attempts: Vec<Attempt>,
     }
 
     pub struct RequeueState {

@@ -81,7 +81,7 @@ pub enum RealPods {
 }
 
 impl Reconciler<'_> {
-    pub fn needs_dry_run(&mut self, job: Job) -> bool {
+    pub(super) fn needs_dry_run(&mut self, job: &Job) -> bool {
         self.state.answered.is_none_or(|answered| {
             answered.generation != job.meta().generation
                 || answered.again_at.is_some_and(|at| self.clock.reached(at))
@@ -89,7 +89,7 @@ impl Reconciler<'_> {
     }
 
     /// A dry run that is old or was refused, as by a full ResourceQuota, is made again on admission.
-    pub fn check_dry_run(&mut self) {
+    pub(super) fn check_dry_run(&mut self) {
         let Commit::Unsent { awaits: None, has_repeated_dry_run, .. } = &mut self.state.commit else {
             return;
         };
@@ -104,7 +104,7 @@ impl Reconciler<'_> {
         }
     }
 
-    pub fn real_pods(&mut self, job: Job, workload: &Workload) -> RealPods {
+    pub(super) fn real_pods(&mut self, job: &Job, workload: &Workload) -> RealPods {
         let (mut patches, mut asks, mut is_pending, mut again_at) = (Patches::new(), Vec::new(), false, None);
         let retries = std::mem::take(&mut self.state.retries_dry_run);
         let may_ask = std::mem::take(&mut self.state.wants_dry_run);
@@ -116,7 +116,7 @@ impl Reconciler<'_> {
             }
             if self.clock.now >= entry.expires && entry.askers.is_empty() && !may_ask {
                 // A slow pod webhook must not hold up the narrow lane that all waiting jobs share.
-                (self.state.wants_dry_run, self.needs_sync, is_pending) = (true, true, true);
+                (self.state.wants_dry_run, is_pending) = (true, true);
             } else if self.clock.now >= entry.expires {
                 if entry.askers.is_empty() {
                     (entry.namespace, entry.asked) = (namespace.clone(), self.clock.now);

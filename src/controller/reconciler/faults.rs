@@ -13,7 +13,7 @@ use crate::lifecycle::eviction::{self, Evict};
 use crate::lifecycle::group::{Group, Shortfall, Verdict};
 use crate::lifecycle::task::{Task, Waiting, pod_as_seen, pod_target};
 use crate::lifecycle::workload::Owner;
-use crate::lifecycle::{job, loss, workload};
+use crate::lifecycle::{attempts, loss, workload};
 use crate::model::{Cause, Pod, PodPhase, Span, after};
 
 /// The longest that an eviction waits for a job's controller to say what its pods show.
@@ -31,25 +31,22 @@ fn untrack(pod: &Pod) -> Option<Write> {
 
 impl Reconciler<'_> {
     /// Whether the job has been started, and has neither ended nor begun to stop.
-    fn is_running(&self, job: Job) -> bool {
-        let is_deployed = self.objects.wrapper.as_ref().is_none_or(|it| it.phase() == Some(Phase::Running));
-        is_deployed
-            && !job.is_suspended()
-            && job.outcome().is_none()
-            && job.meta().deletion_timestamp.is_none()
+    fn is_running(&self, job: &Job) -> bool {
+        let is_deployed = self.objects.wrapper().is_none_or(|it| it.phase() == Some(Phase::Running));
+        is_deployed && !job.is_suspended() && job.outcome().is_none() && !job.is_deleted()
     }
 
-    pub fn tend_lost_pods(&mut self, job: Job) {
-        let is_wrapped = matches!(job, Job::AppWrapper(_));
-        let is_managed = job.is_ours()
-            && (is_wrapped
-                || self.workload().is_some()
-                || matches!(job, Job::PyTorch(_) if self.config.pytorch.reconciler));
-        if !is_managed {
-            return;
+    /// Returns what holds the job up, if a fault does.
+    pub(super) fn handle_faults(&mut self, job: &Job) -> Option<Waiting> {
+        let (is_wrapped, is_queued) = (self.objects.wrapper().is_some(), self.workload().is_some());
+        if !is_wrapped {
+            self.judge_bare(job);
+        }
+        if !job.is_ours() || !(is_wrapped || is_queued || self.operates(job)) {
+            return None;
         }
         let is_running = self.is_running(job);
-        if is_running && (is_wrapped || self.workload().is_some()) {
+        if is_running && (is_wrapped || is_queued) {
             self.displace(is_wrapped);
             self.discount_stopped_pods();
         }
@@ -57,34 +54,36 @@ impl Reconciler<'_> {
         if is_running || !is_wrapped {
             self.force_out();
         }
-        if !is_wrapped && self.workload().is_some() {
+        if !is_wrapped && is_queued {
             let writes: Vec<_> =
                 self.groups.iter().flat_map(|group| group.force_out_hung(&mut self.clock)).collect();
             self.send(writes);
         }
-        self.await_fence(job);
-        if is_running {
-            self.show_refusal();
+        let stall = self.await_fence().or_else(|| is_running.then(|| self.refusal())?);
+        self.announce(job, stall.as_ref());
+        stall
+    }
+
+    /// Records an event when the job comes to be held up for a new cause.
+    fn announce(&mut self, job: &Job, stall: Option<&Waiting>) {
+        let before = std::mem::replace(&mut self.state.announced, stall.map(|stall| stall.cause));
+        if let Some(stall) = stall.filter(|stall| before != Some(stall.cause)) {
+            let reason = if stall.cause == Cause::Fencing { "FencingNeeded" } else { "FailedCreatePod" };
+            let event = job.target().event(true, reason, &stall.message(), self.clock.now);
+            self.sequences.push(vec![vec![Task::Note(event)]]);
         }
     }
 
-    pub fn lacks_pods(&mut self) -> bool {
+    pub(super) fn lacks_pods(&mut self) -> bool {
         let lacks =
             |group: &Group| group.shortfall(false, &mut self.clock).is_some_and(Shortfall::lacks_pods);
         self.groups.iter().any(lacks)
     }
 
-    fn show_refusal(&mut self) {
-        if let Some(why) = self.state.attempt.findings.pod_refusal.clone()
-            && self.lacks_pods()
-        {
-            let what = format!("the API server refuses its pods: {why:.1000}");
-            self.stall.get_or_insert(Waiting::new(
-                Cause::Backoff,
-                &what,
-                "correct the job, or tell an admin.",
-            ));
-        }
+    fn refusal(&mut self) -> Option<Waiting> {
+        let why = self.state.attempt.findings.pod_refusal.as_ref()?;
+        let what = format!("the API server refuses its pods: {why:.1000}");
+        self.lacks_pods().then(|| Waiting::new(Cause::Backoff, &what, "correct the job, or tell an admin."))
     }
 
     /// Removes the independent pods that must leave their nodes, so that they are made again elsewhere.
@@ -112,18 +111,18 @@ impl Reconciler<'_> {
 
     /// Keeps a Job from counting a pod that was told to stop as a completion.
     fn discount_stopped_pods(&mut self) {
-        let counts = |pod: &&Pod| {
-            let job = pod.owner.as_ref().and_then(|owner| self.objects.batch_jobs.get(&owner.uid));
-            pod.told_to_stop
-                && pod.phase != PodPhase::Failed
-                && job.is_some_and(|job| job.counts_stopped_pods())
-        };
-        let patches: Vec<_> = self.gang.pods.iter().copied().filter(counts).filter_map(untrack).collect();
+        let pods = self
+            .groups
+            .iter()
+            .filter(|group| group.traits.counts_stopped_pods)
+            .flat_map(|group| &group.gang.pods);
+        let stopped = pods.filter(|pod| pod.told_to_stop && pod.phase != PodPhase::Failed);
+        let patches: Vec<_> = stopped.copied().filter_map(untrack).collect();
         self.send(patches);
     }
 
     /// Deletes a pod, as it was seen, without that counting against its Job's `backoffLimit`.
-    pub fn remove_blamelessly(&mut self, pod: &Pod) {
+    pub(super) fn remove_blamelessly(&mut self, pod: &Pod) {
         let writes = match untrack(pod) {
             Some(patch) => vec![patch, pod_target(pod).delete()],
             None => vec![pod_as_seen(pod).delete()],
@@ -131,35 +130,29 @@ impl Reconciler<'_> {
         self.sequences.push(writes.into_iter().map(|write| vec![Task::Write(write)]).collect());
     }
 
-    pub fn force_out(&mut self) {
+    pub(super) fn force_out(&mut self) {
         let writes: Vec<_> = self.groups.iter().flat_map(|group| group.force_out(&mut self.clock)).collect();
         self.send(writes);
     }
 
-    pub fn note_awaited_fences(&mut self) {
+    pub(super) fn note_awaited_fences(&mut self) {
         self.state.unfenced =
             self.groups.iter().flat_map(|group| group.awaited_fences(&mut self.clock)).collect();
     }
 
-    /// Says once what the job waits for. If none of it runs meanwhile, its quota goes to others.
-    fn await_fence(&mut self, job: Job) {
-        let waiting = loss::fence_needed(&self.state.unfenced);
-        let is_announced = std::mem::replace(&mut self.state.is_fence_announced, waiting.is_some());
-        let Some(waiting) = waiting else { return };
-        if !is_announced {
-            let event = job::target(job).event(true, "FencingNeeded", &waiting.message, self.clock.now);
-            self.sequences.push(vec![vec![Task::Note(event)]]);
-        }
+    /// If none of the job runs while it waits for a fence, its quota goes to others.
+    fn await_fence(&mut self) -> Option<Waiting> {
+        let waiting = loss::fence_needed(&self.state.unfenced)?;
         let gang = self.gang;
         if gang.unfinished().all(|pod| pod.node.is_none() || gang.is_abandoned(pod, &mut self.clock)) {
-            self.evict(Evict::displaced("NodeLost", waiting.obstacle().into()));
+            self.evict(Evict::displaced("NodeLost", waiting.obstacle.clone()));
         }
-        self.stall = Some(waiting);
+        Some(waiting)
     }
 
     /// Whether the job is due to be stopped, and must not be yet: its pods show a success, or what may
     /// be one, that it has yet to report.
-    pub fn awaits_verdict(&mut self, job: Job, workload: &Workload, owner: &Owner) -> bool {
+    pub(super) fn awaits_verdict(&mut self, job: &Job, workload: &Workload, owner: &Owner) -> bool {
         let (gang, now) = (self.gang, self.clock.now);
         let is_due = workload::is_reserved(workload)
             && gang.everyone().any(Pod::has_succeeded)
@@ -184,10 +177,14 @@ impl Reconciler<'_> {
     }
 
     /// Stores the end of a bare job's log before its pods are deleted.
-    pub fn keep_log(&self, job: Job, attempt: u32) -> Option<Task> {
-        let keeps = self.config.faults.keep_logs && !matches!(job, Job::AppWrapper(_));
-        let failed = || self.groups.first()?.gang.first_failure()?.log.filter(|_| job.outcome().is_some());
-        let container = keeps.then(|| failed().or_else(|| self.gang.first_log()))??;
-        Some(Task::KeepLog { wrapper: job::target(job), container, attempt })
+    pub(super) fn keep_log(&self, job: &Job) -> Vec<Task> {
+        let attempt =
+            self.workload().map_or(Some(1), attempts::latest).filter(|_| self.objects.wrapper().is_none());
+        let is_failing = job.report().outcome.is_some()
+            || !job.is_suspended() && self.workload().is_none_or(workload::may_run);
+        let fault = self.groups.first().filter(|_| is_failing).and_then(|group| group.gang.first_failure());
+        let keep =
+            |attempt| attempts::keep_log(job.target(), attempt, fault.as_ref(), self.gang, self.config);
+        attempt.and_then(keep).into_iter().collect()
     }
 }

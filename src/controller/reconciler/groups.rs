@@ -3,30 +3,27 @@
 use crate::api::conditions;
 use crate::api::config::Config;
 use crate::api::policy::Policy;
-use crate::api::write::Target;
 use crate::controller::job_entry::Objects;
-use crate::controller::torch;
 use crate::jobs::kinds::Report;
-use crate::jobs::{Job, component};
 use crate::lifecycle::gang::Gang;
 use crate::lifecycle::group::Group;
 use crate::lifecycle::layout::{self, Layout};
 use crate::lifecycle::workload::ADMITTED;
 use crate::model::Pod;
-use crate::operators::appwrapper::{self, Part};
+use crate::operators::appwrapper;
 
 /// The layout, and the generation of the job from which it was read.
 pub type Layouts = (Option<i64>, Vec<Layout>);
 
 /// Thousands of jobs may wait, and their templates are not parsed until they run.
 pub fn layouts(objects: &Objects, has_pods: bool, known: Option<Layouts>) -> Option<Layouts> {
-    let is_deployed = objects.wrapper.as_deref().is_some_and(appwrapper::is_deployed);
+    let is_deployed = objects.wrapper().is_some_and(appwrapper::is_deployed);
     let job = objects.job().filter(|job| has_pods || is_deployed || !job.is_suspended())?;
     let generation = job.meta().generation;
     known.filter(|known| known.0 == generation).or_else(|| {
-        let layout = match job {
-            Job::AppWrapper(wrapper) => wrapper.spec.components.iter().map(Layout::of).collect(),
-            bare => bare.as_component().iter().map(Layout::of).collect(),
+        let layout = match objects.wrapper() {
+            Some(wrapper) => wrapper.spec.components.iter().map(Layout::of_component).collect(),
+            None => vec![Layout::of(job.info().kind(), &job.value(), &[])],
         };
         Some((generation, layout))
     })
@@ -37,26 +34,7 @@ pub fn policy(objects: &Objects, config: &Config) -> Policy {
     Policy::of(annotations.unwrap_or(&Default::default()), config).0
 }
 
-/// The objects that the AppWrapper controls.
-pub fn parts(objects: &Objects) -> Vec<Part> {
-    if objects.wrapper.is_none() {
-        return Vec::new();
-    }
-    let others = objects.parts.iter().map(|(uid, part)| match objects.batch_jobs.get(uid) {
-        Some(job) => Part { report: Job::Batch(job).report(), ..Part::clone(part) },
-        None => Part::clone(part),
-    });
-    let torch_jobs = objects.torch_jobs.values().map(|job| Part {
-        target: Target::of(&**job),
-        index: Job::PyTorch(job).label(component::INDEX).and_then(|index| index.parse().ok()),
-        deleting: job.metadata.deletion_timestamp.is_some(),
-        report: Job::PyTorch(job).report(),
-        replicas: Some(torch::replicas(job)),
-    });
-    others.chain(torch_jobs).collect()
-}
-
-pub fn groups<'a>(objects: &Objects, layout: &[Layout], parts: &[Part], gang: &Gang<'a>) -> Vec<Group<'a>> {
+pub fn groups<'a>(objects: &Objects, layout: &[Layout], gang: &Gang<'a>) -> Vec<Group<'a>> {
     let group = |each: &Layout, most: u32, gang| Group {
         traits: each.traits,
         size: each.replicas().min(most),
@@ -64,11 +42,11 @@ pub fn groups<'a>(objects: &Objects, layout: &[Layout], parts: &[Part], gang: &G
         due: each.due_replicas().min(most),
         ..Group::unknown(gang)
     };
-    match objects.job() {
-        None => vec![Group::unknown(gang.clone())],
-        Some(Job::AppWrapper(wrapper)) => {
+    match (objects.job(), objects.wrapper()) {
+        (None, _) => vec![Group::unknown(gang.clone())],
+        (_, Some(wrapper)) => {
             let component = |(index, each): (usize, &Layout)| {
-                let part = each.find(wrapper, index, parts);
+                let part = each.find(wrapper, index, &objects.parts);
                 let own = gang.only(|pod| layout::position(layout, pod.pod_set.as_deref()) == Some(index));
                 let stored = wrapper.status.as_ref().and_then(|status| status.component_status.get(index));
                 let left = || Report {
@@ -78,18 +56,19 @@ pub fn groups<'a>(objects: &Objects, layout: &[Layout], parts: &[Part], gang: &G
                 Group {
                     report: part.map_or_else(left, |part| part.report.clone()),
                     is_done: appwrapper::is_component_done(wrapper, index),
-                    ..group(each, part.and_then(|part| part.replicas).unwrap_or(u32::MAX), own)
+                    ..group(each, part.and_then(|part| part.job.as_ref()?.pods()).unwrap_or(u32::MAX), own)
                 }
             };
             layout.iter().enumerate().map(component).collect()
         }
-        Some(job) => {
+        (Some(job), None) => {
             // A Job keeps the pods that failed before it was last requeued.
             let admitted =
                 objects.workload.as_ref().and_then(|it| conditions::since(it.conditions(), ADMITTED));
             let is_current =
                 |pod: &Pod| !pod.is_finished() || pod.has_succeeded() || Some(pod.created) >= admitted;
-            let bare = |each| Group { report: job.report(), ..group(each, u32::MAX, gang.only(is_current)) };
+            let bare =
+                |each| Group { report: job.report().clone(), ..group(each, u32::MAX, gang.only(is_current)) };
             layout.iter().map(bare).collect()
         }
     }

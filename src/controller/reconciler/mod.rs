@@ -2,20 +2,28 @@
 //!
 //! It writes each object at most once, because every write is conditional on the version seen.
 
+mod bare;
 mod dry_runs;
 mod faults;
 mod groups;
+mod meter;
+mod placement;
+mod pytorch;
+mod queueing;
 mod resource_quotas;
+mod sync;
+mod wrapped;
 
 use kube::ResourceExt;
 
 pub use self::dry_runs::{Answered, DryRuns, RealPods};
 pub use self::groups::Layouts;
+pub use self::meter::Meter;
 pub use self::resource_quotas::Promises;
 use super::Controller;
+use super::checks::Checks;
 use super::job_entry::{self, JobEntry, Objects, ReconcileState};
 use super::setup_cache::SetupCache;
-use super::store::{Dependents, Shapes};
 use super::watches::Watches;
 use super::work_queue::Key;
 use crate::api::appwrapper::{AppWrapper, Phase};
@@ -24,8 +32,9 @@ use crate::api::kueue::{ReclaimablePod, Workload};
 use crate::api::policy::Policy;
 use crate::api::write::{Verb, Write};
 use crate::api::{conditions, names};
-use crate::jobs::Job;
-use crate::lifecycle::gang::Gang;
+use crate::controller::store::{Dependents, Shapes};
+use crate::jobs::{Job, ownership};
+use crate::lifecycle::gang::{Fault, Gang};
 use crate::lifecycle::group::{AFTERMATH, Group};
 use crate::lifecycle::layout::Layout;
 use crate::lifecycle::loss::LossPolicy;
@@ -34,61 +43,64 @@ use crate::lifecycle::workload::{self, EVICTED, JobState, Owner};
 use crate::lifecycle::{job, slots};
 use crate::metrics::Registry;
 use crate::model::{Name, Pod, Time};
-use crate::operators::appwrapper::{self, Part, Permit};
-use crate::operators::pytorch;
+use crate::operators::appwrapper::{self, Permit};
 use crate::scheduler::Scheduler;
-use crate::translate::{count, pod_loss};
+use crate::translate::{count, pod_loss, stored};
 
-pub struct Reconciler<'a> {
-    pub objects: &'a Objects,
-    pub state: &'a mut ReconcileState,
-    pub gang: &'a Gang<'a>,
+struct Reconciler<'a> {
+    objects: &'a Objects,
+    state: &'a mut ReconcileState,
+    /// Its controller is a job that has a Workload.
+    has_queued_parent: bool,
+    gang: &'a Gang<'a>,
     /// Empty while the job waits.
-    pub layout: &'a [Layout],
-    pub parts: &'a [Part],
+    layout: &'a [Layout],
     /// One for each of `layout`.
-    pub groups: &'a [Group<'a>],
-    pub policy: &'a Policy,
-    pub setup_cache: &'a SetupCache,
-    pub config: &'a Config,
-    pub services: &'a Dependents,
-    pub autoscalers: &'a Dependents,
-    pub shapes: &'a mut Shapes,
-    pub dry_runs: &'a mut DryRuns,
-    pub promises: &'a mut Promises,
-    pub scheduler: &'a mut Scheduler,
-    pub watches: &'a mut Watches,
-    pub counters: &'a mut Registry,
-    pub clock: Clock,
-    pub sequences: Vec<Stages>,
-    /// What holds up a job that has been started.
-    pub stall: Option<Waiting>,
-    /// It has learnt something that the scheduler must be told.
-    pub needs_sync: bool,
+    groups: &'a [Group<'a>],
+    policy: &'a Policy,
+    setup_cache: &'a SetupCache,
+    config: &'a Config,
+    services: &'a Dependents,
+    autoscalers: &'a Dependents,
+    shapes: &'a mut Shapes,
+    dry_runs: &'a mut DryRuns,
+    promises: &'a mut Promises,
+    scheduler: &'a mut Scheduler,
+    checks: &'a Checks,
+    watches: &'a mut Watches,
+    counters: &'a mut Registry,
+    clock: Clock,
+    sequences: Vec<Stages>,
 }
 
 /// What the queue allows a job, and what to tell its owner.
-pub struct Standing {
-    pub queued: bool,
-    pub permit: Permit,
-    pub waiting: Option<Waiting>,
+struct Standing {
+    queued: bool,
+    permit: Permit,
+    waiting: Option<Waiting>,
     /// The job is being written already.
-    pub is_written: bool,
+    is_written: bool,
 }
 
 impl Controller {
-    pub(super) fn with_reconciler<T>(
+    fn with_reconciler<T>(
         &mut self,
         id: &Name,
         now: Time,
         act: impl FnOnce(&mut Reconciler) -> T,
     ) -> Option<T> {
+        let parent = self.store.jobs.get(id)?.objects.job().and_then(|job| ownership::controller(job.meta()));
+        let parent =
+            parent.filter(|owner| ownership::adapter_of(owner).is_some_and(|it| it.info().makes_jobs));
+        let has_queued_parent = parent
+            .and_then(|owner| self.store.jobs.get(&*owner.uid))
+            .is_some_and(|it| it.objects.workload.is_some());
         let JobEntry { objects, state } = &mut **self.store.jobs.get_mut(id)?;
         let pods = self.store.pods.of(objects);
         let departed = std::mem::take(&mut state.attempt.departed);
         let layouts = groups::layouts(objects, !pods.is_empty(), state.layouts.take());
         let layout = layouts.as_ref().map_or(&[][..], |(_, layout)| layout);
-        let (parts, policy) = (groups::parts(objects), groups::policy(objects, &self.config));
+        let policy = groups::policy(objects, &self.config);
         let nodes = &self.setup_cache.health;
         let has_lost_nodes =
             pods.iter().filter_map(|pod| nodes.get(pod.node.as_ref()?)).any(|node| node.lost.is_some());
@@ -101,8 +113,7 @@ impl Controller {
             state,
             gang: &gang,
             layout,
-            parts: &parts,
-            groups: &groups::groups(objects, layout, &parts, &gang),
+            groups: &groups::groups(objects, layout, &gang),
             policy: &policy,
             setup_cache: &self.setup_cache,
             config: &self.config,
@@ -112,71 +123,82 @@ impl Controller {
             dry_runs: &mut self.store.dry_runs,
             promises: &mut self.store.promises,
             scheduler: &mut self.scheduler,
+            checks: &self.checks,
+            has_queued_parent,
             watches: &mut self.watches,
             counters: &mut self.counters,
             clock: Clock::new(now),
             sequences: Vec::new(),
-            stall: None,
-            needs_sync: false,
         };
         let result = act(&mut reconciler);
-        let Reconciler { clock, needs_sync, .. } = reconciler;
+        let clock = reconciler.clock;
         (state.attempt.departed, state.layouts) = (departed, layouts);
         self.store.touched.append(&mut self.store.promises.woken);
         if let Some(at) = clock.wake_at {
             self.work_queue.wake(Key::JobEntry(id.clone()), at);
         }
-        if needs_sync {
-            self.store.touched.insert(id.clone());
-        }
         Some(result)
     }
 
     pub(super) fn reconcile_job(&mut self, id: &Name, now: Time) -> (Name, Vec<Stages>) {
-        let visited = self.with_reconciler(id, now, |reconciler| {
+        let reconciled = self.with_reconciler(id, now, |reconciler| {
+            let before = reconciler.state.sync_inputs();
             reconciler.reconcile();
             reconciler.skip_repeated_deletes();
-            (reconciler.objects.namespace.clone(), std::mem::take(&mut reconciler.sequences))
+            let has_learnt = reconciler.state.sync_inputs() != before;
+            (reconciler.objects.namespace.clone(), std::mem::take(&mut reconciler.sequences), has_learnt)
         });
+        let (namespace, sequences, has_learnt) = reconciled.unwrap_or_default();
+        self.store.touched.extend(has_learnt.then(|| id.clone()));
         self.store.jobs.get_mut(id).into_iter().for_each(|job_entry| forget_departed(job_entry, now));
-        visited.unwrap_or_default()
+        (namespace, sequences)
     }
 }
 
 /// A pod that is gone is kept only while it can explain a fault or prove a success.
 fn forget_departed(JobEntry { objects, state }: &mut JobEntry, now: Time) {
     let is_recent = |pod: &Pod| pod.deleted_by.is_some_and(|deleted| now - deleted < AFTERMATH);
-    state.attempt.departed.retain(|pod| match objects.job() {
-        Some(Job::AppWrapper(wrapper)) => {
+    state.attempt.departed.retain(|pod| match (objects.wrapper(), objects.job()) {
+        (Some(wrapper), _) => {
             pod.has_succeeded()
                 || is_recent(pod)
                 || !conditions::holds(wrapper.conditions(), appwrapper::PODS_READY)
         }
-        Some(Job::PyTorch(job)) => is_recent(pod) && !pytorch::is_suspended(job),
-        Some(job) => is_recent(pod) && !job.is_suspended(),
-        None => false,
+        (None, Some(job)) => {
+            is_recent(pod) && !job.typed().map_or(job.is_suspended(), crate::operators::pytorch::is_suspended)
+        }
+        (None, None) => false,
     });
 }
 
 impl<'a> Reconciler<'a> {
     fn reconcile(&mut self) {
-        let job = self.objects.job();
-        if let Some(job) = job {
-            self.watch_bare_job(job);
-            self.tend_lost_pods(job);
+        if self.is_unseen() {
+            return;
         }
-        let mut slots = self.tend_placement();
+        let job = self.objects.job();
+        let of_faults = job.and_then(|job| self.handle_faults(job));
+        let (mut slots, of_placement) = self.tend_placement();
         let Some(standing) = self.queue(job, slots.is_some()) else { return };
         slots.take_if(|_| standing.permit != Permit::Run);
-        if let Some(slots) = &mut slots {
-            self.ungate(slots);
-        }
-        match job {
+        let of_pods = slots.as_mut().and_then(|slots| self.ungate(slots));
+        // What holds up a job that has been started.
+        let stall = of_faults.or(of_placement).or(of_pods);
+        match (job, self.objects.wrapper()) {
             _ if standing.is_written => {}
-            Some(Job::AppWrapper(wrapper)) => self.run_wrapper(wrapper, &standing, slots.as_mut()),
-            Some(job) => self.run_unwrapped(job, &standing, slots.as_mut()),
-            None => {}
+            (Some(job), Some(wrapper)) if job.is_ours() => {
+                self.run_wrapper(wrapper, &standing, stall.as_ref(), slots.as_mut())
+            }
+            (Some(job), None) => {
+                self.run_bare(job, standing.queued, stall.or(standing.waiting).as_ref(), slots.as_mut())
+            }
+            _ => {}
         }
+    }
+
+    /// Whether the watch of its kind is down, so that the job may be other than the cache says.
+    fn is_unseen(&self) -> bool {
+        self.objects.kind().is_some_and(|kind| self.watches.sees(&kind) == Some(false))
     }
 
     /// A delete that left no version to wait for would be repeated until the watch catches up.
@@ -197,46 +219,60 @@ impl<'a> Reconciler<'a> {
     }
 
     /// Sends these side by side, whatever becomes of the other tasks.
-    pub fn send(&mut self, writes: impl IntoIterator<Item = Write>) {
+    fn send(&mut self, writes: impl IntoIterator<Item = Write>) {
         let stage: Vec<Task> = writes.into_iter().map(Task::Write).collect();
         if !stage.is_empty() {
             self.sequences.push(vec![stage]);
         }
     }
 
-    pub fn workload(&self) -> Option<&'a Workload> {
+    fn workload(&self) -> Option<&'a Workload> {
         self.objects.workload.as_deref()
     }
 
     /// Whether a pod may be using quota. A gated pod whose job has ended or is gone never will.
-    pub fn has_pods(&mut self) -> bool {
+    fn has_pods(&mut self) -> bool {
         let has_job = self.objects.job().is_some_and(|job| job.outcome().is_none());
         let (gang, clock) = (self.gang, &mut self.clock);
         gang.unfinished().any(|pod| (has_job || !slots::is_gated(pod)) && !gang.is_abandoned(pod, clock))
     }
 
-    pub fn owner(&self, workload: &Workload) -> Owner {
+    fn owner(&self, workload: &Workload) -> Owner {
         match self.objects.job() {
-            Some(job) if job.meta().deletion_timestamp.is_none() => {
+            Some(job) if !job.is_deleted() => {
                 let stopped =
                     workload::holds(workload, EVICTED) && self.is_idle(job) && job.stop(workload).is_none();
+                let wrapper = self.objects.wrapper();
                 Owner::Job(JobState {
-                    outcome: job.outcome(),
+                    outcome: job.outcome().cloned(),
                     held: job::is_flagged(job.meta().annotations.as_ref(), names::HOLD),
                     stopped,
                     ready: self.config.wait_for_pods_ready.is_some() && self.is_ready(job, workload),
-                    times_itself: matches!(job, Job::AppWrapper(_)),
-                    reclaimable: match job {
-                        Job::AppWrapper(wrapper) => self.reclaimable_parts(wrapper, workload, stopped),
-                        bare => bare.reclaimable(),
-                    },
+                    is_wrapped: wrapper.is_some(),
+                    failure: self.failure(job),
+                    reclaimable: wrapper.map_or_else(
+                        || job.reclaimable(workload),
+                        |it| self.reclaimable_parts(it, workload, stopped),
+                    ),
                 })
             }
             Some(_) => Owner::Gone,
-            None if job_entry::job_of(workload).is_some() => Owner::Gone,
+            None if job_entry::job_of(workload).is_some()
+                && self.objects.kind().is_none_or(|kind| self.watches.sees(&kind) == Some(true)) =>
+            {
+                Owner::Gone
+            }
             None if workload.owner_references().is_empty() => Owner::None,
             None => Owner::Foreign,
         }
+    }
+
+    /// What a bare job has failed of.
+    fn failure(&self, job: &Job) -> Option<Fault> {
+        let outcome =
+            job.outcome().filter(|outcome| !outcome.succeeded && self.objects.wrapper().is_none())?;
+        let of_pods = self.groups.first().and_then(|group| group.gang.first_failure());
+        Some(of_pods.unwrap_or_else(|| Fault::of_job("Failed", &outcome.message)))
     }
 
     /// The pods that an AppWrapper's components will not need again in this attempt. The next needs them all.
@@ -246,50 +282,52 @@ impl<'a> Reconciler<'a> {
         workload: &Workload,
         has_stopped: bool,
     ) -> Vec<ReclaimablePod> {
-        let stored = workload.status.as_ref().map_or(&[][..], |status| &status.reclaimable_pods);
+        let before = workload.status.as_ref().map_or(&[][..], |status| &status.reclaimable_pods);
         if !workload::is_reserved(workload) || has_stopped {
             return Vec::new();
         } else if wrapper.phase() != Some(Phase::Running) {
-            return stored.to_vec();
+            return before.to_vec();
         }
-        let components =
-            self.layout.iter().enumerate().flat_map(|(index, each)| each.pod_sets.iter().map(move |_| index));
-        let spare = components.zip(&workload.spec.pod_sets).filter_map(|(index, set)| {
-            let (group, part) = (&self.groups[index], self.layout[index].find(wrapper, index, self.parts));
-            let job = part
-                .and_then(|part| self.objects.batch_jobs.get(&*part.target.uid))
-                .filter(|_| !group.is_gang());
+        let located = self
+            .layout
+            .iter()
+            .enumerate()
+            .flat_map(|(index, each)| each.pod_sets.iter().map(move |it| (index, it)));
+        let spare = located.zip(&workload.spec.pod_sets).filter_map(|((index, located), set)| {
+            let (group, part) =
+                (&self.groups[index], self.layout[index].find(wrapper, index, &self.objects.parts));
+            let job = part.and_then(|part| part.job.as_ref()).filter(|_| !group.is_gang());
             let count = match group.is_done && group.gang.unfinished().next().is_none() {
                 true => set.count,
-                false => job?.reclaimable(count(set.count))?.count,
+                false => Some(stored(job?.spare(&located.spec.as_ref()?.name, count(set.count))))
+                    .filter(|pods| *pods > 0)?,
             };
             Some(ReclaimablePod { name: set.name.clone(), count })
         });
         let spare: Vec<_> = spare.collect();
         let total = |all: &[ReclaimablePod]| all.iter().map(|pods| i64::from(pods.count)).sum::<i64>();
-        if total(&spare) < total(stored) { stored.to_vec() } else { spare }
+        if total(&spare) < total(before) { before.to_vec() } else { spare }
     }
 
     /// Whether nothing of the job will make another pod.
-    pub fn is_idle(&self, job: Job) -> bool {
-        let Job::AppWrapper(wrapper) = job else { return job.is_suspended() };
+    fn is_idle(&self, job: &Job) -> bool {
+        let is_deployed =
+            |it: &AppWrapper| matches!(it.phase(), Some(Phase::Resuming | Phase::Running | Phase::Resetting));
         job.is_suspended()
             && self.objects.parts.is_empty()
-            && self.objects.torch_jobs.is_empty()
-            && !matches!(wrapper.phase(), Some(Phase::Resuming | Phase::Running | Phase::Resetting))
+            && !self.objects.wrapper().is_some_and(is_deployed)
     }
 
-    fn is_ready(&self, job: Job, workload: &Workload) -> bool {
-        if let Job::AppWrapper(wrapper) = job {
+    fn is_ready(&self, job: &Job, workload: &Workload) -> bool {
+        if let Some(wrapper) = self.objects.wrapper() {
             return conditions::holds(wrapper.conditions(), appwrapper::PODS_READY);
         }
         let assignments =
             workload.admission().into_iter().flat_map(|admission| &admission.pod_set_assignments);
         let admitted: i64 = assignments.filter_map(|assignment| assignment.count).map(i64::from).sum();
-        let wanted = match job {
-            Job::PyTorch(job) => admitted.min(super::torch::replicas(job).into()),
-            _ => admitted,
-        };
+        // Pods that wait for others to be done may take any time.
+        let due = self.groups.first().filter(|group| group.due < group.size).map(|group| group.due);
+        let wanted = due.or(job.pods()).map_or(admitted, |pods| admitted.min(pods.into()));
         let ready = self.gang.unfinished().filter(|pod| pod.ready).count() as i64;
         let succeeded: i64 = self.groups.iter().map(|group| i64::from(group.succeeded())).sum();
         !job.is_suspended() && ready + succeeded >= wanted

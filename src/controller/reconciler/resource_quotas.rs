@@ -101,7 +101,7 @@ impl Reconciler<'_> {
     }
 
     /// Holds back or withdraws an admission that has not been sent, and records what is promised.
-    pub fn check_resource_quotas(&mut self, workload: &Workload) {
+    pub(super) fn check_resource_quotas(&mut self, workload: &Workload) {
         let now = self.clock.now;
         if let (Some(grant), Commit::Unsent { .. }) = (&self.state.assumed.grant, &self.state.commit) {
             let counts = self.counts(workload, Some(&grant.admission));
@@ -140,7 +140,7 @@ impl Reconciler<'_> {
     }
 
     /// What keeps a waiting workload from being tried: it is too large, or was found not to fit.
-    pub fn resource_quota_obstacle(&mut self, workload: &Workload) -> Option<Blocker> {
+    pub(super) fn resource_quota_obstacle(&mut self, workload: &Workload) -> Option<Blocker> {
         let capped = self.state.capped.take();
         let counts = capped.clone().unwrap_or_else(|| self.counts(workload, None));
         let shortage =

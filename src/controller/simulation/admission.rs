@@ -5,9 +5,9 @@ use serde_json::{Value, json};
 use super::api_server::{ApiServer, is_finished, key_of};
 use super::objects::{GPU, Object};
 use crate::api::config::Config;
-use crate::jobs::list;
+use crate::jobs::{kinds, list};
 use crate::model::Loss;
-use crate::webhook::{self, Circumstances, JobKind};
+use crate::webhook::{self, Circumstances};
 
 /// On a namespace whose pods get a sidecar.
 pub const MESH: &str = "mesh";
@@ -20,7 +20,7 @@ pub fn admit(
 ) -> Result<(), String> {
     let (kind, namespace, _) = key_of(object);
     let group = object.text("/apiVersion").split('/').next().unwrap_or_default();
-    let findings = match (JobKind::of(group, &kind), kind.as_str()) {
+    let findings = match (kinds::find(group, &kind), kind.as_str()) {
         (Some(kind), _) => {
             let around = Circumstances { namespace, in_managed_namespace: true, ..Circumstances::default() };
             webhook::admit_job(kind, object, old, &around, config)

@@ -2,26 +2,51 @@
 
 use serde_json::Value;
 
-use super::{Adapter, Completion, Coupling, Inferred, Report, Traits, text};
-use crate::jobs::Outcome;
+use super::field::text;
+use super::{Adapter, Completion, Coupling, Hold, KindInfo, Outcome, PodSetSpec, Report, Traits};
+use crate::api::write::Kind;
 
 const SUCCESS: [&str; 3] = ["Succeeded", "Complete", "Completed"];
 const FAILURE: [&str; 2] = ["Failed", "Error"];
 const STATE_FIELDS: [&str; 4] = ["/phase", "/state", "/state/phase", "/applicationState/state"];
 
+/// What is known of the pods of a kind that has no adapter, or holds other jobs.
+pub enum Uncounted {
+    /// It has a pod template, and makes no pods.
+    MakesNone,
+    /// Their number is not bounded.
+    Unbounded,
+    /// It makes pods although it may hold no pod template.
+    Hidden,
+}
+
+pub fn uncounted(kind: &Kind) -> Option<Uncounted> {
+    match (kind.group(), kind.name.as_str()) {
+        ("", "PodTemplate") => Some(Uncounted::MakesNone),
+        ("apps", "DaemonSet") | ("batch", "CronJob") | ("workload.codeflare.dev", "AppWrapper") => {
+            Some(Uncounted::Unbounded)
+        }
+        ("trainer.kubeflow.org", "TrainJob")
+        | ("sparkoperator.k8s.io", "SparkApplication")
+        | ("argoproj.io", "Workflow" | "CronWorkflow")
+        | ("tekton.dev", "PipelineRun" | "TaskRun") => Some(Uncounted::Hidden),
+        _ => None,
+    }
+}
+
 pub struct Custom;
 
 impl Adapter for Custom {
-    fn name(&self) -> (&'static str, &'static str) {
-        ("", "")
+    fn info(&self) -> &KindInfo {
+        &const { KindInfo { hold: Hold::Never, ..KindInfo::new("", "") } }
     }
 
-    fn pod_sets(&self, _: &Value) -> Result<Vec<Inferred>, String> {
+    fn pod_sets(&self, _: &Value) -> Result<Vec<PodSetSpec>, String> {
         Ok(Vec::new())
     }
 
     fn traits(&self, _: &Value) -> Traits {
-        Traits { coupling: Coupling::Gang, completion: Completion::Reported }
+        Traits::new(Coupling::Gang, Completion::Reported)
     }
 
     fn report(&self, status: &Value) -> Report {

@@ -2,8 +2,9 @@
 
 use serde_json::Value;
 
-use super::Inferred;
-use crate::jobs::template::items;
+use super::PodSetSpec;
+use crate::jobs::items;
+use crate::model::Time;
 
 pub struct Field<'a> {
     pub value: &'a Value,
@@ -14,9 +15,21 @@ pub fn name(object: &Value) -> &str {
     object["metadata"]["name"].as_str().unwrap_or_default()
 }
 
+pub fn text(value: &Value) -> String {
+    value.as_str().unwrap_or_default().into()
+}
+
+pub fn time(value: &Value) -> Option<Time> {
+    value.as_str()?.parse().ok()
+}
+
+pub fn number(value: &Value) -> Option<u32> {
+    value.as_u64()?.try_into().ok()
+}
+
 impl<'a> Field<'a> {
     pub fn spec(object: &'a Value) -> Self {
-        Self { value: &object["spec"], path: "template.spec".into() }
+        Self { value: &object["spec"], path: "spec".into() }
     }
 
     pub fn get(&self, key: &str) -> Self {
@@ -37,9 +50,14 @@ impl<'a> Field<'a> {
     }
 
     /// The pod set whose template is this field's `template`.
-    pub fn pod_set<const N: usize>(&self, replicas: u32, labels: [(&'static str, &str); N]) -> Inferred {
-        let labels = labels.into_iter().filter(|(_, value)| !value.is_empty());
-        let labels = labels.map(|(key, value)| (key, value.to_owned())).collect();
-        Inferred { path: format!("{}.template", self.path), replicas, labels, ..Inferred::default() }
+    pub fn pod_set(&self, name: &str, replicas: u32, labels: &[(&'static str, &str)]) -> PodSetSpec {
+        let labels = labels.iter().filter(|(_, value)| !value.is_empty());
+        PodSetSpec {
+            name: name.to_lowercase(),
+            path: format!("{}.template", self.path),
+            replicas,
+            labels: labels.map(|(key, value)| (*key, (*value).to_owned())).collect(),
+            ..PodSetSpec::default()
+        }
     }
 }

@@ -1,49 +1,63 @@
-//! One adapter for each kind that makes pods: which pods it makes, how they depend on each other,
-//! and how its status says that it has ended.
+//! One adapter for each kind that makes pods, and the registry of them all.
 
+pub mod appwrapper;
+mod batch_job;
 mod custom;
 mod field;
-mod job;
+mod info;
 mod jobset;
 mod kubeflow;
 mod pod;
+pub mod pytorchjob;
 mod ray;
 mod replicated;
+mod report;
 #[cfg(test)]
 mod tests;
 
+use std::fmt;
+
 use serde_json::Value;
 
-use super::Outcome;
-use super::template::items;
+pub use self::custom::{Uncounted, uncounted};
+pub use self::info::{Hold, KindInfo, Origin};
+pub use self::report::{Outcome, Report};
+use super::draft::PodSetDraft;
+use super::job::{self, Object, Untyped};
+use super::{Job, Start, bare};
+use crate::api::config::Config;
+use crate::api::kueue::Workload;
 use crate::api::write::Kind;
-use crate::model::Time;
+use crate::validation::Findings;
 
-const REGISTRY: [&dyn Adapter; 15] = [
-    &pod::Pod,
-    &replicated::Replicated("", "ReplicationController"),
-    &replicated::Replicated("apps", "ReplicaSet"),
-    &replicated::Deployment,
-    &replicated::StatefulSet,
-    &job::Job,
+/// Lists show jobs, and resolve a name, in this order.
+pub static REGISTRY: &[&dyn Adapter] = &[
+    &appwrapper::AppWrapper,
+    &pytorchjob::PyTorchJob,
+    &batch_job::BatchJob,
     &jobset::JobSet,
     &ray::RayCluster,
     &ray::RayJob,
-    &kubeflow::Training("PyTorchJob", "pytorchReplicaSpecs"),
-    &kubeflow::Training("TFJob", "tfReplicaSpecs"),
-    &kubeflow::Training("MPIJob", "mpiReplicaSpecs"),
-    &kubeflow::Training("XGBoostJob", "xgbReplicaSpecs"),
-    &kubeflow::Training("PaddleJob", "paddleReplicaSpecs"),
-    &kubeflow::Training("JAXJob", "jaxReplicaSpecs"),
+    &kubeflow::TF_JOB,
+    &kubeflow::MPI_JOB,
+    &kubeflow::XGBOOST_JOB,
+    &kubeflow::PADDLE_JOB,
+    &kubeflow::JAX_JOB,
+    &pod::Pod,
+    &replicated::Deployment,
+    &replicated::StatefulSet,
+    &replicated::REPLICA_SET,
+    &replicated::REPLICATION_CONTROLLER,
 ];
 
+/// All that muster knows about one kind. Only the first three methods have no default.
+///
 /// Objects stay JSON, so that no field is dropped. No method panics, whatever shape the JSON has.
 pub trait Adapter: Sync {
-    /// Its API group and kind. A kind is the same in all of its versions.
-    fn name(&self) -> (&'static str, &'static str);
+    fn info(&self) -> &KindInfo;
 
-    /// Errors start with a path in the AppWrapper's component.
-    fn pod_sets(&self, object: &Value) -> Result<Vec<Inferred>, String>;
+    /// An error starts with the path of its field.
+    fn pod_sets(&self, object: &Value) -> Result<Vec<PodSetSpec>, String>;
 
     fn traits(&self, object: &Value) -> Traits;
 
@@ -52,27 +66,115 @@ pub trait Adapter: Sync {
     }
 
     /// Adds to a copy of a template what its controller will add to the pods, if scheduling reads it.
-    fn anticipate(&self, _template: &mut Value, _object: &Value, _set: &Inferred) {}
+    fn anticipate(&self, _template: &mut Value, _object: &Value, _set: &PodSetSpec, _config: &Config) {}
 
-    /// Makes the object fit to run in an AppWrapper.
+    /// Spells out the templates that its controller would make up, so that a bare job's can be gated.
+    fn complete(&self, _object: &mut Value) {}
+
+    /// Makes the object fit to run in an AppWrapper, beyond unsuspending it.
     fn wrap(&self, _object: &mut Value) {}
+
+    /// Refuses what its own API would, where muster's webhook sees it first. `path` leads to the object.
+    fn validate(&self, _path: &str, _object: &Value, _context: Context, _findings: &mut Findings) {}
+
+    fn validate_update(&self, _object: &Value, _old: &Value, _findings: &mut Findings) {}
+
+    /// The priority class that it names outside its pod templates.
+    fn priority_class(&self, _object: &Value) -> Option<String> {
+        None
+    }
+
+    /// The fewest pods with which a bare job may be admitted, if that can be fewer than it asks for.
+    fn fewest_pods(&self, _object: &Value) -> Result<Option<u32>, String> {
+        Ok(None)
+    }
+
+    /// Whether its API would refuse a change to its templates now.
+    fn is_locked(&self, _object: &Value) -> bool {
+        false
+    }
+
+    /// A patch of its status that unlocks its templates.
+    fn unlock(&self, _job: &Job) -> Option<Value> {
+        None
+    }
+
+    fn parse(&self, text: &str) -> serde_json::Result<Box<dyn Object>> {
+        job::parse::<Untyped>(text)
+    }
+
+    /// These three are for a kind whose admission does not go into its own pod templates.
+    fn drafts(&self, job: &Job, config: &Config) -> Result<Vec<PodSetDraft>, String> {
+        bare::drafts(job, config)
+    }
+
+    fn start(&self, job: &Job, starts: &[Start], workload: &Workload) -> Result<Value, String> {
+        bare::start(job, starts, workload)
+    }
+
+    fn stop(&self, job: &Job, workload: &Workload) -> Option<Value> {
+        bare::stop(job, workload)
+    }
+}
+
+impl fmt::Debug for dyn Adapter {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        out.write_str(self.info().name)
+    }
+}
+
+/// A kind is the same in all of its versions.
+pub fn find(group: &str, kind: &str) -> Option<&'static dyn Adapter> {
+    REGISTRY.iter().copied().find(|adapter| (adapter.info().name, adapter.info().group()) == (kind, group))
 }
 
 /// `None` for a kind whose pod sets must be declared.
 pub fn known(kind: &Kind) -> Option<&'static dyn Adapter> {
-    REGISTRY.into_iter().find(|adapter| adapter.name() == (kind.group(), &kind.name))
+    find(kind.group(), &kind.name)
 }
 
 pub fn of(kind: &Kind) -> &'static dyn Adapter {
     known(kind).unwrap_or(&custom::Custom)
 }
 
-/// A pod template of a known kind.
+/// The kinds that muster can queue without an AppWrapper, if its configuration allows.
+pub fn queueable() -> impl Iterator<Item = &'static dyn Adapter> {
+    REGISTRY.iter().copied().filter(|adapter| adapter.info().hold != Hold::Never)
+}
+
+/// What to tell an admin about `integrations.frameworks`.
+pub fn framework_warnings(config: &Config) -> Vec<String> {
+    let Some(listed) = &config.frameworks else { return Vec::new() };
+    let queued: Vec<_> = queueable().map(Adapter::info).filter(|it| it.is_queued(config)).collect();
+    let unknown = listed.iter().filter(|name| queued.iter().all(|info| info.framework() != **name));
+    let unlisted = queued.iter().map(|info| info.framework()).filter(|name| !listed.contains(name));
+    (unknown.map(|name| format!("integrations.frameworks: muster queues {name} only inside an AppWrapper")))
+        .chain(
+            unlisted
+                .map(|name| format!("integrations.frameworks leaves out {name}, which muster always queues")),
+        )
+        .collect()
+}
+
+/// Where an object that is being validated stands.
+#[derive(Clone, Copy)]
+pub enum Context<'a> {
+    Component,
+    Submitted { is_queued: bool, config: &'a Config },
+}
+
+/// A pod template in an object, and how many pods are made from it.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Inferred {
+pub struct PodSetSpec {
+    /// Its name in the Workload of a bare job.
+    pub name: String,
+    /// Such as `spec.groups[1].template`. Empty for a Pod.
     pub path: String,
     pub replicas: u32,
-    /// How many of those come only once others are ready or done.
+    /// The most that it still needs, once some have done their work for good.
+    pub remaining: Option<u32>,
+    pub scaling: Scaling,
+    /// How many of its pods come only once others are ready or done.
     pub late: u32,
     /// Its late pods wait for others to be done, which may take any time.
     pub follows_completion: bool,
@@ -84,11 +186,36 @@ pub struct Inferred {
     pub pods_per_job: Option<u32>,
 }
 
+impl PodSetSpec {
+    pub fn pointer(&self) -> String {
+        super::template::pointer(&self.path)
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Scaling {
+    /// A change of size needs a new admission.
+    #[default]
+    Fixed,
+    /// It may be scaled while it runs, and is held to what it was admitted with.
+    Elastic,
+    /// It runs with fewer pods if these fields of the spec are lowered. The first is its size.
+    Partial(&'static [&'static str]),
+}
+
 /// What an object's spec says about its pods as a whole.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Traits {
     pub coupling: Coupling,
     pub completion: Completion,
+    /// Its controller would take a pod that exits with 0 after being told to stop for a success.
+    pub counts_stopped_pods: bool,
+}
+
+impl Traits {
+    pub fn new(coupling: Coupling, completion: Completion) -> Self {
+        Self { coupling, completion, counts_stopped_pods: false }
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -113,63 +240,4 @@ pub enum Completion {
     After(u32),
     /// When every pod has succeeded. Its status may say so as soon as the first rank has.
     EveryRank,
-}
-
-/// What an object's status says.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Report {
-    pub outcome: Option<Outcome>,
-    pub ended_at: Option<Time>,
-    /// Its pods that have succeeded, collected ones included, if it counts them.
-    pub succeeded_pods: Option<u32>,
-    /// The kind has no status in which it could ever say how it ended.
-    pub is_mute: bool,
-}
-
-impl Report {
-    /// From the first true condition among those that stand for success and for failure.
-    fn from_conditions(status: &Value, success: &[&str], failure: &[&str]) -> Self {
-        let mut holding = items(&status["conditions"]).iter().filter(|each| each["status"] == "True");
-        let found = holding.find_map(|condition| {
-            let kind = condition["type"].as_str()?;
-            (success.contains(&kind) || failure.contains(&kind)).then(|| Self {
-                outcome: Some(Outcome {
-                    succeeded: success.contains(&kind),
-                    message: text(&condition["message"]),
-                }),
-                ended_at: time(&status["completionTime"]).or(time(&condition["lastTransitionTime"])),
-                ..Self::default()
-            })
-        });
-        found.unwrap_or_default()
-    }
-}
-
-fn text(value: &Value) -> String {
-    value.as_str().unwrap_or_default().into()
-}
-
-fn time(value: &Value) -> Option<Time> {
-    value.as_str()?.parse().ok()
-}
-
-fn number(value: &Value) -> Option<u32> {
-    value.as_u64()?.try_into().ok()
-}
-
-/// Clears the field that keeps an object from running.
-fn unsuspend(object: &mut Value, pointer: &str) {
-    if let Some(suspend) = object.pointer_mut(pointer) {
-        *suspend = false.into();
-    }
-}
-
-/// An object that deleted itself before its outcome was read would look as if someone had deleted it.
-fn outlive_the_verdict(object: &mut Value, ttl_pointer: &str) {
-    const SHORTEST_TTL: u32 = 600;
-    if let Some(ttl) =
-        object.pointer_mut(ttl_pointer).filter(|ttl| number(ttl).is_some_and(|s| s < SHORTEST_TTL))
-    {
-        *ttl = SHORTEST_TTL.into();
-    }
 }

@@ -1,27 +1,51 @@
 //! The kinds that keep a number of independent replicas running.
 
+use k8s_openapi::api::apps::v1::{DeploymentSpec, StatefulSetSpec};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
+use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::field::Field;
-use super::{Adapter, Inferred, Traits};
-use crate::jobs::template::{items, list, section};
+use super::{Adapter, Context, Hold, KindInfo, Origin, PodSetSpec, Traits};
+use crate::api::config::Config;
+use crate::jobs::{items, list, section};
+use crate::translate;
+use crate::validation::pod;
+use crate::validation::{Findings, syntax};
 
-/// Its API group and kind.
-pub struct Replicated(pub &'static str, pub &'static str);
+pub static REPLICA_SET: Replicated = Replicated(built_in("apps/v1", "ReplicaSet"));
+pub static REPLICATION_CONTROLLER: Replicated = Replicated(built_in("v1", "ReplicationController"));
+
+pub struct Replicated(KindInfo);
 pub struct Deployment;
 pub struct StatefulSet;
 
-fn replicas(object: &Value) -> Result<Inferred, String> {
+const fn built_in(api_version: &'static str, kind: &'static str) -> KindInfo {
+    KindInfo { origin: Origin::Kubernetes, hold: Hold::Never, ..KindInfo::new(api_version, kind) }
+}
+
+fn replicas(object: &Value) -> Result<PodSetSpec, String> {
     let spec = Field::spec(object);
-    Ok(spec.pod_set(spec.count("replicas")?.unwrap_or(1), []))
+    Ok(spec.pod_set("main", spec.count("replicas")?.unwrap_or(1), &[]))
+}
+
+fn check_selector(path: &str, selector: Option<LabelSelector>, spec: &Value, findings: &mut Findings) {
+    let path = format!("{path}.spec.selector");
+    let Some(selector) = selector.and_then(|it| findings.require(&path, translate::selector(&it))) else {
+        return;
+    };
+    let labels = Deserialize::deserialize(&spec["template"]["metadata"]["labels"]).unwrap_or_default();
+    if selector.0.is_empty() || !selector.matches(&labels) {
+        findings.refuse(path, format!("{} does not select the pod template's labels", spec["selector"]));
+    }
 }
 
 impl Adapter for Replicated {
-    fn name(&self) -> (&'static str, &'static str) {
-        (self.0, self.1)
+    fn info(&self) -> &KindInfo {
+        &self.0
     }
 
-    fn pod_sets(&self, object: &Value) -> Result<Vec<Inferred>, String> {
+    fn pod_sets(&self, object: &Value) -> Result<Vec<PodSetSpec>, String> {
         Ok(vec![replicas(object)?])
     }
 
@@ -31,11 +55,11 @@ impl Adapter for Replicated {
 }
 
 impl Adapter for Deployment {
-    fn name(&self) -> (&'static str, &'static str) {
-        ("apps", "Deployment")
+    fn info(&self) -> &KindInfo {
+        &const { KindInfo { hold: Hold::Gate, ..built_in("apps/v1", "Deployment") } }
     }
 
-    fn pod_sets(&self, object: &Value) -> Result<Vec<Inferred>, String> {
+    fn pod_sets(&self, object: &Value) -> Result<Vec<PodSetSpec>, String> {
         Ok(vec![replicas(object)?])
     }
 
@@ -50,26 +74,42 @@ impl Adapter for Deployment {
             section(object, &["spec", "strategy"]).insert("rollingUpdate".into(), json!({"maxSurge": 0}));
         }
     }
+
+    fn validate(&self, path: &str, object: &Value, context: Context, findings: &mut Findings) {
+        if matches!(context, Context::Component) {
+            let spec = pod::read_around_template::<DeploymentSpec>(path, object, &["Always"], findings);
+            check_selector(path, spec.map(|spec| spec.selector), &object["spec"], findings);
+            pod::check_mounts(&format!("{path}.spec.template"), &object["spec"]["template"], findings);
+        }
+    }
 }
 
 impl Adapter for StatefulSet {
-    fn name(&self) -> (&'static str, &'static str) {
-        ("apps", "StatefulSet")
+    fn info(&self) -> &KindInfo {
+        &const { KindInfo { hold: Hold::Gate, ..built_in("apps/v1", "StatefulSet") } }
     }
 
-    fn pod_sets(&self, object: &Value) -> Result<Vec<Inferred>, String> {
+    fn pod_sets(&self, object: &Value) -> Result<Vec<PodSetSpec>, String> {
         let (set, is_ordered) = (replicas(object)?, object["spec"]["podManagementPolicy"] != "Parallel");
-        Ok(vec![Inferred { late: if is_ordered { set.replicas.saturating_sub(1) } else { 0 }, ..set }])
+        Ok(vec![PodSetSpec { late: if is_ordered { set.replicas.saturating_sub(1) } else { 0 }, ..set }])
     }
 
     fn traits(&self, _: &Value) -> Traits {
         Traits::default()
     }
 
-    fn anticipate(&self, template: &mut Value, object: &Value, _: &Inferred) {
+    fn anticipate(&self, template: &mut Value, object: &Value, _: &PodSetSpec, _: &Config) {
         for claim in items(&object["spec"]["volumeClaimTemplates"]) {
             list(template, &["spec"], "volumes")
                 .push(json!({"name": claim["metadata"]["name"], "ephemeral": {}}));
+        }
+    }
+
+    fn validate(&self, path: &str, object: &Value, context: Context, findings: &mut Findings) {
+        if matches!(context, Context::Component) {
+            findings.require(format!("{path}.metadata.name"), syntax::dns_label(&syntax::name_of(object)));
+            let spec = pod::read_around_template::<StatefulSetSpec>(path, object, &["Always"], findings);
+            check_selector(path, spec.map(|spec| spec.selector), &object["spec"], findings);
         }
     }
 }

@@ -86,7 +86,7 @@ fn pods_that_wait_for_others_by_design_are_late() {
 fn a_wrapped_job_outlives_its_verdict() {
     for (asked, given) in [(0, 600), (3600, 3600)] {
         let mut job = json!({"spec": {"ttlSecondsAfterFinished": asked}});
-        adapter("batch/v1", "Job").wrap(&mut job);
+        adapter("batch/v1", "Job").info().release(&mut job);
         assert_eq!(job["spec"]["ttlSecondsAfterFinished"], given);
     }
 }

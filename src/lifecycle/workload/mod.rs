@@ -14,15 +14,18 @@ pub use self::annotations::{annotations, gated, sync_annotations};
 pub use self::checks::RequiredChecks;
 use self::checks::pending_check;
 pub use self::order::{arrival, queue_order};
+use super::attempts;
 use super::eviction::{self, Evict};
+use super::gang::Fault;
 use super::task::{Clock, Waiting};
 use crate::api::config::Config;
 use crate::api::kueue::{
-    Admission, CheckState, DelayedTopologyRequest, PodSetRequest, ReclaimablePod, Workload, WorkloadStatus,
+    Admission, AdmissionCheckState, CheckState, DelayedTopologyRequest, PodSetRequest, ReclaimablePod,
+    Workload, WorkloadStatus,
 };
 use crate::api::write::{Target, Write, set_finalizer};
 use crate::api::{conditions, names};
-use crate::jobs::Outcome;
+use crate::jobs::kinds::Outcome;
 use crate::model::{Cause, Name, Span, Stage, Time};
 
 pub const QUOTA_RESERVED: &str = "QuotaReserved";
@@ -78,8 +81,10 @@ pub struct JobState {
     /// Suspended and restored, with nothing deployed.
     pub stopped: bool,
     pub ready: bool,
-    /// An AppWrapper has deadlines of its own, so `waitForPodsReady` does not evict it.
-    pub times_itself: bool,
+    /// An AppWrapper records its own attempts, and has its own deadlines in place of `waitForPodsReady`.
+    pub is_wrapped: bool,
+    /// What a bare job that has failed did so of.
+    pub failure: Option<Fault>,
     pub reclaimable: Vec<ReclaimablePod>,
 }
 
@@ -92,6 +97,8 @@ pub struct Seen<'a> {
     pub waiting: Option<&'a Waiting>,
     pub requests: &'a dyn Fn() -> Vec<PodSetRequest>,
     pub requires: &'a RequiredChecks,
+    /// What the admission checks that muster serves say now.
+    pub checked: &'a [AdmissionCheckState],
     pub config: &'a Config,
 }
 
@@ -190,6 +197,7 @@ pub fn step(seen: &Seen, clock: &mut Clock) -> Option<Write> {
 fn advance(seen: &Seen, status: &mut WorkloadStatus, clock: &mut Clock) {
     let now = clock.now;
     if let Some((reason, message)) = ending(seen.owner) {
+        close_attempts(seen, status, now);
         status.conditions.retain(|condition| condition.type_ != names::WAITING);
         return conditions::set(&mut status.conditions, FINISHED, true, reason, message, now);
     }
@@ -213,12 +221,19 @@ fn advance(seen: &Seen, status: &mut WorkloadStatus, clock: &mut Clock) {
     }
     // A check that is no longer asked for must not evict, so a change to the list is stored first.
     seen.requires.apply(&mut status.admission_checks, now);
+    for check in &mut status.admission_checks {
+        if let Some(new) = seen.checked.iter().find(|new| new.name == check.name) {
+            check.clone_from(new);
+        }
+    }
     let same_checks =
         seen.workload.status.as_ref().is_some_and(|s| s.admission_checks == status.admission_checks);
     if let Some(evict) =
         seen.assumed.evict.clone().or_else(|| same_checks.then(|| eviction::due(seen, clock))?)
     {
-        return eviction::record(status, &evict, seen.config, now);
+        eviction::record(status, &evict, seen.config, now);
+        let fault = evict.fault.or_else(|| eviction::ending(&status.conditions));
+        return end_attempt(seen, status, fault.as_ref(), now);
     }
     if let Some(moved) = &seen.assumed.moved {
         status.admission = Some(moved.clone());
@@ -232,6 +247,22 @@ fn advance(seen: &Seen, status: &mut WorkloadStatus, clock: &mut Clock) {
     {
         note_readiness(status, job.ready, now);
     }
+}
+
+fn end_attempt(seen: &Seen, status: &mut WorkloadStatus, fault: Option<&Fault>, now: Time) {
+    let is_open = matches!(seen.owner, Owner::Job(job) if !job.is_wrapped) && may_run(seen.workload);
+    if let (Some(fault), Some(number), true) = (fault, attempts::latest(seen.workload), is_open) {
+        let started = conditions::since(&status.conditions, ADMITTED);
+        attempts::push(&mut status.attempts, attempts::ended(number, fault, started, now));
+    }
+}
+
+fn close_attempts(seen: &Seen, status: &mut WorkloadStatus, now: Time) {
+    let Owner::Job(job) = seen.owner else { return };
+    end_attempt(seen, status, job.failure.as_ref(), now);
+    // It finished its work before the eviction had stopped it.
+    let was_stopping = holds(seen.workload, ADMITTED) && holds(seen.workload, EVICTED);
+    status.attempts.pop_if(|_| was_stopping && job.outcome.as_ref().is_some_and(|outcome| outcome.succeeded));
 }
 
 fn ending(owner: &Owner) -> Option<(&'static str, &str)> {
@@ -346,16 +377,16 @@ fn release(seen: &Seen, status: &mut WorkloadStatus, now: Time) {
 
 fn wait(seen: &Seen, status: &mut WorkloadStatus, clock: &mut Clock) {
     let Some(waiting) = seen.waiting else { return };
-    let is_blocked = [Cause::Held, Cause::Backoff, Cause::Evicted].iter().any(|cause| waiting.is(*cause));
+    let is_blocked = matches!(waiting.cause, Cause::Held | Cause::Backoff | Cause::Evicted);
     if !is_blocked {
         eviction::note_requeued(&mut status.conditions, clock.now);
     }
-    let by_its_queue = waiting.is(Cause::Held) && own_reason(seen.workload, seen.owner).is_none();
+    let by_its_queue = waiting.cause == Cause::Held && own_reason(seen.workload, seen.owner).is_none();
     let gated = gated(seen.workload, None).map(|gated| gated.to_string());
     let (reason, message) = match &gated {
         Some(message) => ("AdmissionGated", message.as_str()),
-        None if waiting.is(Cause::Never) || by_its_queue => ("Inadmissible", waiting.obstacle()),
-        None => ("Pending", waiting.obstacle()),
+        None if waiting.cause == Cause::Never || by_its_queue => ("Inadmissible", waiting.obstacle.as_str()),
+        None => ("Pending", waiting.obstacle.as_str()),
     };
     conditions::set(&mut status.conditions, QUOTA_RESERVED, false, reason, message, clock.now);
     show(&mut status.conditions, Some(waiting), clock.now);
@@ -365,7 +396,9 @@ fn wait(seen: &Seen, status: &mut WorkloadStatus, clock: &mut Clock) {
 /// Sets or removes the condition that says why something waits.
 pub fn show(all: &mut Vec<Condition>, waiting: Option<&Waiting>, now: Time) {
     match waiting {
-        Some(waiting) => conditions::set(all, names::WAITING, true, &waiting.reason, &waiting.message, now),
+        Some(waiting) => {
+            conditions::set(all, names::WAITING, true, &waiting.reason(), &waiting.message(), now)
+        }
         None => all.retain(|condition| condition.type_ != names::WAITING),
     }
 }

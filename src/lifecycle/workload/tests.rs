@@ -9,6 +9,7 @@ struct Story {
     has_pods: bool,
     assumed: Assumed,
     required: RequiredChecks,
+    checked: Vec<AdmissionCheckState>,
     wake_at: Option<Time>,
 }
 
@@ -22,6 +23,7 @@ impl Story {
             has_pods: false,
             assumed: Assumed::default(),
             required: RequiredChecks::default(),
+            checked: Vec::new(),
             wake_at: None,
         };
         story.grant(checks, 0);
@@ -46,6 +48,7 @@ impl Story {
                 waiting: None,
                 requests: &Vec::new,
                 requires: &self.required,
+                checked: &self.checked,
                 config: &Config::default(),
             };
             let write = step(&seen, &mut clock);
@@ -173,4 +176,36 @@ fn a_jobs_admission_gates_reach_its_workload_and_leave_it() {
     assert!(gated(&workload, Some(&job)).is_some());
     let workload = patched(&workload, sync_annotations(&workload, Some(&job), 1).unwrap());
     assert_eq!(gated(&workload, Some(&job)), None);
+}
+
+#[test]
+fn a_check_that_muster_serves_admits_the_workload_with_the_write_that_stores_it() {
+    let mut story = Story::granted(&["nodes"]);
+    assert!(!may_run(&story.workload));
+    story.checked =
+        vec![AdmissionCheckState { name: "nodes".into(), state: CheckState::Ready, ..Default::default() }];
+    story.settle(5);
+    assert!(may_run(&story.workload));
+}
+
+#[test]
+fn each_admission_of_a_bare_job_is_an_attempt_and_an_appwrapper_counts_its_own() {
+    for (is_wrapped, expected) in
+        [(false, vec![(1, "Suspended"), (2, "NodeLost"), (3, "PodFailed")]), (true, vec![])]
+    {
+        let mut story = Story::granted(&[]);
+        story.job = JobState { is_wrapped, stopped: true, ..JobState::default() };
+        let lost = Fault { cluster: true, ..Fault::of_job("NodeLost", "") };
+        for (second, evict) in [(10, Evict::changed()), (20, Evict::for_fault(lost))] {
+            story.assumed.evict = Some(evict);
+            story.settle(second);
+            story.grant(&[], second + 1);
+        }
+        story.job.outcome = Some(Outcome { succeeded: false, message: String::new() });
+        story.job.failure = Some(Fault::of_job("PodFailed", ""));
+        story.settle(30);
+        let ended: Vec<_> = attempts::of(&story.workload).iter().map(|it| (it.number, &*it.cause)).collect();
+        assert_eq!(ended, expected);
+        assert!(is_wrapped || attempts::latest(&story.workload) == Some(3));
+    }
 }

@@ -103,12 +103,11 @@ fn pods(seen: &Seen, draft: &mut Draft, groups: &[&Group], clock: &mut Clock) ->
     if draft.holds(PODS_READY) {
         draft.set(PODS_READY, false, "InsufficientPodsReady", "");
     }
-    let grace = shortfall.grace(seen.policy);
     // Counted from the deployment, or from when a gang that had been whole lost a pod.
     let since = draft.since(PODS_READY).max(seen.findings.timed_from.unwrap_or_default());
-    if clock.elapsed(since, grace) {
-        let own = || group.slow_start(shortfall, grace, seen.findings.pod_refusal.as_deref());
-        let fault = group.cluster_fault(true, clock).unwrap_or_else(own);
+    if let Some(fault) =
+        group.overdue(shortfall, since, seen.policy, seen.findings.pod_refusal.as_deref(), clock)
+    {
         retry(seen, draft, "InsufficientPodsReady", &fault);
     }
     Vec::new()

@@ -10,15 +10,19 @@ mod teardown;
 #[cfg(test)]
 mod tests;
 
+use std::sync::Arc;
+
 pub use self::deploy::reclaim;
 pub use self::health::Logs;
 use self::status::{DELETING, DEPLOYED, Draft, QUOTA_RESERVED, UNHEALTHY};
-pub use self::status::{HISTORY, PODS_READY, has_started, is_component_done};
-use crate::api::appwrapper::{AppWrapper, Attempt, Phase};
+pub use self::status::{PODS_READY, has_started, is_component_done};
+use crate::api::appwrapper::{AppWrapper, Phase};
+use crate::api::attempt::Attempt;
 use crate::api::config::Config;
 use crate::api::policy::Policy;
 use crate::api::write::{Target, set_finalizer};
 use crate::api::{conditions, names, time};
+use crate::jobs::Job;
 use crate::jobs::kinds::Report;
 use crate::lifecycle::gang::{Fault, Gang};
 use crate::lifecycle::group::Group;
@@ -34,8 +38,8 @@ pub struct Part {
     pub index: Option<usize>,
     pub deleting: bool,
     pub report: Report,
-    /// For a PyTorchJob, which can be scaled, its pods now.
-    pub replicas: Option<u32>,
+    /// The whole of it, if its kind is watched for jobs to queue.
+    pub job: Option<Arc<Job>>,
 }
 
 /// Why the API server would not create something.

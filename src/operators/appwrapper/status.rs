@@ -1,13 +1,14 @@
 //! The next status of an AppWrapper: what each change of phase does to its conditions and history.
 
 use super::Seen;
-use crate::api::appwrapper::{AppWrapper, AppWrapperStatus, Attempt, ComponentStatus, Phase};
+use crate::api::appwrapper::{AppWrapper, AppWrapperStatus, ComponentStatus, Phase};
+use crate::api::attempt::Attempt;
 use crate::api::write::Target;
 use crate::api::{conditions, time};
 use crate::lifecycle::gang::Fault;
 use crate::lifecycle::layout::Layout;
 use crate::lifecycle::task::{Stages, Task, Waiting};
-use crate::lifecycle::workload;
+use crate::lifecycle::{attempts, workload};
 use crate::model::{Cause, Span, Time};
 
 pub const QUOTA_RESERVED: &str = "QuotaReserved";
@@ -17,8 +18,6 @@ pub const UNHEALTHY: &str = "Unhealthy";
 pub const DELETING: &str = "DeletingResources";
 /// On a component that has done its work while others go on.
 const SUCCEEDED: &str = "Succeeded";
-/// How many ended attempts are kept.
-pub const HISTORY: u32 = 10;
 
 /// Whether all its pods have run at some time in this attempt.
 pub fn has_started(wrapper: &AppWrapper) -> bool {
@@ -90,11 +89,11 @@ impl<'a> Draft<'a> {
     pub fn rest(&mut self, waiting: Option<&Waiting>) {
         self.status.phase = Some(Phase::Suspended);
         if waiting.is_some() || self.status.attempt.is_some() {
-            self.set(QUOTA_RESERVED, false, "Suspended", waiting.map_or("", Waiting::obstacle));
+            self.set(QUOTA_RESERVED, false, "Suspended", waiting.map_or("", |it| &it.obstacle));
         }
         workload::show(&mut self.status.conditions, waiting, self.now);
-        if let Some(never) = waiting.filter(|waiting| waiting.is(Cause::Never)) {
-            self.note("Inadmissible", &never.message);
+        if let Some(never) = waiting.filter(|waiting| waiting.cause == Cause::Never) {
+            self.note("Inadmissible", &never.message());
         }
     }
 
@@ -249,7 +248,7 @@ impl<'a> Draft<'a> {
     /// Gives back the retry of the last attempt, which turns out to have ended by the cluster's fault.
     pub fn refund(&mut self, fault: &Fault) {
         let Some(last) = self.status.attempts.last_mut().filter(|last| !last.cluster_fault) else { return };
-        *last = attempt(
+        *last = attempts::ended(
             last.number,
             fault,
             last.started_at.as_ref().map(time::to_model),
@@ -263,32 +262,18 @@ impl<'a> Draft<'a> {
 
     fn end_attempt(&mut self, seen: &Seen, fault: &Fault) {
         let number = *self.status.attempt.get_or_insert(1);
-        let ended = attempt(number, fault, Some(self.since(DEPLOYED)), self.now);
+        let ended = attempts::ended(number, fault, Some(self.since(DEPLOYED)), self.now);
         // Once the component is deleted, nothing else tells a rank that finished from one that was stopped.
         for (component, group) in self.status.component_status.iter_mut().zip(seen.groups) {
             component.succeeded_pods = group.report.succeeded_pods.map(|_| group.succeeded());
         }
-        let history = &mut self.status.attempts;
-        history.push(ended);
-        history.drain(..history.len().saturating_sub(HISTORY as usize));
-        if let Some(container) =
-            fault.log.clone().or_else(|| seen.gang.first_log()).filter(|_| seen.config.faults.keep_logs)
-        {
-            self.before.push(Task::KeepLog { wrapper: Target::of(self.wrapper), container, attempt: number });
-        }
-    }
-}
-
-fn attempt(number: u32, fault: &Fault, started: Option<Time>, ended: Time) -> Attempt {
-    Attempt {
-        number,
-        cause: fault.cause.into(),
-        message: fault.message.chars().take(512).collect(),
-        cluster_fault: fault.cluster,
-        pod: fault.pod.as_deref().map(Into::into),
-        node: fault.node.as_deref().map(Into::into),
-        exit_code: fault.exit_code,
-        started_at: started.map(time::from_model),
-        ended_at: time::from_model(ended),
+        attempts::push(&mut self.status.attempts, ended);
+        self.before.extend(attempts::keep_log(
+            Target::of(self.wrapper),
+            number,
+            Some(fault),
+            seen.gang,
+            seen.config,
+        ));
     }
 }

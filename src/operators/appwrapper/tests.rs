@@ -2,7 +2,7 @@ use serde_json::json;
 
 use super::*;
 use crate::api::write::{Kind, Verb};
-use crate::jobs::Outcome;
+use crate::jobs::kinds::Outcome;
 use crate::lifecycle::loss::Nodes;
 use crate::lifecycle::samples::{at, failed, healthy, ranks, running, succeeded};
 use crate::model::{Pod, Span};
@@ -59,7 +59,7 @@ impl Story {
             waiting: None,
             stall: None,
             eviction: None,
-            layout: &[Layout::of(&self.wrapper.spec.components[0])],
+            layout: &[Layout::of_component(&self.wrapper.spec.components[0])],
             parts: &self.parts,
             gang: &group.gang,
             groups: std::slice::from_ref(&group),
@@ -87,13 +87,8 @@ impl Story {
         assert_eq!(self.phase_at(second), Phase::Resuming);
         assert!(matches!(&self.step(second)[..], [Task::Component(write)] if write.verb == Verb::Create));
         let target = Target::named(Kind::new("kubeflow.org/v1", "PyTorchJob"), "team", "train", "job");
-        self.parts = vec![Part {
-            target,
-            index: Some(0),
-            deleting: false,
-            report: Report::default(),
-            replicas: Some(2),
-        }];
+        self.parts =
+            vec![Part { target, index: Some(0), deleting: false, report: Report::default(), job: None }];
         self.pods = vec![running("master", "a"), running("worker", "b")];
         assert_eq!([self.phase_at(second), self.phase_at(second)], [Phase::Running; 2]);
     }

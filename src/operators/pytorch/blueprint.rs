@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use crate::api::Json;
 use crate::api::pytorchjob::RunPolicy;
-use crate::jobs::pytorch::{JOB_NAME, REPLICA_TYPE};
+use crate::jobs::kinds::pytorchjob::{JOB_NAME, REPLICA_TYPE};
 use crate::jobs::{list, section};
 
 const OPERATOR_NAME: &str = "training.kubeflow.org/operator-name";

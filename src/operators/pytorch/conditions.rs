@@ -1,7 +1,8 @@
 //! A training job's conditions. Their order matters: `kubectl get` shows the last as the job's state.
 
 use crate::api::pytorchjob::{JobCondition, JobStatus};
-use crate::api::time;
+use crate::api::{names, time};
+use crate::lifecycle::task::Waiting;
 use crate::model::Time;
 
 pub const CREATED: &str = "Created";
@@ -61,4 +62,21 @@ pub fn reword(status: &mut JobStatus, kind: &str, message: String, now: Time) {
         condition.message = Some(message);
         condition.last_update_time = Some(time::from_model(now));
     }
+}
+
+/// kubectl shows the last condition as a PyTorchJob's state, so the reason for waiting goes before it.
+pub fn show_waiting(status: &mut JobStatus, waiting: Option<&Waiting>, now: Time) {
+    let all = &mut status.conditions;
+    let old = all.iter().position(|condition| condition.type_ == names::WAITING).map(|at| all.remove(at));
+    let (Some(waiting), Some(last)) = (waiting, all.len().checked_sub(1)) else { return };
+    let since = old.and_then(|old| old.last_transition_time).unwrap_or_else(|| time::from_model(now));
+    let condition = JobCondition {
+        type_: names::WAITING.into(),
+        status: "True".into(),
+        reason: Some(waiting.reason()),
+        message: Some(waiting.message()),
+        last_update_time: Some(since.clone()),
+        last_transition_time: Some(since),
+    };
+    all.insert(last, condition);
 }

@@ -3,11 +3,14 @@
 
 use std::collections::BTreeMap;
 
+use kube::ResourceExt;
+
 use super::blueprint::{Autoscaling, Blueprint, EventReasons, Restart, Role, Success};
 use crate::api::config::Config;
 use crate::api::pytorchjob::{ElasticPolicy, PyTorchJob};
-use crate::jobs::Job;
-use crate::jobs::pytorch::{self, CONTAINER, MASTER, WORKER};
+use crate::api::write::Kind;
+use crate::jobs::kinds::pytorchjob::{self, CONTAINER, MASTER, WORKER};
+use crate::jobs::owner_reference;
 use crate::translate::count;
 
 type Variables = Vec<(&'static str, String)>;
@@ -17,15 +20,15 @@ pub fn blueprint<'a>(
     admitted: Option<&BTreeMap<String, u32>>,
     config: &Config,
 ) -> Blueprint<'a> {
-    let (name, specs) = (Job::PyTorch(job).name(), &job.spec.pytorch_replica_specs);
+    let (name, specs) = (job.metadata.name.as_deref().unwrap_or_default(), &job.spec.pytorch_replica_specs);
     let has_master = specs.contains_key(MASTER);
     let most = |role: &str| admitted.map_or(u32::MAX, |admitted| admitted.get(role).copied().unwrap_or(0));
     let (mut roles, mut ports) = (Vec::new(), Vec::new());
     for (title, spec) in specs {
         let mut template = spec.template.value();
-        ports.push(pytorch::ensure_port(&mut template));
+        ports.push(pytorchjob::ensure_port(&mut template));
         if has_master && title == WORKER {
-            pytorch::wait_for_master(&mut template, &format!("{name}-master-0"), config);
+            pytorchjob::wait_for_master(&mut template, &format!("{name}-master-0"), config);
         }
         let policy = spec.restart_policy.as_deref().filter(|policy| !policy.is_empty());
         roles.push(Role {
@@ -46,7 +49,7 @@ pub fn blueprint<'a>(
     let elastic = job.spec.elastic_policy.as_ref();
     Blueprint {
         meta: &job.metadata,
-        owner: Job::PyTorch(job).as_owner(),
+        owner: owner_reference(Kind::of::<PyTorchJob>(), &job.metadata),
         run_policy: &job.spec.run_policy,
         main_container: CONTAINER,
         success: if elastic.is_some() { Success::Any } else { Success::All },
@@ -113,7 +116,7 @@ impl World<'_> {
 
     fn ranks(&self, role: &Role, index: u32) -> Variables {
         let leader = if self.has_master { "master" } else { "worker" };
-        let address = format!("{}-{leader}-0", Job::PyTorch(self.job).name());
+        let address = format!("{}-{leader}-0", self.job.name_any());
         let rank = u64::from(index) + u64::from(self.has_master && role.title == WORKER);
         let processes = self.job.spec.nproc_per_node.as_ref().and_then(|text| text.parse::<u32>().ok());
         let mut all = vec![
@@ -138,8 +141,7 @@ impl World<'_> {
     fn rendezvous(&self, policy: &ElasticPolicy) -> Variables {
         // torchrun takes an empty variable for a value, where the API means "not set".
         let given = |text: &Option<String>| text.clone().filter(|text| !text.is_empty());
-        let host =
-            given(&policy.rdzv_host).unwrap_or_else(|| format!("{}-worker-0", Job::PyTorch(self.job).name()));
+        let host = given(&policy.rdzv_host).unwrap_or_else(|| format!("{}-worker-0", self.job.name_any()));
         let port = policy.rdzv_port.map_or(self.worker_port, |port| count(port).into());
         let (min, max) = bounds(policy, self.nodes);
         let pairs = policy

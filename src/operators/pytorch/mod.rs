@@ -13,9 +13,9 @@ use std::collections::BTreeMap;
 
 use serde_json::Value;
 
+pub use self::conditions::show_waiting;
 use crate::api::config::Config;
 use crate::api::pytorchjob::{JobStatus, PyTorchJob};
-use crate::jobs::Job;
 use crate::model::{Name, Pod, Span, Time};
 
 /// A job and what it owns. The effects of the last plan must show in it.
@@ -31,8 +31,6 @@ pub struct Seen<'a> {
     pub has_autoscaler: bool,
     /// For a queued job, the most pods that each role may have, by its name in lower case.
     pub admitted: Option<&'a BTreeMap<String, u32>>,
-    /// Why the API server last refused one of its pods.
-    pub pod_refusal: Option<&'a str>,
     /// The limit on ranks that outlast the master, if one is set.
     pub success_grace: Option<Span>,
 }
@@ -51,6 +49,8 @@ pub struct Plan {
     pub apply_autoscaler: Option<Value>,
     pub delete_autoscaler: bool,
     pub delete_job: bool,
+    /// The job ends now, and its pods' logs go with them.
+    pub erases_logs: bool,
     pub events: Vec<Note>,
     pub wake_at: Option<Time>,
 }
@@ -76,11 +76,7 @@ pub fn is_suspended(job: &PyTorchJob) -> bool {
 }
 
 pub fn step(seen: &Seen, config: &Config, now: Time) -> Plan {
-    let job = seen.job;
-    if !Job::PyTorch(job).is_ours() || job.metadata.deletion_timestamp.is_some() {
-        return Plan::default();
-    }
-    progress::step(&framework::blueprint(job, seen.admitted, config), seen, now)
+    progress::step(&framework::blueprint(seen.job, seen.admitted, config), seen, now)
 }
 
 #[cfg(test)]

@@ -19,14 +19,9 @@ const SETTLING: Span = Span::seconds(2);
 /// Bounds the memory of one plan, whatever the number of replicas.
 const MOST_CREATED: usize = 256;
 
-// Failures with these messages delete every pod, whatever `cleanPodPolicy` says.
-const PAST_DEADLINE: &str = "The job was active for longer than its deadline";
-const PAST_BACKOFF: &str = "The job has reached its backoff limit";
-
 const RUNS: &str = "The job is running";
 const OUTLASTED: &str = "The master has succeeded, and other ranks still run";
 const ACCEPTED: &str = "The job was created";
-const REFUSED: &str = "The API server refuses its pods: ";
 
 struct Step<'a> {
     job: &'a Blueprint<'a>,
@@ -195,11 +190,14 @@ impl<'a> Step<'a> {
         let failures: i64 = failures.into_iter().flatten().map(i64::from).sum();
         if let Some(limit) = policy.backoff_limit.filter(|limit| failures > i64::from(*limit).max(0)) {
             let last = newly_failed.map_or("a container failed".into(), |pod| census.story(pod));
-            return Some((FAILED, format!("{PAST_BACKOFF} of {limit}: {last}")));
+            self.status.cut_short = Some(true);
+            return Some((FAILED, format!("The job has reached its backoff limit of {limit}: {last}")));
         }
         let (limit, started) = (policy.active_deadline_seconds?, self.status.start_time.as_ref()?);
         let deadline = after(time::to_model(started), seconds(limit));
-        self.reached(deadline).then(|| (FAILED, format!("{PAST_DEADLINE} of {limit} s")))
+        self.status.cut_short = self.reached(deadline).then_some(true);
+        self.is_cut_short()
+            .then(|| (FAILED, format!("The job was active for longer than its deadline of {limit} s")))
     }
 
     /// Whether the user has asked for the ranks that outlast the master to be stopped by now.
@@ -238,14 +236,14 @@ impl<'a> Step<'a> {
             self.status.replica_statuses.values_mut().for_each(|role| role.active = None);
         }
         if kind == FAILED {
+            self.plan.erases_logs =
+                self.is_cut_short() || self.job.run_policy.clean_pod_policy.as_deref() == Some("All");
             self.warn(self.job.reasons.failed, message);
         }
     }
 
     fn is_cut_short(&self) -> bool {
-        [PAST_DEADLINE, PAST_BACKOFF]
-            .iter()
-            .any(|cause| conditions::message(&self.status, FAILED).starts_with(cause))
+        self.status.cut_short == Some(true)
     }
 
     fn report(&mut self, census: &Census, newly_failed: Option<&Pod>) {
@@ -268,15 +266,6 @@ impl<'a> Step<'a> {
             if census.has_leader_succeeded() && conditions::message(&self.status, RUNNING) != OUTLASTED {
                 conditions::reword(&mut self.status, RUNNING, OUTLASTED.into(), self.now);
             }
-        }
-
-        let shows_refusal = conditions::message(&self.status, CREATED).starts_with(REFUSED);
-        if shows_refusal && census.is_complete() {
-            conditions::reword(&mut self.status, CREATED, ACCEPTED.into(), self.now);
-        } else if let Some(why) = self.seen.pod_refusal.filter(|_| !shows_refusal && !census.is_complete()) {
-            let message = format!("{REFUSED}{}", why.chars().take(1000).collect::<String>());
-            conditions::reword(&mut self.status, CREATED, message.clone(), self.now);
-            self.warn("FailedCreatePod", message);
         }
     }
 

@@ -11,7 +11,6 @@ struct World {
     services: BTreeMap<Name, Value>,
     autoscaler: Option<Value>,
     admitted: Option<BTreeMap<String, u32>>,
-    refusal: Option<&'static str>,
     success_grace: Option<Span>,
     now: Time,
     wake_at: Option<Time>,
@@ -40,7 +39,6 @@ impl World {
             services: BTreeMap::new(),
             autoscaler: None,
             admitted: None,
-            refusal: None,
             success_grace: None,
             now,
             wake_at: None,
@@ -70,7 +68,6 @@ impl World {
             services: &services,
             has_autoscaler,
             admitted,
-            pod_refusal: self.refusal,
         };
         step(&seen, &Config::default(), self.now)
     }
@@ -79,7 +76,6 @@ impl World {
     fn settle(&mut self) {
         for _ in 0..10 {
             let mut plan = self.plan();
-            plan.create_pods.retain(|_| self.refusal.is_none());
             self.wake_at = plan.wake_at.take();
             self.deleted |= std::mem::take(&mut plan.delete_job) && !plan.status_first;
             if plan == Plan::default() {
@@ -367,8 +363,12 @@ fn a_disruption_fails_a_job_unless_its_own_queue_will_restart_it() {
     {
         let mut world = World::running("Never", json!({"runPolicy": {"backoffLimit": 0}}));
         world.admitted = queued.then(|| [("master".into(), 1), ("worker".into(), 2)].into());
-        world.job.metadata.owner_references =
-            wrapped.then(|| vec![Job::AppWrapper(&Default::default()).as_owner()]);
+        world.job.metadata.owner_references = wrapped.then(|| {
+            vec![crate::jobs::owner_reference(
+                crate::jobs::kinds::appwrapper::INFO.kind(),
+                &Default::default(),
+            )]
+        });
         world.change("worker-0", |pod, now| {
             (pod.deleted_by, pod.disruption) = (Some(now), Some("Drained".into()))
         });
@@ -474,24 +474,7 @@ fn a_job_that_got_past_validation_fails_with_a_reason() {
 }
 
 #[test]
-fn refused_pods_are_reported_once() {
-    let mut world = World::before("Never", json!({}));
-    world.refusal = Some("exceeded quota");
-    world.settle();
-    world.wait(10);
-    assert!(conditions::message(world.status(), "Created").ends_with("exceeded quota"));
-    world.refusal = None;
-    world.start_all();
-    assert!(
-        !conditions::message(world.status(), "Created").contains("quota")
-            && world.events == ["FailedCreatePod"]
-    );
-}
-
-#[test]
-fn a_huge_job_is_made_in_pieces_and_a_foreign_one_not_at_all() {
+fn a_huge_job_is_made_in_pieces() {
     let huge = World::before("Never", json!({"pytorchReplicaSpecs": {"Worker": {"replicas": i32::MAX}}}));
     assert_eq!(huge.plan().create_pods.len(), 256);
-    let foreign = World::before("Never", json!({"runPolicy": {"managedBy": "kueue.x-k8s.io/multikueue"}}));
-    assert_eq!(foreign.plan(), Plan::default());
 }

@@ -89,7 +89,7 @@ fn door() -> Door {
 impl Door {
     fn review(&self, mut object: Value, old: Option<&Value>) -> (Value, Findings) {
         let group = object["apiVersion"].as_str().unwrap_or_default().split('/').next().unwrap_or_default();
-        let findings = match JobKind::of(group, object["kind"].as_str().unwrap_or_default()) {
+        let findings = match crate::jobs::kinds::find(group, object["kind"].as_str().unwrap_or_default()) {
             Some(kind) => admit_job(kind, &mut object, old, &self.around, &self.config),
             None => check_kueue_object(&object, old, &self.config),
         };

@@ -1,6 +1,12 @@
 //! Nothing gets round a queue.
 
 use super::*;
+use crate::api::write::Kind;
+use crate::jobs::kinds::{self, KindInfo};
+
+fn kind(job: &Value) -> &'static KindInfo {
+    kinds::of(&Kind::of_object(job)).info()
+}
 
 /// As muster leaves a job when it starts it.
 fn started(job: Value, pod_spec: &str) -> Value {
@@ -39,7 +45,7 @@ fn the_namespace_decides_whether_a_label_is_needed_or_heeded() {
     let mut door = door();
     door.config.manage_jobs_without_queue_name = true;
     assert_eq!(door.accepts(batch(), None)["spec"]["suspend"], true);
-    door.refuses(ray(), None, &["RayCluster", "AppWrapper"]);
+    assert_eq!(door.accepts(ray(), None)["spec"]["suspend"], true);
 
     door.around.in_managed_namespace = false;
     door.accepts(ray(), None);
@@ -48,9 +54,33 @@ fn the_namespace_decides_whether_a_label_is_needed_or_heeded() {
 }
 
 #[test]
-fn a_kind_that_is_not_queued_unwrapped_cannot_take_a_queue_label() {
-    door().refuses(queued(ray()), None, &[names::QUEUE, "wrap it"]);
-    door().refuses(queued(ray()), Some(&ray()), &[names::QUEUE, "wrap it"]);
+fn a_kind_that_the_configuration_leaves_out_cannot_take_a_queue_label() {
+    let mut door = door();
+    door.config.frameworks = Some(vec!["batch/job".into(), "example.com/sweep".into()]);
+    door.refuses(queued(ray()), None, &[names::QUEUE, "wrap it"]);
+    door.refuses(queued(ray()), Some(&ray()), &[names::QUEUE, "wrap it"]);
+    mentions(
+        &kinds::framework_warnings(&door.config).join("\n"),
+        &["example.com/sweep", "kubeflow.org/pytorchjob"],
+    );
+}
+
+#[test]
+fn only_its_parents_controller_makes_and_starts_a_part_of_a_queued_job() {
+    let owner = json!({"apiVersion": "ray.io/v1", "kind": "RayJob", "name": "parent", "controller": true});
+    let child =
+        queued(ray()).with("", json!({"metadata": {"ownerReferences": [owner]}, "spec": {"suspend": true}}));
+    let running = |job: Value| job.with("/spec", json!({"suspend": false}));
+    door().refuses(child.clone().label(names::PART_OF, "parent"), None, &[names::PART_OF, "did not create"]);
+    assert_eq!(door().accepts(running(child.clone()), None), child);
+
+    let mut operator = door();
+    operator.around.parent = Some((names::PART_OF, "parent".into()));
+    let part = operator.accepts(child, None);
+    assert!(!is_queued(kind(&part), &part, &operator.around, &operator.config));
+    assert_eq!(operator.accepts(running(part.clone()), Some(&part)), running(part.clone()));
+    door().refuses(running(part.clone()), Some(&part), &["starts and stops only with"]);
+    door().refuses(part.clone().label(names::PART_OF, Value::Null), Some(&part), &[names::PART_OF]);
 }
 
 #[test]
@@ -60,7 +90,7 @@ fn only_a_verified_owner_exempts_a_job() {
         door().refuses(queued(job.clone()).label(names::WRAPPER, "real"), None, &["AppWrapper"]);
 
         let mut door = door();
-        door.around.wrapper = Some("real".into());
+        door.around.parent = Some((names::WRAPPER, "real".into()));
         let job = owned(queued(job));
         assert_eq!(door.accepts(job.clone(), None), job.label(names::WRAPPER, "real"));
     }
@@ -108,7 +138,7 @@ fn a_started_job_keeps_what_it_was_admitted_with() {
 fn a_wrapped_object_may_be_respelt_but_not_enlarged() {
     let head = "/spec/headGroupSpec/template/spec";
     let gpus = |count: Value| json!({"resources": {"limits": {"nvidia.com/gpu": count}}});
-    let old = started(ray(), head).label(names::WRAPPER, "real");
+    let old = owned(started(ray(), head)).label(names::WRAPPER, "real");
     door().accepts(old.clone().with(&format!("{head}/containers/0"), gpus(json!("8"))), Some(&old));
     door().refuses(
         old.clone().with(&format!("{head}/containers/0"), gpus(json!(9))),
@@ -133,7 +163,8 @@ fn made_by_a_cron_job(job: Value) -> Value {
 
 #[test]
 fn no_order_of_edits_gives_a_job_a_queue_label_and_lets_it_run() {
-    let edits: [fn(Value) -> Value; 6] = [
+    let edits: [fn(Value) -> Value; 7] = [
+        |job| job.label(names::PART_OF, "copied"),
         queued,
         owned,
         made_by_a_cron_job,
@@ -158,7 +189,7 @@ fn no_order_of_edits_gives_a_job_a_queue_label_and_lets_it_run() {
     assert!(stored.len() > 4, "a copied label alone does not keep a job out of a queue");
     for job in stored {
         assert!(
-            job["spec"]["suspend"] == true && is_queued(JobKind::Batch, &job, &door.around, &door.config),
+            job["spec"]["suspend"] == true && is_queued(kind(&job), &job, &door.around, &door.config),
             "{job}"
         );
     }
@@ -173,13 +204,13 @@ fn an_appwrapper_is_queued_whoever_owns_it() {
 #[test]
 fn gpu_work_that_names_no_queue_is_told_so() {
     let Door { around, config } = door();
-    let told = |kind, job| outside_every_queue(kind, &job, &around, &config).unwrap_or_default();
-    mentions(&told(JobKind::PyTorch, pytorch()), &["outside every queue", names::QUEUE]);
-    mentions(&told(JobKind::MustBeWrapped, ray()), &["outside every queue", "wrap it"]);
+    let told = |job| outside_every_queue(kind(&job), &job, &around, &config).unwrap_or_default();
+    mentions(&told(pytorch()), &["outside every queue", names::QUEUE]);
+    mentions(&told(ray()), &["outside every queue", names::QUEUE]);
     let no_gpus =
         batch().with("/spec/template/spec/containers/0/resources/limits", json!({"nvidia.com/gpu": 0}));
     for job in [no_gpus, queued(batch()), owned(batch())] {
-        assert_eq!(told(JobKind::Batch, job), "");
+        assert_eq!(told(job), "");
     }
 }
 

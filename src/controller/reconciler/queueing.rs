@@ -7,15 +7,13 @@ use kube::ResourceExt;
 use rustc_hash::FxBuildHasher;
 use serde_json::json;
 
-use super::commit::Awaited;
-use super::job_entry;
-use super::reconciler::{RealPods, Reconciler, Standing};
-use crate::api::appwrapper::Phase;
+use super::{RealPods, Reconciler, Standing};
 use crate::api::kueue::{PodSetRequest, Workload};
 use crate::api::write::{self, Target, Verb, Write};
 use crate::api::{Json, names};
-use crate::jobs::{self, Job};
-use crate::lifecycle::eviction::{self, Evict};
+use crate::controller::commit::Awaited;
+use crate::jobs::{self, Job, ownership};
+use crate::lifecycle::eviction::Evict;
 use crate::lifecycle::job::{self, Drift};
 use crate::lifecycle::task::{Task, Waiting, pod_as_seen};
 use crate::lifecycle::workload::{self, FINISHED, Owner};
@@ -25,7 +23,7 @@ use crate::translate::{quantity, real_pods};
 
 impl Reconciler<'_> {
     /// `None` if it cannot be told yet whether the job is queued.
-    pub fn queue(&mut self, job: Option<Job>, has_slots: bool) -> Option<Standing> {
+    pub(super) fn queue(&mut self, job: Option<&Job>, has_slots: bool) -> Option<Standing> {
         match (job, self.workload()) {
             (_, Some(workload)) => Some(self.follow(job, workload, has_slots)),
             (Some(job), None) => self.enqueue(job),
@@ -33,17 +31,18 @@ impl Reconciler<'_> {
         }
     }
 
-    fn enqueue(&mut self, job: Job) -> Option<Standing> {
+    fn enqueue(&mut self, job: &Job) -> Option<Standing> {
         let meta = job.meta();
         let is_deleted = meta.deletion_timestamp.is_some();
         let is_managed = is_deleted || *self.setup_cache.managed.get(&self.objects.namespace)?;
-        let is_queued = job::should_queue(job, is_managed, self.config);
+        let is_queued = job.is_queued(is_managed, self.config);
         // The AppWrapper controller labelled only the pods of what its components made.
         let is_adopted = !job.is_suspended()
-            && !matches!(job, Job::AppWrapper(_))
-            && job_entry::controller(meta).is_some()
+            && !job.info().is_wrapper()
+            && ownership::controller(meta).is_some()
             && self.gang.pods.iter().any(|pod| pod.wrapper.is_some());
-        if is_deleted || !is_queued || is_adopted || has_ended(job) {
+        if is_deleted || !is_queued || is_adopted || self.has_queued_parent || job.report().outcome.is_some()
+        {
             let permit = if job.is_suspended() { Permit::Stop } else { Permit::Run };
             return Some(Standing { queued: false, permit, waiting: None, is_written: false });
         }
@@ -64,7 +63,7 @@ impl Reconciler<'_> {
         Some(Standing { queued: true, permit: Permit::Stop, waiting, is_written })
     }
 
-    fn create_workload(&mut self, job: Job, mut draft: Workload) {
+    fn create_workload(&mut self, job: &Job, mut draft: Workload) {
         match self.real_pods(job, &draft) {
             RealPods::Known(real_pods, answered) => {
                 self.state.answered = Some(answered);
@@ -78,9 +77,9 @@ impl Reconciler<'_> {
         self.send([Write::create(&self.objects.namespace, json!(draft))]);
     }
 
-    fn follow(&mut self, job: Option<Job>, workload: &Workload, has_slots: bool) -> Standing {
+    fn follow(&mut self, job: Option<&Job>, workload: &Workload, has_slots: bool) -> Standing {
         let owner = self.owner(workload);
-        let live_job = job.filter(|job| job.meta().deletion_timestamp.is_none() && job.outcome().is_none());
+        let live_job = job.filter(|job| !job.is_deleted() && job.outcome().is_none());
         let drift = live_job.map_or(Drift::None, |job| self.drift(job, workload));
         let awaits_verdict = live_job.is_some_and(|job| self.awaits_verdict(job, workload, &owner));
         let job_write = live_job
@@ -112,13 +111,17 @@ impl Reconciler<'_> {
             }
             job::show_estimate(Target::of(workload), workload.metadata.annotations.as_ref(), estimate)
         });
-        self.send(workload_write);
+        // The write that records a failure also lets the pods go.
+        let has_failed =
+            matches!(&owner, Owner::Job(job) if job.failure.is_some()) && workload::may_run(workload);
+        let keep_log = job.filter(|_| has_failed).map(|job| self.keep_log(job)).unwrap_or_default();
+        self.sequences.push(vec![keep_log, workload_write.map(Task::Write).into_iter().collect()]);
         if job.is_none() && owner == Owner::Gone {
             self.delete_orphans();
         }
         let job_write = job_write.or_else(|| {
             let job = live_job?;
-            job::show_estimate(job::target(job), job.meta().annotations.as_ref(), estimate)
+            job::show_estimate(job.target(), job.meta().annotations.as_ref(), estimate)
         });
         let permit = if awaits_verdict {
             Permit::Hold
@@ -131,14 +134,13 @@ impl Reconciler<'_> {
         };
         let is_written = job_write.is_some();
         let stopping = live_job.filter(|job| is_written && permit == Permit::Stop && !job.is_suspended());
-        let keep_log = stopping.and_then(|job| self.keep_log(job, eviction::count(workload).max(1)));
-        self.sequences
-            .push(vec![keep_log.into_iter().collect(), job_write.map(Task::Write).into_iter().collect()]);
+        let keep_log = stopping.map(|job| self.keep_log(job)).unwrap_or_default();
+        self.sequences.push(vec![keep_log, job_write.map(Task::Write).into_iter().collect()]);
         Standing { queued: true, permit, waiting, is_written }
     }
 
     /// The write that gives a waiting Workload the pods that the cluster would make now.
-    fn sync_real_pods(&mut self, job: Job, workload: &Workload) -> Option<Write> {
+    fn sync_real_pods(&mut self, job: &Job, workload: &Workload) -> Option<Write> {
         let waits = !workload::is_reserved(workload) && !workload::holds(workload, FINISHED);
         let holds_up_grant = self.state.commit.awaits() == Some(Awaited::DryRun);
         if !waits || (self.state.assumed.grant.is_some() && !holds_up_grant) || !self.needs_dry_run(job) {
@@ -147,7 +149,6 @@ impl Reconciler<'_> {
         let RealPods::Known(wanted, answered) = self.real_pods(job, workload) else { return None };
         if wanted.as_ref() == real_pods::stored(workload) {
             self.state.answered = Some(answered);
-            self.needs_sync |= holds_up_grant;
             return None;
         }
         Some(Target::of(workload).patch(json!({"metadata": {"annotations": {names::REAL_PODS: wanted}}})))
@@ -166,7 +167,7 @@ impl Reconciler<'_> {
         self.state.waiting.clone()
     }
 
-    fn drift(&mut self, job: Job, workload: &Workload) -> Drift {
+    fn drift(&mut self, job: &Job, workload: &Workload) -> Drift {
         let (meta, is_reserved) = (job.meta(), workload::is_reserved(workload));
         let inputs =
             (meta.generation, &meta.labels, &meta.annotations, workload.metadata.generation, is_reserved);
@@ -175,13 +176,11 @@ impl Reconciler<'_> {
             return Drift::None;
         }
         let draft = jobs::draft_workload(job, &self.setup_cache.environment, self.config);
-        let flaw = draft.as_ref().err().cloned();
-        self.needs_sync |= flaw != self.state.flaw;
-        self.state.flaw = flaw;
+        self.state.flaw = draft.as_ref().err().cloned();
         let drift = match draft {
             Ok(_) if job.outgrows(workload) && is_reserved => Drift::Readmit,
             Ok(draft) => job::drift(job, workload, &draft, self.state.new_priority),
-            Err(_) if is_reserved && !matches!(job, Job::AppWrapper(_)) => Drift::Readmit,
+            Err(_) if is_reserved && !job.info().is_wrapper() => Drift::Readmit,
             Err(_) => Drift::None,
         };
         match drift {
@@ -193,7 +192,7 @@ impl Reconciler<'_> {
     }
 
     /// Takes the admission away, unless that has been done or decided already.
-    pub fn evict(&mut self, evict: Evict) {
+    pub(super) fn evict(&mut self, evict: Evict) {
         let is_held = |workload: &Workload| {
             workload::is_reserved(workload)
                 && !workload::holds(workload, workload::EVICTED)
@@ -204,11 +203,15 @@ impl Reconciler<'_> {
         }
     }
 
-    fn start_or_stop(&mut self, job: Job, workload: &Workload, is_matched: bool) -> Option<Write> {
+    fn start_or_stop(&mut self, job: &Job, workload: &Workload, is_matched: bool) -> Option<Write> {
         if !workload::may_run(workload) {
             return stop(job, workload);
         }
-        if !job.is_suspended() || !is_matched || has_ended(job) || self.state.assumed.evict.is_some() {
+        if !job.is_suspended()
+            || !is_matched
+            || job.report().outcome.is_some()
+            || self.state.assumed.evict.is_some()
+        {
             return None;
         }
         if let Some(unlock) = unlock(job) {
@@ -218,13 +221,13 @@ impl Reconciler<'_> {
         let started = refusal
             .map_or_else(|| job.start(&job::starts(workload, &self.setup_cache.flavors), workload), Err);
         let mut patch = started.map_err(|why| self.evict(Evict::failed_to_start(&why))).ok()?;
-        let is_our_wrapper = matches!(job, Job::AppWrapper(_)) && job.is_ours();
+        let is_our_wrapper = job.info().is_wrapper() && job.is_ours();
         if let Some(all) =
             write::finalizers(job.meta(), names::WRAPPER_FINALIZER, true).filter(|_| is_our_wrapper)
         {
             patch["metadata"]["finalizers"] = json!(all);
         }
-        Some(job::target(job).patch(patch))
+        Some(job.target().patch(patch))
     }
 
     fn store_status(
@@ -234,6 +237,8 @@ impl Reconciler<'_> {
         waiting: Option<&Waiting>,
     ) -> Option<Write> {
         let has_pods = self.has_pods();
+        let (checked, writes) = self.checks.reconcile(workload, &self.setup_cache.checks, &mut self.clock);
+        self.send(writes);
         let requests = || {
             let pod_sets =
                 self.state.translation.iter().flat_map(|translation| &translation.pod_sets).flatten();
@@ -255,6 +260,7 @@ impl Reconciler<'_> {
             waiting,
             requests: &requests,
             requires: &requires,
+            checked: &checked,
             config,
         };
         let write = workload::step(&seen, &mut self.clock)?;
@@ -276,15 +282,10 @@ impl Reconciler<'_> {
     }
 }
 
-fn has_ended(job: Job) -> bool {
-    job.outcome().is_some()
-        || matches!(job, Job::AppWrapper(wrapper) if wrapper.phase() == Some(Phase::Failed))
+fn unlock(job: &Job) -> Option<Write> {
+    job.unlock().map(|status| job.target().patch_status(status))
 }
 
-fn unlock(job: Job) -> Option<Write> {
-    job.unlock().map(|mut patch| job::target(job).patch_status(patch["status"].take()))
-}
-
-fn stop(job: Job, workload: &Workload) -> Option<Write> {
-    unlock(job).or_else(|| Some(job::target(job).patch(job.stop(workload)?)))
+fn stop(job: &Job, workload: &Workload) -> Option<Write> {
+    unlock(job).or_else(|| Some(job.target().patch(job.stop(workload)?)))
 }

@@ -2,9 +2,10 @@
 
 use std::collections::BTreeSet;
 
-use super::reconciler::Reconciler;
+use super::Reconciler;
 use crate::api::appwrapper::Phase;
 use crate::api::duration;
+use crate::controller::job_entry::Synced;
 use crate::jobs::kinds::Coupling;
 use crate::lifecycle::eviction::Evict;
 use crate::lifecycle::group::Group;
@@ -22,28 +23,33 @@ const MOST_UNGATED: usize = 256;
 const SEEK_EVERY: Span = Span::seconds(5);
 
 impl<'a> Reconciler<'a> {
-    /// The free slots, if the gang may run and its stored placement is sound.
-    pub fn tend_placement(&mut self) -> Option<FreeSlots> {
-        self.workload().filter(|workload| workload::may_run(workload) && self.state.assumed.is_empty())?;
-        let synced = self.state.synced.as_ref()?;
-        let (id, admission) = (synced.workload.id.clone(), synced.holding.as_ref()?.admission.clone());
+    /// The free slots, if the gang may run and its stored placement is sound, and why it runs with fewer pods.
+    pub(super) fn tend_placement(&mut self) -> (Option<FreeSlots>, Option<Waiting>) {
+        let may_run = self.workload().is_some_and(workload::may_run) && self.state.assumed.is_empty();
+        let Some(Synced { workload, holding: Some(holding), .. }) =
+            self.state.synced.as_ref().filter(|_| may_run)
+        else {
+            return (None, None);
+        };
+        let (id, admission) = (workload.id.clone(), holding.admission.clone());
         let (mut slots, refusing) = (self.scheduler.slots(&id), self.refusing_nodes());
         for each in slots.iter_mut().flat_map(|set| set.nodes.iter_mut().flatten()) {
             each.broken |= refusing.contains(&each.node) || self.is_failing(&each.node);
         }
         let free = FreeSlots::new(&slots, &self.gang.pods);
-        match self.objects.wrapper.as_ref().and_then(|wrapper| wrapper.phase()) {
+        let mut stall = None;
+        match self.objects.wrapper().and_then(|wrapper| wrapper.phase()) {
             Some(Phase::Resetting) if self.has_given_back() => self.evict(Evict::shrunk()),
             Some(Phase::Resetting) => self.place_afresh(&id, &admission, &slots),
             Some(Phase::Succeeded | Phase::Failed) => {}
             _ if self.objects.job().is_some_and(|job| job.outcome().is_some()) => {}
-            _ if self.remove_stranded(&slots) => return None,
+            _ if self.remove_stranded(&slots) => return (None, None),
             _ => {
                 self.enforce_bind_deadline(&free);
-                self.repair(&id, &admission, &free);
+                stall = self.repair(&id, &admission, &free);
             }
         }
-        self.state.assumed.is_empty().then_some(free)
+        (self.state.assumed.is_empty().then_some(free), stall)
     }
 
     fn has_given_back(&self) -> bool {
@@ -58,7 +64,7 @@ impl<'a> Reconciler<'a> {
             .state
             .synced
             .iter()
-            .filter(|_| self.objects.wrapper.is_some())
+            .filter(|_| self.objects.wrapper().is_some())
             .flat_map(|it| &it.workload.pod_sets);
         let is_used =
             |resource: &Name| pod_sets.clone().any(|set| set.shape.requests.get(resource) > Amount::ZERO);
@@ -82,7 +88,7 @@ impl<'a> Reconciler<'a> {
     }
 
     fn has_started(&self, group: &Group) -> bool {
-        self.objects.wrapper.as_deref().map_or(group.succeeded() > 0, appwrapper::has_started)
+        self.objects.wrapper().map_or(group.succeeded() > 0, appwrapper::has_started)
     }
 
     /// Whether the job had better go on than be requeued, while a pod of this pod set has no node.
@@ -90,7 +96,7 @@ impl<'a> Reconciler<'a> {
         let Some(group) = self.group_of(pod_set).filter(|group| !group.is_gang()) else { return false };
         // A bare Job keeps its completions when it is requeued, and a wrapped one does not.
         self.gang.live().any(|pod| pod.phase == PodPhase::Running)
-            || (self.has_started(group) && (self.objects.wrapper.is_some() || free.has_sound_slot()))
+            || (self.has_started(group) && (self.objects.wrapper().is_some() || free.has_sound_slot()))
     }
 
     /// Between two attempts the whole gang may move. It stays if it has no reason to.
@@ -131,7 +137,7 @@ impl<'a> Reconciler<'a> {
     /// Whether the pod would be made again, at no cost to its job.
     fn is_remade(&self, pod: &Pod) -> bool {
         let Some(owner) = &pod.owner else { return false };
-        (self.config.pytorch.reconciler && self.objects.torch_jobs.contains_key(&owner.uid))
+        self.objects.all_jobs().any(|job| job.meta().uid.as_deref() == Some(&owner.uid) && self.operates(job))
             || self.group_of(pod.pod_set.as_deref()).is_some_and(|group| !group.is_gang())
     }
 
@@ -153,10 +159,8 @@ impl<'a> Reconciler<'a> {
         (gated.count() as u32).max(if is_expected { group.size.saturating_sub(accounted) } else { 0 })
     }
 
-    fn repair(&mut self, id: &WorkloadId, admission: &Admission, free: &FreeSlots) {
-        let Some(Repair { moving, kept }) = free.repair(|pod_set| self.wants(pod_set), u32::MAX) else {
-            return;
-        };
+    fn repair(&mut self, id: &WorkloadId, admission: &Admission, free: &FreeSlots) -> Option<Waiting> {
+        let Repair { moving, kept } = free.repair(|pod_set| self.wants(pod_set), u32::MAX)?;
         let is_new = |pod: &&Pod| self.clock.now - pod.created < self.policy.warmup_grace;
         let mut crowding = self
             .gang
@@ -170,28 +174,25 @@ impl<'a> Reconciler<'a> {
         if let Some(pod) = crowding.find(is_larger) {
             self.dry_runs.expire(|namespace| *namespace == pod.namespace);
             let message = format!("the cluster made pod {} larger than a dry run had shown", pod.name);
-            return self.evict(Evict::unbindable(&moving[0].1, message));
+            self.evict(Evict::unbindable(&moving[0].1, message));
+            return None;
         }
-        let Err(blocker) = self.replace(id, admission, &kept) else { return };
+        let blocker = self.replace(id, admission, &kept).err()?;
         let node = &moving[0].1;
         if !moving.iter().all(|(pod_set, _)| self.can_do_without(Some(pod_set), free)) {
             let message =
                 format!("node {node} can no longer take its pods, and there is no other room: {blocker}");
-            return self
-                .evict(Evict { node: Some(node.clone()), ..Evict::displaced("PlacementBroken", message) });
+            self.evict(Evict { node: Some(node.clone()), ..Evict::displaced("PlacementBroken", message) });
+            return None;
         }
         let one = free.repair(|pod_set| self.wants(pod_set), 1).filter(|one| one.kept != kept);
-        if one.is_none_or(|one| self.replace(id, admission, &one.kept).is_err()) {
-            let what = format!(
-                "node {node} can no longer take its pods and no other has room, so it runs with fewer"
-            );
-            self.stall.get_or_insert(Waiting::new(
-                Cause::Capacity,
-                &what,
-                "nothing: they start once a node has room.",
-            ));
-            self.clock.reached(after(self.clock.now, SEEK_EVERY));
+        if one.is_some_and(|one| self.replace(id, admission, &one.kept).is_ok()) {
+            return None;
         }
+        self.clock.reached(after(self.clock.now, SEEK_EVERY));
+        let what =
+            format!("node {node} can no longer take its pods and no other has room, so it runs with fewer");
+        Some(Waiting::new(Cause::Capacity, &what, "nothing: they start once a node has room."))
     }
 
     fn replace(&mut self, id: &WorkloadId, old: &Admission, kept: &[Kept]) -> Result<(), Blocker> {
@@ -225,7 +226,8 @@ impl<'a> Reconciler<'a> {
     }
 
     /// Pins and releases the pods of other controllers. A pod cannot be pinned once its last gate is gone.
-    pub fn ungate(&mut self, free: &mut FreeSlots) {
+    /// Returns why some stay at their gate for good.
+    pub(super) fn ungate(&mut self, free: &mut FreeSlots) -> Option<Waiting> {
         let gang = self.gang;
         let rank = |pod: &'a Pod| pod.pod_set.as_ref().zip(pod.index);
         // Two copies of one rank never run at once.
@@ -234,7 +236,7 @@ impl<'a> Reconciler<'a> {
         let gated = gang.live().filter(|pod| slots::is_gated(pod) && pod.gates.len() == 1);
         let mut cut_off: Vec<&Pod> =
             gang.unfinished().filter(|pod| pod.is_terminating() && gang.is_out_of_reach(pod)).collect();
-        let mut tasks = Vec::new();
+        let (mut tasks, mut stall) = (Vec::new(), None);
         for pod in gated.filter(|pod| rank(pod).is_none_or(|rank| !taken.contains(&rank))) {
             let Some(pod_set) = &pod.pod_set else { continue };
             // A pod with no rank may be the replacement of any that is stopping out of reach.
@@ -243,15 +245,19 @@ impl<'a> Reconciler<'a> {
             {
                 cut_off.swap_remove(at);
             } else if self.shape_of(pod).is_some_and(|shape| pod.requests.gpus() > shape.requests.gpus()) {
-                self.hold_up(pod, "a pod asks for more GPUs than the job was admitted with");
+                stall = stall
+                    .or_else(|| self.hold_up(pod, "a pod asks for more GPUs than the job was admitted with"));
             } else if let Some(slot) = free.take(pod_set, pod.index) {
                 tasks.push(Task::Ungate { pod: pod_target(pod), slot });
             } else if free.is_full(pod_set) && !gang.unfinished().any(Pod::is_terminating) {
-                self.hold_up(pod, "it has made more pods than it was admitted with, and the others wait");
+                stall = stall.or_else(|| {
+                    self.hold_up(pod, "it has made more pods than it was admitted with, and the others wait")
+                });
             }
         }
         tasks.truncate(MOST_UNGATED);
         self.sequences.push(vec![tasks]);
+        stall
     }
 
     /// Unknown if the templates no longer make valid pods.
@@ -260,10 +266,8 @@ impl<'a> Reconciler<'a> {
         Some(&pod_sets.iter().find(|set| Some(&set.name) == pod.pod_set.as_ref())?.shape)
     }
 
-    fn hold_up(&mut self, pod: &Pod, what: &str) {
-        if self.stall.is_none() && self.clock.elapsed(pod.created, SEEK_EVERY) {
-            let advice = "submit it again at the size that it needs. A rollout fits if its maxSurge is 0.";
-            self.stall = Some(Waiting::new(Cause::Quota, what, advice));
-        }
+    fn hold_up(&mut self, pod: &Pod, what: &str) -> Option<Waiting> {
+        let advice = "submit it again at the size that it needs. A rollout fits if its maxSurge is 0.";
+        self.clock.elapsed(pod.created, SEEK_EVERY).then(|| Waiting::new(Cause::Quota, what, advice))
     }
 }

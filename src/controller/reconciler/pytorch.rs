@@ -4,15 +4,15 @@ use std::collections::BTreeMap;
 
 use kube::ResourceExt;
 
-use super::reconciler::Reconciler;
-use super::watches::{autoscaler, service};
+use super::Reconciler;
 use crate::api::names;
 use crate::api::pytorchjob::PyTorchJob;
 use crate::api::write::{Target, Write};
+use crate::controller::watches::{autoscaler, service};
 use crate::jobs::{Job, section};
 use crate::lifecycle::slots::{self, FreeSlots};
 use crate::lifecycle::task::{Stages, Task, Waiting, pod_as_seen};
-use crate::lifecycle::{eviction, job, workload};
+use crate::lifecycle::workload;
 use crate::model::Pod;
 use crate::operators::pytorch::{self, NewPod, Plan};
 use crate::translate::count;
@@ -33,24 +33,22 @@ pub enum Leeway {
 /// The pod set of each role, by the role's name in lower case.
 pub type Roles<'a> = BTreeMap<String, &'a str>;
 
-pub fn replicas(job: &PyTorchJob) -> u32 {
-    job.spec
-        .pytorch_replica_specs
-        .values()
-        .map(|spec| spec.replicas.map_or(1, count))
-        .fold(0, u32::saturating_add)
-}
-
 impl Reconciler<'_> {
+    /// Whether muster itself makes the job's pods.
+    pub(super) fn operates(&self, job: &Job) -> bool {
+        self.config.pytorch.reconciler && job.is_ours() && job.typed::<PyTorchJob>().is_some()
+    }
+
     /// `roles` is `None` for a job that is not queued.
-    pub fn run_torch_job(
+    pub(super) fn run_torch_job(
         &mut self,
-        job: &PyTorchJob,
+        whole: &Job,
         roles: Option<&Roles>,
         waiting: Option<&Waiting>,
         leeway: Leeway,
         slots: Option<&mut FreeSlots>,
     ) {
+        let Some(job) = whole.typed::<PyTorchJob>() else { return };
         let uid = job.metadata.uid.as_deref().unwrap_or_default();
         let is_own = |pod: &&Pod| pod.owner.as_ref().is_some_and(|owner| *owner.uid == *uid);
         let pods: Vec<&Pod> = self.gang.pods.iter().copied().filter(is_own).collect();
@@ -65,10 +63,9 @@ impl Reconciler<'_> {
             services: &self.services.of(uid),
             has_autoscaler: !self.autoscalers.of(uid).is_empty(),
             admitted: admitted.as_ref(),
-            pod_refusal: self.state.attempt.findings.pod_refusal.as_deref(),
         };
         let now = self.clock.now;
-        let mut plan = if self.config.pytorch.reconciler {
+        let mut plan = if self.operates(whole) && !whole.is_deleted() {
             pytorch::step(&seen, self.config, now)
         } else {
             Plan::default()
@@ -77,7 +74,7 @@ impl Reconciler<'_> {
             self.clock.reached(at);
         }
         let mut status = plan.status.take().or_else(|| job.status.clone());
-        status.iter_mut().for_each(|status| job::show_on_pytorchjob(status, waiting, now));
+        status.iter_mut().for_each(|status| pytorch::show_waiting(status, waiting, now));
         let target = Target::of(job);
         let mut report: Stages = Vec::new();
         if let Some(status) = status.filter(|status| Some(status) != job.status.as_ref()) {
@@ -85,14 +82,8 @@ impl Reconciler<'_> {
                 .events
                 .iter()
                 .map(|note| Task::Note(target.event(note.warning, note.reason, &note.message, now)));
-            // A job that ends by its deadline or its back-off limit deletes its pods, and their logs.
-            let erases = !plan.delete_pods.is_empty()
-                && plan.events.iter().any(|note| note.reason == "PyTorchJobFailed");
-            let attempt = self.workload().map_or(0, eviction::count) + 1;
-            let keep_log =
-                (erases && self.objects.wrapper.is_none()).then(|| self.keep_log(Job::PyTorch(job), attempt));
-            let write = Task::Write(target.clone().put_status(&status));
-            report = vec![keep_log.flatten().into_iter().collect(), vec![write], notes.collect()];
+            let keep_log = if plan.erases_logs { self.keep_log(whole) } else { Vec::new() };
+            report = vec![keep_log, vec![Task::Write(target.clone().put_status(&status))], notes.collect()];
         }
         if leeway == Leeway::Report || (plan.status_first && !report.is_empty()) {
             return self.sequences.push(report);
@@ -135,7 +126,7 @@ impl Reconciler<'_> {
         mut slots: Option<&mut FreeSlots>,
     ) {
         let namespace = &self.objects.namespace;
-        let delete = |kind, known: &super::store::Dependents, name: &str| {
+        let delete = |kind, known: &crate::controller::store::Dependents, name: &str| {
             known.get(namespace, name).map(|(uid, _)| Target::named(kind, namespace, name, uid).delete())
         };
         let unwanted = pods.iter().filter(|pod| plan.delete_pods.contains(&pod.name));

@@ -1,25 +1,156 @@
-//! AppWrappers, and the objects inside them.
+//! An AppWrapper as a queued job. Its pod sets are its components', its admission goes into
+//! `podSetInfos`, and its templates never change.
 
 use std::collections::BTreeSet;
 
-use k8s_openapi::api::apps::v1::{DeploymentSpec, StatefulSetSpec};
-use k8s_openapi::api::batch::v1::JobSpec;
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::{LabelSelector, ObjectMeta};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::pod::{self, Use};
-use super::{Findings, JobKind, pytorchjob, syntax};
-use crate::api::appwrapper::{AppWrapperSpec, Component};
+use super::field::{number, text};
+use super::report::holding;
+use super::{Adapter, Context, KindInfo, Origin, Outcome, PodSetSpec, Report, Traits};
+use crate::api::appwrapper::{self as api, AppWrapperSpec, Component};
 use crate::api::config::Config;
-use crate::api::kueue::ADMISSION_GATED_BY;
+use crate::api::kueue::{ADMISSION_GATED_BY, Workload};
+use crate::api::names;
+use crate::api::write::Kind;
 use crate::jobs::component::{self, Located};
-use crate::translate;
+use crate::jobs::draft::PodSetDraft;
+use crate::jobs::job::{self, Object};
+use crate::jobs::{Job, Start, items, kinds, topology};
+use crate::validation::pod::{self, Use};
+use crate::validation::{Findings, syntax};
 
 const MAX_COMPONENTS: usize = 64;
 const MAX_POD_SETS: usize = 8;
 
-pub fn check(wrapper: &Value, config: &Config, findings: &mut Findings) {
+pub static INFO: KindInfo = KindInfo {
+    short_name: Some("aw"),
+    origin: Origin::Muster,
+    managed_by: Some(("spec.managedBy", names::WRAPPER_CONTROLLER)),
+    pod_label: Some(names::WRAPPER),
+    makes_jobs: true,
+    ..KindInfo::new("workload.codeflare.dev/v1beta2", "AppWrapper")
+};
+
+pub struct AppWrapper;
+
+fn components(job: &Job) -> &[Component] {
+    job.typed::<api::AppWrapper>().map_or(&[], |wrapper| &wrapper.spec.components)
+}
+
+impl Adapter for AppWrapper {
+    fn info(&self) -> &KindInfo {
+        &INFO
+    }
+
+    fn pod_sets(&self, _: &Value) -> Result<Vec<PodSetSpec>, String> {
+        Err("spec.components: each has its own pod sets".into())
+    }
+
+    fn traits(&self, _: &Value) -> Traits {
+        Traits::default()
+    }
+
+    fn report(&self, status: &Value) -> Report {
+        let cause = || items(&status["conditions"]).iter().find(|it| it["type"] == "Unhealthy");
+        let outcome = match status["phase"].as_str() {
+            Some("Succeeded") => {
+                Some(Outcome { succeeded: true, message: "The AppWrapper succeeded".into() })
+            }
+            Some("Failed") => {
+                let message = cause().map(|it| text(&it["message"])).filter(|message| !message.is_empty());
+                Some(Outcome { succeeded: false, message: message.unwrap_or("The AppWrapper failed".into()) })
+            }
+            _ => None,
+        };
+        Report {
+            outcome,
+            // A failed job that is kept for debugging keeps its quota too.
+            is_winding_up: status["phase"] == "Failed" && holding(status, &["ResourcesDeployed"]).is_some(),
+            is_running: holding(status, &["PodsReady"]).is_some(),
+            retries: number(&status["resettingCount"]).unwrap_or(0),
+            ..Report::default()
+        }
+    }
+
+    fn validate(&self, _: &str, object: &Value, context: Context, findings: &mut Findings) {
+        if let Context::Submitted { config, .. } = context {
+            check(object, config, findings);
+        }
+    }
+
+    fn validate_update(&self, object: &Value, old: &Value, findings: &mut Findings) {
+        check_update(object, old, findings);
+    }
+
+    fn parse(&self, text: &str) -> serde_json::Result<Box<dyn Object>> {
+        job::parse::<api::AppWrapper>(text)
+    }
+
+    fn drafts(&self, job: &Job, config: &Config) -> Result<Vec<PodSetDraft>, String> {
+        let mut drafts = Vec::new();
+        for (index, each) in components(job).iter().enumerate() {
+            let within = |why: String| format!("spec.components[{index}].{why}");
+            let object = each.template.value();
+            for set in component::locate(&each.pod_sets, &object).map_err(within)? {
+                let mut template = object.pointer(&set.pointer).cloned().unwrap_or_default();
+                component::prepare(&mut template, job.name(), config);
+                if let Some(spec) = &set.spec {
+                    PodSetDraft::anticipate(
+                        &mut template,
+                        kinds::of(&Kind::of_object(&object)),
+                        &object,
+                        spec,
+                        config,
+                    );
+                }
+                let pods_per_job = set.spec.as_ref().and_then(|spec| spec.pods_per_job);
+                let topology = topology::request(&set.topology_annotations(&template), pods_per_job);
+                drafts.push(PodSetDraft {
+                    name: pod_set_name(job.name(), drafts.len()),
+                    count: set.replicas,
+                    min_count: None,
+                    topology: topology.map_err(|why| within(format!("{}: {why}", set.path)))?,
+                    template,
+                });
+            }
+        }
+        Ok(drafts)
+    }
+
+    fn start(&self, job: &Job, starts: &[Start], _: &Workload) -> Result<Value, String> {
+        let mut components = components(job).to_vec();
+        let mut infos = starts.iter().map(|start| start.info.clone());
+        let mut needed = 0;
+        for each in &mut components {
+            let sets = component::pod_sets(each)?.len();
+            each.pod_set_infos = infos.by_ref().take(sets).collect();
+            needed += sets;
+        }
+        if needed != starts.len() {
+            return Err(format!("it has {needed} pod sets, but {} were admitted", starts.len()));
+        }
+        Ok(json!({"spec": {"suspend": false, "components": components}}))
+    }
+
+    fn stop(&self, job: &Job, _: &Workload) -> Option<Value> {
+        if components(job).iter().all(|each| each.pod_set_infos.is_empty()) {
+            return (!job.is_suspended()).then(|| json!({"spec": {"suspend": true}}));
+        }
+        let bare = components(job).iter().map(|each| Component { pod_set_infos: Vec::new(), ..each.clone() });
+        Some(json!({"spec": {"suspend": true, "components": bare.collect::<Vec<_>>()}}))
+    }
+}
+
+/// `NAME-INDEX`, made into a DNS label if it is not one.
+fn pod_set_name(wrapper: &str, index: usize) -> String {
+    let suffix = format!("-{index}");
+    wrapper.replace('.', "-").chars().take(63 - suffix.len()).chain(suffix.chars()).collect()
+}
+
+fn check(wrapper: &Value, config: &Config, findings: &mut Findings) {
     // Its pods carry its name as a label.
     findings.require("metadata.name", syntax::label_value(&syntax::name_of(wrapper)));
     let Some(AppWrapperSpec { components, .. }) = findings.read("spec", &wrapper["spec"]) else { return };
@@ -55,7 +186,7 @@ pub fn check(wrapper: &Value, config: &Config, findings: &mut Findings) {
 
     let Some(sets) = all_sets else { return };
     // The AppWrapper controller does not count a RayJob's submitter, so jobs written for it may be one over.
-    let count = sets.iter().filter(|set| !set.path.ends_with(".submitterPodTemplate")).count();
+    let count = sets.iter().filter(|set| !set.spec.as_ref().is_some_and(|spec| spec.optional)).count();
     if sets.is_empty() {
         findings.refuse(
             "spec.components",
@@ -65,7 +196,7 @@ pub fn check(wrapper: &Value, config: &Config, findings: &mut Findings) {
         findings
             .refuse("spec.components", format!("they hold {count} pod sets, and {MAX_POD_SETS} is the most"));
     }
-    super::check_size("spec.components", sets.iter().map(|set| i64::from(set.replicas)).sum(), findings);
+    pod::check_count("spec.components", sets.iter().map(|set| i64::from(set.replicas)).sum(), findings);
 }
 
 fn group_and_kind(object: &Value) -> (&str, &str) {
@@ -100,9 +231,7 @@ fn check_identity(path: &str, object: &Value, namespace: &Value, config: &Config
     }
     let rule: fn(&str) -> Result<(), String> = match (group, kind) {
         ("", "Service") => syntax::service_name,
-        ("apps", "StatefulSet") => syntax::dns_label,
-        ("batch", "Job") => |name| syntax::object_name(name).and(syntax::label_value(name)),
-        ("rbac.authorization.k8s.io", _) | ("kubeflow.org", "PyTorchJob") => |_| Ok(()),
+        ("rbac.authorization.k8s.io", _) => |_| Ok(()),
         _ => syntax::object_name,
     };
     findings.require(format!("{path}.name"), rule(&name));
@@ -125,7 +254,8 @@ fn check_identity(path: &str, object: &Value, namespace: &Value, config: &Config
             format!("{ADMISSION_GATED_BY} counts only on the AppWrapper"),
         );
     }
-    if kind != "Pod" {
+    // A Pod's are checked with the rest of it.
+    if !object["spec"]["containers"].is_array() {
         pod::check_labels(&format!("{path}.labels"), &metadata.labels.unwrap_or_default(), findings);
     }
 }
@@ -140,65 +270,21 @@ fn check_component(
     if !component.annotations.is_empty() {
         findings.not_acted_on(format!("{path}.annotations"));
     }
-    let (group, kind) = group_and_kind(object);
-    let role = JobKind::of(group, kind);
-    let object_path = format!("{path}.template");
-    match role {
-        Some(JobKind::PyTorch) => pytorchjob::check(&object_path, object, findings),
-        Some(JobKind::Batch | JobKind::Unqueued) => check_built_in(&object_path, object, findings),
-        _ => {}
+    let adapter = kinds::known(&Kind::of_object(object));
+    if let Some(adapter) = adapter {
+        adapter.validate(&format!("{path}.template"), object, Context::Component, findings);
     }
-
-    let sets =
-        component::pod_sets(component).map_err(|why| findings.refuse_as(format!("{path}.{why}"))).ok()?;
-    let is_known = role.is_some() || (group, kind) == ("", "Pod");
+    let sets = component::locate(&component.pod_sets, object);
+    let sets = sets.map_err(|why| findings.refuse_as(format!("{path}.{why}"))).ok()?;
     for set in &sets {
         let (path, template) = (format!("{path}.{}", set.path), object.pointer(&set.pointer)?);
         pod::check_schedulable(&path, template, findings);
-        if role != Some(JobKind::PyTorch) {
-            pod::check(&path, template, if is_known { Use::Run } else { Use::Completed }, findings);
-        }
-        if matches!(kind, "Pod" | "Job" | "Deployment") {
-            pod::check_mounts(&path, template, findings);
-        }
+        pod::check(&path, template, if adapter.is_some() { Use::Run } else { Use::Completed }, findings);
     }
     Some(sets)
 }
 
-/// A Job, a Deployment or a StatefulSet, apart from its pod template.
-fn check_built_in(path: &str, object: &Value, findings: &mut Findings) {
-    let path = format!("{path}.spec");
-    let template = &object["spec"]["template"];
-    let mut spec = object["spec"].clone();
-    json_patch::merge(&mut spec, &json!({"template": null}));
-    let restart_policy = template["spec"]["restartPolicy"].as_str().unwrap_or("Always");
-    let restart_path = format!("{path}.template.spec.restartPolicy");
-    let selector: Option<LabelSelector> = match object["kind"].as_str() {
-        Some("Job") => {
-            findings.read_noting_unknown::<JobSpec>(&path, &spec);
-            findings.require(restart_path, syntax::one_of(restart_policy, &["Never", "OnFailure"]));
-            return;
-        }
-        Some("Deployment") => {
-            findings.read_noting_unknown::<DeploymentSpec>(&path, &spec).map(|spec| spec.selector)
-        }
-        _ => findings.read_noting_unknown::<StatefulSetSpec>(&path, &spec).map(|spec| spec.selector),
-    };
-    findings.require(restart_path, syntax::one_of(restart_policy, &["Always"]));
-
-    let path = format!("{path}.selector");
-    let Some(selector) =
-        selector.and_then(|selector| findings.require(&path, translate::selector(&selector)))
-    else {
-        return;
-    };
-    let labels = Deserialize::deserialize(&template["metadata"]["labels"]).unwrap_or_default();
-    if selector.0.is_empty() || !selector.matches(&labels) {
-        findings.refuse(path, format!("{} does not select the pod template's labels", spec["selector"]));
-    }
-}
-
-pub fn check_update(wrapper: &Value, old: &Value, findings: &mut Findings) {
+fn check_update(wrapper: &Value, old: &Value, findings: &mut Findings) {
     findings.immutable("spec.managedBy", wrapper, old, "");
     let [now, then] = [wrapper, old]
         .map(|object| AppWrapperSpec::deserialize(&object["spec"]).unwrap_or_default().components);

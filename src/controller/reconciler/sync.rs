@@ -8,14 +8,14 @@ use std::hash::BuildHasher;
 use kube::ResourceExt;
 use rustc_hash::FxBuildHasher;
 
-use super::Controller;
-use super::commit::Commit;
-use super::job_entry::{Synced, Translation, TranslationSource};
-use super::reconciler::Reconciler;
-use super::work_queue::{Key, Lane};
+use super::Reconciler;
 use crate::api::appwrapper::Phase;
 use crate::api::kueue::Workload;
 use crate::api::{conditions, names, time};
+use crate::controller::commit::Commit;
+use crate::controller::job_entry::{Synced, Translation, TranslationSource};
+use crate::controller::work_queue::{Key, Lane};
+use crate::controller::{Controller, feasibility};
 use crate::lifecycle::suspects::{Evidence, Progress};
 use crate::lifecycle::task::Waiting;
 use crate::lifecycle::workload::{self, EVICTED, FINISHED, Owner, QUOTA_RESERVED};
@@ -28,7 +28,7 @@ const STRUCK_OUT: &str = "kube-scheduler would not bind its pods to the nodes th
 
 impl Controller {
     /// Tells the scheduler what has changed in a job, and puts it on the work queue.
-    pub(super) fn sync(&mut self, id: &Name, now: Time) {
+    pub(in crate::controller) fn sync(&mut self, id: &Name, now: Time) {
         let Some(job_entry) = self.store.jobs.get(id) else { return };
         if job_entry.objects.is_empty() {
             self.store.promises.forget(&job_entry.objects.namespace, id);
@@ -82,7 +82,7 @@ impl Reconciler<'_> {
             .filter(|_| self.workload().is_some())
             .filter_map(|pod| suspects::rejection(id, pod))
             .collect();
-        let Some(status) = self.objects.wrapper.as_ref().and_then(|wrapper| wrapper.status.as_ref()) else {
+        let Some(status) = self.objects.wrapper().and_then(|wrapper| wrapper.status.as_ref()) else {
             return found;
         };
         let ready = conditions::find(&status.conditions, PODS_READY).filter(|ready| ready.status == "True");
@@ -199,12 +199,15 @@ impl Reconciler<'_> {
         let outside = |cause, message: &str, advice: &str| {
             Some(Blocker::Outside { cause, message: message.into(), advice: advice.into() })
         };
+        if self.is_unseen() {
+            return outside(Cause::Backoff, "muster cannot watch jobs of its kind", "tell an admin.");
+        }
         let unreadable =
             self.state.translation.as_ref().and_then(|translation| translation.pod_sets.as_ref().err());
         if let Some(flaw) = self.state.flaw.as_ref().or(unreadable) {
             return outside(Cause::Never, flaw, "correct the job, or what it refers to.");
         }
-        if let Err(unknown) = self.priority(workload) {
+        if let Err(unknown) = feasibility::priority(workload, &self.setup_cache.environment) {
             return outside(Cause::Never, &unknown, "name one of those, or have an admin create the class.");
         }
         if let Commit::Refused { why, until } = &self.state.commit
@@ -229,7 +232,7 @@ impl Reconciler<'_> {
             );
         }
         if let Some(fence) = loss::fence_needed(&self.state.unfenced) {
-            return outside(Cause::Fencing, fence.obstacle(), fence.advice());
+            return outside(Cause::Fencing, &fence.obstacle, &fence.advice);
         }
         if has_pods || self.objects.job().is_some_and(|job| !self.is_idle(job)) {
             return outside(
@@ -239,15 +242,6 @@ impl Reconciler<'_> {
             );
         }
         self.resource_quota_obstacle(workload)
-    }
-
-    fn priority(&self, workload: &Workload) -> Result<i32, String> {
-        let (None, Some(class)) = (workload.spec.priority, &workload.spec.priority_class_ref) else {
-            return Ok(workload.spec.priority.unwrap_or(0));
-        };
-        let name = Some(class.name.as_str());
-        let (for_workloads, for_pods) = if class.is_workload_class() { (name, None) } else { (None, name) };
-        translate::priority(for_workloads, for_pods, &self.setup_cache.environment).map(|(value, _)| value)
     }
 
     fn sync_scheduler(&mut self, workload: &Workload, obstacle: Option<Blocker>) {
@@ -289,7 +283,7 @@ impl Reconciler<'_> {
             id: self.objects.workload_id().unwrap_or_default(),
             title: meta.name.as_deref().unwrap_or_default().into(),
             queue: self.queue_of(workload),
-            priority: self.priority(workload).unwrap_or(0),
+            priority: feasibility::priority(workload, &self.setup_cache.environment).unwrap_or(0),
             queued_at: eviction::requeued_at(workload, self.config).unwrap_or(created),
             arrival: workload::arrival(workload).unwrap_or(self.state.arrival),
             pod_sets: self.pod_sets(workload),
@@ -320,16 +314,16 @@ impl Reconciler<'_> {
     }
 
     fn nodes_to_avoid(&self, workload: &Workload) -> Vec<Name> {
-        let attempts = self
-            .objects
-            .wrapper
-            .iter()
-            .flat_map(|wrapper| &wrapper.status)
-            .flat_map(|status| &status.attempts);
         let unbindable =
             workload.status.iter().flat_map(|status| &status.unhealthy_nodes).map(|node| node.name.as_str());
-        let mut nodes: Vec<Name> =
-            attempts.filter_map(suspects::node_to_avoid).chain(unbindable).map(Name::from).collect();
+        let mut nodes: Vec<Name> = self
+            .objects
+            .attempts()
+            .iter()
+            .filter_map(suspects::node_to_avoid)
+            .chain(unbindable)
+            .map(Name::from)
+            .collect();
         nodes.sort_unstable();
         nodes.dedup();
         nodes

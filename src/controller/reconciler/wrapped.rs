@@ -2,29 +2,19 @@
 
 use std::collections::BTreeMap;
 
-use super::reconciler::{Reconciler, Standing};
-use super::torch::Leeway;
-use super::watches::{REFUSAL_LASTS, State};
+use super::pytorch::Leeway;
+use super::{Reconciler, Standing};
 use crate::api::appwrapper::{AppWrapper, Phase};
 use crate::api::write::Verb;
-use crate::jobs::Job;
+use crate::controller::watches::{REFUSAL_LASTS, State};
 use crate::lifecycle::eviction;
 use crate::lifecycle::layout::Layout;
 use crate::lifecycle::slots::FreeSlots;
-use crate::lifecycle::task::Task;
+use crate::lifecycle::task::{Task, Waiting};
 use crate::model::{Span, Time, after};
 use crate::operators::appwrapper::{self, Permit, Refusal, Seen};
 
 impl Reconciler<'_> {
-    pub fn run_wrapper(&mut self, wrapper: &AppWrapper, standing: &Standing, free: Option<&mut FreeSlots>) {
-        if Job::AppWrapper(wrapper).is_ours()
-            && let Some(may_create) = self.follow_parts(self.layout)
-        {
-            self.start_timing();
-            self.step_wrapper(wrapper, standing, may_create, free);
-        }
-    }
-
     /// Pods that went missing while no leader could make them again get their whole grace.
     fn start_timing(&mut self) {
         if self.state.attempt.findings.timed_from.is_none() {
@@ -36,11 +26,12 @@ impl Reconciler<'_> {
     /// `None` until the components' kinds are watched, and false if one cannot be.
     fn follow_parts(&mut self, layout: &[Layout]) -> Option<bool> {
         let now = self.clock.now;
-        let states: Vec<State> = layout.iter().map(|each| self.watches.of_parts(&each.kind, now)).collect();
+        let states: Vec<State> =
+            layout.iter().map(|each| self.watches.of_components(&each.kind, now)).collect();
         let mut may_create = true;
         for (state, each) in states.into_iter().zip(layout) {
             match state {
-                State::Live => {}
+                State::Live | State::Absent => {}
                 State::Starting | State::Down => return None,
                 State::Refused { status, message, at } => {
                     let message = format!("{} of {}: {message}", each.kind.name, each.kind.api_version);
@@ -54,13 +45,15 @@ impl Reconciler<'_> {
         Some(may_create)
     }
 
-    fn step_wrapper(
+    pub(super) fn run_wrapper(
         &mut self,
         wrapper: &AppWrapper,
         standing: &Standing,
-        may_create: bool,
+        stall: Option<&Waiting>,
         free: Option<&mut FreeSlots>,
     ) {
+        let Some(may_create) = self.follow_parts(self.layout) else { return };
+        self.start_timing();
         let seen = Seen {
             wrapper,
             policy: self.policy,
@@ -68,10 +61,10 @@ impl Reconciler<'_> {
             permit: standing.permit,
             queued: standing.queued,
             waiting: standing.waiting.as_ref(),
-            stall: self.stall.as_ref(),
-            eviction: self.workload().and_then(eviction::ending),
+            stall,
+            eviction: self.workload().and_then(|workload| eviction::ending(workload.conditions())),
             layout: self.layout,
-            parts: self.parts,
+            parts: &self.objects.parts,
             gang: self.gang,
             groups: self.groups,
             findings: &self.state.attempt.findings,
@@ -105,12 +98,11 @@ impl Reconciler<'_> {
         let mut pod_sets = self.workload().into_iter().flat_map(|workload| &workload.spec.pod_sets);
         for (index, each) in self.layout.iter().enumerate() {
             let roles = each.pod_sets.iter().zip(pod_sets.by_ref()).filter_map(|(located, pod_set)| {
-                let role = located.pointer.strip_suffix("/template")?.rsplit('/').next()?;
-                Some((role.to_lowercase(), pod_set.name.as_str()))
+                Some((located.spec.as_ref()?.name.clone(), pod_set.name.as_str()))
             });
             let roles: BTreeMap<String, &str> = roles.collect();
-            let part = each.find(wrapper, index, self.parts);
-            if let Some(job) = part.and_then(|part| self.objects.torch_jobs.get(&*part.target.uid)) {
+            let part = each.find(wrapper, index, &self.objects.parts);
+            if let Some(job) = part.and_then(|part| part.job.as_ref()) {
                 self.run_torch_job(job, standing.queued.then_some(&roles), None, leeway, free.as_deref_mut());
             }
         }

@@ -1,0 +1,141 @@
+//! Kubernetes' own Job.
+
+use k8s_openapi::api::batch::v1::JobSpec;
+use serde_json::{Value, json};
+
+use super::field::{self, Field, number};
+use super::report::holding;
+use super::{Adapter, Completion, Context, Coupling, KindInfo, Origin, PodSetSpec, Report, Scaling, Traits};
+use crate::api::indexes;
+use crate::jobs::Job;
+use crate::validation::pod;
+use crate::validation::syntax::{self, annotation};
+use crate::validation::{Findings, resources};
+
+/// The fewest pods with which a Job may be admitted.
+const MIN_PARALLELISM: &str = "kueue.x-k8s.io/job-min-parallelism";
+/// `"true"` lowers `completions` along with `parallelism`.
+const COMPLETIONS_FOLLOW: &str = "kueue.x-k8s.io/job-completions-equal-parallelism";
+const NAME_LABEL: &str = "batch.kubernetes.io/job-name";
+
+pub struct BatchJob;
+
+/// The pods that a Job with this spec has at once.
+pub fn size(spec: &Field) -> Result<u32, String> {
+    Ok(spec.count("parallelism")?.unwrap_or(1).min(spec.count("completions")?.unwrap_or(u32::MAX)))
+}
+
+/// Whether all of a Job's pods run together, and one's failure is counted against them all.
+pub fn runs_as_one(spec: &Value) -> bool {
+    let parallelism = number(&spec["parallelism"]).unwrap_or(1);
+    number(&spec["completions"]).is_none_or(|completions| completions <= parallelism)
+        && spec["backoffLimitPerIndex"].is_null()
+}
+
+/// The completions that have neither succeeded nor failed for good, once any has.
+fn remaining(job: &Value) -> Option<u32> {
+    let (spec, status) = (&job["spec"], &job["status"]);
+    let failed = status["failedIndexes"].as_str().map_or(0, indexes::count);
+    let settled = number(&status["succeeded"]).unwrap_or(0).saturating_add(failed);
+    let wanted = number(&spec["completions"]).or(number(&spec["parallelism"])).unwrap_or(1);
+    // The last pod is not worth a write: the Job is about to finish.
+    (settled > 0).then(|| wanted.saturating_sub(settled).max(1))
+}
+
+impl Adapter for BatchJob {
+    fn info(&self) -> &KindInfo {
+        &const {
+            KindInfo {
+                origin: Origin::Kubernetes,
+                managed_by: Some(("spec.managedBy", "kubernetes.io/job-controller")),
+                pod_label: Some(NAME_LABEL),
+                ttl: Some("spec.ttlSecondsAfterFinished"),
+                ..KindInfo::new("batch/v1", "Job")
+            }
+        }
+    }
+
+    fn pod_sets(&self, object: &Value) -> Result<Vec<PodSetSpec>, String> {
+        let (spec, name) = (Field::spec(object), field::name(object));
+        // Only an indexed Job may change its completions, and only together with its parallelism.
+        let follow = annotation(object, COMPLETIONS_FOLLOW).is_some_and(|it| it.eq_ignore_ascii_case("true"))
+            && spec.value["completionMode"] == "Indexed"
+            && spec.value["completions"] == spec.value["parallelism"];
+        Ok(vec![PodSetSpec {
+            remaining: remaining(object),
+            scaling: Scaling::Partial(if follow {
+                &["parallelism", "completions"]
+            } else {
+                &["parallelism"]
+            }),
+            ..spec.pod_set("main", size(&spec)?, &[("job-name", name), (NAME_LABEL, name)])
+        }])
+    }
+
+    /// Pods can work together only if each has an index, and a DNS name by which the others find it.
+    fn traits(&self, object: &Value) -> Traits {
+        let spec = &object["spec"];
+        let is_gang = spec["completionMode"] == "Indexed"
+            && spec["template"]["spec"]["subdomain"].is_string()
+            && runs_as_one(spec);
+        let lone = number(&spec["parallelism"]).is_none_or(|pods| pods == 1).then_some(1);
+        let needed = number(&spec["completions"]).or(lone).filter(|_| spec["successPolicy"].is_null());
+        Traits {
+            coupling: if is_gang { Coupling::Gang } else { Coupling::Independent },
+            completion: needed.map_or(Completion::Reported, Completion::After),
+            counts_stopped_pods: spec["podReplacementPolicy"] == "Failed"
+                || spec["podFailurePolicy"].is_object(),
+        }
+    }
+
+    fn report(&self, status: &Value) -> Report {
+        let count = |field: &str| number(&status[field]).unwrap_or(0);
+        Report {
+            is_winding_up: holding(status, &["Complete", "Failed"]).is_none(),
+            succeeded_pods: Some(count("succeeded")),
+            is_running: count("ready") > 0,
+            retries: count("failed"),
+            ..Report::from_conditions(
+                status,
+                &["Complete", "SuccessCriteriaMet"],
+                &["Failed", "FailureTarget"],
+            )
+        }
+    }
+
+    fn validate(&self, path: &str, object: &Value, context: Context, findings: &mut Findings) {
+        match context {
+            Context::Component => {
+                let name = syntax::name_of(object);
+                findings.require(format!("{path}.metadata.name"), syntax::label_value(&name));
+                pod::read_around_template::<JobSpec>(path, object, &["Never", "OnFailure"], findings);
+                pod::check_mounts(&format!("{path}.spec.template"), &object["spec"]["template"], findings);
+            }
+            // The API server goes on to validate it.
+            Context::Submitted { is_queued: true, .. } => {
+                let spec = &object["spec"];
+                resources::check_pod("spec.template.spec", &spec["template"]["spec"], false, findings);
+                pod::check_count("spec.parallelism", spec["parallelism"].as_i64().unwrap_or(1), findings);
+            }
+            Context::Submitted { .. } => {}
+        }
+    }
+
+    fn fewest_pods(&self, object: &Value) -> Result<Option<u32>, String> {
+        let read = |text: &str| {
+            let fewest = text.trim().parse::<u32>().ok().filter(|fewest| *fewest > 0);
+            fewest.ok_or_else(|| format!("annotation {MIN_PARALLELISM} is {text:?}, not a number of pods"))
+        };
+        annotation(object, MIN_PARALLELISM).map(read).transpose()
+    }
+
+    /// The API server judges a change to the template by the Job as it was before the patch.
+    fn is_locked(&self, object: &Value) -> bool {
+        object["spec"]["suspend"] != true || !object["status"]["startTime"].is_null()
+    }
+
+    fn unlock(&self, job: &Job) -> Option<Value> {
+        let may_run_again = job.is_suspended() && job.outcome().is_none();
+        (may_run_again && self.is_locked(&job.value())).then(|| json!({"startTime": null}))
+    }
+}

@@ -1,0 +1,134 @@
+//! The fixed facts about a kind: its names, and how a queue holds it.
+
+use serde_json::{Value, json};
+
+use crate::api::config::Config;
+use crate::api::write::Kind;
+
+#[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct KindInfo {
+    /// The version that muster watches and writes.
+    pub api_version: &'static str,
+    pub name: &'static str,
+    pub short_name: Option<&'static str>,
+    pub origin: Origin,
+    pub hold: Hold,
+    /// The path of `managedBy`, and the value that stands for the kind's usual controller.
+    pub managed_by: Option<(&'static str, &'static str)>,
+    /// The label that has the job's name on its pods.
+    pub pod_label: Option<&'static str>,
+    /// Its controller makes objects of other kinds in the registry.
+    pub makes_jobs: bool,
+    /// The path of the time after which it deletes itself once it has ended.
+    pub ttl: Option<&'static str>,
+}
+
+/// Who defines the kind and makes its pods.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Origin {
+    Muster,
+    Kubernetes,
+    /// Another project's operator, whose CRD may be absent, or come and go.
+    Operator,
+}
+
+/// What keeps a bare job from running until it is admitted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Hold {
+    /// The boolean at this path.
+    Suspend(&'static str),
+    /// A scheduling gate on each of its pods.
+    Gate,
+    /// Nothing, so it is queued only inside an AppWrapper.
+    Never,
+}
+
+pub fn at<'a>(object: &'a Value, path: &str) -> &'a Value {
+    path.split('.').fold(object, |value, key| &value[key])
+}
+
+impl KindInfo {
+    /// A custom resource with `spec.suspend`.
+    pub const fn new(api_version: &'static str, name: &'static str) -> Self {
+        Self {
+            api_version,
+            name,
+            short_name: None,
+            origin: Origin::Operator,
+            hold: Hold::Suspend("spec.suspend"),
+            managed_by: None,
+            pod_label: None,
+            makes_jobs: false,
+            ttl: None,
+        }
+    }
+
+    pub fn kind(&self) -> Kind {
+        Kind::new(self.api_version, self.name)
+    }
+
+    /// Empty for the core group.
+    pub fn group(&self) -> &'static str {
+        self.api_version.split_once('/').map_or("", |(group, _)| group)
+    }
+
+    /// The kind as kubectl spells it.
+    pub fn word(&self) -> String {
+        self.name.to_lowercase()
+    }
+
+    pub fn plural(&self) -> String {
+        kube::core::ApiResource::from_gvk(&kube::core::GroupVersionKind::gvk("", "", self.name)).plural
+    }
+
+    /// Its name in `integrations.frameworks`.
+    pub fn framework(&self) -> String {
+        match self.group() {
+            "" | "apps" => self.word(),
+            group => format!("{group}/{}", self.word()),
+        }
+    }
+
+    /// Whether muster queues it as it is, unwrapped. Its own kinds it always does.
+    pub fn is_queued(&self, config: &Config) -> bool {
+        let is_listed = || config.frameworks.as_ref().is_none_or(|listed| listed.contains(&self.framework()));
+        matches!(self.hold, Hold::Suspend(_)) && (self.origin == Origin::Muster || is_listed())
+    }
+
+    /// Whether muster adds the reason for waiting to a status that another controller writes.
+    pub fn shows_waiting(&self) -> bool {
+        self.origin == Origin::Kubernetes && matches!(self.hold, Hold::Suspend(_))
+    }
+
+    pub fn is_suspended(&self, object: &Value) -> bool {
+        matches!(self.hold, Hold::Suspend(path) if *at(object, path) == true)
+    }
+
+    pub fn set_suspended(&self, object: &mut Value, suspended: bool) {
+        if let Hold::Suspend(path) = self.hold {
+            json_patch::merge(
+                object,
+                &path.rsplit('.').fold(json!(suspended), |inner, key| json!({key: inner})),
+            );
+        }
+    }
+
+    /// The path and the value of `managedBy`, if it hands the job to another controller.
+    pub fn other_manager<'a>(&self, object: &'a Value) -> Option<(&'static str, &'a str)> {
+        let (path, usual) = self.managed_by?;
+        Some((path, at(object, path).as_str().filter(|manager| *manager != usual)?))
+    }
+
+    /// Lets a component run, and keeps it from deleting itself before its outcome is read, which would
+    /// look as if someone had deleted it.
+    pub fn release(&self, object: &mut Value) {
+        const SHORTEST_TTL: u64 = 600;
+        if self.is_suspended(object) {
+            self.set_suspended(object, false);
+        }
+        let ttl = self.ttl.and_then(|path| object.pointer_mut(&crate::jobs::template::pointer(path)));
+        if let Some(ttl) = ttl.filter(|ttl| ttl.as_u64().is_some_and(|seconds| seconds < SHORTEST_TTL)) {
+            *ttl = SHORTEST_TTL.into();
+        }
+    }
+}

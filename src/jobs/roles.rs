@@ -1,0 +1,56 @@
+//! The ClusterRoles that follow from the registry of kinds.
+
+use std::collections::BTreeMap;
+
+use serde_json::{Value, json};
+
+use super::kinds::{self, KindInfo, Origin};
+use crate::api::write::Kind;
+
+/// One rule for each API group, on `subresource` of the kinds that are wanted.
+fn rules(is_wanted: impl Fn(&KindInfo) -> bool, subresource: &str, verbs: &[&str]) -> Vec<Value> {
+    let mut groups = BTreeMap::<_, Vec<_>>::new();
+    for info in kinds::queueable().map(|adapter| adapter.info()).filter(|info| is_wanted(info)) {
+        groups.entry(info.group()).or_default().push(info.plural() + subresource);
+    }
+    let rule = |(group, resources)| json!({"apiGroups": [group], "resources": resources, "verbs": verbs});
+    groups.into_iter().map(rule).collect()
+}
+
+fn role(name: &str, aggregates_to: &[&str], rules: Vec<Value>) -> Value {
+    let labels: BTreeMap<_, _> = aggregates_to.iter().map(|label| (label, "true")).collect();
+    json!({
+        "apiVersion": "rbac.authorization.k8s.io/v1",
+        "kind": "ClusterRole",
+        "metadata": {"name": name, "labels": labels},
+        "rules": rules,
+    })
+}
+
+pub fn all() -> [Value; 3] {
+    const USER: &str = "muster.dev/aggregate-to-user";
+    let controller = [
+        rules(|_| true, "", &["get", "list", "watch", "patch"]),
+        rules(|kind| !kind.is_wrapper(), "", &["create", "delete"]),
+        // Where owner references are guarded, as on OpenShift, a child needs its owner's finalizers.
+        rules(|_| true, "/finalizers", &["update"]),
+        rules(|kind| kind.origin == Origin::Muster, "/status", &["update"]),
+        rules(KindInfo::shows_waiting, "/status", &["patch"]),
+    ];
+    // Nothing makes a bare pod ask for a queue.
+    let is_for_users =
+        |kind: &KindInfo| kind.kind() != Kind::pod() && matches!(kind.hold, kinds::Hold::Suspend(_));
+    [
+        role("muster-run-job-kinds", &["muster.dev/aggregate-to-controller"], controller.concat()),
+        role(
+            "muster-view-job-kinds",
+            &[USER, "rbac.authorization.k8s.io/aggregate-to-view"],
+            rules(|_| true, "", &["get", "list", "watch"]),
+        ),
+        role(
+            "muster-edit-job-kinds",
+            &[USER, "rbac.authorization.k8s.io/aggregate-to-edit"],
+            rules(is_for_users, "", &["create", "update", "patch", "delete", "deletecollection"]),
+        ),
+    ]
+}
