@@ -233,3 +233,28 @@ pub fn succeeded(job: &Value) -> Option<bool> {
     }
     (job.phase() == "Failed" || job.holds("Failed")).then_some(false)
 }
+
+#[test]
+fn each_rule_can_be_broken() {
+    // Each step is a pod's UID, which starts with its rank, and its state.
+    let broken = |steps: &str, job: Value| {
+        let mut checker = Checker::default();
+        checker.expect("job", Plan { ranks: 2, is_gang: true, retries: 0 });
+        for (uid, state) in steps.split(' ').map(|step| step.split_once(':').unwrap()) {
+            let phase = if state == "Deleted" { "Running" } else { state };
+            let pod = pod(&uid[..1], 1).label("training.kubeflow.org/job-name", "job");
+            let pod = pod.with(json!({"metadata": {"uid": uid}, "status": {"phase": phase}}));
+            checker.see_pod(&pod, state == "Deleted");
+        }
+        checker.judge(&json!({"metadata": {"name": "job"}, "status": job})).join("; ")
+    };
+    let (success, failure) = (json!({"phase": "Succeeded"}), json!({"phase": "Failed"}));
+    let whole = "0a:Running 1a:Running 0a:Succeeded 1a:Succeeded";
+    assert_eq!(broken(whole, success.clone()), "");
+    assert_eq!(broken("0a:Running 1a:Failed 0a:Deleted", failure.clone()), "");
+    assert_contains(broken("0a:Running 1a:Running 0a:Succeeded", success), &["its work is not done"]);
+    assert_contains(broken(whole, failure), &["has failed of 0 faults"]);
+    assert_contains(broken("0a:Failed", json!({"resettingCount": 2})), &["2 retries on 1 faults"]);
+    assert_contains(broken(&format!("{whole} 0b:Pending"), json!({})), &["run again"]);
+    assert_contains(broken("0a:Running 0a:Deleted", json!({})), &["without a cause"]);
+}
