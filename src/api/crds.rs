@@ -1,7 +1,7 @@
 //! The CustomResourceDefinitions, generated from the types.
 //!
 //! The API server walks a schema on every write, so these hold no patterns, no CEL rules and no pod
-//! schemas. What those would check is in `rules`, which muster's own writes skip.
+//! schemas. What those would check is in `webhook`, which muster's own writes skip.
 
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use k8s_openapi::{NamespaceResourceScope, Resource};

@@ -3,7 +3,6 @@
 use std::fs;
 use std::io::{self, Write};
 use std::path::PathBuf;
-use std::process::ExitCode;
 
 use anyhow::Context;
 use kube::ResourceExt;
@@ -17,7 +16,7 @@ pub struct Args {
     out: Option<PathBuf>,
 }
 
-pub fn run(args: Args) -> anyhow::Result<ExitCode> {
+pub fn run(args: Args) -> anyhow::Result<()> {
     for (name, text) in files() {
         match &args.out {
             Some(folder) => fs::create_dir_all(folder)
@@ -26,7 +25,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
             None => write!(io::stdout(), "---\n{text}")?,
         }
     }
-    Ok(ExitCode::SUCCESS)
+    Ok(())
 }
 
 fn files() -> Vec<(String, String)> {

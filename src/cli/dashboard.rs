@@ -2,7 +2,6 @@
 
 use std::io::{self, Write};
 use std::net::Ipv4Addr;
-use std::process::ExitCode;
 
 use anyhow::Context;
 use tokio::net::TcpListener;
@@ -24,7 +23,7 @@ pub struct Args {
     connection: Connection,
 }
 
-pub fn run(args: Args) -> anyhow::Result<ExitCode> {
+pub fn run(args: Args) -> anyhow::Result<()> {
     let scope =
         if args.connection.namespace.is_some() && !args.all_namespaces { Scope::Own } else { Scope::Widest };
     args.connection.run(async |client| {
@@ -34,7 +33,6 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
             bound => bound.with_context(|| format!("cannot listen on port {port}"))?,
         };
         writeln!(io::stdout(), "Dashboard: http://{}/", listener.local_addr()?)?;
-        crate::dashboard::serve_in(scope, client, listener).await?;
-        Ok(ExitCode::SUCCESS)
+        crate::dashboard::serve(scope, client, listener).await
     })
 }

@@ -5,7 +5,6 @@
 
 use std::collections::BTreeMap;
 use std::io::{self, Write};
-use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -37,7 +36,7 @@ pub struct Args {
     keep: bool,
 }
 
-pub fn run(args: Args) -> Result<ExitCode> {
+pub fn run(args: Args) -> Result<()> {
     let options = Options::try_parse_from(["sandbox", "--no-queue"])?;
     let mut has_played = false;
     Sandbox::run(&options, async |sandbox| {
@@ -57,7 +56,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
         }
     })?;
     ensure!(has_played, "the demo was interrupted");
-    Ok(ExitCode::SUCCESS)
+    Ok(())
 }
 
 struct Stage {

@@ -1,7 +1,6 @@
 //! `muster describe`: one job's facts, timeline, attempts, pods and events.
 
 use std::io::{self, Write};
-use std::process::ExitCode;
 
 use console::Style;
 use k8s_openapi::api::core::v1::Event;
@@ -9,9 +8,9 @@ use kube::Api;
 use kube::api::ListParams;
 use serde_json::json;
 
-use super::connection::{Connection, answered};
-use super::target::{JobName, Target};
-use super::terminal::{self, Cell, Format, Table};
+use super::connection::answered;
+use super::target::Target;
+use super::terminal::{self, Cell, Table};
 use super::{list, logs, why};
 use crate::api::time::to_model;
 use crate::model::{Pod, Span, Time};
@@ -19,17 +18,7 @@ use crate::view::{self, Job, brief, counted, stamp};
 
 const MOST_EVENTS: usize = 20;
 
-#[derive(clap::Args)]
-pub struct Args {
-    /// NAME or KIND/NAME
-    job: JobName,
-    #[arg(short, long, value_name = "FORMAT")]
-    output: Option<Format>,
-    #[command(flatten)]
-    connection: Connection,
-}
-
-pub fn run(args: Args) -> anyhow::Result<ExitCode> {
+pub fn run(args: why::Args) -> anyhow::Result<()> {
     args.connection.run(async |client| {
         let mut target = Target::find(&client, &args.job).await?.with_pods().await?;
         let surroundings = why::surroundings(&client, &mut target).await?;
@@ -37,7 +26,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         let mut data = json!(job);
         data["timeline"] = timeline.iter().map(|(time, text)| json!({"time": time, "event": text})).collect();
         if terminal::print_data(args.output, &data)? {
-            return Ok(ExitCode::SUCCESS);
+            return Ok(());
         }
         facts(job, surroundings).print()?;
         section(
@@ -55,7 +44,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
                 terminal::warn(&format!("cannot read its events: {}", super::describe_error(&error)))
             }
         }
-        Ok(ExitCode::SUCCESS)
+        Ok(())
     })
 }
 

@@ -107,11 +107,9 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         }
         let mut code = ExitCode::SUCCESS;
         for (index, pod) in pods.into_iter().enumerate() {
-            match print_log(&client, pod, &job.name, index, args.choice.params(pod, false), &Cell::default())
-                .await?
-            {
-                Ok(()) => {}
-                Err(error) => code = super::report(&error),
+            let params = args.choice.params(pod, false);
+            if let Err(error) = print_log(&client, pod, &job.name, index, params, &Cell::default()).await? {
+                code = super::report(&error);
             }
         }
         Ok(code)

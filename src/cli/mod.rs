@@ -27,7 +27,7 @@ mod why;
 
 use std::io::{self, Write};
 use std::path::Path;
-use std::process::ExitCode;
+use std::process::{ExitCode, Termination};
 use std::sync::Arc;
 
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
@@ -54,7 +54,7 @@ enum Command {
     /// Say why a job waits, and what would help
     Why(why::Args),
     /// Show a job's timeline, attempts and pods
-    Describe(describe::Args),
+    Describe(why::Args),
     /// Print the logs of all ranks, and the kept tails of earlier attempts
     Logs(logs::Args),
     /// Stop jobs and delete them
@@ -76,7 +76,7 @@ enum Command {
     Simulate(Box<simulate::Args>),
     /// Run a throwaway cluster with virtual GPU nodes on this machine
     #[cfg(feature = "sandbox")]
-    Sandbox(sandbox::Args),
+    Sandbox(crate::sandbox::Options),
     #[cfg(feature = "sandbox")]
     #[command(hide = true, subcommand)]
     SandboxHelper(crate::sandbox::Helper),
@@ -98,26 +98,26 @@ pub fn main() -> ExitCode {
         Command::Submit(args) => submit::run(*args),
         Command::Render(args) => render::run(*args),
         Command::List(args) => list::run(args),
-        Command::Why(args) => why::run(args),
-        Command::Describe(args) => describe::run(args),
+        Command::Why(args) => why::run(args).map(Termination::report),
+        Command::Describe(args) => describe::run(args).map(Termination::report),
         Command::Logs(args) => logs::run(args),
         Command::Cancel(args) => steer::run(args, steer::Action::Cancel),
         Command::Hold(args) => steer::run(args, steer::Action::Hold),
         Command::Release(args) => steer::run(args, steer::Action::Release),
-        Command::Queues(args) => queues::run(args),
+        Command::Queues(args) => queues::run(args).map(Termination::report),
         Command::Check(args) => check::run(args),
-        Command::Dashboard(args) => dashboard::run(args),
+        Command::Dashboard(args) => dashboard::run(args).map(Termination::report),
         #[cfg(feature = "sandbox")]
-        Command::Demo(args) => demo::run(args),
+        Command::Demo(args) => demo::run(args).map(Termination::report),
         #[cfg(feature = "sandbox")]
-        Command::Sandbox(args) => sandbox::run(args),
+        Command::Sandbox(args) => sandbox::run(args).map(Termination::report),
         #[cfg(feature = "sandbox")]
         Command::SandboxHelper(helper) => helper.run(),
         Command::Run(args) => run::run(*args),
-        Command::Simulate(args) => simulate::run(*args),
-        Command::Crds(args) => crds::run(args),
+        Command::Simulate(args) => simulate::run(*args).map(Termination::report),
+        Command::Crds(args) => crds::run(args).map(Termination::report),
         Command::Roles => roles::run(),
-        Command::Completions(args) => completions::run(args),
+        Command::Completions(args) => completions::run(args).map(Termination::report),
     };
     outcome.unwrap_or_else(|error| report(&error))
 }

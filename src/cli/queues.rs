@@ -1,7 +1,6 @@
 //! `muster queues`: quota, use and borrowing along the cohort tree.
 
 use std::io::{self, Write};
-use std::process::ExitCode;
 
 use console::Style;
 use serde_json::json;
@@ -26,7 +25,7 @@ pub struct Args {
     connection: Connection,
 }
 
-pub fn run(args: Args) -> anyhow::Result<ExitCode> {
+pub fn run(args: Args) -> anyhow::Result<()> {
     let is_confined = args.connection.namespace.is_some() && !args.all_namespaces;
     let (board, sees_quota) = args.connection.run(async |client| {
         let (mut feed, mut board) = (Feed::new(&client), Board::default());
@@ -47,15 +46,14 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         args.output,
         &json!({"items": tree, "closedNodes": closed, "unqueued": unqueued}),
     )? {
-        return Ok(ExitCode::SUCCESS);
+        return Ok(());
     }
     if tree.is_empty() {
         terminal::remark("No queues found.");
     } else {
         print_tree(&tree, sees_quota, args.output == Some(Format::Wide))?;
     }
-    print_capacity(&closed, &unqueued)?;
-    Ok(ExitCode::SUCCESS)
+    Ok(print_capacity(&closed, &unqueued)?)
 }
 
 /// Says what quota promises and the queues cannot use.

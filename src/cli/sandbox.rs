@@ -2,7 +2,6 @@
 
 use std::io::{self, Write};
 use std::net::Ipv4Addr;
-use std::process::ExitCode;
 
 use anyhow::Result;
 use futures::TryFutureExt;
@@ -10,34 +9,22 @@ use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::sandbox::{Options, Sandbox};
+use crate::view::Scope;
 
-#[derive(clap::Args)]
-#[command(after_help = "\
-Environment:
-  KUBEBUILDER_ASSETS    A folder with etcd, kube-apiserver, kube-controller-manager, kube-scheduler
-                        and kubectl. Whichever it lacks is fetched from conda-forge, once.
-  MUSTER_CONDA_CHANNEL  The address of a conda-forge mirror.
-
-SIGUSR1 restarts the API server.")]
-pub struct Args {
-    #[command(flatten)]
-    options: Options,
-}
-
-pub fn run(Args { options }: Args) -> Result<ExitCode> {
+pub fn run(options: Options) -> Result<()> {
     Sandbox::run(&options, async |sandbox| {
         if !options.no_controller {
             start_dashboard(sandbox).await?;
         }
         serve(sandbox, &options).await
     })?;
-    Ok(ExitCode::SUCCESS)
+    Ok(())
 }
 
 pub(super) async fn start_dashboard(sandbox: &Sandbox) -> Result<()> {
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
     writeln!(io::stdout(), "Dashboard: http://{}/", listener.local_addr()?)?;
-    let dashboard = crate::dashboard::serve(sandbox.client(), listener);
+    let dashboard = crate::dashboard::serve(Scope::Widest, sandbox.client(), listener);
     tokio::spawn(dashboard.inspect_err(|error| eprintln!("The dashboard has stopped: {error:#}")));
     Ok(())
 }

@@ -3,7 +3,6 @@
 use std::fs;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
-use std::process::ExitCode;
 
 use anyhow::{Context, Error, Result, anyhow, ensure};
 use clap::{Parser, ValueEnum, value_parser};
@@ -110,7 +109,7 @@ struct Results<'a> {
     compared: Option<&'a Summary>,
 }
 
-pub fn run(args: Args) -> Result<ExitCode> {
+pub fn run(args: Args) -> Result<()> {
     let second = args.compare.as_deref().map(|words| args.configuration.changed_by(words)).transpose()?;
     let configurations: Vec<_> = [args.configuration].into_iter().chain(second).collect();
     let scenarios = configurations.iter().map(Configuration::scenario).collect::<Result<Vec<_>>>()?;
@@ -138,7 +137,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     if !terminal::print_data(format, &Results { first: &runs[0], compared: runs.get(1) })? {
         print_tables(&runs)?;
     }
-    reported.map(|()| ExitCode::SUCCESS)
+    reported
 }
 
 fn print_tables(runs: &[Summary]) -> io::Result<()> {

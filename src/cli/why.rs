@@ -1,7 +1,6 @@
 //! `muster why`: what a job waits for, and what would help.
 
 use std::io::{self, Write};
-use std::process::ExitCode;
 
 use kube::Client;
 
@@ -13,17 +12,18 @@ use crate::view::{self, Job, Scope, State, Subject, brief, counted, listed, stam
 
 const MOST_NAMED: usize = 5;
 
+// `describe` takes the same.
 #[derive(clap::Args)]
 pub struct Args {
     /// NAME or KIND/NAME
-    job: JobName,
+    pub job: JobName,
     #[arg(short, long, value_name = "FORMAT")]
-    output: Option<Format>,
+    pub output: Option<Format>,
     #[command(flatten)]
-    connection: Connection,
+    pub connection: Connection,
 }
 
-pub fn run(args: Args) -> anyhow::Result<ExitCode> {
+pub fn run(args: Args) -> anyhow::Result<()> {
     args.connection.run(async |client| {
         let mut target = Target::find(&client, &args.job).await?.with_pods().await?;
         let surroundings = surroundings(&client, &mut target).await?;
@@ -38,7 +38,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
             }
             table.print()?;
         }
-        Ok(ExitCode::SUCCESS)
+        Ok(())
     })
 }
 

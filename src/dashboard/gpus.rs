@@ -55,8 +55,7 @@ pub fn map(snapshot: &Snapshot, nodes: &[NodeGpus]) -> Markup {
 }
 
 fn node(node: &NodeGpus, is_partial: bool, hue: &impl Fn(&str) -> String) -> Markup {
-    let taken =
-        node.tenants.iter().flat_map(|(tenant, gpus)| repeat_n(Some((tenant, *gpus)), *gpus as usize));
+    let taken = node.tenants.iter().flat_map(|(job, gpus)| repeat_n(Some((job, *gpus)), *gpus as usize));
     let idle = if is_partial { 0 } else { node.total.saturating_sub(node.used()) };
     let free = idle.min(node.offered.saturating_sub(node.used()));
     html! {

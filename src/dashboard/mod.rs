@@ -97,13 +97,8 @@ type Latest = watch::Receiver<Option<Arc<Snapshot>>>;
 /// `None` means that there is no such page.
 type Page = fn(&Snapshot, &Choices) -> Option<Markup>;
 
-/// Serves all that `client` may read, until the future is dropped.
-#[cfg(feature = "sandbox")]
-pub async fn serve(client: Client, listener: TcpListener) -> anyhow::Result<()> {
-    serve_in(Scope::Widest, client, listener).await
-}
-
-pub async fn serve_in(scope: Scope, client: Client, listener: TcpListener) -> anyhow::Result<()> {
+/// Serves what `client` may read, until the future is dropped.
+pub async fn serve(scope: Scope, client: Client, listener: TcpListener) -> anyhow::Result<()> {
     anyhow::ensure!(listener.local_addr()?.ip().is_loopback(), "the dashboard listens on loopback only");
     let (snapshots, latest) = watch::channel(None);
     let routes = Router::new()

@@ -108,7 +108,7 @@ impl Manifest {
         settings.volumes.push(match self.results.first() {
             Some(claim) => Volume {
                 sub_path: Some(format!("{}/job-state", settings.name)),
-                ..Volume::claim(&self.volume_name(claim), claim, JOB_STATE)
+                ..Volume::claim(&volume_name(claim), claim, JOB_STATE)
             },
             None => Volume::new("job-state", json!({"emptyDir": {}}), JOB_STATE),
         });
@@ -146,7 +146,7 @@ impl Manifest {
             if index > 0 {
                 env.push(json!({"name": format!("{variable}_{}", index + 1), "value": place}));
             }
-            settings.volumes.push(Volume::claim(&self.volume_name(claim), claim, &place));
+            settings.volumes.push(Volume::claim(&volume_name(claim), claim, &place));
         }
         claims.first().cloned().unwrap_or_else(|| {
             let name = variable.to_lowercase().replace('_', "-");
@@ -154,11 +154,11 @@ impl Manifest {
             "an empty folder".into()
         })
     }
+}
 
-    /// One volume for each claim: a pod that lists a claim twice never starts.
-    fn volume_name(&self, claim: &str) -> String {
-        format!("store-{}", dashed(claim, 57))
-    }
+/// One volume for each claim: a pod that lists a claim twice never starts.
+fn volume_name(claim: &str) -> String {
+    format!("store-{}", dashed(claim, 57))
 }
 
 fn framework(fields: &mut Fields) -> Framework {

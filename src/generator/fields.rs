@@ -8,7 +8,7 @@ use std::fmt::Display;
 
 use serde_json::{Map, Value};
 
-use crate::webhook::did_you_mean;
+use crate::api::syntax::did_you_mean;
 
 /// Turns one scalar into a value, or says what is wrong with it.
 pub type Rule<T> = fn(&str) -> Result<T, String>;

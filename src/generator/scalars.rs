@@ -1,8 +1,7 @@
 //! What each kind of single value may look like. Every function is a `fields::Rule`.
 
-use crate::api::duration;
+use crate::api::{duration, quantity, syntax};
 use crate::model::{Amount, Span};
-use crate::translate::quantity;
 
 /// Leaves room for `-worker-NNNNN` in a pod's name of 63 characters.
 pub const LONGEST_JOB_NAME: usize = 50;
@@ -18,48 +17,32 @@ pub fn word(value: &str) -> Result<String, String> {
 }
 
 pub fn job_name(value: &str) -> Result<String, String> {
-    let name = spelt(value, LONGEST_JOB_NAME, "-", false)?;
-    if name.starts_with(|c: char| c.is_ascii_digit()) {
-        return Err(format!("{value:?} must start with a letter"));
+    match value.trim().len() {
+        ..=LONGEST_JOB_NAME => trimmed(value, syntax::service_name),
+        _ => Err(format!("{value:?} is longer than {LONGEST_JOB_NAME} characters")),
     }
-    Ok(name)
 }
 
 /// A namespace, volume or container.
 pub fn short_name(value: &str) -> Result<String, String> {
-    spelt(value, 63, "-", false)
+    trimmed(value, syntax::dns_label)
 }
 
 /// Any other object.
 pub fn name(value: &str) -> Result<String, String> {
-    spelt(value, 253, "-.", false)
+    trimmed(value, syntax::object_name)
 }
 
 pub fn label_value(value: &str) -> Result<String, String> {
-    spelt(value, 63, "-._", true)
+    trimmed(&word(value)?, syntax::label_value)
 }
 
 pub fn label_key(value: &str) -> Result<String, String> {
-    match value.split_once('/') {
-        Some((prefix, rest)) => Ok(format!("{}/{}", name(prefix)?, label_value(rest)?)),
-        None => label_value(value),
-    }
+    trimmed(value, syntax::qualified_name)
 }
 
-fn spelt(value: &str, longest: usize, marks: &str, capitals: bool) -> Result<String, String> {
-    let value = value.trim();
-    let plain = |c: char| c.is_ascii_alphanumeric() && (capitals || !c.is_ascii_uppercase());
-    if !(value.starts_with(plain)
-        && value.ends_with(plain)
-        && value.chars().all(|c| plain(c) || marks.contains(c)))
-    {
-        let letters = if capitals { "letters" } else { "lower-case letters" };
-        return Err(format!("{value:?} may have only {letters}, digits, and {marks:?} between them"));
-    }
-    if value.len() > longest {
-        return Err(format!("{value:?} is longer than {longest} characters"));
-    }
-    Ok(value.into())
+fn trimmed(value: &str, check: fn(&str) -> Result<(), String>) -> Result<String, String> {
+    check(value.trim()).map(|()| value.trim().into())
 }
 
 pub fn variable(value: &str) -> Result<String, String> {
@@ -85,8 +68,7 @@ pub fn flag(value: &str) -> Result<bool, String> {
 }
 
 pub fn one_of(value: &str, choices: &[&str]) -> Result<String, String> {
-    let choice = choices.iter().find(|choice| choice.eq_ignore_ascii_case(value.trim()));
-    choice.map(ToString::to_string).ok_or_else(|| format!("{value:?} is not one of {}", choices.join(", ")))
+    syntax::choose(value, &Vec::from_iter(choices.iter().map(|word| (*word, *word)))).map(String::from)
 }
 
 /// A quantity as written, and what it comes to.
@@ -121,8 +103,7 @@ fn unit(quantity: &str) -> &str {
 }
 
 fn size(value: &str) -> Option<Size> {
-    let amount = quantity::parse(value.trim()).ok().filter(|amount| *amount >= Amount::ZERO)?;
-    Some(Size { text: value.trim().into(), amount })
+    Some(Size { text: value.trim().into(), amount: quantity::parse(value).ok()? })
 }
 
 pub fn span(value: &str) -> Result<Span, String> {

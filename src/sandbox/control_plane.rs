@@ -51,12 +51,12 @@ impl ControlPlane {
         authority.write_server_files(&state)?;
         authority.write_kubeconfig(&folder.join("kubeconfig"), "admin", port)?;
         authority.write_kubeconfig(&folder.join("controller.kubeconfig"), "muster", port)?;
-        std::os::unix::fs::symlink(&programs.kubectl, folder.join("bin/kubectl"))?;
+        std::os::unix::fs::symlink(&programs["kubectl"], folder.join("bin/kubectl"))?;
         std::os::unix::fs::symlink(muster, folder.join("bin/muster"))?;
 
-        let mut etcd = Daemon::command(muster, &programs.etcd);
+        let mut etcd = Daemon::command(muster, &programs["etcd"]);
         etcd_arguments(etcd.current_dir(&state), etcd_port, peer_port);
-        let mut api_server = Daemon::command(muster, &programs.api_server);
+        let mut api_server = Daemon::command(muster, &programs["kube-apiserver"]);
         api_server_arguments(api_server.current_dir(&state), etcd_port, port);
         if audit {
             fs::write(state.join("audit.json"), audit_policy())?;
@@ -78,8 +78,7 @@ impl ControlPlane {
             has_crds: false,
         };
         plane.await_api_server().await?;
-        plane.scheduler =
-            Some(Daemon::start("kube-scheduler", plane.component(&plane.programs.scheduler), &logs)?);
+        plane.scheduler = Some(plane.start_component("kube-scheduler", &[])?);
         Ok(plane)
     }
 
@@ -119,11 +118,8 @@ impl ControlPlane {
 
     pub fn start_controller_manager(&mut self) -> Result<()> {
         self.controller_manager = None;
-        let mut command = self.component(&self.programs.controller_manager);
-        command.current_dir(self.folder.join("state"));
-        command.args(["--controllers", CONTROLLERS, "--flex-volume-plugin-dir=volume-plugins"]);
-        self.controller_manager =
-            Some(Daemon::start("kube-controller-manager", command, &self.folder.join("logs"))?);
+        let flags = ["--controllers", CONTROLLERS, "--flex-volume-plugin-dir=volume-plugins"];
+        self.controller_manager = Some(self.start_component("kube-controller-manager", &flags)?);
         Ok(())
     }
 
@@ -158,16 +154,15 @@ impl ControlPlane {
         Ok(())
     }
 
-    fn component(&self, program: &Path) -> Command {
-        let mut command = Daemon::command(&self.muster, program);
-        command.arg("--kubeconfig").arg(self.folder.join("kubeconfig"));
-        command.args([
-            "--leader-elect=false",
-            "--secure-port=0",
-            "--kube-api-qps=2000",
-            "--kube-api-burst=4000",
-        ]);
+    fn start_component(&self, name: &'static str, flags: &[&str]) -> Result<Daemon> {
+        let mut command = Daemon::command(&self.muster, &self.programs[name]);
         command
+            .current_dir(self.folder.join("state"))
+            .arg("--kubeconfig")
+            .arg(self.folder.join("kubeconfig"));
+        command.args(["--leader-elect=false", "--secure-port=0"]).args(flags);
+        command.args(["--kube-api-qps=2000", "--kube-api-burst=4000"]);
+        Daemon::start(name, command, &self.folder.join("logs"))
     }
 }
 

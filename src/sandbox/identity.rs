@@ -17,6 +17,8 @@ use tokio_rustls::rustls::pki_types::PrivatePkcs8KeyDer;
 use tokio_rustls::rustls::server::WebPkiClientVerifier;
 use tokio_rustls::rustls::{RootCertStore, ServerConfig};
 
+use crate::cluster::client::crypto;
+
 pub struct Authority(CertifiedIssuer<'static, KeyPair>);
 
 impl Authority {
@@ -71,11 +73,8 @@ impl Authority {
         let mut roots = RootCertStore::empty();
         roots.add(self.0.der().clone())?;
         let key = PrivatePkcs8KeyDer::from(key.serialize_der());
-        #[expect(deprecated, reason = "ring has no post-quantum key exchange, which loopback can do without")]
-        let provider = Arc::new(tokio_rustls::rustls::crypto::ring::default_provider());
-        let clients =
-            WebPkiClientVerifier::builder_with_provider(Arc::new(roots), provider.clone()).build()?;
-        Ok(ServerConfig::builder_with_provider(provider)
+        let clients = WebPkiClientVerifier::builder_with_provider(Arc::new(roots), crypto()).build()?;
+        Ok(ServerConfig::builder_with_provider(crypto())
             .with_safe_default_protocol_versions()?
             .with_client_cert_verifier(clients)
             .with_single_cert(vec![certificate.der().clone()], key.into())?)

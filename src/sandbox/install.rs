@@ -3,8 +3,9 @@
 //! A package's folder in the cache appears by one rename, after its checksum has passed. So an
 //! interrupted download leaves nothing that a later run would trust.
 
+use std::collections::HashMap;
 use std::fs::{self, File};
-use std::io::{self, BufReader, Read, Seek};
+use std::io::{Cursor, Read};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -42,14 +43,8 @@ const PACKAGES: [Package; 3] = [
     },
 ];
 
-/// Where each program of the control plane is.
-pub struct Programs {
-    pub etcd: PathBuf,
-    pub api_server: PathBuf,
-    pub controller_manager: PathBuf,
-    pub scheduler: PathBuf,
-    pub kubectl: PathBuf,
-}
+/// Where each program of the control plane is, by name.
+pub type Programs = HashMap<&'static str, PathBuf>;
 
 /// muster's folder in the user's cache.
 pub fn cache() -> Result<PathBuf> {
@@ -63,29 +58,25 @@ pub fn programs() -> Result<Programs> {
     if let Some(assets) = &assets {
         ensure!(assets.is_dir(), "KUBEBUILDER_ASSETS is {}, which is not a folder", assets.display());
     }
-    let find = |name: &str| match assets.as_ref().map(|folder| folder.join(name)) {
-        Some(given) if given.is_file() => Ok(given),
-        _ => cached(name),
-    };
-    Ok(Programs {
-        etcd: find("etcd")?,
-        api_server: find("kube-apiserver")?,
-        controller_manager: find("kube-controller-manager")?,
-        scheduler: find("kube-scheduler")?,
-        kubectl: find("kubectl")?,
-    })
+    let mut programs = Programs::new();
+    for package in &PACKAGES {
+        for &name in package.programs {
+            let given = assets.as_ref().map(|folder| folder.join(name)).filter(|given| given.is_file());
+            programs.insert(name, given.map_or_else(|| cached(package, name), Ok)?);
+        }
+    }
+    Ok(programs)
 }
 
 fn setting(variable: &str) -> Option<PathBuf> {
     std::env::var_os(variable).filter(|value| !value.is_empty()).map(PathBuf::from)
 }
 
-fn cached(program: &str) -> Result<PathBuf> {
+fn cached(package: &Package, program: &str) -> Result<PathBuf> {
     ensure!(
         cfg!(all(target_os = "linux", target_arch = "x86_64")),
         "the pinned builds are for Linux on x86-64; put {program} in the folder that KUBEBUILDER_ASSETS names"
     );
-    let package = PACKAGES.iter().find(|p| p.programs.contains(&program)).context("no such program")?;
     let folder = install(package, &cache()?.join("programs"), || download(package)).with_context(|| {
         format!("cannot install {} (without a network, see KUBEBUILDER_ASSETS in --help)", package.file)
     })?;
@@ -123,48 +114,35 @@ fn install<R: Read>(package: &Package, cache: &Path, open: impl FnOnce() -> Resu
         return Ok(folder);
     }
 
-    let mut archive = tempfile::tempfile_in(cache)?;
+    let mut archive = Vec::new();
     let style = ProgressStyle::with_template("{wide_bar} {bytes}/{total_bytes} {eta}")?;
     let bar = ProgressBar::new(package.bytes).with_style(style);
-    io::copy(&mut bar.wrap_read(open()?.take(package.bytes)), &mut archive)?;
+    bar.wrap_read(open()?.take(package.bytes)).read_to_end(&mut archive)?;
     bar.finish_and_clear();
-    verify(package, &mut archive)?;
+    let found = sha256(&archive);
+    ensure!(found == package.sha256, "the download's SHA-256 is {found}, not {}", package.sha256);
 
     let partial = cache.join("partial");
     super::folder::remove(&partial)?;
     fs::create_dir(&partial)?;
-    unpack(package, archive, &partial)?;
+    unpack(package, &archive, &partial)?;
     super::folder::remove(&folder)?;
     fs::rename(partial, &folder)?;
     Ok(folder)
-}
-
-fn verify(package: &Package, archive: &mut File) -> Result<()> {
-    let mut bytes = Vec::new();
-    archive.rewind()?;
-    archive.read_to_end(&mut bytes)?;
-    archive.rewind()?;
-    let found = sha256(&bytes);
-    ensure!(found == package.sha256, "the download's SHA-256 is {found}, not {}", package.sha256);
-    Ok(())
 }
 
 fn sha256(bytes: &[u8]) -> String {
     Sha256::digest(bytes).iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
-fn unpack(package: &Package, archive: File, into: &Path) -> Result<()> {
-    let archive = BufReader::new(archive);
+fn unpack(package: &Package, archive: &[u8], into: &Path) -> Result<()> {
     let Some(stem) = package.file.strip_suffix(".conda") else {
         return take_programs(package, bzip2::bufread::BzDecoder::new(archive), into);
     };
-    let mut zip = zip::ZipArchive::new(archive)?;
+    let mut zip = zip::ZipArchive::new(Cursor::new(archive))?;
     let contents = zip.by_name(&format!("pkg-{stem}.tar.zst"))?;
-    take_programs(
-        package,
-        ruzstd::decoding::StreamingDecoder::new_with_max_window_size(contents, 1 << 30)?,
-        into,
-    )
+    let tar = ruzstd::decoding::StreamingDecoder::new_with_max_window_size(contents, 1 << 30)?;
+    take_programs(package, tar, into)
 }
 
 fn take_programs(package: &Package, tar: impl Read, into: &Path) -> Result<()> {

@@ -29,6 +29,13 @@ pub use kubelet::script::{PREFIX, Script};
 const FIELD_MANAGER: &str = "muster-sandbox";
 
 #[derive(clap::Parser)]
+#[command(after_help = "\
+Environment:
+  KUBEBUILDER_ASSETS    A folder with etcd, kube-apiserver, kube-controller-manager, kube-scheduler
+                        and kubectl. Whichever it lacks is fetched from conda-forge, once.
+  MUSTER_CONDA_CHANNEL  The address of a conda-forge mirror.
+
+SIGUSR1 restarts the API server.")]
 pub struct Options {
     #[command(flatten)]
     pub nodes: objects::Nodes,

@@ -17,36 +17,29 @@ use crate::webhook::Findings;
 
 const RBAC: &str = "rbac.authorization.k8s.io";
 
-enum Objection {
-    Refusal(String),
-    /// An administrator may yet mend this while the job waits.
-    Warning(String),
-}
-
 /// Refuses each component that the requester may not wrap, and warns of each that muster could not create.
 pub async fn check_components(context: &Context, request: &Request, findings: &mut Findings) -> Result<()> {
     let components = request.object["spec"]["components"].as_array().into_iter().flatten();
-    let objections =
-        try_join_all(components.map(|component| check(context, request, &component["template"]))).await?;
-    for (index, objection) in objections.into_iter().enumerate() {
+    let checks = components.map(|component| check(context, request, &component["template"]));
+    for (index, verdict) in try_join_all(checks).await?.into_iter().enumerate() {
         let path = format!("spec.components[{index}].template");
-        match objection {
-            Some(Objection::Refusal(why)) => findings.refuse(path, why),
-            Some(Objection::Warning(why)) => findings.warn(path, why),
-            None => {}
+        // An administrator may yet remove an obstacle while the job waits.
+        if let Some(obstacle) = findings.require(&path, verdict).flatten() {
+            findings.warn(path, format!("{obstacle}; unless that changes, the job will fail when it starts"));
         }
     }
     Ok(())
 }
 
-async fn check(context: &Context, request: &Request, template: &Value) -> Result<Option<Objection>> {
+/// Why a component is refused, or else what keeps muster from creating it, if anything does.
+type Verdict = Result<Option<String>, String>;
+
+async fn check(context: &Context, request: &Request, template: &Value) -> Result<Verdict> {
     let [api_version, kind] =
         ["apiVersion", "kind"].map(|field| template[field].as_str().unwrap_or_default());
     let served = lookups::resource(context, api_version, kind).await?;
     if served.as_ref().is_some_and(|served| !served.namespaced) {
-        return Ok(Some(Objection::Refusal(format!(
-            "a {kind} belongs to no namespace, so it cannot be wrapped"
-        ))));
+        return Ok(Err(format!("a {kind} belongs to no namespace, so it cannot be wrapped")));
     }
     let unknown = served.is_none().then(|| format!("the cluster has no {kind} in {api_version}"));
     // A kind that is not installed yet could turn out to be anything in its group.
@@ -58,20 +51,15 @@ async fn check(context: &Context, request: &Request, template: &Value) -> Result
             if !may(context, request, need.clone()).await? {
                 let user = request.user_info.username.as_deref().unwrap_or_default();
                 let hint = unknown.map(|unknown| format!(" ({unknown})")).unwrap_or_default();
-                let why = format!("user {user:?} may not {}{hint}", describe(need, request));
-                return Ok(Some(Objection::Refusal(why)));
+                return Ok(Err(format!("user {user:?} may not {}{hint}", describe(need, request))));
             }
         }
     }
-    let obstacle = match served {
-        Some(served) if !served.is_usual && !muster_may(context, request, create.clone()).await? => {
-            Some(format!("muster may not {}", describe(create, request)))
-        }
-        _ => unknown,
-    };
-    Ok(obstacle.map(|why| {
-        Objection::Warning(format!("{why}; unless that changes, the job will fail when it starts"))
-    }))
+    let is_unusual = served.is_some_and(|served| !served.is_usual);
+    if is_unusual && !muster_may(context, request, create.clone()).await? {
+        return Ok(Ok(Some(format!("muster may not {}", describe(create, request)))));
+    }
+    Ok(Ok(unknown))
 }
 
 /// RBAC checks that a writer holds what it grants, and here the writer would be muster.

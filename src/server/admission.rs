@@ -14,9 +14,9 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use k8s_openapi::api::authentication::v1::UserInfo;
 use kube::core::GroupVersionKind;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use tokio::sync::oneshot;
+use tokio::sync::{SemaphorePermit, oneshot};
 
 use super::{Context, Question, access, lookups, slim, webhooks};
 use crate::api::{kueue, names};
@@ -29,7 +29,7 @@ const QUESTION_TIMEOUT: Duration = Duration::from_secs(1);
 const DRY_RUN_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// A review holds an object twice.
-pub const MAX_REVIEW: usize = 16 << 20;
+const MAX_REVIEW: usize = 16 << 20;
 /// Smaller reviews never wait for others.
 const LARGE_REVIEW: usize = 128 << 10;
 pub const BYTES_AT_ONCE: usize = 4 << 20;
@@ -37,9 +37,11 @@ pub const BYTES_AT_ONCE: usize = 4 << 20;
 const READ_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Deserialize)]
-struct Review {
-    request: Request,
+pub struct Review<R> {
+    pub request: R,
 }
+
+pub type Reply = Result<Json<Value>, (StatusCode, String)>;
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -57,7 +59,6 @@ pub struct Request {
     options: Value,
 }
 
-/// Allowed unless the findings hold an error.
 #[derive(Default)]
 struct Verdict {
     findings: Findings,
@@ -65,14 +66,10 @@ struct Verdict {
     defaulted: Option<Value>,
 }
 
-pub async fn serve(
-    State(context): State<Arc<Context>>,
-    body: Body,
-) -> Result<Json<Value>, (StatusCode, String)> {
-    let bytes = body.size_hint().exact().map_or(MAX_REVIEW, |bytes| bytes as usize).min(BYTES_AT_ONCE);
-    let _held = context.review_bytes.acquire_many(if bytes < LARGE_REVIEW { 0 } else { bytes as u32 }).await;
-    let request = read(body).await.map_err(|error| (StatusCode::BAD_REQUEST, error.to_string()))?;
-    let verdict = judge(&context, &request).await.map_err(|error| {
+pub async fn serve(State(context): State<Arc<Context>>, body: Body) -> Reply {
+    let (request, _held) =
+        read::<Request>(&context, body, |bytes| slim::read(serde_json::from_slice(bytes)?)).await?;
+    let Verdict { findings, defaulted } = judge(&context, &request).await.map_err(|error| {
         tracing::warn!(
             kind = request.kind.kind,
             namespace = request.namespace,
@@ -80,27 +77,37 @@ pub async fn serve(
         );
         (StatusCode::INTERNAL_SERVER_ERROR, format!("{error:#}"))
     })?;
-    let mut response = response(verdict, &request.object);
-    response["uid"] = json!(request.uid);
-    Ok(Json(json!({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response})))
+    let patch = defaulted.map(|defaulted| json_patch::diff(&request.object, &defaulted).0);
+    Ok(reply(&request.uid, &findings, &patch.unwrap_or_default()))
 }
 
-async fn read(body: Body) -> Result<Request> {
-    let bytes = tokio::time::timeout(READ_TIMEOUT, to_bytes(body, MAX_REVIEW)).await??;
-    Ok(slim::read::<Review>(serde_json::from_slice(&bytes)?)?.request)
+/// A large review waits for its share of `BYTES_AT_ONCE`, and has it until the permit is dropped.
+pub async fn read<R>(
+    context: &Context,
+    body: Body,
+    parse: fn(&[u8]) -> serde_json::Result<Review<R>>,
+) -> Result<(R, SemaphorePermit<'_>), (StatusCode, String)> {
+    let size = body.size_hint().exact().map_or(MAX_REVIEW, |bytes| bytes as usize).min(BYTES_AT_ONCE);
+    let read = async {
+        let held =
+            context.review_bytes.acquire_many(if size < LARGE_REVIEW { 0 } else { size as u32 }).await?;
+        let bytes = tokio::time::timeout(READ_TIMEOUT, to_bytes(body, MAX_REVIEW)).await??;
+        anyhow::Ok((parse(&bytes)?.request, held))
+    };
+    read.await.map_err(|error| (StatusCode::BAD_REQUEST, error.to_string()))
 }
 
-fn response(Verdict { findings, defaulted }: Verdict, submitted: &Value) -> Value {
-    let mut response = json!({"allowed": findings.is_clean(), "warnings": findings.warnings()});
+/// Allows the request, with the patch, unless the findings hold an error.
+pub fn reply(uid: &str, findings: &Findings, patch: &[impl Serialize]) -> Json<Value> {
+    let mut response = json!({"uid": uid, "allowed": findings.is_clean(), "warnings": findings.warnings()});
     if let Some(message) = findings.refusal() {
         // kubectl hides the message of an `Invalid` that has no list of causes.
         response["status"] = json!({"code": 403, "reason": "Forbidden", "message": message});
-    } else if let Some(defaulted) = defaulted.filter(|defaulted| defaulted != submitted) {
+    } else if !patch.is_empty() {
         response["patchType"] = json!("JSONPatch");
-        response["patch"] =
-            json!(BASE64_STANDARD.encode(json_patch::diff(submitted, &defaulted).to_string()));
+        response["patch"] = json!(BASE64_STANDARD.encode(json!(patch).to_string()));
     }
-    response
+    Json(json!({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response}))
 }
 
 async fn judge(context: &Context, request: &Request) -> Result<Verdict> {

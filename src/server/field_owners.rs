@@ -5,19 +5,18 @@
 //! server-side apply of the unchanged file. This webhook gives those fields up within the same write,
 //! and `webhook::reapply` keeps the apply from undoing the admission.
 
-use axum::Json;
-use base64::Engine;
-use base64::prelude::BASE64_STANDARD;
+use std::sync::Arc;
+
+use axum::body::Body;
+use axum::extract::State;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
-use serde_json::{Value, json};
+use serde_json::json;
 
+use super::Context;
+use super::admission::{Reply, read, reply};
 use crate::cluster::install::MANAGER;
-
-#[derive(Deserialize)]
-pub struct Review {
-    request: Request,
-}
+use crate::webhook::Findings;
 
 #[derive(Deserialize)]
 struct Request {
@@ -50,13 +49,12 @@ struct Fields {
     spec: Option<IgnoredAny>,
 }
 
-pub async fn serve(Json(Review { request }): Json<Review>) -> Json<Value> {
+pub async fn serve(State(context): State<Arc<Context>>, body: Body) -> Reply {
+    let (request, _held) = read::<Request>(&context, body, |bytes| serde_json::from_slice(bytes)).await?;
     let entries = request.object.metadata.managed_fields.iter().enumerate();
-    let patch: Value = entries
+    let patch: Vec<_> = entries
         .filter(|(_, entry)| entry.manager == MANAGER && entry.fields_v1.spec.is_some())
         .map(|(at, _)| json!({"op": "remove", "path": format!("/metadata/managedFields/{at}/fieldsV1/f:spec")}))
         .collect();
-    let patch = BASE64_STANDARD.encode(patch.to_string());
-    let response = json!({"uid": request.uid, "allowed": true, "patchType": "JSONPatch", "patch": patch});
-    Json(json!({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response}))
+    Ok(reply(&request.uid, &Findings::default(), &patch))
 }

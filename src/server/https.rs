@@ -23,6 +23,11 @@ use crate::cluster::client::crypto;
 /// A connection that has said nothing for this long is closed.
 pub const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 
+pub async fn serve(listener: TcpListener, tls: ServerConfig, router: Router) -> io::Result<()> {
+    let acceptor = Arc::new(tls).into();
+    axum::serve(TlsListener { listener, acceptor, handshakes: JoinSet::new() }, router).await
+}
+
 /// A running server. Handshakes fail until it has been given an identity.
 #[derive(Debug, Default)]
 pub struct Server(RwLock<Option<Arc<CertifiedKey>>>);
@@ -34,8 +39,7 @@ impl Server {
             .with_safe_default_protocol_versions()?
             .with_no_client_auth()
             .with_cert_resolver(server.clone());
-        let listener = TlsListener { listener, acceptor: Arc::new(tls).into(), handshakes: JoinSet::new() };
-        tokio::spawn(axum::serve(listener, router).into_future());
+        tokio::spawn(serve(listener, tls, router));
         Ok(server)
     }
 

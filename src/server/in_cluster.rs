@@ -11,6 +11,7 @@ use k8s_openapi::api::admissionregistration::v1::WebhookClientConfig;
 use k8s_openapi::api::core::v1::Secret;
 use kube::Api;
 use kube::api::PostParams;
+use kube::api::entry::CommitError;
 
 use super::certificates::Ring;
 use super::https::Server;
@@ -64,27 +65,21 @@ async fn load_ring(secrets: &Api<Secret>, hosts: &[String]) -> Result<Ring> {
     const TRIES: usize = 5;
     let params = PostParams { field_manager: Some(install::MANAGER.into()), ..PostParams::default() };
     for _ in 0..TRIES {
-        let found =
-            secrets.get_opt(SECRET).await.with_context(|| format!("cannot read the Secret {SECRET}"))?;
-        let stored = found.as_ref().and_then(|secret| Ring::from_data(secret.data.as_ref()?));
+        let entry =
+            secrets.entry(SECRET).await.with_context(|| format!("cannot read the Secret {SECRET}"))?;
+        let stored = entry.get().and_then(|secret| Ring::from_data(secret.data.as_ref()?));
         let ring = Ring::at(stored.as_ref(), hosts, SystemTime::now().into())?;
         if stored.as_ref() == Some(&ring) {
             return Ok(ring);
         }
-        let exists = found.is_some();
-        let mut secret = Secret { data: Some(ring.to_data()), ..found.unwrap_or_default() };
-        secret.metadata.name = Some(SECRET.to_owned());
-        let written = if exists {
-            secrets.replace(SECRET, &params, &secret).await
-        } else {
-            secrets.create(&params, &secret).await
-        };
-        match written {
-            Ok(_) => {
+        let mut secret = entry.or_insert(Secret::default);
+        secret.get_mut().data = Some(ring.to_data());
+        match secret.commit(&params).await {
+            Ok(()) => {
                 tracing::info!("issued a new webhook certificate");
                 return Ok(ring);
             }
-            Err(kube::Error::Api(status)) if status.code == 409 => {}
+            Err(CommitError::Save(kube::Error::Api(status))) if status.code == 409 => {}
             Err(error) => return Err(error).with_context(|| format!("cannot write the Secret {SECRET}")),
         }
     }

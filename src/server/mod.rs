@@ -7,7 +7,7 @@ mod admission;
 mod certificates;
 mod conversion;
 mod field_owners;
-mod https;
+pub mod https;
 mod in_cluster;
 mod local;
 mod lookups;
@@ -74,10 +74,7 @@ pub async fn start(options: Options) -> anyhow::Result<()> {
     // A conversion may hold a whole list.
     let router = Router::new()
         .route(webhooks::ADMISSION_PATH, post(admission::serve))
-        .route(
-            webhooks::RELEASE_PATH,
-            post(field_owners::serve).layer(DefaultBodyLimit::max(admission::MAX_REVIEW)),
-        )
+        .route(webhooks::RELEASE_PATH, post(field_owners::serve))
         .route(crds::CONVERSION_PATH, post(conversion::serve).layer(DefaultBodyLimit::max(1 << 30)))
         .with_state(context.clone());
     let address = listener.local_addr()?;

@@ -1,7 +1,7 @@
 //! Reads a large object in little memory. As a tree, 30,000 variables take 20 MB for each copy.
 //!
 //! A long list of well-formed variables or arguments is replaced by one entry that has its digest.
-//! The rules find nothing in either, and still see whether an edit changes it. No patch reaches into
+//! The webhook finds nothing in either, and still sees whether an edit changes it. No patch reaches into
 //! such a list.
 
 use k8s_openapi::api::core::v1::EnvVar;
@@ -35,7 +35,7 @@ pub fn read<T: DeserializeOwned>(json: &RawValue) -> serde_json::Result<T> {
     ))
 }
 
-/// `spell` gives each entry in one spelling, or `None` for one that the rules must see.
+/// `spell` gives each entry in one spelling, or `None` for one that the webhook must see.
 fn digest(list: &RawValue, spell: fn(&str) -> Option<String>) -> Option<String> {
     let entries: Vec<&RawValue> =
         serde_json::from_str(list.get()).ok().filter(|all: &Vec<_>| all.len() >= LONG_LIST)?;
@@ -71,7 +71,7 @@ mod tests {
     }
 
     #[test]
-    fn a_list_with_a_fault_stays_whole_for_the_rules() {
+    fn a_list_with_a_fault_stays_whole_for_the_webhook() {
         for last in
             [json!({"name": "A=B"}), json!({"name": "A", "value": 1}), json!({"name": "A", "valeu": "1"})]
         {

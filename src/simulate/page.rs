@@ -70,7 +70,7 @@ fn largest(values: impl Iterator<Item = f64>) -> f64 {
     values.fold(0.0, f64::max)
 }
 
-fn timeline(runs: &[Summary], caption: &str, part: fn(Load) -> u64, show_capacity: bool) -> Markup {
+fn timeline(runs: &[Summary], caption: &str, part: fn(Load) -> i64, show_capacity: bool) -> Markup {
     let seconds = largest(runs.iter().map(|run| run.makespan_seconds.as_f64()));
     let (unit, length) = unit_for(seconds);
     let time_of = |step: usize| (step as f64 + 0.5) / POINTS_ON_A_LINE as f64 * seconds / length;

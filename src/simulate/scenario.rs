@@ -124,7 +124,11 @@ impl Scenario {
             queue.namespaces = Some(Selector::default());
             queue.checks.clear();
             if let Some(policy) = blueprint.policy {
-                policy.impose_on(queue);
+                (queue.strategy, queue.reserve_after) = match policy {
+                    Policy::StrictFifo => (Strategy::StrictFifo, None),
+                    Policy::BestEffort => (Strategy::BestEffortFifo, None),
+                    Policy::Backfill(after) => (Strategy::BestEffortFifo, Some(after)),
+                };
             }
         }
         Ok(Self {
@@ -191,16 +195,6 @@ impl Route {
             identity: None,
             shape: Arc::new(Shape { charge: requests.clone(), requests, tolerations, ..Shape::default() }),
         }
-    }
-}
-
-impl Policy {
-    fn impose_on(self, queue: &mut ClusterQueue) {
-        (queue.strategy, queue.reserve_after) = match self {
-            Self::StrictFifo => (Strategy::StrictFifo, None),
-            Self::BestEffort => (Strategy::BestEffortFifo, None),
-            Self::Backfill(after) => (Strategy::BestEffortFifo, Some(after)),
-        };
     }
 }
 

@@ -131,7 +131,7 @@ impl Summary {
     }
 
     /// The mean of some part of the load in each of `steps` equal parts of the first `span`.
-    pub(super) fn timeline(&self, span: Millis, steps: usize, part: impl Fn(Load) -> u64) -> Vec<f64> {
+    pub(super) fn timeline(&self, span: Millis, steps: usize, part: impl Fn(Load) -> i64) -> Vec<f64> {
         let first = self.samples.first().map_or(0, |sample| sample.at);
         let step_of = |sample: &Sample| (sample.at - first) as f64 / span.max(1) as f64 * steps as f64;
         let mut means = vec![0.0; steps];

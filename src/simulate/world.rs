@@ -47,9 +47,9 @@ pub(super) enum Ending {
 
 #[derive(Clone, Copy, Default, PartialEq)]
 pub(super) struct Load {
-    pub running_gpus: u64,
-    pub waiting_gpus: u64,
-    pub waiting_jobs: u64,
+    pub running_gpus: i64,
+    pub waiting_gpus: i64,
+    pub waiting_jobs: i64,
 }
 
 #[derive(Clone, Copy)]
@@ -76,7 +76,7 @@ enum Step {
 
 /// A step that was planned before an eviction is void after it.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-struct Appointment {
+struct Timer {
     at: Millis,
     step: Step,
     job: usize,
@@ -87,7 +87,7 @@ struct World<'a> {
     scenario: &'a Scenario,
     scheduler: Scheduler,
     now: Millis,
-    agenda: BinaryHeap<Reverse<Appointment>>,
+    timers: BinaryHeap<Reverse<Timer>>,
     records: Vec<Record<'a>>,
     load: Load,
     /// By queue and number of GPUs: the gang, or why it could never start.
@@ -106,7 +106,7 @@ pub fn replay<'a>(
     let mut samples: Vec<Sample> = Vec::new();
     while let Some(instant) = world.next_instant(arrivals.peek().map(|(_, job)| job.submitted)) {
         world.now = instant;
-        world.keep_appointments();
+        world.fire_timers();
         while let Some((index, _)) = arrivals.next_if(|(_, job)| job.submitted == instant) {
             world.submit(index);
         }
@@ -138,7 +138,7 @@ impl<'a> World<'a> {
             scenario,
             scheduler: Scheduler::new(scenario.settings.clone()),
             now: trace.jobs.first().map_or(0, |job| job.submitted),
-            agenda: BinaryHeap::new(),
+            timers: BinaryHeap::new(),
             records: records.collect::<Result<_, String>>()?,
             load: Load::default(),
             gangs: BTreeMap::new(),
@@ -157,7 +157,7 @@ impl<'a> World<'a> {
 
     /// The scheduler's own timers count only while something else can still happen.
     fn next_instant(&self, arrival: Option<Millis>) -> Option<Millis> {
-        let planned = self.agenda.peek().map(|Reverse(next)| next.at);
+        let planned = self.timers.peek().map(|Reverse(next)| next.at);
         let next = planned.into_iter().chain(arrival).min()?;
         let wake = self.scheduler.next_wake().filter(|_| planned.is_some());
         Some(wake.map_or(next, |wake| next.min(wake.timestamp_millis().max(self.now + 1))))
@@ -165,12 +165,12 @@ impl<'a> World<'a> {
 
     fn plan(&mut self, job: usize, step: Step, delay: Millis) {
         let evictions = self.records[job].evictions;
-        self.agenda.push(Reverse(Appointment { at: self.now + delay, step, job, evictions }));
+        self.timers.push(Reverse(Timer { at: self.now + delay, step, job, evictions }));
     }
 
-    fn keep_appointments(&mut self) {
-        while self.agenda.peek().is_some_and(|Reverse(next)| next.at <= self.now)
-            && let Some(Reverse(Appointment { step, job, evictions, .. })) = self.agenda.pop()
+    fn fire_timers(&mut self) {
+        while self.timers.peek().is_some_and(|Reverse(next)| next.at <= self.now)
+            && let Some(Reverse(Timer { step, job, evictions, .. })) = self.timers.pop()
         {
             match step {
                 _ if evictions != self.records[job].evictions => {}
@@ -351,22 +351,17 @@ impl<'a> World<'a> {
     /// The only place where a state changes, so that the load is always the sum of the states.
     fn enter(&mut self, index: usize, state: State) {
         let record = &mut self.records[index];
-        let gpus = u64::from(record.job.gpus);
-        match std::mem::replace(&mut record.state, state) {
-            State::Waiting => {
-                self.load.waiting_gpus -= gpus;
-                self.load.waiting_jobs -= 1;
+        let old = std::mem::replace(&mut record.state, state);
+        for (state, sign) in [(old, -1), (state, 1)] {
+            let gpus = sign * i64::from(record.job.gpus);
+            match state {
+                State::Waiting => {
+                    self.load.waiting_gpus += gpus;
+                    self.load.waiting_jobs += sign;
+                }
+                State::Running { .. } => self.load.running_gpus += gpus,
+                _ => {}
             }
-            State::Running { .. } => self.load.running_gpus -= gpus,
-            _ => {}
-        }
-        match state {
-            State::Waiting => {
-                self.load.waiting_gpus += gpus;
-                self.load.waiting_jobs += 1;
-            }
-            State::Running { .. } => self.load.running_gpus += gpus,
-            _ => {}
         }
     }
 }

@@ -3,9 +3,8 @@
 use std::collections::BTreeMap;
 
 use k8s_openapi::api::core::v1::{Toleration, VolumeNodeAffinity};
-use serde::Deserialize;
 
-use super::fields::{List, OrEmpty, Quantities};
+use super::fields::{List, OrEmpty, Quantities, partial};
 use super::limit_range::LimitRange;
 use super::resource_quota::ResourceQuota;
 use crate::api::kueue::PriorityClassRef;
@@ -23,58 +22,44 @@ pub struct Environment {
     pub workload_priorities: BTreeMap<Name, i32>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-#[serde(default)]
-pub struct RuntimeClass {
-    pub(super) overhead: OrEmpty<Overhead>,
-    pub(super) scheduling: OrEmpty<Scheduling>,
-}
+partial! {
+    pub struct RuntimeClass {
+        pub(super) overhead: OrEmpty<Overhead>,
+        pub(super) scheduling: OrEmpty<Scheduling>,
+    }
 
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub(super) struct Overhead {
-    pub pod_fixed: Quantities,
-}
+    pub(super) struct Overhead {
+        pub pod_fixed: Quantities,
+    }
 
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub(super) struct Scheduling {
-    pub node_selector: OrEmpty<Labels>,
-    pub tolerations: List<Toleration>,
-}
+    pub(super) struct Scheduling {
+        pub node_selector: OrEmpty<Labels>,
+        pub tolerations: List<Toleration>,
+    }
 
-/// A PersistentVolumeClaim.
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-#[serde(default)]
-pub struct Claim {
-    pub(super) spec: ClaimSpec,
-}
+    /// A PersistentVolumeClaim.
+    pub struct Claim {
+        pub(super) spec: ClaimSpec,
+    }
 
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub(super) struct ClaimSpec {
-    pub volume_name: Option<Name>,
-}
+    pub(super) struct ClaimSpec {
+        pub volume_name: Option<Name>,
+    }
 
-/// A PersistentVolume.
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-#[serde(default)]
-pub struct Volume {
-    pub(super) spec: VolumeSpec,
-}
+    /// A PersistentVolume.
+    pub struct Volume {
+        pub(super) spec: VolumeSpec,
+    }
 
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub(super) struct VolumeSpec {
-    pub node_affinity: Option<VolumeNodeAffinity>,
-}
+    pub(super) struct VolumeSpec {
+        pub node_affinity: Option<VolumeNodeAffinity>,
+    }
 
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct PriorityClass {
-    pub value: i32,
-    pub global_default: bool,
-    pub preemption_policy: Option<String>,
+    pub struct PriorityClass {
+        pub value: i32,
+        pub global_default: bool,
+        pub preemption_policy: Option<String>,
+    }
 }
 
 impl Environment {

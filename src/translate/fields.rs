@@ -3,14 +3,26 @@
 //! All of them read `null` as empty, as the API server does.
 
 use std::cell::RefCell;
+use std::collections::BTreeMap;
 use std::fmt;
 use std::ops::Deref;
 
 use rustc_hash::FxHashSet;
-use serde::de::{self, Deserialize, Deserializer, MapAccess, Visitor};
+use serde::de::{self, Deserialize, Deserializer, Visitor};
 
-use super::quantity;
-use crate::model::{Amount, Name, Resources};
+use crate::api::{Quantity, quantity};
+use crate::model::{Amount, Name, Resources, Time};
+
+/// Declares structs that name only the fields that muster reads. Any of them may be absent.
+macro_rules! partial {
+    ($($(#[$meta:meta])* $visibility:vis struct $name:ident $fields:tt)*) => {$(
+        $(#[$meta])*
+        #[derive(Clone, Debug, Default, PartialEq, serde::Deserialize)]
+        #[serde(default, rename_all = "camelCase")]
+        $visibility struct $name $fields
+    )*};
+}
+pub(super) use partial;
 
 /// Text that many objects repeat, such as a namespace or a resource name. Equal words share memory.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -90,6 +102,31 @@ impl<'de, T: Deserialize<'de> + Default> Deserialize<'de> for OrEmpty<T> {
     }
 }
 
+partial! {
+    /// Of a pod or a node. `api::conditions` has the conditions that muster writes.
+    pub struct Condition {
+        pub r#type: Word,
+        status: Word,
+        pub reason: Word,
+        pub message: OrEmpty<String>,
+        pub last_transition_time: Option<Time>,
+    }
+}
+
+pub type Conditions = List<Condition>;
+
+impl Conditions {
+    pub fn find(&self, kind: &str) -> Option<&Condition> {
+        self.iter().find(|condition| &*condition.r#type == kind)
+    }
+}
+
+impl Condition {
+    pub fn holds(&self) -> bool {
+        &*self.status == "True"
+    }
+}
+
 /// A resource list as written. Unlike `Resources` it keeps zeros, which stop a default from applying.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Quantities(Vec<(Name, Amount)>);
@@ -119,24 +156,8 @@ impl Quantities {
 
 impl<'de> Deserialize<'de> for Quantities {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        struct Entries;
-        impl<'de> Visitor<'de> for Entries {
-            type Value = Quantities;
-            fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
-                f.write_str("a map of quantities")
-            }
-            fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Quantities, A::Error> {
-                let mut entries = Vec::new();
-                while let Some((Word(name), Parsed(amount))) = map.next_entry()? {
-                    entries.push((name, amount));
-                }
-                Ok(Quantities(entries))
-            }
-            fn visit_unit<E>(self) -> Result<Quantities, E> {
-                Ok(Quantities::default())
-            }
-        }
-        deserializer.deserialize_any(Entries)
+        let OrEmpty::<BTreeMap<Word, Parsed>>(entries) = OrEmpty::deserialize(deserializer)?;
+        Ok(Self(entries.into_iter().map(|(Word(name), Parsed(amount))| (name, amount)).collect()))
     }
 }
 
@@ -144,28 +165,7 @@ struct Parsed(Amount);
 
 impl<'de> Deserialize<'de> for Parsed {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        struct Quantity;
-        impl Visitor<'_> for Quantity {
-            type Value = Parsed;
-            fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
-                f.write_str("a quantity")
-            }
-            fn visit_str<E: de::Error>(self, text: &str) -> Result<Parsed, E> {
-                quantity::parse(text).map(Parsed).map_err(E::custom)
-            }
-            fn visit_i64<E: de::Error>(self, number: i64) -> Result<Parsed, E> {
-                self.visit_str(&number.to_string())
-            }
-            fn visit_u64<E: de::Error>(self, number: u64) -> Result<Parsed, E> {
-                self.visit_str(&number.to_string())
-            }
-            fn visit_f64<E: de::Error>(self, number: f64) -> Result<Parsed, E> {
-                self.visit_str(&number.to_string())
-            }
-            fn visit_unit<E>(self) -> Result<Parsed, E> {
-                Ok(Parsed(Amount::ZERO))
-            }
-        }
-        deserializer.deserialize_any(Quantity)
+        let written = Option::<Quantity>::deserialize(deserializer)?;
+        written.map_or(Ok(Amount::ZERO), |it| quantity::parse(&it.0)).map(Self).map_err(de::Error::custom)
     }
 }

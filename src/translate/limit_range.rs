@@ -1,33 +1,27 @@
 //! What a namespace's LimitRanges add to a pod, and when they make the API server refuse it.
 
-use serde::Deserialize;
-
-use super::fields::{List, Quantities, Word};
+use super::fields::{List, Quantities, Word, partial};
 use super::quantity;
 use super::requests::Requirements;
 use crate::model::Amount;
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
-#[serde(default)]
-pub struct LimitRange {
-    spec: Spec,
-}
+partial! {
+    pub struct LimitRange {
+        spec: Spec,
+    }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
-#[serde(default)]
-struct Spec {
-    limits: List<Limit>,
-}
+    struct Spec {
+        limits: List<Limit>,
+    }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct Limit {
-    r#type: Word,
-    min: Quantities,
-    max: Quantities,
-    default: Quantities,
-    default_request: Quantities,
-    max_limit_request_ratio: Quantities,
+    struct Limit {
+        r#type: Word,
+        min: Quantities,
+        max: Quantities,
+        default: Quantities,
+        default_request: Quantities,
+        max_limit_request_ratio: Quantities,
+    }
 }
 
 impl LimitRange {

@@ -3,6 +3,7 @@
 use k8s_openapi::api::core::v1 as core;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 
+use crate::api::syntax::EFFECTS;
 use crate::model::{Effect, NodeTerm, Selector, Taint, Test, Toleration};
 
 pub fn selector(selector: &LabelSelector) -> Result<Selector, String> {
@@ -71,10 +72,5 @@ pub fn toleration(toleration: &core::Toleration) -> Option<Toleration> {
 }
 
 fn effect(name: &str) -> Option<Effect> {
-    match name {
-        "NoSchedule" => Some(Effect::NoSchedule),
-        "PreferNoSchedule" => Some(Effect::PreferNoSchedule),
-        "NoExecute" => Some(Effect::NoExecute),
-        _ => None,
-    }
+    EFFECTS.iter().find(|(known, _)| *known == name).map(|(_, effect)| *effect)
 }

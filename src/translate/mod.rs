@@ -10,7 +10,6 @@ mod matching;
 pub mod node;
 pub mod pod;
 pub mod pod_loss;
-pub mod quantity;
 pub mod queues;
 pub mod real_pods;
 mod requests;
@@ -25,6 +24,7 @@ pub use matching::selector;
 pub use resource_quota::ResourceQuota;
 
 use crate::api::config::Config;
+pub use crate::api::quantity;
 use crate::model::Settings;
 
 pub fn settings(config: &Config) -> Settings {

@@ -1,9 +1,8 @@
 //! Real nodes, reduced to what placement and fault handling read.
 
 use k8s_openapi::api::core::v1::Taint;
-use serde::Deserialize;
 
-use super::fields::{List, OrEmpty, Quantities, Word};
+use super::fields::{Conditions, List, OrEmpty, Quantities, Word, partial};
 use super::matching;
 use crate::api::time;
 use crate::model::{Labels, Loss, Name, Node, Time};
@@ -25,58 +24,42 @@ pub struct NodeState {
     pub set_aside_until: Option<Time>,
 }
 
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default)]
-pub struct RawNode {
-    metadata: Metadata,
-    spec: OrEmpty<Spec>,
-    status: OrEmpty<Status>,
-}
+partial! {
+    pub struct RawNode {
+        metadata: Metadata,
+        spec: OrEmpty<Spec>,
+        status: OrEmpty<Status>,
+    }
 
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct Metadata {
-    name: Word,
-    uid: Name,
-    resource_version: Name,
-    creation_timestamp: OrEmpty<Time>,
-    labels: OrEmpty<Labels>,
-    annotations: OrEmpty<Annotations>,
-}
+    struct Metadata {
+        name: Word,
+        uid: Name,
+        resource_version: Name,
+        creation_timestamp: OrEmpty<Time>,
+        labels: OrEmpty<Labels>,
+        annotations: OrEmpty<Annotations>,
+    }
 
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default)]
-struct Annotations {
-    #[serde(rename = "muster.dev/set-aside-until")]
-    set_aside_until: Word,
-}
+    struct Annotations {
+        #[serde(rename = "muster.dev/set-aside-until")]
+        set_aside_until: Word,
+    }
 
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default)]
-struct Spec {
-    unschedulable: bool,
-    taints: List<Taint>,
-}
+    struct Spec {
+        unschedulable: bool,
+        taints: List<Taint>,
+    }
 
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default)]
-struct Status {
-    allocatable: Quantities,
-    conditions: List<Condition>,
-}
-
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct Condition {
-    r#type: Word,
-    status: Word,
-    last_transition_time: Option<Time>,
+    struct Status {
+        allocatable: Quantities,
+        conditions: Conditions,
+    }
 }
 
 impl From<RawNode> for NodeState {
     fn from(RawNode { metadata, spec, status }: RawNode) -> Self {
-        let not_ready_since = match status.conditions.iter().find(|condition| &*condition.r#type == "Ready") {
-            Some(ready) if &*ready.status == "True" => None,
+        let not_ready_since = match status.conditions.find("Ready") {
+            Some(ready) if ready.holds() => None,
             ready => Some(ready.and_then(|c| c.last_transition_time).unwrap_or(*metadata.creation_timestamp)),
         };
         let set_aside_until = metadata.annotations.set_aside_until.parse().ok();

@@ -5,10 +5,8 @@
 
 use std::collections::BTreeMap;
 
-use serde::Deserialize;
-
 use super::constraints::anti_affinity::{self, PodAntiAffinity};
-use super::fields::{List, OrEmpty, Quantities, Word};
+use super::fields::{Condition, Conditions, List, OrEmpty, Quantities, Word, partial};
 use super::pod_loss::{self, Toleration, Volume};
 use super::requests::{self, Container, Requirements};
 use crate::api::names;
@@ -17,157 +15,113 @@ use crate::model::{Exit, Name, Owner, Pod, PodIdentity, PodPhase, Resources, Tim
 /// On the pods of a JobSet, whose completion indexes start again in each of its Jobs.
 pub const PODS_PER_JOB: &str = "muster.dev/pods-per-job";
 
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default)]
-pub struct RawPod {
-    metadata: Metadata,
-    spec: Spec,
-    status: Status,
-}
+partial! {
+    pub struct RawPod {
+        metadata: Metadata,
+        spec: Spec,
+        status: Status,
+    }
 
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct Metadata {
-    uid: Name,
-    name: Name,
-    namespace: Word,
-    resource_version: Name,
-    creation_timestamp: OrEmpty<Time>,
-    deletion_timestamp: Option<Time>,
-    deletion_grace_period_seconds: Option<i64>,
-    owner_references: List<OwnerReference>,
-    finalizers: List<Word>,
-    labels: OrEmpty<BTreeMap<Word, Word>>,
-    annotations: OrEmpty<Annotations>,
-}
+    struct Metadata {
+        uid: Name,
+        name: Name,
+        namespace: Word,
+        resource_version: Name,
+        creation_timestamp: OrEmpty<Time>,
+        deletion_timestamp: Option<Time>,
+        deletion_grace_period_seconds: Option<i64>,
+        owner_references: List<OwnerReference>,
+        finalizers: List<Word>,
+        labels: OrEmpty<BTreeMap<Word, Word>>,
+        annotations: OrEmpty<Annotations>,
+    }
 
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default)]
-struct OwnerReference {
-    kind: Word,
-    name: Word,
-    uid: Word,
-    controller: OrEmpty<bool>,
-}
+    struct OwnerReference {
+        kind: Word,
+        name: Word,
+        uid: Word,
+        controller: OrEmpty<bool>,
+    }
 
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default)]
-struct Annotations {
-    #[serde(rename = "kueue.x-k8s.io/workload")]
-    workload: Word,
-    #[serde(rename = "muster.dev/pods-per-job")]
-    pods_per_job: Word,
-    #[serde(rename = "muster.dev/untracked")]
-    untracked: Word,
-}
+    struct Annotations {
+        #[serde(rename = "kueue.x-k8s.io/workload")]
+        workload: Word,
+        #[serde(rename = "muster.dev/pods-per-job")]
+        pods_per_job: Word,
+        #[serde(rename = "muster.dev/untracked")]
+        untracked: Word,
+    }
 
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct Spec {
-    node_name: Word,
-    containers: List<Container>,
-    init_containers: List<Container>,
-    resources: OrEmpty<Requirements>,
-    overhead: Quantities,
-    scheduling_gates: List<Gate>,
-    affinity: OrEmpty<Affinity>,
-    tolerations: List<Toleration>,
-    volumes: List<Volume>,
-}
+    struct Spec {
+        node_name: Word,
+        containers: List<Container>,
+        init_containers: List<Container>,
+        resources: OrEmpty<Requirements>,
+        overhead: Quantities,
+        scheduling_gates: List<SchedulingGate>,
+        affinity: OrEmpty<Affinity>,
+        tolerations: List<Toleration>,
+        volumes: List<Volume>,
+    }
 
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default)]
-struct Gate {
-    name: Word,
-}
+    struct SchedulingGate {
+        name: Word,
+    }
 
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct Affinity {
-    node_affinity: OrEmpty<NodeAffinity>,
-    pod_anti_affinity: OrEmpty<PodAntiAffinity>,
-}
+    struct Affinity {
+        node_affinity: OrEmpty<NodeAffinity>,
+        pod_anti_affinity: OrEmpty<PodAntiAffinity>,
+    }
 
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default)]
-struct NodeAffinity {
-    #[serde(rename = "requiredDuringSchedulingIgnoredDuringExecution")]
-    required: OrEmpty<Terms>,
-}
+    struct NodeAffinity {
+        #[serde(rename = "requiredDuringSchedulingIgnoredDuringExecution")]
+        required: OrEmpty<Terms>,
+    }
 
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct Terms {
-    node_selector_terms: List<Term>,
-}
+    struct Terms {
+        node_selector_terms: List<Term>,
+    }
 
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct Term {
-    match_fields: List<NameTest>,
-}
+    struct Term {
+        match_fields: List<NameTest>,
+    }
 
-/// `metadata.name` is the only field that the API server lets a term test.
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default)]
-struct NameTest {
-    operator: Word,
-    values: List<Word>,
-}
+    /// `metadata.name` is the only field that the API server lets a term test.
+    struct NameTest {
+        operator: Word,
+        values: List<Word>,
+    }
 
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct Status {
-    phase: Word,
-    reason: Word,
-    message: OrEmpty<String>,
-    nominated_node_name: Word,
-    conditions: List<Condition>,
-    container_statuses: List<ContainerStatus>,
-    init_container_statuses: List<ContainerStatus>,
-}
+    struct Status {
+        phase: Word,
+        reason: Word,
+        message: OrEmpty<String>,
+        nominated_node_name: Word,
+        conditions: Conditions,
+        container_statuses: List<ContainerStatus>,
+        init_container_statuses: List<ContainerStatus>,
+    }
 
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct Condition {
-    r#type: Word,
-    status: Word,
-    reason: Word,
-    message: OrEmpty<String>,
-    last_transition_time: Option<Time>,
-}
+    struct ContainerStatus {
+        name: Word,
+        restart_count: u32,
+        state: OrEmpty<State>,
+        resources: Option<Requirements>,
+        allocated_resources: Quantities,
+    }
 
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct ContainerStatus {
-    name: Word,
-    restart_count: u32,
-    state: OrEmpty<State>,
-    resources: Option<Requested>,
-    allocated_resources: Quantities,
-}
+    struct State {
+        waiting: Option<StateDetail>,
+        running: Option<StateDetail>,
+        terminated: Option<StateDetail>,
+    }
 
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default)]
-struct Requested {
-    requests: Quantities,
-}
-
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default)]
-struct State {
-    waiting: Option<StateDetail>,
-    running: Option<StateDetail>,
-    terminated: Option<StateDetail>,
-}
-
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct StateDetail {
-    reason: Word,
-    exit_code: i32,
-    started_at: Option<Time>,
-    finished_at: Option<Time>,
+    struct StateDetail {
+        reason: Word,
+        exit_code: i32,
+        started_at: Option<Time>,
+        finished_at: Option<Time>,
+    }
 }
 
 impl From<RawPod> for Pod {
@@ -181,7 +135,7 @@ impl From<RawPod> for Pod {
             [names::WRAPPER, names::POD_SET, "training.kubeflow.org/replica-type"].map(label);
         let owner = metadata.owner_references.0.into_iter().find(|owner| *owner.controller);
         let in_a_job = wrapper.is_some() || role.is_some() || !annotations.workload.is_empty();
-        let scheduled = status.condition("PodScheduled").filter(|c| &*c.reason == "Unschedulable");
+        let scheduled = status.conditions.find("PodScheduled").filter(|c| &*c.reason == "Unschedulable");
         let is_finished = matches!(&*status.phase, "Succeeded" | "Failed");
         let crashed =
             status.containers().map(|(c, _)| c).find(|c| c.restart_count > 0 && c.state.running.is_none());
@@ -224,7 +178,7 @@ impl From<RawPod> for Pod {
                 "Failed" => PodPhase::Failed,
                 _ => PodPhase::Pending,
             },
-            ready: status.condition("Ready").is_some_and(Condition::holds),
+            ready: status.conditions.find("Ready").is_some_and(Condition::holds),
             started: status.started(),
             unschedulable: scheduled.filter(|c| !c.holds()).map(|c| {
                 (c.last_transition_time.unwrap_or(*metadata.creation_timestamp), c.message.0.clone())
@@ -269,7 +223,7 @@ fn pin(terms: &[Term]) -> Option<Name> {
 
 /// While a pod is being resized, it takes the larger of what it has and what it may get.
 fn requests_of(spec: &Spec, status: &Status) -> Resources {
-    let infeasible = status.condition("PodResizePending").is_some_and(|c| &*c.reason == "Infeasible");
+    let infeasible = status.conditions.find("PodResizePending").is_some_and(|c| &*c.reason == "Infeasible");
     let containers = requests::peak(&spec.containers, &spec.init_containers, |container| {
         let reported = status.containers().find(|(reported, _)| reported.name == container.name);
         let Some((ContainerStatus { resources: Some(actual), allocated_resources, .. }, _)) = reported else {
@@ -285,17 +239,7 @@ fn requests_of(spec: &Spec, status: &Status) -> Resources {
     requests::of_pod(containers, &spec.resources.requests, &spec.overhead)
 }
 
-impl Condition {
-    fn holds(&self) -> bool {
-        &*self.status == "True"
-    }
-}
-
 impl Status {
-    fn condition(&self, kind: &str) -> Option<&Condition> {
-        self.conditions.iter().find(|condition| &*condition.r#type == kind)
-    }
-
     /// Each container, and whether it is an init container. Those come first.
     fn containers(&self) -> impl Iterator<Item = (&ContainerStatus, bool)> {
         let init = self.init_container_statuses.iter().map(|container| (container, true));
@@ -333,7 +277,9 @@ impl Status {
                 && &*target.reason == "EvictionByEvictionAPI"
                 && ended.zip(target.last_transition_time).is_some_and(|(ended, evicted)| ended < evicted)
         };
-        if let Some(target) = self.condition("DisruptionTarget").filter(|c| c.holds() && !came_too_late(c)) {
+        if let Some(target) =
+            self.conditions.find("DisruptionTarget").filter(|c| c.holds() && !came_too_late(c))
+        {
             return Some(target.reason.clone().if_set().unwrap_or_else(|| target.r#type.0.clone()));
         }
         let blameless = match &*self.reason {

@@ -1,37 +1,41 @@
-//! What a pod's spec says about losing its node: how long it waits, and whether it could write on.
+//! What a pod's spec says about losing its node and stopping: how long it waits, and whether it could write on.
 
-use serde::Deserialize;
 use serde::de::IgnoredAny;
 
-use super::fields::{List, OrEmpty, Word};
+use super::fields::{List, OrEmpty, Word, partial};
 use super::requests::Container;
 use crate::api::kueue::Workload;
 use crate::model::{Loss, Span};
 
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct Toleration {
-    key: Word,
-    effect: Word,
-    toleration_seconds: Option<i64>,
-}
+partial! {
+    pub struct Toleration {
+        key: Word,
+        effect: Word,
+        toleration_seconds: Option<i64>,
+    }
 
-/// Only the sources that no other pod sees, and those that can be read-only, are named.
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct Volume {
-    name: Word,
-    #[serde(alias = "configMap", alias = "secret", alias = "downwardAPI", alias = "projected")]
-    #[serde(alias = "ephemeral", alias = "image", alias = "gitRepo")]
-    empty_dir: Option<IgnoredAny>,
-    #[serde(alias = "nfs", alias = "csi", alias = "cephfs", alias = "glusterfs", alias = "azureFile")]
-    persistent_volume_claim: Option<Access>,
-}
+    /// Only the sources that no other pod sees, and those that can be read-only, are named.
+    pub struct Volume {
+        name: Word,
+        #[serde(alias = "configMap", alias = "secret", alias = "downwardAPI", alias = "projected")]
+        #[serde(alias = "ephemeral", alias = "image", alias = "gitRepo")]
+        empty_dir: Option<IgnoredAny>,
+        #[serde(alias = "nfs", alias = "csi", alias = "cephfs", alias = "glusterfs", alias = "azureFile")]
+        persistent_volume_claim: Option<Access>,
+    }
 
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct Access {
-    read_only: OrEmpty<bool>,
+    struct Access {
+        read_only: OrEmpty<bool>,
+    }
+
+    struct Template {
+        spec: Spec,
+    }
+
+    struct Spec {
+        tolerations: List<Toleration>,
+        termination_grace_period_seconds: Option<i64>,
+    }
 }
 
 /// For each `Loss`, the first toleration that matches its taint, as Kubernetes picks it.
@@ -57,18 +61,17 @@ pub fn writes_shared<'a>(volumes: &[Volume], containers: impl Iterator<Item = &'
 
 /// Whether the job's own templates tolerate a lost node, as opposed to the API server's default.
 pub fn has_own_tolerations(workload: &Workload) -> bool {
-    #[derive(Default, Deserialize)]
-    #[serde(default)]
-    struct Template {
-        spec: Spec,
-    }
-    #[derive(Default, Deserialize)]
-    #[serde(default)]
-    struct Spec {
-        tolerations: List<Toleration>,
-    }
-    let mut templates = workload.spec.pod_sets.iter().filter_map(|set| set.template.parse::<Template>().ok());
-    templates.any(|template| tolerated(&template.spec.tolerations).iter().any(Option::is_some))
+    specs(workload).any(|spec| tolerated(&spec.tolerations).iter().any(Option::is_some))
+}
+
+/// The longest termination grace of its pods.
+pub fn stop_grace(workload: &Workload) -> Span {
+    let longest = specs(workload).map(|spec| spec.termination_grace_period_seconds.unwrap_or(30)).max();
+    Span::seconds(longest.unwrap_or(0).clamp(0, i32::MAX.into()))
+}
+
+fn specs(workload: &Workload) -> impl Iterator<Item = Spec> {
+    workload.spec.pod_sets.iter().map(|set| set.template.parse::<Template>().unwrap_or_default().spec)
 }
 
 #[cfg(test)]

@@ -1,41 +1,33 @@
 //! What a pod takes from its node, by kube-scheduler's formula. Templates and real pods share it.
 
-use serde::Deserialize;
-
-use super::fields::{List, OrEmpty, Quantities, Word};
+use super::fields::{List, OrEmpty, Quantities, Word, partial};
 use crate::model::{Amount, HostPort, Protocol, Resources};
 
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct Container {
-    pub name: Word,
-    pub resources: OrEmpty<Requirements>,
-    pub restart_policy: Word,
-    ports: List<Port>,
-    pub volume_mounts: List<Mount>,
-    pub volume_devices: List<Mount>,
-}
+partial! {
+    pub struct Container {
+        pub name: Word,
+        pub resources: OrEmpty<Requirements>,
+        pub restart_policy: Word,
+        ports: List<Port>,
+        pub volume_mounts: List<Mount>,
+        pub volume_devices: List<Mount>,
+    }
 
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct Mount {
-    pub name: Word,
-    pub read_only: OrEmpty<bool>,
-}
+    pub struct Mount {
+        pub name: Word,
+        pub read_only: OrEmpty<bool>,
+    }
 
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default)]
-pub struct Requirements {
-    pub requests: Quantities,
-    pub limits: Quantities,
-}
+    pub struct Requirements {
+        pub requests: Quantities,
+        pub limits: Quantities,
+    }
 
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct Port {
-    container_port: OrEmpty<u16>,
-    host_port: OrEmpty<u16>,
-    protocol: Word,
+    struct Port {
+        container_port: OrEmpty<u16>,
+        host_port: OrEmpty<u16>,
+        protocol: Word,
+    }
 }
 
 impl Container {

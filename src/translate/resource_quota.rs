@@ -1,33 +1,28 @@
 //! A namespace's ResourceQuotas, and whether they have room for every pod of a gang.
 
 use k8s_openapi::api::core::v1::ScopeSelector;
-use serde::Deserialize;
 
-use super::fields::{List, OrEmpty, Quantities};
+use super::fields::{List, OrEmpty, Quantities, partial};
 use super::template::Template;
 use super::{Environment, real_pods};
 use crate::api::kueue::Workload;
 use crate::model::{Amount, Name, Resources};
 
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-#[serde(default)]
-pub struct ResourceQuota {
-    spec: OrEmpty<Spec>,
-    status: OrEmpty<Status>,
-}
+partial! {
+    pub struct ResourceQuota {
+        spec: OrEmpty<Spec>,
+        status: OrEmpty<Status>,
+    }
 
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct Spec {
-    hard: Quantities,
-    scopes: List<String>,
-    scope_selector: OrEmpty<ScopeSelector>,
-}
+    struct Spec {
+        hard: Quantities,
+        scopes: List<String>,
+        scope_selector: OrEmpty<ScopeSelector>,
+    }
 
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-#[serde(default)]
-struct Status {
-    used: Quantities,
+    struct Status {
+        used: Quantities,
+    }
 }
 
 /// What a ResourceQuota counts of one pod.

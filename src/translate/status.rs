@@ -1,39 +1,19 @@
 //! The status of queues and cohorts, from the scheduler's reports. An unchanged report gives an equal status.
 
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
-
 use super::{quantity, stored};
 use crate::api::kueue::{
-    AdmissionFairSharingStatus, ClusterQueue, ClusterQueueStatus, Cohort, CohortStatus, FairSharingStatus,
-    FlavorUsage, LocalQueue, LocalQueueStatus, ResourceUsage,
+    AdmissionFairSharingStatus, ClusterQueue, Cohort, CohortStatus, FairSharingStatus, FlavorUsage,
+    LocalQueue, QueueStatus, ResourceUsage,
 };
 use crate::api::{Quantity, conditions, time};
 use crate::model::{Amount, QueueReport, Time, Usage};
 
-pub fn cluster_queue(queue: &ClusterQueue, report: &QueueReport, now: Time) -> ClusterQueueStatus {
-    let old = queue.status.as_ref().map(|status| &status.conditions[..]);
-    ClusterQueueStatus {
-        conditions: with_active(old, queue.metadata.generation, report, now),
-        flavors_reservation: by_flavor(report, |usage| usage.reserved, true),
-        flavors_usage: by_flavor(report, |usage| usage.admitted, true),
-        pending_workloads: Some(stored(report.pending)),
-        reserving_workloads: Some(stored(report.reserving)),
-        admitted_workloads: Some(stored(report.admitted)),
-        fair_sharing: fair_sharing(report),
-    }
+pub fn cluster_queue(queue: &ClusterQueue, report: &QueueReport, now: Time) -> QueueStatus {
+    of_queue(queue.status.as_ref(), queue.metadata.generation, report, true, now)
 }
 
-pub fn local_queue(queue: &LocalQueue, report: &QueueReport, now: Time) -> LocalQueueStatus {
-    let old = queue.status.as_ref().map(|status| &status.conditions[..]);
-    LocalQueueStatus {
-        conditions: with_active(old, queue.metadata.generation, report, now),
-        flavors_reservation: by_flavor(report, |usage| usage.reserved, false),
-        flavors_usage: by_flavor(report, |usage| usage.admitted, false),
-        pending_workloads: Some(stored(report.pending)),
-        reserving_workloads: Some(stored(report.reserving)),
-        admitted_workloads: Some(stored(report.admitted)),
-        fair_sharing: fair_sharing(report),
-    }
+pub fn local_queue(queue: &LocalQueue, report: &QueueReport, now: Time) -> QueueStatus {
+    of_queue(queue.status.as_ref(), queue.metadata.generation, report, false, now)
 }
 
 /// A cohort has no conditions. It takes the same arguments so that one driver serves all three kinds.
@@ -41,13 +21,14 @@ pub fn cohort(_: &Cohort, report: &QueueReport, _: Time) -> CohortStatus {
     CohortStatus { fair_sharing: fair_sharing(report) }
 }
 
-fn with_active(
-    old: Option<&[Condition]>,
+fn of_queue(
+    old: Option<&QueueStatus>,
     generation: Option<i64>,
     report: &QueueReport,
+    can_borrow: bool,
     now: Time,
-) -> Vec<Condition> {
-    let mut all = old.unwrap_or_default().to_vec();
+) -> QueueStatus {
+    let mut all = old.map(|status| status.conditions.clone()).unwrap_or_default();
     match &report.inactive {
         Some((reason, message)) => conditions::set(&mut all, "Active", false, reason, message, now),
         None => conditions::set(&mut all, "Active", true, "Ready", "It admits workloads", now),
@@ -55,7 +36,15 @@ fn with_active(
     for active in all.iter_mut().filter(|condition| condition.type_ == "Active") {
         active.observed_generation = generation;
     }
-    all
+    QueueStatus {
+        conditions: all,
+        flavors_reservation: by_flavor(report, |usage| usage.reserved, can_borrow),
+        flavors_usage: by_flavor(report, |usage| usage.admitted, can_borrow),
+        pending_workloads: Some(stored(report.pending)),
+        reserving_workloads: Some(stored(report.reserving)),
+        admitted_workloads: Some(stored(report.admitted)),
+        fair_sharing: fair_sharing(report),
+    }
 }
 
 fn by_flavor(report: &QueueReport, total: fn(&Usage) -> Amount, can_borrow: bool) -> Vec<FlavorUsage> {

@@ -1,69 +1,58 @@
 //! A pod template as scheduling reads it, and the pod that the API server will make of it.
 
 use k8s_openapi::api::core::v1::{Affinity, Toleration};
-use serde::Deserialize;
 use serde::de::IgnoredAny;
 
 use super::environment::{Environment, unknown};
-use super::fields::{List, OrEmpty, Quantities, Word};
+use super::fields::{List, OrEmpty, Quantities, Word, partial};
 use super::limit_range::LimitRange;
 use super::requests::{self, Container, Requirements};
 use crate::model::{Labels, Name, Resources};
 
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default)]
-pub struct Template {
-    pub metadata: OrEmpty<Metadata>,
-    pub spec: Spec,
-}
+partial! {
+    pub struct Template {
+        pub metadata: OrEmpty<Metadata>,
+        pub spec: Spec,
+    }
 
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default)]
-pub struct Metadata {
-    pub labels: OrEmpty<Labels>,
-}
+    pub struct Metadata {
+        pub labels: OrEmpty<Labels>,
+    }
 
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct Spec {
-    pub containers: List<Container>,
-    pub init_containers: List<Container>,
-    pub resources: OrEmpty<Requirements>,
-    pub overhead: Quantities,
-    pub runtime_class_name: Word,
-    pub active_deadline_seconds: Option<i64>,
-    pub scheduler_name: Word,
-    pub priority_class_name: Word,
-    pub preemption_policy: Word,
-    pub node_name: Word,
-    pub node_selector: OrEmpty<Labels>,
-    pub affinity: OrEmpty<Affinity>,
-    pub tolerations: List<Toleration>,
-    pub topology_spread_constraints: List<Spread>,
-    pub host_network: OrEmpty<bool>,
-    pub volumes: List<Volume>,
-    pub resource_claims: List<IgnoredAny>,
-}
+    pub struct Spec {
+        pub containers: List<Container>,
+        pub init_containers: List<Container>,
+        pub resources: OrEmpty<Requirements>,
+        pub overhead: Quantities,
+        pub runtime_class_name: Word,
+        pub active_deadline_seconds: Option<i64>,
+        pub scheduler_name: Word,
+        pub priority_class_name: Word,
+        pub preemption_policy: Word,
+        pub node_name: Word,
+        pub node_selector: OrEmpty<Labels>,
+        pub affinity: OrEmpty<Affinity>,
+        pub tolerations: List<Toleration>,
+        pub topology_spread_constraints: List<Spread>,
+        pub host_network: OrEmpty<bool>,
+        pub volumes: List<Volume>,
+        pub resource_claims: List<IgnoredAny>,
+    }
 
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct Spread {
-    pub topology_key: Word,
-    pub when_unsatisfiable: Word,
-}
+    pub struct Spread {
+        pub topology_key: Word,
+        pub when_unsatisfiable: Word,
+    }
 
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct Volume {
-    pub name: Word,
-    pub persistent_volume_claim: Option<ClaimName>,
-    pub ephemeral: Option<IgnoredAny>,
-}
+    pub struct Volume {
+        pub name: Word,
+        pub persistent_volume_claim: Option<ClaimName>,
+        pub ephemeral: Option<IgnoredAny>,
+    }
 
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct ClaimName {
-    pub claim_name: Word,
+    pub struct ClaimName {
+        pub claim_name: Word,
+    }
 }
 
 impl Template {
@@ -122,14 +111,15 @@ impl Spec {
         for Container { name, resources, .. } in self.each_container() {
             let name = &**name;
             ranges.iter().for_each(|(_, range)| range.fill(&mut resources.0));
-            check(&ranges, "Container", resources).map_err(|why| format!("container {name:?} {why}"))?;
+            let checked = check(&ranges, "Container", resources).and_then(|()| within_limits(resources));
+            checked.map_err(|why| format!("container {name:?} {why}"))?;
         }
         let mut whole = Requirements::default();
         whole
             .requests
             .fill(requests::with_pod_level(self.peak(|c| &c.requests), &self.resources.requests).iter());
         whole.limits.fill(self.limits().iter());
-        within_bounds(&ranges, "Pod", &whole)
+        check(&ranges, "Pod", &whole)
             .and_then(|()| within_limits(&self.resources))
             .map_err(|why| format!("the pod {why}"))
     }
@@ -156,10 +146,6 @@ impl Spec {
 }
 
 fn check(ranges: &[(&Name, &LimitRange)], scope: &str, asked: &Requirements) -> Result<(), String> {
-    within_bounds(ranges, scope, asked).and_then(|()| within_limits(asked))
-}
-
-fn within_bounds(ranges: &[(&Name, &LimitRange)], scope: &str, asked: &Requirements) -> Result<(), String> {
     ranges.iter().try_for_each(|(name, range)| {
         range.check(scope, asked).map_err(|why| format!("{why} in LimitRange {name:?}"))
     })

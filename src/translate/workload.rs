@@ -3,16 +3,15 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use serde::Deserialize;
-
 use super::constraints::anti_affinity;
 use super::environment::Environment;
+pub use super::pod_loss::stop_grace;
 use super::template::Template;
 use super::{constraints, count, quantity, requests};
 use crate::api::config::Config;
 use crate::api::kueue::{self, PodSetTopologyRequest, Workload};
 use crate::api::names;
-use crate::model::{Amount, Level, Name, PODS, PodSet, Resources, Shape, Span, TopologyRequest};
+use crate::model::{Amount, Level, Name, PODS, PodSet, Resources, Shape, TopologyRequest};
 
 /// The error says why the workload's pods could not be made as things stand. It can also befall a
 /// running workload, when a LimitRange or a RuntimeClass changes under it.
@@ -72,23 +71,6 @@ fn is_patient(name: &str, environment: &Environment) -> bool {
     let class = super::priority(None, Some(name), environment).ok().and_then(|(_, class)| class);
     let class = class.and_then(|class| environment.priority_classes.get(class.name.as_str()));
     class.is_some_and(|class| class.preemption_policy.as_deref() == Some("Never"))
-}
-
-/// The longest termination grace of its pods.
-pub fn stop_grace(workload: &Workload) -> Span {
-    #[derive(Deserialize)]
-    struct Template {
-        spec: Spec,
-    }
-    #[derive(Deserialize)]
-    #[serde(rename_all = "camelCase")]
-    struct Spec {
-        termination_grace_period_seconds: Option<i64>,
-    }
-    let grace =
-        |set: &kueue::PodSet| set.template.parse::<Template>().ok()?.spec.termination_grace_period_seconds;
-    let longest = workload.spec.pod_sets.iter().map(|set| grace(set).unwrap_or(30)).max();
-    Span::seconds(longest.unwrap_or(0).clamp(0, i32::MAX.into()))
 }
 
 fn is_excluded(resource: &str, config: &Config) -> bool {

@@ -133,6 +133,14 @@ pub fn join(path: &str, rest: impl Display) -> String {
     format!("{path}.{rest}").trim_matches('.').to_owned()
 }
 
+/// The entries of the list at `path`, each with its own path.
+pub fn entries<T>(
+    path: impl Display,
+    list: impl IntoIterator<Item = T>,
+) -> impl Iterator<Item = (String, T)> {
+    list.into_iter().enumerate().map(move |(index, entry)| (format!("{path}[{index}]"), entry))
+}
+
 fn spell(root: &str, field: &Path<'_>) -> String {
     match field {
         Path::Root => root.to_owned(),

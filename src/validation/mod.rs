@@ -5,4 +5,4 @@ pub mod pod;
 pub mod resources;
 pub mod syntax;
 
-pub use findings::{Findings, join};
+pub use findings::{Findings, entries, join};

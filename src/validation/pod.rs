@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use k8s_openapi::api::core::v1::{Container, PodSpec, PodTemplateSpec, Toleration};
 use serde_json::{Value, json};
 
-use super::findings::join;
+use super::findings::{entries, join};
 use super::{Findings, resources, syntax};
 
 /// How much is known of what will be done with a template.
@@ -125,7 +125,7 @@ pub fn check_labels(path: &str, labels: &BTreeMap<String, String>, findings: &mu
     }
 }
 
-pub const EFFECTS: [&str; 3] = ["NoSchedule", "PreferNoSchedule", "NoExecute"];
+const OPERATORS: [&str; 6] = ["In", "NotIn", "Exists", "DoesNotExist", "Gt", "Lt"];
 
 pub fn check_tolerations(path: &str, tolerations: &[Toleration], findings: &mut Findings) {
     for (index, toleration) in tolerations.iter().enumerate() {
@@ -146,7 +146,7 @@ pub fn check_tolerations(path: &str, tolerations: &[Toleration], findings: &mut 
             ),
         }
         if !effect.is_empty() {
-            findings.require(at("effect"), syntax::one_of(effect, &EFFECTS));
+            findings.require(at("effect"), syntax::effect(effect));
         }
         if let Some(seconds) = toleration.toleration_seconds.filter(|_| effect != "NoExecute") {
             findings.refuse(at("tolerationSeconds"), format!("{seconds} needs the effect NoExecute"));
@@ -166,16 +166,13 @@ fn check_placement(path: &str, spec: &PodSpec, findings: &mut Findings) {
     let required = spec.affinity.as_ref().and_then(|affinity| {
         affinity.node_affinity.as_ref()?.required_during_scheduling_ignored_during_execution.as_ref()
     });
-    for (index, term) in required.iter().flat_map(|selector| &selector.node_selector_terms).enumerate() {
-        for (at, test) in term.match_expressions.iter().flatten().enumerate() {
-            let path = format!(
-                "{path}.affinity.nodeAffinity.requiredDuringSchedulingIgnoredDuringExecution\
-                 .nodeSelectorTerms[{index}].matchExpressions[{at}].operator"
-            );
-            findings.require(
-                path,
-                syntax::one_of(&test.operator, &["In", "NotIn", "Exists", "DoesNotExist", "Gt", "Lt"]),
-            );
+    let at = format!("{path}.affinity.nodeAffinity.requiredDuringSchedulingIgnoredDuringExecution");
+    let terms = required.iter().flat_map(|selector| &selector.node_selector_terms);
+    for (path, term) in entries(format!("{at}.nodeSelectorTerms"), terms) {
+        for (path, test) in
+            entries(format!("{path}.matchExpressions"), term.match_expressions.iter().flatten())
+        {
+            findings.require(format!("{path}.operator"), syntax::one_of(&test.operator, &OPERATORS));
         }
     }
 }
@@ -189,16 +186,10 @@ fn check_containers(path: &str, spec: &PodSpec, findings: &mut Findings) {
         findings.require(format!("{path}.volumes[{index}].name"), unique_name(&volume.name, &mut volumes));
     }
     let mut names = BTreeSet::new();
-    let lists = [
-        ("initContainers", spec.init_containers.as_deref().unwrap_or_default()),
-        ("containers", &spec.containers),
-    ];
-    for (field, containers) in lists {
-        for (index, container) in containers.iter().enumerate() {
-            let path = format!("{path}.{field}[{index}]");
-            findings.require(format!("{path}.name"), unique_name(&container.name, &mut names));
-            check_container(&path, container, findings);
-        }
+    let init = entries(format!("{path}.initContainers"), spec.init_containers.iter().flatten());
+    for (path, container) in init.chain(entries(format!("{path}.containers"), &spec.containers)) {
+        findings.require(format!("{path}.name"), unique_name(&container.name, &mut names));
+        check_container(&path, container, findings);
     }
 }
 
@@ -220,19 +211,12 @@ fn check_container(path: &str, container: &Container, findings: &mut Findings) {
             syntax::one_of(policy, &["Always", "IfNotPresent", "Never"]),
         );
     }
-    for (index, port) in container.ports.iter().flatten().enumerate() {
-        findings.require(
-            format!("{path}.ports[{index}].containerPort"),
-            syntax::within(port.container_port, 1, 65_535),
-        );
+    for (path, port) in entries(format!("{path}.ports"), container.ports.iter().flatten()) {
+        findings.require(format!("{path}.containerPort"), syntax::within(port.container_port, 1, 65_535));
     }
-    for (index, variable) in container.env.iter().flatten().enumerate() {
-        if !is_variable_name(&variable.name) {
-            findings.refuse(
-                format!("{path}.env[{index}].name"),
-                format!("{:?} cannot name a variable", variable.name),
-            );
-        }
+    let variables = container.env.iter().flatten().map(|variable| &variable.name).enumerate();
+    for (index, name) in variables.filter(|(_, name)| !is_variable_name(name)) {
+        findings.refuse(format!("{path}.env[{index}].name"), format!("{name:?} cannot name a variable"));
     }
 }
 

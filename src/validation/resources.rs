@@ -3,8 +3,9 @@
 use serde_json::Value;
 
 use super::Findings;
+use super::findings::entries;
+use crate::api::quantity;
 use crate::model::Amount;
-use crate::translate::quantity;
 
 /// Reads the quantity of a resource, and warns of a likely slip in it.
 pub fn amount(path: &str, resource: &str, text: &str, findings: &mut Findings) -> Option<Amount> {
@@ -36,38 +37,26 @@ pub fn text(quantity: &Value) -> String {
 
 /// The entries of a map of quantities that can be read.
 fn list<'a>(path: &str, list: &'a Value, findings: &mut Findings) -> Vec<(&'a str, Amount)> {
-    let entries = list.as_object().into_iter().flatten();
     let read = |(name, value): (&'a String, &Value)| {
         Some((name.as_str(), amount(&format!("{path}.{name}"), name, &text(value), findings)?))
     };
-    entries.filter_map(read).collect()
+    list.as_object().into_iter().flatten().filter_map(read).collect()
 }
 
 /// Every quantity in a pod's spec. `will_run` adds what the API server demands of a real pod.
 pub fn check_pod(path: &str, spec: &Value, will_run: bool, findings: &mut Findings) {
-    for field in ["initContainers", "containers"] {
-        for (index, container) in spec[field].as_array().into_iter().flatten().enumerate() {
-            requirements(
-                &format!("{path}.{field}[{index}].resources"),
-                &container["resources"],
-                will_run,
-                findings,
-            );
-        }
+    let each = |field| entries(format!("{path}.{field}"), spec[field].as_array().into_iter().flatten());
+    for (path, part) in each("initContainers").chain(each("containers")).chain([(path.into(), spec)]) {
+        requirements(&format!("{path}.resources"), &part["resources"], will_run, findings);
     }
-    requirements(&format!("{path}.resources"), &spec["resources"], will_run, findings);
     list(&format!("{path}.overhead"), &spec["overhead"], findings);
-    for (index, volume) in spec["volumes"].as_array().into_iter().flatten().enumerate() {
+    for (path, volume) in each("volumes") {
         let size = &volume["emptyDir"]["sizeLimit"];
         if !size.is_null() {
-            amount(&format!("{path}.volumes[{index}].emptyDir.sizeLimit"), "memory", &text(size), findings);
+            amount(&format!("{path}.emptyDir.sizeLimit"), "memory", &text(size), findings);
         }
         let claim = &volume["ephemeral"]["volumeClaimTemplate"]["spec"]["resources"]["requests"];
-        list(
-            &format!("{path}.volumes[{index}].ephemeral.volumeClaimTemplate.spec.resources.requests"),
-            claim,
-            findings,
-        );
+        list(&format!("{path}.ephemeral.volumeClaimTemplate.spec.resources.requests"), claim, findings);
     }
 }
 

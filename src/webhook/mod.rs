@@ -19,7 +19,6 @@ pub use queueing::{
 pub use reapply::is_apply;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
-pub use syntax::did_you_mean;
 
 use crate::api::config::Config;
 use crate::api::kueue;

@@ -8,14 +8,15 @@ use std::collections::BTreeSet;
 use serde_json::Value;
 
 use super::{Findings, pod, resources, syntax};
-use crate::api::Quantity;
 use crate::api::config::Config;
 use crate::api::kueue::{
     AdmissionCheckSpec, ClusterQueueSpec, CohortSpec, FairSharing, FlavorQuotas, FungibilityPolicy,
     LocalQueueSpec, PreemptionPolicy, ResourceFlavorSpec, ResourceGroup, ResourceQuota, TopologySpec,
 };
+use crate::api::{Quantity, quantity};
 use crate::model::HOSTNAME;
 use crate::translate;
+use crate::validation::entries;
 
 pub fn cluster_queue(spec: &ClusterQueueSpec, config: &Config, findings: &mut Findings) {
     let lacking =
@@ -27,10 +28,8 @@ pub fn cluster_queue(spec: &ClusterQueueSpec, config: &Config, findings: &mut Fi
         None => findings
             .warn("spec.namespaceSelector", "is absent, so no namespace may use this queue; {} lets in all"),
     }
-    for (index, rule) in
-        spec.admission_checks_strategy.iter().flat_map(|strategy| &strategy.admission_checks).enumerate()
-    {
-        let path = format!("spec.admissionChecksStrategy.admissionChecks[{index}]");
+    let rules = spec.admission_checks_strategy.iter().flat_map(|strategy| &strategy.admission_checks);
+    for (path, rule) in entries("spec.admissionChecksStrategy.admissionChecks", rules) {
         findings.require(format!("{path}.name"), syntax::object_name(&rule.name));
         for flavor in &rule.on_flavors {
             findings.require(format!("{path}.onFlavors"), syntax::object_name(flavor));
@@ -84,7 +83,7 @@ pub fn flavor(spec: &ResourceFlavorSpec, findings: &mut Findings) {
         let at = |field: &str| format!("spec.nodeTaints[{index}].{field}");
         findings.require(at("key"), syntax::qualified_name(&taint.key));
         findings.require(at("value"), syntax::label_value(taint.value.as_deref().unwrap_or_default()));
-        findings.require(at("effect"), syntax::one_of(&taint.effect, &pod::EFFECTS));
+        findings.require(at("effect"), syntax::effect(&taint.effect));
     }
 }
 
@@ -135,7 +134,7 @@ fn once<'a>(name: &'a str, seen: &mut BTreeSet<&'a str>) -> Result<(), String> {
 
 fn weight(sharing: &Option<FairSharing>, has_effect: bool, findings: &mut Findings) {
     let Some(Quantity(weight)) = sharing.as_ref().and_then(|sharing| sharing.weight.as_ref()) else { return };
-    findings.require("spec.fairSharing.weight", translate::quantity::parse(weight));
+    findings.require("spec.fairSharing.weight", quantity::parse(weight));
     if !has_effect && weight != "1" {
         findings.warn(
             "spec.fairSharing.weight",
@@ -155,43 +154,24 @@ struct Sharing {
 
 fn groups(groups: &[ResourceGroup], sharing: Sharing, findings: &mut Findings) {
     let (mut covered, mut flavors) = (BTreeSet::new(), BTreeSet::new());
-    for (index, group) in groups.iter().enumerate() {
-        let path = format!("spec.resourceGroups[{index}]");
-        for (at, name) in group.covered_resources.iter().enumerate() {
-            findings.require(
-                format!("{path}.coveredResources[{at}]"),
-                syntax::qualified_name(name).and(once(name, &mut covered)),
-            );
+    for (path, group) in entries("spec.resourceGroups", groups) {
+        for (path, name) in entries(format!("{path}.coveredResources"), &group.covered_resources) {
+            findings.require(path, syntax::qualified_name(name).and(once(name, &mut covered)));
         }
-        for (at, flavor) in group.flavors.iter().enumerate() {
-            let path = format!("{path}.flavors[{at}]");
-            findings.require(
-                format!("{path}.name"),
-                syntax::object_name(&flavor.name).and(once(&flavor.name, &mut flavors)),
-            );
-            flavor_quotas(&path, flavor, &group.covered_resources, sharing, findings);
+        for (path, FlavorQuotas { name, resources }) in entries(format!("{path}.flavors"), &group.flavors) {
+            findings.require(format!("{path}.name"), syntax::object_name(name).and(once(name, &mut flavors)));
+            quotas(&format!("{path}.resources"), resources, &group.covered_resources, sharing, findings);
         }
     }
 }
 
-fn flavor_quotas(
-    path: &str,
-    flavor: &FlavorQuotas,
-    covered: &[String],
-    sharing: Sharing,
-    findings: &mut Findings,
-) {
-    for name in covered.iter().filter(|name| flavor.resources.iter().all(|quota| quota.name != **name)) {
-        findings.refuse(
-            format!("{path}.resources"),
-            format!("there is no quota for {name}, which coveredResources lists"),
-        );
+fn quotas(path: &str, all: &[ResourceQuota], covered: &[String], sharing: Sharing, findings: &mut Findings) {
+    for name in covered.iter().filter(|name| all.iter().all(|quota| quota.name != **name)) {
+        findings.refuse(path, format!("there is no quota for {name}, which coveredResources lists"));
     }
-    for (index, resource) in flavor.resources.iter().enumerate() {
-        let path = format!("{path}.resources[{index}]");
-        if !covered.contains(&resource.name) {
-            findings
-                .refuse(format!("{path}.name"), format!("{:?} is not in coveredResources", resource.name));
+    for (path, resource @ ResourceQuota { name, .. }) in entries(path, all) {
+        if !covered.contains(name) {
+            findings.refuse(format!("{path}.name"), format!("{name:?} is not in coveredResources"));
         }
         quota(&path, resource, sharing, findings);
     }

@@ -5,6 +5,7 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use crate::api::duration;
+use crate::api::syntax::{self, did_you_mean};
 use crate::model::Span;
 
 pub struct Document {
@@ -97,8 +98,6 @@ impl Document {
     fn report(&mut self, path: &str, value: &Value) -> Result<(), String> {
         let prefix = format!("{path}.");
         let is_section = self.asked_for.iter().any(|known| known.starts_with(&prefix));
-        let likeness =
-            |known: &&String| strsim::damerau_levenshtein(&known.to_lowercase(), &path.to_lowercase());
         match value {
             Value::Null => {}
             Value::Object(fields) if is_section || !(path.contains('.') || fields.is_empty()) => {
@@ -107,21 +106,15 @@ impl Document {
                 }
             }
             _ if is_section => return Err(format!("{path}: expected a section of settings, found {value}")),
-            _ => self.warnings.push(
-                match self.asked_for.iter().min_by_key(likeness).filter(|known| likeness(known) <= 3) {
-                    Some(known) => format!("{path} is not a setting and is ignored; did you mean {known}?"),
-                    None => format!("{path} is not honoured by muster and is ignored"),
-                },
-            ),
+            _ => self.warnings.push(match did_you_mean(path, self.asked_for.iter().map(String::as_str)) {
+                hint if hint.is_empty() => format!("{path} is not honoured by muster and is ignored"),
+                hint => format!("{path} is not a setting and is ignored{hint}"),
+            }),
         }
         Ok(())
     }
 }
 
 pub fn choose<T: Copy>(path: &str, word: &str, choices: &[(&str, T)]) -> Result<T, String> {
-    let found = choices.iter().find(|(name, _)| name.eq_ignore_ascii_case(word.trim()));
-    found.map(|(_, value)| *value).ok_or_else(|| {
-        let names: Vec<_> = choices.iter().map(|(name, _)| *name).collect();
-        format!("{path}: {word:?} is not one of {}", names.join(", "))
-    })
+    syntax::choose(word, choices).map_err(|why| format!("{path}: {why}"))
 }

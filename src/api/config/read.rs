@@ -9,8 +9,9 @@ use serde_json::Value;
 
 use super::document::{Document, choose};
 use super::{AppWrapperConfig, Autopilot, Config, HealthLabel, Transformation, WaitForPodsReady};
-use crate::api::{Quantity, duration};
-use crate::model::{Amount, Effect, FairStrategy, PlacementMode, Span};
+use crate::api::syntax::EFFECTS;
+use crate::api::{Quantity, duration, quantity};
+use crate::model::{Amount, FairStrategy, PlacementMode, Span};
 use crate::yaml;
 
 /// Whose file it is. They differ only in what turns a feature on.
@@ -105,23 +106,14 @@ impl Config {
             if self.transformations.iter().any(|earlier| earlier.input == written.input) {
                 return Err(format!("{path}.input: {:?} is transformed twice", written.input));
             }
-            if let Some((name, amount)) = written.outputs.iter().find(|(_, amount)| !is_quantity(&amount.0)) {
-                return Err(format!(
-                    "{path}.outputs.{name}: {:?} is not a quantity such as 4 or 5Gi",
-                    amount.0
-                ));
+            for (name, Quantity(text)) in &written.outputs {
+                quantity::parse(text).map_err(|why| format!("{path}.outputs.{name}: {why}"))?;
             }
             let strategy = written.strategy.as_deref().unwrap_or("Retain");
-            self.transformations.push(Transformation {
-                input: written.input,
-                replace: choose(
-                    &format!("{path}.strategy"),
-                    strategy,
-                    &[("Retain", false), ("Replace", true)],
-                )?,
-                multiply_by: written.multiply_by,
-                outputs: written.outputs,
-            });
+            let strategies = [("Retain", false), ("Replace", true)];
+            let replace = choose(&format!("{path}.strategy"), strategy, &strategies)?;
+            let WrittenTransformation { input, multiply_by, outputs, .. } = written;
+            self.transformations.push(Transformation { input, replace, multiply_by, outputs });
         }
         Ok(())
     }
@@ -190,8 +182,9 @@ impl Config {
 
     fn read_faults(&mut self, from: &mut Document) -> Result<(), String> {
         let faults = &mut self.faults;
-        faults.force_delete_on_lost_nodes = from.take("faults.forceDeleteOnLostNodes")?;
-        faults.success_grace = from.span("faults.successGracePeriod")?;
+        faults.force_delete_on_lost_nodes =
+            from.take("faults.forceDeleteOnLostNodes")?.or(faults.force_delete_on_lost_nodes);
+        faults.success_grace = from.span("faults.successGracePeriod")?.or(faults.success_grace);
         from.set("faults.keepLogs", &mut faults.keep_logs)?;
         from.set("faults.logTailLines", &mut faults.log_tail_lines)?;
         from.set("faults.setAside.afterJobs", &mut faults.set_aside.after_jobs)?;
@@ -296,14 +289,9 @@ impl Autopilot {
         }
 
         let path = "appwrapper.autopilot.resourceTaints";
-        let effects = [
-            ("PreferNoSchedule", Effect::PreferNoSchedule),
-            ("NoSchedule", Effect::NoSchedule),
-            ("NoExecute", Effect::NoExecute),
-        ];
         for (resource, taints) in from.take::<BTreeMap<String, Vec<Taint>>>(path)?.unwrap_or_default() {
             let label = |taint: Taint| {
-                let effect = choose(&format!("{path}.{resource}"), &taint.effect, &effects)?;
+                let effect = choose(&format!("{path}.{resource}"), &taint.effect, &EFFECTS)?;
                 Ok(HealthLabel { key: taint.key, value: taint.value.unwrap_or_default(), effect })
             };
             let labels = taints.into_iter().map(label).collect::<Result<_, String>>()?;
@@ -344,11 +332,4 @@ fn warn_of_others(from: &mut Document, path: &str, listed: &[String], queued: &[
         from.warnings
             .push(format!("{path}: muster queues these only inside an AppWrapper: {}", others.join(", ")));
     }
-}
-
-fn is_quantity(text: &str) -> bool {
-    let suffixes = ["", "n", "u", "m", "k", "M", "G", "T", "P", "E", "Ki", "Mi", "Gi", "Ti", "Pi", "Ei"];
-    let is_number =
-        |digits: &str| digits.parse::<f64>().is_ok_and(|number| number.is_finite() && number >= 0.0);
-    suffixes.iter().any(|suffix| text.strip_suffix(suffix).is_some_and(is_number))
 }

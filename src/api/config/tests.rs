@@ -58,11 +58,22 @@ data:
 }
 
 #[test]
+fn a_later_file_keeps_the_settings_that_it_does_not_mention() {
+    let mut config =
+        Config::parse("faults: {successGracePeriod: 1m, forceDeleteOnLostNodes: true}").unwrap().0;
+    let earlier = config.clone();
+    config.read("defaultPlacement: nodes").unwrap();
+    assert_eq!(config, earlier);
+}
+
+#[test]
 fn each_setting_that_is_not_honoured_is_named() {
     for (text, part) in [
         ("clientConnection: {qps: 50}", "clientConnection.qps is not honoured"),
         ("multiKueue: {}", "multiKueue is not honoured"),
-        ("appwrapper: {slackQueueName: slack}", "appwrapper.slackQueueName"),
+        ("appwrapper: {slackQueueName: slack}", "appwrapper.slackQueueName is not honoured"),
+        ("webhooksEnabled: true", "webhooksEnabled is not honoured"),
+        ("fault: {keepLogs: false}", "did you mean faults.keepLogs?"),
         ("waitForPodsReady: {blockAdmission: true}", "waitForPodsReady.blockAdmission"),
         ("faults: {keeplogs: false}", "did you mean faults.keepLogs?"),
     ] {

@@ -11,7 +11,7 @@ kind! {
     /// A pool of quota, and the rules for queueing, borrowing and preempting in it.
     pub struct ClusterQueue("kueue.x-k8s.io", "v1beta2", "clusterqueues", ClusterResourceScope) {
         pub spec: ClusterQueueSpec,
-        pub status: Option<ClusterQueueStatus>,
+        pub status: Option<QueueStatus>,
     }
 }
 
@@ -19,7 +19,7 @@ kind! {
     /// A namespace's way into a ClusterQueue.
     pub struct LocalQueue("kueue.x-k8s.io", "v1beta2", "localqueues", NamespaceResourceScope) {
         pub spec: LocalQueueSpec,
-        pub status: Option<LocalQueueStatus>,
+        pub status: Option<QueueStatus>,
     }
 }
 
@@ -155,7 +155,7 @@ records! {
         pub last_acceptable_flavor_name: Option<String>,
     }
 
-    pub struct ClusterQueueStatus {
+    pub struct QueueStatus {
         #[schemars(transform = keyed(&["type"]))]
         pub conditions: Vec<Condition>,
         pub flavors_reservation: Vec<FlavorUsage>,
@@ -196,17 +196,6 @@ records! {
         #[schemars(extend("default" = "None"))]
         pub stop_policy: Option<StopPolicy>,
         pub fair_sharing: Option<FairSharing>,
-    }
-
-    pub struct LocalQueueStatus {
-        #[schemars(transform = keyed(&["type"]))]
-        pub conditions: Vec<Condition>,
-        pub flavors_reservation: Vec<FlavorUsage>,
-        pub flavors_usage: Vec<FlavorUsage>,
-        pub pending_workloads: Option<i32>,
-        pub reserving_workloads: Option<i32>,
-        pub admitted_workloads: Option<i32>,
-        pub fair_sharing: Option<FairSharingStatus>,
     }
 
     pub struct CohortSpec {

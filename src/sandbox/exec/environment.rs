@@ -101,7 +101,7 @@ impl<'a> Facts<'a> {
         let (list, resource) = selector.resource.split_once('.').context("malformed resourceFieldRef")?;
         let resources = serde_json::to_value(&container.resources)?;
         let thousandths =
-            |text| crate::translate::quantity::parse(text).map(|a| a.millis()).map_err(anyhow::Error::msg);
+            |text| crate::api::quantity::parse(text).map(|a| a.millis()).map_err(anyhow::Error::msg);
         let amount = thousandths(resources[list][resource].as_str().unwrap_or("0"))?;
         let divisor = thousandths(
             selector.divisor.as_ref().map(|d| d.0.as_str()).filter(|d| *d != "0").unwrap_or("1"),

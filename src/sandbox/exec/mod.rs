@@ -68,7 +68,7 @@ impl Process {
 /// Without its image, a container that names no command can only be simulated. So is the one that
 /// waits for the master's name, since that name is there before any pod starts.
 pub fn can_run(container: &Container) -> bool {
-    container.name != "init-pytorch" && environment::words(container).next().is_some()
+    container.name != names::INIT_CONTAINER && environment::words(container).next().is_some()
 }
 
 impl Runner {

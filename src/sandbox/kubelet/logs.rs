@@ -2,9 +2,7 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::convert::Infallible;
-use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
 
 use axum::body::Body;
 use axum::extract::{Path, Query, State};
@@ -15,11 +13,11 @@ use k8s_openapi::api::core::v1::Pod;
 use k8s_openapi::jiff::{SignedDuration, Timestamp};
 use kube::ResourceExt;
 use serde::Deserialize;
-use tokio::net::{TcpListener, TcpStream};
+use tokio::net::TcpListener;
 use tokio::sync::watch;
-use tokio_rustls::TlsAcceptor;
 use tokio_rustls::rustls::ServerConfig;
-use tokio_rustls::server::TlsStream;
+
+use crate::server::https;
 
 /// Older lines are dropped, as a kubelet rotates them away.
 const KEPT_LINES: usize = 20_000;
@@ -104,9 +102,9 @@ struct Runs {
 
 /// The logs of the last two runs of each container.
 #[derive(Clone, Default)]
-pub struct Shelf(Arc<Mutex<HashMap<Key, Runs>>>);
+pub struct Store(Arc<Mutex<HashMap<Key, Runs>>>);
 
-impl Shelf {
+impl Store {
     pub fn put(&self, pod: &Pod, container: &str, current: Log) {
         let previous = self.remove(pod, container);
         self.lock().insert(key(pod, container), Runs { pod_uid: pod.uid(), current, previous });
@@ -114,9 +112,9 @@ impl Shelf {
 
     /// Leaves alone the log of a newer pod with the same name.
     pub fn remove(&self, pod: &Pod, container: &str) -> Option<Log> {
-        let (mut shelf, key) = (self.lock(), key(pod, container));
-        shelf.get(&key).filter(|runs| runs.pod_uid == pod.uid())?;
-        shelf.remove(&key).map(|runs| runs.current)
+        let (mut store, key) = (self.lock(), key(pod, container));
+        store.get(&key).filter(|runs| runs.pod_uid == pod.uid())?;
+        store.remove(&key).map(|runs| runs.current)
     }
 
     fn lock(&self) -> MutexGuard<'_, HashMap<Key, Runs>> {
@@ -128,19 +126,19 @@ fn key(pod: &Pod, container: &str) -> Key {
     (pod.namespace().unwrap_or_default(), pod.name_any(), container.to_owned())
 }
 
-pub async fn serve(listener: TcpListener, tls: ServerConfig, shelf: Shelf) {
+pub async fn serve(listener: TcpListener, tls: ServerConfig, store: Store) {
     let routes = axum::Router::new()
         .route("/containerLogs/{namespace}/{pod}/{container}", axum::routing::get(container_logs))
         .fallback((StatusCode::NOT_IMPLEMENTED, "the sandbox's nodes serve logs and nothing else"));
-    let _ = axum::serve(Secure(listener, Arc::new(tls).into()), routes.with_state(shelf)).await;
+    let _ = https::serve(listener, tls, routes.with_state(store)).await;
 }
 
 async fn container_logs(
-    State(shelf): State<Shelf>,
+    State(store): State<Store>,
     Path(key): Path<Key>,
     Query(selection): Query<Selection>,
 ) -> Response {
-    let log = shelf.lock().get(&key).and_then(|runs| match selection.previous {
+    let log = store.lock().get(&key).and_then(|runs| match selection.previous {
         true => runs.previous.clone(),
         false => Some(runs.current.clone()),
     });
@@ -151,27 +149,6 @@ async fn container_logs(
             (StatusCode::BAD_REQUEST, format!("container {:?} in pod {:?} {why}", key.2, key.1))
                 .into_response()
         }
-    }
-}
-
-struct Secure(TcpListener, TlsAcceptor);
-
-impl axum::serve::Listener for Secure {
-    type Io = TlsStream<TcpStream>;
-    type Addr = SocketAddr;
-
-    async fn accept(&mut self) -> (Self::Io, SocketAddr) {
-        loop {
-            let (stream, address) = axum::serve::Listener::accept(&mut self.0).await;
-            if let Ok(Ok(stream)) = tokio::time::timeout(Duration::from_secs(5), self.1.accept(stream)).await
-            {
-                return (stream, address);
-            }
-        }
-    }
-
-    fn local_addr(&self) -> std::io::Result<SocketAddr> {
-        self.0.local_addr()
     }
 }
 

@@ -32,7 +32,7 @@ struct Kubelet {
     script: Script,
     /// Present under `--exec`.
     runner: Option<Runner>,
-    logs: logs::Shelf,
+    logs: logs::Store,
 }
 
 /// Dropping it stops the kubelet and every pod.

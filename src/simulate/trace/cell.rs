@@ -110,11 +110,6 @@ pub fn flag(text: &str) -> Result<bool, String> {
     }
 }
 
-/// The start of a cell, fit to stand in a message.
-pub fn quoted(text: &str) -> String {
-    format!("{:?}", text.chars().take(40).collect::<String>())
-}
-
 fn to_millis(seconds: f64) -> Millis {
     (seconds * 1000.0).round() as Millis
 }

@@ -8,6 +8,7 @@ use csv::{ReaderBuilder, StringRecord, Trim};
 
 use self::cell::{Clock, Numbers};
 use super::Millis;
+use crate::api::syntax::quoted;
 
 const SEPARATORS: [u8; 4] = [b',', b';', b'\t', b'|'];
 /// How many rows of titles and notes may stand above the header.
@@ -196,7 +197,7 @@ impl Header {
         read: impl FnOnce(&str) -> Result<T, String>,
     ) -> Result<Option<T>, String> {
         let text = self.position(name).map(|at| row.cell(at)).filter(|text| !text.is_empty());
-        text.map(|text| read(text).map_err(|why| format!("{name} {} {why}", cell::quoted(text)))).transpose()
+        text.map(|text| read(text).map_err(|why| format!("{name} {} {why}", quoted(text)))).transpose()
     }
 
     fn required<T>(

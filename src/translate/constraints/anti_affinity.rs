@@ -3,10 +3,9 @@
 use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::PodAffinityTerm;
-use serde::Deserialize;
 
 use crate::model::{AntiAffinityTerm, HOSTNAME, Name, PodIdentity, Test};
-use crate::translate::fields::{List, Word};
+use crate::translate::fields::{List, Word, partial};
 use crate::translate::matching;
 use crate::translate::template::Template;
 
@@ -27,11 +26,11 @@ const ADDED_LABELS: [&str; 13] = [
     "workload.codeflare.dev/",
 ];
 
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default)]
-pub struct PodAntiAffinity {
-    #[serde(rename = "requiredDuringSchedulingIgnoredDuringExecution")]
-    required: List<PodAffinityTerm>,
+partial! {
+    pub struct PodAntiAffinity {
+        #[serde(rename = "requiredDuringSchedulingIgnoredDuringExecution")]
+        required: List<PodAffinityTerm>,
+    }
 }
 
 /// A real pod's identity. Its terms over domains wider than a node are left to kube-scheduler.

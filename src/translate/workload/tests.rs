@@ -255,5 +255,8 @@ fn reclaimable_pods_are_not_asked_for() {
     );
     job.status = Some(read(json!({"reclaimablePods": [{"name": "main", "count": 4}]})));
     let sets = pod_sets(&job, &Environment::default(), &Config::default()).unwrap();
-    assert_eq!((sets[0].count, sets[0].min_count, stop_grace(&job)), (2, None, Span::seconds(90)));
+    assert_eq!(
+        (sets[0].count, sets[0].min_count, stop_grace(&job)),
+        (2, None, crate::model::Span::seconds(90))
+    );
 }
