@@ -1,15 +1,14 @@
-//! Plans reservations: when and where a gang can start at the latest, if every workload runs to its time limit.
+//! Plans reservations: when and where a gang starts at the latest, if all run to their time limits.
 //!
 //! A reservation stays where it is until a plan with an earlier start is found, or its own can no
 //! longer be kept.
 
+use super::base::{OwnerId, Stay, Tense, View, WorkloadKey, sorted};
 use super::cache::{Cache, Ledgers, Plan, Request, Reservation};
 use super::explain::Explainer;
 use super::flavors::Choice;
 use super::placement::Placer;
 use super::quota::Booked;
-use super::table::{OwnerId, WorkloadKey, sorted};
-use super::view::{Stay, Tense, View};
 use crate::model::Time;
 
 const PLANNING: View = View::new(Tense::Later, Stay::Planning);
@@ -27,7 +26,7 @@ pub fn reserve(cache: &mut Cache, explainer: &mut Explainer, key: WorkloadKey, q
         cache.deny_reservation(queue, key);
         return false;
     };
-    outranked.map(|holder| cache.drop_reservation(holder));
+    outranked.map(|holder| cache.drop_promise(holder));
     cache.reserve(key, plan, start);
     true
 }

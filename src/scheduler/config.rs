@@ -5,10 +5,9 @@
 
 use std::collections::BTreeMap;
 
+use super::base::{LocalId, OwnerId, Table, Units, sorted};
 use super::nodes::{Levels, Namespaces};
 use super::quota::{Hierarchy, Inactive, Ledger, build_ledger};
-use super::table::{LocalId, OwnerId, Table, sorted};
-use super::units::Units;
 use crate::model::{
     Blocker, ClusterQueue, Cohort, Flavor, Labels, LocalQueue, LocalQueueId, Name, Settings, StopPolicy,
 };
@@ -155,23 +154,10 @@ impl Config {
         self.locals.intern(id, LocalQueueInfo::default)
     }
 
-    /// Forgets the queues that do not exist and are not in use.
-    pub fn forget_unused(
-        &mut self,
-        uses_queue: impl Fn(OwnerId) -> bool,
-        uses_local: impl Fn(LocalId) -> bool,
-    ) {
-        for id in self.locals.ids() {
-            if self.locals[id].spec.is_none() && !uses_local(id) {
-                self.locals.remove(id);
-            }
-        }
-        for id in self.queues.ids() {
-            if !self.queues[id].exists && !uses_queue(id) {
-                self.queues.remove(id);
-                self.stale = true;
-            }
-        }
+    /// Forgets the queues that do not exist, except those that the two functions say are in use.
+    pub fn forget_unused(&mut self, queues: impl Fn(OwnerId) -> bool, locals: impl Fn(LocalId) -> bool) {
+        self.locals.retain(|id, local| local.spec.is_some() || locals(id));
+        self.stale |= self.queues.retain(|id, queue| queue.exists || queues(id));
     }
 
     /// Works out which queues are active and where each LocalQueue leads. Returns an empty quota ledger.

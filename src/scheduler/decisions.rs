@@ -1,4 +1,4 @@
-//! What the present pass has decided. What the same pass overturns is taken back before the caller hears of it.
+//! What the present pass has decided. What it overturns itself is taken back before anyone hears of it.
 //!
 //! One decision can give another workload the right to undo it: an admission makes a queue a borrower,
 //! and a nomination can be taken by someone who could not have evicted its victims. Nothing is started only
@@ -7,7 +7,7 @@
 use std::collections::BTreeMap;
 use std::mem::take;
 
-use super::table::WorkloadKey;
+use super::base::WorkloadKey;
 use super::workloads::Workloads;
 use crate::model::{Decision, Eviction, Stage, WorkloadId};
 

@@ -5,15 +5,13 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
+use super::base::{Footprint, ONE, OwnerId, PoolId, Resource, Tense, View, WorkloadKey, times_in};
 use super::cache::{Cache, Request};
 use super::flavors::{Choice, Choices};
 use super::nodes::{NodeInfo, Nodes};
 use super::placement::{Demand, Part, Placer};
 use super::quota::Short;
-use super::table::{OwnerId, PoolId, WorkloadKey};
-use super::units::{Footprint, ONE, Resource, times_in};
-use super::view::{Tense, View};
-use crate::model::{Amount, Blocker, Cause, Name, Selector, Shortage, Tainted, Workload};
+use crate::model::{Amount, Blocker, Cause, Selector, Shortage, Tainted, Workload};
 
 const EMPTY: View = View::exempt(Tense::Empty);
 const FREE: View = View::exempt(Tense::Both);
@@ -41,7 +39,7 @@ impl Explainer {
         }
         let queue = config.locals()[config.locals().find(&workload.queue)?].parent?;
         let pod_sets = cache.pod_sets_of(&workload.pod_sets);
-        let choices = cache.choices_without(queue, &pod_sets, u64::MAX);
+        let choices = cache.choices(queue, &pod_sets, u64::MAX);
         in_every_flavor(cache, queue, &choices, |choice| match self.when_empty(cache, queue, choice) {
             Some(Blocker::Room(shortage)) if shortage.closed_nodes > 0 => None,
             other => other,
@@ -67,7 +65,7 @@ impl Explainer {
                 has_turn.then(|| self.at_present(cache, &Request::new(cache, key, queue, choice)))?
             })
         });
-        found.or_else(|| (!has_turn).then(|| Blocker::Behind { queue: name_of(cache, queue) }))
+        found.or_else(|| (!has_turn).then(|| Blocker::Behind { queue: cache.queue(queue).name.clone() }))
     }
 
     pub fn could_ever_fit(&mut self, cache: &Cache, queue: OwnerId, choice: &Choice) -> bool {
@@ -81,7 +79,7 @@ impl Explainer {
         };
         let ((flavor, resource), needed) = (cache.units().names(cell), choice.charge.get(cell));
         Some(Blocker::AboveQuota {
-            queue: name_of(cache, queue),
+            queue: cache.queue(queue).name.clone(),
             flavor,
             resource,
             needed,
@@ -100,7 +98,7 @@ impl Explainer {
         if let Some(Short { cell, by, .. }) = request.in_view(View::exempt(Tense::Now)).shortage(cache) {
             let ((flavor, resource), needed) = (cache.units().names(cell), choice.charge.get(cell));
             return Some(Blocker::Quota {
-                queue: name_of(cache, queue),
+                queue: cache.queue(queue).name.clone(),
                 flavor,
                 resource,
                 needed,
@@ -129,10 +127,6 @@ impl Explainer {
     }
 }
 
-fn name_of(cache: &Cache, queue: OwnerId) -> Name {
-    cache.config().queues().key(queue).clone()
-}
-
 /// `None` if `test` finds nothing wrong with some choice.
 fn in_every_flavor(
     cache: &Cache,
@@ -143,15 +137,14 @@ fn in_every_flavor(
     const SHOWN: usize = 4;
     if let Some(resource) = choices.uncovered.clone() {
         let known = cache.queue(queue).groups.iter().flat_map(|group| group.resources.clone()).collect();
-        return Some(Blocker::UnknownResource { queue: name_of(cache, queue), resource, known });
+        return Some(Blocker::UnknownResource { queue: cache.queue(queue).name.clone(), resource, known });
     }
     let blockers = choices.list.iter().map(|choice| Some((choice, test(choice)?)));
     let mut blockers: Vec<_> = blockers.collect::<Option<_>>()?;
     if blockers.len() == 1 && (choices.mismatches.is_empty() || blockers[0].1.cause() != Cause::Never) {
         return blockers.pop().map(|only| only.1);
     }
-    let name =
-        |choice: &Choice| choice.flavor_names().iter().map(|name| &***name).collect::<Vec<_>>().join("+");
+    let name = |choice: &Choice| choice.flavor_names().join("+");
     let mut each: Vec<_> = blockers.into_iter().map(|(choice, blocker)| (name(choice), blocker)).collect();
     for (flavor, why) in choices.mismatches.iter().cloned() {
         if each.iter().all(|(named, _)| **named != *flavor) {
@@ -182,13 +175,12 @@ pub fn no_node_for(cache: &Cache, choice: &Choice) -> Option<Blocker> {
         if nodes.in_pool(pool).any(|info| info.is_large_enough(pod)) {
             return None;
         }
-        if let Some(tainted) = commonest_taint(nodes, pool, pod) {
+        let is_empty = nodes.in_pool(pool).next().is_none();
+        let of_any_size = || is_empty.then(|| commonest_taint(nodes, pool, &Footprint::default()))?;
+        if let Some(tainted) = commonest_taint(nodes, pool, pod).or_else(of_any_size) {
             return Some(Blocker::Tainted(tainted));
         }
-        if nodes.in_pool(pool).next().is_none() {
-            if let Some(tainted) = commonest_taint(nodes, pool, &Footprint::default()) {
-                return Some(Blocker::Tainted(tainted));
-            }
+        if is_empty {
             let flavors = cache.config().flavors_of(choice.sets[part.sets.first()?.0].flavors.values());
             let selectors: Vec<_> =
                 flavors.iter().map(|flavor| Selector::exactly(&flavor.node_labels)).collect();

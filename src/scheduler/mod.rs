@@ -6,15 +6,16 @@
 //!
 //! Each module imports only those that come before it here:
 //!
-//! 1. `table`, `units`, `view`: indexes, amounts, and what counts as free.
+//! 1. `base`: indexes, amounts, and what counts as free.
 //! 2. `quota`, `nodes`, `placement`: the two ledgers, and the search for slots.
-//! 3. `config`, `flavors`, `workloads`: what is configured, how a workload can be admitted, and what it holds.
+//! 3. `config`, `flavors`, `workloads`: what is configured, how a workload can start, and what it holds.
 //! 4. `cache`: owns all of the above and keeps it in step, with the nominations and reservations.
 //! 5. `explain`, `decisions`, `queue`: why a workload waits, what a pass has decided, and who waits for what.
-//! 6. `preemption`, `backfill`, `repair`, `offer`, `reports`: searches and sums over those parts.
-//! 7. This module and `pass`: what changes several parts at once.
+//! 6. `preemption`, `backfill`, `repair`, `offer`: searches over those parts.
+//! 7. This module, `pass` and `reports`: `Scheduler`, which joins the parts.
 
 mod backfill;
+mod base;
 mod cache;
 mod config;
 mod decisions;
@@ -29,20 +30,17 @@ mod queue;
 mod quota;
 mod repair;
 mod reports;
-mod table;
 #[cfg(test)]
 mod tests;
-mod units;
-mod view;
 mod workloads;
 
+use self::base::{WorkloadKey, sorted};
 use self::cache::Cache;
 use self::decisions::Decisions;
 use self::explain::Explainer;
-use self::preemption::History;
+use self::preemption::{Backoff, History};
 use self::queue::Queues;
 pub use self::reports::Changed;
-use self::table::{WorkloadKey, sorted};
 use crate::model::{
     Admission, Blocker, Event, Holding, Kept, Labels, LocalQueue, Name, PodSetSlots, Resources, Settings,
     Stage, Time, Workload, WorkloadId,
@@ -126,7 +124,9 @@ impl Scheduler {
     pub fn blocker(&mut self, id: &WorkloadId) -> Option<Blocker> {
         self.refresh();
         let (key, cache) = (self.find(id)?, &mut self.cache);
-        let has_turn = self.queues.has_turn(cache, key);
+        let open_to = cache.config().locals()[cache[key].local].open_to;
+        let has_turn =
+            open_to.and_then(|queue| self.queues.first_in(cache, queue)).is_none_or(|it| it == key);
         match cache[key].held.as_ref().map(|held| held.holding.stage) {
             Some(Stage::Placing) => repair::place_again(cache, key, &[], &[]).err(),
             Some(_) => None,
@@ -256,9 +256,10 @@ impl Scheduler {
         self.queues.enqueue(&self.cache, key, self.history.stays_in_queue(key));
     }
 
-    /// Takes a workload out of the line, if it is in one: it stops waiting, asks for something else, or is gone.
+    /// Takes a workload out of its line, if it is in one, because it starts, has changed or is gone.
     fn withdraw(&mut self, key: WorkloadKey, keeps_promises: bool) {
-        self.history.end_backoffs(&mut self.queues, |loser, backoff| loser == key || backoff.involves(key));
+        let involved = |it: &Backoff| it.takers.contains(&key) || it.victims.contains(&key);
+        self.history.end_backoffs(&mut self.queues, |loser, backoff| loser == key || involved(backoff));
         if !keeps_promises {
             self.give_up_promises(key);
             self.queues.forget_told(key);
@@ -266,9 +267,8 @@ impl Scheduler {
         self.queues.dequeue(&self.cache[key]);
     }
 
-    /// A workload has a nomination or a reservation, never both.
     fn give_up_promises(&mut self, key: WorkloadKey) {
-        if self.cache.drop_nomination(key) || self.cache.drop_reservation(key) {
+        if self.cache.drop_promise(key) {
             self.reclassify(key);
         }
     }

@@ -1,11 +1,10 @@
 //! What a queue would do now: start a workload, preempt for one, or reserve for one.
 
+use super::base::{Charge, ClassId, OwnerId, WorkloadKey};
 use super::cache::{Cache, Plan, Request};
 use super::explain::Explainer;
 use super::preemption::{History, Targets, find_targets};
 use super::queue::{Conditions, Queues, Rank, Timer, WakeCondition};
-use super::table::{ClassId, OwnerId, WorkloadKey};
-use super::units::Charge;
 use super::workloads::Turn;
 use crate::model::{Span, Strategy, Victims, after};
 
@@ -103,7 +102,7 @@ impl Offers<'_> {
 
     /// Leaves out `fewer` pods, and goes through the flavors as the queue's `flavorFungibility` says.
     fn without(&mut self, key: WorkloadKey, fewer: u64) -> Result<Offer, Refusal> {
-        let choices = self.cache.choices_without(self.queue, &self.cache[key].pod_sets.clone(), fewer);
+        let choices = self.cache.choices(self.queue, &self.cache[key].pod_sets.clone(), fewer);
         let rules = self.cache.queue(self.queue).fungibility;
         let (mut conditions, mut unfit) = (Vec::new(), Vec::new());
         let (mut by_borrowing, mut by_both) = (None, None);

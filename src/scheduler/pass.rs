@@ -3,12 +3,12 @@
 use std::cmp::Reverse;
 use std::mem::take;
 
+use super::base::{OwnerId, WorkloadKey, sorted};
 use super::cache::Plan;
 use super::decisions::UnsentEviction;
 use super::offer::{Act, Offer, Offers};
 use super::preemption::{Fate, Targets, review_nomination};
 use super::queue::{Item, Timer};
-use super::table::{OwnerId, WorkloadKey, sorted};
 use super::{Scheduler, backfill, repair};
 use crate::model::{Decision, Eviction, Holding, Preemption, Stage, Time, WorkloadId};
 
@@ -52,9 +52,7 @@ impl Scheduler {
                 Timer::Queue(queue) => self.queues.wake_queue(queue),
                 Timer::Notice(class) => self.queues.notice_class(class),
                 Timer::Sample => self.queues.sample_usage(&self.cache),
-                Timer::Backoff => {
-                    self.history.end_backoffs(&mut self.queues, |_, backoff| backoff.until <= now)
-                }
+                Timer::Backoff => self.history.end_backoffs(&mut self.queues, |_, it| it.until <= now),
             }
         }
     }

@@ -2,12 +2,11 @@
 
 use std::collections::BTreeMap;
 
+use super::base::{NodeId, Stay, Tense, View, WorkloadKey};
 use super::cache::Cache;
 use super::explain::{no_node_for, unplaced};
 use super::flavors::Choice;
 use super::placement::{Draft, Placer, Run, deal};
-use super::table::{NodeId, WorkloadKey};
-use super::view::{Stay, Tense, View};
 use super::workloads::WorkloadInfo;
 use crate::model::{Blocker, Cause, Holding, Kept, Name, NodeAssignment, Placement, Stage, Time, after};
 
@@ -139,7 +138,7 @@ impl Move<'_> {
             let slots = kept.get_mut(node)?;
             let staying = pods.min(*slots).min(left);
             (*slots, left) = (*slots - staying, left - staying);
-            (staying > 0).then_some((id, staying)).inspect(|_| draft.assign(part, id, staying))
+            (staying > 0).then_some((id, staying)).inspect(|_| draft.slots[part].push((id, staying)))
         };
         let staying: Vec<_> = self.old[set].iter().map(|(node, pods)| stays(node, *pods)).collect();
         let mut ranks = Ranks::new();
@@ -159,7 +158,7 @@ impl Move<'_> {
             let Some(node) = placer.nodes.find(node) else { continue };
             if moving.1 > 0 && placer.capacity(draft, part, node) >= moving.1 {
                 moving.0 = Some(node);
-                draft.assign(part, node, moving.1);
+                draft.slots[part].push((node, moving.1));
                 draft.commit(part, draft.slots[part].len() - 1);
             }
         }

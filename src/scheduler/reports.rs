@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 use std::mem::take;
 
 use super::Scheduler;
+use super::base::{LocalId, OwnerId};
 use super::cache::Touched;
 use super::quota::Owner;
-use super::table::{LocalId, OwnerId};
 use super::workloads::{Totals, Turn};
 use crate::model::{
     Amount, Backlog, FlavorQuotas, GpuReport, LocalQueue, LocalQueueId, Name, QueueReport, Quota,

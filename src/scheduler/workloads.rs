@@ -6,12 +6,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Deref;
 use std::sync::Arc;
 
+use super::base::{
+    Cell, Change, Charge, Column, LocalId, OwnerId, Table, Units, UsageId, WorkloadKey, demand,
+};
 use super::config::Config;
 use super::flavors::PodSets;
 use super::nodes::Outlook;
-use super::table::{Column, LocalId, OwnerId, Table, UsageId, WorkloadKey};
-use super::units::{Cell, Charge, Units, demand};
-use super::view::Change;
 use crate::model::{
     Amount, Assignment, Blocker, Eviction, Holding, Name, NodeAssignment, Placement, PodIdentity, QueueOrder,
     Span, Stage, StopPolicy, Time, WorkloadId, after,
@@ -228,8 +228,9 @@ impl Workloads {
         self.holders.count(&self.all[key], Change::Add);
     }
 
+    /// It must hold nothing.
     pub fn remove(&mut self, key: WorkloadKey) {
-        self.holders.count(&self.all.remove(key), Change::Remove);
+        self.all.remove(key);
     }
 
     /// Whether indexing them afresh gives the same.

@@ -5,10 +5,9 @@ use std::collections::BTreeMap;
 use super::Cache;
 use super::request::Plan;
 use crate::model::Amount;
+use crate::scheduler::base::{Cell, Id, NodeId, OwnerId, Resource};
 use crate::scheduler::nodes::{FreeResource, Slots};
 use crate::scheduler::quota::Account;
-use crate::scheduler::table::{Id, NodeId, OwnerId};
-use crate::scheduler::units::{Cell, Resource};
 
 pub fn ensure(holds: bool, fault: impl FnOnce() -> String) -> Result<(), String> {
     if holds { Ok(()) } else { Err(fault()) }
@@ -77,9 +76,9 @@ fn audit_quota(cache: &Cache) -> Result<(), String> {
             *sum = (sum.0 + amount * u32::from(now), sum.1 + amount * u32::from(later));
         }
     }
-    for (at, owner) in cache.ledger.owners().iter().enumerate() {
+    for (id, owner) in (0..).map(OwnerId::new).map_while(|id| Some((id, cache.ledger.get(id)?))) {
         for &Account { cell, now, later, .. } in &owner.accounts {
-            let mut counted = used.remove(&(OwnerId::new(at), cell)).unwrap_or_default();
+            let mut counted = used.remove(&(id, cell)).unwrap_or_default();
             for child in owner.children.iter().filter_map(|&child| cache.ledger[child].account(cell)) {
                 counted.0 += (child.now - child.guaranteed).max(Amount::ZERO);
                 counted.1 += (child.later - child.guaranteed).max(Amount::ZERO);

@@ -5,11 +5,12 @@ use std::cmp::Reverse;
 use std::sync::Arc;
 
 use super::Cache;
-use crate::model::{Holding, PodSet, QueueOrder, Span, Stage, Time, Workload, WorkloadId, after};
+use crate::model::{
+    Holding, PodIdentity, PodSet, QueueOrder, Span, Stage, Time, Workload, WorkloadId, after,
+};
+use crate::scheduler::base::{Change, Presence, WorkloadKey, sorted};
 use crate::scheduler::flavors::{Choice, PodSets};
 use crate::scheduler::nodes::{Marks, Outlook};
-use crate::scheduler::table::{WorkloadKey, sorted};
-use crate::scheduler::view::{Change, Presence};
 use crate::scheduler::workloads::{Held, Spec, Turn, WorkloadInfo};
 
 impl Cache {
@@ -17,16 +18,12 @@ impl Cache {
     pub fn spec_of(&mut self, workload: Workload) -> Spec {
         let Workload { id, priority, queued_at, arrival, pod_sets, .. } = workload;
         let stop_grace = workload.stop_grace.max(Span::zero());
-        let has_identity = pod_sets.iter().any(|set| set.identity.is_some());
-        let identities: Box<[_]> =
-            pod_sets.iter().filter(|_| has_identity).map(|set| set.identity.clone()).collect();
-        let marks = self.terms.mark(&identities, self.config.namespaces());
         let order = QueueOrder { priority: Reverse(priority), queued_at, arrival };
         Spec {
             local: self.config.local_named(&workload.queue),
             turn: Turn { order, workload: self.workloads.find(&id).unwrap_or(self.workloads.next_id()) },
-            pod_sets: self.pod_sets.of(&pod_sets, &marks, &mut self.units),
-            identities,
+            pod_sets: self.pod_sets_of(&pod_sets),
+            identities: identities_of(&pod_sets),
             names: pod_sets.into_iter().map(|set| set.name).collect(),
             span: workload.time_limit.and_then(|limit| limit.max(Span::zero()).checked_add(&stop_grace)),
             stop_grace,
@@ -143,10 +140,8 @@ impl Cache {
         Some((after(until, self.config.settings().claim_timeout), key))
     }
 
-    /// The pod sets of a workload that is only asked about.
     pub fn pod_sets_of(&mut self, pod_sets: &[PodSet]) -> PodSets {
-        let identities = Vec::from_iter(pod_sets.iter().map(|set| set.identity.clone()));
-        let marks = self.terms.mark(&identities, self.config.namespaces());
+        let marks = self.terms.mark(&identities_of(pod_sets), self.config.namespaces());
         self.pod_sets.of(pod_sets, &marks, &mut self.units)
     }
 
@@ -180,7 +175,7 @@ impl Cache {
             new.sets.iter().map(|set| &set.flavors).eq(plan.choice.sets.iter().map(|set| &set.flavors))
                 && new.parts.iter().map(|part| &part.sets).eq(plan.choice.parts.iter().map(|part| &part.sets))
         };
-        let choice = self.choices(plan.queue, &pod_sets).list.iter().find(is_same)?.clone();
+        let choice = self.choices(plan.queue, &pod_sets, 0).list.iter().find(is_same)?.clone();
         self.nodes.note_grown(plan.nodes());
         self.restate_promise(key, choice);
         Some(())
@@ -193,4 +188,9 @@ impl Cache {
         let of_pods = self.nodes.identities().map(|(_, pod)| pod);
         self.terms.forget_unused(of_workloads.map(|pod| &**pod).chain(of_pods));
     }
+}
+
+fn identities_of(pod_sets: &[PodSet]) -> Box<[Option<Arc<PodIdentity>>]> {
+    let has_identity = pod_sets.iter().any(|set| set.identity.is_some());
+    pod_sets.iter().filter(|_| has_identity).map(|set| set.identity.clone()).collect()
 }

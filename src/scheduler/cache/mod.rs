@@ -24,13 +24,11 @@ pub use self::trial::{Ledgers, Trial};
 use crate::model::{
     Assignment, ClusterQueue, Event, Flavor, Labels, Mismatch, Name, NodeAssignment, Occupant, Settings, Time,
 };
+use crate::scheduler::base::{Change, Charge, LocalId, OwnerId, Units, WorkloadKey};
 use crate::scheduler::config::Config;
 use crate::scheduler::flavors::{Choice, Choices, Chooser, FlavorAssigner, PodSets, PodSetsCache};
 use crate::scheduler::nodes::{Levels, Nodes, Terms};
 use crate::scheduler::quota::Ledger;
-use crate::scheduler::table::{LocalId, OwnerId, WorkloadKey};
-use crate::scheduler::units::{Charge, Units};
-use crate::scheduler::view::Change;
 use crate::scheduler::workloads::{Holders, WorkloadInfo, Workloads};
 
 /// What has changed and has not been followed up.
@@ -245,23 +243,16 @@ impl Cache {
         self.recharge_promises()
     }
 
-    pub fn choices(&mut self, queue: OwnerId, pod_sets: &PodSets) -> Arc<Choices> {
+    /// The choices with about `fewer` pods left out.
+    pub fn choices(&mut self, queue: OwnerId, pod_sets: &PodSets, fewer: u64) -> Arc<Choices> {
         let Self { config, units, nodes, last_choice: serial, .. } = self;
+        let pod_sets = self.pod_sets.reduced(pod_sets, fewer, units);
         self.assigner.choices(queue, pod_sets, &mut Chooser { config, units, nodes, serial })
-    }
-
-    /// The choices with about `fewer` pods left out, or with as many as may be if that is less.
-    pub fn choices_without(&mut self, queue: OwnerId, pod_sets: &PodSets, fewer: u64) -> Arc<Choices> {
-        let smaller = match fewer.min(pod_sets.spare_pods()) {
-            0 => pod_sets.clone(),
-            fewer => self.pod_sets.reduced(pod_sets, fewer, &mut self.units),
-        };
-        self.choices(queue, &smaller)
     }
 
     /// The choices of a workload with the fewest pods that it can start with.
     pub fn smallest_choices(&mut self, queue: OwnerId, key: WorkloadKey) -> Arc<Choices> {
-        self.choices_without(queue, &self[key].pod_sets.clone(), u64::MAX)
+        self.choices(queue, &self[key].pod_sets.clone(), u64::MAX)
     }
 
     /// The choice that a workload's assignments stand for. There is an entry for each pod set.

@@ -12,11 +12,10 @@ use super::Cache;
 use super::request::Plan;
 use super::trial::Ledgers;
 use crate::model::{Decision, Time};
+use crate::scheduler::base::{Change, Column, NodeId, OwnerId, Presence, Seniority, WorkloadKey};
 use crate::scheduler::flavors::Choice;
 use crate::scheduler::nodes::{Booking, Nodes, Slots};
 use crate::scheduler::quota::Booked;
-use crate::scheduler::table::{Column, NodeId, OwnerId, WorkloadKey};
-use crate::scheduler::view::{Change, Presence, Seniority};
 
 pub struct Nomination {
     pub plan: Plan,
@@ -55,9 +54,9 @@ impl Nominations {
     }
 
     pub(super) fn is_indexed(&self) -> bool {
-        let mut by_queue = Column::<_, BTreeSet<_>>::default();
+        let mut by_queue = Column::default();
         self.all.iter().for_each(|(key, one)| Change::Add.apply(&mut by_queue[one.plan.queue], *key));
-        by_queue == self.by_queue
+        self.by_queue == by_queue
     }
 }
 
@@ -150,10 +149,11 @@ impl Cache {
         self.count_nomination(key, Ledgers::BOTH, Change::Add);
     }
 
-    /// Returns whether it had one.
-    pub fn drop_nomination(&mut self, key: WorkloadKey) -> bool {
+    /// Returns whether it had a nomination or a reservation. It never has both.
+    pub fn drop_promise(&mut self, key: WorkloadKey) -> bool {
         self.count_nomination(key, Ledgers::BOTH, Change::Remove);
-        let Some(Nomination { plan, .. }) = self.nominations.all.remove(&key) else { return false };
+        let nominated = self.nominations.all.remove(&key).map(|nomination| nomination.plan);
+        let Some(plan) = nominated.or_else(|| Some(self.unbook(key)?.0.plan)) else { return false };
         self.nominations.by_queue[plan.queue].remove(&key);
         self.end_promise(&plan);
         true
@@ -200,7 +200,7 @@ impl Cache {
     pub fn is_current(&mut self, key: WorkloadKey, Plan { queue, choice, slots }: &Plan) -> bool {
         self.config.locals()[self[key].local].open_to == Some(*queue)
             && choice.parts_in(self.queue(*queue)).len() == slots.len()
-            && self.choices(*queue, &choice.pod_sets).list.iter().any(|it| it.serial == choice.serial)
+            && self.choices(*queue, &choice.pod_sets, 0).list.iter().any(|it| it.serial == choice.serial)
     }
 
     /// Follows up on a plan that has been taken out of the ledgers for good.
@@ -278,11 +278,6 @@ impl Cache {
             (!self.config.is_stale()).then(|| self.ledger.unbook(plan.queue, &plan.choice.charge, seniority));
         reservation.unbook(&mut self.nodes);
         Some((reservation, booked.unwrap_or_default()))
-    }
-
-    /// Returns whether it had one.
-    pub fn drop_reservation(&mut self, key: WorkloadKey) -> bool {
-        self.unbook(key).map(|(reservation, _)| self.end_promise(&reservation.plan)).is_some()
     }
 
     /// While it is suspended, a reservation is in nobody's way.

@@ -5,12 +5,11 @@ use std::sync::Arc;
 use super::Cache;
 use super::promises::Reservation;
 use crate::model::{Admission, Assignment, NodeAssignment, Placement, Span};
+use crate::scheduler::base::{NodeId, OwnerId, PlannedStay, Tense, View, WorkloadKey};
 use crate::scheduler::flavors::Choice;
 use crate::scheduler::nodes::Slots;
 use crate::scheduler::placement::{GangSlots, Part, Placer, Run, deal};
 use crate::scheduler::quota::Short;
-use crate::scheduler::table::{NodeId, OwnerId, WorkloadKey};
-use crate::scheduler::view::{PlannedStay, Tense, View};
 
 /// Quota and slots for a whole gang.
 #[derive(Clone)]
@@ -60,10 +59,7 @@ impl Plan {
                 true => NodeAssignment::Placed(placement),
             },
         });
-        Admission {
-            cluster_queue: cache.config.queues().key(*queue).clone(),
-            assignments: assignments.collect(),
-        }
+        Admission { cluster_queue: cache.queue(*queue).name.clone(), assignments: assignments.collect() }
     }
 }
 

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use super::Cache;
 use crate::model::{Name, NodeAssignment, NodeSlots, PodSetSlots, WorkloadId};
+use crate::scheduler::base::{NodeId, WorkloadKey, sorted};
 use crate::scheduler::nodes::{Filter, PodSetUsage, Slots};
-use crate::scheduler::table::{NodeId, WorkloadKey, sorted};
 use crate::scheduler::workloads::Held;
 
 impl Cache {
@@ -25,7 +25,7 @@ impl Cache {
     }
 
     pub(super) fn holder_of(&self, set: &PodSetUsage) -> Option<(WorkloadKey, &Held)> {
-        let key = self.workloads.find(self.nodes.workload_of(set)?)?;
+        let key = self.workloads.find(self.nodes.workload_of(set.usage_id()?))?;
         Some((key, self[key].held.as_ref()?))
     }
 

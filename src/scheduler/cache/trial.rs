@@ -6,10 +6,9 @@ use std::ops::Deref;
 use super::Cache;
 use super::request::Plan;
 use crate::model::Time;
+use crate::scheduler::base::{Change, NodeId, OwnerId, Presence, UsageId, View, WorkloadKey, sorted};
 use crate::scheduler::nodes::Outlook;
 use crate::scheduler::placement::{Demand, Part, Placer};
-use crate::scheduler::table::{NodeId, OwnerId, UsageId, WorkloadKey, sorted};
-use crate::scheduler::view::{Change, Presence, View};
 
 /// Which ledgers a workload is lifted out of.
 #[derive(Clone, Copy)]
@@ -84,18 +83,16 @@ impl Trial<'_> {
     }
 
     fn shift(&mut self, key: WorkloadKey, ledgers: Ledgers, change: Change) {
-        let nodes =
-            if ledgers.room && !self.gauges.is_empty() { self.nodes_of(key).into() } else { Vec::new() };
-        self.read_gauges(&nodes, 1);
+        self.read_gauges(key, ledgers, 1);
         self.count_later(key, ledgers, change);
-        self.read_gauges(&nodes, -1);
+        self.read_gauges(key, ledgers, -1);
     }
 
-    fn read_gauges(&mut self, nodes: &[NodeId], sign: i64) {
-        for gauge in &mut self.gauges {
-            let placer = Placer::counter(&self.cache.nodes, gauge.view);
-            let slots = nodes.iter().map(|&node| i64::from(placer.capacity_alone(&gauge.demand, node)));
-            gauge.missing += sign * slots.sum::<i64>();
+    fn read_gauges(&mut self, key: WorkloadKey, ledgers: Ledgers, sign: i64) {
+        for Gauge { demand, view, missing } in self.gauges.iter_mut().filter(|_| ledgers.room) {
+            let (placer, nodes) = (Placer::counter(&self.cache.nodes, *view), self.cache.nodes_of(key));
+            let slots = nodes.iter().map(|&node| i64::from(placer.capacity_alone(demand, node)));
+            *missing += sign * slots.sum::<i64>();
         }
     }
 

@@ -1,4 +1,4 @@
-//! Flavor assignment: the choices that pod sets have under a queue's resource groups, in the order they are tried.
+//! Flavor assignment: the choices that pod sets have under a queue's resource groups, best first.
 //!
 //! Queues with the same groups and flavors share the answer.
 
@@ -15,11 +15,10 @@ use crate::model::{
     Amount, CheckRule, ClusterQueue, Flavor, Level, Mismatch, Name, PODS, PlacementMode, ResourceGroup,
     Resources, Shape,
 };
+use crate::scheduler::base::{Charge, Column, GroupsId, OwnerId, PoolId, Table, Units, sorted};
 use crate::scheduler::config::Config;
 use crate::scheduler::nodes::{Filter, Nodes};
 use crate::scheduler::placement::{Demand, Part, Spread};
-use crate::scheduler::table::{Column, GroupsId, OwnerId, PoolId, Table, sorted};
-use crate::scheduler::units::{Charge, Units};
 
 /// Combinations of flavors beyond this many are tried only where all pod sets agree.
 const MOST_COMBINATIONS: usize = 128;
@@ -49,8 +48,8 @@ pub struct Chosen {
 }
 
 impl Choice {
-    pub fn flavor_names(&self) -> Vec<&Name> {
-        sorted(self.sets.iter().flat_map(|set| set.flavors.values()))
+    pub fn flavor_names(&self) -> Vec<Name> {
+        sorted(self.sets.iter().flat_map(|set| set.flavors.values().cloned()))
     }
 
     pub fn pools(&self) -> impl Iterator<Item = PoolId> {
@@ -108,17 +107,17 @@ impl FlavorAssigner {
     pub fn retain(&mut self, used: &FxHashSet<&PodSets>, config: &Config) -> FxHashSet<PoolId> {
         let groups: FxHashSet<_> = config.queues().iter().filter_map(|(id, ..)| self.by_queue[id]).collect();
         self.known.retain(|(id, pod_sets), _| groups.contains(id) && used.contains(pod_sets));
-        self.groups.retain(|id| groups.contains(&id));
+        self.groups.retain(|id, _| groups.contains(&id));
         self.known.values().flat_map(|choices| &choices.list).flat_map(|choice| choice.pools()).collect()
     }
 
-    pub fn choices(&mut self, queue: OwnerId, pod_sets: &PodSets, chooser: &mut Chooser) -> Arc<Choices> {
+    pub fn choices(&mut self, queue: OwnerId, pod_sets: PodSets, chooser: &mut Chooser) -> Arc<Choices> {
         let Some(groups) = self.by_queue[queue] else { return Arc::default() };
-        let key = (groups, pod_sets.clone());
+        let key = (groups, pod_sets);
         if let Some(choices) = self.known.get(&key) {
             return choices.clone();
         }
-        let choices = Arc::new(chooser.enumerate(self.groups.key(groups), pod_sets));
+        let choices = Arc::new(chooser.enumerate(self.groups.key(groups), &key.1));
         self.known.entry(key).or_insert(choices).clone()
     }
 }
@@ -169,11 +168,10 @@ impl Chooser<'_> {
     }
 
     fn places(&self, shape: &Shape, flavors: &[&Flavor]) -> bool {
-        let by_nodes = |mode: Option<_>| {
-            mode.unwrap_or(self.config.settings().default_placement) == PlacementMode::Nodes
-        };
-        let modes_agree = flavors.iter().all(|flavor| by_nodes(flavor.placement));
-        shape.unmodelled.is_none() && if flavors.is_empty() { by_nodes(None) } else { modes_agree }
+        let default = self.config.settings().default_placement;
+        let modes = flavors.iter().map(|flavor| flavor.placement.unwrap_or(default));
+        let mut modes = modes.chain(flavors.is_empty().then_some(default));
+        shape.unmodelled.is_none() && modes.all(|mode| mode == PlacementMode::Nodes)
     }
 
     /// A preference that cannot be met is dropped. A requirement never is.
@@ -200,20 +198,17 @@ impl Chooser<'_> {
 
     fn enumerate(&mut self, groups: &Groups, pod_sets: &PodSets) -> Choices {
         let mut choices = Choices::default();
-        let requested =
-            pod_sets.sets.iter().filter(|set| set.count > 0).flat_map(|set| set.shape.charge.iter());
+        let sets = &pod_sets.sets;
+        let requested = sets.iter().filter(|set| set.count > 0).flat_map(|set| set.shape.charge.iter());
         let covered = |resource: &Name| groups.iter().any(|(resources, _)| resources.contains(resource));
-        choices.uncovered =
-            requested.map(|(resource, _)| resource).find(|resource| !covered(resource)).cloned();
-        if choices.uncovered.is_some() {
-            return choices;
+        if let uncovered @ Some(_) = requested.map(|entry| entry.0).find(|name| !covered(name)).cloned() {
+            return Choices { uncovered, ..choices };
         }
-        let asks = self.asks(groups, pod_sets, &mut choices);
-        for picks in combinations(&asks, &pod_sets.sets) {
-            let mut flavors = vec![Flavors::new(); pod_sets.sets.len()];
+        let asks = self.asks(groups, sets, &mut choices);
+        for picks in combinations(&asks, sets) {
+            let mut flavors = vec![Flavors::new(); sets.len()];
             for (ask, flavor) in asks.iter().zip(&picks) {
-                let wanted =
-                    groups[ask.group].0.iter().filter(|resource| wants(&pod_sets.sets[ask.set], resource));
+                let wanted = groups[ask.group].0.iter().filter(|resource| wants(&sets[ask.set], resource));
                 flavors[ask.set].extend(wanted.map(|resource| (resource.clone(), (*flavor).clone())));
             }
             let clash = flavors.iter().any(|set| labels_clash(&self.config.flavors_of(set.values())));
@@ -233,9 +228,9 @@ impl Chooser<'_> {
         choices
     }
 
-    fn asks<'a>(&self, groups: &'a Groups, pod_sets: &PodSets, choices: &mut Choices) -> Vec<Ask<'a>> {
+    fn asks<'a>(&self, groups: &'a Groups, sets: &[PodSetInfo], choices: &mut Choices) -> Vec<Ask<'a>> {
         let mut asks = Vec::new();
-        for (at, set) in pod_sets.sets.iter().enumerate() {
+        for (at, set) in sets.iter().enumerate() {
             for (group, (resources, flavors)) in groups.iter().enumerate() {
                 if !resources.iter().any(|resource| wants(set, resource)) {
                     continue;
@@ -285,13 +280,11 @@ fn labels_clash(flavors: &[&Flavor]) -> bool {
 /// Flavors in the queue's order, earlier pod sets first. Pod sets of one topology group always
 /// share a flavor, and those of one shape are split between flavors only as a last resort.
 fn combinations<'a>(asks: &[Ask<'a>], sets: &[PodSetInfo]) -> Vec<Vec<&'a Name>> {
-    let grouped = |a: &PodSetInfo, b: &PodSetInfo| a.group.is_some() && a.group == b.group;
-    let mut all = extend(asks, |a, b| grouped(&sets[a], &sets[b]) || sets[a].shape == sets[b].shape);
-    for more in [extend(asks, |_, _| true), extend(asks, |a, b| grouped(&sets[a], &sets[b]))] {
-        for picks in more {
-            if !all.contains(&picks) {
-                all.push(picks);
-            }
+    let grouped = |a: usize, b: usize| sets[a].group.is_some() && sets[a].group == sets[b].group;
+    let mut all = extend(asks, |a, b| grouped(a, b) || sets[a].shape == sets[b].shape);
+    for picks in extend(asks, |_, _| true).into_iter().chain(extend(asks, grouped)) {
+        if !all.contains(&picks) {
+            all.push(picks);
         }
     }
     all

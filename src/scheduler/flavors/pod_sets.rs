@@ -6,9 +6,9 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 use crate::model::{Amount, PodSet, Shape};
+use crate::scheduler::base::{Footprint, Units};
 use crate::scheduler::nodes::Marks;
 use crate::scheduler::placement::SetMask;
-use crate::scheduler::units::{Footprint, Units};
 
 pub fn bit(set: usize) -> SetMask {
     u32::try_from(set).ok().and_then(|set| 1u64.checked_shl(set)).unwrap_or(0)
@@ -93,10 +93,13 @@ impl PodSetsCache {
         self.intern(pod_sets.sets.iter().zip(counts).map(resize).collect(), units)
     }
 
-    /// The pod sets with about `fewer` pods left out, shared among its pod sets as they allow.
+    /// The pod sets with about `fewer` pods left out, shared among them as they allow, or as many as may be.
     pub fn reduced(&mut self, pod_sets: &PodSets, fewer: u64, units: &mut Units) -> PodSets {
-        let spare = u128::from(pod_sets.spare_pods().max(1));
-        let cut = |set: &PodSetInfo| (u128::from(set.count - set.least) * u128::from(fewer) / spare) as u32;
+        let (spare, fewer) = (pod_sets.spare_pods(), u128::from(fewer.min(pod_sets.spare_pods())));
+        if fewer == 0 {
+            return pod_sets.clone();
+        }
+        let cut = |set: &PodSetInfo| (u128::from(set.count - set.least) * fewer / u128::from(spare)) as u32;
         self.resized(pod_sets, &Vec::from_iter(pod_sets.sets.iter().map(|set| set.count - cut(set))), units)
     }
 

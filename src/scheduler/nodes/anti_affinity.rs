@@ -11,8 +11,7 @@ use std::sync::Arc;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::model::{AntiAffinityTerm, Labels, Name, PodIdentity, Test};
-use crate::scheduler::table::{Table, TermId, sorted};
-use crate::scheduler::units::Resource;
+use crate::scheduler::base::{Resource, Table, TermId, sorted};
 
 /// The labels of each.
 pub type Namespaces = BTreeMap<Name, Labels>;
@@ -44,8 +43,8 @@ impl Terms {
     /// A test for the pods that may have the wrong marks, if there are any. The caller marks them again.
     pub fn take_outdated(&mut self) -> Option<impl Fn(&PodIdentity) -> bool + use<>> {
         let outdated = self.is_outdated().then(|| take(&mut self.outdated))?;
-        let (everywhere, namespaces) =
-            (outdated.contains(&None), FxHashSet::from_iter(outdated.into_iter().flatten()));
+        let everywhere = outdated.contains(&None);
+        let namespaces = FxHashSet::from_iter(outdated.into_iter().flatten());
         Some(move |pod: &PodIdentity| everywhere || namespaces.contains(&pod.namespace))
     }
 

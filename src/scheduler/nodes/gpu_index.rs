@@ -8,8 +8,7 @@ use std::ops::Range;
 use fixedbitset::FixedBitSet;
 
 use crate::model::Amount;
-use crate::scheduler::table::{Id, NodeId};
-use crate::scheduler::units::{ONE, times_in};
+use crate::scheduler::base::{Column, Id, NodeId, ONE, times_in};
 
 /// Nodes with this many free GPUs or more share a bucket.
 const TOP: usize = 16;
@@ -41,12 +40,12 @@ pub fn buckets_holding(gpus: Amount) -> impl Iterator<Item = usize> {
 pub struct FreeGpuIndex {
     buckets: [(usize, FixedBitSet); BUCKETS],
     /// Each node's bucket and free GPUs.
-    places: Vec<Option<(usize, Amount)>>,
+    places: Column<NodeId, Option<(usize, Amount)>>,
 }
 
 impl Default for FreeGpuIndex {
     fn default() -> Self {
-        Self { buckets: std::array::from_fn(|_| Default::default()), places: Vec::new() }
+        Self { buckets: std::array::from_fn(|_| Default::default()), places: Column::default() }
     }
 }
 
@@ -58,10 +57,7 @@ impl FreeGpuIndex {
             _ if free >= all => (UNTOUCHED + level(free), free),
             _ => (PARTLY_USED + level(free), free),
         });
-        if self.places.len() <= node.index() {
-            self.places.resize(node.index() + 1, None);
-        }
-        if let Some((bucket, _)) = std::mem::replace(&mut self.places[node.index()], place) {
+        if let Some((bucket, _)) = std::mem::replace(&mut self.places[node], place) {
             self.buckets[bucket].0 -= 1;
             self.buckets[bucket].1.remove(node.index());
         }
@@ -73,7 +69,7 @@ impl FreeGpuIndex {
 
     /// The free GPUs of an open node.
     pub fn gpus_of(&self, node: NodeId) -> Option<Amount> {
-        self.places.get(node.index()).copied().flatten().map(|place| place.1)
+        self.places[node].map(|place| place.1)
     }
 
     pub fn nodes<'a>(&'a self, bucket: usize, pool: &'a FixedBitSet) -> impl Iterator<Item = NodeId> + 'a {

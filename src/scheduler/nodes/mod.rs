@@ -23,9 +23,9 @@ use self::node_info::{Member, NodeTable, charge_resource};
 use self::pools::Pools;
 pub use self::pools::{Filter, Layout, Levels};
 use crate::model::{Amount, Name, Node, Occupant, PodIdentity, WorkloadId};
-use crate::scheduler::table::{Id, NodeId, PoolId, Table, UsageId, sorted};
-use crate::scheduler::units::{Footprint, Resource, Units, supply};
-use crate::scheduler::view::{Change, Presence, Tense};
+use crate::scheduler::base::{
+    Change, Footprint, Id, NodeId, PoolId, Presence, Resource, Table, Tense, Units, UsageId, sorted, supply,
+};
 
 /// Slots for pods of one shape on one node.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -97,8 +97,8 @@ impl Nodes {
         &self.workloads[usage_id].nodes
     }
 
-    pub fn workload_of(&self, set: &PodSetUsage) -> Option<&WorkloadId> {
-        Some(self.workloads.key(set.usage_id()?))
+    pub fn workload_of(&self, usage_id: UsageId) -> &WorkloadId {
+        self.workloads.key(usage_id)
     }
 
     pub fn version(&self) -> u64 {
@@ -145,9 +145,8 @@ impl Nodes {
         }
         self.pools.update(id, info.spec.as_deref(), node.as_ref());
         let listed = node.iter().flat_map(|node| node.allocatable.iter());
-        let mut resources: Vec<_> =
-            listed.map(|(name, all)| FreeResource::full(units.resource(name), supply(all))).collect();
-        resources.retain(|entry| *entry != FreeResource::unlisted(entry.resource));
+        let full = listed.map(|(name, all)| FreeResource::full(units.resource(name), supply(all)));
+        let mut resources: Vec<_> = full.filter(|it| *it != FreeResource::unlisted(it.resource)).collect();
         resources.sort_unstable_by_key(|entry| entry.resource);
         for old in &info.resources {
             let now = Presence { now: true, later: false };
@@ -169,14 +168,11 @@ impl Nodes {
 
     /// Forgets all other pools, and the nodes that are gone and that nothing names any more.
     pub fn forget_unused(&mut self, pools: &FxHashSet<PoolId>) {
-        self.pools.members.retain(|pool| pools.contains(&pool));
+        self.pools.members.retain(|pool, _| pools.contains(&pool));
         self.refresh_layouts();
-        for id in self.infos.ids() {
-            let NodeInfo { spec, resources, sets, bookings, .. } = &self.infos[id];
-            if spec.is_none() && resources.is_empty() && sets.is_empty() && bookings.is_empty() {
-                self.infos.remove(id);
-            }
-        }
+        self.infos.retain(|_, NodeInfo { spec, resources, sets, bookings, .. }| {
+            !(spec.is_none() && resources.is_empty() && sets.is_empty() && bookings.is_empty())
+        });
         let Self { infos, grown, disturbed, .. } = self;
         [grown, disturbed].into_iter().for_each(|nodes| nodes.retain(|&node| infos.get(node).is_some()));
     }
@@ -257,7 +253,8 @@ impl Nodes {
 
     /// Closes its slots. Its pods stay charged.
     pub fn release(&mut self, usage_id: UsageId) {
-        self.edit_workload(usage_id, |set| (set.slots, set.outlook) = (0, Outlook::default()));
+        let close = |set: &mut PodSetUsage| (set.slots, set.outlook) = (0, Outlook::default());
+        self.each_set(usage_id, |info, index| info.edit_set(index, close));
         let mut nodes = take(&mut self.workloads[usage_id].nodes);
         self.grown.extend(&nodes);
         nodes.retain(|&node| {
@@ -274,7 +271,7 @@ impl Nodes {
 
     pub fn set_outlook(&mut self, usage_id: UsageId, outlook: Outlook) {
         if std::mem::replace(&mut self.workloads[usage_id].outlook, outlook) != outlook {
-            self.edit_workload(usage_id, |set| set.outlook = outlook);
+            self.each_set(usage_id, |info, index| info.set_outlook(index, outlook));
         }
     }
 
@@ -295,10 +292,6 @@ impl Nodes {
     pub fn bookings_mut(&mut self, node: NodeId) -> &mut Vec<Booking> {
         self.version += 1;
         &mut self.infos[node].bookings
-    }
-
-    fn edit_workload(&mut self, usage_id: UsageId, edit: impl Fn(&mut PodSetUsage)) {
-        self.each_set(usage_id, |info, index| info.edit_set(index, &edit));
     }
 
     fn each_set(&mut self, usage_id: UsageId, visit: impl Fn(&mut NodeInfo, usize)) {

@@ -3,9 +3,10 @@
 use std::sync::Arc;
 
 use crate::model::{Amount, Name, Node, Time};
-use crate::scheduler::table::{NodeId, Table, UsageId};
-use crate::scheduler::units::{Footprint, ONE, Resource, times_in};
-use crate::scheduler::view::{Change, Presence, Seniority, Stay, Tense, View};
+use crate::scheduler::base::{
+    Change, Footprint, NodeId, ONE, Presence, Resource, Seniority, Stay, Table, Tense, UsageId, View,
+    times_in,
+};
 
 /// What a node has of each mark of anti-affinity: more than its pods can ever take.
 const MARKS: Amount = Amount::from_units(1 << 60);
@@ -128,6 +129,7 @@ pub fn charge_resource(resources: &mut Vec<FreeResource>, resource: Resource, am
 }
 
 impl NodeInfo {
+    #[inline]
     pub fn resource_of(&self, resource: Resource) -> FreeResource {
         let listed = self.resources.iter().find(|entry| entry.resource == resource);
         listed.copied().unwrap_or_else(|| FreeResource::unlisted(resource))
@@ -147,6 +149,17 @@ impl NodeInfo {
         let result = edit(&mut self.sets[index]);
         self.count_set(index, Change::Add);
         result
+    }
+
+    /// Only *later* depends on the outlook. What-ifs spend most of their time here.
+    pub(super) fn set_outlook(&mut self, index: usize, outlook: Outlook) {
+        let Self { resources, sets, .. } = self;
+        if std::mem::replace(&mut sets[index].outlook, outlook).leaving != outlook.leaving {
+            let change = if outlook.leaving { Change::Remove } else { Change::Add };
+            sets[index].charges(|resource, amount| {
+                charge_resource(resources, resource, change.of(amount), Presence::LATER)
+            });
+        }
     }
 
     pub(super) fn count_set(&mut self, index: usize, change: Change) {

@@ -10,7 +10,7 @@ use fixedbitset::FixedBitSet;
 use super::Nodes;
 use super::node_info::{NodeInfo, NodeTable};
 use crate::model::{Flavor, HOSTNAME, Labels, Node, NodeTerm, Selector, Shape, Taint, Toleration};
-use crate::scheduler::table::{Id, NodeId, PoolId, Table};
+use crate::scheduler::base::{Column, Id, NodeId, PoolId, Table};
 
 /// A pod's constraints together with those that its flavors add.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
@@ -56,7 +56,7 @@ pub struct Layout {
     pub order: Vec<NodeId>,
     /// For each level, the runs of `order` that are its domains.
     pub domains: Vec<Vec<Range<usize>>>,
-    positions: Vec<Option<usize>>,
+    positions: Column<NodeId, Option<usize>>,
 }
 
 impl Layout {
@@ -84,8 +84,8 @@ impl Layout {
             runs.collect()
         };
         let order: Vec<_> = rows.iter().map(|row| row.2).collect();
-        let mut positions = vec![None; order.iter().map(|node| node.index() + 1).max().unwrap_or(0)];
-        order.iter().enumerate().for_each(|(at, node)| positions[node.index()] = Some(at));
+        let mut positions = Column::default();
+        order.iter().enumerate().for_each(|(at, &node)| positions[node] = Some(at));
         Self { domains: (0..levels.len()).map(runs).collect(), order, positions }
     }
 
@@ -96,7 +96,7 @@ impl Layout {
     }
 
     pub fn position(&self, node: NodeId) -> Option<usize> {
-        self.positions.get(node.index()).copied().flatten()
+        self.positions[node]
     }
 
     /// The domains of `level` inside a run. Below the last level, each node is its own domain.

@@ -10,12 +10,10 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 use crate::model::{Amount, Placement};
+use crate::scheduler::base::{Footprint, Id, NodeId, PoolId, Resource, View};
 use crate::scheduler::nodes::{
     Levels, NO_GPUS, Nodes, buckets_holding, partly_used_buckets, untouched_buckets,
 };
-use crate::scheduler::table::{Id, NodeId, PoolId};
-use crate::scheduler::units::{Footprint, Resource};
-use crate::scheduler::view::View;
 
 /// A set of pod sets, by position. Kueue allows 18 pod sets.
 pub type SetMask = u64;
@@ -86,10 +84,6 @@ pub struct Draft {
 }
 
 impl Draft {
-    pub fn assign(&mut self, part: usize, node: NodeId, count: u32) {
-        self.slots[part].push((node, count));
-    }
-
     /// Makes later searches see the slots of `part`, from `from` on.
     pub fn commit(&mut self, part: usize, from: usize) {
         for &(node, count) in &self.slots[part][from..] {

@@ -5,8 +5,8 @@ use std::ops::Range;
 
 use super::{Demand, Draft, Placer, Run, Spread};
 use crate::model::Amount;
+use crate::scheduler::base::times_in;
 use crate::scheduler::nodes::Layout;
-use crate::scheduler::units::times_in;
 
 /// A run of positions in a layout.
 type Domain = Range<usize>;
@@ -150,7 +150,7 @@ impl Placer<'_> {
                 let pods = u64::from(pods).min(left);
                 left -= pods;
                 if pods > 0 {
-                    draft.assign(part, node, pods as u32);
+                    draft.slots[part].push((node, pods as u32));
                 }
             }
             if self.parts.len() > 1 {

@@ -5,10 +5,9 @@ use std::collections::BTreeMap;
 
 use super::preemptor::{Candidate, Preemptor, Relation};
 use crate::model::{Stage, Time, Victims, after};
+use crate::scheduler::base::{Charge, OwnerId, WorkloadKey};
 use crate::scheduler::cache::{Cache, Request};
 use crate::scheduler::queue::Queues;
-use crate::scheduler::table::{OwnerId, WorkloadKey};
-use crate::scheduler::units::Charge;
 
 #[derive(Default)]
 pub(super) struct Candidates {

@@ -10,9 +10,9 @@ use std::mem::take;
 use std::ops::RangeBounds;
 
 use crate::model::{Span, Time, after};
+use crate::scheduler::base::{Column, OwnerId, WorkloadKey, sorted};
 use crate::scheduler::decisions::UnsentEviction;
 use crate::scheduler::queue::Queues;
-use crate::scheduler::table::{Column, OwnerId, WorkloadKey, sorted};
 
 const MOST_PREEMPTIONS: u8 = 2;
 /// A workload whose plans have been overturned this often tries no others for the time being.
@@ -24,14 +24,8 @@ const BACKOFF: Span = Span::minutes(5);
 #[derive(Default)]
 pub struct Backoff {
     pub until: Time,
-    victims: BTreeSet<WorkloadKey>,
-    takers: Vec<WorkloadKey>,
-}
-
-impl Backoff {
-    pub fn involves(&self, key: WorkloadKey) -> bool {
-        self.takers.contains(&key) || self.victims.contains(&key)
-    }
+    pub victims: BTreeSet<WorkloadKey>,
+    pub takers: Vec<WorkloadKey>,
 }
 
 #[derive(Default)]

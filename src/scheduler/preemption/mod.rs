@@ -10,21 +10,18 @@ mod preemptor;
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, VecDeque};
-use std::mem::take;
 
 use rustc_hash::FxHashMap;
 
 use self::candidates::Candidates;
-pub use self::history::History;
+pub use self::history::{Backoff, History};
 use self::preemptor::{Candidate, Preemptor, Relation};
 use crate::model::{Amount, FairStrategy, PreemptionReason, Victims};
+use crate::scheduler::base::{Cell, Charge, OwnerId, Tense, View, WorkloadKey};
 use crate::scheduler::cache::{Cache, Ledgers, Plan, Request, Trial};
 use crate::scheduler::explain::Explainer;
 use crate::scheduler::placement::{GangSlots, Placer};
 use crate::scheduler::queue::{Conditions, Queues, Rank, Timer, WakeCondition};
-use crate::scheduler::table::{OwnerId, WorkloadKey};
-use crate::scheduler::units::{Cell, Charge};
-use crate::scheduler::view::{Tense, View};
 
 pub struct Targets {
     pub victims: Vec<(WorkloadKey, PreemptionReason)>,
@@ -85,21 +82,11 @@ pub fn find_targets(
             return Some(Targets { already_leaving: candidates.leaving, ..targets });
         }
         // What it needs is coming free by itself, and it has no more right to that than others.
-        Ok(_) => conditions.extend([usage, loss_of_room(request)]),
+        Ok(_) => conditions.extend([usage, WakeCondition::loss_of_room(request)]),
         Err(Failure::Quota) if !preemptor.lacks_room => conditions.push(usage),
         Err(_) => conditions.extend([usage, WakeCondition::Nodes]),
     }
     None
-}
-
-/// Counting slots tells whether a gang fits only if its pods are alike.
-fn loss_of_room(request: &Request) -> WakeCondition {
-    match request.parts {
-        [part] if request.view.own.is_none() && !part.demand.is_sliced() => {
-            WakeCondition::Scarce { demand: part.demand.clone(), pods: part.count }
-        }
-        _ => WakeCondition::Taken,
-    }
 }
 
 /// What has become of a nomination.
@@ -139,15 +126,13 @@ const RETRIES: usize = 8;
 enum Failure {
     Quota,
     Room,
+    /// There would be too few slots even with every candidate gone.
+    Hopeless,
     /// It would fit, but this victim would then be entitled to come straight back.
     Unjust(WorkloadKey),
 }
 
-fn find_victims(
-    cache: &mut Cache,
-    preemptor: &Preemptor,
-    mut candidates: Vec<Candidate>,
-) -> Result<Targets, Failure> {
+fn find_victims(cache: &mut Cache, preemptor: &Preemptor, mut candidates: Vec<Candidate>) -> Outcome {
     // A neighbour stops borrowing after a few evictions, which may not have been on the right
     // nodes. So the second search lifts all that could go first, and checks the rights after.
     let searches_twice = preemptor.lacks_room && candidates.iter().any(Candidate::is_neighbour);
@@ -155,7 +140,7 @@ fn find_victims(
     for lenient in [false].into_iter().chain(searches_twice.then_some(true)) {
         for _ in 0..RETRIES {
             failure = match Search::new(cache.trial(), preemptor).run(&candidates, lenient) {
-                Ok(targets) => return Ok(targets),
+                settled @ (Ok(_) | Err(Failure::Hopeless)) => return settled,
                 Err(failure) => failure,
             };
             let Failure::Unjust(spared) = failure else { break };
@@ -165,6 +150,7 @@ fn find_victims(
     Err(failure)
 }
 
+type Outcome = Result<Targets, Failure>;
 type Lines = BTreeMap<Option<OwnerId>, VecDeque<Candidate>>;
 
 struct Search<'a> {
@@ -188,10 +174,12 @@ impl<'a> Search<'a> {
         Self { trial, preemptor, ledgers, lifted: Vec::new(), own_left: preemptor.own.clone(), slots: None }
     }
 
-    fn run(mut self, candidates: &[Candidate], lenient: bool) -> Result<Targets, Failure> {
+    fn run(mut self, candidates: &[Candidate], lenient: bool) -> Outcome {
         let fits =
             self.fits() || if lenient { self.lift_all(candidates) } else { self.lift_in_order(candidates) };
-        if !fits {
+        if !fits && self.lifted.len() == candidates.len() && !self.trial.may_have_room() {
+            return Err(Failure::Hopeless);
+        } else if !fits {
             return Err(self.preemptor.shortage(&self.trial).map_or(Failure::Room, |_| Failure::Quota));
         }
         while self.put_back_the_needless() {}
@@ -216,7 +204,14 @@ impl<'a> Search<'a> {
     fn lift_in_order(&mut self, candidates: &[Candidate]) -> bool {
         let mut rest = candidates.to_vec();
         for strategy in Vec::from_iter(self.strategies()) {
-            let (mut lines, mut shares) = (self.lines(take(&mut rest)), FxHashMap::default());
+            let (mut lines, mut shares) = (Lines::new(), FxHashMap::default());
+            for one in rest.drain(..) {
+                // With fair sharing, each queue's running workloads are a line of their own.
+                let by_share = self.trial.is_fair_sharing()
+                    && one.relation != Relation::Preemptible
+                    && self.trial[one.workload].held.is_some();
+                lines.entry(by_share.then_some(one.queue)).or_default().push_back(one);
+            }
             while let Some(candidate) = self.next(&mut lines, &mut shares) {
                 match self.preemptor.grounds(&self.trial, &candidate, &self.own_left, strategy) {
                     Some(reason) if self.lift(candidate, reason) => return true,
@@ -232,19 +227,6 @@ impl<'a> Search<'a> {
         let candidates = candidates.iter().filter(|one| !would_reclaim_in_turn(&self.trial, one));
         let grounded = candidates.filter_map(|one| Some((*one, self.any_grounds(one, &self.own_left)?)));
         grounded.collect::<Vec<_>>().into_iter().any(|(candidate, reason)| self.lift(candidate, reason))
-    }
-
-    /// With fair sharing, each queue's running workloads are a line of their own.
-    fn lines(&self, candidates: Vec<Candidate>) -> Lines {
-        if !self.trial.is_fair_sharing() {
-            return Lines::from([(None, candidates.into())]);
-        }
-        let mut lines = Lines::new();
-        for one in candidates {
-            let by_share = one.relation != Relation::Preemptible && self.trial[one.workload].held.is_some();
-            lines.entry(by_share.then_some(one.queue)).or_default().push_back(one);
-        }
-        lines
     }
 
     /// The first of the common line, or else of the queue that following the highest share down

@@ -7,13 +7,13 @@ use std::ops::Deref;
 use std::sync::Arc;
 
 use crate::model::{Amount, FairStrategy, PreemptionReason, Victims};
+use crate::scheduler::base::{
+    Cell, Charge, Id, NodeId, OwnerId, PlannedStay, Resource, Tense, View, WorkloadKey,
+};
 use crate::scheduler::cache::{Cache, Request};
 use crate::scheduler::placement::{Demand, Part};
 use crate::scheduler::queue::{Conditions, WakeCondition};
 use crate::scheduler::quota::{Account, Ledger};
-use crate::scheduler::table::{Id, NodeId, OwnerId, WorkloadKey};
-use crate::scheduler::units::{Cell, Charge, Resource};
-use crate::scheduler::view::{PlannedStay, Tense, View};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Relation {
@@ -112,7 +112,7 @@ impl<'a> Preemptor<'a> {
             let room =
                 |(demand, pods)| WakeCondition::Room { demand, pods, planned_stay: PlannedStay::Exempt };
             if let Some(quota) = self.awaiting(cache, cell, amount) {
-                // A condition that holds means more than the queue can ever have, and then no change in usage helps.
+                // If it holds, this is more than the queue can ever have, and no change in usage helps.
                 conditions.extend(Some(quota).filter(|quota| !quota.holds(cache)));
             } else if let Some(room) =
                 demands_of(self.parts, cell.resource).map(room).find(|room| !room.holds(cache))

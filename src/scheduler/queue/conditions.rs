@@ -1,12 +1,10 @@
 //! What parked classes wait for. A class cannot start while none of its wake conditions holds.
 
 use crate::model::Amount;
+use crate::scheduler::base::{Cell, NodeId, OwnerId, PlannedStay, Tense, View, sorted};
 use crate::scheduler::cache::{Cache, Request};
 use crate::scheduler::placement::{Demand, Part, Placer};
 use crate::scheduler::quota::Short;
-use crate::scheduler::table::{NodeId, OwnerId, sorted};
-use crate::scheduler::units::Cell;
-use crate::scheduler::view::{PlannedStay, Tense, View};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum WakeCondition {
@@ -74,6 +72,16 @@ impl WakeCondition {
             let pods = slots.fold(part.count, u32::saturating_sub);
             Some(Self::Room { demand, pods, planned_stay }).filter(|condition| !condition.holds(cache))
         })
+    }
+
+    /// Counting slots tells whether a gang fits only if its pods are alike.
+    pub fn loss_of_room(request: &Request) -> Self {
+        match request.parts {
+            [part] if request.view.own.is_none() && !part.demand.is_sliced() => {
+                Self::Scarce { demand: part.demand.clone(), pods: part.count }
+            }
+            _ => Self::Taken,
+        }
     }
 
     pub fn holds(&self, cache: &Cache) -> bool {

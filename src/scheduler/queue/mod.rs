@@ -19,9 +19,9 @@ pub use self::parking::{Item, Rank};
 use self::parking::{Parking, WorkQueue};
 use self::usage::PastUsage;
 use crate::model::{Span, Strategy, Time};
+use crate::scheduler::base::{ClassId, Column, ConditionId, LocalId, OwnerId, Table, WorkloadKey};
 use crate::scheduler::cache::{Cache, ensure};
 use crate::scheduler::flavors::PodSets;
-use crate::scheduler::table::{ClassId, Column, ConditionId, LocalId, OwnerId, Table, WorkloadKey};
 use crate::scheduler::workloads::{Spec, Turn};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -119,7 +119,7 @@ impl Queues {
     }
 
     pub fn pop_timer(&mut self, now: Time) -> Option<Timer> {
-        self.next_timer().filter(|at| *at <= now).and_then(|_| self.timers.pop_first()).map(|timer| timer.1)
+        (self.next_timer()? <= now).then(|| Some(self.timers.pop_first()?.1))?
     }
 
     /// With `stays_in_queue`, it may preempt nobody outside its own queue.
@@ -208,11 +208,6 @@ impl Queues {
             Strategy::StrictFifo => self.lines[queue].first()?.0,
         };
         Some(first.workload).filter(|&first| cache.reservations().of(first).is_none())
-    }
-
-    pub fn has_turn(&self, cache: &Cache, key: WorkloadKey) -> bool {
-        let queue = self.class_of[key].and_then(|class| self.classes[class].queue);
-        queue.and_then(|queue| self.first_in(cache, queue)).is_none_or(|first| first == key)
     }
 
     pub fn audit(&self, cache: &Cache) -> Result<(), String> {

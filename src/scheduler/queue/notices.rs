@@ -11,10 +11,10 @@ use rustc_hash::FxBuildHasher;
 use super::conditions::WakeCondition;
 use super::{Class, Queues, Timer};
 use crate::model::{Blocker, Cause, Decision, Span, Time, after};
+use crate::scheduler::base::{ClassId, OwnerId, WorkloadKey};
 use crate::scheduler::cache::Cache;
 use crate::scheduler::decisions::Decisions;
 use crate::scheduler::explain::Explainer;
-use crate::scheduler::table::{ClassId, OwnerId, WorkloadKey};
 
 const INTERVAL: Span = Span::seconds(5);
 

@@ -12,10 +12,10 @@ use rustc_hash::FxBuildHasher;
 use super::Queues;
 use super::conditions::WakeCondition;
 use crate::model::Victims;
+use crate::scheduler::base::{ClassId, ConditionId, NodeId, OwnerId, Table, WorkloadKey, sorted};
 use crate::scheduler::cache::{Cache, Request};
 use crate::scheduler::config::Config;
-use crate::scheduler::quota::{Ledger, Shares};
-use crate::scheduler::table::{ClassId, ConditionId, NodeId, OwnerId, Table, WorkloadKey, sorted};
+use crate::scheduler::quota::Shares;
 use crate::scheduler::workloads::Turn;
 
 /// A workload's place among those that the other queues put forward. Smaller goes first.
@@ -82,16 +82,13 @@ enum Topic {
     Taken,
 }
 
-impl Topic {
-    fn of(condition: &WakeCondition) -> Self {
-        match *condition {
-            WakeCondition::Quota { owner, .. }
-            | WakeCondition::Nominal { owner, .. }
-            | WakeCondition::Usage(owner) => Self::Quota(owner),
-            WakeCondition::Share { cohort, .. } => Self::Shares(cohort),
-            WakeCondition::Room { .. } | WakeCondition::Nodes => Self::Room,
-            WakeCondition::Scarce { .. } | WakeCondition::Taken => Self::Taken,
-        }
+fn topic_of(condition: &WakeCondition) -> Topic {
+    match *condition {
+        WakeCondition::Quota { owner, .. } | WakeCondition::Nominal { owner, .. } => Topic::Quota(owner),
+        WakeCondition::Usage(owner) => Topic::Quota(owner),
+        WakeCondition::Share { cohort, .. } => Topic::Shares(cohort),
+        WakeCondition::Room { .. } | WakeCondition::Nodes => Topic::Room,
+        WakeCondition::Scarce { .. } | WakeCondition::Taken => Topic::Taken,
     }
 }
 
@@ -102,19 +99,13 @@ pub(super) struct Parking {
     by_topic: BTreeMap<Topic, BTreeSet<ConditionId>>,
 }
 
-impl Parking {
-    fn about(&self, topic: Topic) -> Vec<ConditionId> {
-        self.by_topic.get(&topic).into_iter().flatten().copied().collect()
-    }
-}
-
 impl Queues {
     pub fn park(&mut self, class: ClassId, rank: Rank, conditions: &[WakeCondition]) {
         let Parking { waiting, by_topic } = &mut self.parking;
         let ids = sorted(conditions.iter().map(|condition| waiting.intern(condition, BTreeSet::new)));
         for &id in &ids {
             if waiting[id].is_empty() {
-                by_topic.entry(Topic::of(waiting.key(id))).or_default().insert(id);
+                by_topic.entry(topic_of(waiting.key(id))).or_default().insert(id);
             }
             waiting[id].insert((rank, class));
             self.work_queue.0.remove(&Item::Condition(id));
@@ -129,7 +120,7 @@ impl Queues {
         for id in conditions {
             waiting[id].remove(&(rank, class));
             if waiting[id].is_empty() {
-                by_topic.entry(Topic::of(waiting.key(id))).or_default().remove(&id);
+                by_topic.entry(topic_of(waiting.key(id))).or_default().remove(&id);
                 waiting.remove(id);
                 self.work_queue.0.remove(&Item::Condition(id));
             }
@@ -193,7 +184,7 @@ impl Queues {
 
     /// Has those conditions on a topic looked at again that `may_hold`.
     fn recheck(&mut self, topic: Topic, may_hold: impl Fn(&WakeCondition) -> bool) {
-        for id in self.parking.about(topic) {
+        for id in Vec::from_iter(self.parking.by_topic.get(&topic).into_iter().flatten().copied()) {
             // Waking the classes of one condition may have emptied another.
             let Some(waiting) = self.parking.waiting.get(id) else { continue };
             match self.parking.waiting.key(id) {
@@ -218,7 +209,7 @@ impl Queues {
         ledger.queues_under(top).into_iter().for_each(|queue| self.wake_queue(queue));
         ledger.path(queue).for_each(|owner| self.recheck(Topic::Quota(owner), |_| true));
         // A workload that will not stop is counted again.
-        self.shares_grown(ledger, queue);
+        self.shares_grown(cache, queue);
     }
 
     /// Follows up on admissions to `queue`, which others may now be able to preempt.
@@ -229,13 +220,12 @@ impl Queues {
         let usage = self.parking.waiting.find(&WakeCondition::Usage(cache.ledger()[queue].root));
         usage.into_iter().for_each(|id| self.wake_all(id));
         self.recheck(Topic::Taken, |_| true);
-        self.shares_grown(cache.ledger(), queue);
+        self.shares_grown(cache, queue);
     }
 
-    fn shares_grown(&mut self, ledger: &Ledger, queue: OwnerId) {
-        for cohort in ledger.path(queue).skip(1) {
-            let is_below_top = |condition: &WakeCondition| matches!(*condition, WakeCondition::Share { above, .. } if above < ledger.top_share_in(cohort));
-            self.recheck(Topic::Shares(cohort), is_below_top);
+    fn shares_grown(&mut self, cache: &Cache, queue: OwnerId) {
+        for cohort in cache.ledger().path(queue).skip(1) {
+            self.recheck(Topic::Shares(cohort), |condition| condition.holds(cache));
         }
     }
 

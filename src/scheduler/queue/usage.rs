@@ -4,10 +4,9 @@ use std::collections::BTreeMap;
 
 use super::{Queues, Timer};
 use crate::model::{Amount, Name, Resources, Span, Time, after};
+use crate::scheduler::base::{Cell, LocalId, OwnerId, WorkloadKey};
 use crate::scheduler::cache::Cache;
 use crate::scheduler::config::Config;
-use crate::scheduler::table::{LocalId, OwnerId, WorkloadKey};
-use crate::scheduler::units::Cell;
 
 #[derive(Default)]
 pub(super) struct PastUsage {

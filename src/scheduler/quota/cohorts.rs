@@ -11,8 +11,7 @@ use std::mem::take;
 
 use super::{Account, Ledger, Owner};
 use crate::model::{Amount, ClusterQueue, Cohort, MAX_COHORT_DEPTH, Name, ResourceGroup};
-use crate::scheduler::table::{Id, OwnerId};
-use crate::scheduler::units::{ONE, Units, supply};
+use crate::scheduler::base::{Id, ONE, OwnerId, Units, supply};
 
 /// A ledger with this quota, and no usage.
 pub fn build_ledger(queues: &[(OwnerId, &ClusterQueue)], hierarchy: &Hierarchy, units: &mut Units) -> Ledger {

@@ -13,9 +13,7 @@ use std::ops::Index;
 pub use self::cohorts::{Hierarchy, Inactive, build_ledger};
 pub use self::shares::Shares;
 use crate::model::{Amount, Name, Time};
-use crate::scheduler::table::{Id, OwnerId};
-use crate::scheduler::units::{Cell, Charge};
-use crate::scheduler::view::{Change, Presence, Seniority, Stay, Tense, View};
+use crate::scheduler::base::{Cell, Change, Charge, Id, OwnerId, Presence, Seniority, Stay, Tense, View};
 
 const ZERO: Amount = Amount::ZERO;
 
@@ -78,6 +76,7 @@ pub struct Short {
 }
 
 impl Owner {
+    #[inline]
     pub fn account(&self, cell: Cell) -> Option<&Account> {
         self.accounts.iter().find(|account| account.cell == cell)
     }
@@ -178,10 +177,6 @@ impl Index<OwnerId> for Ledger {
 impl Ledger {
     pub fn cohorts(&self) -> &BTreeMap<Name, OwnerId> {
         &self.cohorts
-    }
-
-    pub fn owners(&self) -> &[Owner] {
-        &self.owners
     }
 
     /// `None` for a queue that is newer than the ledger.
@@ -357,6 +352,10 @@ impl Ledger {
         });
     }
 
+    fn each_account(&mut self, queue: OwnerId, charge: &Charge, mut edit: impl FnMut(OwnerId, &mut Account)) {
+        charge.iter().for_each(|(cell, _)| climb(&mut self.owners, queue, cell, &mut edit));
+    }
+
     pub fn unbook(&mut self, queue: OwnerId, charge: &Charge, seniority: Seniority) -> Booked {
         self.top_share.take();
         let mut booked = Booked::new();
@@ -365,10 +364,6 @@ impl Ledger {
             booked.extend(own.map(|booking| (owner, account.cell, booking.amount)));
         });
         booked
-    }
-
-    fn each_account(&mut self, queue: OwnerId, charge: &Charge, mut edit: impl FnMut(OwnerId, &mut Account)) {
-        charge.iter().for_each(|(cell, _)| climb(&mut self.owners, queue, cell, &mut edit));
     }
 }
 

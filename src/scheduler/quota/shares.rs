@@ -2,8 +2,7 @@
 
 use super::{Account, Ledger, ZERO};
 use crate::model::Amount;
-use crate::scheduler::table::OwnerId;
-use crate::scheduler::units::{Cell, Charge, ONE};
+use crate::scheduler::base::{Cell, Charge, ONE, OwnerId};
 
 /// A share of all that the parent can lend, at weight 1.
 const WHOLE_SHARE: u64 = 1_000_000_000;

@@ -1,8 +1,7 @@
 //! The part of the ledger that counts unused quota which is not lent, because its owner waits for it.
 
 use super::{Ledger, ZERO, climb};
-use crate::scheduler::table::{Id, OwnerId};
-use crate::scheduler::units::{Cell, Charge};
+use crate::scheduler::base::{Cell, Charge, Id, OwnerId};
 
 impl Ledger {
     /// Returns whether something that the queue awaited before has changed.

@@ -150,7 +150,7 @@ fn every_victim_was_needed_and_together_they_suffice() {
             let nomination = world.scheduler.cache.nominations().of(world.scheduler.find(&job.id).unwrap());
             let nomination = nomination.expect("it has evicted others for nothing");
             let (flavor, all) =
-                (nomination.plan.choice.flavor_names()[0], victims.iter().map(|victim| victim.0.clone()));
+                (&nomination.plan.choice.flavor_names()[0], victims.iter().map(|victim| victim.0.clone()));
             assert!(world.would_fit(&job, flavor, &all.clone().collect::<Vec<_>>()));
             // To take back what it has lent, a queue must first get within its own quota.
             let reclaims = victims.iter().any(|victim| victim.1 != PreemptionReason::InClusterQueue);

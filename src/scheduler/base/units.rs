@@ -4,7 +4,7 @@
 //! be taken back exactly.
 
 use super::table::{FlavorId, ResourceId, Table, TermId, sorted};
-use crate::model::{Amount, HostPort, Name, PODS, Protocol, Resources, is_gpu};
+use crate::model::{Amount, HostPort, Name, PODS, Resources, is_gpu};
 
 /// Far above anything that Kubernetes accepts, and small enough to be summed billions of times.
 const MOST: Amount = Amount::from_millis(1 << 88);
@@ -172,12 +172,7 @@ impl Units {
             Resource::Gpu(id) | Resource::Plain(id) => self.resources.key(id).clone(),
             Resource::Avoids(_) | Resource::Selected(_) => "pod anti-affinity".into(),
             Resource::Port(HostPort { protocol, number }) => {
-                let protocol = match protocol {
-                    Protocol::Tcp => "TCP",
-                    Protocol::Udp => "UDP",
-                    Protocol::Sctp => "SCTP",
-                };
-                format!("host port {number}/{protocol}").into()
+                format!("host port {number}/{}", format!("{protocol:?}").to_uppercase()).into()
             }
         }
     }

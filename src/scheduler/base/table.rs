@@ -32,7 +32,8 @@ macro_rules! ids {
 }
 
 ids! {
-    WorkloadKey, ClassId, LocalId, NodeId, UsageId, PoolId, GroupsId, ConditionId, FlavorId, ResourceId, TermId,
+    WorkloadKey, ClassId, LocalId, NodeId, UsageId, PoolId, GroupsId,
+    ConditionId, FlavorId, ResourceId, TermId,
     /// A ClusterQueue, or a cohort where the text says so. Both own quota.
     OwnerId,
 }
@@ -71,8 +72,11 @@ impl<I: Id, K: Hash + Eq + Clone, V> Table<I, K, V> {
         value
     }
 
-    pub fn retain(&mut self, keep: impl Fn(I) -> bool) {
-        self.ids().into_iter().filter(|&id| !keep(id)).for_each(|id| drop(self.remove(id)));
+    /// Returns whether any row went.
+    pub fn retain(&mut self, keep: impl Fn(I, &V) -> bool) -> bool {
+        let gone: Vec<_> = self.iter().filter(|(id, _, value)| !keep(*id, value)).map(|row| row.0).collect();
+        gone.iter().for_each(|&id| drop(self.remove(id)));
+        !gone.is_empty()
     }
 
     pub fn key(&self, id: I) -> &K {
@@ -115,16 +119,11 @@ impl<I: Id, K, V> IndexMut<I> for Table<I, K, V> {
 }
 
 /// What one part keeps for each row of another part's table. It is the default until it is written.
+#[derive(Default)]
 pub struct Column<I, V> {
     rows: Vec<V>,
     blank: V,
     id: PhantomData<I>,
-}
-
-impl<I, V: Default> Default for Column<I, V> {
-    fn default() -> Self {
-        Self { rows: Vec::new(), blank: V::default(), id: PhantomData }
-    }
 }
 
 impl<I: Id, V: PartialEq> PartialEq for Column<I, V> {

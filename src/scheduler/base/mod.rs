@@ -1,0 +1,12 @@
+//! The values that all parts of the scheduler share.
+
+mod table;
+mod units;
+mod view;
+
+pub use self::table::{
+    ClassId, Column, ConditionId, GroupsId, Id, LocalId, NodeId, OwnerId, PoolId, Table, TermId, UsageId,
+    WorkloadKey, sorted,
+};
+pub use self::units::{Cell, Charge, Footprint, ONE, Resource, Units, demand, supply, times_in};
+pub use self::view::{Change, PlannedStay, Presence, Seniority, Stay, Tense, View};
