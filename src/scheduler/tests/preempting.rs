@@ -229,3 +229,15 @@ fn nobody_is_evicted_for_room_that_its_own_queue_would_take_straight_back() {
     world.let_victims_go();
     assert_eq!(world.running(), "a/high b/running");
 }
+
+#[test]
+fn a_sweep_may_follow_the_deletion_of_a_preemptors_queue_at_once() {
+    let mut world = World::new(&[8]).team(assertive("a", 0, "all")).team(assertive("b", 8, "all"));
+    world.run(job("a/borrower", 1, 8));
+    world.submit(job("b/owner", 1, 8));
+    assert_eq!(world.evictions(), [("a/borrower", InCohortReclamation)]);
+    world.note(Event::ClusterQueueGone("b".into()));
+    world.scheduler.sweep();
+    world.settle();
+    assert_eq!(world.told("b/owner"), Some(&Blocker::NoClusterQueue { name: "b".into() }));
+}

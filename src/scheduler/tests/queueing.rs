@@ -278,3 +278,13 @@ fn only_what_has_changed_is_reported() {
     assert_eq!(changed.local_queues, [local("a", "a").id]);
     assert_eq!(world.scheduler.take_changed(), Default::default());
 }
+
+#[test]
+fn a_sweep_may_follow_the_last_release_from_a_deleted_queue_at_once() {
+    let mut world = World::new(&[8]).team(queue("a", 8));
+    world.run(job("a/job", 1, 8));
+    world.tell(Event::ClusterQueueGone("a".into()));
+    world.note(Event::WorkloadGone(id("a/job")));
+    world.scheduler.sweep();
+    assert_eq!(world.settle(), []);
+}
