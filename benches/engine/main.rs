@@ -1,4 +1,4 @@
-//! The engine alone, on one core. Times are the thread's CPU time, so that other work on the
+//! The scheduler alone, on one core. Times are the thread's CPU time, so that other work on the
 //! machine disturbs them less. Words after `--` choose the rows whose names contain them.
 
 mod cluster;
@@ -33,7 +33,7 @@ fn millis(time: Duration) -> String {
 }
 
 struct Run {
-    engine: Scheduler,
+    scheduler: Scheduler,
     now: Time,
     jobs: Jobs,
     random: fastrand::Rng,
@@ -45,24 +45,24 @@ struct Run {
 }
 
 impl Run {
-    /// Tells an engine of the cluster and its backlog, and decides nothing yet.
+    /// Tells a scheduler of the cluster and its backlog, and decides nothing yet.
     fn new(size: Size, policy: Policy) -> Self {
-        let (engine, now, random) =
+        let (scheduler, now, random) =
             (Scheduler::new(policy.settings()), Time::UNIX_EPOCH, fastrand::Rng::with_seed(2));
         let (ends, victims, admissions, evictions) = Default::default();
         let mut run =
-            Self { engine, now, jobs: Jobs::new(size), random, ends, victims, admissions, evictions };
-        cluster::objects(size, policy).into_iter().for_each(|event| run.engine.apply(event, now));
+            Self { scheduler, now, jobs: Jobs::new(size), random, ends, victims, admissions, evictions };
+        cluster::objects(size, policy).into_iter().for_each(|event| run.scheduler.apply(event, now));
         (0..size.waiting).for_each(|_| run.submit());
         run
     }
 
     fn submit(&mut self) {
-        self.engine.apply(Event::Workload(self.jobs.next(self.now)), self.now);
+        self.scheduler.apply(Event::Workload(self.jobs.next(self.now)), self.now);
     }
 
     fn pass(&mut self) {
-        for decision in self.engine.pass(self.now) {
+        for decision in self.scheduler.pass(self.now) {
             match decision {
                 Decision::Admit { workload, .. } => {
                     self.admissions += 1;
@@ -83,27 +83,27 @@ impl Run {
 
     fn settle(&mut self) {
         self.pass();
-        while self.engine.is_busy() {
+        while self.scheduler.is_busy() {
             self.pass();
         }
     }
 
-    /// Ends the next job and submits another. Returns the time from the end until the engine rests.
+    /// Ends the next job and submits another. Returns the time from the end until the scheduler rests.
     fn turn_over(&mut self) -> Duration {
         while let Some(victim) = self.victims.pop() {
-            self.engine.apply(Event::Released(victim), self.now);
+            self.scheduler.apply(Event::Released(victim), self.now);
             self.settle();
         }
         let job = loop {
             let (end, job, start) = self.ends.pop_first().expect("something always runs");
-            if self.engine.holding(&job).is_some_and(|holding| holding.stage == Stage::Admitted(start)) {
+            if self.scheduler.holding(&job).is_some_and(|holding| holding.stage == Stage::Admitted(start)) {
                 self.now = self.now.max(end);
                 break job;
             }
         };
         self.settle();
         let time = timed(|| {
-            self.engine.apply(Event::WorkloadGone(job), self.now);
+            self.scheduler.apply(Event::WorkloadGone(job), self.now);
             self.settle();
         });
         self.submit();
@@ -112,11 +112,11 @@ impl Run {
     }
 }
 
-/// Fills the empty cluster, and then rebuilds a second engine from what the first holds.
+/// Fills the empty cluster, and then rebuilds a second scheduler from what the first holds.
 fn burst(size: Size) -> String {
     let mut run = Run::new(size, Policy::Plain);
     let (start, mut last_admission) = (cpu_time(), Duration::ZERO);
-    while run.engine.is_busy() {
+    while run.scheduler.is_busy() {
         let before = run.admissions;
         run.pass();
         if run.admissions > before {
@@ -125,12 +125,14 @@ fn burst(size: Size) -> String {
     }
     let rate = run.admissions as f64 / (last_admission - start).as_secs_f64();
     let memory = peak_memory().unwrap_or_else(|| "unknown".into());
-    let held =
-        run.ends.iter().filter_map(|(_, job, _)| Some(Event::Holds(job.clone(), run.engine.holding(job)?)));
+    let held = run
+        .ends
+        .iter()
+        .filter_map(|(_, job, _)| Some(Event::Holds(job.clone(), run.scheduler.holding(job)?)));
     let held: Vec<_> = held.collect();
     let rebuild = timed(|| {
         let mut again = Run::new(size, Policy::Plain);
-        held.into_iter().for_each(|event| again.engine.apply(event, again.now));
+        held.into_iter().for_each(|event| again.scheduler.apply(event, again.now));
         again.settle();
         assert_eq!(again.admissions, 0);
     });
@@ -142,7 +144,7 @@ fn burst(size: Size) -> String {
 }
 
 fn steady(size: Size, policy: Policy) -> String {
-    // With fair sharing, each end leads to several preemptions.
+    // With fair sharing, an end takes far longer to decide.
     let endings = if policy == Policy::FairSharing { ENDINGS / 10 } else { ENDINGS };
     let mut run = Run::new(size, policy);
     run.settle();
@@ -156,9 +158,9 @@ fn steady(size: Size, policy: Policy) -> String {
     let mut times: Vec<_> = (0..endings).map(|_| run.turn_over()).collect();
     let cycle = millis((cpu_time() - start) / endings as u32);
     times.sort_unstable();
-    assert_eq!(run.engine.audit(), Ok(()));
+    assert_eq!(run.scheduler.audit(), Ok(()));
     let [median, p99] = [50, 99].map(|percent| millis(times[endings * percent / 100]));
-    let gpus = run.engine.gpus();
+    let gpus = run.scheduler.gpus();
     let busy = 100.0 * (1.0 - gpus.free.as_f64() / gpus.total.as_f64());
     let Run { admissions, evictions, .. } = run;
     format!(
@@ -171,10 +173,10 @@ fn giant() -> String {
     let mut run = Run::new(Size { queues: 1, waiting: 0, ..LARGE }, Policy::Plain);
     run.settle();
     let mut times = [(); 21].map(|()| {
-        run.engine.apply(Event::WorkloadGone(cluster::giant().id), run.now);
+        run.scheduler.apply(Event::WorkloadGone(cluster::giant().id), run.now);
         run.settle();
         timed(|| {
-            run.engine.apply(Event::Workload(cluster::giant()), run.now);
+            run.scheduler.apply(Event::Workload(cluster::giant()), run.now);
             run.settle();
         })
     });
