@@ -11,6 +11,7 @@ rules:
 - {"apiGroups":["batch"],"resources":["jobs"],"verbs":["get","list","watch","patch"]}
 - {"apiGroups":["jobset.x-k8s.io"],"resources":["jobsets"],"verbs":["get","list","watch","patch"]}
 - {"apiGroups":["kubeflow.org"],"resources":["pytorchjobs","tfjobs","mpijobs","xgboostjobs","paddlejobs","jaxjobs"],"verbs":["get","list","watch","patch"]}
+- {"apiGroups":["leaderworkerset.x-k8s.io"],"resources":["leaderworkersets"],"verbs":["get","list","watch","patch"]}
 - {"apiGroups":["ray.io"],"resources":["rayclusters","rayjobs"],"verbs":["get","list","watch","patch"]}
 - {"apiGroups":["workload.codeflare.dev"],"resources":["appwrappers"],"verbs":["get","list","watch","patch"]}
 - {"apiGroups":[""],"resources":["pods"],"verbs":["create","delete"]}
@@ -18,12 +19,14 @@ rules:
 - {"apiGroups":["batch"],"resources":["jobs"],"verbs":["create","delete"]}
 - {"apiGroups":["jobset.x-k8s.io"],"resources":["jobsets"],"verbs":["create","delete"]}
 - {"apiGroups":["kubeflow.org"],"resources":["pytorchjobs","tfjobs","mpijobs","xgboostjobs","paddlejobs","jaxjobs"],"verbs":["create","delete"]}
+- {"apiGroups":["leaderworkerset.x-k8s.io"],"resources":["leaderworkersets"],"verbs":["create","delete"]}
 - {"apiGroups":["ray.io"],"resources":["rayclusters","rayjobs"],"verbs":["create","delete"]}
 - {"apiGroups":[""],"resources":["pods/finalizers"],"verbs":["update"]}
 - {"apiGroups":["apps"],"resources":["deployments/finalizers","statefulsets/finalizers"],"verbs":["update"]}
 - {"apiGroups":["batch"],"resources":["jobs/finalizers"],"verbs":["update"]}
 - {"apiGroups":["jobset.x-k8s.io"],"resources":["jobsets/finalizers"],"verbs":["update"]}
 - {"apiGroups":["kubeflow.org"],"resources":["pytorchjobs/finalizers","tfjobs/finalizers","mpijobs/finalizers","xgboostjobs/finalizers","paddlejobs/finalizers","jaxjobs/finalizers"],"verbs":["update"]}
+- {"apiGroups":["leaderworkerset.x-k8s.io"],"resources":["leaderworkersets/finalizers"],"verbs":["update"]}
 - {"apiGroups":["ray.io"],"resources":["rayclusters/finalizers","rayjobs/finalizers"],"verbs":["update"]}
 - {"apiGroups":["workload.codeflare.dev"],"resources":["appwrappers/finalizers"],"verbs":["update"]}
 - {"apiGroups":["kubeflow.org"],"resources":["pytorchjobs/status"],"verbs":["update"]}
@@ -43,6 +46,7 @@ rules:
 - {"apiGroups":["batch"],"resources":["jobs"],"verbs":["get","list","watch"]}
 - {"apiGroups":["jobset.x-k8s.io"],"resources":["jobsets"],"verbs":["get","list","watch"]}
 - {"apiGroups":["kubeflow.org"],"resources":["pytorchjobs","tfjobs","mpijobs","xgboostjobs","paddlejobs","jaxjobs"],"verbs":["get","list","watch"]}
+- {"apiGroups":["leaderworkerset.x-k8s.io"],"resources":["leaderworkersets"],"verbs":["get","list","watch"]}
 - {"apiGroups":["ray.io"],"resources":["rayclusters","rayjobs"],"verbs":["get","list","watch"]}
 - {"apiGroups":["workload.codeflare.dev"],"resources":["appwrappers"],"verbs":["get","list","watch"]}
 ---
@@ -54,8 +58,10 @@ metadata:
     rbac.authorization.k8s.io/aggregate-to-edit: "true"
   name: muster-edit-job-kinds
 rules:
+- {"apiGroups":["apps"],"resources":["deployments","statefulsets"],"verbs":["create","update","patch","delete","deletecollection"]}
 - {"apiGroups":["batch"],"resources":["jobs"],"verbs":["create","update","patch","delete","deletecollection"]}
 - {"apiGroups":["jobset.x-k8s.io"],"resources":["jobsets"],"verbs":["create","update","patch","delete","deletecollection"]}
 - {"apiGroups":["kubeflow.org"],"resources":["pytorchjobs","tfjobs","mpijobs","xgboostjobs","paddlejobs","jaxjobs"],"verbs":["create","update","patch","delete","deletecollection"]}
+- {"apiGroups":["leaderworkerset.x-k8s.io"],"resources":["leaderworkersets"],"verbs":["create","update","patch","delete","deletecollection"]}
 - {"apiGroups":["ray.io"],"resources":["rayclusters","rayjobs"],"verbs":["create","update","patch","delete","deletecollection"]}
 - {"apiGroups":["workload.codeflare.dev"],"resources":["appwrappers"],"verbs":["create","update","patch","delete","deletecollection"]}

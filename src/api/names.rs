@@ -12,8 +12,23 @@ pub const WORKLOAD: &str = "kueue.x-k8s.io/workload";
 /// The scheduling gate that holds a pod until it is pinned to its node.
 pub const GATE: &str = "kueue.x-k8s.io/topology";
 
+/// The scheduling gate that holds a pod of a kind that cannot be suspended. It also pins the pod.
+pub const ADMISSION_GATE: &str = "kueue.x-k8s.io/admission";
+/// On a pod that was given that gate: `"true"`. Kueue also has a finalizer of this name.
+pub const MANAGED: &str = "kueue.x-k8s.io/managed";
+/// On a pod template whose pods are to be given that gate: the framework name of the job's kind.
+pub const GATED_BY_PARENT: &str = "kueue.x-k8s.io/pod-suspending-parent";
+/// A label or an annotation of a pod: the name of the Workload that it shares with others.
+pub const POD_GROUP: &str = "kueue.x-k8s.io/pod-group-name";
+/// On a pod of a group: its pod set.
+pub const ROLE: &str = "kueue.x-k8s.io/role-hash";
+/// On one of several Workloads of a job: its number.
+pub const WORKLOAD_INDEX: &str = "kueue.x-k8s.io/component-workload-index";
+/// On the Workload of a pod group: `"true"`.
+pub const IS_GROUP: &str = "kueue.x-k8s.io/is-group-workload";
+
 pub const WRAPPER: &str = "workload.codeflare.dev/appwrapper";
-/// On a job that the controller of a queued job has made: the name of that job.
+/// On a job that the controller of a queued job has made, or on its Workload: the name of that job.
 pub const PART_OF: &str = "muster.dev/part-of";
 pub const WRAPPER_FINALIZER: &str = "workload.codeflare.dev/finalizer";
 pub const WRAPPER_CONTROLLER: &str = "workload.codeflare.dev/appwrapper-controller";

@@ -49,7 +49,7 @@ pub fn check(setup: &Setup, origin: Origin, config: &Config, scheduler: &mut Sch
             None => bare_workload(stored).and_then(|workload| misfit(&workload, known, config, scheduler)),
             Some(job)
                 if job.report().outcome.is_some()
-                    || !job.is_suspended()
+                    || !(job.is_suspended() || job.is_gated() && job.meta().uid.is_none())
                     || !job.is_queued(is_managed, config) =>
             {
                 None

@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::api::config::Config;
+use crate::api::names;
 use crate::api::write::Kind;
 use crate::jobs::kinds;
 use crate::model::{
@@ -135,7 +136,10 @@ impl Setup {
         let name = Name::from(object["metadata"]["name"].as_str().unwrap_or_default());
         let is_kueues = object["apiVersion"].as_str().is_some_and(|v| v.starts_with(manifests::KUEUE_GROUP));
         let refusal = is_kueues.then(|| crate::webhook::check_kueue_object(&object, None, config).refusal());
-        let is_job = kinds::known(&Kind::of_object(&object)).is_some_and(|it| it.info().is_queued(config));
+        let is_job = kinds::known(&Kind::of_object(&object)).is_some_and(|it| {
+            it.info().is_queued(config)
+                && (!it.info().is_pod() || object["metadata"]["labels"][names::QUEUE].is_string())
+        });
         let known = &mut self.environment;
         match object["kind"].as_str().ok_or("it has no kind")? {
             kind if kind == "Workload" || is_job => self.jobs.push(object),

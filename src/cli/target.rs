@@ -50,8 +50,8 @@ impl Target {
             feed.add_where(subject, Scope::Own, None, Some(by_name.clone()));
         }
         feed.settle(|subject, change| board.apply(subject, change)).await?;
-        for uid in board.job_uids() {
-            feed.add_where(Subject::Workload, Scope::Own, Some(format!("{}={uid}", names::JOB_UID)), None);
+        for selector in board.workload_selectors() {
+            feed.add_where(Subject::Workload, Scope::Own, Some(selector), None);
         }
         feed.settle(|subject, change| board.apply(subject, change)).await?;
         let mut jobs = board.jobs(view::now());
@@ -69,12 +69,10 @@ impl Target {
 
     pub async fn with_pods(mut self) -> anyhow::Result<Self> {
         let by_name = self.job.kind.0.pod_label.map(|label| format!("{label}={}", self.job.name));
-        // Without such a label, the pods of admitted jobs are read, and told apart by their Workload.
-        if let Some(selector) = by_name.or((self.job.kind != Kind::WORKLOAD).then(|| names::POD_SET.into())) {
-            self.board.pods_of = self.job.kind.0.pod_label.is_none().then(|| self.board.workload_names());
-            self.feed.add_where(Subject::Pod, Scope::Own, Some(selector), None);
-            self.feed.settle(|subject, change| self.board.apply(subject, change)).await?;
-        }
+        // Without such a label, the pods of all admitted jobs are read, and told apart by their Workload.
+        self.board.pods_of_workloads_only = by_name.is_none();
+        self.feed.add_where(Subject::Pod, Scope::Own, by_name.or_else(|| Some(names::POD_SET.into())), None);
+        self.feed.settle(|subject, change| self.board.apply(subject, change)).await?;
         Ok(self)
     }
 

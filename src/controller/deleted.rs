@@ -5,7 +5,6 @@ use super::{Controller, counters};
 use crate::api::kueue::{Workload, WorkloadStatus};
 use crate::api::watch::{Change, Identity};
 use crate::api::{conditions, time};
-use crate::jobs;
 use crate::lifecycle::workload::{EVICTED, FINISHED, is_reserved};
 use crate::model::{Admission, Assignment, Event, LocalQueueId, Name, Pod, PodSet, Time};
 use crate::translate::{self, admission};
@@ -90,7 +89,7 @@ impl Controller {
         let mut pods = self.store.pods.of(objects);
         pods.retain(|pod| pod.workload.is_some() && pod.node.is_some() && !pod.is_finished());
         let name = pods.first()?.workload.as_deref();
-        let mut workload = jobs::draft_workload(job, &self.setup_cache.environment, &self.config).ok()?;
+        let mut workload = objects.draft(job, &self.setup_cache.environment, &self.config).ok()?;
         let queue = LocalQueueId {
             namespace: objects.namespace.clone(),
             name: workload.spec.queue_name.as_deref()?.into(),

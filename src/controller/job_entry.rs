@@ -1,6 +1,7 @@
-//! A job and everything that belongs to it, reconciled as one.
+//! One Workload, and the job and pods that it stands for, reconciled as one. A job with several
+//! Workloads is in several entries, so all scheduling state is kept by Workload.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use kube::ResourceExt;
@@ -9,19 +10,20 @@ use super::commit::{Awaited, Commit};
 use super::reconciler::{Answered, Layouts, Meter};
 use crate::api::appwrapper::AppWrapper;
 use crate::api::attempt::Attempt;
+use crate::api::config::Config;
 use crate::api::kueue::{Admission, ReclaimablePod, Workload};
 use crate::api::names;
 use crate::api::watch::Identity;
 use crate::api::write::Kind;
-use crate::jobs::Job;
-use crate::jobs::kinds::Hold;
 use crate::jobs::ownership::{adapter_of, controller, is_wrapper};
+use crate::jobs::{self, Job};
 use crate::lifecycle::attempts;
 use crate::lifecycle::eviction::Evict;
 use crate::lifecycle::task::Waiting;
 use crate::lifecycle::workload::Assumed;
 use crate::model::{self, Cause, Holding, Name, Pod, Span, Time, WorkloadId};
 use crate::operators::appwrapper::{Findings, Part};
+use crate::translate::Environment;
 use crate::translate::resource_quota::PodDemand;
 
 pub struct JobEntry {
@@ -32,10 +34,14 @@ pub struct JobEntry {
 /// As the watches last delivered them.
 #[derive(Default)]
 pub struct Objects {
-    /// The UID of the job, or of a Workload that has none.
+    /// See `entry_id`.
     pub id: Name,
     pub namespace: Name,
     pub job: Option<Arc<Job>>,
+    /// Which of the job's Workloads this is, if it has several.
+    pub index: Option<u32>,
+    /// For a pod group: its name, and the pods from which `job` is put together.
+    pub group: Option<(String, BTreeMap<Name, Arc<Job>>)>,
     /// The objects that an AppWrapper controls.
     pub parts: Vec<Part>,
     pub workload: Option<Box<Workload>>,
@@ -162,6 +168,16 @@ impl Objects {
         self.job().into_iter().chain(self.parts.iter().filter_map(|part| part.job.as_deref()))
     }
 
+    /// The Workload that the job would be given now.
+    pub fn draft(&self, job: &Job, environment: &Environment, config: &Config) -> Result<Workload, String> {
+        let mut draft = jobs::draft_workload(job, environment, config)?;
+        if let Some(index) = self.index {
+            draft.metadata.name = Some(job.workload_name(Some(index)));
+            draft.annotations_mut().insert(names::WORKLOAD_INDEX.into(), index.to_string());
+        }
+        Ok(draft)
+    }
+
     pub fn attempts(&self) -> &[Attempt] {
         match self.wrapper() {
             Some(wrapper) => wrapper.status.as_ref().map_or(&[], |status| &status.attempts),
@@ -171,8 +187,9 @@ impl Objects {
 
     /// The kind of the job, even if only its Workload is left.
     pub fn kind(&self) -> Option<Kind> {
-        let of_workload =
-            || controller(&self.workload.as_ref()?.metadata).map(|it| Kind::new(&it.api_version, &it.kind));
+        let of_workload = || {
+            self.workload.as_ref()?.owner_references().first().map(|it| Kind::new(&it.api_version, &it.kind))
+        };
         self.job().map(|job| job.info().kind()).or_else(of_workload)
     }
 
@@ -192,7 +209,7 @@ impl Objects {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.job.is_none() && self.workload.is_none() && self.parts.is_empty()
+        self.job.is_none() && self.group.is_none() && self.workload.is_none() && self.parts.is_empty()
     }
 }
 
@@ -200,13 +217,24 @@ pub fn workload_id(namespace: &str, name: &str) -> WorkloadId {
     WorkloadId(format!("{namespace}/{name}").into())
 }
 
-/// The UID of the job that a Workload stands for, if muster starts and stops jobs of its kind.
-/// Deleting a job with `--cascade=orphan` leaves only the label.
-pub fn job_of(workload: &Workload) -> Option<&str> {
-    let Some(owner) = controller(&workload.metadata) else {
-        return workload.labels().get(names::JOB_UID).map(String::as_str);
+/// A job's UID, with the number of its Workload if it has several. A Workload of no job has its own UID.
+pub fn entry_id(job: &str, index: Option<u32>) -> Name {
+    index.map_or_else(|| job.into(), |index| format!("{job}/{index}").into())
+}
+
+pub fn group_id(namespace: &str, group: &str) -> Name {
+    format!("{namespace}/group/{group}").into()
+}
+
+/// The entry of the job that a Workload stands for, if muster can queue jobs of its kind.
+pub fn home_of(workload: &Workload) -> Option<Name> {
+    let said = |key| workload.annotations().get(key);
+    let job = match (controller(&workload.metadata), workload.labels().get(names::JOB_UID)) {
+        (Some(owner), _) => adapter_of(owner).map(|_| &owner.uid)?,
+        // Deleting a job with `--cascade=orphan` leaves only the label, and Kueue's serving kinds have no controller.
+        (None, Some(job)) if workload.owner_references().iter().all(|owner| owner.uid == *job) => job,
+        (None, job) if said(names::IS_GROUP).is_none() => job?,
+        (None, _) => return Some(group_id(&workload.namespace()?, &workload.name_any())),
     };
-    adapter_of(owner)
-        .is_some_and(|adapter| matches!(adapter.info().hold, Hold::Suspend(_)))
-        .then_some(&owner.uid)
+    Some(entry_id(job, said(names::WORKLOAD_INDEX).and_then(|index| index.parse().ok())))
 }

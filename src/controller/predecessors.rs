@@ -6,12 +6,11 @@
 
 use std::collections::BTreeMap;
 
-use k8s_openapi::api::coordination::v1::Lease;
+use k8s_openapi::api::coordination::v1::{Lease, LeaseSpec};
 use k8s_openapi::api::rbac::v1::{ClusterRole, ClusterRoleBinding, PolicyRule};
 
 use crate::api::config::Config;
 use crate::api::watch::Change;
-use crate::cluster::lease;
 use crate::model::{Name, Span, Time, after};
 
 struct Predecessor {
@@ -127,8 +126,9 @@ impl Predecessors {
     fn observe_lease(&mut self, change: Change<Box<Lease>>, now: Time) {
         let (id, found) = change.split();
         let key = (id.namespace, id.name);
-        let held = found.filter(|found| lease::holder(found).is_some());
-        let Some(spec) = held.and_then(|held| held.spec) else {
+        let is_held =
+            |spec: &LeaseSpec| spec.holder_identity.as_ref().is_some_and(|holder| !holder.is_empty());
+        let Some(spec) = found.and_then(|lease| lease.spec).filter(is_held) else {
             self.leases.remove(&key);
             return;
         };

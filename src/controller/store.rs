@@ -3,14 +3,20 @@
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 
-use super::job_entry::{self, AttemptState, JobEntry, Objects, ReconcileState, workload_id};
+use super::dependents::Dependents;
+use super::job_entry::{
+    self, AttemptState, JobEntry, Objects, ReconcileState, entry_id, group_id, workload_id,
+};
+use super::pod_index::{PodIndex, Tie, ties};
 use super::reconciler::{DryRuns, Promises};
 use super::watches::Outline;
 use crate::api::kueue::Workload;
+use crate::api::names;
 use crate::api::watch::{Change, Identity, version_number};
 use crate::api::write::{Kind, Target};
-use crate::jobs::kinds::{self, Hold, pytorchjob};
+use crate::jobs::kinds::{self, Workloads, pod_group};
 use crate::jobs::{Job, component, ownership};
+use crate::lifecycle::job::is_flagged;
 use crate::model::{Name, Pod, PodPhase, Shape, Time, WorkloadId};
 use crate::operators::appwrapper::Part;
 
@@ -23,118 +29,6 @@ enum Section {
     Job,
     Part,
     Workload,
-}
-
-/// A way in which a pod says whose it is.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-enum Tie {
-    Wrapper(Name, Name),
-    Owner(Name),
-    Workload(WorkloadId),
-}
-
-fn ties(pod: &Pod) -> impl Iterator<Item = Tie> + use<> {
-    let owner = pod.owner.as_ref().filter(|owner| {
-        kinds::queueable()
-            .any(|it| *it.info().name == *owner.kind && matches!(it.info().hold, Hold::Suspend(_)))
-    });
-    let wrapper = pod.wrapper.clone().map(|name| Tie::Wrapper(pod.namespace.clone(), name));
-    let workload = pod.workload.as_ref().map(|name| Tie::Workload(workload_id(&pod.namespace, name)));
-    [wrapper, owner.map(|owner| Tie::Owner(owner.uid.clone())), workload].into_iter().flatten()
-}
-
-/// The pods that belong to a job. Others are known only to the scheduler.
-#[derive(Default)]
-pub struct Pods {
-    by_uid: HashMap<Name, Box<Pod>>,
-    by_tie: HashMap<Tie, BTreeSet<Name>>,
-}
-
-impl Pods {
-    /// In order of name.
-    pub fn of(&self, objects: &Objects) -> Vec<&Pod> {
-        let owners =
-            objects.parts.iter().filter(|part| part.job.is_some()).map(|part| Name::from(&*part.target.uid));
-        let owners = owners.chain([objects.id.clone()]).map(Tie::Owner);
-        let wrapper = objects.wrapper_name().map(|name| Tie::Wrapper(objects.namespace.clone(), name.into()));
-        let ties = owners.chain(wrapper).chain(objects.workload_id().map(Tie::Workload));
-        let uids = ties.filter_map(|tie| self.by_tie.get(&tie)).flatten();
-        let mut pods: Vec<&Pod> = uids.map(|uid| &*self.by_uid[uid]).collect();
-        // The label names an AppWrapper, and a deleted one may have a successor of the same name.
-        if let (None, Some(workload), Some(_)) =
-            (objects.wrapper(), &objects.workload, objects.wrapper_name())
-        {
-            pods.retain(|pod| {
-                pod.wrapper.is_none() || pod.workload.as_deref() == workload.metadata.name.as_deref()
-            });
-        }
-        // A bare job's template may have a copy of an AppWrapper's label.
-        let is_a_bare_jobs =
-            |pod: &Pod| pod.workload.as_ref().is_some_and(|name| !name.starts_with("appwrapper-"));
-        pods.retain(|pod| {
-            pod.namespace == objects.namespace && !(objects.wrapper().is_some() && is_a_bare_jobs(pod))
-        });
-        pods.sort_unstable_by_key(|pod| &pod.name);
-        pods.dedup_by_key(|pod| &pod.uid);
-        pods
-    }
-
-    fn insert(&mut self, pod: Box<Pod>) {
-        for tie in ties(&pod) {
-            self.by_tie.entry(tie).or_default().insert(pod.uid.clone());
-        }
-        self.by_uid.insert(pod.uid.clone(), pod);
-    }
-
-    fn remove(&mut self, uid: &str) -> Option<Box<Pod>> {
-        let pod = self.by_uid.remove(uid)?;
-        for tie in ties(&pod) {
-            if self.by_tie.get_mut(&tie).is_some_and(|tied| tied.remove(uid) && tied.is_empty()) {
-                self.by_tie.remove(&tie);
-            }
-        }
-        Some(pod)
-    }
-}
-
-/// The Services or the autoscalers that PyTorchJobs control.
-#[derive(Default)]
-pub struct Dependents {
-    /// By namespace and name: its UID, and its job's.
-    by_name: HashMap<(Name, Name), (Name, Name)>,
-    by_job: HashMap<Name, BTreeSet<Name>>,
-}
-
-impl Dependents {
-    pub fn of(&self, job: &str) -> Vec<Name> {
-        self.by_job.get(job).into_iter().flatten().cloned().collect()
-    }
-
-    /// Its UID, and its job's.
-    pub fn get(&self, namespace: &Name, name: &str) -> Option<&(Name, Name)> {
-        self.by_name.get(&(namespace.clone(), name.into()))
-    }
-
-    /// Returns the jobs that gain or lose one.
-    fn apply(&mut self, change: Change<Outline>) -> [Option<Name>; 2] {
-        let (id, outline) = change.split();
-        let key = (id.namespace, id.name);
-        let before = self.by_name.remove(&key).map(|(_, job)| job);
-        if let Some(job) = &before
-            && self.by_job.get_mut(job).is_some_and(|names| names.remove(&key.1) && names.is_empty())
-        {
-            self.by_job.remove(job);
-        }
-        let owner = outline.as_ref().and_then(|outline| outline.metadata.controller());
-        let after = owner
-            .filter(|owner| owner.kind == pytorchjob::INFO.name)
-            .map(|owner| Name::from(owner.uid.as_str()));
-        if let Some(job) = &after {
-            self.by_job.entry(job.clone()).or_default().insert(key.1.clone());
-            self.by_name.insert(key, (id.uid, job.clone()));
-        }
-        [before, after]
-    }
 }
 
 /// One copy of each pod shape, since most jobs in a long queue are alike.
@@ -157,7 +51,7 @@ impl Shapes {
 #[derive(Default)]
 pub struct Store {
     pub jobs: HashMap<Name, Box<JobEntry>>,
-    pub pods: Pods,
+    pub pods: PodIndex,
     pub services: Dependents,
     pub autoscalers: Dependents,
     pub by_workload: HashMap<WorkloadId, Name>,
@@ -166,6 +60,10 @@ pub struct Store {
     homes: HashMap<(Section, Name), Name>,
     /// The jobs that have changed since the scheduler was last told.
     pub touched: BTreeSet<Name>,
+    /// The jobs that do not have exactly one Workload of their own.
+    spread: HashMap<Name, Arc<Job>>,
+    /// By namespace, kind and name: the jobs of no Workload whose hold applies to what they make.
+    held_parents: HashSet<(Name, &'static str, String)>,
     pub shapes: Shapes,
     pub dry_runs: DryRuns,
     pub promises: Promises,
@@ -219,11 +117,13 @@ impl Store {
     /// A component lives with its AppWrapper, and any other job has an entry of its own.
     pub fn job(&mut self, change: Change<Arc<Job>>) {
         let (id, mut new) = self.unpack(change);
-        let wrapper = new.as_ref().filter(|job| !job.info().is_wrapper()).and_then(|job| {
-            ownership::controller(job.meta())
-                .filter(|owner| ownership::is_wrapper(owner))
-                .map(|it| Name::from(&*it.uid))
-        });
+        // The watches of gated kinds miss most components, so those come from another.
+        let wrapper =
+            new.as_ref().filter(|job| !job.info().is_wrapper() && !job.is_gated()).and_then(|job| {
+                ownership::controller(job.meta())
+                    .filter(|owner| ownership::is_wrapper(owner))
+                    .map(|it| Name::from(&*it.uid))
+            });
         let part = wrapper.and_then(|wrapper| {
             let job = new.take()?;
             let index = job.label(component::INDEX).and_then(|index| index.parse().ok());
@@ -231,6 +131,11 @@ impl Store {
             Some((wrapper, Part { target, index, deleting, report, job: Some(job) }))
         });
         self.file_part(Section::Job, &id, part);
+        let several = new.take_if(|job| *job.workloads() != Workloads::One);
+        // A pod that shares its job's Workload is known as a pod alone.
+        let several =
+            several.filter(|job| !job.info().is_pod() || matches!(job.workloads(), Workloads::Shared(_)));
+        self.spread(&id, several);
         if new.is_none() && !self.jobs.contains_key(&id.uid) {
             return;
         }
@@ -249,6 +154,77 @@ impl Store {
         }
     }
 
+    /// Files a job in the entry of each of its Workloads, and takes it out of the others.
+    fn spread(&mut self, id: &Identity, new: Option<Arc<Job>>) {
+        let asks = |job: &Job| {
+            let meta = job.meta();
+            (
+                meta.generation,
+                meta.labels.clone(),
+                meta.annotations.clone(),
+                job.is_deleted(),
+                job.workloads().clone(),
+            )
+        };
+        let old = self.spread.remove(&id.uid);
+        self.spread.extend(new.clone().map(|job| (id.uid.clone(), job)));
+        let numbered = |job: &Option<Arc<Job>>| match job.as_ref().map(|job| job.workloads()) {
+            Some(Workloads::Numbered(count)) => *count,
+            _ => 0,
+        };
+        // A new status is no news to any one of many Workloads.
+        if old.as_deref().map(asks) != new.as_deref().map(asks) {
+            for index in 0..numbered(&old).max(numbered(&new)) {
+                let job = new.clone().filter(|_| index < numbered(&new));
+                let objects = &mut self.open(&entry_id(&id.uid, Some(index)), &id.namespace).objects;
+                (objects.job, objects.index) = (job, Some(index));
+            }
+            self.note_hold(id, old.as_deref(), new.as_deref());
+        }
+        for (job, stays) in [(old, false), (new, true)] {
+            let Some((Workloads::Shared(name), job)) = job.as_ref().map(|job| (job.workloads(), job)) else {
+                continue;
+            };
+            let objects = &mut self.open(&group_id(&id.namespace, name), &id.namespace).objects;
+            let (_, pods) = objects.group.get_or_insert_with(|| (name.clone(), Default::default()));
+            if stays {
+                pods.insert(id.uid.clone(), job.clone())
+            } else {
+                pods.remove(&id.uid)
+            };
+        }
+    }
+
+    fn note_hold(&mut self, id: &Identity, old: Option<&Job>, new: Option<&Job>) {
+        let Some(job) = new.or(old).filter(|job| !job.info().is_pod()) else { return };
+        let key = (id.namespace.clone(), job.info().name, job.name().to_owned());
+        let is_held = new.is_some_and(|job| is_flagged(job.meta().annotations.as_ref(), names::HOLD));
+        let has_changed =
+            if is_held { self.held_parents.insert(key) } else { self.held_parents.remove(&key) };
+        if has_changed {
+            let near = self.jobs.iter().filter(|(_, entry)| entry.objects.namespace == id.namespace);
+            self.touched.extend(near.map(|(id, _)| id.clone()));
+        }
+    }
+
+    /// Whether the job in this entry is on hold, by its own annotation or its parent's.
+    pub fn is_held(&self, objects: &Objects) -> bool {
+        let Some(job) = objects.job() else { return false };
+        let parent = job.adapter.parent(job).map(|(kind, name)| (objects.namespace.clone(), kind, name));
+        is_flagged(job.meta().annotations.as_ref(), names::HOLD)
+            || parent.is_some_and(|it| self.held_parents.contains(&it))
+    }
+
+    /// Puts the job of a pod group together again.
+    pub fn assemble(&mut self, id: &Name) {
+        let Some(objects) = self.jobs.get_mut(id).map(|entry| &mut entry.objects) else { return };
+        if let Some((name, pods)) = &objects.group {
+            let pods = pods.values().map(AsRef::as_ref).collect();
+            objects.job = pod_group::assemble(name, pods, objects.workload.as_deref()).map(Arc::new);
+            objects.group.take_if(|(_, pods)| pods.is_empty());
+        }
+    }
+
     pub fn job_by_uid(&self, uid: &Name) -> Option<&Job> {
         let objects = &self.jobs.get(self.home_of(uid.clone())?)?.objects;
         objects.all_jobs().find(|job| job.meta().uid.as_deref() == Some(uid))
@@ -256,7 +232,8 @@ impl Store {
 
     /// Its CRD has gone, and every object with it.
     pub fn forget_kind(&mut self, kind: &Kind) {
-        let all = self.jobs.values().flat_map(|entry| entry.objects.all_jobs()).map(Job::target);
+        let all = self.jobs.values().flat_map(|entry| entry.objects.all_jobs());
+        let all = all.chain(self.spread.values().map(AsRef::as_ref)).map(Job::target);
         for Target { namespace, name, uid, .. } in all.filter(|job| job.kind == *kind).collect::<Vec<_>>() {
             let [namespace, name, uid] = [namespace, name, uid].map(Name::from);
             self.job(Change::Gone(Identity { namespace, name, uid, ..Identity::default() }));
@@ -288,13 +265,11 @@ impl Store {
             self.by_workload.remove(&key);
             return old_home.iter().for_each(|home| self.open(home, &id.namespace).objects.workload = None);
         };
-        let is_free = |job: &&str| {
+        let is_free = |job: &Name| {
             self.is_in(job, &id.namespace)
-                && self.jobs.get(*job).is_none_or(|job_entry| job_entry.objects.workload.is_none())
+                && self.jobs.get(job).is_none_or(|job_entry| job_entry.objects.workload.is_none())
         };
-        let home = old_home
-            .or_else(|| job_entry::job_of(&new).filter(is_free).map(Name::from))
-            .unwrap_or(id.uid.clone());
+        let home = old_home.or_else(|| job_entry::home_of(&new).filter(is_free)).unwrap_or(id.uid.clone());
         self.open(&home, &id.namespace).objects.workload = Some(new);
         self.by_workload.insert(key, home.clone());
         self.homes.insert((Section::Workload, id.uid), home);
@@ -324,7 +299,7 @@ impl Store {
         let (id, mut new) = change.split();
         if let Some(old) = self.pods.remove(&id.uid) {
             new.iter_mut().for_each(|new| new.follow(&old));
-            let has_a_story = old.phase != PodPhase::Pending || old.disruption.is_some();
+            let has_a_story = old.phase != PodPhase::Pending || old.disruption.is_some() || old.is_untracked;
             for id in self.entries_of(&old) {
                 let departed = self.jobs.get_mut(&id).map(|job_entry| &mut job_entry.state.attempt.departed);
                 if let Some(departed) =
@@ -343,11 +318,7 @@ impl Store {
     }
 
     pub fn touch_pods_on(&mut self, nodes: &BTreeSet<Name>) {
-        let here = self
-            .pods
-            .by_uid
-            .values()
-            .filter(|pod| pod.node.as_ref().is_some_and(|node| nodes.contains(node)));
+        let here = self.pods.all().filter(|pod| pod.node.as_ref().is_some_and(|node| nodes.contains(node)));
         let jobs: Vec<Name> = here.flat_map(|pod| self.entries_of(pod)).collect();
         self.touched.extend(jobs);
     }

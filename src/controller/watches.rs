@@ -140,6 +140,8 @@ enum Purpose {
 struct Watch {
     kind: Kind,
     purpose: Purpose,
+    /// For a watch of jobs: the label that they must have.
+    label: Option<&'static str>,
     state: State,
     /// Why it was last down.
     error: String,
@@ -196,13 +198,16 @@ impl Watches {
         self.follow(Source::all(Kind::pod()), |c| {
             Ok(WatchEvent::Pod(c.parse::<RawPod>()?.map(|pod| Box::new(pod.into()))))
         });
-        for kind in kinds::queueable().map(Adapter::info).filter(|kind| matches!(kind.hold, Hold::Suspend(_)))
-        {
+        for kind in kinds::queueable().map(Adapter::info) {
             let purpose =
                 if kind.origin == Origin::Operator { Purpose::Operator } else { Purpose::Essential };
-            if purpose == Purpose::Essential || kind.is_queued(config) {
+            if kind.is_queued(config) || (purpose == Purpose::Essential && kind.hold != Hold::Gate) {
                 let at = self.add(kind.kind(), purpose);
                 self.jobs.insert(kind.kind(), at);
+                // Most clusters have many of these, and few ask for a queue.
+                let asks = Some(names::QUEUE)
+                    .filter(|_| kind.hold == Hold::Gate && !config.manage_jobs_without_queue_name);
+                self.watches[at].label = if kind.is_pod() { Some(names::MANAGED) } else { asks };
                 if purpose == Purpose::Essential {
                     self.start_jobs(at, kind.origin == Origin::Muster);
                 }
@@ -234,7 +239,14 @@ impl Watches {
     }
 
     fn add(&mut self, kind: Kind, purpose: Purpose) -> usize {
-        self.watches.push(Watch { kind, purpose, state: State::Absent, error: String::new(), reached: 0 });
+        self.watches.push(Watch {
+            kind,
+            purpose,
+            label: None,
+            state: State::Absent,
+            error: String::new(),
+            reached: 0,
+        });
         self.watches.len() - 1
     }
 
@@ -249,7 +261,9 @@ impl Watches {
     }
 
     fn start_jobs(&mut self, at: usize, optional: bool) {
-        let source = without_bulk(Source { optional, ..Source::all(self.watches[at].kind.clone()) });
+        let Watch { kind, label, .. } = &self.watches[at];
+        let source =
+            without_bulk(Source { optional, labels: label.map(String::from), ..Source::all(kind.clone()) });
         self.start(at, source, |change| change.parse().map(WatchEvent::Job));
     }
 
@@ -280,7 +294,7 @@ impl Watches {
 
     /// The state of the watch on components of this kind, which is started if need be.
     pub fn of_components(&mut self, kind: &Kind, now: Time) -> State {
-        if let Some(at) = self.jobs.get(kind) {
+        if let Some(at) = self.jobs.get(kind).filter(|_| kinds::of(kind).info().hold != Hold::Gate) {
             return self.watches[*at].state.clone();
         }
         let at =
@@ -359,6 +373,8 @@ impl Watches {
     pub fn carrying<'a>(&'a self, kind: &'a Kind, is_component: bool) -> impl Iterator<Item = usize> + 'a {
         let carries = move |watch: &Watch| match watch.purpose {
             Purpose::Components => is_component,
+            // It may never see the object. What a write to one of its own changes also shows in a pod.
+            _ if watch.label.is_some() => false,
             // That watch has only the Services of replicas.
             _ => !(is_component && *kind == service()),
         };

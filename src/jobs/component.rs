@@ -3,7 +3,7 @@
 use kube::ResourceExt;
 use serde_json::{Value, json};
 
-use super::kinds::{self, PodSetSpec, Uncounted};
+use super::kinds::{self, PodSetSpec, Uncounted, Workloads};
 use super::template::{self, items, list, section};
 use super::{owner_reference, templates, topology};
 use crate::api::appwrapper::{AppWrapper, Component, ComponentPodSet};
@@ -58,7 +58,15 @@ pub fn locate(declared: &[ComponentPodSet], object: &Value) -> Result<Vec<Locate
             Err(format!("podSets: a {} makes pods, so its pod sets must be declared", kind.name))
         }
         (_, Some(adapter)) => {
-            reconcile(sets, adapter.pod_sets(object).map_err(|why| format!("template.{why}"))?, object)
+            let mut inferred = adapter.pod_sets(object).map_err(|why| format!("template.{why}"))?;
+            // Wrapped, the Workloads that it would have are all one.
+            if let Workloads::Numbered(copies @ 1..) = adapter.workloads(object) {
+                for set in &mut inferred {
+                    (set.replicas, set.late) =
+                        (set.replicas.saturating_mul(copies), set.late.saturating_mul(copies));
+                }
+            }
+            reconcile(sets, inferred, object)
         }
         (_, None) => {
             let is_declared = |path: &str| sets.iter().any(|set| set.pointer == template::pointer(path));
@@ -121,9 +129,7 @@ fn reconcile(
             None if any_declared && !found.optional => {
                 return Err(format!("podSets: the {kind}'s pods at {path} are not declared"));
             }
-            None => {
-                sets.push(Located { path, pointer, replicas, annotations: Labels::new(), spec: Some(found) })
-            }
+            None => sets.push(found.into()),
         }
     }
     match sets.iter().position(|set| set.spec.is_none()) {
@@ -196,6 +202,13 @@ fn adopt(object: &mut Value, wrapper: &AppWrapper) -> Result<(), String> {
     adapter.info().release(object);
     adapter.wrap(object);
     Ok(())
+}
+
+impl From<PodSetSpec> for Located {
+    fn from(spec: PodSetSpec) -> Self {
+        let (path, pointer) = (join("template", &spec.path), spec.pointer());
+        Self { path, pointer, replicas: spec.replicas, annotations: Labels::new(), spec: Some(spec) }
+    }
 }
 
 impl Located {

@@ -85,15 +85,17 @@ pub fn draft_workload(job: &Job, environment: &Environment, config: &Config) -> 
         })
     });
     let owner = owner_reference(job.info().kind(), job.meta());
+    let mut metadata = ObjectMeta {
+        name: Some(job.workload_name(None)),
+        namespace: job.meta().namespace.clone(),
+        labels: Some([(names::JOB_UID.into(), owner.uid.clone())].into()),
+        finalizers: Some(vec![names::IN_USE.into()]),
+        owner_references: Some(vec![owner]),
+        ..ObjectMeta::default()
+    };
+    job.adapter.identify(job, &mut metadata);
     Ok(Workload {
-        metadata: ObjectMeta {
-            name: Some(job.workload_name()),
-            namespace: job.meta().namespace.clone(),
-            labels: Some([(names::JOB_UID.into(), owner.uid.clone())].into()),
-            finalizers: Some(vec![names::IN_USE.into()]),
-            owner_references: Some(vec![owner]),
-            ..ObjectMeta::default()
-        },
+        metadata,
         spec: WorkloadSpec {
             pod_sets: pod_sets(drafts)?,
             queue_name: job.label(names::QUEUE).filter(|name| !name.is_empty()).map(String::from),

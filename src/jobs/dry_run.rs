@@ -32,6 +32,9 @@ pub struct Question {
 }
 
 pub fn questions(job: &Job, config: &Config) -> Result<Vec<Question>, String> {
+    if job.info().is_pod() {
+        return Ok(Vec::new());
+    }
     let question = |draft: super::draft::PodSetDraft| {
         let pod = pod(draft.template, job.name());
         let marks = json!([

@@ -11,7 +11,7 @@ use serde_json::Value;
 use sha1::{Digest, Sha1};
 
 use super::draft::{self, PodSetDraft};
-use super::kinds::{self, Adapter, KindInfo, Outcome, Report, Scaling};
+use super::kinds::{self, Adapter, Hold, KindInfo, Outcome, Report, Scaling, Workloads};
 use super::section;
 use crate::api::appwrapper::PodSetInfo;
 use crate::api::config::Config;
@@ -79,6 +79,7 @@ pub struct Job {
     object: Box<dyn Object>,
     is_suspended: bool,
     is_ours: bool,
+    workloads: Workloads,
     report: Report,
     pods: Option<u32>,
     /// Whether `unlock` and `stop` have been found to have nothing to do. A waiting job is asked often.
@@ -117,7 +118,8 @@ impl Job {
             adapter,
             object,
             is_suspended: info.is_suspended(&value),
-            is_ours: info.other_manager(&value).is_none(),
+            is_ours: info.is_held(&value),
+            workloads: adapter.workloads(&value),
             report: adapter.report(&value["status"]),
             pods: sets.as_ref().map(|sets| sets.iter().map(|set| set.replicas).fold(0, u32::saturating_add)),
             remaining: remaining.collect(),
@@ -170,9 +172,18 @@ impl Job {
         self.is_suspended
     }
 
-    /// False if its `managedBy` hands it to some other controller.
+    /// False if its `managedBy` hands it to some other controller, or its pods were not gated.
     pub fn is_ours(&self) -> bool {
         self.is_ours
+    }
+
+    /// Whether it is held by gates on its pods. It is then never suspended, and is stopped by deleting them.
+    pub fn is_gated(&self) -> bool {
+        self.info().hold == Hold::Gate
+    }
+
+    pub fn workloads(&self) -> &Workloads {
+        &self.workloads
     }
 
     pub fn is_deleted(&self) -> bool {
@@ -199,10 +210,11 @@ impl Job {
     }
 
     /// The name that Kueue gives it too, so that an existing Workload is found again.
-    pub fn workload_name(&self) -> String {
+    pub fn workload_name(&self, index: Option<u32>) -> String {
+        let name = index.map_or_else(|| self.name().into(), |index| format!("{}-{index}", self.name()));
         let (info, uid) = (self.info(), self.meta().uid.as_deref().unwrap_or_default());
-        let hash = Sha1::digest([info.name, info.group(), self.name(), uid].join("\n"));
-        let prefix: String = format!("{}-{}", info.word(), self.name()).chars().take(247).collect();
+        let hash = Sha1::digest([info.name, info.group(), &name, uid].join("\n"));
+        let prefix: String = format!("{}-{name}", info.word()).chars().take(247).collect();
         format!("{}-{:02x}{:02x}{:x}", prefix.trim_end_matches('.'), hash[0], hash[1], hash[2] >> 4)
     }
 
@@ -261,7 +273,7 @@ impl Job {
     /// The next merge patch that suspends it and takes back what `start` added. `None` when that is
     /// done, or waits for `unlock`. The Workload is read only if Kueue started the job.
     pub fn stop(&self, workload: &Workload) -> Option<Value> {
-        until_none(&self.is_stopped, || self.adapter.stop(self, workload))
+        until_none(&self.is_stopped, || (!self.is_gated()).then(|| self.adapter.stop(self, workload))?)
     }
 }
 

@@ -18,4 +18,4 @@ mod topology;
 
 pub use draft::{draft_workload, same_pod_sets};
 pub use job::{Job, Start, owner_reference};
-pub use template::{items, list, section, templates};
+pub use template::{items, list, pointer, section, templates};

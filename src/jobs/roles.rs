@@ -5,7 +5,6 @@ use std::collections::BTreeMap;
 use serde_json::{Value, json};
 
 use super::kinds::{self, KindInfo, Origin};
-use crate::api::write::Kind;
 
 /// One rule for each API group, on `subresource` of the kinds that are wanted.
 fn rules(is_wanted: impl Fn(&KindInfo) -> bool, subresource: &str, verbs: &[&str]) -> Vec<Value> {
@@ -38,8 +37,7 @@ pub fn all() -> [Value; 3] {
         rules(KindInfo::shows_waiting, "/status", &["patch"]),
     ];
     // Nothing makes a bare pod ask for a queue.
-    let is_for_users =
-        |kind: &KindInfo| kind.kind() != Kind::pod() && matches!(kind.hold, kinds::Hold::Suspend(_));
+    let is_for_users = |kind: &KindInfo| !kind.is_pod();
     [
         role("muster-run-job-kinds", &["muster.dev/aggregate-to-controller"], controller.concat()),
         role(

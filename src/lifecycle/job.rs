@@ -98,7 +98,15 @@ pub fn drift(job: &Job, stored: &Workload, draft: &Workload, new_value: bool) ->
     if !is_reserved && old.pod_sets != new.pod_sets {
         spec.insert("podSets".into(), json!(new.pod_sets));
     }
-    if is_reserved && job.can_outgrow() && !jobs::same_pod_sets(&old.pod_sets, &new.pod_sets) {
+    // A pod group's Workload would be collected with the pods that it began with.
+    let has_new_owner = draft.owner_references().iter().any(|new| {
+        new.controller.is_none() && stored.owner_references().iter().all(|old| old.uid != new.uid)
+    });
+    if has_new_owner {
+        Drift::Patch(
+            Target::of(stored).patch(json!({"metadata": {"ownerReferences": draft.owner_references()}})),
+        )
+    } else if is_reserved && job.can_outgrow() && !jobs::same_pod_sets(&old.pod_sets, &new.pod_sets) {
         Drift::Readmit
     } else if spec.is_empty() {
         Drift::None

@@ -1,9 +1,8 @@
 //! What is read once from the spec of a bare job, or from the template of a component.
 
-use serde_json::Value;
-
-use crate::api::appwrapper::{Component, ComponentPodSet};
+use crate::api::appwrapper::Component;
 use crate::api::write::Kind;
+use crate::jobs::Job;
 use crate::jobs::component::{self, Located};
 use crate::jobs::kinds::{self, Completion, Traits};
 
@@ -19,17 +18,26 @@ pub struct Layout {
 impl Layout {
     pub fn of_component(component: &Component) -> Self {
         let object = component.template.value();
-        Self::of(Kind::of_object(&object), &object, &component.pod_sets)
-    }
-
-    pub fn of(kind: Kind, object: &Value, declared: &[ComponentPodSet]) -> Self {
+        let kind = Kind::of_object(&object);
         // Building such a component fails with the same reason.
-        let pod_sets = component::locate(declared, object).unwrap_or_default();
+        let pod_sets = component::locate(&component.pod_sets, &object).unwrap_or_default();
         let adapter = if pod_sets.is_empty() { kinds::known(&kind) } else { Some(kinds::of(&kind)) };
         Self {
             name: object["metadata"]["name"].as_str().unwrap_or_default().into(),
-            traits: adapter.map(|adapter| adapter.traits(object)).unwrap_or_default(),
+            traits: adapter.map(|adapter| adapter.traits(&object)).unwrap_or_default(),
             kind,
+            pod_sets,
+        }
+    }
+
+    pub fn of_job(job: &Job) -> Self {
+        let object = job.value();
+        let pod_sets =
+            job.adapter.pod_sets(&object).unwrap_or_default().into_iter().map(Located::from).collect();
+        Self {
+            kind: job.info().kind(),
+            name: job.name().into(),
+            traits: job.adapter.traits(&object),
             pod_sets,
         }
     }

@@ -7,7 +7,9 @@ use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 
+use crate::api::appwrapper::PodSetInfo;
 use crate::api::names;
+use crate::jobs::items;
 use crate::model::{Kept, Name, NodeSlots, Pod, PodSetSlots};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -17,8 +19,10 @@ pub enum Slot {
     Anywhere,
 }
 
+const GATES: [&str; 2] = [names::GATE, names::ADMISSION_GATE];
+
 pub fn is_gated(pod: &Pod) -> bool {
-    pod.gates.iter().any(|gate| &**gate == names::GATE)
+    pod.gates.iter().any(|gate| GATES.contains(&&**gate))
 }
 
 /// The slots of one pod set on one node.
@@ -149,11 +153,29 @@ pub fn stranded<'a>(all: &[PodSetSlots], pods: &[&'a Pod]) -> Vec<&'a Pod> {
 
 const TERMS: &str = "/affinity/nodeAffinity/requiredDuringSchedulingIgnoredDuringExecution/nodeSelectorTerms";
 
+/// The patch that releases a pod as it is stored, if it is still gated. `admission` is what its template
+/// could not be given.
+pub fn release_patch(mut pod: Value, slot: &Slot, admission: Option<&PodSetInfo>) -> Option<Value> {
+    pod["spec"]["schedulingGates"].get(0)?;
+    release(&mut pod["spec"], slot);
+    let mut patch = json!({"spec": {"schedulingGates": pod["spec"]["schedulingGates"], "affinity": pod["spec"]["affinity"]}});
+    if let Some(info) = admission {
+        let mut tolerations = items(&pod["spec"]["tolerations"]).to_vec();
+        let new: Vec<_> =
+            info.tolerations.iter().map(|it| json!(it)).filter(|it| !tolerations.contains(it)).collect();
+        tolerations.extend(new);
+        patch["metadata"] = json!({"labels": info.labels, "annotations": info.annotations});
+        (patch["spec"]["nodeSelector"], patch["spec"]["tolerations"]) =
+            (json!(info.node_selector), tolerations.into());
+    }
+    Some(patch)
+}
+
 /// Removes muster's gate from a pod's spec and, in the same change, pins the pod to its slot.
 /// The API server allows a gated pod to gain a requirement in each term, but not a new term.
 pub fn release(spec: &mut Value, slot: &Slot) {
     if let Some(gates) = spec["schedulingGates"].as_array_mut() {
-        gates.retain(|gate| gate["name"] != names::GATE);
+        gates.retain(|gate| GATES.iter().all(|ours| gate["name"] != *ours));
     }
     let Slot::On(node) = slot else { return };
     let pin = json!({"key": "metadata.name", "operator": "In", "values": [node]});

@@ -1,11 +1,12 @@
 //! What a lifecycle asks to have done, and when it wants to look again.
 
 use super::slots::Slot;
+use crate::api::appwrapper::PodSetInfo;
 use crate::api::names;
 use crate::api::write::{Kind, Target, Write};
 use crate::model::{Blocker, Cause, Container, Pod, Span, Time, after};
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq)]
 pub enum Task {
     Write(Write),
     /// Creates or deletes a component of an AppWrapper.
@@ -14,6 +15,7 @@ pub enum Task {
     Ungate {
         pod: Target,
         slot: Slot,
+        admission: Option<Box<PodSetInfo>>,
     },
     /// Asks what the API server would make of a pod. `digest` comes back with the answer.
     DryRun {

@@ -21,6 +21,8 @@ pub struct Pod {
     pub wrapper: Option<Name>,
     /// The Workload that its annotation names.
     pub workload: Option<Name>,
+    /// It was born at the admission gate.
+    pub is_queued_itself: bool,
     /// The pod set that its label names.
     pub pod_set: Option<Name>,
     /// The `replica-type` label.

@@ -2,9 +2,9 @@
 
 use futures::future::join_all;
 use kube::api::DynamicObject;
-use serde_json::json;
 
 use super::now;
+use crate::api::appwrapper::PodSetInfo;
 use crate::api::write::{Outcome, Target, Verb};
 use crate::cluster::logs;
 use crate::cluster::writer::Writer;
@@ -43,8 +43,8 @@ impl Sender {
                 let outcome = writer.send(&write).await;
                 Some(TaskResult::Wrote { verb: write.verb, target: write.target, is_component, outcome })
             }
-            Task::Ungate { pod, slot } => {
-                let outcome = Box::pin(ungate(writer, &pod, &slot)).await;
+            Task::Ungate { pod, slot, admission } => {
+                let outcome = Box::pin(ungate(writer, &pod, &slot, admission.as_deref())).await;
                 Some(TaskResult::Wrote { verb: Verb::Patch, target: pod, is_component, outcome })
             }
             Task::DryRun { digest, write } => {
@@ -79,19 +79,12 @@ impl Sender {
 }
 
 /// The store keeps no pod's affinity, so the pod is read, and patched at the version read.
-async fn ungate(writer: &Writer, target: &Target, slot: &Slot) -> Outcome {
-    let mut pod = match writer.read::<DynamicObject>(target).await {
+async fn ungate(writer: &Writer, target: &Target, slot: &Slot, admission: Option<&PodSetInfo>) -> Outcome {
+    let pod = match writer.read::<DynamicObject>(target).await {
         Ok(pod) if pod.metadata.uid.as_ref() == Some(&target.uid) => pod,
         Ok(_) => return Outcome::Outdated,
         Err(outcome) => return outcome,
     };
-    let spec = &mut pod.data["spec"];
-    if spec["schedulingGates"].as_array().is_none_or(Vec::is_empty) {
-        return Outcome::Outdated;
-    }
-    slots::release(spec, slot);
-    let patch = json!({"spec": {"schedulingGates": spec["schedulingGates"], "affinity": spec["affinity"]}});
-    let write = Target::new(target.kind.clone(), &pod.metadata).patch(patch);
-    drop(pod);
-    writer.send(&write).await
+    let Some(patch) = slots::release_patch(pod.data, slot, admission) else { return Outcome::Outdated };
+    writer.send(&Target::new(target.kind.clone(), &pod.metadata).patch(patch)).await
 }

@@ -151,7 +151,12 @@ async fn judge_job(context: &Context, request: &Request, adapter: &'static dyn A
         };
         labels(old) != labels(&job)
     };
-    if findings.is_clean() && old.is_none_or(moves) && webhook::is_queued(kind, &job, &circumstances, config)
+    // A controller that makes a pod would not show the warning to anyone.
+    let is_read = !kind.is_pod() || job["metadata"]["ownerReferences"].is_null();
+    if findings.is_clean()
+        && is_read
+        && old.is_none_or(moves)
+        && webhook::is_queued(kind, &job, &circumstances, config)
     {
         match ask(context, request, &job).await {
             Some(causes) => {
@@ -179,13 +184,22 @@ async fn circumstances(context: &Context, request: &Request, kind: &KindInfo) ->
         ..Circumstances::default()
     };
     let (job, old) = (&request.object, request.old_object.as_ref());
-    if old.is_none() && webhook::queue_of(job).is_none() && matches!(kind.hold, Hold::Suspend(_)) {
+    if old.is_none()
+        && webhook::queue_of(job).is_none()
+        && !kind.is_pod()
+        && (kind.hold != Hold::Gate || kind.is_queued(&context.config))
+    {
         found.requires_queue = lookups::requires_queue(context, kind, &found).await?;
         if kind.is_queued(&context.config) {
             found.default_queue = lookups::default_queue(context, kind, &found).await?;
         }
     }
-    if webhook::owner_matters(kind, job, old, &found, &context.config) {
+    if kind.is_pod() {
+        if let Some((adapter, member)) = webhook::member(job).filter(|_| old.is_none()) {
+            found.maker =
+                lookups::job(context, adapter, &request.namespace, &member.job).await?.map(Arc::new);
+        }
+    } else if webhook::owner_matters(kind, job, old, &found, &context.config) {
         found.parent = lookups::parent(context, request, &found).await?;
     }
     Ok(found)

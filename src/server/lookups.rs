@@ -17,9 +17,9 @@ use super::{Context, access, slim};
 use crate::api::appwrapper::AppWrapper;
 use crate::api::kueue::LocalQueue;
 use crate::api::names;
-use crate::jobs::kinds::{self, KindInfo, Origin};
-use crate::jobs::ownership;
-use crate::validation::syntax::to_label_value;
+use crate::jobs::kinds::{self, Adapter, KindInfo, Origin};
+use crate::jobs::{Job, ownership};
+use crate::validation::syntax::{object_name, to_label_value};
 use crate::webhook::{Circumstances, REQUIRE_QUEUE};
 
 const NAME_LABEL: &str = "kubernetes.io/metadata.name";
@@ -174,6 +174,22 @@ pub async fn parent(
         ..access::action("update", &owner.group, &owner.plural)
     };
     Ok(access::may(context, request, write_status).await?.then_some(parent))
+}
+
+pub async fn job(
+    context: &Context,
+    adapter: &'static dyn Adapter,
+    namespace: &str,
+    name: &str,
+) -> Result<Option<Job>> {
+    let kind = adapter.info();
+    let resource =
+        ApiResource::from_gvk(&kind.api_version.parse::<kube::core::GroupVersion>()?.with_kind(kind.name));
+    let api = Api::<DynamicObject>::namespaced_with(context.client.clone(), namespace, &resource);
+    // The name is a user's text, and goes into a URL.
+    let found = if object_name(name).is_ok() { api.get_opt(name).await } else { Ok(None) };
+    let found = found.with_context(|| format!("cannot read the {} {name}", kind.name))?;
+    Ok(found.map(|found| Job::read(adapter, &serde_json::to_string(&found)?)).transpose()?)
 }
 
 /// `None` if it does not exist, or muster may not read its kind and so cannot have created it.

@@ -13,7 +13,6 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use crate::api::config::Config;
-use crate::api::write::Kind;
 use crate::api::{kueue, names};
 use crate::cluster::install;
 use crate::jobs::kinds::{self, Hold, KindInfo, Origin};
@@ -75,7 +74,9 @@ fn job_webhooks(target: &WebhookClientConfig, config: &Config) -> Vec<Value> {
     let run = kinds::queueable().map(|adapter| adapter.info()).filter(|kind| is_run(kind));
     let run = run.map(|own| webhook(&own.plural(), target, rules(&["CREATE", "UPDATE"], |kind| kind == own)));
 
-    let in_scope = |kind: &KindInfo| !is_run(kind) && (kind.is_queued(config) || needs_wrapper(kind, config));
+    let in_scope = |kind: &KindInfo| {
+        !is_run(kind) && !kind.is_pod() && (kind.is_queued(config) || needs_wrapper(kind, config))
+    };
     let mut queued = webhook("queued", target, rules(&["CREATE", "UPDATE"], in_scope));
     queued["namespaceSelector"] = json!(config.managed_namespaces);
     if !config.manage_jobs_without_queue_name {
@@ -83,8 +84,7 @@ fn job_webhooks(target: &WebhookClientConfig, config: &Config) -> Vec<Value> {
     }
 
     let parts = |name, key| {
-        let mut parts =
-            webhook(name, target, rules(&["UPDATE"], |kind| !is_run(kind) && kind.kind() != Kind::pod()));
+        let mut parts = webhook(name, target, rules(&["UPDATE"], |kind| !is_run(kind) && !kind.is_pod()));
         parts["objectSelector"] = label(key, "Exists");
         parts
     };
@@ -101,11 +101,12 @@ fn job_webhooks(target: &WebhookClientConfig, config: &Config) -> Vec<Value> {
     unlabelled["namespaceSelector"] = json!(config.managed_namespaces);
     unlabelled["objectSelector"] = label(names::QUEUE, "DoesNotExist");
 
-    // Kueue can queue these by their label. muster only says that it does not.
+    // muster only warns of these.
     let mut unqueued =
         optional(webhook("unqueued", target, rules(&["CREATE"], |kind| kind.hold == Hold::Gate)));
     let has_no_owner = json!({"name": "has-no-owner", "expression": "!has(object.metadata.ownerReferences)"});
     let mut with_gpus = unqueued.clone();
+    unqueued["rules"] = rules(&["CREATE"], |kind| kind.hold == Hold::Gate && !kind.is_queued(config)).into();
     unqueued["objectSelector"] = label(names::QUEUE, "Exists");
     unqueued["matchConditions"] = json!([has_no_owner]);
 
@@ -121,7 +122,30 @@ fn job_webhooks(target: &WebhookClientConfig, config: &Config) -> Vec<Value> {
         [required, unlabelled].into_iter().filter(|_| !config.manage_jobs_without_queue_name);
     let others =
         [queued, parts("wrapped", names::WRAPPER), parts("parts", names::PART_OF), unqueued, with_gpus];
-    run.chain(others).chain(for_unlabelled).collect()
+    let all = run.chain(others).chain(for_unlabelled).chain(pod_webhooks(target, config));
+    all.filter(|webhook| webhook["rules"] != json!([])).collect()
+}
+
+/// The API server itself tells which pods ask for a queue, so no other pod needs muster to be up.
+fn pod_webhooks(target: &WebhookClientConfig, config: &Config) -> [Value; 2] {
+    let rules = |operation| rules(&[operation], |kind| kind.is_pod() && kind.is_queued(config));
+    let has = |field: &str, key: &str| format!("{} in object.metadata.?{field}.orValue({{}})", json!(key));
+    let asks = format!(
+        "{} || {} && !({}) && !({})",
+        has("annotations", names::GATED_BY_PARENT),
+        has("labels", names::QUEUE),
+        has("labels", names::POD_SET),
+        has("labels", names::WRAPPER),
+    );
+    let mut new = webhook("pods", target, rules("CREATE"));
+    new["namespaceSelector"] = json!(config.managed_namespaces);
+    new["matchConditions"] = json!([
+        {"name": "not-in-a-system-namespace", "expression": "!request.namespace.startsWith('kube-')"},
+        {"name": "asks-for-a-queue", "expression": asks},
+    ]);
+    let mut queued = webhook("queued-pods", target, rules("UPDATE"));
+    queued["objectSelector"] = json!({"matchLabels": {names::MANAGED: "true"}});
+    [new, queued]
 }
 
 /// For muster's own changes to the spec of a job that someone applies server-side.

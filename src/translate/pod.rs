@@ -46,6 +46,10 @@ partial! {
     struct Annotations {
         #[serde(rename = "kueue.x-k8s.io/workload")]
         workload: Word,
+        #[serde(rename = "kueue.x-k8s.io/pod-group-name")]
+        group: Word,
+        #[serde(rename = "kueue.x-k8s.io/role-hash")]
+        role: Word,
         #[serde(rename = "muster.dev/pods-per-job")]
         pods_per_job: Word,
         #[serde(rename = "muster.dev/untracked")]
@@ -134,7 +138,14 @@ impl From<RawPod> for Pod {
         let [wrapper, pod_set, role] =
             [names::WRAPPER, names::POD_SET, "training.kubeflow.org/replica-type"].map(label);
         let owner = metadata.owner_references.0.into_iter().find(|owner| *owner.controller);
-        let in_a_job = wrapper.is_some() || role.is_some() || !annotations.workload.is_empty();
+        // Until it is released, a pod that waits at the admission gate tells its Workload only by its group.
+        let is_queued_itself = label(names::MANAGED).is_some();
+        let group =
+            label(names::POD_GROUP).or(annotations.group.clone().if_set()).filter(|_| is_queued_itself);
+        let by_role = annotations.role.clone().if_set().filter(|_| group.is_some());
+        let pod_set = pod_set.or(by_role).or_else(|| is_queued_itself.then(|| "main".into()));
+        let workload = annotations.workload.clone().if_set().or(group);
+        let in_a_job = wrapper.is_some() || role.is_some() || workload.is_some() || is_queued_itself;
         let scheduled = status.conditions.find("PodScheduled").filter(|c| &*c.reason == "Unschedulable");
         let is_finished = matches!(&*status.phase, "Succeeded" | "Failed");
         let crashed =
@@ -163,7 +174,8 @@ impl From<RawPod> for Pod {
             index: index(&identity, &annotations),
             is_untracked: !annotations.untracked.is_empty(),
             wrapper,
-            workload: annotations.workload.if_set(),
+            workload,
+            is_queued_itself,
             pod_set,
             role,
             identity,
@@ -197,6 +209,7 @@ impl From<RawPod> for Pod {
 fn index(pod: &PodIdentity, annotations: &Annotations) -> Option<u32> {
     let number = |label| pod.label(label)?.parse::<u32>().ok();
     let labels = [
+        "leaderworkerset.sigs.k8s.io/worker-index",
         "training.kubeflow.org/replica-index",
         "batch.kubernetes.io/job-completion-index",
         "apps.kubernetes.io/pod-index",

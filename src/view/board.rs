@@ -13,11 +13,14 @@ use super::records::{Submitted, Ticket};
 use super::{Feed, Reach, Subject};
 use crate::api::config::Config;
 use crate::api::kueue::{ClusterQueue, Cohort, LocalQueue, ResourceFlavor, Topology, Workload};
+use crate::api::names;
 use crate::api::watch::Change;
+use crate::jobs::kinds::Workloads;
 use crate::jobs::{Job, kinds, ownership};
 use crate::model::{Name, Pod};
 use crate::translate::node::RawNode;
 use crate::translate::pod::RawPod;
+use crate::validation::syntax::to_label_value;
 
 #[derive(Default)]
 pub struct Board {
@@ -36,8 +39,8 @@ pub struct Board {
     pub pods: BTreeMap<Name, Pod>,
     /// Keep only the pods that have GPUs, as a view of a whole cluster should.
     pub gpu_pods_only: bool,
-    /// Keep only the pods of these Workloads.
-    pub pods_of: Option<Vec<String>>,
+    /// Keep only the pods of the Workloads that have been read.
+    pub pods_of_workloads_only: bool,
     /// The one namespace to show. Others' Workloads still count towards positions and loans.
     pub only: Option<String>,
     /// Where every Workload and LocalQueue is known.
@@ -103,9 +106,17 @@ impl Board {
                 let outlasting = job.as_ref().filter(|job| job.report().has_stragglers);
                 store(&mut self.outlasting, uid, outlasting.and_then(|job| shown_as(job.meta())));
                 // A part is shown with the job that made it.
-                let submitted = meta.filter(|meta| !ownership::is_part(kind.0, meta)).map(|meta| {
-                    job.map_or_else(|| Submitted::named(kind, &meta), |job| Submitted::of(&job, &self.config))
+                let is_a_member = job.as_ref().is_some_and(|job| {
+                    kind.0.is_pod()
+                        && (*job.workloads() != Workloads::One || job.adapter.parent(job).is_some())
                 });
+                let submitted =
+                    meta.filter(|meta| !is_a_member && !ownership::is_part(kind.0, meta)).map(|meta| {
+                        job.map_or_else(
+                            || Submitted::named(kind, &meta),
+                            |job| Submitted::of(&job, &self.config),
+                        )
+                    });
                 store(&mut self.submitted, uid, submitted);
             }
             Subject::Workload => {
@@ -124,12 +135,11 @@ impl Board {
                 store(&mut self.nodes, uid, node);
             }
             Subject::Pod => {
-                let is_of = |all: &Vec<String>, pod: &Pod| {
-                    all.iter().any(|name| pod.workload.as_deref() == Some(name))
-                };
+                let is_of_a_workload =
+                    |pod: &Pod| self.tickets.values().any(|it| pod.workload.as_deref() == Some(&it.own.name));
                 let wanted = |pod: &Pod| {
                     (!self.gpu_pods_only || pod.requests.gpus().millis() > 0)
-                        && self.pods_of.as_ref().is_none_or(|all| is_of(all, pod))
+                        && (!self.pods_of_workloads_only || is_of_a_workload(pod))
                 };
                 let pod = decode::<RawPod>(text).map(Pod::from).filter(wanted);
                 store(&mut self.pods, uid, pod);
@@ -138,13 +148,13 @@ impl Board {
         }
     }
 
-    pub fn workload_names(&self) -> Vec<String> {
-        self.tickets.values().map(|ticket| ticket.own.name.clone()).collect()
-    }
-
-    /// The UIDs of the jobs, whether or not a queue has them.
-    pub fn job_uids(&self) -> impl Iterator<Item = &Name> {
-        self.submitted.keys()
+    /// The label selectors for the Workloads of the jobs that have been read.
+    pub fn workload_selectors(&self) -> Vec<String> {
+        let selector = |job: &Submitted| match job.kind.0.queues_pod_by_pod {
+            true => format!("{}={}", names::PART_OF, to_label_value(&job.name)),
+            false => format!("{}={}", names::JOB_UID, job.uid),
+        };
+        self.submitted.values().map(selector).collect()
     }
 }
 

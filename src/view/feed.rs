@@ -12,11 +12,12 @@ use tokio::time::{Instant, timeout_at};
 
 use super::link::{Gap, Link};
 use super::{brief, now, stamp};
+use crate::api::names;
 use crate::api::watch::{Change, Identity, News, Source, Update};
 use crate::api::write::Kind;
 use crate::cluster::paths::Paths;
 use crate::cluster::watch::Watch;
-use crate::jobs::kinds::Origin;
+use crate::jobs::kinds::{Hold, Origin};
 use crate::model::{Name, Time};
 
 pub type RawChange = Change<Box<RawValue>>;
@@ -77,7 +78,7 @@ impl Subject {
     /// A kind that many clusters lack, or hide from researchers. If its jobs cannot be read, their
     /// Workloads are shown instead.
     pub fn is_optional(self) -> bool {
-        matches!(self, Self::Job(kind) if kind.0.origin == Origin::Operator)
+        matches!(self, Self::Job(kind) if kind.0.origin == Origin::Operator || kind.0.hold == Hold::Gate)
     }
 
     fn is_namespaced(self) -> bool {
@@ -199,6 +200,12 @@ impl Feed {
         labels: Option<String>,
         fields: Option<String>,
     ) {
+        let only_queued = match subject {
+            Subject::Job(kind) if kind.0.is_pod() => Some(names::MANAGED),
+            Subject::Job(kind) if kind.0.hold == Hold::Gate => Some(names::QUEUE),
+            _ => None,
+        };
+        let labels = labels.or(only_queued.map(String::from));
         let is_confined = scope == Scope::Own && subject.is_namespaced();
         let namespace = if is_confined { self.client.default_namespace().into() } else { String::new() };
         self.start(subject, Source { namespace, labels, fields, ..Source::all(subject.kind()) });

@@ -13,6 +13,7 @@ use crate::api::attempt::Attempt;
 use crate::api::{names, time};
 use crate::jobs::kinds::Origin;
 use crate::model::{Span, Time};
+use crate::validation::syntax::to_label_value;
 
 /// In the order in which lists show them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, clap::ValueEnum)]
@@ -76,30 +77,45 @@ pub struct Job {
 impl Board {
     /// Running jobs first, then waiting ones in their queues' order, then finished ones, newest first.
     pub fn jobs(&self, now: Time) -> Vec<Job> {
-        let owned =
-            self.tickets.values().filter_map(|ticket| Some((ticket.own.owner.as_ref()?.1.as_str(), ticket)));
-        let tickets: BTreeMap<_, _> = owned.collect();
+        let by_pod = self.submitted.values().filter(|job| job.kind.0.queues_pod_by_pod);
+        let by_pod: BTreeMap<_, _> =
+            by_pod.map(|job| ((&job.namespace, to_label_value(&job.name)), &job.uid)).collect();
+        let (mut tickets, mut bare) = (BTreeMap::<&str, Vec<&Ticket>>::new(), Vec::new());
+        for ticket in self.tickets.values() {
+            let own = &ticket.own;
+            let parent = own.part_of.clone().and_then(|name| by_pod.get(&(&own.namespace, name)).copied());
+            let owner = own.owner.as_ref().and_then(|(kind, uid)| {
+                let is_hidden =
+                    Kind::parse(kind)?.subject().is_optional() && !self.submitted.contains_key(&**uid);
+                (!is_hidden).then_some(uid)
+            });
+            match parent.or(owner) {
+                Some(job) => tickets.entry(job).or_default().push(ticket),
+                None => bare.push((own, vec![ticket])),
+            }
+        }
         let submitted = self.submitted.values().filter_map(|job| {
-            let ticket = tickets.get(job.uid.as_str()).copied();
-            (job.kind.0.origin == Origin::Muster || job.queue.is_some() || ticket.is_some())
-                .then_some((job, ticket))
+            let tickets = tickets.remove(job.uid.as_str()).unwrap_or_default();
+            (job.kind.0.origin == Origin::Muster || job.queue.is_some() || !tickets.is_empty())
+                .then_some((job, tickets))
         });
-        let is_bare = |ticket: &&Ticket| {
-            let owner = ticket.own.owner.as_ref().and_then(|(kind, uid)| Some((Kind::parse(kind)?, uid)));
-            owner.is_none_or(|(kind, uid)| {
-                kind.subject().is_optional() && !self.submitted.contains_key(&**uid)
-            })
-        };
-        let bare = self.tickets.values().filter(is_bare).map(|ticket| (&ticket.own, Some(ticket)));
         let (routes, standings) = (self.routes(), self.standings(now));
         let outlasting: BTreeSet<_> = self.outlasting.values().collect();
         let shown = submitted.chain(bare).filter(|(job, _)| self.shows(&job.namespace));
         let mut jobs: Vec<_> = shown
-            .map(|(submitted, ticket)| {
+            .map(|(submitted, mut all)| {
+                // A job with several Workloads is shown as the one that has come furthest.
+                all.sort_by_key(|ticket| (ticket.own.outcome.is_some(), !ticket.is_admitted(), ticket.order));
+                let ticket = all.first().copied();
                 let standing = ticket.and_then(|ticket| standings.get(ticket.own.uid.as_str()));
                 let mut job = Job::of(submitted, ticket, standing.copied().unwrap_or_default(), now);
                 let route = routes.cluster_queue(&job.namespace, job.queue.as_deref()).map(Into::into);
                 job.cluster_queue = job.cluster_queue.or(route);
+                all.retain(|ticket| ticket.own.outcome.is_none());
+                if job.state < State::Stopping && job.why.is_none() {
+                    job.why = Why::of_replicas(&all);
+                    job.has_pods_waiting = job.why.is_some();
+                }
                 if job.state == State::Running && job.why.is_none() && outlasting.contains(&job.uid) {
                     job.why = Some(Why::outlasting_ranks());
                 }

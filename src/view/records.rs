@@ -11,7 +11,7 @@ use crate::api::attempt::Attempt;
 use crate::api::config::Config;
 use crate::api::kueue::Workload;
 use crate::api::{conditions, names, time};
-use crate::jobs::kinds::{self, Adapter, Hold, KindInfo, Origin, appwrapper};
+use crate::jobs::kinds::{self, Adapter, Hold, KindInfo, Origin, Workloads, appwrapper};
 use crate::jobs::{self, Job, ownership};
 use crate::lifecycle::attempts;
 use crate::lifecycle::workload::queue_order;
@@ -32,7 +32,7 @@ impl Kind {
     });
 
     pub fn all() -> impl Iterator<Item = Self> {
-        let jobs = kinds::queueable().map(Adapter::info).filter(|kind| matches!(kind.hold, Hold::Suspend(_)));
+        let jobs = kinds::queueable().map(Adapter::info);
         jobs.map(Self).chain([Self::WORKLOAD])
     }
 
@@ -92,6 +92,8 @@ pub struct Submitted {
     /// Whether it succeeded, and how it ended.
     pub outcome: Option<(bool, String)>,
     pub has_running_pods: bool,
+    /// For a Workload: the job, queued pod by pod, that made its pod.
+    pub part_of: Option<String>,
     pub phase: Option<Phase>,
     pub retries: u32,
     pub attempt: Option<u32>,
@@ -118,7 +120,13 @@ impl Submitted {
     pub fn named(kind: Kind, meta: &ObjectMeta) -> Self {
         let label = |key: &str| meta.labels.as_ref()?.get(key).cloned();
         let annotation = |key: &str| meta.annotations.as_ref()?.get(key);
-        let owner = ownership::controller(meta);
+        // Kueue's Workloads of serving kinds have no controller.
+        let sole = meta
+            .owner_references
+            .iter()
+            .flatten()
+            .find(|owner| Some(&owner.uid) == label(names::JOB_UID).as_ref());
+        let owner = ownership::controller(meta).or(sole);
         Self {
             kind,
             namespace: meta.namespace.clone().unwrap_or_default(),
@@ -129,6 +137,7 @@ impl Submitted {
             deleting: meta.deletion_timestamp.is_some(),
             user: label("workload.codeflare.dev/user"),
             queue: label(names::QUEUE),
+            part_of: label(names::PART_OF),
             held: annotation(names::HOLD).is_some_and(|value| value == "true"),
             estimated_start: annotation(names::ESTIMATED_START).and_then(|time| time.parse().ok()),
             ..Self::default()
@@ -138,6 +147,8 @@ impl Submitted {
     pub fn of(job: &Job, config: &Config) -> Self {
         let draft = jobs::draft_workload(job, &Environment::default(), config);
         let (pods, gpus) = draft.map(|workload| size(&workload, config)).unwrap_or_default();
+        let copies = if let Workloads::Numbered(copies @ 1..) = job.workloads() { *copies } else { 1 };
+        let (pods, gpus) = (pods.saturating_mul(copies), gpus * copies);
         let wrapper = job.typed::<AppWrapper>().and_then(|wrapper| wrapper.status.as_ref());
         Self {
             suspended: job.is_suspended(),

@@ -34,6 +34,16 @@ impl Why {
         job.holding(names::WAITING).filter(applies).map(Self::from)
     }
 
+    /// Why some of a job's Workloads wait while others run.
+    pub(super) fn of_replicas(all: &[&Ticket]) -> Option<Self> {
+        let waiting: Vec<_> = all.iter().filter_map(|ticket| ticket.own.holding(names::WAITING)).collect();
+        let why = Self::from(waiting.first().filter(|_| all.len() > 1)?);
+        Some(Self {
+            message: format!("{} of its {} replicas wait: {}", waiting.len(), all.len(), why.message),
+            ..why
+        })
+    }
+
     pub(super) fn outlasting_ranks() -> Self {
         Self::new(
             "MasterDone",

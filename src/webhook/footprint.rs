@@ -36,11 +36,12 @@ pub fn check_unchanged(new: &Value, old: &Value, why: &str, findings: &mut Findi
 }
 
 fn is_gated(template: &Value) -> bool {
-    template["spec"]["schedulingGates"]
-        .as_array()
-        .into_iter()
-        .flatten()
-        .any(|gate| gate["name"] == names::GATE)
+    template["metadata"]["annotations"][names::GATED_BY_PARENT].is_string()
+        || template["spec"]["schedulingGates"]
+            .as_array()
+            .into_iter()
+            .flatten()
+            .any(|gate| gate["name"] == names::GATE)
 }
 
 fn footprint(template: &Value) -> [(&'static str, Value); 10] {

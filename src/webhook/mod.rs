@@ -4,6 +4,7 @@
 //! refused only for faults that it adds, so an object that got in anyway can still be edited.
 
 mod footprint;
+mod gating;
 mod metadata;
 mod queueing;
 mod queues;
@@ -12,6 +13,7 @@ mod workload;
 
 pub use crate::validation::Findings;
 use crate::validation::{pod, resources, syntax};
+pub use gating::member;
 pub use pod::is_variable_name;
 pub use queueing::{
     Circumstances, REQUIRE_QUEUE, is_queued, needs_wrapper, outside_every_queue, owner_matters, queue_of,
@@ -22,7 +24,7 @@ use serde_json::{Value, json};
 
 use crate::api::config::Config;
 use crate::api::kueue;
-use crate::jobs::kinds::{Adapter, Context, Origin};
+use crate::jobs::kinds::{Adapter, Context, Origin, Workloads};
 use crate::jobs::{Job, templates};
 
 /// Applies the defaults to a job that is being created or updated, and checks it.
@@ -35,6 +37,13 @@ pub fn admit_job(
 ) -> Findings {
     let (kind, mut findings) = (adapter.info(), Findings::default());
     match old {
+        None if kind.is_pod() && kind.is_queued(config) => {
+            gating::create_pod(job, around, config, &mut findings)
+        }
+        Some(old) if kind.is_pod() => {
+            gating::update_pod(job, old, &mut findings);
+            return findings;
+        }
         None => queueing::create(kind, job, around, config, &mut findings),
         Some(old) => {
             queueing::update(adapter, job, old, around, config, &mut findings);
@@ -59,7 +68,8 @@ fn check_job(
     findings: &mut Findings,
 ) {
     let kind = adapter.info();
-    if !is_queued && kind.origin != Origin::Muster {
+    let is_member = kind.is_pod() && adapter.workloads(job) == Workloads::Numbered(0);
+    if (!is_queued || is_member) && kind.origin != Origin::Muster {
         return;
     }
     adapter.validate("", job, Context::Submitted { is_queued, config }, findings);

@@ -4,17 +4,19 @@
 //! puts the AppWrapper's on components itself, and this module labels whatever their controllers,
 //! and those of queued jobs, make.
 
+use std::sync::Arc;
+
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::syntax::{annotation, label, to_label_value};
-use super::{Findings, footprint, reapply};
+use super::{Findings, footprint, gating, reapply};
 use crate::api::config::Config;
 use crate::api::names;
 use crate::jobs::kinds::{Adapter, Hold, KindInfo, Origin};
 use crate::jobs::ownership::{self, PARENT_LABELS};
-use crate::jobs::{bare, templates};
+use crate::jobs::{Job, bare, templates};
 use crate::model::{Amount, is_gpu};
 use crate::translate::quantity;
 use crate::validation::join;
@@ -38,6 +40,8 @@ pub struct Circumstances {
     pub default_queue: Option<String>,
     /// If the requester was verified to act for a job that owns this one: the label that says so.
     pub parent: Option<(&'static str, String)>,
+    /// For a new pod: the job whose Workload it is to share.
+    pub maker: Option<Arc<Job>>,
 }
 
 pub fn queue_of(job: &Value) -> Option<&str> {
@@ -46,7 +50,7 @@ pub fn queue_of(job: &Value) -> Option<&str> {
 
 /// Whether muster gives the job a Workload of its own.
 pub fn is_queued(kind: &KindInfo, job: &Value, around: &Circumstances, config: &Config) -> bool {
-    let is_ours = kind.other_manager(job).is_none();
+    let is_ours = kind.is_held(job);
     ownership::is_queued(kind, &meta(job), is_ours, around.in_managed_namespace, config)
 }
 
@@ -69,6 +73,7 @@ pub fn outside_every_queue(
     let is_outside = around.in_managed_namespace
         && queue_of(job).is_none()
         && !is_queued(kind, job, around, config)
+        && !(kind.hold == Hold::Gate && kind.is_held(job))
         && !ownership::is_part(kind, &meta(job));
     let templates = templates("", job);
     let containers = templates.iter().flat_map(|(_, template)| {
@@ -107,7 +112,7 @@ pub fn owner_matters(
     matters && !kind.is_wrapper() && job["metadata"]["ownerReferences"].is_array()
 }
 
-fn needs_quota(job: &Value, around: &Circumstances, config: &Config) -> bool {
+pub(super) fn needs_quota(job: &Value, around: &Circumstances, config: &Config) -> bool {
     ownership::needs_quota(&meta(job), around.in_managed_namespace, config)
 }
 
@@ -150,7 +155,11 @@ pub fn create(
     if let Some((key, parent)) = &around.parent {
         return set_label(job, key, parent);
     }
-    if !matches!(kind.hold, Hold::Suspend(_)) {
+    // The label has its edits checked, so that its pods stay gated.
+    if let Some(owner) = gating::gated_for(kind, job) {
+        return set_label(job, names::PART_OF, &to_label_value(&owner));
+    }
+    if kind.hold == Hold::Gate && !kind.is_queued(config) {
         if let Some(queue) = queue_of(job) {
             findings.warn(label_path(names::QUEUE), format!("{queue:?} has no effect: {}", wrap_it(job)));
         }
@@ -184,6 +193,8 @@ pub fn create(
         kind.other_manager(job).filter(|_| needs_quota || kind.origin == Origin::Muster)
     {
         findings.warn(path, format!("muster neither queues nor runs a job that is managed by {manager:?}"));
+    } else if kind.hold == Hold::Gate && self::needs_quota(job, around, config) {
+        gating::mark_templates(kind, job);
     } else if is_queued(kind, job, around, config) {
         kind.set_suspended(job, true);
     }
@@ -225,6 +236,20 @@ pub fn update(
             "spec",
             format!("a part of the queued job {parent:?} starts and stops only with that job"),
         );
+    }
+    if kind.hold == Hold::Gate && kind.is_queued(config) && !ownership::is_part(kind, &meta(old)) {
+        if is_queued(kind, old, around, config)
+            || (kind.queues_pod_by_pod && needs_quota(job, around, config))
+        {
+            gating::mark_templates(kind, job);
+        } else if kind.is_held(job) && !kind.is_held(old)
+            || queue_of(job).is_some() && queue_of(old).is_none()
+        {
+            findings.refuse(
+                label_path(names::QUEUE),
+                format!("a {} joins a queue only when it is created", kind.name),
+            );
+        }
     }
     let [was_component, is_component] = [old, &*job].map(|it| ownership::is_part(kind, &meta(it)));
     let [was_queued, is_queued] = [old, &*job].map(|it| is_queued(kind, it, around, config));
@@ -281,7 +306,9 @@ pub fn update(
     if around.is_apply && !kind.is_wrapper() {
         bare::keep_admission(adapter, job, old);
     }
-    if !kind.is_suspended(old) {
+    if kind.queues_pod_by_pod {
+        // Its new pods queue by themselves.
+    } else if !kind.is_suspended(old) {
         if around.is_apply && was_queued && kind.is_suspended(job) {
             kind.set_suspended(job, false);
             findings.note(format!(
@@ -320,7 +347,7 @@ fn check_started(kind: &KindInfo, job: &mut Value, old: &Value, findings: &mut F
     reapply::keep_pod_set_infos(job, old);
 }
 
-fn keep_label(key: &str, job: &Value, old: &Value, why: &str, findings: &mut Findings) {
+pub(super) fn keep_label(key: &str, job: &Value, old: &Value, why: &str, findings: &mut Findings) {
     let [now, then] =
         [job, old].map(|object| label(object, key).map_or("absent".into(), |value| format!("{value:?}")));
     if now != then {

@@ -176,7 +176,8 @@ fn a_job_says_why_its_pods_are_refused_and_runs_once_they_are_not() {
     team.create(object("ResourceQuota", "none", json!({"hard": {"pods": "0"}})));
     until("the quota is in force", || team.get("ResourceQuota", "none")["status"]["used"].is_object());
     team.create(pytorch("job", 1, 0));
-    until("it is told", || team.get("PyTorchJob", "job").message("Created").contains("exceeded quota"));
+    until("it is told", || team.get("PyTorchJob", "job").message(WAITING).contains("exceeded quota"));
+    until("an event says so", || team.events("job").iter().any(|event| event.contains("FailedCreatePod")));
     team.delete("ResourceQuota", "none");
     team.runs("job", 1);
 }

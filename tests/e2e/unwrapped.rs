@@ -182,3 +182,28 @@ fn a_drained_pod_restarts_the_gang_without_failing_the_job() {
     team.reruns("job", &pods);
     assert!(!team.gains("PyTorchJob", "job", "Running").holds("Failed"));
 }
+
+#[test]
+fn a_bare_job_keeps_the_record_and_the_log_of_each_attempt() {
+    let w = World::new();
+    w.nodes([8, 8]);
+    let team = w.team("a", 16);
+    for (name, job) in [("torch", pytorch("torch", 2, 4)), ("batch", batch_job("batch", 2, 4))] {
+        let job = job.queued().with_at("/spec", json!({"backoffLimit": (name == "batch").then_some(0)}));
+        let muster = |words: &[&str]| w.muster(&[words, &[name, "-n", &team.name]].concat()).ok();
+        let first = team.start(job.simulate("log-every", "1s"));
+        until("it has logged", || !team.logs(first[0].name()).is_empty());
+        muster(&["hold"]);
+        until("it has stopped", || !team.workload(name).holds("QuotaReserved"));
+        muster(&["release"]);
+        let second = team.reruns(name, &first);
+        team.exit(&second[1], 7);
+        let attempts = until("it has failed", || Some(team.workload(name)).filter(|it| it.holds("Finished")));
+        let attempts = attempts.items("/status/attempts");
+        let causes: Vec<_> = attempts.iter().map(|it| (it.number("/number"), it.text("/cause"))).collect();
+        assert_eq!(causes, [(1, "Suspended"), (2, "PodFailed")], "{name}");
+        assert_eq!((attempts[1].text("/pod"), attempts[1].number("/exitCode")), (second[1].name(), 7));
+        assert_contains(muster(&["describe"]), &["Attempt 2 ended", "exited with code 7"]);
+        assert_contains(muster(&["logs", "--attempt", "1"]), &["attempt 1]"]);
+    }
+}

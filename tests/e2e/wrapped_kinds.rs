@@ -100,8 +100,6 @@ fn the_templates_of_other_operators_are_counted_and_gated() {
         let ((group, served), name) = (version.split_once('/').unwrap(), kind.to_lowercase());
         w.define(group, served, kind);
         let object = custom(version, kind, &name, spec);
-        assert_contains(team.refuses(object.clone().queued()), &["AppWrapper"]);
-
         let sets = team.submit(wrap([object])).items("/spec/podSets").to_vec();
         assert_eq!(sets.iter().map(|set| set.number("/count")).sum::<i64>(), pods, "{kind}");
         let made = until("it is made", || team.list(&format!("{version}/{kind}")).pop());

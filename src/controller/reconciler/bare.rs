@@ -23,7 +23,8 @@ impl Reconciler<'_> {
             Some(outcome) if outcome.succeeded || self.has_lingered(group) => self.stop_leftovers(job),
             None if is_open && workload::may_run(workload) && !job.is_suspended() => {
                 let fault = group.cluster_fault(false, &mut self.clock).or_else(|| {
-                    let shortfall = self.stuck(group)?;
+                    // Nothing may make a gated job's pods again, so a slow start does not cost it them.
+                    let shortfall = self.stuck(group).filter(|_| !job.is_gated())?;
                     let findings = &mut self.state.attempt.findings;
                     let since = *findings.timed_from.insert(timed_from.unwrap_or(self.clock.now));
                     let refusal = findings.pod_refusal.as_deref();

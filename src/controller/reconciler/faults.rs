@@ -59,19 +59,24 @@ impl Reconciler<'_> {
                 self.groups.iter().flat_map(|group| group.force_out_hung(&mut self.clock)).collect();
             self.send(writes);
         }
-        let stall = self.await_fence().or_else(|| is_running.then(|| self.refusal())?);
-        self.announce(job, stall.as_ref());
-        stall
+        self.await_fence().or_else(|| is_running.then(|| self.refusal())?)
     }
 
     /// Records an event when the job comes to be held up for a new cause.
-    fn announce(&mut self, job: &Job, stall: Option<&Waiting>) {
+    pub(super) fn announce(&mut self, stall: Option<&Waiting>) {
         let before = std::mem::replace(&mut self.state.announced, stall.map(|stall| stall.cause));
-        if let Some(stall) = stall.filter(|stall| before != Some(stall.cause)) {
-            let reason = if stall.cause == Cause::Fencing { "FencingNeeded" } else { "FailedCreatePod" };
-            let event = job.target().event(true, reason, &stall.message(), self.clock.now);
-            self.sequences.push(vec![vec![Task::Note(event)]]);
-        }
+        let (Some(job), Some(stall)) = (self.objects.job(), stall.filter(|it| before != Some(it.cause)))
+        else {
+            return;
+        };
+        let reason = match stall.cause {
+            Cause::Fencing => "FencingNeeded",
+            Cause::Backoff => "FailedCreatePod",
+            Cause::Never => "Inadmissible",
+            _ => "PodsWaiting",
+        };
+        let event = job.target().event(true, reason, &stall.message(), self.clock.now);
+        self.sequences.push(vec![vec![Task::Note(event)]]);
     }
 
     pub(super) fn lacks_pods(&mut self) -> bool {
@@ -180,6 +185,8 @@ impl Reconciler<'_> {
     pub(super) fn keep_log(&self, job: &Job) -> Vec<Task> {
         let attempt =
             self.workload().map_or(Some(1), attempts::latest).filter(|_| self.objects.wrapper().is_none());
+        // The Secret of a pod would go with it.
+        let attempt = attempt.filter(|_| !job.info().is_pod());
         let is_failing = job.report().outcome.is_some()
             || !job.is_suspended() && self.workload().is_none_or(workload::may_run);
         let fault = self.groups.first().filter(|_| is_failing).and_then(|group| group.gang.first_failure());

@@ -4,11 +4,12 @@ use crate::api::conditions;
 use crate::api::config::Config;
 use crate::api::policy::Policy;
 use crate::controller::job_entry::Objects;
+use crate::jobs::Job;
 use crate::jobs::kinds::Report;
 use crate::lifecycle::gang::Gang;
 use crate::lifecycle::group::Group;
 use crate::lifecycle::layout::{self, Layout};
-use crate::lifecycle::workload::ADMITTED;
+use crate::lifecycle::workload::{ADMITTED, is_reserved};
 use crate::model::Pod;
 use crate::operators::appwrapper;
 
@@ -18,12 +19,16 @@ pub type Layouts = (Option<i64>, Vec<Layout>);
 /// Thousands of jobs may wait, and their templates are not parsed until they run.
 pub fn layouts(objects: &Objects, has_pods: bool, known: Option<Layouts>) -> Option<Layouts> {
     let is_deployed = objects.wrapper().is_some_and(appwrapper::is_deployed);
-    let job = objects.job().filter(|job| has_pods || is_deployed || !job.is_suspended())?;
+    let is_reserved = objects.workload.as_deref().is_some_and(is_reserved);
+    let runs = |job: &&Job| {
+        if job.is_gated() { is_reserved } else { has_pods || is_deployed || !job.is_suspended() }
+    };
+    let job = objects.job().filter(runs)?;
     let generation = job.meta().generation;
     known.filter(|known| known.0 == generation).or_else(|| {
         let layout = match objects.wrapper() {
             Some(wrapper) => wrapper.spec.components.iter().map(Layout::of_component).collect(),
-            None => vec![Layout::of(job.info().kind(), &job.value(), &[])],
+            None => vec![Layout::of_job(job)],
         };
         Some((generation, layout))
     })

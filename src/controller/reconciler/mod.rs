@@ -5,6 +5,7 @@
 mod bare;
 mod dry_runs;
 mod faults;
+mod gated;
 mod groups;
 mod meter;
 mod placement;
@@ -22,25 +23,27 @@ pub use self::meter::Meter;
 pub use self::resource_quotas::Promises;
 use super::Controller;
 use super::checks::Checks;
+use super::dependents::Dependents;
 use super::job_entry::{self, JobEntry, Objects, ReconcileState};
 use super::setup_cache::SetupCache;
+use super::store::Shapes;
 use super::watches::Watches;
 use super::work_queue::Key;
 use crate::api::appwrapper::{AppWrapper, Phase};
+use crate::api::conditions;
 use crate::api::config::Config;
 use crate::api::kueue::{ReclaimablePod, Workload};
 use crate::api::policy::Policy;
 use crate::api::write::{Verb, Write};
-use crate::api::{conditions, names};
-use crate::controller::store::{Dependents, Shapes};
+use crate::jobs::kinds::Origin;
 use crate::jobs::{Job, ownership};
 use crate::lifecycle::gang::{Fault, Gang};
 use crate::lifecycle::group::{AFTERMATH, Group};
 use crate::lifecycle::layout::Layout;
 use crate::lifecycle::loss::LossPolicy;
+use crate::lifecycle::slots;
 use crate::lifecycle::task::{Clock, Stages, Task, Waiting};
 use crate::lifecycle::workload::{self, EVICTED, JobState, Owner};
-use crate::lifecycle::{job, slots};
 use crate::metrics::Registry;
 use crate::model::{Name, Pod, Time};
 use crate::operators::appwrapper::{self, Permit};
@@ -52,6 +55,7 @@ struct Reconciler<'a> {
     state: &'a mut ReconcileState,
     /// Its controller is a job that has a Workload.
     has_queued_parent: bool,
+    is_held: bool,
     gang: &'a Gang<'a>,
     /// Empty while the job waits.
     layout: &'a [Layout],
@@ -95,6 +99,7 @@ impl Controller {
         let has_queued_parent = parent
             .and_then(|owner| self.store.jobs.get(&*owner.uid))
             .is_some_and(|it| it.objects.workload.is_some());
+        let is_held = self.store.is_held(&self.store.jobs.get(id)?.objects);
         let JobEntry { objects, state } = &mut **self.store.jobs.get_mut(id)?;
         let pods = self.store.pods.of(objects);
         let departed = std::mem::take(&mut state.attempt.departed);
@@ -125,6 +130,7 @@ impl Controller {
             scheduler: &mut self.scheduler,
             checks: &self.checks,
             has_queued_parent,
+            is_held,
             watches: &mut self.watches,
             counters: &mut self.counters,
             clock: Clock::new(now),
@@ -176,6 +182,7 @@ impl<'a> Reconciler<'a> {
         if self.is_unseen() {
             return;
         }
+        self.drop_kueues_finalizers();
         let job = self.objects.job();
         let of_faults = job.and_then(|job| self.handle_faults(job));
         let (mut slots, of_placement) = self.tend_placement();
@@ -184,6 +191,12 @@ impl<'a> Reconciler<'a> {
         let of_pods = slots.as_mut().and_then(|slots| self.ungate(slots));
         // What holds up a job that has been started.
         let stall = of_faults.or(of_placement).or(of_pods);
+        // A job with no Workload may have no other place in which to say why.
+        let flaw = standing.waiting.as_ref().filter(|_| {
+            self.workload().is_none() && job.is_some_and(|job| job.info().origin != Origin::Muster)
+        });
+        self.announce(stall.as_ref().or(flaw));
+        self.enforce_gates(&standing);
         match (job, self.objects.wrapper()) {
             _ if standing.is_written => {}
             (Some(job), Some(wrapper)) if job.is_ours() => {
@@ -230,9 +243,10 @@ impl<'a> Reconciler<'a> {
         self.objects.workload.as_deref()
     }
 
-    /// Whether a pod may be using quota. A gated pod whose job has ended or is gone never will.
+    /// Whether a pod may be using quota. A gated pod whose job has ended or is gone never will, and one
+    /// that waits with its job has not begun to.
     fn has_pods(&mut self) -> bool {
-        let has_job = self.objects.job().is_some_and(|job| job.outcome().is_none());
+        let has_job = self.objects.job().is_some_and(|job| job.outcome().is_none() && !job.is_gated());
         let (gang, clock) = (self.gang, &mut self.clock);
         gang.unfinished().any(|pod| (has_job || !slots::is_gated(pod)) && !gang.is_abandoned(pod, clock))
     }
@@ -245,7 +259,7 @@ impl<'a> Reconciler<'a> {
                 let wrapper = self.objects.wrapper();
                 Owner::Job(JobState {
                     outcome: job.outcome().cloned(),
-                    held: job::is_flagged(job.meta().annotations.as_ref(), names::HOLD),
+                    held: self.is_held,
                     stopped,
                     ready: self.config.wait_for_pods_ready.is_some() && self.is_ready(job, workload),
                     is_wrapped: wrapper.is_some(),
@@ -257,7 +271,7 @@ impl<'a> Reconciler<'a> {
                 })
             }
             Some(_) => Owner::Gone,
-            None if job_entry::job_of(workload).is_some()
+            None if job_entry::home_of(workload).is_some()
                 && self.objects.kind().is_none_or(|kind| self.watches.sees(&kind) == Some(true)) =>
             {
                 Owner::Gone
@@ -309,11 +323,11 @@ impl<'a> Reconciler<'a> {
         if total(&spare) < total(before) { before.to_vec() } else { spare }
     }
 
-    /// Whether nothing of the job will make another pod.
+    /// Whether nothing of the job will make another pod, unless it is one that waits with it.
     fn is_idle(&self, job: &Job) -> bool {
         let is_deployed =
             |it: &AppWrapper| matches!(it.phase(), Some(Phase::Resuming | Phase::Running | Phase::Resetting));
-        job.is_suspended()
+        (job.is_suspended() || job.is_gated())
             && self.objects.parts.is_empty()
             && !self.objects.wrapper().is_some_and(is_deployed)
     }

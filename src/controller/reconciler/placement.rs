@@ -248,7 +248,7 @@ impl<'a> Reconciler<'a> {
                 stall = stall
                     .or_else(|| self.hold_up(pod, "a pod asks for more GPUs than the job was admitted with"));
             } else if let Some(slot) = free.take(pod_set, pod.index) {
-                tasks.push(Task::Ungate { pod: pod_target(pod), slot });
+                tasks.push(Task::Ungate { pod: pod_target(pod), slot, admission: self.admission_of(pod) });
             } else if free.is_full(pod_set) && !gang.unfinished().any(Pod::is_terminating) {
                 stall = stall.or_else(|| {
                     self.hold_up(pod, "it has made more pods than it was admitted with, and the others wait")

@@ -126,7 +126,7 @@ impl Reconciler<'_> {
         mut slots: Option<&mut FreeSlots>,
     ) {
         let namespace = &self.objects.namespace;
-        let delete = |kind, known: &crate::controller::store::Dependents, name: &str| {
+        let delete = |kind, known: &crate::controller::dependents::Dependents, name: &str| {
             known.get(namespace, name).map(|(uid, _)| Target::named(kind, namespace, name, uid).delete())
         };
         let unwanted = pods.iter().filter(|pod| plan.delete_pods.contains(&pod.name));

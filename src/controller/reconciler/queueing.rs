@@ -12,7 +12,7 @@ use crate::api::kueue::{PodSetRequest, Workload};
 use crate::api::write::{self, Target, Verb, Write};
 use crate::api::{Json, names};
 use crate::controller::commit::Awaited;
-use crate::jobs::{self, Job, ownership};
+use crate::jobs::{Job, ownership};
 use crate::lifecycle::eviction::Evict;
 use crate::lifecycle::job::{self, Drift};
 use crate::lifecycle::task::{Task, Waiting, pod_as_seen};
@@ -39,6 +39,7 @@ impl Reconciler<'_> {
         // The AppWrapper controller labelled only the pods of what its components made.
         let is_adopted = !job.is_suspended()
             && !job.info().is_wrapper()
+            && !job.is_gated()
             && ownership::controller(meta).is_some()
             && self.gang.pods.iter().any(|pod| pod.wrapper.is_some());
         if is_deleted || !is_queued || is_adopted || self.has_queued_parent || job.report().outcome.is_some()
@@ -46,7 +47,7 @@ impl Reconciler<'_> {
             let permit = if job.is_suspended() { Permit::Stop } else { Permit::Run };
             return Some(Standing { queued: false, permit, waiting: None, is_written: false });
         }
-        let draft = jobs::draft_workload(job, &self.setup_cache.environment, self.config);
+        let draft = self.objects.draft(job, &self.setup_cache.environment, self.config);
         let stop = stop(job, draft.as_ref().unwrap_or(&Workload::default()));
         let waiting = match (&draft, &self.state.job_refusal) {
             (Err(flaw), _) => Some(Waiting::new(Cause::Never, flaw, "correct the job.")),
@@ -120,7 +121,7 @@ impl Reconciler<'_> {
             self.delete_orphans();
         }
         let job_write = job_write.or_else(|| {
-            let job = live_job?;
+            let job = live_job.filter(|job| !job.is_gated())?;
             job::show_estimate(job.target(), job.meta().annotations.as_ref(), estimate)
         });
         let permit = if awaits_verdict {
@@ -175,7 +176,7 @@ impl Reconciler<'_> {
         if self.state.matched == digest || workload::holds(workload, FINISHED) {
             return Drift::None;
         }
-        let draft = jobs::draft_workload(job, &self.setup_cache.environment, self.config);
+        let draft = self.objects.draft(job, &self.setup_cache.environment, self.config);
         self.state.flaw = draft.as_ref().err().cloned();
         let drift = match draft {
             Ok(_) if job.outgrows(workload) && is_reserved => Drift::Readmit,

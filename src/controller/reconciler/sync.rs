@@ -29,6 +29,7 @@ const STRUCK_OUT: &str = "kube-scheduler would not bind its pods to the nodes th
 impl Controller {
     /// Tells the scheduler what has changed in a job, and puts it on the work queue.
     pub(in crate::controller) fn sync(&mut self, id: &Name, now: Time) {
+        self.store.assemble(id);
         let Some(job_entry) = self.store.jobs.get(id) else { return };
         if job_entry.objects.is_empty() {
             self.store.promises.forget(&job_entry.objects.namespace, id);
@@ -67,9 +68,9 @@ impl Reconciler<'_> {
     fn lane(&self) -> Lane {
         let runs = !self.state.assumed.is_empty()
             || self.state.wants_dry_run
-            || !self.gang.pods.is_empty()
+            || self.gang.pods.iter().any(|pod| !self.waits_with_its_job(pod))
             || self.workload().is_some_and(workload::is_reserved)
-            || self.objects.job().is_some_and(|job| !job.is_suspended());
+            || self.objects.job().is_some_and(|job| !job.is_suspended() && !job.is_gated());
         if runs { Lane::Running } else { Lane::Waiting }
     }
 

@@ -279,7 +279,7 @@ impl World {
         let is_component = matches!(task, Task::Component(_));
         let write = match task {
             Task::Write(write) | Task::Component(write) => write,
-            Task::Ungate { pod, slot } => {
+            Task::Ungate { pod, slot, .. } => {
                 let found =
                     self.api.get(&key(&pod)).filter(|found| found.uid() == pod.uid && found.is_gated());
                 let Some(mut found) = found.map(|found| Value::clone(found)) else {

@@ -3,7 +3,10 @@
 use serde_json::{Value, json};
 
 use crate::api::config::Config;
+use crate::api::names;
 use crate::api::write::Kind;
+use crate::jobs::templates;
+use crate::validation::syntax::{annotation, label};
 
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct KindInfo {
@@ -19,6 +22,8 @@ pub struct KindInfo {
     pub pod_label: Option<&'static str>,
     /// Its controller makes objects of other kinds in the registry.
     pub makes_jobs: bool,
+    /// Each of its pods is a job of its own, so that it scales and rolls within quota.
+    pub queues_pod_by_pod: bool,
     /// The path of the time after which it deletes itself once it has ended.
     pub ttl: Option<&'static str>,
 }
@@ -59,6 +64,7 @@ impl KindInfo {
             managed_by: None,
             pod_label: None,
             makes_jobs: false,
+            queues_pod_by_pod: false,
             ttl: None,
         }
     }
@@ -91,8 +97,32 @@ impl KindInfo {
 
     /// Whether muster queues it as it is, unwrapped. Its own kinds it always does.
     pub fn is_queued(&self, config: &Config) -> bool {
-        let is_listed = || config.frameworks.as_ref().is_none_or(|listed| listed.contains(&self.framework()));
-        matches!(self.hold, Hold::Suspend(_)) && (self.origin == Origin::Muster || is_listed())
+        let is_listed =
+            |kind: &Self| config.frameworks.as_ref().is_none_or(|all| all.contains(&kind.framework()));
+        match self.hold {
+            Hold::Never => false,
+            // The pods of the other kinds that a gate holds are queued with them.
+            _ if self.is_pod() => {
+                super::queueable().any(|it| it.info().hold == Hold::Gate && is_listed(it.info()))
+            }
+            _ => self.origin == Origin::Muster || is_listed(self),
+        }
+    }
+
+    pub fn is_pod(&self) -> bool {
+        (self.api_version, self.name) == ("v1", "Pod")
+    }
+
+    /// Whether its queue can hold it. One whose pods were not gated from their birth cannot be held.
+    pub fn is_held(&self, object: &Value) -> bool {
+        let is_marked = |(_, template): &(String, &Value)| {
+            annotation(template, names::GATED_BY_PARENT) == Some(&self.framework())
+        };
+        match self.hold {
+            Hold::Gate if self.is_pod() => label(object, names::MANAGED) == Some("true"),
+            Hold::Gate => templates("spec", &object["spec"]).iter().all(is_marked),
+            _ => self.other_manager(object).is_none(),
+        }
     }
 
     /// Whether muster adds the reason for waiting to a status that another controller writes.

@@ -1,22 +1,16 @@
 //! One adapter for each kind that makes pods, and the registry of them all.
 
-pub mod appwrapper;
-mod batch_job;
 mod custom;
 mod field;
 mod info;
-mod jobset;
-mod kubeflow;
-mod pod;
-pub mod pytorchjob;
-mod ray;
-mod replicated;
+pub mod pod_group;
 mod report;
 #[cfg(test)]
 mod tests;
 
 use std::fmt;
 
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde_json::Value;
 
 pub use self::custom::{Uncounted, uncounted};
@@ -30,25 +24,25 @@ use crate::api::kueue::Workload;
 use crate::api::write::Kind;
 use crate::validation::Findings;
 
-/// Lists show jobs, and resolve a name, in this order.
-pub static REGISTRY: &[&dyn Adapter] = &[
-    &appwrapper::AppWrapper,
-    &pytorchjob::PyTorchJob,
-    &batch_job::BatchJob,
-    &jobset::JobSet,
-    &ray::RayCluster,
-    &ray::RayJob,
-    &kubeflow::TF_JOB,
-    &kubeflow::MPI_JOB,
-    &kubeflow::XGBOOST_JOB,
-    &kubeflow::PADDLE_JOB,
-    &kubeflow::JAX_JOB,
-    &pod::Pod,
-    &replicated::Deployment,
-    &replicated::StatefulSet,
-    &replicated::REPLICA_SET,
-    &replicated::REPLICATION_CONTROLLER,
-];
+/// Declares each file's module, and registers its adapters.
+macro_rules! registry {
+    ($($module:ident: [$($adapter:ident),+],)+) => {
+        $(pub mod $module;)+
+        static REGISTRY: &[&dyn Adapter] = &[$($(&$module::$adapter,)+)+];
+    };
+}
+
+registry! {
+    appwrapper: [AppWrapper],
+    pytorchjob: [PyTorchJob],
+    batch_job: [BatchJob],
+    jobset: [JobSet],
+    ray: [RayCluster, RayJob],
+    kubeflow: [TF_JOB, MPI_JOB, XGBOOST_JOB, PADDLE_JOB, JAX_JOB],
+    pod: [Pod],
+    replicated: [Deployment, StatefulSet, REPLICA_SET, REPLICATION_CONTROLLER],
+    leader_worker_set: [LeaderWorkerSet],
+}
 
 /// All that muster knows about one kind. Only the first three methods have no default.
 ///
@@ -64,6 +58,23 @@ pub trait Adapter: Sync {
     fn report(&self, _status: &Value) -> Report {
         Report::default()
     }
+
+    fn workloads(&self, _object: &Value) -> Workloads {
+        Workloads::One
+    }
+
+    /// For a kind that is held by a gate and shares its Workloads among pods: where a new pod belongs.
+    fn member(&self, _pod: &Value) -> Option<Member> {
+        None
+    }
+
+    /// The job, by its kind and name, whose hold applies to this one too.
+    fn parent(&self, _job: &Job) -> Option<(&'static str, String)> {
+        None
+    }
+
+    /// Changes the name, labels and owners that its Workload would have.
+    fn identify(&self, _job: &Job, _workload: &mut ObjectMeta) {}
 
     /// Adds to a copy of a template what its controller will add to the pods, if scheduling reads it.
     fn anticipate(&self, _template: &mut Value, _object: &Value, _set: &PodSetSpec, _config: &Config) {}
@@ -161,6 +172,24 @@ pub fn framework_warnings(config: &Config) -> Vec<String> {
 pub enum Context<'a> {
     Component,
     Submitted { is_queued: bool, config: &'a Config },
+}
+
+/// How many Workloads a bare job has.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Workloads {
+    One,
+    /// So many, each with all of its pod sets. They are admitted and evicted one by one.
+    Numbered(u32),
+    /// One of this name, together with other pods.
+    Shared(String),
+}
+
+/// A pod's place among the Workloads of the job that made it.
+pub struct Member {
+    pub job: String,
+    pub workload: Option<u32>,
+    /// It is of the job's first pod set. Any other pod is of its last.
+    pub leads: bool,
 }
 
 /// A pod template in an object, and how many pods are made from it.

@@ -5,8 +5,8 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::field::Field;
-use super::{Adapter, Context, Hold, KindInfo, Origin, PodSetSpec, Traits};
+use super::field::{Field, number, text};
+use super::{Adapter, Context, Hold, KindInfo, Member, Origin, PodSetSpec, Report, Traits, Workloads};
 use crate::api::config::Config;
 use crate::jobs::{items, list, section};
 use crate::translate;
@@ -15,6 +15,13 @@ use crate::validation::{Findings, syntax};
 
 pub static REPLICA_SET: Replicated = Replicated(built_in("apps/v1", "ReplicaSet"));
 pub static REPLICATION_CONTROLLER: Replicated = Replicated(built_in("v1", "ReplicationController"));
+
+pub static DEPLOYMENT: KindInfo = KindInfo {
+    short_name: Some("deploy"),
+    queues_pod_by_pod: true,
+    hold: Hold::Gate,
+    ..built_in("apps/v1", "Deployment")
+};
 
 pub struct Replicated(KindInfo);
 pub struct Deployment;
@@ -27,6 +34,10 @@ const fn built_in(api_version: &'static str, kind: &'static str) -> KindInfo {
 fn replicas(object: &Value) -> Result<PodSetSpec, String> {
     let spec = Field::spec(object);
     Ok(spec.pod_set("main", spec.count("replicas")?.unwrap_or(1), &[]))
+}
+
+fn report(status: &Value) -> Report {
+    Report { is_running: number(&status["readyReplicas"]) > Some(0), ..Report::default() }
 }
 
 fn check_selector(path: &str, selector: Option<LabelSelector>, spec: &Value, findings: &mut Findings) {
@@ -56,7 +67,7 @@ impl Adapter for Replicated {
 
 impl Adapter for Deployment {
     fn info(&self) -> &KindInfo {
-        &const { KindInfo { hold: Hold::Gate, ..built_in("apps/v1", "Deployment") } }
+        &DEPLOYMENT
     }
 
     fn pod_sets(&self, object: &Value) -> Result<Vec<PodSetSpec>, String> {
@@ -65,6 +76,14 @@ impl Adapter for Deployment {
 
     fn traits(&self, _: &Value) -> Traits {
         Traits::default()
+    }
+
+    fn report(&self, status: &Value) -> Report {
+        report(status)
+    }
+
+    fn workloads(&self, _: &Value) -> Workloads {
+        Workloads::Numbered(0)
     }
 
     /// No surge pod is admitted, so a rollout must stop an old pod before it starts a new one.
@@ -86,7 +105,7 @@ impl Adapter for Deployment {
 
 impl Adapter for StatefulSet {
     fn info(&self) -> &KindInfo {
-        &const { KindInfo { hold: Hold::Gate, ..built_in("apps/v1", "StatefulSet") } }
+        &const { KindInfo { short_name: Some("sts"), hold: Hold::Gate, ..built_in("apps/v1", "StatefulSet") } }
     }
 
     fn pod_sets(&self, object: &Value) -> Result<Vec<PodSetSpec>, String> {
@@ -96,6 +115,26 @@ impl Adapter for StatefulSet {
 
     fn traits(&self, _: &Value) -> Traits {
         Traits::default()
+    }
+
+    fn report(&self, status: &Value) -> Report {
+        report(status)
+    }
+
+    fn workloads(&self, object: &Value) -> Workloads {
+        if object["spec"]["replicas"] == 0 { Workloads::Numbered(0) } else { Workloads::One }
+    }
+
+    fn member(&self, pod: &Value) -> Option<Member> {
+        let owner =
+            items(&pod["metadata"]["ownerReferences"]).iter().find(|owner| owner["controller"] == true)?;
+        Some(Member { job: text(&owner["name"]), workload: None, leads: true })
+    }
+
+    fn validate_update(&self, object: &Value, old: &Value, findings: &mut Findings) {
+        if self.info().is_held(old) && [object, old].iter().all(|it| it["spec"]["replicas"] != 0) {
+            findings.immutable("spec.replicas", object, old, " in a queued StatefulSet, but to or from 0");
+        }
     }
 
     fn anticipate(&self, template: &mut Value, object: &Value, _: &PodSetSpec, _: &Config) {

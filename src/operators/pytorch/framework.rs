@@ -22,7 +22,9 @@ pub fn blueprint<'a>(
 ) -> Blueprint<'a> {
     let (name, specs) = (job.metadata.name.as_deref().unwrap_or_default(), &job.spec.pytorch_replica_specs);
     let has_master = specs.contains_key(MASTER);
-    let most = |role: &str| admitted.map_or(u32::MAX, |admitted| admitted.get(role).copied().unwrap_or(0));
+    // With no admission it makes no pods, and those that it has are judged by its spec.
+    let limits = admitted.filter(|admitted| !admitted.is_empty());
+    let most = |role: &str| limits.map_or(u32::MAX, |limits| limits.get(role).copied().unwrap_or(0));
     let (mut roles, mut ports) = (Vec::new(), Vec::new());
     for (title, spec) in specs {
         let mut template = spec.template.value();

@@ -79,7 +79,7 @@ impl<'a> Step<'a> {
         let census = Census::take(self.job, self.seen, old);
         // Pods that a suspension deleted must be gone before it resumes, or they would look like failures.
         let was_suspended = conditions::holds(old, SUSPENDED);
-        let awaits_admission = self.job.queued && self.job.roles.iter().all(|role| role.replicas == 0);
+        let awaits_admission = self.seen.admitted.is_some_and(|roles| roles.values().all(|pods| *pods == 0));
         let is_stopped =
             self.is_suspended() || awaits_admission || (was_suspended && !self.seen.pods.is_empty());
         if (is_stopped || was_suspended) && census.has_succeeded() {

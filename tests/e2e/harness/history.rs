@@ -84,6 +84,8 @@ async fn record(client: kube::Client, steps: Arc<Mutex<Vec<Step>>>) {
 fn read(pod: &Value) -> (String, Option<Holding>) {
     let terms =
         "/spec/affinity/nodeAffinity/requiredDuringSchedulingIgnoredDuringExecution/nodeSelectorTerms";
+    let is_waiting =
+        pod.items("/spec/schedulingGates").iter().any(|gate| gate["name"] == "kueue.x-k8s.io/admission");
     let node = if pod.node().is_empty() {
         pod.text(&format!("{terms}/0/matchFields/0/values/0"))
     } else {
@@ -93,7 +95,8 @@ fn read(pod: &Value) -> (String, Option<Holding>) {
     let holding = Holding {
         namespace: pod.text("/metadata/namespace").to_owned(),
         node: node.to_owned(),
-        gpus: limits.filter_map(|count| count.parse::<i64>().ok()).sum(),
+        // One that waits in its queue at a gate holds nothing.
+        gpus: limits.filter(|_| !is_waiting).filter_map(|count| count.parse::<i64>().ok()).sum(),
     };
     (pod.uid().to_owned(), (!["Succeeded", "Failed"].contains(&pod.phase())).then_some(holding))
 }

@@ -85,7 +85,7 @@ impl Team {
     /// All the job's pods, by name: the master comes first.
     #[track_caller]
     pub fn pods(&self, job: &str) -> Vec<Value> {
-        let keys = [WRAPPER, "training.kubeflow.org/job-name", "batch.kubernetes.io/job-name"];
+        let keys = [WRAPPER, "training.kubeflow.org/job-name", "batch.kubernetes.io/job-name", "app"];
         self.list("Pod")
             .into_iter()
             .filter(|pod| keys.iter().any(|key| pod["metadata"]["labels"][key] == job))
