@@ -79,13 +79,9 @@ impl Config {
         self.stale
     }
 
-    pub fn flavor(&self, name: &Name) -> Option<&Flavor> {
-        self.flavors.get(name)
-    }
-
     /// Those of the flavors that exist, each once.
-    pub fn flavors_of<'a>(&self, names: impl Iterator<Item = &'a Name>) -> Vec<&Flavor> {
-        sorted(names).into_iter().filter_map(|name| self.flavor(name)).collect()
+    pub fn flavors_of<'a>(&self, names: impl IntoIterator<Item = &'a Name>) -> Vec<&Flavor> {
+        sorted(names).into_iter().filter_map(|name| self.flavors.get(name)).collect()
     }
 
     pub fn levels_of(&self, flavor: &Flavor) -> Option<&Levels> {

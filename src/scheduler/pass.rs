@@ -127,7 +127,8 @@ impl Scheduler {
                     self.set_holding(key, Holding { stage: Stage::Admitted(self.cache.now()), ..holding });
                     self.decisions.push(Decision::Place { workload: self.id_of(key), admission });
                 }
-                Err(blocker) => self.queues.tell(&self.cache, key, &blocker, &mut self.decisions),
+                Err(blocker) if !self.queues.is_news(key, &blocker) => {}
+                Err(blocker) => self.queues.tell(&self.cache, key, blocker, &mut self.decisions),
             }
         }
     }

@@ -140,7 +140,7 @@ impl Cache {
             || self.config.is_stale()
             || self.terms.is_outdated()
             || self.nodes.has_news()
-            || self.reservations.needs_review()
+            || !self.reservations.to_review.is_empty()
     }
 
     pub fn set_time(&mut self, now: Time) {

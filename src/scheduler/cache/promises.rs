@@ -92,7 +92,7 @@ pub struct Reservations {
     by_queue: BTreeMap<OwnerId, WorkloadKey>,
     by_seniority: BTreeMap<Seniority, WorkloadKey>,
     granted: Seniority,
-    to_review: BTreeSet<Seniority>,
+    pub(super) to_review: BTreeSet<Seniority>,
     /// The last one that was reviewed just because its turn had come.
     last_in_turn: Seniority,
     /// Queues whose first workload found everything promised to others, and in what order.
@@ -112,10 +112,6 @@ impl Reservations {
 
     pub fn is_empty(&self) -> bool {
         self.all.is_empty()
-    }
-
-    pub fn needs_review(&self) -> bool {
-        !self.to_review.is_empty()
     }
 
     pub fn is_denied(&self, queue: OwnerId, key: WorkloadKey) -> bool {

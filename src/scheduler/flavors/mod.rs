@@ -237,7 +237,7 @@ impl Chooser<'_> {
                 }
                 let mut eligible = Vec::new();
                 for name in flavors {
-                    match self.config.flavor(name).and_then(|flavor| mismatch(&set.shape, flavor)) {
+                    match self.config.flavors_of([name]).pop().and_then(|it| mismatch(&set.shape, it)) {
                         Some(why) => choices.mismatches.push((name.clone(), why)),
                         None => eligible.push(name),
                     }

@@ -25,10 +25,6 @@ impl Candidates {
         found
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.list.is_empty() && self.leaving == 0
-    }
-
     /// The usage that evicting all of them would free.
     pub fn charge(&self, cache: &Cache) -> Charge {
         let mut sum = Charge::default();

@@ -11,11 +11,9 @@ mod preemptor;
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, VecDeque};
 
-use rustc_hash::FxHashMap;
-
 use self::candidates::Candidates;
 pub use self::history::{Backoff, History};
-use self::preemptor::{Candidate, Preemptor, Relation};
+use self::preemptor::{Candidate, KnownShares, Preemptor, Relation};
 use crate::model::{Amount, FairStrategy, PreemptionReason, Victims};
 use crate::scheduler::base::{Cell, Charge, OwnerId, Tense, View, WorkloadKey};
 use crate::scheduler::cache::{Cache, Ledgers, Plan, Request, Trial};
@@ -54,10 +52,10 @@ pub fn find_targets(
     }
     let reaches_out = may_leave_queue && preemptor.may_reach_out(cache, conditions);
     // Simple sums may show that a search is hopeless.
-    let is_hopeful = (reaches_out
-        || evicts_preemptible
-        || (!candidates.is_empty() && preemptor.own_may_suffice(cache, conditions)))
-        && explainer.could_ever_fit(cache, queue, choice);
+    let has_own = !candidates.list.is_empty() || candidates.leaving > 0;
+    let is_hopeful =
+        (reaches_out || evicts_preemptible || (has_own && preemptor.own_may_suffice(cache, conditions)))
+            && explainer.could_ever_fit(cache, queue, choice);
     if is_hopeful {
         preemptor.find_lack(cache);
         if reaches_out {
@@ -197,14 +195,19 @@ impl<'a> Search<'a> {
         listed.iter().copied().map(Some).chain(listed.is_empty().then_some(None))
     }
 
-    fn any_grounds(&self, candidate: &Candidate, freed: &Charge) -> Option<PreemptionReason> {
-        self.strategies().find_map(|strategy| self.preemptor.grounds(&self.trial, candidate, freed, strategy))
+    fn any_grounds(
+        &self,
+        it: &Candidate,
+        freed: &Charge,
+        memo: &mut KnownShares,
+    ) -> Option<PreemptionReason> {
+        self.strategies().find_map(|rule| self.preemptor.grounds(&self.trial, it, freed, rule, memo))
     }
 
     fn lift_in_order(&mut self, candidates: &[Candidate]) -> bool {
         let mut rest = candidates.to_vec();
         for strategy in Vec::from_iter(self.strategies()) {
-            let (mut lines, mut shares) = (Lines::new(), FxHashMap::default());
+            let (mut lines, mut shares) = (Lines::new(), KnownShares::default());
             for one in rest.drain(..) {
                 // With fair sharing, each queue's running workloads are a line of their own.
                 let by_share = self.trial.is_fair_sharing()
@@ -213,7 +216,7 @@ impl<'a> Search<'a> {
                 lines.entry(by_share.then_some(one.queue)).or_default().push_back(one);
             }
             while let Some(candidate) = self.next(&mut lines, &mut shares) {
-                match self.preemptor.grounds(&self.trial, &candidate, &self.own_left, strategy) {
+                match self.preemptor.grounds(&self.trial, &candidate, &self.own_left, strategy, &mut shares) {
                     Some(reason) if self.lift(candidate, reason) => return true,
                     Some(_) => shares.clear(),
                     None => rest.push(candidate),
@@ -225,26 +228,21 @@ impl<'a> Search<'a> {
 
     fn lift_all(&mut self, candidates: &[Candidate]) -> bool {
         let candidates = candidates.iter().filter(|one| !would_reclaim_in_turn(&self.trial, one));
-        let grounded = candidates.filter_map(|one| Some((*one, self.any_grounds(one, &self.own_left)?)));
+        let (freed, known) = (&self.own_left, &mut KnownShares::default());
+        let grounded = candidates.filter_map(|one| Some((*one, self.any_grounds(one, freed, known)?)));
         grounded.collect::<Vec<_>>().into_iter().any(|(candidate, reason)| self.lift(candidate, reason))
     }
 
     /// The first of the common line, or else of the queue that following the highest share down
     /// from the root leads to. Among equal shares, the order of the candidates decides.
-    /// `known` keeps the shares until the next lift.
-    fn next(&self, lines: &mut Lines, known: &mut FxHashMap<OwnerId, u64>) -> Option<Candidate> {
+    fn next(&self, lines: &mut Lines, known: &mut KnownShares) -> Option<Candidate> {
         if let Some(first) = lines.get_mut(&None).and_then(VecDeque::pop_front) {
             return Some(first);
         }
-        let (ledger, Request { queue, choice, .. }) = (self.trial.ledger(), **self.preemptor);
-        let share = |owner| match ledger.path(queue).any(|ours| ours == owner) {
-            true => ledger.share_with(owner, queue, &choice.charge),
-            false => ledger.share(owner),
-        };
-        let mut known_share = |owner| *known.entry(owner).or_insert_with(|| share(owner));
-        let mut standing = |first: &Candidate| {
-            (ledger.shares_down_to(first.queue, &mut known_share), Reverse(first.position))
-        };
+        let ledger = self.trial.ledger();
+        let mut share = |owner| self.preemptor.share_of(ledger, owner, known);
+        let mut standing =
+            |one: &Candidate| (ledger.shares_down_to(one.queue, &mut share), Reverse(one.position));
         lines.values_mut().max_by_key(|line| line.front().map(&mut standing))?.pop_front()
     }
 
@@ -306,7 +304,8 @@ impl<'a> Search<'a> {
                 continue;
             };
             self.trial.put_back(workload);
-            let reason = self.any_grounds(&victim, &Charge::default()).ok_or(Failure::Unjust(workload))?;
+            let grounds = self.any_grounds(&victim, &Charge::default(), &mut KnownShares::default());
+            let reason = grounds.ok_or(Failure::Unjust(workload))?;
             self.lifted[at].1 = reason;
             match reason {
                 PreemptionReason::InCohortReclamation => reclaimed.push(workload),

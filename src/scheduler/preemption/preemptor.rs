@@ -6,6 +6,8 @@
 use std::ops::Deref;
 use std::sync::Arc;
 
+use rustc_hash::FxHashMap;
+
 use crate::model::{Amount, FairStrategy, PreemptionReason, Victims};
 use crate::scheduler::base::{
     Cell, Charge, Id, NodeId, OwnerId, PlannedStay, Resource, Tense, View, WorkloadKey,
@@ -50,6 +52,9 @@ impl Candidate {
         cache.reservations().of(self.workload).is_none()
     }
 }
+
+/// Shares that have been worked out since the last lift.
+pub(super) type KnownShares = FxHashMap<OwnerId, u64>;
 
 /// A workload's attempt to make room for one choice of flavors.
 pub(super) struct Preemptor<'a> {
@@ -217,6 +222,14 @@ impl<'a> Preemptor<'a> {
         self.short.contains(&cell) || (self.lacks_room && takes_room)
     }
 
+    /// The share of a branch, with what the preemptor asks for if that is below it.
+    pub fn share_of(&self, ledger: &Ledger, owner: OwnerId, known: &mut KnownShares) -> u64 {
+        *known.entry(owner).or_insert_with(|| match ledger.path(self.queue).any(|ours| ours == owner) {
+            true => ledger.share_with(owner, self.queue, &self.choice.charge),
+            false => ledger.share(owner),
+        })
+    }
+
     /// Why it may evict a candidate that is still in the ledgers. `freed` is what it has yet to free in
     /// its own queue, and `strategy` applies to fair sharing.
     pub fn grounds(
@@ -225,6 +238,7 @@ impl<'a> Preemptor<'a> {
         candidate: &Candidate,
         freed: &Charge,
         strategy: Option<FairStrategy>,
+        known: &mut KnownShares,
     ) -> Option<PreemptionReason> {
         let (ours, theirs) = match candidate.relation {
             Relation::Preemptible => return Some(PreemptionReason::Reservation),
@@ -246,13 +260,14 @@ impl<'a> Preemptor<'a> {
             return Some(PreemptionReason::InCohortReclamation);
         }
         if cache.is_fair_sharing() {
-            let our_share = ledger.share_with(ours, self.queue, &self.choice.charge);
-            let with = |cell| charge.get(cell) * missing;
-            let without = |cell| with(cell) - charge.get(cell);
-            let their_share =
-                |change: &dyn Fn(Cell) -> Amount| ledger.share_if(theirs, candidate.queue, change);
-            let fair = our_share < their_share(&with)
-                && (strategy? == FairStrategy::LessThanInitialShare || our_share <= their_share(&without));
+            let (our_share, as_is) =
+                (self.share_of(ledger, ours, known), self.share_of(ledger, theirs, known));
+            let with = if missing == 0 { as_is } else { ledger.share_with(theirs, candidate.queue, charge) };
+            let less = |cell| Amount::ZERO - charge.get(cell);
+            let without =
+                || if missing == 0 { ledger.share_if(theirs, candidate.queue, less) } else { as_is };
+            let fair = our_share < with
+                && (strategy? == FairStrategy::LessThanInitialShare || our_share <= without());
             return fair.then_some(PreemptionReason::InCohortFairSharing);
         }
         let (rules, priority) = (cache.queue(self.queue).preemption, cache[candidate.workload].priority());

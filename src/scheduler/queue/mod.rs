@@ -107,7 +107,7 @@ impl Queues {
     }
 
     pub fn is_busy(&self) -> bool {
-        !(self.work_queue.is_empty() && self.to_notify.is_empty())
+        !(self.work_queue.0.is_empty() && self.to_notify.is_empty())
     }
 
     pub fn set_timer(&mut self, at: Time, timer: Timer) {

@@ -130,21 +130,20 @@ impl Queues {
         for (key, blocker) in
             hearers.into_iter().map(|key| (key, &blocker)).chain(own.iter().map(|own| (head, own)))
         {
-            if reworded {
-                self.forget_told(key);
+            if reworded || self.is_news(key, blocker) {
+                self.tell(cache, key, blocker.clone(), out);
             }
-            self.tell(cache, key, blocker, out);
         }
     }
 
-    /// Tells a workload of a blocker, unless it is of the kind that it last heard of.
-    pub fn tell(&mut self, cache: &Cache, key: WorkloadKey, blocker: &Blocker, out: &mut Decisions) {
-        let kind = Some(BlockerKind::of(blocker));
-        if self.told[key] != kind {
-            self.set_told(key, kind);
-            let (workload, blocker) = (cache.workloads().key(key).clone(), blocker.clone());
-            out.push(Decision::Wait { workload, blocker });
-        }
+    /// Whether a blocker is of another kind than the workload last heard of.
+    pub fn is_news(&self, key: WorkloadKey, blocker: &Blocker) -> bool {
+        self.told[key] != Some(BlockerKind::of(blocker))
+    }
+
+    pub fn tell(&mut self, cache: &Cache, key: WorkloadKey, blocker: Blocker, out: &mut Decisions) {
+        self.set_told(key, Some(BlockerKind::of(&blocker)));
+        out.push(Decision::Wait { workload: cache.workloads().key(key).clone(), blocker });
     }
 
     pub fn forget_told(&mut self, key: WorkloadKey) {

@@ -53,13 +53,9 @@ pub enum Item {
 
 /// What is left to look at, each item under a rank that nothing behind it can beat.
 #[derive(Default)]
-pub struct WorkQueue(PriorityQueue<Item, Reverse<(Option<Rank>, Item)>, FxBuildHasher>);
+pub struct WorkQueue(pub(super) PriorityQueue<Item, Reverse<(Option<Rank>, Item)>, FxBuildHasher>);
 
 impl WorkQueue {
-    pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
-    }
-
     /// Without a rank, the item comes before all that have one.
     pub fn add(&mut self, item: Item, rank: Option<Rank>) {
         self.0.push_increase(item, Reverse((rank, item)));
