@@ -18,6 +18,11 @@ pub fn admit(
     old: Option<&Value>,
     config: &Config,
 ) -> Result<(), String> {
+    // The webhooks are not called for a change of finalizers alone.
+    let seen = ["/spec", "/metadata/labels", "/metadata/annotations"];
+    if old.is_some_and(|old| seen.iter().all(|part| old.pointer(part) == object.pointer(part))) {
+        return Ok(());
+    }
     let (kind, namespace, _) = key_of(object);
     let group = object.text("/apiVersion").split('/').next().unwrap_or_default();
     let findings = match (kinds::find(group, &kind), kind.as_str()) {
@@ -25,7 +30,9 @@ pub fn admit(
             let around = Circumstances { namespace, in_managed_namespace: true, ..Circumstances::default() };
             webhook::admit_job(kind, object, old, &around, config)
         }
-        (None, "Workload" | "ClusterQueue") => webhook::check_kueue_object(object, old, config),
+        (None, "Workload" | "ClusterQueue" | "LocalQueue" | "ResourceFlavor") => {
+            webhook::check_kueue_object(object, old, config)
+        }
         (None, "Pod") if old.is_none() => return admit_pod(api, object, &namespace),
         _ => return Ok(()),
     };

@@ -5,17 +5,22 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::Value;
 
+use super::admission::MESH;
 use super::api_server::{Change, is_finished};
-use super::jobs::{JOBS, TEAMS, rank_of};
+use super::jobs::{Plan, rank_of};
 use super::kubelet::Process;
-use super::objects::{GPU, Object};
-use super::{Actor, World};
+use super::ledger::{LAG, Quotas};
+use super::objects::{OWNER_UID, Object};
+use super::setup::TEAMS;
+use super::{Action, Actor, Situation, World};
 use crate::model::{Span, Time};
 
 /// How long after a cause muster may act on it: the longest outage, a silent watch, and a grace.
 const REACTION: Span = Span::seconds(200);
 /// The warm-up grace, with time to act on it.
 const HALF_GANG_LIMIT: Span = Span::seconds(300 + 90);
+/// How long a leader may take to put a pod's end on record, with a lease that lapses meanwhile.
+const RECORDING: Span = Span::seconds(70);
 
 /// A cause, named in the docs, for stopping a job's healthy pods.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,6 +28,8 @@ pub enum Reason {
     Asked,
     Crashed,
     Stalled,
+    /// Someone has changed or deleted what the job had made, or has had its pods refused.
+    Tampered,
     Disrupted,
     Preempted,
 }
@@ -30,21 +37,51 @@ pub enum Reason {
 #[derive(Clone, Debug, Default)]
 pub struct Record {
     pub submitted: Option<Time>,
+    pub ended: Option<Time>,
+    /// When the job and its Workload were both gone.
+    pub vanished: Option<Time>,
+    /// The ClusterQueues, priority classes and priorities that it has ever been given.
+    pub queues: [bool; 2],
+    pub levels: Vec<i32>,
+    pub priorities: Vec<i32>,
+    /// The queue and time of its latest admission, and whether a deposed leader made that.
+    admission: Option<(usize, Time, bool)>,
     /// The faults that may spend a retry or fail it.
-    pub own_faults: u32,
+    own_faults: u32,
     excused_at: Option<Time>,
     /// The ranks whose pods have shown success, since its gang was last made.
     shown: BTreeSet<u32>,
+    /// The ranks whose latest pods have succeeded.
+    done: BTreeSet<u32>,
+    /// When a pod was last deleted whose success may not have been on record.
+    collected_at: Option<Time>,
     half_since: Option<Time>,
+}
+
+impl Record {
+    pub fn new(plan: &Plan) -> Self {
+        Self { queues: [plan.team == 0, plan.team == 1], levels: vec![plan.level], ..Self::default() }
+    }
 }
 
 #[derive(Default)]
 pub struct Checker {
-    pub jobs: [Record; JOBS],
+    pub jobs: Vec<Record>,
+    pub quotas: Vec<Quotas>,
+    /// By the UID of each released pod: its queue, and when it was admitted there.
+    pub charges: BTreeMap<String, (usize, Time)>,
+    /// The values that priority classes have had besides their levels.
+    prices: Vec<(i32, i32)>,
     /// The UIDs of pods that lost their node.
     disrupted: BTreeSet<String>,
-    /// When a node was last seen closed, or opened again.
-    node_trouble: Option<Time>,
+    /// Those of pods that a write started after its leader had given up on it, or that a user forced out.
+    pub unfenced: BTreeSet<String>,
+    /// When a slot can last have broken.
+    slot_trouble: Option<Time>,
+    /// A dry run got no answer, or the cluster has since come to make other pods.
+    pub cannot_know_pods: bool,
+    /// The namespaces whose ResourceQuota an admin has changed.
+    new_caps: BTreeSet<String>,
     pub writes: u64,
     pub broken: Option<String>,
 }
@@ -53,14 +90,37 @@ impl Checker {
     pub fn breaks(&mut self, rule: String) {
         self.broken.get_or_insert(rule);
     }
+
+    pub fn reprice(&mut self, level: i32, value: i32) {
+        self.prices.push((level, value));
+    }
+
+    fn priorities_of(&self, job: usize) -> impl Iterator<Item = i32> {
+        let Record { levels, priorities, .. } = &self.jobs[job];
+        let repriced = self.prices.iter().filter(|(level, _)| levels.contains(level)).map(|(_, value)| value);
+        levels.iter().chain(priorities).chain(repriced).copied()
+    }
+}
+
+fn has_succeeded(job: &Value) -> bool {
+    job.phase() == "Succeeded" || job.holds("Succeeded")
+}
+
+fn has_failed(job: &Value) -> bool {
+    job.phase() == "Failed" || job.holds("Failed")
+}
+
+fn has_ended(job: &Value) -> bool {
+    has_succeeded(job) || has_failed(job) || job.holds("Complete")
 }
 
 impl World {
     pub(super) fn excuse(&mut self, job: usize, reason: Reason) {
         let record = &mut self.checker.jobs[job];
-        record.own_faults += u32::from(reason == Reason::Stalled);
+        record.own_faults +=
+            u32::from(matches!(reason, Reason::Crashed | Reason::Stalled | Reason::Tampered));
         // Independent pods go on when one of them fails.
-        if self.plans[job].is_gang || matches!(reason, Reason::Asked | Reason::Preempted) {
+        if self.plans[job].is_gang || matches!(reason, Reason::Asked | Reason::Tampered | Reason::Preempted) {
             record.excused_at = Some(self.api.now);
         }
     }
@@ -73,69 +133,144 @@ impl World {
         }
     }
 
-    pub(super) fn check(&mut self, actor: Actor, Change { key, before, after, .. }: &Change) {
-        let job = key.2.rsplit_once("job-").and_then(|(_, rest)| rest.get(..1)?.parse::<usize>().ok());
-        match (key.0.as_str(), job, before.as_deref(), after.as_deref()) {
-            ("Node", _, Some(_), _) => self.checker.node_trouble = Some(self.api.now),
-            ("Pod", Some(job), before, after) => self.check_pod(actor, job, before, after),
-            ("Workload", Some(job), Some(old), Some(new))
-                if new.holds("Preempted") && !old.holds("Preempted") =>
-            {
-                self.check_preemption(job);
-            }
-            (_, Some(job), _, Some(new)) if *key == self.job_key(job) => self.check_verdict(job, new),
-            _ => {}
-        }
-        if let Some(job) = job.filter(|_| key.0 == "Pod") {
-            self.check_half_gang(job);
-        }
-    }
-
-    fn check_pod(&mut self, actor: Actor, job: usize, before: Option<&Value>, after: Option<&Value>) {
-        let Some((pod, (_, rank))) = after.or(before).and_then(|pod| Some((pod, rank_of(pod)?))) else {
-            return;
-        };
-        let (plan, record) = (&self.plans[job], &mut self.checker.jobs[job]);
-        let was = |test: fn(&Value) -> bool| before.is_some_and(test);
-        if pod.phase() == "Succeeded"
-            && !was(is_finished)
-            && !pod.is_terminating()
-            && !pod.holds("DisruptionTarget")
-        {
-            record.shown.insert(rank);
-        }
-        if after.is_some() && !pod.is_gated() && before.is_none_or(Value::is_gated) {
-            if record.shown.len() as u32 == plan.ranks {
-                return self.checker.breaks(format!("finished work is run again: {}", pod.name()));
-            } else if plan.is_gang || (plan.is_wrapped && record.shown.contains(&rank)) {
+    /// The leader is gone, or has missed some of the pods' changes. Nothing tells how a pod ended that
+    /// was deleted just before.
+    pub(super) fn excuse_collected_pods(&mut self) {
+        for record in &mut self.checker.jobs {
+            if record.collected_at.is_some_and(|at| self.api.now - at < RECORDING) {
                 record.shown.clear();
             }
-            self.check_quota();
-        }
-        let is_healthy = self.processes.get(pod.uid()).is_some_and(|it| it.runs() && !it.was_told_to_stop);
-        if actor == Actor::Muster && is_healthy && pod.is_terminating() && !was(Value::is_terminating) {
-            self.check_stop(job, pod);
         }
     }
 
-    fn check_quota(&mut self) {
-        // Quota is given back for a pod that is stuck on a dead node.
-        let holds = |pod: &Value| {
-            let is_stuck = || pod.time("/metadata/deletionTimestamp").is_some_and(|due| due < self.api.now);
-            !is_finished(pod) && !pod.is_gated() && !is_stuck()
-        };
-        let used = TEAMS.map(|team| {
-            let pods = self.api.list("Pod").filter(|pod| pod["metadata"]["namespace"] == team && holds(pod));
-            pods.map(|pod| pod.requests(GPU)).sum::<u32>()
-        });
-        let (quotas, is_shared) = self.quotas;
-        if if is_shared {
-            used[0] + used[1] > quotas[0] + quotas[1]
-        } else {
-            used[0] > quotas[0] || used[1] > quotas[1]
-        } {
-            self.checker.breaks(format!("quota is booked twice: the teams use {used:?} of {quotas:?}"));
+    /// A ResourceQuota has refused a pod. muster must foresee that, unless the quota or its use surprised it.
+    pub(super) fn excuse_refusal(&mut self, namespace: &str, pod: &Value) {
+        if self.checker.new_caps.contains(namespace) || !self.checker.unfenced.is_empty() {
+            self.checker.cannot_know_pods = true;
+            rank_of(pod).into_iter().for_each(|(job, _)| self.excuse(job, Reason::Tampered));
         }
+    }
+
+    pub(super) fn check(&mut self, actor: Actor, Change { key, before, after, .. }: &Change) {
+        let (before, after) = (before.as_deref(), after.as_deref());
+        let Some(object) = after.or(before) else { return };
+        let is_set_up = self.plans.is_empty();
+        let differs = |part: fn(&Value) -> &Value| before.map(part) != after.map(part);
+        match key.0.as_str() {
+            "Pod" => self.check_pod(actor, before, after),
+            "ClusterQueue" if differs(|queue| &queue["spec"]) => self.note_quotas(),
+            _ if is_set_up => {}
+            "Node" => self.checker.slot_trouble = Some(self.api.now),
+            "ResourceFlavor" if differs(|it| &it["spec"]) => self.checker.slot_trouble = Some(self.api.now),
+            "Namespace" => self.checker.cannot_know_pods |= differs(|it| &it["metadata"]["labels"][MESH]),
+            "ResourceQuota" if differs(|it| &it["spec"]) => drop(self.checker.new_caps.insert(key.1.clone())),
+            kind => {
+                let uid = if kind == "Workload" { object.text(OWNER_UID) } else { object.uid() };
+                match (self.job_with_uid(uid), before, after) {
+                    (Some(job), _, None) => self.note_deletion(job),
+                    (Some(job), Some(old), Some(new)) if kind == "Workload" => {
+                        self.check_workload(actor, job, old, new);
+                    }
+                    (Some(job), Some(old), Some(new)) => self.check_verdict(job, old, new),
+                    _ => {}
+                }
+            }
+        }
+    }
+
+    fn note_deletion(&mut self, job: usize) {
+        if self.job_object(job).is_none() {
+            self.checker.jobs[job].ended.get_or_insert(self.api.now);
+            self.checker.jobs[job].vanished = self.workload_of(job).is_none().then_some(self.api.now);
+        }
+    }
+
+    fn check_workload(&mut self, actor: Actor, job: usize, old: &Value, new: &Value) {
+        let [was, is] = [old, new].map(|workload| &workload["status"]["admission"]);
+        if actor == Actor::Deposed && was != is {
+            self.checker.slot_trouble = Some(self.api.now);
+            self.checker.jobs[job].admission.iter_mut().for_each(|(.., is_late)| *is_late = true);
+        }
+        if let Some(queue) = TEAMS.iter().position(|team| was.is_null() && is["clusterQueue"] == *team) {
+            self.checker.jobs[job].admission = Some((queue, self.api.now, actor == Actor::Deposed));
+        }
+        if new.holds("Preempted") && !old.holds("Preempted") {
+            self.check_preemption(job);
+        }
+        let is_due = new["spec"]["active"] == false || new.is_terminating();
+        if is_due && self.shows_success(job) && self.checker.jobs[job].ended.is_none() {
+            self.met.insert(Situation::EvictionMeetsSuccess);
+        }
+    }
+
+    fn check_pod(&mut self, actor: Actor, before: Option<&Value>, after: Option<&Value>) {
+        let Some(pod) = after.or(before) else { return };
+        let Some((job, rank)) = rank_of(pod) else {
+            return self.checker.slot_trouble = Some(self.api.now);
+        };
+        let (now, record) = (self.api.now, &mut self.checker.jobs[job]);
+        let was = |test: fn(&Value) -> bool| before.is_some_and(test);
+        let is_spared = !pod.is_terminating() && !pod.holds("DisruptionTarget");
+        if pod.phase() == "Succeeded" && !was(is_finished) && is_spared {
+            record.shown.insert(rank);
+            record.done.insert(rank);
+        }
+        if after.is_none() && actor == Actor::Others {
+            self.note_collection(job, pod);
+        }
+        if after.is_some() && !pod.is_gated() && before.is_none_or(Value::is_gated) {
+            self.check_release(actor, job, rank, pod);
+        }
+        let is_healthy = self.processes.get(pod.uid()).is_some_and(|it| it.runs() && !it.was_told_to_stop);
+        if actor != Actor::Others && is_healthy && pod.is_terminating() && !was(Value::is_terminating) {
+            self.check_stop(job, pod);
+        }
+        if !pod.node().is_empty() && pod.pin().is_empty() {
+            self.checker.slot_trouble = Some(now);
+        }
+        self.check_half_gang(job);
+    }
+
+    fn note_collection(&mut self, job: usize, pod: &Value) {
+        let Some(process) = self.processes.get(pod.uid()) else { return };
+        let settled = self.api.now - RECORDING;
+        let is_news = process.ended.is_some_and(|(_, at)| at > settled)
+            || self.leader.as_ref().is_none_or(|leader| leader.since > settled);
+        if process.did_its_work() && is_news {
+            self.checker.jobs[job].collected_at = Some(self.api.now);
+        }
+        if self.leader.is_none() {
+            self.excuse_collected_pods();
+            let is_drained =
+                self.plans[job].is_wrapped && self.plans[job].is_gang && pod.holds("DisruptionTarget");
+            self.met.extend(is_drained.then_some(Situation::NoLeaderSeesADrain));
+        }
+    }
+
+    /// A pod may now be bound.
+    fn check_release(&mut self, actor: Actor, job: usize, rank: u32, pod: &Value) {
+        let is_unadmitted = self.workload_of(job).is_some_and(|it| it["status"]["admission"].is_null());
+        let (plan, record) = (&self.plans[job], &mut self.checker.jobs[job]);
+        let is_late = matches!(actor, Actor::Deposed | Actor::Cancelled);
+        let is_rerun = record.shown.len() as u32 == plan.ranks;
+        if plan.is_gang || (plan.is_wrapped && record.shown.contains(&rank)) {
+            record.shown.clear();
+        }
+        record.done.remove(&rank);
+        match record.admission.filter(|_| !is_unadmitted) {
+            _ if is_late => self.excuse(job, Reason::Disrupted),
+            _ if is_rerun => {
+                return self.checker.breaks(format!("finished work is run again: {}", pod.name()));
+            }
+            None => return self.checker.breaks(format!("a pod starts with no admission: {}", pod.name())),
+            Some((queue, at, false)) => {
+                self.checker.charges.insert(pod.uid().into(), (queue, at));
+                return self.check_quota(queue);
+            }
+            Some((.., true)) => {}
+        }
+        self.checker.unfenced.insert(pod.uid().into());
+        self.checker.slot_trouble = Some(self.api.now);
     }
 
     fn check_stop(&mut self, job: usize, pod: &Value) {
@@ -150,64 +285,82 @@ impl World {
             .processes
             .values()
             .filter(|it| it.job == job && it.started >= process.started - Span::seconds(30));
-        let is_starting = self.api.now - process.started < Span::seconds(25)
-            || (plan.is_gang && (peers.count() as u32) < plan.ranks);
-        let has_closed_nodes = self.checker.node_trouble.is_some_and(|at| at >= since)
+        let is_starting =
+            self.api.now - process.started < LAG || (plan.is_gang && (peers.count() as u32) < plan.ranks);
+        let may_lose_a_slot = self.checker.slot_trouble.is_some_and(|at| at >= since)
+            || self.checker.cannot_know_pods
             || self.machines.values().any(|machine| *machine != Default::default())
             || self.api.list("Node").any(|node| node["spec"]["unschedulable"] == true);
         let is_excused = record.excused_at.is_some_and(|at| at >= since)
             || self.checker.disrupted.contains(pod.uid())
+            || self.checker.unfenced.contains(pod.uid())
             || is_out_of_time
-            || (is_starting && has_closed_nodes);
+            || (is_starting && may_lose_a_slot);
         if !is_excused {
             self.checker.breaks(format!("a healthy pod is stopped without a cause: {}", pod.name()));
         }
     }
 
     fn check_preemption(&mut self, victim: usize) {
-        let may_preempt = |(job, plan): (usize, &super::jobs::Plan)| {
-            let is_ahead = match plan.team == self.plans[victim].team {
-                true => plan.priority > self.plans[victim].priority,
-                false => self.quotas.1,
-            };
-            is_ahead && self.checker.jobs[job].submitted.is_some()
+        let (checker, since) = (&self.checker, self.api.now - LAG - LAG);
+        let Some((queue, ..)) = checker.jobs[victim].admission else { return };
+        let are_shared = self.quotas_between(since, self.api.now).any(|quotas| quotas.are_shared);
+        let may_preempt = |(job, record): (usize, &Record)| {
+            let is_ahead = checker.priorities_of(job).max() > checker.priorities_of(victim).min();
+            (job != victim && record.submitted.is_some() && record.ended.is_none_or(|at| at > since))
+                && ((record.queues[queue] && is_ahead) || (record.queues[1 - queue] && are_shared))
         };
-        match self.plans.iter().enumerate().any(may_preempt) {
-            true => self.excuse(victim, Reason::Preempted),
-            false => self.checker.breaks(format!("job-{victim} is preempted, and no job may preempt it")),
+        if checker.jobs.iter().enumerate().any(may_preempt) {
+            return self.excuse(victim, Reason::Preempted);
+        }
+        self.checker.breaks(format!("{} is preempted, and no job may preempt it", self.plans[victim].name));
+    }
+
+    fn check_verdict(&mut self, job: usize, old: &Value, new: &Value) {
+        if has_ended(new) {
+            self.checker.jobs[job].ended.get_or_insert(self.api.now);
+        }
+        let (Plan { name, .. }, faults) = (&self.plans[job], self.checker.jobs[job].own_faults);
+        let retries = new["status"]["resettingCount"].as_u64().unwrap_or(0) as u32;
+        if has_succeeded(new) && !has_succeeded(old) && !self.is_work_done(job) {
+            self.checker.breaks(format!("{name} has succeeded, and its work is not done"));
+        } else if (has_succeeded(old) && !has_succeeded(new)) || (has_failed(old) && !has_failed(new)) {
+            // An AppWrapper that is deleted shows that instead.
+            if !new.is_terminating() {
+                self.checker.breaks(format!("{name} has lost its verdict"));
+            }
+        } else if retries + u32::from(has_failed(new)) > faults {
+            self.checker.breaks(format!("{name} is blamed for more than its {faults} faults"));
         }
     }
 
-    fn check_verdict(&mut self, job: usize, object: &Value) {
-        let (plan, record) = (&self.plans[job], &self.checker.jobs[job]);
+    fn is_work_done(&self, job: usize) -> bool {
+        let plan = &self.plans[job];
         let mut latest: BTreeMap<u32, &Process> = BTreeMap::new();
-        for process in
-            self.processes.values().filter(|it| it.job == job && (plan.is_gang || it.did_its_work()))
-        {
-            let known = latest.entry(process.rank).or_insert(process);
-            *known = if process.started > known.started { process } else { known };
+        for (uid, process) in self.processes.iter().filter(|(_, it)| it.job == job) {
+            if process.did_its_work() || (plan.is_gang && !self.checker.unfenced.contains(uid)) {
+                let known = latest.entry(process.rank).or_insert(process);
+                *known = if process.started > known.started { process } else { known };
+            }
         }
-        let is_done = latest.values().filter(|process| process.did_its_work()).count() as u32 == plan.ranks;
-        let retries = object["status"]["resettingCount"].as_u64().unwrap_or(0) as u32;
-        let has_failed = object.phase() == "Failed" || object.holds("Failed");
-        if (object.phase() == "Succeeded" || object.holds("Succeeded")) && !is_done {
-            self.checker.breaks(format!("job-{job} has succeeded, and its work is not done"));
-        } else if retries + u32::from(has_failed) > record.own_faults {
-            self.checker
-                .breaks(format!("job-{job} is blamed for more than its {} faults", record.own_faults));
-        }
+        latest.values().filter(|process| process.did_its_work()).count() as u32 == plan.ranks
     }
 
-    pub(super) fn check_start(&mut self, new: &Process) {
-        let plan = &self.plans[new.job];
-        let running = || self.processes.values().filter(|it| it.job == new.job && it.runs());
+    /// Whether the pods of all its ranks have shown success.
+    fn shows_success(&self, job: usize) -> bool {
+        self.checker.jobs[job].shown.len() as u32 == self.plans[job].ranks
+    }
+
+    pub(super) fn check_start(&mut self, uid: &str, new: &Process) {
+        let (plan, unfenced) = (&self.plans[new.job], &self.checker.unfenced);
+        let running = || self.processes.iter().filter(|(_, it)| it.job == new.job && it.runs());
         // The rank of a gang cannot go on once one of its peers has stopped.
         let can_go_on = |old: &Process| {
-            !plan.is_gang
-                || running().filter(|it| it.started <= old.started + Span::seconds(30)).count() as u32
-                    >= plan.ranks
+            let peers = running().filter(|(_, it)| it.started <= old.started + Span::seconds(30));
+            !plan.is_gang || peers.count() as u32 >= plan.ranks
         };
-        if plan.writes_shared && running().any(|old| old.rank == new.rank && can_go_on(old)) {
+        let mut twins = running().filter(|(uid, old)| old.rank == new.rank && !unfenced.contains(*uid));
+        if plan.writes_shared && !unfenced.contains(uid) && twins.any(|(_, old)| can_go_on(old)) {
             self.checker.breaks(format!("two copies write at once: {}", new.pod.2));
         }
     }
@@ -218,38 +371,36 @@ impl World {
 
     fn check_half_gang(&mut self, job: usize) {
         let (now, plan) = (self.api.now, &self.plans[job]);
+        if !plan.is_gang || plan.ranks == 1 {
+            return;
+        }
         let leads_since = self.leader.as_ref().map_or(now, |leader| leader.since);
         let holds_gpus = |it: &&Process| it.job == job && it.runs() && self.is_reporting(&it.node);
         let running = self.processes.values().filter(holds_gpus).count();
         let record = &mut self.checker.jobs[job];
         let has_lasted =
             record.half_since.is_some_and(|since| now - since.max(leads_since) > HALF_GANG_LIMIT);
-        let is_half = plan.is_gang && running > 0 && ((running + record.shown.len()) as u32) < plan.ranks;
+        let is_half = running > 0 && ((running + record.done.len()) as u32) < plan.ranks;
         record.half_since = is_half.then(|| record.half_since.unwrap_or(now));
         if has_lasted {
-            self.checker.breaks(format!("job-{job} stays half a gang"));
+            self.checker.breaks(format!("{} stays half a gang", plan.name));
         }
     }
 
-    pub(super) fn unfinished_job(&self) -> Option<String> {
-        let has_ended = |job: usize| {
-            let Some(object) = self.api.get(&self.job_key(job)) else {
-                return self.checker.jobs[job].submitted.is_some();
-            };
-            let is_out_of_time = self.plans[job].time_limit.is_some()
-                && self.workload_of(job).is_some_and(|it| it["spec"]["active"] == false);
-            is_out_of_time
-                || matches!(object.phase(), "Succeeded" | "Failed")
-                || ["Succeeded", "Complete", "Failed"].iter().any(|end| object.holds(end))
+    /// A job that has yet to end, or trouble that is not over.
+    pub(super) fn unfinished(&self) -> Option<String> {
+        let is_out_of_time = |job: usize| {
+            self.plans[job].time_limit.is_some()
+                && self.workload_of(job).is_some_and(|it| it["spec"]["active"] == false)
         };
-        let is_broken = |node: &String| !self.is_reporting(node) || self.is_tainted(node);
-        let job = (0..JOBS).find(|job| !has_ended(*job)).map(|job| format!("job-{job}"));
-        job.or_else(|| self.machines.keys().find(|node| is_broken(node)).cloned()).or_else(|| {
-            self.timeline
-                .values()
-                .any(|action| matches!(action, super::Action::Strike(_)))
-                .then(|| "a fault".into())
-        })
+        let job = (0..self.plans.len())
+            .find(|job| self.checker.jobs[*job].ended.is_none() && !is_out_of_time(*job));
+        let is_broken = |node: &&String| !self.is_reporting(node) || self.is_tainted(node);
+        let is_trouble =
+            |action: &Action| !matches!(action, Action::Leader(..) | Action::Sync(..) | Action::Exit(..));
+        job.map(|job| self.plans[job].name.clone())
+            .or_else(|| self.machines.keys().find(is_broken).cloned())
+            .or_else(|| self.timeline.values().any(is_trouble).then(|| "a fault".into()))
     }
 
     pub(super) fn check_nothing_runs(&self) -> Result<(), String> {

@@ -1,20 +1,20 @@
-//! What goes wrong in the simulated cluster, and what its users and admins do to running jobs.
+//! What goes wrong in the simulated cluster.
 
 use serde_json::{Value, json};
 
 use super::api_server::{Key, Verb, is_finished, key_of, stamp};
-use super::checker::Reason;
-use super::jobs::{JOBS, rank_of};
+use super::jobs::rank_of;
 use super::kubelet::Machine;
-use super::objects::{GPU, Object, node_key};
+use super::objects::{GPU, Object, node_key, object};
 use super::{Action, STORM, World};
-use crate::api::names;
-use crate::model::{Loss, Span};
+use crate::model::Loss;
 
 pub enum Fault {
     KillLeader,
     Elect,
+    StopRenewals,
     ExpireWatches,
+    SilenceWatches,
     /// Every node turns NotReady with no taint, or Ready again.
     Heartbeats(bool),
     Cordon(String),
@@ -27,47 +27,37 @@ pub enum Fault {
     RemoveNode(String),
     Repair(String),
     CollectFinishedPods,
-    Hold(usize, bool),
-    DeleteJob(usize),
-    DeleteWorkload(usize),
+    /// A pod that is none of muster's is bound to the node, if there is room.
+    Intrude(String),
 }
 
 impl World {
     pub(super) fn plan_faults(&mut self) {
+        let storm = 0..STORM.num_milliseconds();
         for _ in 0..self.random.u32(..16) {
-            let (node, job) =
-                (format!("node-{}", self.random.usize(..self.machines.len())), self.random.usize(..JOBS));
-            let fault = match self.random.u8(..15) {
-                0 | 1 => Fault::KillLeader,
-                2 => Fault::ExpireWatches,
-                3 => Fault::Heartbeats(false),
-                4 => Fault::Cordon(node),
-                5 | 6 => Fault::Drain(node),
-                7 => Fault::Break(node, Machine::Off),
-                8 => Fault::Break(node, Machine::CutOff),
-                9 => Fault::Break(node, Machine::Rejecting),
-                10 => Fault::RemoveNode(node),
-                11 => Fault::CollectFinishedPods,
-                12 => Fault::Hold(job, true),
-                13 => Fault::DeleteJob(job),
-                _ => Fault::DeleteWorkload(job),
-            };
-            self.after(0..STORM.num_milliseconds(), Action::Strike(fault));
+            let fault = self.random_fault();
+            self.after(storm.clone(), Action::Strike(fault));
         }
+        (0..self.random.u32(..10)).for_each(|_| self.after(storm.clone(), Action::EditSomeJob));
+        (0..self.random.u32(..6)).for_each(|_| self.after(storm.clone(), Action::Administer));
     }
 
-    /// From now on nothing new goes wrong, and what is broken is soon repaired.
-    pub(super) fn heal(&mut self) {
-        self.is_stormy = false;
-    }
-
-    pub(super) fn kill_leader(&mut self) {
-        // If its job is gone too, a deleted Workload is charged from memory alone.
-        let is_gone = |job| self.workload_of(job).is_none() && self.api.get(&self.job_key(job)).is_none();
-        let charges_from_memory = (0..JOBS).any(|job| is_gone(job) && self.has_released_pods(job));
-        if !charges_from_memory && self.leader.take().is_some() {
-            let slowest = if self.mishap(4) { 100_000 } else { 16_000 };
-            self.after(1000..slowest, Action::Strike(Fault::Elect));
+    pub(super) fn random_fault(&mut self) -> Fault {
+        let node = format!("node-{}", self.random.usize(..self.machines.len()));
+        match self.random.u8(..16) {
+            0 | 1 => Fault::KillLeader,
+            2 => Fault::StopRenewals,
+            3 => Fault::ExpireWatches,
+            4 => Fault::SilenceWatches,
+            5 => Fault::Heartbeats(false),
+            6 => Fault::Cordon(node),
+            7 | 8 => Fault::Drain(node),
+            9 => Fault::Break(node, Machine::Off),
+            10 | 11 => Fault::Break(node, Machine::CutOff),
+            12 => Fault::Break(node, Machine::Rejecting),
+            13 => Fault::RemoveNode(node),
+            14 => Fault::CollectFinishedPods,
+            _ => Fault::Intrude(node),
         }
     }
 
@@ -77,7 +67,9 @@ impl World {
         match fault {
             Fault::KillLeader => self.kill_leader(),
             Fault::Elect => self.elect(),
+            Fault::StopRenewals => self.stop_renewals(),
             Fault::ExpireWatches => self.expire_watches(),
+            Fault::SilenceWatches => self.silence_watches(),
             Fault::Heartbeats(are_heard) => {
                 let reporting = self.machines.keys().filter(|node| self.is_reporting(node));
                 reporting
@@ -95,8 +87,7 @@ impl World {
             }
             Fault::Drain(node) => {
                 self.strike(Fault::Cordon(node.clone()));
-                let pods = self.pods_on(&node).into_iter().filter(|pod| !self.is_news(pod));
-                pods.collect::<Vec<_>>().iter().for_each(|pod| self.evict(pod, "EvictionByEvictionAPI"));
+                self.pods_on(&node).iter().for_each(|pod| self.evict(pod, "EvictionByEvictionAPI"));
             }
             Fault::Break(node, state) if self.machines[&node] == Machine::Up => {
                 self.set_machine(&node, state);
@@ -112,8 +103,7 @@ impl World {
                 self.after(300_000..301_000, Action::Strike(Fault::EvictTainted(node)));
             }
             Fault::EvictTainted(node) if self.is_tainted(&node) => {
-                let pods = self.pods_on(&node).into_iter().filter(|pod| !self.is_news(pod));
-                pods.collect::<Vec<_>>().iter().for_each(|pod| self.evict(pod, "DeletionByTaintManager"));
+                self.pods_on(&node).iter().for_each(|pod| self.evict(pod, "DeletionByTaintManager"));
             }
             Fault::Fence(node) if self.is_tainted(&node) && !self.is_reporting(&node) => {
                 self.set_machine(&node, Machine::Off);
@@ -128,56 +118,32 @@ impl World {
             Fault::Repair(node) => self.repair(&node),
             Fault::CollectFinishedPods => {
                 let finished = self.api.list("Pod").filter(|pod| is_finished(pod)).map(|pod| key_of(pod));
-                for pod in finished.filter(|pod| !self.is_news(pod)).collect::<Vec<_>>() {
+                for pod in finished.collect::<Vec<_>>() {
                     self.act(Verb::Delete, &pod, json!({}));
                 }
             }
-            // With no replica up, the webhooks refuse these.
-            Fault::Hold(..) | Fault::DeleteWorkload(_) if self.leader.is_none() => later(self, 10, fault),
-            Fault::Hold(job, is_held) => {
-                self.excuse(job, Reason::Asked);
-                let hold = json!({"metadata": {"annotations": {names::HOLD: is_held.then_some("true")}}});
-                self.act(Verb::Patch, &self.job_key(job), hold);
-                if is_held {
-                    later(self, 120, Fault::Hold(job, false));
-                }
-            }
-            Fault::DeleteJob(job) => self.delete_job(job),
-            Fault::DeleteWorkload(job) => self.delete_workload(job),
+            Fault::Intrude(node) => self.intrude(&node),
             Fault::Break(..) | Fault::Taint(_) | Fault::EvictTainted(_) | Fault::Fence(_) => {}
         }
     }
 
-    /// Whether a pod has finished so lately that no leader can have put that on record. Once such a
-    /// pod is deleted nothing tells how it ended, so the cluster spares it.
-    fn is_news(&self, pod: &Key) -> bool {
-        let ended = self
-            .api
-            .get(pod)
-            .and_then(|pod| self.processes.get(pod.uid())?.ended.filter(|_| is_finished(pod)));
-        let settled = self.api.now - Span::seconds(45);
-        ended.is_some_and(|(_, at)| {
-            at > settled || self.leader.as_ref().is_none_or(|leader| leader.since > settled)
-        })
-    }
-
-    fn delete_workload(&mut self, job: usize) {
-        let Some(workload) = self.workload_of(job).map(key_of) else { return };
-        self.excuse(job, Reason::Asked);
-        if self.random.bool() {
-            self.act(Verb::Patch, &workload, json!({"metadata": {"finalizers": null}}));
+    fn intrude(&mut self, node: &str) {
+        let limits = json!({GPU: self.random.u32(1..=8).to_string()});
+        let spec =
+            json!({"nodeName": node, "containers": [{"name": "main", "resources": {"limits": limits}}]});
+        let pod = object("v1", "Pod", Some("other"), &format!("intruder-{}", self.api.version), spec);
+        if self.is_reporting(node) && self.has_room(node, &pod) {
+            self.after(5000..300_000, Action::Restore(key_of(&pod)));
+            self.create(pod);
         }
-        self.act(Verb::Delete, &workload, json!({}));
-    }
-
-    fn has_released_pods(&self, job: usize) -> bool {
-        let mut pods = self.api.list("Pod").filter(|pod| rank_of(pod).is_some_and(|(of, _)| of == job));
-        pods.any(|pod| !pod.is_gated() && !is_finished(pod))
     }
 
     fn evict(&mut self, key: &Key, reason: &str) {
         let Some(pod) = self.api.get(key).cloned().filter(|pod| !pod.is_terminating()) else { return };
         self.excuse_pod(&pod);
+        if let Some((job, _)) = rank_of(&pod).filter(|_| self.mishap(8)) {
+            self.hurry(job);
+        }
         let target = json!({"type": "DisruptionTarget", "status": "True", "reason": reason, "lastTransitionTime": stamp(self.api.now)});
         self.act(Verb::PatchStatus, key, json!({"status": {"conditions": [target]}}));
         self.act(Verb::Delete, key, json!({}));
@@ -209,7 +175,7 @@ impl World {
     fn repair(&mut self, node: &str) {
         if self.api.get(&node_key(node)).is_none() {
             // The pod garbage collector has removed what the old node had.
-            for pod in self.pods_on(node).into_iter().filter(|pod| !self.is_news(pod)).collect::<Vec<_>>() {
+            for pod in self.pods_on(node) {
                 self.evict(&pod, "DeletionByPodGC");
                 self.act(Verb::Delete, &pod, json!({"gracePeriodSeconds": 0}));
             }

@@ -5,11 +5,13 @@ use serde_json::{Value, json};
 use super::api_server::{Key, Verb, is_finished, key_of, stamp};
 use super::checker::Reason;
 use super::jobs::rank_of;
-use super::objects::{GPU, Object, node_key};
+use super::objects::{GPU, Object};
 use super::{Action, Duty, World};
 use crate::model::Time;
 
-const ROOM: [(&str, u32); 2] = [(GPU, 8), ("cpu", 64)];
+/// A label of each node: "even" or "odd".
+pub const POOL: &str = "pool";
+pub const ROOM: [(&str, u32); 2] = [(GPU, 8), ("cpu", 64)];
 /// The exit code of a program that was killed with its machine.
 const KILLED: i32 = 137;
 
@@ -33,6 +35,7 @@ pub struct Process {
     pub started: Time,
     /// It hangs before its container starts.
     pub is_stalled: bool,
+    pub will_crash: bool,
     pub was_told_to_stop: bool,
     pub ended: Option<(i32, Time)>,
 }
@@ -52,8 +55,10 @@ impl World {
         self.machines.insert(name.into(), Machine::Up);
         let allocatable =
             json!({GPU: ROOM[0].1.to_string(), "cpu": ROOM[1].1.to_string(), "memory": "1Ti", "pods": "110"});
+        let pool = if name.ends_with(['0', '2', '4']) { "even" } else { "odd" };
+        let labels = json!({"kubernetes.io/hostname": name, POOL: pool});
         self.create(json!({
-            "apiVersion": "v1", "kind": "Node", "metadata": {"name": name, "labels": {"kubernetes.io/hostname": name}},
+            "apiVersion": "v1", "kind": "Node", "metadata": {"name": name, "labels": labels},
             "spec": {"taints": [{"key": GPU, "value": "present", "effect": "NoSchedule"}]},
             "status": {"allocatable": allocatable, "conditions": [{"type": "Ready", "status": "True"}]},
         }));
@@ -102,29 +107,31 @@ impl World {
         }
     }
 
+    pub(super) fn has_room(&self, node: &str, pod: &Value) -> bool {
+        let neighbours = self.api.list("Pod").filter(|other| other.node() == node && !is_finished(other));
+        let pods: Vec<&Value> = neighbours.map(|other| &**other).chain([pod]).collect();
+        ROOM.iter().all(|(resource, all)| pods.iter().map(|it| it.requests(resource)).sum::<u32>() <= *all)
+    }
+
     fn schedule(&mut self, key: &Key, pod: &Value) {
         if pod.is_gated() || pod.is_terminating() {
             return;
         }
-        let node = self.api.get(&node_key(pod.pin())).cloned();
-        let is_open = node.is_some_and(|node| {
-            node["spec"]["unschedulable"] != true && node.items("/spec/taints").len() == 1
-        });
-        let pin = pod.pin();
-        let neighbours: Vec<_> =
-            self.api.list("Pod").filter(|other| other.node() == pin && !is_finished(other)).collect();
-        let has_room = ROOM.iter().all(|(resource, all)| {
-            neighbours.iter().map(|other| other.requests(resource)).sum::<u32>() + pod.requests(resource)
-                <= *all
-        });
-        if is_open && has_room {
-            return self.act(Verb::Patch, key, json!({"spec": {"nodeName": pod.pin()}}));
-        } else if !has_room {
-            self.checker.breaks(format!(
-                "room is booked twice: {} is pinned to {}, which is full",
-                key.2,
-                pod.pin()
-            ));
+        let (pin, pool) = (pod.pin(), &pod["spec"]["nodeSelector"][POOL]);
+        let is_open = |node: &Value| {
+            (pin.is_empty() || pin == node.name())
+                && (pool.is_null() || *pool == node["metadata"]["labels"][POOL])
+                && node["spec"]["unschedulable"] != true
+                && node.items("/spec/taints").len() == 1
+        };
+        let found = self.api.list("Node").find(|it| is_open(it) && self.has_room(it.name(), pod)).cloned();
+        if let Some(node) = found {
+            return self.act(Verb::Patch, key, json!({"spec": {"nodeName": node.name()}}));
+        } else if !pin.is_empty() {
+            self.check_room(pod);
+        } else if let Some((job, _)) = rank_of(pod) {
+            // A job that is admitted on quota alone may not find room.
+            self.excuse(job, Reason::Tampered);
         }
         if pod.items("/status/conditions").is_empty() {
             let refusal = json!({"type": "PodScheduled", "status": "False", "reason": "Unschedulable", "lastTransitionTime": stamp(self.api.now)});
@@ -155,10 +162,11 @@ impl World {
             node: pod.node().into(),
             started: now,
             is_stalled,
+            will_crash: crashes,
             was_told_to_stop: false,
             ended: None,
         };
-        self.check_start(&process);
+        self.check_start(pod.uid(), &process);
         self.processes.insert(pod.uid().into(), process);
         if is_stalled {
             return self.excuse(job, Reason::Stalled);
@@ -191,13 +199,17 @@ impl World {
             return;
         };
         process.ended = Some((code, self.api.now));
-        let (job, pod, has_crashed) =
-            (process.job, process.pod.clone(), code != 0 && !process.was_told_to_stop);
-        if has_crashed {
-            self.checker.jobs[job].own_faults += 1;
+        let (job, pod) = (process.job, process.pod.clone());
+        let has_worked = process.did_its_work();
+        if code != 0 && !process.was_told_to_stop {
             self.excuse(job, Reason::Crashed);
         }
-        self.enqueue(10..1000, Duty::RunPod, &pod);
+        let slowest = if self.random.bool() { 40 } else { 1000 };
+        let millis = self.random.i64(1..slowest);
+        self.after(millis..millis + 1, Action::Sync(Duty::RunPod, pod));
+        if has_worked && !self.processes.values().any(|other| other.job == job && other.runs()) {
+            self.at_the_finish(job, millis);
+        }
     }
 
     fn report_exit(&mut self, key: &Key, pod: &Value, (code, at): (i32, Time)) {

@@ -7,13 +7,13 @@ use serde_json::{Value, json};
 
 use super::admission::gpus_in;
 use super::api_server::{Change, Key, Verb, is_finished, key_of, stamp};
-use super::objects::{GPU, Object};
+use super::kubelet::Process;
+use super::objects::{GPU, OWNER_UID, Object};
 use super::{Action, Actor, Duty, World};
 use crate::api::indexes;
 
 const TRACKING: &str = "batch.kubernetes.io/job-tracking";
 const INDEX: &str = "batch.kubernetes.io/job-completion-index";
-const OWNER_UID: &str = "/metadata/ownerReferences/0/uid";
 const OWNED_KINDS: [&str; 5] = ["Job", "Pod", "PyTorchJob", "Service", "Workload"];
 
 fn owner_of(object: &Value) -> Option<Key> {
@@ -87,7 +87,9 @@ impl World {
         let (own, orphans): (Vec<_>, Vec<_>) = (self.api.list("Pod").filter(is_its).cloned())
             .partition(|pod| job.as_ref().is_some_and(|job| job.uid() == pod.text(OWNER_UID)));
         orphans.iter().for_each(|pod| self.untrack(pod));
-        let Some(job) = job.filter(|job| !job.holds("Complete")) else { return };
+        let Some(job) = job.filter(|job| !job.holds("Complete")) else {
+            return own.iter().for_each(|pod| self.untrack(pod));
+        };
 
         let index =
             |pod: &Value| pod["metadata"]["labels"][INDEX].as_str().and_then(|it| it.parse::<u32>().ok());
@@ -97,7 +99,9 @@ impl World {
         let (active, ended): (Vec<_>, Vec<_>) =
             own.iter().partition(|pod| !is_finished(pod) && !pod.is_terminating());
         for pod in ended.iter().filter(|pod| !pod.items("/metadata/finalizers").is_empty()) {
-            match pod.phase() == "Succeeded" && !pod.is_terminating() {
+            match pod.phase() == "Succeeded"
+                && self.processes.get(pod.uid()).is_some_and(Process::did_its_work)
+            {
                 true => done.extend(index(pod)),
                 false => failed += 1,
             }
@@ -116,11 +120,13 @@ impl World {
         self.act(Verb::PatchStatus, key, json!({"status": status}));
         ended.iter().for_each(|pod| self.untrack(pod));
 
-        if is_suspended {
-            for pod in active {
-                self.untrack(pod);
-                let _ = self.request(Actor::Muster, Verb::Delete, &key_of(pod), &json!({}));
-            }
+        let is_over = is_suspended || done.len() as u64 == completions;
+        let width = if is_over { 0 } else { job["spec"]["parallelism"].as_u64().unwrap_or(1) as usize };
+        for pod in active.iter().skip(width) {
+            self.untrack(pod);
+            let _ = self.request(Actor::Muster, Verb::Delete, &key_of(pod), &json!({}));
+        }
+        if active.len() >= width {
             return;
         }
         let last_failure = own
@@ -131,10 +137,9 @@ impl World {
         if last_failure.is_some_and(|at| (self.api.now - at).num_seconds() < 10) {
             return self.after(10_000..11_000, Action::Sync(Duty::RunJob, key.clone()));
         }
-        let room = (job["spec"]["parallelism"].as_u64().unwrap_or(1) as usize).saturating_sub(active.len());
         let is_wanted =
             |wanted: &u32| !done.contains(wanted) && active.iter().all(|pod| index(pod) != Some(*wanted));
-        for wanted in (0..completions as u32).filter(is_wanted).take(room) {
+        for wanted in (0..completions as u32).filter(is_wanted).take(width - active.len()) {
             let owner = json!({"apiVersion": "batch/v1", "kind": "Job", "name": key.2, "uid": job.uid(), "controller": true});
             let metadata = json!({
                 "generateName": format!("{}-{wanted}-", key.2), "labels": {INDEX: wanted.to_string()},
@@ -153,7 +158,7 @@ impl World {
 
     fn untrack(&mut self, pod: &Value) {
         if !pod.items("/metadata/finalizers").is_empty() {
-            self.act(Verb::Patch, &key_of(pod), json!({"metadata": {"finalizers": null}}));
+            self.strip_finalizers(&key_of(pod));
         }
     }
 }

@@ -4,13 +4,19 @@
 mod admission;
 mod api_server;
 mod checker;
+mod edits;
 mod faults;
 mod jobs;
 mod kubelet;
 mod kubernetes;
 mod leader;
+mod ledger;
+mod moments;
 mod objects;
+mod requests;
+mod setup;
 mod tests;
+mod watches;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
@@ -21,6 +27,7 @@ use serde_json::Value;
 
 use self::api_server::{ApiServer, Change, Key, Refusal, Verb};
 use self::checker::Checker;
+use self::edits::Edit;
 use self::faults::Fault;
 use self::jobs::Plan;
 use self::kubelet::{Machine, Process};
@@ -30,7 +37,7 @@ use crate::model::{Span, Time};
 
 /// How long jobs arrive and faults strike.
 const STORM: Span = Span::minutes(10);
-const MOST_ACTIONS: u64 = 40_000;
+const MOST_ACTIONS: u64 = 100_000;
 const LONGEST_RUN: Span = Span::hours(4);
 
 enum Action {
@@ -38,6 +45,11 @@ enum Action {
     Leader(u32, Signal),
     Submit(usize),
     Strike(Fault),
+    EditSomeJob,
+    Edit(usize, Edit),
+    Undo(Key, Value),
+    Administer,
+    Restore(Key),
     Sync(Duty, Key),
     Exit(String, i32),
 }
@@ -57,7 +69,26 @@ enum Duty {
 enum Actor {
     /// muster, and the controllers that do what it asks for.
     Muster,
+    /// The leader, with a write that it has cancelled.
+    Cancelled,
+    /// An earlier leader.
+    Deposed,
     Others,
+}
+
+/// What is rare and hard to get right. The default seeds must meet each.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Situation {
+    /// muster has taken a pod out of its Job's count, and the delete that follows never arrives.
+    DeleteIsLost,
+    NoLeaderSeesADrain,
+    EvictionMeetsSuccess,
+    TwoLeadersWrite,
+}
+
+impl Situation {
+    const ALL: [Self; 4] =
+        [Self::DeleteIsLost, Self::NoLeaderSeesADrain, Self::EvictionMeetsSuccess, Self::TwoLeadersWrite];
 }
 
 struct World {
@@ -69,18 +100,19 @@ struct World {
     planned: u64,
     /// The duties in the timeline.
     duties: BTreeSet<(Duty, Key)>,
-    /// Every change, if the story is to be told.
-    history: Option<Vec<Change>>,
+    /// If the story is to be told: every change, with the number of the leader then, and who made it.
+    history: Option<Vec<(Option<u32>, Actor, Change)>>,
     leader: Option<Leader>,
     leaders: u32,
     is_stormy: bool,
     plans: Vec<Plan>,
-    /// The GPU quota of each team, and whether they share a cohort.
-    quotas: ([u32; 2], bool),
+    /// The objects as the admins want them.
+    set_up: BTreeMap<Key, Value>,
     machines: BTreeMap<String, Machine>,
     /// By the pod's UID.
     processes: BTreeMap<String, Process>,
     checker: Checker,
+    met: BTreeSet<Situation>,
 }
 
 impl World {
@@ -97,13 +129,15 @@ impl World {
             leaders: 0,
             is_stormy: true,
             plans: Vec::new(),
-            quotas: Default::default(),
+            set_up: BTreeMap::new(),
             machines: BTreeMap::new(),
             processes: BTreeMap::new(),
             checker: Checker::default(),
+            met: BTreeSet::new(),
         };
         world.api.now = Time::UNIX_EPOCH + Span::days(20_000);
         world.set_up();
+        world.plan_jobs();
         world.plan_faults();
         world.elect();
         world
@@ -113,8 +147,8 @@ impl World {
     fn run(&mut self) -> Result<(), String> {
         let began = self.api.now;
         self.run_for(STORM)?;
-        self.heal();
-        while let Some(job) = self.unfinished_job() {
+        self.is_stormy = false;
+        while let Some(job) = self.unfinished() {
             if self.api.now - began > LONGEST_RUN {
                 return Err(format!("{job} never ends"));
             }
@@ -127,7 +161,7 @@ impl World {
             return Err("muster goes on writing when all is done".into());
         }
         self.check_nothing_runs()?;
-        (0..self.plans.len()).for_each(|job| self.delete_job(job));
+        (0..self.plans.len()).for_each(|job| self.delete(&self.plans[job].key()));
         self.run_for(Span::minutes(2))?;
         self.check_nothing_is_left()
     }
@@ -141,6 +175,11 @@ impl World {
                 Action::Leader(number, signal) => self.signal(number, signal),
                 Action::Submit(job) => self.submit(job),
                 Action::Strike(fault) => self.strike(fault),
+                Action::EditSomeJob => self.edit_some_job(),
+                Action::Edit(job, edit) => self.edit(job, edit),
+                Action::Undo(key, patch) => self.act(Verb::Patch, &key, patch),
+                Action::Administer => self.administer(),
+                Action::Restore(key) => self.restore(key),
                 Action::Sync(duty, key) => self.sync(duty, key),
                 Action::Exit(uid, code) => self.exit(&uid, code),
             }
@@ -197,11 +236,17 @@ impl World {
             false => Ok(()),
         };
         let reply = self.api.request(verb, key, body, &admit);
+        if key.0 == "Pod" && matches!(reply, Err((403, _))) {
+            self.excuse_refusal(&key.1, body);
+        }
         for change in std::mem::take(&mut self.api.changes) {
             self.check(actor, &change);
+            self.watch_for_moments(&change);
             self.notify_kubernetes(&change);
             self.notify_leader(&change);
-            self.history.iter_mut().for_each(|history| history.push(change.clone()));
+            if let Some(history) = &mut self.history {
+                history.push((self.leader.as_ref().map(|_| self.leaders), actor, change));
+            }
         }
         reply
     }

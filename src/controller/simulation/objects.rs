@@ -1,11 +1,18 @@
-//! Reading the simulated cluster's objects.
+//! Making and reading the simulated cluster's objects.
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::api_server::Key;
 use crate::model::Time;
 
 pub const GPU: &str = "nvidia.com/gpu";
+pub const OWNER_UID: &str = "/metadata/ownerReferences/0/uid";
+
+pub fn object(version: &str, kind: &str, namespace: Option<&str>, name: &str, spec: Value) -> Value {
+    let mut object = json!({"apiVersion": version, "kind": kind, "metadata": {"name": name}});
+    json_patch::merge(&mut object, &json!({"metadata": {"namespace": namespace}, "spec": spec}));
+    object
+}
 
 pub fn node_key(name: &str) -> Key {
     ("Node".into(), String::new(), name.into())
