@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashMap};
 
 use super::job_entry::{Objects, workload_id};
-use crate::jobs::kinds::{self, Hold};
+use crate::jobs::kinds::{self, Hold, KindInfo};
 use crate::model::{Name, Pod, WorkloadId};
 
 /// A way in which a pod says whose it is.
@@ -17,14 +17,14 @@ pub enum Tie {
 
 pub fn ties(pod: &Pod) -> impl Iterator<Item = Tie> + use<> {
     let owner = pod.owner.as_ref().filter(|owner| {
-        kinds::queueable()
-            .any(|it| *it.info().name == *owner.kind && matches!(it.info().hold, Hold::Suspend(_)))
+        let is_queued = |kind: &KindInfo| kind.hold != Hold::Gate || pod.is_queued_itself;
+        kinds::queueable().any(|it| *it.info().name == *owner.kind && is_queued(it.info()))
     });
+    let itself = Some(&pod.uid).filter(|_| pod.is_queued_itself);
+    let owners = [owner.map(|owner| &owner.uid), itself].map(|uid| uid.cloned().map(Tie::Owner));
     let wrapper = pod.wrapper.clone().map(|name| Tie::Wrapper(pod.namespace.clone(), name));
     let workload = pod.workload.as_ref().map(|name| Tie::Workload(workload_id(&pod.namespace, name)));
-    let owner = owner.map(|owner| &owner.uid).filter(|_| !pod.is_queued_itself);
-    let itself = Some(&pod.uid).filter(|_| pod.is_queued_itself);
-    [wrapper, owner.or(itself).cloned().map(Tie::Owner), workload].into_iter().flatten()
+    owners.into_iter().chain([wrapper, workload]).flatten()
 }
 
 /// Other pods are known only to the scheduler.

@@ -331,7 +331,7 @@ impl Watches {
             Health::Down { status: status @ (403..=405), message } if watch.purpose != Purpose::Essential => {
                 if watch.purpose == Purpose::Components {
                     self.effects.push(Effect::Unwatch(at));
-                } else if !matches!(watch.state, State::Refused { .. }) {
+                } else if status != 404 && !matches!(watch.state, State::Refused { .. }) {
                     tracing::warn!(
                         kind = watch.kind.name,
                         "jobs of this kind cannot be watched, and wait: {message}"

@@ -113,7 +113,7 @@ pub fn drafts(job: &Job, config: &Config) -> Result<Vec<PodSetDraft>, String> {
         Ok(PodSetDraft {
             topology: topology.map_err(|why| format!("{}: {why}", set.path))?,
             min_count: fewest.map(|fewest| fewest.min(set.replicas)).filter(|fewest| *fewest > 0),
-            count: set.replicas,
+            count: if job.info().queues_pod_by_pod { 1 } else { set.replicas },
             name: set.name,
             template,
         })

@@ -257,7 +257,8 @@ impl Job {
     /// Whether an edit can make a started job need more than it was admitted with.
     pub fn can_outgrow(&self) -> bool {
         let sets = self.adapter.pod_sets(&self.value());
-        sets.is_ok_and(|sets| sets.iter().all(|set| set.scaling != Scaling::Elastic))
+        // A pod that is resized in place is not worth deleting.
+        !self.info().is_pod() && sets.is_ok_and(|sets| sets.iter().all(|set| set.scaling != Scaling::Elastic))
     }
 
     /// A patch of its status that must be stored before `start` or `stop` can go on.

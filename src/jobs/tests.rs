@@ -187,6 +187,8 @@ fn known_kinds_are_counted() {
     let jobs = |replicas, spec| json!({"replicas": replicas, "template": {"spec": spec}});
     let group = json!({"replicas": 2, "minReplicas": 3, "numOfHosts": 2, "template": pod()});
     let ray = json!({"headGroupSpec": {"template": pod()}, "workerGroupSpecs": [group]});
+    let mut autoscaled = patched(&ray, json!({"enableInTreeAutoscaling": true}));
+    autoscaled["workerGroupSpecs"][0]["maxReplicas"] = 5.into();
     let role = |replicas| json!({"replicas": replicas, "template": pod()});
     for (version, kind, spec, expected) in [
         ("v1", "Pod", pod()["spec"].clone(), vec![1]),
@@ -202,6 +204,7 @@ fn known_kinds_are_counted() {
             vec![6],
         ),
         ("ray.io/v1", "RayCluster", ray.clone(), vec![1, 6]),
+        ("ray.io/v1", "RayCluster", autoscaled, vec![1, 10]),
         ("ray.io/v1", "RayJob", json!({"rayClusterSpec": ray}), vec![1, 6]),
         ("ray.io/v1", "RayJob", json!({"rayClusterSpec": ray, "submitterPodTemplate": pod()}), vec![1, 6, 1]),
         (
@@ -223,7 +226,7 @@ fn known_kinds_are_counted() {
 
 #[test]
 fn nothing_that_makes_pods_is_wrapped_uncounted() {
-    let group = json!({"replicas": 1, "maxReplicas": 5, "template": pod()});
+    let group = json!({"replicas": 1, "template": pod()});
     let ray = json!({"enableInTreeAutoscaling": true, "headGroupSpec": {"template": pod()}, "workerGroupSpecs": [group]});
     for (version, kind, spec, expected) in [
         ("apps/v1", "DaemonSet", json!({"template": pod()}), "cannot be counted"),

@@ -32,8 +32,11 @@ impl Layout {
 
     pub fn of_job(job: &Job) -> Self {
         let object = job.value();
-        let pod_sets =
-            job.adapter.pod_sets(&object).unwrap_or_default().into_iter().map(Located::from).collect();
+        let mut sets = job.adapter.pod_sets(&object).unwrap_or_default();
+        for set in sets.iter_mut().filter(|set| set.may_miss_admission) {
+            (set.late, set.follows_completion) = (set.replicas, true);
+        }
+        let pod_sets = sets.into_iter().map(Located::from).collect();
         Self {
             kind: job.info().kind(),
             name: job.name().into(),

@@ -152,7 +152,7 @@ async fn judge_job(context: &Context, request: &Request, adapter: &'static dyn A
         labels(old) != labels(&job)
     };
     // A controller that makes a pod would not show the warning to anyone.
-    let is_read = !kind.is_pod() || job["metadata"]["ownerReferences"].is_null();
+    let is_read = !kind.is_pod() || (old.is_none() && job["metadata"]["ownerReferences"].is_null());
     if findings.is_clean()
         && is_read
         && old.is_none_or(moves)

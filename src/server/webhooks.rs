@@ -131,7 +131,7 @@ fn pod_webhooks(target: &WebhookClientConfig, config: &Config) -> [Value; 2] {
     let rules = |operation| rules(&[operation], |kind| kind.is_pod() && kind.is_queued(config));
     let has = |field: &str, key: &str| format!("{} in object.metadata.?{field}.orValue({{}})", json!(key));
     let asks = format!(
-        "{} || {} && !({}) && !({})",
+        "{} || {} && !(has(object.metadata.ownerReferences) && ({} || {}))",
         has("annotations", names::GATED_BY_PARENT),
         has("labels", names::QUEUE),
         has("labels", names::POD_SET),

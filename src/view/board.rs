@@ -15,7 +15,7 @@ use crate::api::config::Config;
 use crate::api::kueue::{ClusterQueue, Cohort, LocalQueue, ResourceFlavor, Topology, Workload};
 use crate::api::names;
 use crate::api::watch::Change;
-use crate::jobs::kinds::Workloads;
+use crate::jobs::kinds::{Workloads, pod_group};
 use crate::jobs::{Job, kinds, ownership};
 use crate::model::{Name, Pod};
 use crate::translate::node::RawNode;
@@ -106,10 +106,12 @@ impl Board {
                 let outlasting = job.as_ref().filter(|job| job.report().has_stragglers);
                 store(&mut self.outlasting, uid, outlasting.and_then(|job| shown_as(job.meta())));
                 // A part is shown with the job that made it.
-                let is_a_member = job.as_ref().is_some_and(|job| {
-                    kind.0.is_pod()
-                        && (*job.workloads() != Workloads::One || job.adapter.parent(job).is_some())
-                });
+                let is_a_member =
+                    job.as_ref().filter(|_| kind.0.is_pod()).is_some_and(|pod| match pod.workloads() {
+                        Workloads::One => pod.adapter.parent(pod).is_some(),
+                        Workloads::Shared(_) => !pod_group::is_waiting(pod),
+                        Workloads::Numbered(_) => true,
+                    });
                 let submitted =
                     meta.filter(|meta| !is_a_member && !ownership::is_part(kind.0, meta)).map(|meta| {
                         job.map_or_else(

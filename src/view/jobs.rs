@@ -94,7 +94,10 @@ impl Board {
                 None => bare.push((own, vec![ticket])),
             }
         }
-        let submitted = self.submitted.values().filter_map(|job| {
+        let groups: BTreeSet<_> = bare.iter().map(|(own, _)| (&own.namespace, &own.name)).collect();
+        let is_in_a_listed_group =
+            |job: &&Submitted| job.group.as_ref().is_some_and(|it| groups.contains(&(&job.namespace, it)));
+        let submitted = self.submitted.values().filter(|job| !is_in_a_listed_group(job)).filter_map(|job| {
             let tickets = tickets.remove(job.uid.as_str()).unwrap_or_default();
             (job.kind.0.origin == Origin::Muster || job.queue.is_some() || !tickets.is_empty())
                 .then_some((job, tickets))
@@ -154,11 +157,12 @@ impl State {
             (Some(Phase::Failed), _) | (_, Some((false, _))) => Self::Failed,
             (Some(Phase::Suspending | Phase::Terminating), _) => Self::Stopping,
             _ if job.deleting || (is_admitted && is_evicted) => Self::Stopping,
+            _ if job.is_scaled_to_zero => Self::Stopped,
             _ if job.held && is_queued && !is_admitted => Self::Held,
             _ if ticket.is_some_and(|ticket| !ticket.active) || (job.suspended && !is_queued) => {
                 Self::Stopped
             }
-            _ if !is_admitted && (ticket.is_some() || job.suspended) => Self::Waiting,
+            _ if !is_admitted && (ticket.is_some() || job.suspended || job.group.is_some()) => Self::Waiting,
             (Some(Phase::Resetting), _) => Self::Retrying,
             _ if job.holding("Restarting").is_some() => Self::Retrying,
             _ if job.has_running_pods => Self::Running,

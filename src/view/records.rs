@@ -86,6 +86,9 @@ pub struct Submitted {
     pub held: bool,
     pub estimated_start: Option<Time>,
     pub suspended: bool,
+    pub is_scaled_to_zero: bool,
+    /// For a pod that waits with others: their group.
+    pub group: Option<String>,
     pub pods: u32,
     pub gpus: Amount,
     pub conditions: Vec<Condition>,
@@ -147,11 +150,17 @@ impl Submitted {
     pub fn of(job: &Job, config: &Config) -> Self {
         let draft = jobs::draft_workload(job, &Environment::default(), config);
         let (pods, gpus) = draft.map(|workload| size(&workload, config)).unwrap_or_default();
-        let copies = if let Workloads::Numbered(copies @ 1..) = job.workloads() { *copies } else { 1 };
+        let copies = match job.workloads() {
+            _ if job.info().queues_pod_by_pod => job.pods().unwrap_or(1),
+            Workloads::Numbered(copies) => *copies,
+            Workloads::One | Workloads::Shared(_) => 1,
+        };
         let (pods, gpus) = (pods.saturating_mul(copies), gpus * copies);
         let wrapper = job.typed::<AppWrapper>().and_then(|wrapper| wrapper.status.as_ref());
         Self {
             suspended: job.is_suspended(),
+            is_scaled_to_zero: copies == 0,
+            group: if let Workloads::Shared(group) = job.workloads() { Some(group.clone()) } else { None },
             pods,
             gpus,
             conditions: job.conditions(),

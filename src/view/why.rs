@@ -75,6 +75,17 @@ impl Why {
                 let advice = format!("Run `muster release {}`.", job.name);
                 Some(Self::new("Held", "The job is on hold.", Some(&advice)))
             }
+            State::Waiting if let Some(group) = &job.group => {
+                let advice = format!("Once they all exist, `muster why workload/{group}` says more.");
+                Some(Self::new(
+                    "PodGroup",
+                    &format!("It is admitted together with the other pods of group {group}."),
+                    Some(&advice),
+                ))
+            }
+            State::Stopped if job.is_scaled_to_zero => {
+                Some(Self::new("NoReplicas", "It is scaled to 0.", None))
+            }
             State::Waiting => {
                 let refusal = conditions::find(&queued.conditions, "QuotaReserved")
                     .filter(|condition| condition.status != "True");

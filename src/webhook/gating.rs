@@ -7,16 +7,15 @@ use super::{Circumstances, Findings};
 use crate::api::config::Config;
 use crate::api::names;
 use crate::jobs::kinds::{self, Adapter, Hold, KindInfo, Member, Workloads, pod_group};
-use crate::jobs::{items, list, pointer, section, templates};
+use crate::jobs::{items, list, pointer, templates};
 use crate::validation::syntax::{annotation, label};
 
 /// Has the job's pods gated, and gives them the labels that their Workloads are made from.
-pub fn mark_templates(kind: &KindInfo, job: &mut Value) {
+pub fn mark_templates(kind: &KindInfo, job: &mut Value, old: Option<&Value>) {
     let paths: Vec<String> =
         templates("spec", &job["spec"]).into_iter().map(|(path, _)| pointer(&path)).collect();
     let own = job["metadata"]["labels"].clone();
     // A change to a template replaces its pods, so those that share the job's Workloads get no labels.
-    let has_own_workloads = kind.queues_pod_by_pod;
     for path in paths {
         let Some(template) = job.pointer_mut(&path) else { continue };
         json_patch::merge(
@@ -24,8 +23,9 @@ pub fn mark_templates(kind: &KindInfo, job: &mut Value) {
             &json!({"metadata": {"annotations": {names::GATED_BY_PARENT: kind.framework()}}}),
         );
         for key in [names::QUEUE, names::PRIORITY_CLASS, names::MAX_EXEC_TIME] {
-            if has_own_workloads && own[key].is_string() {
-                section(template, &["metadata", "labels"]).insert(key.into(), own[key].clone());
+            let is_or_was_set = own[key].is_string() || old.is_some_and(|old| label(old, key).is_some());
+            if kind.queues_pod_by_pod && is_or_was_set {
+                json_patch::merge(template, &json!({"metadata": {"labels": {key: own[key]}}}));
             }
         }
     }
@@ -55,7 +55,8 @@ pub fn member(pod: &Value) -> Option<(&'static dyn Adapter, Member)> {
 pub fn create_pod(pod: &mut Value, around: &Circumstances, config: &Config, findings: &mut Findings) {
     let is_marked = annotation(pod, names::GATED_BY_PARENT).is_some();
     // It has been admitted with its job.
-    let is_a_part = [names::POD_SET, names::WRAPPER].iter().any(|key| label(pod, key).is_some());
+    let is_a_part = pod["metadata"]["ownerReferences"].is_array()
+        && [names::POD_SET, names::WRAPPER].iter().any(|key| label(pod, key).is_some());
     let asks = queue_of(pod).is_some() && !is_a_part && needs_quota(pod, around, config);
     if !(is_marked && around.in_managed_namespace || asks) {
         return;

@@ -14,7 +14,7 @@ use super::syntax::{annotation, label, to_label_value};
 use super::{Findings, footprint, gating, reapply};
 use crate::api::config::Config;
 use crate::api::names;
-use crate::jobs::kinds::{Adapter, Hold, KindInfo, Origin};
+use crate::jobs::kinds::{Adapter, Hold, KindInfo, Origin, Workloads};
 use crate::jobs::ownership::{self, PARENT_LABELS};
 use crate::jobs::{Job, bare, templates};
 use crate::model::{Amount, is_gpu};
@@ -170,7 +170,11 @@ pub fn create(
         set_label(job, USER_ID, &to_label_value(&around.user_id));
     }
     match (queue_of(job), &around.default_queue) {
-        (None, Some(queue)) => set_label(job, names::QUEUE, queue),
+        (None, Some(default)) => {
+            let of_its_pods = queue_of(&job["spec"]["template"]).filter(|_| kind.queues_pod_by_pod);
+            let queue = of_its_pods.unwrap_or(default).to_owned();
+            set_label(job, names::QUEUE, &queue);
+        }
         (Some(queue), _) if !around.in_managed_namespace => findings.warn(
             label_path(names::QUEUE),
             format!(
@@ -194,7 +198,7 @@ pub fn create(
     {
         findings.warn(path, format!("muster neither queues nor runs a job that is managed by {manager:?}"));
     } else if kind.hold == Hold::Gate && self::needs_quota(job, around, config) {
-        gating::mark_templates(kind, job);
+        gating::mark_templates(kind, job, None);
     } else if is_queued(kind, job, around, config) {
         kind.set_suspended(job, true);
     }
@@ -241,7 +245,7 @@ pub fn update(
         if is_queued(kind, old, around, config)
             || (kind.queues_pod_by_pod && needs_quota(job, around, config))
         {
-            gating::mark_templates(kind, job);
+            gating::mark_templates(kind, job, Some(old));
         } else if kind.is_held(job) && !kind.is_held(old)
             || queue_of(job).is_some() && queue_of(old).is_none()
         {
@@ -306,8 +310,8 @@ pub fn update(
     if around.is_apply && !kind.is_wrapper() {
         bare::keep_admission(adapter, job, old);
     }
-    if kind.queues_pod_by_pod {
-        // Its new pods queue by themselves.
+    if adapter.workloads(old) == Workloads::Numbered(0) {
+        // It has no pods, or each of them queues by itself.
     } else if !kind.is_suspended(old) {
         if around.is_apply && was_queued && kind.is_suspended(job) {
             kind.set_suspended(job, false);
@@ -316,7 +320,7 @@ pub fn update(
                 names::HOLD
             ));
         }
-        check_started(kind, job, old, findings);
+        check_started(adapter, job, old, findings);
     } else if !kind.is_suspended(job) {
         kind.set_suspended(job, true);
         findings.note("the job stays suspended: muster starts a queued job when it is admitted".to_owned());
@@ -324,9 +328,10 @@ pub fn update(
 }
 
 /// What the job was admitted with stays as it is until the job has stopped.
-fn check_started(kind: &KindInfo, job: &mut Value, old: &Value, findings: &mut Findings) {
-    let why = "while the job is not suspended";
-    if label(job, names::QUEUE).is_some() {
+fn check_started(adapter: &dyn Adapter, job: &mut Value, old: &Value, findings: &mut Findings) {
+    let (kind, is_gated) = (adapter.info(), adapter.info().hold == Hold::Gate);
+    let why = if is_gated { "while it has replicas" } else { "while the job is not suspended" };
+    if label(job, names::QUEUE).is_some() && (!is_gated || adapter.report(&old["status"]).is_running) {
         keep_label(names::QUEUE, job, old, why, findings);
     }
     keep_label(names::MAX_EXEC_TIME, job, old, why, findings);

@@ -30,7 +30,7 @@ fn a_pod_waits_its_turn_cannot_be_let_out_and_is_deleted_by_a_preemption() {
     w.nodes([8, 8]);
     let team = w.team_with("a", 8, preempting);
     team.start(job("first", 1, 8));
-    team.submit(lone("notebook", 8));
+    team.submit(lone("notebook", 8).label("kueue.x-k8s.io/podset", "main"));
     stays_off_nodes(&team, "notebook", 1);
     assert_contains(muster(&w, &team, &["why", "pod/notebook"]), &["quota"]);
     for (edit, part) in [
@@ -56,6 +56,7 @@ fn a_pod_group_starts_whole_takes_a_replacement_and_ends_with_its_last_pod() {
     team.create(member("gang", "leader", 3, 4));
     team.create(member("gang", "one", 3, 8));
     until("it says what it lacks", || team.events("leader").join("").contains("of the 3 pods"));
+    assert_contains(muster(&w, &team, &["why", "leader"]), &["other pods of group gang"]);
     team.create(member("gang", "two", 3, 8));
     stays_off_nodes(&team, "gang", 3);
     w.nodes([4]);
@@ -74,6 +75,12 @@ fn a_pod_group_starts_whole_takes_a_replacement_and_ends_with_its_last_pod() {
     team.delete("Pod", "surplus");
     team.finish("gang");
     assert_eq!(team.gains("Workload", "gang", "Finished").reason("Finished"), "Succeeded");
+    keeps("its pods stay, with their logs", || team.pods("gang").len() == 4);
+
+    ["x", "y"].into_iter().for_each(|name| _ = team.create(member("gang", name, 2, 8)));
+    team.runs("gang", 2);
+    muster(&w, &team, &["cancel", "workload/gang"]);
+    until("its quota is free", || team.running("gang").is_empty() && team.usage(GPU) == "0");
     assert_eq!(team.peak_gpus(), 20);
 }
 
@@ -132,6 +139,7 @@ fn a_stateful_set_is_admitted_whole_comes_back_after_a_preemption_and_frees_its_
 
     scale(0).object();
     team.start(job("last", 2, 8));
+    assert_contains(muster(&w, &team, &["why", "shards"]), &["scaled to 0"]);
     team.finish("last");
     scale(2).object();
     team.reruns("shards", &again);
@@ -194,4 +202,14 @@ fn each_replica_of_a_leader_worker_set_has_its_own_workload_and_other_pods_need_
     until("only the first is charged", || admitted() == ["0"] && team.usage(GPU) == "8");
     team.runs("replica-0", 2);
     assert_eq!(team.peak_gpus(), 16);
+}
+
+#[test]
+fn pods_that_have_just_succeeded_are_kept() {
+    let w = World::new();
+    w.nodes([8]);
+    let team = w.team("a", 8);
+    (0..24).for_each(|at| _ = team.create(lone(&format!("short-{at}"), 0).simulate("run-time", "1s")));
+    until("they have ended", || team.list("Workload").iter().filter(|it| it.holds("Finished")).count() == 24);
+    keeps("none is deleted", || team.list("Pod").iter().filter(|pod| !pod.is_deleted()).count() == 24);
 }

@@ -9,7 +9,7 @@ use crate::jobs::Job;
 use crate::lifecycle::eviction::Evict;
 use crate::lifecycle::group::{Group, Shortfall, Verdict};
 use crate::lifecycle::slots::{self, FreeSlots};
-use crate::lifecycle::task::{Task, Waiting, pod_target};
+use crate::lifecycle::task::{Task, Waiting, pod_as_seen};
 use crate::lifecycle::{job, workload};
 use crate::model::{Pod, PodPhase};
 
@@ -19,7 +19,8 @@ impl Reconciler<'_> {
         let (Some(group), Some(workload)) = (self.groups.first(), self.workload()) else { return };
         let is_open = group.verdict(self.policy.success_grace, false, &mut self.clock) == Verdict::Open;
         match job.outcome() {
-            Some(outcome) if outcome.succeeded && is_open => {}
+            // A queued pod comes through two watches, and may still look alive in the other.
+            Some(outcome) if job.info().is_pod() || (outcome.succeeded && is_open) => {}
             Some(outcome) if outcome.succeeded || self.has_lingered(group) => self.stop_leftovers(job),
             None if is_open && workload::may_run(workload) && !job.is_suspended() => {
                 let fault = group.cluster_fault(false, &mut self.clock).or_else(|| {
@@ -73,7 +74,7 @@ impl Reconciler<'_> {
     fn stop_leftovers(&mut self, job: &Job) {
         // An operator may make others in their place, and those stay at their gate.
         let running = self.gang.live().filter(|pod| !slots::is_gated(pod));
-        let deletes: Vec<Task> = running.map(|pod| Task::Write(pod_target(pod).delete())).collect();
+        let deletes: Vec<Task> = running.map(|pod| Task::Write(pod_as_seen(pod).delete())).collect();
         if !deletes.is_empty() {
             self.sequences.push(vec![self.keep_log(job), deletes]);
         }

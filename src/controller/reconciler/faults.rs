@@ -160,6 +160,7 @@ impl Reconciler<'_> {
     pub(super) fn awaits_verdict(&mut self, job: &Job, workload: &Workload, owner: &Owner) -> bool {
         let (gang, now) = (self.gang, self.clock.now);
         let is_due = workload::is_reserved(workload)
+            && !job.is_gated()
             && gang.everyone().any(Pod::has_succeeded)
             && self.is_running(job)
             && (self.state.assumed.evict.is_some()

@@ -19,7 +19,11 @@ impl Reconciler<'_> {
 
     pub(super) fn enforce_gates(&mut self, standing: &Standing) {
         let must_stop = |job: &&Job| {
-            job.is_gated() && !job.is_deleted() && standing.queued && standing.permit == Permit::Stop
+            job.is_gated()
+                && !job.is_deleted()
+                && job.outcome().is_none()
+                && standing.queued
+                && standing.permit == Permit::Stop
         };
         let Some(job) = self.objects.job().filter(must_stop) else { return };
         let released = self.gang.live().filter(|pod| pod.is_queued_itself && !slots::is_gated(pod));

@@ -30,11 +30,11 @@ use super::store::Shapes;
 use super::watches::Watches;
 use super::work_queue::Key;
 use crate::api::appwrapper::{AppWrapper, Phase};
-use crate::api::conditions;
 use crate::api::config::Config;
 use crate::api::kueue::{ReclaimablePod, Workload};
 use crate::api::policy::Policy;
 use crate::api::write::{Verb, Write};
+use crate::api::{conditions, time};
 use crate::jobs::kinds::Origin;
 use crate::jobs::{Job, ownership};
 use crate::lifecycle::gang::{Fault, Gang};
@@ -45,7 +45,7 @@ use crate::lifecycle::slots;
 use crate::lifecycle::task::{Clock, Stages, Task, Waiting};
 use crate::lifecycle::workload::{self, EVICTED, JobState, Owner};
 use crate::metrics::Registry;
-use crate::model::{Name, Pod, Time};
+use crate::model::{Name, Pod, Span, Time};
 use crate::operators::appwrapper::{self, Permit};
 use crate::scheduler::Scheduler;
 use crate::translate::{count, pod_loss, stored};
@@ -191,10 +191,7 @@ impl<'a> Reconciler<'a> {
         let of_pods = slots.as_mut().and_then(|slots| self.ungate(slots));
         // What holds up a job that has been started.
         let stall = of_faults.or(of_placement).or(of_pods);
-        // A job with no Workload may have no other place in which to say why.
-        let flaw = standing.waiting.as_ref().filter(|_| {
-            self.workload().is_none() && job.is_some_and(|job| job.info().origin != Origin::Muster)
-        });
+        let flaw = standing.waiting.as_ref().filter(|_| self.has_no_voice());
         self.announce(stall.as_ref().or(flaw));
         self.enforce_gates(&standing);
         match (job, self.objects.wrapper()) {
@@ -207,6 +204,14 @@ impl<'a> Reconciler<'a> {
             }
             _ => {}
         }
+    }
+
+    /// Whether it has had no Workload for a while, and no status of its own in which to say why.
+    fn has_no_voice(&mut self) -> bool {
+        let job =
+            self.objects.job().filter(|job| self.workload().is_none() && job.info().origin != Origin::Muster);
+        let created = job.and_then(|job| job.meta().creation_timestamp.as_ref()).map(time::to_model);
+        created.is_some_and(|created| self.clock.elapsed(created, Span::seconds(5)))
     }
 
     /// Whether the watch of its kind is down, so that the job may be other than the cache says.

@@ -181,7 +181,7 @@ impl Reconciler<'_> {
         let drift = match draft {
             Ok(_) if job.outgrows(workload) && is_reserved => Drift::Readmit,
             Ok(draft) => job::drift(job, workload, &draft, self.state.new_priority),
-            Err(_) if is_reserved && !job.info().is_wrapper() => Drift::Readmit,
+            Err(_) if is_reserved && !job.info().is_wrapper() && !job.info().is_pod() => Drift::Readmit,
             Err(_) => Drift::None,
         };
         match drift {

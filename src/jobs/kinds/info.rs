@@ -24,6 +24,8 @@ pub struct KindInfo {
     pub makes_jobs: bool,
     /// Each of its pods is a job of its own, so that it scales and rolls within quota.
     pub queues_pod_by_pod: bool,
+    /// The path of a field without which it runs on another job's pods, and so is not queued.
+    pub own_pods: Option<&'static str>,
     /// The path of the time after which it deletes itself once it has ended.
     pub ttl: Option<&'static str>,
 }
@@ -65,6 +67,7 @@ impl KindInfo {
             pod_label: None,
             makes_jobs: false,
             queues_pod_by_pod: false,
+            own_pods: None,
             ttl: None,
         }
     }
@@ -121,7 +124,10 @@ impl KindInfo {
         match self.hold {
             Hold::Gate if self.is_pod() => label(object, names::MANAGED) == Some("true"),
             Hold::Gate => templates("spec", &object["spec"]).iter().all(is_marked),
-            _ => self.other_manager(object).is_none(),
+            _ => {
+                self.other_manager(object).is_none()
+                    && self.own_pods.is_none_or(|path| !at(object, path).is_null())
+            }
         }
     }
 

@@ -63,6 +63,8 @@ impl Adapter for Training {
             let replicas = spec.count("replicas")?.unwrap_or(1);
             Ok(PodSetSpec {
                 late: if launches_late && role == "Launcher" { replicas } else { 0 },
+                // Before 0.8, the MPI operator makes the launcher's Job while the job still waits.
+                may_miss_admission: role == "Launcher",
                 scaling: if is_elastic && role == "Worker" { Scaling::Elastic } else { Scaling::Fixed },
                 ..spec.pod_set(role, replicas, &labels)
             })

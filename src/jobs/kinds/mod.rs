@@ -205,8 +205,10 @@ pub struct PodSetSpec {
     pub scaling: Scaling,
     /// How many of its pods come only once others are ready or done.
     pub late: u32,
-    /// Its late pods wait for others to be done, which may take any time.
+    /// Its late pods may take any time to come, as when they wait for others to be done.
     pub follows_completion: bool,
+    /// Its operator may make it from the template as that was before admission, so a bare job's may go unseen.
+    pub may_miss_admission: bool,
     /// Declared pod sets may leave it out, as AppWrapper's own controller does.
     pub optional: bool,
     /// The labels that its controller gives the pods, which their anti-affinity may select.

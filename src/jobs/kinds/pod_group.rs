@@ -1,10 +1,11 @@
 //! Pods that name the same group. No object stands for the group, so a job is put together from its
 //! pods, with the metadata of the one that has been there longest.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::hash::BuildHasher;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference};
+use kube::ResourceExt;
 use rustc_hash::FxBuildHasher;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -12,8 +13,8 @@ use sha2::{Digest, Sha256};
 
 use super::field::{Field, number, text};
 use super::{Adapter, Completion, Coupling, KindInfo, Outcome, PodSetSpec, Report, Traits, pod};
-use crate::api::kueue::Workload;
-use crate::api::names;
+use crate::api::kueue::{PodSet, Workload};
+use crate::api::{conditions, names};
 use crate::jobs::{Job, owner_reference, template};
 use crate::validation::Findings;
 use crate::validation::pod::MAX_PODS;
@@ -54,58 +55,82 @@ pub fn check_member(pod: &Value, findings: &mut Findings) {
     }
 }
 
-/// The job of these pods. Once it has a Workload, that says which pods it should have.
+fn said<'a>(pod: &'a Job, key: &str) -> Option<&'a str> {
+    pod.meta().annotations.as_ref()?.get(key).map(String::as_str)
+}
+
+fn any_says(pods: &[&Job], key: &str, value: &str) -> bool {
+    pods.iter().any(|pod| said(pod, key) == Some(value))
+}
+
+/// Whether it has yet to be released, which gives it the label of its pod set.
+pub fn is_waiting(pod: &Job) -> bool {
+    pod.label(names::POD_SET).is_none() && pod.outcome().is_none() && !pod.is_deleted()
+}
+
+/// The name, count and template of each pod set that the waiting pods make up.
+fn roles_of(pods: &[&Job], total: u32) -> Vec<(String, (u32, Value))> {
+    let is_fast = any_says(pods, FAST_ADMISSION, "true");
+    let (counted, each) = if is_fast { (1, total) } else { (total, 1) };
+    let mut roles = BTreeMap::new();
+    for pod in pods.iter().filter(|pod| is_waiting(pod)).take(counted as usize) {
+        let role = said(pod, names::ROLE).unwrap_or_default().to_owned();
+        roles.entry(role).or_insert_with(|| (0, pod.value())).0 += each;
+    }
+    roles.into_iter().collect()
+}
+
+/// Pods that succeeded may have been deleted since, and are then only in the Workload's count.
+fn succeeded(role: &str, pods: &[&Job], workload: Option<&Workload>) -> u32 {
+    let has_succeeded =
+        |pod: &&&Job| pod.outcome().is_some_and(|it| it.succeeded) && said(pod, names::ROLE) == Some(role);
+    let stored = workload.iter().flat_map(|it| &it.status).flat_map(|status| &status.reclaimable_pods);
+    let stored = stored.filter(|it| it.name == role).map(|it| it.count.unsigned_abs());
+    stored.fold(pods.iter().filter(has_succeeded).count() as u32, u32::max)
+}
+
+/// The job of the pods that name this group. Once it has a Workload, that says which pods it should
+/// have. Pods that come after it has ended begin another run.
 pub fn assemble(name: &str, mut pods: Vec<&Job>, workload: Option<&Workload>) -> Option<Job> {
-    let said = |pod: &Job, key: &str| pod.meta().annotations.as_ref()?.get(key).cloned();
-    let any_says = |pods: &[&Job], key: &str, value: &str| {
-        pods.iter().any(|pod| said(pod, key).as_deref() == Some(value))
-    };
-    let has_ended = |pod: &Job, succeeded| pod.outcome().is_some_and(|it| it.succeeded == succeeded);
+    let end = workload
+        .and_then(|it| conditions::find(it.conditions(), "Finished"))
+        .filter(|it| it.status == "True");
+    let is_new_run = end.is_some() && pods.iter().any(|pod| is_waiting(pod));
+    let (workload, end) = (workload.filter(|_| !is_new_run), end.filter(|_| !is_new_run));
+    let owners: BTreeSet<_> =
+        workload.iter().flat_map(|it| it.owner_references()).map(|it| &it.uid).collect();
+    pods.retain(|pod| {
+        pod.outcome().is_none() || pod.meta().uid.as_ref().is_some_and(|uid| owners.contains(uid))
+    });
     pods.sort_by_key(|pod| (pod.is_deleted(), &pod.meta().creation_timestamp, pod.name()));
     let first = *pods.first()?;
-    let total: usize = said(first, TOTAL).and_then(|total| total.parse().ok()).unwrap_or(0);
+    let total = said(first, TOTAL).and_then(|total| total.parse().ok()).unwrap_or(0);
 
-    let mut roles: BTreeMap<String, (u32, Value)> = BTreeMap::new();
-    let usable = pods.iter().filter(|pod| !pod.is_deleted() && !has_ended(pod, false)).take(total);
-    for pod in usable.filter(|_| workload.is_none()) {
-        roles.entry(said(pod, names::ROLE).unwrap_or_default()).or_insert_with(|| (0, pod.value())).0 += 1;
-    }
-    if let Some(mut only) = roles.first_entry().filter(|_| any_says(&pods, FAST_ADMISSION, "true")) {
-        only.get_mut().0 = total as u32;
-        roles = roles.pop_first().into_iter().collect();
-    }
-    let mut roles = Vec::from_iter(roles);
-    let queued = workload.iter().flat_map(|workload| &workload.spec.pod_sets);
-    roles.extend(queued.map(|set| (set.name.clone(), (set.count.unsigned_abs(), set.template.value()))));
-
+    let as_queued = |set: &PodSet| (set.name.clone(), (set.count.unsigned_abs(), set.template.value()));
+    let roles = workload
+        .map_or_else(|| roles_of(&pods, total), |it| it.spec.pod_sets.iter().map(as_queued).collect());
     let is_serving = any_says(&pods, SERVING, "true");
-    let succeeded = |role: &str| {
-        let seen =
-            pods.iter().filter(|pod| has_ended(pod, true) && said(pod, names::ROLE).as_deref() == Some(role));
-        // Pods that succeeded may have been deleted since.
-        let stored = workload.iter().flat_map(|it| &it.status).flat_map(|status| &status.reclaimable_pods);
-        let stored = stored.filter(|it| it.name == role).map(|it| it.count.unsigned_abs());
-        if is_serving { 0 } else { stored.fold(seen.count() as u32, u32::max) }
+    let describe = |(role, (count, template)): (String, _)| {
+        let succeeded = if is_serving { 0 } else { succeeded(&role, &pods, workload) };
+        json!({"name": role, "count": count, "succeeded": succeeded, "template": template})
     };
-    let roles: Vec<Value> = (roles.into_iter())
-        .map(|(role, (count, template))| json!({"succeeded": succeeded(&role), "name": role, "count": count, "template": template}))
-        .collect();
-    let is_live = pods.iter().any(|pod| pod.outcome().is_none());
-    let is_done = |role: &Value| number(&role["succeeded"]) >= number(&role["count"]);
-    let outcome = match () {
-        _ if is_live || is_serving => None,
-        _ if !roles.is_empty() && roles.iter().all(is_done) => Some(true),
-        _ => any_says(&pods, RETRIABLE, "false").then_some(false),
+    let roles: Vec<Value> = roles.into_iter().map(describe).collect();
+    let outcome = match end {
+        Some(end) => Some(end.reason == "Succeeded"),
+        None if is_serving || pods.iter().any(|pod| pod.outcome().is_none()) => None,
+        None if roles.iter().all(|role| number(&role["succeeded"]) >= number(&role["count"])) => Some(true),
+        None => any_says(&pods, RETRIABLE, "false").then_some(false),
     };
-    let agrees = |pod: &&&Job| {
+    let agrees = |pod: &Job| {
         said(pod, TOTAL) == said(first, TOTAL) && pod.label(names::QUEUE) == first.label(names::QUEUE)
     };
     let odd_one = pods.iter().find(|pod| workload.is_none() && !agrees(pod)).map(|pod| pod.name());
 
     let owners: Vec<_> = pods.iter().map(|pod| owner_reference(pod::INFO.kind(), pod.meta())).collect();
     let mut metadata = first.meta().clone();
-    metadata.generation =
-        Some((FxBuildHasher.hash_one(owners.iter().map(|it| &it.uid).collect::<Vec<_>>()) >> 1) as i64);
+    // Whatever is kept for one generation of a job is then kept for one set of pods.
+    let uids: Vec<_> = owners.iter().map(|owner| &owner.uid).collect();
+    metadata.generation = Some((FxBuildHasher.hash_one((uids, workload.is_some())) >> 1) as i64);
     if any_says(&pods, names::HOLD, "true") {
         metadata.annotations.get_or_insert_default().insert(names::HOLD.into(), "true".into());
     }
@@ -164,5 +189,42 @@ impl Adapter for PodGroup {
         workload.labels = None;
         workload.annotations = Some([(names::IS_GROUP.into(), "true".into())].into());
         workload.owner_references = Some(owners.into_iter().map(shared).collect());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::jobs::draft_workload;
+
+    fn member(name: &str, phase: &str) -> Job {
+        let labels = json!({names::POD_GROUP: "group", names::POD_SET: (phase != "Pending").then_some("a")});
+        let mut pod = json!({"apiVersion": "v1", "kind": "Pod", "spec": {"containers": [{}]}, "status": {"phase": phase}});
+        let metadata = json!({"name": name, "uid": name, "labels": labels, "annotations": {TOTAL: "2", names::ROLE: "a"}});
+        json_patch::merge(&mut pod, &json!({"metadata": metadata}));
+        Job::of_value(&pod).unwrap()
+    }
+
+    fn group(pods: &[(&str, &str)], workload: Option<&Workload>) -> Job {
+        let pods: Vec<Job> = pods.iter().map(|(name, phase)| member(name, phase)).collect();
+        assemble("group", pods.iter().collect(), workload).unwrap()
+    }
+
+    #[test]
+    fn a_group_keeps_its_verdict_until_new_pods_begin_another_run() {
+        let draft = |job: &Job| draft_workload(job, &Default::default(), &Default::default());
+        assert!(draft(&group(&[("a", "Pending")], None)).unwrap_err().contains("1 of the 2"));
+        let mut workload = draft(&group(&[("a", "Pending"), ("b", "Pending")], None)).unwrap();
+        let verdict =
+            |pods, workload: &Workload| group(pods, Some(workload)).outcome().map(|it| it.succeeded);
+        assert_eq!(verdict(&[("a", "Succeeded"), ("b", "Failed")], &workload), None);
+        assert_eq!(verdict(&[("a", "Succeeded"), ("b", "Succeeded")], &workload), Some(true));
+
+        let all = &mut workload.status.get_or_insert_default().conditions;
+        conditions::set(all, "Finished", true, "Succeeded", "", Default::default());
+        assert_eq!(verdict(&[("a", "Succeeded")], &workload), Some(true));
+        let again = group(&[("a", "Succeeded"), ("c", "Pending"), ("d", "Pending")], Some(&workload));
+        let owners = draft(&again).unwrap().metadata.owner_references.unwrap();
+        assert!(again.outcome().is_none() && owners.iter().map(|it| &it.name).eq(["c", "d"]));
     }
 }

@@ -3,10 +3,11 @@
 use serde_json::{Value, json};
 
 use super::field::{self, Field, number, text, time};
-use super::{Adapter, Completion, Context, Coupling, KindInfo, Outcome, PodSetSpec, Report, Scaling, Traits};
+use super::{Adapter, Completion, Context, Coupling, KindInfo, Outcome, PodSetSpec, Report, Traits};
 use crate::api::config::Config;
 use crate::jobs::{list, section};
 use crate::validation::Findings;
+use crate::validation::pod::MAX_PODS;
 
 const CLUSTER_LABEL: &str = "ray.io/cluster";
 const MANAGED_BY: Option<(&str, &str)> = Some(("spec.managedBy", "ray.io/kuberay-operator"));
@@ -20,23 +21,23 @@ fn cluster_pod_sets(spec: &Field, name: &str) -> Result<Vec<PodSetSpec>, String>
     let mut sets = vec![spec.get("headGroupSpec").pod_set(HEAD, 1, &labels("head"))];
     for group in spec.get("workerGroupSpecs").items() {
         let replicas = group.count("replicas")?.unwrap_or(1).max(group.count("minReplicas")?.unwrap_or(0));
-        if spec.value["enableInTreeAutoscaling"] == true
-            && group.count("maxReplicas")?.is_none_or(|most| most > replicas)
-        {
-            let advice = format!("set it to {replicas}, or turn enableInTreeAutoscaling off");
-            return Err(format!(
-                "{}.maxReplicas: the group could grow past what is admitted; {advice}",
-                group.path
-            ));
-        }
-        let pods = replicas.saturating_mul(group.count("numOfHosts")?.unwrap_or(1).max(1));
-        let late = if group.value["suspend"] == true { pods } else { 0 };
-        let scaling =
-            if spec.value["enableInTreeAutoscaling"] == true { Scaling::Elastic } else { Scaling::Fixed };
+        // An autoscaled group is charged for all that it may grow to.
+        let most = match (spec.value["enableInTreeAutoscaling"] == true, group.count("maxReplicas")?) {
+            (false, _) => replicas,
+            (true, Some(most)) if most <= MAX_PODS.unsigned_abs() => most.max(replicas),
+            (true, _) => {
+                return Err(format!(
+                    "{}.maxReplicas: is required with enableInTreeAutoscaling, since that many are admitted",
+                    group.path
+                ));
+            }
+        };
+        let hosts = group.count("numOfHosts")?.unwrap_or(1).max(1);
+        let early = if group.value["suspend"] == true { 0 } else { replicas };
         sets.push(PodSetSpec {
-            late,
-            scaling,
-            ..group.pod_set(&text(&group.value["groupName"]), pods, &labels("worker"))
+            late: (most - early).saturating_mul(hosts),
+            follows_completion: early < most,
+            ..group.pod_set(&text(&group.value["groupName"]), most.saturating_mul(hosts), &labels("worker"))
         });
     }
     Ok(sets)
@@ -100,7 +101,14 @@ fn submits_from_a_pod(spec: &Value) -> bool {
 
 impl Adapter for RayJob {
     fn info(&self) -> &KindInfo {
-        &const { KindInfo { managed_by: MANAGED_BY, makes_jobs: true, ..KindInfo::new("ray.io/v1", "RayJob") } }
+        &const {
+            KindInfo {
+                managed_by: MANAGED_BY,
+                makes_jobs: true,
+                own_pods: Some("spec.rayClusterSpec"),
+                ..KindInfo::new("ray.io/v1", "RayJob")
+            }
+        }
     }
 
     fn pod_sets(&self, object: &Value) -> Result<Vec<PodSetSpec>, String> {
@@ -157,8 +165,7 @@ impl Adapter for RayJob {
     fn validate(&self, _: &str, object: &Value, context: Context, findings: &mut Findings) {
         let (Context::Submitted { is_queued: true, .. }, spec) = (context, &object["spec"]) else { return };
         if spec["clusterSelector"].as_object().is_some_and(|selector| !selector.is_empty()) {
-            findings
-                .refuse("spec.clusterSelector", "a queued RayJob needs a cluster of its own; remove this");
+            findings.refuse("spec.clusterSelector", "cannot go with rayClusterSpec in a queued RayJob");
         } else if spec["shutdownAfterJobFinishes"] != true {
             let why = "must be true in a queued RayJob, or its cluster would outlive its quota";
             findings.refuse("spec.shutdownAfterJobFinishes", why);
