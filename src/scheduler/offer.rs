@@ -57,7 +57,7 @@ impl Offers<'_> {
                 return Some(offer);
             }
             // Passing the holder of a reservation is what the reservation is for.
-            strict = strict && self.cache.reservations().of(head).is_none();
+            strict = strict && self.cache.reservations().holder_in(self.queue).is_none();
             if let Some(mut refusal) = refusal {
                 match (!strict).then(|| self.backfill(class, &mut refusal)).flatten() {
                     Some(offer) => {
