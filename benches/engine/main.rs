@@ -96,7 +96,11 @@ impl Run {
         }
         let job = loop {
             let (end, job, start) = self.ends.pop_first().expect("something always runs");
-            if self.scheduler.holding(&job).is_some_and(|holding| holding.stage == Stage::Admitted(start)) {
+            if self
+                .scheduler
+                .allocation(&job)
+                .is_some_and(|allocation| allocation.stage == Stage::Admitted(start))
+            {
                 self.now = self.now.max(end);
                 break job;
             }
@@ -128,7 +132,7 @@ fn burst(size: Size) -> String {
     let held = run
         .ends
         .iter()
-        .filter_map(|(_, job, _)| Some(Event::Holds(job.clone(), run.scheduler.holding(job)?)));
+        .filter_map(|(_, job, _)| Some(Event::Holds(job.clone(), run.scheduler.allocation(job)?)));
     let held: Vec<_> = held.collect();
     let rebuild = timed(|| {
         let mut again = Run::new(size, Policy::Plain);

@@ -15,7 +15,7 @@ use super::files;
 use super::terminal::{self, Format};
 use crate::api::watch::Change;
 use crate::check::{Origin, check};
-use crate::view::{Board, Feed, Gap, Scope, Subject, counted};
+use crate::view::{Cache, Gap, Scope, Subject, Watches, counted};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -34,27 +34,27 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<ExitCode> {
     let config = files::config(args.config.as_deref())?;
-    let (report, board) = if args.files.is_empty() {
+    let (report, cache) = if args.files.is_empty() {
         let scope = if args.connection.namespace.is_some() { Scope::Own } else { Scope::Widest };
-        let (objects, board, sees_pods) = args.connection.run(async |client| read(&client, scope).await)?;
+        let (objects, cache, sees_pods) = args.connection.run(async |client| read(&client, scope).await)?;
         let mut report = check(objects, Origin::Cluster, &config);
         if !sees_pods {
             report
                 .not_checked
                 .push("You may not list all pods, so GPU jobs outside every queue may be missed.");
         }
-        (report, board)
+        (report, cache)
     } else {
         let mut objects = Vec::new();
         for place in &args.files {
             objects.extend(files::objects(place)?.into_iter().flat_map(|(_, objects)| objects));
         }
-        let board = Board::of_dump(&objects);
+        let cache = Cache::of_dump(&objects);
         let report = check(objects, Origin::Files, &config);
         ensure!(report.objects + report.findings.len() > 0, "the files hold no node, queue, flavor or job");
-        (report, board)
+        (report, cache)
     };
-    let (closed, unqueued) = (board.closed(None), board.unqueued());
+    let (closed, unqueued) = (cache.closed(None), cache.unqueued());
     let mut data = json!(report);
     (data["closedNodes"], data["unqueued"]) = (json!(closed), json!(unqueued));
     if !terminal::print_data(args.output, &data)? {
@@ -69,29 +69,30 @@ pub fn run(args: Args) -> Result<ExitCode> {
     Ok(if report.findings.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
-/// The set-up and the jobs as objects, the nodes and pods as a board, and whether all pods could be read.
-async fn read(client: &Client, jobs: Scope) -> Result<(Vec<Value>, Board, bool)> {
-    let (mut feed, mut board, mut objects) = (Feed::new(client), Board::default(), BTreeMap::new());
-    board.gpu_pods_only = true;
-    feed.add(&Subject::SETUP, Scope::Widest);
-    feed.add(&Subject::jobs(), jobs);
-    feed.add_unfinished_pods(jobs);
-    feed.settle(|subject, change| {
-        if matches!(subject, Subject::Node | Subject::Pod | Subject::Workload) {
-            board.take_in(subject, &change);
-        }
-        match change {
-            _ if subject == Subject::Pod => {}
-            Change::Set(id, object) => drop(objects.insert((subject, id.namespace, id.name), object)),
-            Change::Gone(id) => drop(objects.remove(&(subject, id.namespace, id.name))),
-        }
-    })
-    .await?;
-    board.note_reach(&feed);
+/// The set-up and the jobs as objects, the nodes and pods as a cache, and whether all pods could be read.
+async fn read(client: &Client, jobs: Scope) -> Result<(Vec<Value>, Cache, bool)> {
+    let (mut watches, mut cache, mut objects) = (Watches::new(client), Cache::default(), BTreeMap::new());
+    cache.gpu_pods_only = true;
+    watches.add(&Subject::SETUP, Scope::Widest);
+    watches.add(&Subject::jobs(), jobs);
+    watches.add_unfinished_pods(jobs);
+    watches
+        .settle(|subject, change| {
+            if matches!(subject, Subject::Node | Subject::Pod | Subject::Workload) {
+                cache.take_in(subject, &change);
+            }
+            match change {
+                _ if subject == Subject::Pod => {}
+                Change::Set(id, object) => drop(objects.insert((subject, id.namespace, id.name), object)),
+                Change::Gone(id) => drop(objects.remove(&(subject, id.namespace, id.name))),
+            }
+        })
+        .await?;
+    cache.note_reach(&watches);
     let forbidden =
-        feed.gaps().into_iter().filter(|(_, gap)| matches!(gap, Gap::Forbidden(_))).map(|gap| gap.0);
+        watches.gaps().into_iter().filter(|(_, gap)| matches!(gap, Gap::Forbidden(_))).map(|gap| gap.0);
     let (pods, hidden): (Vec<_>, Vec<_>) = forbidden
-        .chain(feed.narrowed.clone())
+        .chain(watches.narrowed.clone())
         .filter(|subject| !subject.is_optional())
         .partition(|subject| *subject == Subject::Pod);
     let hidden: Vec<_> = hidden.iter().map(Subject::to_string).collect();
@@ -100,7 +101,7 @@ async fn read(client: &Client, jobs: Scope) -> Result<(Vec<Value>, Board, bool)>
         "checking a cluster takes an administrator's rights, and you may not list these everywhere: {}",
         hidden.join(", ")
     );
-    feed.require(Subject::ClusterQueue)?;
+    watches.require(Subject::ClusterQueue)?;
     let typed = objects.into_iter().map(|((subject, ..), text)| {
         let (mut object, kind): (Value, _) = (serde_json::from_str(text.get())?, subject.kind());
         // The items of a list of a built-in kind do not say what they are.
@@ -109,5 +110,5 @@ async fn read(client: &Client, jobs: Scope) -> Result<(Vec<Value>, Board, bool)>
         Ok(object)
     });
     let objects = typed.collect::<serde_json::Result<_>>().context("cannot read an object")?;
-    Ok((objects, board, pods.is_empty()))
+    Ok((objects, cache, pods.is_empty()))
 }

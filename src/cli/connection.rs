@@ -10,7 +10,7 @@ use kube::{Client, Config};
 
 use super::terminal;
 use crate::generator::scalars;
-use crate::view::{self, Feed};
+use crate::view::{self, Watches};
 
 /// Longer than the 30 s that an admission webhook may take.
 const PATIENCE: Duration = Duration::from_secs(40);
@@ -85,8 +85,8 @@ pub struct Blindness {
 
 impl Blindness {
     /// Whether an outage has just ended.
-    pub fn report(&mut self, feed: &Feed) -> bool {
-        let outage = feed.outage();
+    pub fn report(&mut self, watches: &Watches) -> bool {
+        let outage = watches.outage();
         let was_blind = std::mem::replace(&mut self.is_blind, outage.is_some());
         match outage {
             Some(outage) if !was_blind => terminal::warn(&outage.sentence(view::now())),

@@ -20,12 +20,12 @@ use crate::sandbox::objects::{self, GPU};
 use crate::sandbox::{self, Options, Sandbox};
 
 /// A job's team and name.
-type Job = (&'static str, &'static str);
+type DemoJob = (&'static str, &'static str);
 
-const RESNET: Job = ("vision", "resnet");
-const SWEEP: Job = ("vision", "sweep");
-const URGENT: Job = ("vision", "urgent");
-const WHISPER: Job = ("speech", "whisper");
+const RESNET: DemoJob = ("vision", "resnet");
+const SWEEP: DemoJob = ("vision", "sweep");
+const URGENT: DemoJob = ("vision", "urgent");
+const WHISPER: DemoJob = ("speech", "whisper");
 const PODS_PER_JOB: usize = 2;
 const PATIENCE: Duration = Duration::from_secs(120);
 
@@ -138,7 +138,12 @@ impl Stage {
     }
 
     /// Reports what happens until `job` passes `check`.
-    async fn expect(&mut self, (team, name): Job, verb: &str, check: impl Fn(&Seen) -> bool) -> Result<()> {
+    async fn expect(
+        &mut self,
+        (team, name): DemoJob,
+        verb: &str,
+        check: impl Fn(&Seen) -> bool,
+    ) -> Result<()> {
         let deadline = Instant::now() + PATIENCE;
         loop {
             self.observe().await?;
@@ -170,13 +175,13 @@ impl Stage {
         }
     }
 
-    async fn finish(&mut self, job: Job) -> Result<()> {
+    async fn finish(&mut self, job: DemoJob) -> Result<()> {
         self.exit(job, "worker-0", 0).await?;
         self.exit(job, "master-0", 0).await?;
         self.expect(job, "succeed", |job| job.phase == Some(Phase::Succeeded)).await
     }
 
-    async fn exit(&self, (team, name): Job, replica: &str, code: u8) -> Result<()> {
+    async fn exit(&self, (team, name): DemoJob, replica: &str, code: u8) -> Result<()> {
         let order = json!({"metadata": {"annotations": {format!("{}order", sandbox::PREFIX): format!("exit {code}")}}});
         let pods = Api::<Pod>::namespaced(self.client.clone(), team);
         pods.patch(&format!("{name}-{replica}"), &PatchParams::default(), &Patch::Merge(order)).await?;
@@ -246,7 +251,7 @@ async fn say(text: &str) -> Result<()> {
     Ok(writeln!(io::stdout(), "\n{text}")?)
 }
 
-fn wrapper((team, name): Job, priority: &str) -> Value {
+fn wrapper((team, name): DemoJob, priority: &str) -> Value {
     let container = json!({
         "name": "pytorch",
         "image": "pytorch/pytorch",

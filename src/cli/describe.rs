@@ -14,7 +14,7 @@ use super::terminal::{self, Cell, Table};
 use super::{list, logs, why};
 use crate::api::time::to_model;
 use crate::model::{Pod, Span, Time};
-use crate::view::{self, Job, brief, counted, stamp};
+use crate::view::{self, JobView, brief, counted, stamp};
 
 const MOST_EVENTS: usize = 20;
 
@@ -35,7 +35,7 @@ pub fn run(args: why::Args) -> anyhow::Result<()> {
             timeline.into_iter().map(|(time, text)| vec![stamp(time).into(), text.into()]),
         )?;
         section("Attempts", &["NUMBER", "RAN", "CAUSE", "FAULT", "POD", "NODE", "EXIT CODE"], attempts(job))?;
-        let pods = logs::in_rank_order(&target.board).into_iter().map(pod_row);
+        let pods = logs::in_rank_order(&target.cache).into_iter().map(pod_row);
         section("Pods", &["NAME", "STATUS", "NODE", "RESTARTS"], pods)?;
         let about_job = ListParams::default().fields(&format!("involvedObject.uid={}", job.uid));
         match answered(Api::<Event>::default_namespaced(client).list(&about_job)).await {
@@ -48,7 +48,7 @@ pub fn run(args: why::Args) -> anyhow::Result<()> {
     })
 }
 
-fn facts(job: &Job, surroundings: Vec<(&'static str, String)>) -> Table {
+fn facts(job: &JobView, surroundings: Vec<(&'static str, String)>) -> Table {
     let mut table = Table::default();
     table.row(["Name:".into(), Cell::from(&job.name)]);
     table.row(["Namespace:".into(), Cell::from(&job.namespace)]);
@@ -86,7 +86,7 @@ fn section(title: &str, columns: &[&str], rows: impl Iterator<Item = Vec<Cell>>)
     table.print()
 }
 
-fn attempts(job: &Job) -> impl Iterator<Item = Vec<Cell>> {
+fn attempts(job: &JobView) -> impl Iterator<Item = Vec<Cell>> {
     job.attempts.iter().map(|attempt| {
         vec![
             attempt.number.to_string().into(),

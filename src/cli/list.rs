@@ -12,7 +12,7 @@ use super::connection::{Blindness, Connection};
 use super::terminal::{self, Cell, Format, Table};
 use crate::jobs::kinds::Origin;
 use crate::model::{Span, Time};
-use crate::view::{self, Board, Feed, Gap, Job, Kind, Scope, State, Subject, brief};
+use crate::view::{self, Cache, Gap, JobView, Kind, Scope, State, Subject, Watches, brief};
 
 /// Changes are gathered for this long, since each batch numbers every job again.
 const GATHER: Duration = Duration::from_millis(250);
@@ -43,20 +43,20 @@ pub struct Args {
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     args.connection.run(async |client| {
         let scope = if args.all_namespaces { Scope::Widest } else { Scope::Own };
-        let (feed, board) = read(&client, scope).await?;
+        let (watches, cache) = read(&client, scope).await?;
         let namespace = client.default_namespace();
-        if feed.narrowed.contains(&Subject::WRAPPER) {
+        if watches.narrowed.contains(&Subject::WRAPPER) {
             terminal::warn(&format!(
                 "you are not allowed to list jobs in all namespaces; showing {namespace}"
             ));
         }
-        let jobs = args.select(&board);
+        let jobs = args.select(&cache);
         let mut table = Table::default();
         if !args.no_headers {
             table.heading(&args.columns());
         }
         if args.watch {
-            return watch(&args, feed, board, table).await;
+            return watch(&args, watches, cache, table).await;
         }
         if terminal::print_data(args.output, &json!({"items": jobs}))? {
             return Ok(ExitCode::SUCCESS);
@@ -78,34 +78,39 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
 }
 
 /// The jobs in `scope`, and all that can be read of the queues that they stand in.
-pub async fn read(client: &Client, scope: Scope) -> anyhow::Result<(Feed, Board)> {
-    let (mut feed, mut board) = (Feed::new(client), Board::default());
-    feed.add_jobs(scope);
-    feed.settle(|subject, change| board.apply(subject, change)).await?;
-    board.note_reach(&feed);
-    board.only = (scope == Scope::Own).then(|| client.default_namespace().into());
-    let gaps = feed.gaps();
+pub async fn read(client: &Client, scope: Scope) -> anyhow::Result<(Watches, Cache)> {
+    let (mut watches, mut cache) = (Watches::new(client), Cache::default());
+    watches.add_jobs(scope);
+    watches.settle(|subject, change| cache.apply(subject, change)).await?;
+    cache.note_reach(&watches);
+    cache.only = (scope == Scope::Own).then(|| client.default_namespace().into());
+    let gaps = watches.gaps();
     if Kind::all()
         .filter(|kind| kind.0.origin == Origin::Muster)
         .all(|kind| gaps.contains_key(&kind.subject()))
     {
-        feed.require(Subject::WRAPPER)?;
+        watches.require(Subject::WRAPPER)?;
     }
     for (subject, gap) in gaps {
         if matches!(gap, Gap::Forbidden(_)) && subject != Subject::ClusterQueue && !subject.is_optional() {
             terminal::warn(&format!("you are not allowed to list {subject}s, so some things are missing"));
         }
     }
-    Ok((feed, board))
+    Ok((watches, cache))
 }
 
-async fn watch(args: &Args, mut feed: Feed, mut board: Board, mut table: Table) -> anyhow::Result<ExitCode> {
+async fn watch(
+    args: &Args,
+    mut watches: Watches,
+    mut cache: Cache,
+    mut table: Table,
+) -> anyhow::Result<ExitCode> {
     let essence =
-        |job: &Job| (job.state, job.place(), job.retries, job.estimated_start, job.cause().to_owned());
-    let mut shown: BTreeMap<String, Job> = BTreeMap::new();
+        |job: &JobView| (job.state, job.place(), job.retries, job.estimated_start, job.cause().to_owned());
+    let mut shown: BTreeMap<String, JobView> = BTreeMap::new();
     let mut blindness = Blindness::default();
     loop {
-        let (jobs, now) = (args.select(&board), view::now());
+        let (jobs, now) = (args.select(&cache), view::now());
         let mut news = Vec::new();
         for job in &jobs {
             if shown.remove(&job.uid).is_none_or(|before| essence(&before) != essence(job)) {
@@ -132,9 +137,9 @@ async fn watch(args: &Args, mut feed: Feed, mut board: Board, mut table: Table) 
             table.print()?;
         }
         shown = jobs.into_iter().map(|job| (job.uid.clone(), job)).collect();
-        feed.gather(GATHER, |subject, change| board.apply(subject, change)).await;
-        blindness.report(&feed);
-        board.note_reach(&feed);
+        watches.gather(GATHER, |subject, change| cache.apply(subject, change)).await;
+        blindness.report(&watches);
+        cache.note_reach(&watches);
         // A job that may no longer be read is not gone.
         if !blindness.is_blind {
             shown
@@ -142,14 +147,14 @@ async fn watch(args: &Args, mut feed: Feed, mut board: Board, mut table: Table) 
                 .map(|job| job.kind.subject())
                 .collect::<BTreeSet<_>>()
                 .into_iter()
-                .try_for_each(|subject| feed.require(subject))?;
+                .try_for_each(|subject| watches.require(subject))?;
         }
     }
 }
 
 impl Args {
-    fn select(&self, board: &Board) -> Vec<Job> {
-        let mut jobs = board.jobs(view::now());
+    fn select(&self, cache: &Cache) -> Vec<JobView> {
+        let mut jobs = cache.jobs(view::now());
         jobs.retain(|job| self.queue.is_none() || self.queue == job.queue || self.queue == job.cluster_queue);
         jobs.retain(|job| self.state.is_empty() || self.state.contains(&job.state));
         jobs
@@ -167,7 +172,7 @@ impl Args {
         columns
     }
 
-    fn row(&self, job: &Job, now: Time) -> Vec<Cell> {
+    fn row(&self, job: &JobView, now: Time) -> Vec<Cell> {
         let name = if job.kind == Kind::WRAPPER {
             job.name.clone()
         } else {

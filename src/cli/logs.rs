@@ -22,7 +22,7 @@ use super::target::{JobName, Target};
 use super::terminal::{self, paint, plain};
 use crate::api::attempt::log_secret;
 use crate::model::{Pod, PodPhase};
-use crate::view::{Board, Job, Kind};
+use crate::view::{Cache, JobView, Kind};
 
 /// A longer line is printed in pieces.
 const LONGEST_LINE: u64 = 64 << 10;
@@ -68,7 +68,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     args.connection.run(async |client| {
         let mut target = Target::find(&client, &args.job).await?.with_pods().await?;
         let job = &target.job;
-        let pods = args.choice.pods(&target.board);
+        let pods = args.choice.pods(&target.cache);
         let tails = kept_tails(&client, job).await;
         let current = job.attempt.unwrap_or(1);
         let wants_current = !args.previous && args.attempt.is_none_or(|n| n == current);
@@ -100,7 +100,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
             return Ok(ExitCode::SUCCESS);
         }
         if pods.is_empty() {
-            if let Some(rank) = args.choice.rank.filter(|_| !target.board.pods.is_empty()) {
+            if let Some(rank) = args.choice.rank.filter(|_| !target.cache.pods.is_empty()) {
                 bail!("{} has no started pod of rank {rank}", job.name);
             }
             terminal::remark(&format!("{} It has no started pods.", super::why::headline(job)));
@@ -121,7 +121,7 @@ pub async fn follow(
     client: &Client,
     target: &mut Target,
     choice: &Choice,
-    mut on_change: impl FnMut(&Job),
+    mut on_change: impl FnMut(&JobView),
 ) -> anyhow::Result<()> {
     let name = target.job.name.clone();
     let (mut followed, mut blindness) = (BTreeSet::new(), Blindness::default());
@@ -131,12 +131,12 @@ pub async fn follow(
         |outcome: anyhow::Result<()>| outcome.unwrap_or_else(|e| terminal::warn(&super::describe_error(&e)));
     loop {
         // The logs' connections went the way of the watches'.
-        if blindness.report(&target.feed) {
+        if blindness.report(&target.watches) {
             streams.clear();
             followed.clear();
         }
         on_change(&target.job);
-        for (index, pod) in choice.pods(&target.board).into_iter().enumerate() {
+        for (index, pod) in choice.pods(&target.cache).into_iter().enumerate() {
             if followed.insert((pod.uid.clone(), pod.restarts)) {
                 let (pod, params, name) = (pod.clone(), choice.params(pod, true), &name);
                 let bookmark = bookmarks.entry((pod.uid.clone(), pod.restarts)).or_default().clone();
@@ -152,7 +152,7 @@ pub async fn follow(
         }
     }
     // The logs of finished pods end by themselves, however long they take to print.
-    let is_finite = target.board.pods.values().all(Pod::is_finished);
+    let is_finite = target.cache.pods.values().all(Pod::is_finished);
     let patience = if is_finite { Duration::MAX } else { LINGER };
     while let Ok(Some(ended)) = tokio::time::timeout(patience, streams.next()).await {
         complain(ended?);
@@ -161,16 +161,16 @@ pub async fn follow(
 }
 
 /// The master first, then by role and index.
-pub fn in_rank_order(board: &Board) -> Vec<&Pod> {
-    let mut pods: Vec<_> = board.pods.values().collect();
+pub fn in_rank_order(cache: &Cache) -> Vec<&Pod> {
+    let mut pods: Vec<_> = cache.pods.values().collect();
     pods.sort_by_key(|pod| (pod.role.as_deref() != Some("master"), &pod.role, pod.index, &pod.name));
     pods
 }
 
 impl Choice {
     /// The chosen pods that have a log.
-    fn pods<'a>(&self, board: &'a Board) -> Vec<&'a Pod> {
-        let pods = in_rank_order(board);
+    fn pods<'a>(&self, cache: &'a Cache) -> Vec<&'a Pod> {
+        let pods = in_rank_order(cache);
         let masters = u32::from(pods.iter().any(|pod| pod.role.as_deref() == Some("master")));
         let rank = |place: u32, pod: &Pod| match (pod.role.as_deref(), pod.index) {
             (Some("worker"), Some(index)) => index.saturating_add(masters),
@@ -264,7 +264,7 @@ fn print_line(label: &str, line: &[u8]) -> io::Result<()> {
     writeln!(io::stdout(), "{label} {}", plain(last))
 }
 
-async fn kept_tails(client: &Client, job: &Job) -> anyhow::Result<BTreeMap<u32, Vec<u8>>> {
+async fn kept_tails(client: &Client, job: &JobView) -> anyhow::Result<BTreeMap<u32, Vec<u8>>> {
     if job.kind == Kind::WORKLOAD || (job.kind == Kind::WRAPPER && job.attempt.is_none()) {
         return Ok(BTreeMap::new());
     }
@@ -278,7 +278,7 @@ async fn kept_tails(client: &Client, job: &Job) -> anyhow::Result<BTreeMap<u32, 
     Ok(entries.filter_map(|(key, tail)| Some((number(&key)?, tail.0))).collect())
 }
 
-fn print_tail(job: &Job, number: u32, tail: &[u8], most_lines: Option<u32>) -> io::Result<()> {
+fn print_tail(job: &JobView, number: u32, tail: &[u8], most_lines: Option<u32>) -> io::Result<()> {
     let pod = job
         .attempts
         .iter()

@@ -8,7 +8,7 @@ use serde_json::json;
 use super::connection::Connection;
 use super::terminal::{self, Cell, Format, Table};
 use crate::model::Amount;
-use crate::view::{Board, Branch, Closed, Feed, Level, Scope, Share, Subject, Unqueued, figure};
+use crate::view::{Branch, Cache, Closed, Level, Scope, Share, Subject, Unqueued, Watches, figure};
 
 const BAR_WIDTH: f64 = 20.0;
 const MOST_UNQUEUED: usize = 20;
@@ -27,21 +27,21 @@ pub struct Args {
 
 pub fn run(args: Args) -> anyhow::Result<()> {
     let is_confined = args.connection.namespace.is_some() && !args.all_namespaces;
-    let (board, sees_quota) = args.connection.run(async |client| {
-        let (mut feed, mut board) = (Feed::new(&client), Board::default());
+    let (cache, sees_quota) = args.connection.run(async |client| {
+        let (mut watches, mut cache) = (Watches::new(&client), Cache::default());
         let scope = if is_confined { Scope::Own } else { Scope::Widest };
-        board.gpu_pods_only = true;
-        feed.add(
+        cache.gpu_pods_only = true;
+        watches.add(
             &[Subject::Cohort, Subject::ClusterQueue, Subject::LocalQueue, Subject::Workload, Subject::Node],
             scope,
         );
-        feed.add_unfinished_pods(scope);
-        feed.settle(|subject, change| board.apply(subject, change)).await?;
-        feed.require(Subject::ClusterQueue).or_else(|_| feed.require(Subject::LocalQueue))?;
-        board.note_reach(&feed);
-        Ok((board, feed.require(Subject::ClusterQueue).is_ok()))
+        watches.add_unfinished_pods(scope);
+        watches.settle(|subject, change| cache.apply(subject, change)).await?;
+        watches.require(Subject::ClusterQueue).or_else(|_| watches.require(Subject::LocalQueue))?;
+        cache.note_reach(&watches);
+        Ok((cache, watches.require(Subject::ClusterQueue).is_ok()))
     })?;
-    let (tree, closed, unqueued) = (board.tree(), board.closed(None), board.unqueued());
+    let (tree, closed, unqueued) = (cache.tree(), cache.closed(None), cache.unqueued());
     if terminal::print_data(
         args.output,
         &json!({"items": tree, "closedNodes": closed, "unqueued": unqueued}),

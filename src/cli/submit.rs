@@ -16,7 +16,7 @@ use super::terminal::{self, Format};
 use super::{logs, why};
 use crate::api::appwrapper::AppWrapper;
 use crate::api::names;
-use crate::view::{Job, Kind, State};
+use crate::view::{JobView, Kind, State};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -104,7 +104,7 @@ async fn wait(client: &Client, name: &str) -> anyhow::Result<ExitCode> {
     let name = JobName { kind: Some(Kind::WRAPPER), name: name.into() };
     let mut target = Target::find(client, &name).await?.with_pods().await?;
     let mut last = None;
-    let tell = |job: &Job| {
+    let tell = |job: &JobView| {
         let news = Some((job.state, job.cause().to_owned()));
         if job.cause() != "Unseen" && last != news {
             let detail = job.why.as_ref().map(|why| format!(" {}", why.message)).unwrap_or_default();

@@ -8,7 +8,7 @@ use kube::api::{Api, ApiResource, DynamicObject};
 
 use crate::api::names;
 use crate::generator::scalars;
-use crate::view::{self, Board, Feed, Job, Kind, Scope, Subject};
+use crate::view::{self, Cache, JobView, Kind, Scope, Subject, Watches};
 
 /// `NAME` or `KIND/NAME`.
 #[derive(Clone)]
@@ -35,60 +35,65 @@ impl FromStr for JobName {
 
 /// One job, with its Workload and pods.
 pub struct Target {
-    pub feed: Feed,
-    pub board: Board,
+    pub watches: Watches,
+    pub cache: Cache,
     /// As last seen.
-    pub job: Job,
+    pub job: JobView,
     pub is_gone: bool,
 }
 
 impl Target {
     pub async fn find(client: &Client, wanted: &JobName) -> anyhow::Result<Self> {
-        let (mut feed, mut board) = (Feed::new(client), Board::default());
+        let (mut watches, mut cache) = (Watches::new(client), Cache::default());
         let by_name = format!("metadata.name={}", wanted.name);
         for subject in wanted.kind.map_or_else(Subject::jobs, |kind| vec![kind.subject()]) {
-            feed.add_where(subject, Scope::Own, None, Some(by_name.clone()));
+            watches.add_where(subject, Scope::Own, None, Some(by_name.clone()));
         }
-        feed.settle(|subject, change| board.apply(subject, change)).await?;
-        for selector in board.workload_selectors() {
-            feed.add_where(Subject::Workload, Scope::Own, Some(selector), None);
+        watches.settle(|subject, change| cache.apply(subject, change)).await?;
+        for selector in cache.workload_selectors() {
+            watches.add_where(Subject::Workload, Scope::Own, Some(selector), None);
         }
-        feed.settle(|subject, change| board.apply(subject, change)).await?;
-        let mut jobs = board.jobs(view::now());
+        watches.settle(|subject, change| cache.apply(subject, change)).await?;
+        let mut jobs = cache.jobs(view::now());
         let (name, namespace) = (&wanted.name, client.default_namespace());
         if jobs.len() > 1 {
             let choices: Vec<_> = jobs.iter().map(|job| format!("{}/{name}", job.kind.word())).collect();
             bail!("several jobs are named {name}; say which: {}", choices.join(" or "));
         }
         let Some(job) = jobs.pop() else {
-            feed.require(wanted.kind.unwrap_or_default().subject())?;
+            watches.require(wanted.kind.unwrap_or_default().subject())?;
             bail!("job {name} not found in namespace {namespace}; `muster list` shows what is there");
         };
-        Ok(Self { feed, board, job, is_gone: false })
+        Ok(Self { watches, cache, job, is_gone: false })
     }
 
     pub async fn with_pods(mut self) -> anyhow::Result<Self> {
         let by_name = self.job.kind.0.pod_label.map(|label| format!("{label}={}", self.job.name));
         // Without such a label, the pods of all admitted jobs are read, and told apart by their Workload.
-        self.board.pods_of_workloads_only = by_name.is_none();
-        self.feed.add_where(Subject::Pod, Scope::Own, by_name.or_else(|| Some(names::POD_SET.into())), None);
-        self.feed.settle(|subject, change| self.board.apply(subject, change)).await?;
+        self.cache.pods_of_workloads_only = by_name.is_none();
+        self.watches.add_where(
+            Subject::Pod,
+            Scope::Own,
+            by_name.or_else(|| Some(names::POD_SET.into())),
+            None,
+        );
+        self.watches.settle(|subject, change| self.cache.apply(subject, change)).await?;
         Ok(self)
     }
 
     /// Fails if the pods are hidden from the caller.
     pub fn require_pods(&self) -> anyhow::Result<()> {
-        self.feed.require(Subject::Pod)
+        self.watches.require(Subject::Pod)
     }
 
     /// Waits for a change, and fails if the job may no longer be read. Safe to cancel.
     pub async fn changed(&mut self) -> anyhow::Result<()> {
-        self.feed.step(|subject, change| self.board.apply(subject, change)).await;
-        match self.board.jobs(view::now()).into_iter().find(|job| job.uid == self.job.uid) {
+        self.watches.step(|subject, change| self.cache.apply(subject, change)).await;
+        match self.cache.jobs(view::now()).into_iter().find(|job| job.uid == self.job.uid) {
             Some(job) => self.job = job,
-            None if self.feed.outage().is_some() => {}
+            None if self.watches.outage().is_some() => {}
             None => {
-                self.feed.require(self.job.kind.subject())?;
+                self.watches.require(self.job.kind.subject())?;
                 self.is_gone = true;
             }
         }

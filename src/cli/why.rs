@@ -8,7 +8,7 @@ use super::connection::Connection;
 use super::target::{JobName, Target};
 use super::terminal::{self, Format, Table};
 use crate::model::{Pod, PodPhase, Span, Time};
-use crate::view::{self, Job, Scope, State, Subject, brief, counted, listed, stamp};
+use crate::view::{self, JobView, Scope, State, Subject, brief, counted, listed, stamp};
 
 const MOST_NAMED: usize = 5;
 
@@ -30,7 +30,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         let (job, now) = (&target.job, view::now());
         if !terminal::print_data(args.output, job)? {
             writeln!(io::stdout(), "{}", terminal::plain(&headline(job)))?;
-            let pods = target.board.pods.values().filter(|_| job.state == State::Starting);
+            let pods = target.cache.pods.values().filter(|_| job.state == State::Starting);
             let mut table = Table::indented();
             let stuck = pods.filter_map(trouble).take(MOST_NAMED).map(|trouble| ("Pod:", trouble));
             for (label, text) in details(job, now).into_iter().chain(surroundings).chain(stuck) {
@@ -52,26 +52,26 @@ pub async fn surroundings(
         return Ok(Vec::new());
     }
     let scope = if job.state == State::Waiting { Scope::Widest } else { Scope::Own };
-    let (mut feed, mut board) = super::list::read(client, scope).await?;
-    let jobs = board.jobs(view::now());
+    let (mut watches, mut cache) = super::list::read(client, scope).await?;
+    let jobs = cache.jobs(view::now());
     if let Some(fresh) = jobs.iter().find(|other| other.uid == job.uid) {
         job.clone_from(fresh);
     }
     let mut lines = neighbours(job, &jobs);
     if job.cause() == "MasterDone" {
-        let ranks = super::logs::in_rank_order(&target.board).into_iter().filter(|pod| !pod.is_finished());
+        let ranks = super::logs::in_rank_order(&target.cache).into_iter().filter(|pod| !pod.is_finished());
         lines.push(("Still running:", listed(&ranks.map(|pod| &pod.name).collect::<Vec<_>>())));
     }
     if matches!(job.cause(), "Quota" | "Capacity" | "Fragmentation" | "JobAhead" | "Backoff" | "Never") {
-        feed.add(&[Subject::Node, Subject::ResourceFlavor], Scope::Widest);
-        feed.settle(|subject, change| board.apply(subject, change)).await?;
-        let closed = board.closed(job.cluster_queue.as_deref());
+        watches.add(&[Subject::Node, Subject::ResourceFlavor], Scope::Widest);
+        watches.settle(|subject, change| cache.apply(subject, change)).await?;
+        let closed = cache.closed(job.cluster_queue.as_deref());
         lines.extend(closed.iter().map(|closed| ("Out of use:", closed.sentence())));
     }
     Ok(lines)
 }
 
-fn neighbours(job: &Job, jobs: &[Job]) -> Vec<(&'static str, String)> {
+fn neighbours(job: &JobView, jobs: &[JobView]) -> Vec<(&'static str, String)> {
     let (Some(own), Some(queue)) = (job.position_in_namespace, &job.cluster_queue) else { return Vec::new() };
     let peers = || jobs.iter().filter(|other| other.cluster_queue == job.cluster_queue);
     let line: Vec<_> = peers().filter(|other| other.position_in_namespace.is_some()).collect();
@@ -86,8 +86,8 @@ fn neighbours(job: &Job, jobs: &[Job]) -> Vec<(&'static str, String)> {
             job.namespace
         ),
     };
-    let names = |others: Vec<&Job>| {
-        let name = |other: &Job| {
+    let names = |others: Vec<&JobView>| {
+        let name = |other: &JobView| {
             let place = if other.namespace == job.namespace {
                 String::new()
             } else {
@@ -107,7 +107,7 @@ fn neighbours(job: &Job, jobs: &[Job]) -> Vec<(&'static str, String)> {
 }
 
 /// The job's state and its cause, as one sentence.
-pub fn headline(job: &Job) -> String {
+pub fn headline(job: &JobView) -> String {
     let state = match job.state {
         State::Running if job.has_pods_waiting => "is running, but some of its pods wait",
         State::Starting | State::Retrying if job.has_pods_waiting => "has its quota, but waits",
@@ -134,7 +134,7 @@ pub fn headline(job: &Job) -> String {
 }
 
 /// Labelled lines to follow the headline.
-pub fn details(job: &Job, now: Time) -> Vec<(&'static str, String)> {
+pub fn details(job: &JobView, now: Time) -> Vec<(&'static str, String)> {
     let mut lines = Vec::new();
     if let Some(why) = &job.why {
         lines.push((

@@ -5,7 +5,7 @@ use serde_json::value::RawValue;
 use super::work_queue::{Key, Lane};
 use crate::api::watch::version_number;
 use crate::api::write::{Outcome, Target, Verb};
-use crate::lifecycle::task::Stages;
+use crate::lifecycle::request::Sequence;
 use crate::model::Name;
 use crate::operators::appwrapper::Logs;
 
@@ -14,11 +14,11 @@ pub struct Batch {
     pub lane: Lane,
     pub namespace: Name,
     /// Each runs by itself, whatever becomes of the others.
-    pub sequences: Vec<Stages>,
+    pub sequences: Vec<Sequence>,
     pub log_lines: u32,
 }
 
-pub enum TaskResult {
+pub enum Response {
     Wrote {
         verb: Verb,
         target: Target,
@@ -38,10 +38,10 @@ pub enum TaskResult {
 pub struct Report {
     pub key: Key,
     pub lane: Lane,
-    pub results: Vec<TaskResult>,
+    pub results: Vec<Response>,
 }
 
-impl TaskResult {
+impl Response {
     pub fn is_success(&self) -> bool {
         match self {
             Self::Wrote { verb: Verb::Delete, target, outcome: Outcome::Outdated, .. } => {

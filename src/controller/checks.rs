@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use crate::api::kueue::{AdmissionCheck, AdmissionCheckState, Workload};
 use crate::api::time;
 use crate::api::write::Write;
-use crate::lifecycle::task::Clock;
+use crate::lifecycle::request::Clock;
 use crate::lifecycle::workload::{self, EVICTED, FINISHED};
 use crate::model::Name;
 

@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 
 use super::Controller;
 use super::commit::Commit;
-use super::job_entry::{JobEntry, ReconcileState};
+use super::entry::{JobEntry, ReconcileState};
 use crate::lifecycle::eviction::Evict;
 use crate::lifecycle::job;
-use crate::lifecycle::task::Waiting;
+use crate::lifecycle::request::Waiting;
 use crate::lifecycle::workload::Grant;
 use crate::metrics::names;
 use crate::model::{
@@ -24,7 +24,7 @@ impl Controller {
     /// All are noted before any job is synced, since the scheduler has already acted on them all.
     pub(super) fn decided(&mut self, decisions: Vec<Decision>, now: Time) {
         let jobs: Vec<Name> = decisions.into_iter().filter_map(|decision| self.note(decision, now)).collect();
-        jobs.iter().for_each(|job_entry| self.sync(job_entry, now));
+        jobs.iter().for_each(|entry| self.sync(entry, now));
     }
 
     fn note(&mut self, decision: Decision, now: Time) -> Option<Name> {
@@ -40,7 +40,7 @@ impl Controller {
             }
             _ => String::new(),
         };
-        let JobEntry { objects, state } = self.store.entry_of(id)?;
+        let JobEntry { objects, state } = self.cache.entry_of(id)?;
         let workload = objects.workload.as_ref()?;
         let encode = |admission: &Admission| to_api(admission, |node| self.setup_cache.hostname_of(node));
         match decision {
@@ -81,9 +81,8 @@ impl Controller {
     /// Counts a preemption, and says how the victim may know the job that takes its place: by name
     /// only within its own namespace.
     fn preempted(&mut self, victim: &WorkloadId, by: &WorkloadId, reason: PreemptionReason) -> String {
-        let namespace = self.store.entry_of(victim).map(|job_entry| job_entry.objects.namespace.clone());
-        let Some(synced) = self.store.entry_of(by).and_then(|job_entry| job_entry.state.synced.as_ref())
-        else {
+        let namespace = self.cache.entry_of(victim).map(|entry| entry.objects.namespace.clone());
+        let Some(synced) = self.cache.entry_of(by).and_then(|entry| entry.state.synced.as_ref()) else {
             return "another job".into();
         };
         let preemptor = &synced.workload;
@@ -99,9 +98,9 @@ impl Controller {
     }
 
     pub(super) fn refresh_reasons(&mut self) {
-        let mut waiting: Vec<_> = (self.store.jobs.values())
-            .filter(|job_entry| job_entry.state.waiting.is_some() && job_entry.state.assumed.is_empty())
-            .filter_map(|job_entry| job_entry.state.synced.as_ref().map(|synced| &synced.workload))
+        let mut waiting: Vec<_> = (self.cache.jobs.values())
+            .filter(|entry| entry.state.waiting.is_some() && entry.state.assumed.is_empty())
+            .filter_map(|entry| entry.state.synced.as_ref().map(|synced| &synced.workload))
             .filter(|workload| workload.obstacle.is_none())
             .collect();
         waiting.sort_unstable_by_key(|workload| {
@@ -116,14 +115,12 @@ impl Controller {
         let ids: Vec<WorkloadId> = first.take(FRESH_IN_ALL).map(|workload| workload.id.clone()).collect();
         for id in ids {
             let fresh = self.scheduler.blocker(&id).as_ref().map(Waiting::from);
-            if let Some(job_entry) = self
-                .store
-                .entry_of(&id)
-                .filter(|job_entry| fresh.is_some() && job_entry.state.waiting != fresh)
+            if let Some(entry) =
+                self.cache.entry_of(&id).filter(|entry| fresh.is_some() && entry.state.waiting != fresh)
             {
-                job_entry.state.waiting = fresh;
-                let id = job_entry.objects.id.clone();
-                self.store.touched.insert(id);
+                entry.state.waiting = fresh;
+                let id = entry.objects.id.clone();
+                self.cache.touched.insert(id);
             }
         }
     }

@@ -1,6 +1,6 @@
 //! A Workload that is deleted past its finalizer stays charged, as finished, until its pods have stopped.
 
-use super::job_entry::{JobEntry, ReconcileState, workload_id};
+use super::entry::{JobEntry, ReconcileState, workload_id};
 use super::{Controller, counters};
 use crate::api::kueue::{Workload, WorkloadStatus};
 use crate::api::watch::{Change, Identity};
@@ -14,32 +14,30 @@ impl Controller {
         let (Change::Set(id, _) | Change::Gone(id)) = &change;
         let key = workload_id(&id.namespace, &id.name);
         if let (Change::Set(_, new), true) = (&change, self.started) {
-            let old = self.store.entry_of(&key).and_then(|entry| entry.objects.workload.as_deref());
+            let old = self.cache.entry_of(&key).and_then(|entry| entry.objects.workload.as_deref());
             counters::workload(&mut self.counters, &self.setup_cache, old, new, now);
         }
-        if let Some(earlier) =
-            self.store.entry_of(&key).and_then(|job_entry| job_entry.state.deleted_workload.take())
+        if let Some(earlier) = self.cache.entry_of(&key).and_then(|entry| entry.state.deleted_workload.take())
         {
             self.remove_workload(earlier, now);
         }
         match change {
             Change::Gone(id) if self.keep_charged(&id, now) => {}
             Change::Gone(id) => self.remove_workload(id, now),
-            set => self.store.workload(set),
+            set => self.cache.workload(set),
         }
     }
 
     /// Someone has removed the finalizer of a Workload whose pods still run. It stands as finished.
     fn keep_charged(&mut self, id: &Identity, now: Time) -> bool {
-        let Some(home) = self.store.by_workload.get(&workload_id(&id.namespace, &id.name)) else {
+        let Some(home) = self.cache.by_workload.get(&workload_id(&id.namespace, &id.name)) else {
             return false;
         };
-        let Some(JobEntry { objects, state }) =
-            self.store.jobs.get_mut(home).map(|job_entry| &mut **job_entry)
+        let Some(JobEntry { objects, state }) = self.cache.jobs.get_mut(home).map(|entry| &mut **entry)
         else {
             return false;
         };
-        let has_pods = self.store.pods.of(objects).iter().any(|pod| !pod.is_finished());
+        let has_pods = self.cache.pods.of(objects).iter().any(|pod| !pod.is_finished());
         let Some(workload) = objects.workload.as_mut().filter(|workload| has_pods && is_reserved(workload))
         else {
             return false;
@@ -52,13 +50,13 @@ impl Controller {
             conditions::set(all, end, true, "Deleted", "its Workload was deleted", now);
         }
         state.deleted_workload = Some(id.clone());
-        self.store.touched.insert(home.clone());
+        self.cache.touched.insert(home.clone());
         true
     }
 
     pub(super) fn remove_workload(&mut self, id: Identity, now: Time) {
         // A successor of the same name may follow before the next turn, and inherits nothing.
-        if let Some(JobEntry { state, .. }) = self.store.entry_of(&workload_id(&id.namespace, &id.name)) {
+        if let Some(JobEntry { state, .. }) = self.cache.entry_of(&workload_id(&id.namespace, &id.name)) {
             let old = std::mem::take(state);
             *state = ReconcileState {
                 arrival: old.arrival,
@@ -70,7 +68,7 @@ impl Controller {
                 self.scheduler.apply(Event::WorkloadGone(synced.workload.id), now);
             }
         }
-        self.store.workload(Change::Gone(id));
+        self.cache.workload(Change::Gone(id));
     }
 
     /// A new leader finds only the job and its pods, and works out what they had been given.
@@ -79,14 +77,14 @@ impl Controller {
         let text = |field: &Option<String>| Name::from(field.as_deref().unwrap_or_default());
         let (namespace, name) = (text(&workload.metadata.namespace), text(&workload.metadata.name));
         let identity = Identity { namespace, uid: name.clone(), name, ..Identity::default() };
-        self.store.workload(Change::Set(identity.clone(), Box::new(workload)));
+        self.cache.workload(Change::Set(identity.clone(), Box::new(workload)));
         self.keep_charged(&identity, now);
     }
 
     fn lost_workload(&self, id: &Name) -> Option<Workload> {
-        let objects = &self.store.jobs.get(id)?.objects;
+        let objects = &self.cache.jobs.get(id)?.objects;
         let job = objects.job().filter(|_| objects.workload.is_none())?;
-        let mut pods = self.store.pods.of(objects);
+        let mut pods = self.cache.pods.of(objects);
         pods.retain(|pod| pod.workload.is_some() && pod.node.is_some() && !pod.is_finished());
         let name = pods.first()?.workload.as_deref();
         let mut workload = objects.draft(job, &self.setup_cache.environment, &self.config).ok()?;

@@ -76,14 +76,14 @@ impl Controller {
     }
 
     fn read_jobs(&mut self, registry: &mut Registry, now: Time) {
-        for job_entry in self.store.jobs.values_mut() {
-            job_entry.state.meter.flush(&mut self.counters, now);
-            job_entry
+        for entry in self.cache.jobs.values_mut() {
+            entry.state.meter.flush(&mut self.counters, now);
+            entry
                 .state
                 .unfenced
                 .iter()
                 .for_each(|node| registry.add(&names::AWAITING_FENCE, &[("node", node)], 1.0));
-            let objects = &job_entry.objects;
+            let objects = &entry.objects;
             if let Some(workload) =
                 objects.workload.as_deref().filter(|workload| workload::holds(workload, FINISHED))
             {
@@ -120,7 +120,7 @@ impl Controller {
         registry.add(&names::FREE_GPUS, &[], gpus.free.as_f64());
         registry.add(&names::RESERVED_GPUS, &[], gpus.reserved_idle.as_f64());
         registry.add(&names::FRAGMENTED_GPUS, &[], gpus.fragmented.as_f64());
-        for (namespace, gpus) in self.gpu_pods.unqueued(&self.store) {
+        for (namespace, gpus) in self.gpu_pods.unqueued(&self.cache) {
             registry.add(&names::UNQUEUED_GPUS, &[("namespace", namespace)], gpus);
         }
         self.suspects.aside().for_each(|node| registry.add(&names::SET_ASIDE, &[("node", node)], 1.0));

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use serde_json::value::RawValue;
 
-use super::job_entry::{JobEntry, workload_id};
+use super::entry::{JobEntry, workload_id};
 use super::setup_cache::Affected;
 use super::watches::{Setup, WatchEvent};
 use super::work_queue::Key;
@@ -47,20 +47,20 @@ impl Controller {
             WatchEvent::Pod(change) => {
                 self.gpu_pods.observe(&change);
                 self.scheduler.apply(occupancy(&change), now);
-                self.store.pod(change, now);
+                self.cache.pod(change, now);
             }
             WatchEvent::Job(change) => self.ingest_job(watch, change, now),
             WatchEvent::Definition(change) => {
                 let (id, exists) = change.split();
                 if let Some(gone) = self.watches.define(&id.name, exists.is_some()) {
-                    self.store.forget_kind(&gone);
+                    self.cache.forget_kind(&gone);
                     self.affected.kinds.insert(gone);
                 }
             }
             WatchEvent::Workload(change) => self.ingest_workload(change, now),
-            WatchEvent::Part(change) => self.store.part(self.watches.kind(watch), change),
-            WatchEvent::Service(change) => self.store.service(change),
-            WatchEvent::Autoscaler(change) => self.store.autoscaler(change),
+            WatchEvent::Component(change) => self.cache.part(self.watches.kind(watch), change),
+            WatchEvent::Service(change) => self.cache.service(change),
+            WatchEvent::Autoscaler(change) => self.cache.autoscaler(change),
             WatchEvent::Predecessor(change) => self.predecessors.observe(change, now),
         }
     }
@@ -78,12 +78,12 @@ impl Controller {
             counters::job(
                 &mut self.counters,
                 &id.namespace,
-                self.store.job_by_uid(&id.uid),
+                self.cache.job_by_uid(&id.uid),
                 new.as_ref(),
                 now,
             );
         }
-        self.store.job(match new {
+        self.cache.job(match new {
             Some(new) => Change::Set(id, Arc::new(new)),
             None => Change::Gone(id),
         });
@@ -107,8 +107,8 @@ impl Controller {
             Affected::Jobs(namespace) => drop(self.affected.namespaces.insert(namespace)),
             Affected::Priority(class) if self.started => drop(self.affected.priority_classes.insert(class)),
             Affected::ResourceQuota(namespace) => {
-                self.store.promises.wake(&namespace);
-                self.store.touched.append(&mut self.store.promises.woken);
+                self.cache.promises.wake(&namespace);
+                self.cache.touched.append(&mut self.cache.promises.woken);
             }
             Affected::Priority(_) | Affected::None => {}
         }
@@ -117,16 +117,16 @@ impl Controller {
     pub(super) fn enqueue_affected(&mut self) {
         let AffectedJobs { nodes, namespaces, priority_classes, kinds } = std::mem::take(&mut self.affected);
         if !nodes.is_empty() {
-            self.store.touch_pods_on(&nodes);
+            self.cache.touch_pods_on(&nodes);
         }
         if namespaces.is_empty() && priority_classes.is_empty() && kinds.is_empty() {
             return;
         }
         let is_reshaped =
             |namespace: &Name| namespaces.contains(&None) || namespaces.contains(&Some(namespace.clone()));
-        self.store.dry_runs.expire(is_reshaped);
-        for (id, job_entry) in &mut self.store.jobs {
-            let JobEntry { objects, state } = &mut **job_entry;
+        self.cache.dry_runs.expire(is_reshaped);
+        for (id, entry) in &mut self.cache.jobs {
+            let JobEntry { objects, state } = &mut **entry;
             let workload = objects.workload.as_deref();
             let class = workload.and_then(|workload| workload.spec.priority_class_ref.as_ref());
             let repriced = class
@@ -144,7 +144,7 @@ impl Controller {
                 && (objects.wrapper().is_some_and(|wrapper| is_deployed(wrapper) || state.layouts.is_some())
                     || objects.kind().is_some_and(|kind| kinds.contains(&kind)));
             if repriced || awaits_watch || (reshaped && !workload.is_some_and(is_reserved)) {
-                self.store.touched.insert(id.clone());
+                self.cache.touched.insert(id.clone());
             }
         }
     }

@@ -5,17 +5,18 @@
 //! through the watches.
 
 mod batch;
+mod cache;
 mod checks;
 mod commit;
 mod counters;
 mod decisions;
 mod deleted;
 mod dependents;
+mod entry;
 pub mod feasibility;
 mod gauges;
 mod halt;
 mod ingest;
-mod job_entry;
 mod pod_index;
 mod predecessors;
 mod reconciler;
@@ -24,7 +25,6 @@ mod setup;
 mod setup_cache;
 #[cfg(test)]
 mod simulation;
-mod store;
 mod unqueued;
 mod watches;
 mod work_queue;
@@ -34,7 +34,8 @@ use std::time::Duration;
 
 use serde_json::Value;
 
-pub use self::batch::{Batch, Report, TaskResult};
+pub use self::batch::{Batch, Report, Response};
+use self::cache::Cache;
 use self::checks::Checks;
 use self::halt::Halt;
 pub use self::halt::Readiness;
@@ -42,7 +43,6 @@ use self::ingest::AffectedJobs;
 use self::predecessors::Predecessors;
 use self::setup::Pace;
 use self::setup_cache::SetupCache;
-use self::store::Store;
 use self::unqueued::GpuPods;
 use self::watches::Watches;
 pub use self::watches::{Subscription, WatchEvent};
@@ -50,8 +50,8 @@ use self::work_queue::{Key, WorkQueue};
 use crate::api::config::Config;
 use crate::api::watch::Update;
 use crate::jobs::{self, Job};
+use crate::lifecycle::request::Request;
 use crate::lifecycle::suspects::Suspects;
-use crate::lifecycle::task::Task;
 use crate::metrics::{Registry, names};
 use crate::model::{Decision, Span, Time, after};
 use crate::scheduler::Scheduler;
@@ -98,7 +98,7 @@ pub struct Controller {
     watches: Watches,
     scheduler: Scheduler,
     setup_cache: SetupCache,
-    store: Store,
+    cache: Cache,
     checks: Checks,
     affected: AffectedJobs,
     work_queue: WorkQueue,
@@ -135,7 +135,7 @@ impl Controller {
             started: false,
             watches,
             setup_cache: SetupCache::default(),
-            store: Store::default(),
+            cache: Cache::default(),
             checks: Checks::default(),
             affected: AffectedJobs::default(),
             work_queue: WorkQueue::default(),
@@ -200,22 +200,22 @@ impl Controller {
         self.work_queue.settle(|watch, version| self.watches.has_reached(watch, version), now);
         while let Some(key) = self.work_queue.pop_due(now) {
             match key {
-                Key::JobEntry(id) => drop(self.store.touched.insert(id)),
+                Key::JobEntry(id) => drop(self.cache.touched.insert(id)),
                 setup => self.add_setup(setup),
             }
         }
         self.enqueue_affected();
-        while let Some(id) = self.store.touched.pop_first() {
+        while let Some(id) = self.cache.touched.pop_first() {
             self.sync(&id, now);
         }
         if !std::mem::replace(&mut self.started, true) {
-            tracing::info!(jobs = self.store.jobs.len(), nodes = self.setup_cache.nodes.len(), "scheduling");
+            tracing::info!(jobs = self.cache.jobs.len(), nodes = self.setup_cache.nodes.len(), "scheduling");
         }
         self.chores(now);
         self.pass(now);
         self.note_changed_queues(now);
         let has_more =
-            self.reconcile_some(effects, now) || self.scheduler.is_busy() || !self.store.touched.is_empty();
+            self.reconcile_some(effects, now) || self.scheduler.is_busy() || !self.cache.touched.is_empty();
         let timers = [self.work_queue.next_wake(), self.scheduler.next_wake(), Some(self.refresh_at)];
         if has_more { Some(now) } else { timers.into_iter().flatten().min() }
     }
@@ -233,7 +233,7 @@ impl Controller {
         if now >= self.sweep_at {
             self.sweep_at = after(now, SWEEP_EVERY);
             self.scheduler.sweep();
-            self.store.shapes.forget_unused();
+            self.cache.shapes.forget_unused();
             self.forget_series();
             self.suspects.forget_old(&self.config.faults.set_aside, now);
         }
@@ -258,8 +258,10 @@ impl Controller {
             }
             self.work_queue.start(&key, lane, &namespace);
             // At once, because one step makes many batches before any of them is sent.
-            for task in sequences.iter_mut().flatten().flatten() {
-                if let Task::Write(write) | Task::Component(write) | Task::DryRun { write, .. } = task {
+            for request in sequences.iter_mut().flatten().flatten() {
+                if let Request::Write(write) | Request::Component(write) | Request::DryRun { write, .. } =
+                    request
+                {
                     write.pack();
                 }
             }

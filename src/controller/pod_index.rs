@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use super::job_entry::{Objects, workload_id};
+use super::entry::{Objects, workload_id};
 use crate::jobs::kinds::{self, Hold, KindInfo};
 use crate::model::{Name, Pod, WorkloadId};
 

@@ -1,8 +1,8 @@
 //! What is learnt from how a batch ended. A reply never says what an object now is; the watch does.
 
 use super::Controller;
-use super::batch::{Report, TaskResult};
-use super::job_entry::JobEntry;
+use super::batch::{Report, Response};
+use super::entry::JobEntry;
 use super::work_queue::Key;
 use crate::api::write::{Outcome, Target, Verb};
 use crate::lifecycle::eviction::Evict;
@@ -13,14 +13,14 @@ use crate::operators::appwrapper::Refusal;
 
 impl Controller {
     pub(super) fn ended(&mut self, Report { key, lane, results }: Report, now: Time) {
-        let failed = !results.iter().all(TaskResult::is_success);
+        let failed = !results.iter().all(Response::is_success);
         let mut versions = Vec::new();
         for result in &results {
-            if let TaskResult::DryRun { digest, pod } = result {
+            if let Response::DryRun { digest, pod } = result {
                 let pod = pod.as_ref().and_then(|pod| serde_json::from_str(pod.get()).ok());
-                self.store.touched.extend(self.store.dry_runs.answered(*digest, pod, now));
+                self.cache.touched.extend(self.cache.dry_runs.answered(*digest, pod, now));
             }
-            let TaskResult::Wrote { target, is_component, outcome, .. } = result else { continue };
+            let Response::Wrote { target, is_component, outcome, .. } = result else { continue };
             self.counters.add(&names::WRITES, &[("outcome", outcome.name())], 1.0);
             if let Outcome::Stored(version @ 1..) = outcome {
                 versions.extend(
@@ -29,25 +29,25 @@ impl Controller {
             }
         }
         if let Key::JobEntry(id) = &key
-            && let Some(job_entry) = self.store.jobs.get_mut(id)
+            && let Some(entry) = self.cache.jobs.get_mut(id)
         {
-            results.into_iter().for_each(|result| learn(job_entry, result, now));
+            results.into_iter().for_each(|result| learn(entry, result, now));
             // After a failure the work queue's pause applies.
             if !failed {
-                self.store.touched.insert(id.clone());
+                self.cache.touched.insert(id.clone());
             }
         }
         self.work_queue.finish(key, lane, versions, failed, now);
     }
 }
 
-fn learn(job_entry: &mut JobEntry, result: TaskResult, now: Time) {
-    let attempt = &mut job_entry.state.attempt;
+fn learn(entry: &mut JobEntry, result: Response, now: Time) {
+    let attempt = &mut entry.state.attempt;
     let (verb, target, is_component, outcome) = match result {
-        TaskResult::Exists(exists) => return attempt.findings.missing |= exists == Some(false),
-        TaskResult::DryRun { .. } => return,
-        TaskResult::Heard(logs) => return attempt.findings.logs = Some(logs),
-        TaskResult::Wrote { verb, target, is_component, outcome } => (verb, target, is_component, outcome),
+        Response::Exists(exists) => return attempt.observed.missing |= exists == Some(false),
+        Response::DryRun { .. } => return,
+        Response::Heard(logs) => return attempt.observed.logs = Some(logs),
+        Response::Wrote { verb, target, is_component, outcome } => (verb, target, is_component, outcome),
     };
     let refusal = match &outcome {
         Outcome::Refused { message, .. } => Some(message.clone()),
@@ -60,22 +60,22 @@ fn learn(job_entry: &mut JobEntry, result: TaskResult, now: Time) {
             attempt.deleted.extend(is_gone.then_some(target.uid));
         }
         (Verb::Create, _) if is_component => {
-            attempt.findings.component_refusal = component_refusal(&target, outcome, &job_entry.objects.id);
+            attempt.observed.component_refusal = component_refusal(&target, outcome, &entry.objects.id);
         }
-        (Verb::Patch, _) if is_component => attempt.findings.missing |= outcome == Outcome::Outdated,
+        (Verb::Patch, _) if is_component => attempt.observed.missing |= outcome == Outcome::Outdated,
         (Verb::Create, "Pod" | "Service") => match outcome {
-            Outcome::Refused { message, .. } => attempt.findings.pod_refusal = Some(message),
+            Outcome::Refused { message, .. } => attempt.observed.pod_refusal = Some(message),
             Outcome::Taken { controller: None } if target.kind.name == "Pod" => {
-                attempt.findings.pod_refusal = Some(taken(&target))
+                attempt.observed.pod_refusal = Some(taken(&target))
             }
             _ => {}
         },
-        (Verb::Create, "Workload") => job_entry.state.job_refusal = refusal,
-        (Verb::PutStatus, "Workload") => status_ended(job_entry, outcome, now),
-        (Verb::Patch, _) if *target.uid == *job_entry.objects.id => {
-            let is_start = job_entry.objects.workload.as_deref().is_some_and(workload::may_run)
-                && job_entry.objects.job().is_some_and(|job| job.is_suspended());
-            job_entry.state.job_refusal = refusal.filter(|_| is_start);
+        (Verb::Create, "Workload") => entry.state.job_refusal = refusal,
+        (Verb::PutStatus, "Workload") => status_ended(entry, outcome, now),
+        (Verb::Patch, _) if *target.uid == *entry.objects.id => {
+            let is_start = entry.objects.workload.as_deref().is_some_and(workload::may_run)
+                && entry.objects.job().is_some_and(|job| job.is_suspended());
+            entry.state.job_refusal = refusal.filter(|_| is_start);
         }
         _ => {}
     }

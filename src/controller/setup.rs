@@ -11,7 +11,7 @@ use super::work_queue::{Key, Lane};
 use crate::api::kueue::ClusterQueue;
 use crate::api::write::{Kind, Target, Write, set_finalizer};
 use crate::api::{conditions, duration, names};
-use crate::lifecycle::task::{Stages, Task};
+use crate::lifecycle::request::{Request, Sequence};
 use crate::model::{Name, Span, Time, after};
 use crate::translate::status;
 
@@ -46,15 +46,14 @@ impl Controller {
                 .cluster_queues
                 .get(queue)
                 .is_some_and(|q| q.spec.admission_checks_strategy.is_some());
-            let checking = self.store.jobs.iter().filter(|(_, job_entry)| {
-                let status =
-                    job_entry.objects.workload.as_ref().and_then(|workload| workload.status.as_ref());
+            let checking = self.cache.jobs.iter().filter(|(_, entry)| {
+                let status = entry.objects.workload.as_ref().and_then(|workload| workload.status.as_ref());
                 status.is_some_and(|s| {
                     (has_checks || !s.admission_checks.is_empty())
                         && s.admission.as_ref().is_some_and(|a| *a.cluster_queue == **queue)
                 })
             });
-            self.store.touched.extend(checking.map(|(id, _)| id.clone()));
+            self.cache.touched.extend(checking.map(|(id, _)| id.clone()));
         }
         if let Key::Flavor(_) = &key {
             let leaving =
@@ -84,7 +83,7 @@ impl Controller {
         self.work_queue.wake(key, rested.max(pace.next_slot));
     }
 
-    pub(super) fn reconcile_setup(&mut self, key: &Key, now: Time) -> Stages {
+    pub(super) fn reconcile_setup(&mut self, key: &Key, now: Time) -> Sequence {
         let write = match key {
             Key::Node(name) => return self.reconcile_node(name, now).unwrap_or_default(),
             Key::Flavor(name) => self.reconcile_flavor(name),
@@ -97,7 +96,7 @@ impl Controller {
             return Vec::new();
         };
         self.pace.written.insert(key.clone(), now);
-        vec![vec![Task::Write(write)]]
+        vec![vec![Request::Write(write)]]
     }
 
     fn reconcile_queue(&mut self, key: &Key, now: Time) -> Option<Write> {
@@ -146,11 +145,11 @@ impl Controller {
         put(check, &check.status, status)
     }
 
-    fn reconcile_node(&mut self, name: &Name, now: Time) -> Option<Stages> {
+    fn reconcile_node(&mut self, name: &Name, now: Time) -> Option<Sequence> {
         let node = self.setup_cache.nodes.get(name)?;
         let target = Target::named(Kind::new("v1", "Node"), "", name, &node.uid);
         let mark = |until: Option<String>| {
-            Task::Write(
+            Request::Write(
                 target.clone().patch(json!({"metadata": {"annotations": {names::SET_ASIDE_UNTIL: until}}})),
             )
         };
@@ -174,7 +173,7 @@ impl Controller {
                 tracing::warn!(node = %name, "{message}");
                 Some(vec![
                     vec![mark(Some(until))],
-                    vec![Task::Note(target.event(true, "SetAside", &message, now))],
+                    vec![Request::Note(target.event(true, "SetAside", &message, now))],
                 ])
             }
         }

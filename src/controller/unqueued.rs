@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
-use super::store::Store;
+use super::cache::Cache;
 use crate::api::watch::Change;
 use crate::lifecycle::workload;
 use crate::model::{Amount, Name, Pod};
@@ -24,11 +24,11 @@ impl GpuPods {
     }
 
     /// By namespace, those of the pods that belong to no Workload with quota.
-    pub fn unqueued(&self, store: &Store) -> BTreeMap<&Name, f64> {
-        let jobs = store.jobs.values().map(|job_entry| &job_entry.objects);
+    pub fn unqueued(&self, cache: &Cache) -> BTreeMap<&Name, f64> {
+        let jobs = cache.jobs.values().map(|entry| &entry.objects);
         let charged = jobs.filter(|objects| objects.workload.as_deref().is_some_and(workload::is_reserved));
         let queued: HashSet<&Name> =
-            charged.flat_map(|objects| store.pods.of(objects)).map(|pod| &pod.uid).collect();
+            charged.flat_map(|objects| cache.pods.of(objects)).map(|pod| &pod.uid).collect();
         let mut sums = BTreeMap::new();
         for (_, (namespace, gpus)) in self.0.iter().filter(|(uid, _)| !queued.contains(uid)) {
             *sums.entry(namespace).or_default() += gpus.as_f64();

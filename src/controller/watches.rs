@@ -83,7 +83,7 @@ pub enum WatchEvent {
     Definition(Change<IgnoredAny>),
     Workload(Change<Box<Workload>>),
     /// An object of the watch's kind that carries an AppWrapper's label.
-    Part(Change<Outline>),
+    Component(Change<Outline>),
     Service(Change<Outline>),
     Autoscaler(Change<Outline>),
     Predecessor(Evidence),
@@ -308,7 +308,7 @@ impl Watches {
                 metadata_only: kind.group().is_empty(),
                 ..Source::labelled(kind.clone(), names::WRAPPER)
             };
-            self.start(at, source, |change| change.parse().map(WatchEvent::Part));
+            self.start(at, source, |change| change.parse().map(WatchEvent::Component));
         }
         self.watches[at].state.clone()
     }

@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, VecDeque};
 use maud::{Markup, html};
 
 use crate::model::{Span, Time};
-use crate::view::{Job, State};
+use crate::view::{JobView, State};
 
 const STEP_SECONDS: i64 = 5;
 const POINTS: usize = 720;
@@ -28,7 +28,7 @@ pub struct Depth {
 }
 
 impl Depth {
-    pub fn sample(&mut self, jobs: &[Job], now: Time) {
+    pub fn sample(&mut self, jobs: &[JobView], now: Time) {
         let step = now.timestamp() / STEP_SECONDS;
         match self.step.replace(step) {
             None => self.recall(jobs, step, POINTS),
@@ -55,7 +55,7 @@ impl Depth {
     }
 
     /// Works out the last `points` points.
-    fn recall(&mut self, jobs: &[Job], step: i64, points: usize) {
+    fn recall(&mut self, jobs: &[JobView], step: i64, points: usize) {
         let first = POINTS - points;
         self.queues.values_mut().for_each(|counts| counts.range_mut(first..).for_each(|count| *count = 0));
         let point = |seconds: i64| {
@@ -70,7 +70,7 @@ impl Depth {
         }
     }
 
-    fn counts(&mut self, job: &Job) -> &mut VecDeque<u32> {
+    fn counts(&mut self, job: &JobView) -> &mut VecDeque<u32> {
         let queue = job.cluster_queue.as_deref().unwrap_or("no queue");
         self.queues.entry(queue.into()).or_insert_with(|| vec![0; POINTS].into())
     }
@@ -153,17 +153,17 @@ fn round_up(count: u32) -> u32 {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::view::Board;
+    use crate::view::Cache;
     use crate::view::samples::{Sample, at};
 
     #[test]
     fn the_past_is_recalled_and_the_present_is_sampled() {
-        let mut board = Board::default();
-        board.add_local_queue("lab", "shared");
-        Sample::running("lab", "admitted-at-10").add_to(&mut board);
-        Sample::waiting("lab", "waits", "Quota").created(5).add_to(&mut board);
+        let mut cache = Cache::default();
+        cache.add_local_queue("lab", "shared");
+        Sample::running("lab", "admitted-at-10").add_to(&mut cache);
+        Sample::waiting("lab", "waits", "Quota").created(5).add_to(&mut cache);
         let mut depth = Depth::default();
-        depth.sample(&board.jobs(at(15)), at(15));
+        depth.sample(&cache.jobs(at(15)), at(15));
         depth.sample(&[], at(25));
         assert_eq!(
             Vec::from_iter(depth.queues["shared"].range(POINTS - 7..).copied()),
@@ -173,9 +173,9 @@ mod tests {
         // A job that came and started during an outage.
         let mut later = Sample::running("lab", "unseen").created(40);
         later.workload["status"]["conditions"][0]["lastTransitionTime"] = serde_json::json!(at(50));
-        let mut board = Board::default();
-        later.add_to(&mut board);
-        depth.sample(&board.jobs(at(55)), at(55));
+        let mut cache = Cache::default();
+        later.add_to(&mut cache);
+        depth.sample(&cache.jobs(at(55)), at(55));
         assert_eq!(
             Vec::from_iter(depth.queues["shared"].range(POINTS - 8..).copied()),
             [1, 0, 0, 0, 1, 1, 0, 0]

@@ -21,7 +21,7 @@ pub fn page(snapshot: &Snapshot, choices: &Choices) -> Option<Markup> {
 
 pub fn map(snapshot: &Snapshot, nodes: &[NodeGpus]) -> Markup {
     let is_partial = snapshot.gpus.is_partial;
-    let in_use = || nodes.iter().flat_map(|node| node.tenants.keys()).map(|(namespace, _)| &**namespace);
+    let in_use = || nodes.iter().flat_map(|node| node.users.keys()).map(|(namespace, _)| &**namespace);
     // Teams that run nothing count too, so that a team keeps its colour.
     let teams = snapshot.tree.iter().filter_map(|branch| branch.namespace.as_deref()).chain(in_use());
     let teams = Vec::from_iter(teams.collect::<BTreeSet<_>>());
@@ -55,7 +55,7 @@ pub fn map(snapshot: &Snapshot, nodes: &[NodeGpus]) -> Markup {
 }
 
 fn node(node: &NodeGpus, is_partial: bool, hue: &impl Fn(&str) -> String) -> Markup {
-    let taken = node.tenants.iter().flat_map(|(job, gpus)| repeat_n(Some((job, *gpus)), *gpus as usize));
+    let taken = node.users.iter().flat_map(|(job, gpus)| repeat_n(Some((job, *gpus)), *gpus as usize));
     let idle = if is_partial { 0 } else { node.total.saturating_sub(node.used()) };
     let free = idle.min(node.offered.saturating_sub(node.used()));
     html! {

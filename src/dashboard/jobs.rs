@@ -8,7 +8,7 @@ use super::Snapshot;
 use super::frame::{Choices, notice};
 use crate::api::time::to_model;
 use crate::model::Span;
-use crate::view::{Job, State, Subject, blame, brief, counted, stamp};
+use crate::view::{JobView, State, Subject, blame, brief, counted, stamp};
 
 const PAGE: usize = 100;
 
@@ -38,7 +38,7 @@ pub fn list_page(snapshot: &Snapshot, choices: &Choices) -> Option<Markup> {
     })
 }
 
-fn mentions(job: &Job, wanted: &str) -> bool {
+fn mentions(job: &JobView, wanted: &str) -> bool {
     let words = [
         Some(&job.name),
         Some(&job.namespace),
@@ -66,7 +66,7 @@ fn search(choices: &Choices) -> Markup {
     }
 }
 
-pub fn table(snapshot: &Snapshot, choices: &Choices, jobs: &[&Job]) -> Markup {
+pub fn table(snapshot: &Snapshot, choices: &Choices, jobs: &[&JobView]) -> Markup {
     if jobs.is_empty() {
         return notice(match snapshot.jobs.is_empty() {
             false => "None of the jobs matches.",
@@ -113,7 +113,7 @@ pub fn table(snapshot: &Snapshot, choices: &Choices, jobs: &[&Job]) -> Markup {
     }
 }
 
-fn state(job: &Job) -> Markup {
+fn state(job: &JobView) -> Markup {
     let name = format!("{:?}", job.state);
     html! { span class={ "state " (name.to_lowercase()) } { (name) } }
 }
@@ -127,7 +127,7 @@ pub fn job_page(snapshot: &Snapshot, choices: &Choices) -> Option<Markup> {
         .gpus
         .nodes
         .iter()
-        .filter(|node| node.tenants.keys().any(is_here))
+        .filter(|node| node.users.keys().any(is_here))
         .map(|node| &*node.name)
         .collect();
     let facts = [
@@ -161,7 +161,7 @@ pub fn job_page(snapshot: &Snapshot, choices: &Choices) -> Option<Markup> {
     })
 }
 
-fn attempts(job: &Job) -> Markup {
+fn attempts(job: &JobView) -> Markup {
     html! {
         table {
             thead { tr { @for title in ["Number", "Ended", "Cause", "Whose fault", "Pod", "Node", "Exit code"] { th { (title) } } } }

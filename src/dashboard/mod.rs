@@ -1,6 +1,6 @@
 //! A live, read-only web page of queues, jobs and GPUs.
 //!
-//! Watches keep a `Board` current, and a `Snapshot` is taken of it at most once a second. Pages are
+//! Watches keep a `Cache` current, and a `Snapshot` is taken of it at most once a second. Pages are
 //! rendered from the snapshot, so no request reaches the API server. They have no script: the browser
 //! loads them again every few seconds.
 
@@ -30,7 +30,7 @@ use self::depth::Depth;
 use self::frame::Choices;
 use crate::model::Time;
 use crate::view::{
-    self, Board, Branch, Closed, Feed, Gap, GpuMap, Job, Outage, Reach, Scope, Subject, Unqueued,
+    self, Branch, Cache, Closed, Gap, GpuMap, JobView, Outage, Reach, Scope, Subject, Unqueued, Watches,
 };
 
 const GATHER: Duration = Duration::from_secs(1);
@@ -50,7 +50,7 @@ struct Snapshot {
     /// The one namespace that is shown, if not all are.
     namespace: Option<String>,
     gaps: BTreeMap<Subject, Gap>,
-    jobs: Vec<Job>,
+    jobs: Vec<JobView>,
     tree: Vec<Branch>,
     gpus: GpuMap,
     depth: Depth,
@@ -60,18 +60,18 @@ struct Snapshot {
 }
 
 impl Snapshot {
-    fn of(board: &Board, outage: Option<Outage>, now: Time) -> Self {
+    fn of(cache: &Cache, outage: Option<Outage>, now: Time) -> Self {
         let as_of = outage.as_ref().and_then(|outage| outage.as_of).unwrap_or(now);
-        let jobs = board.jobs(as_of);
+        let jobs = cache.jobs(as_of);
         Self {
             now: as_of,
             outage: outage.map(|outage| (outage, now)),
-            namespace: board.only.clone(),
-            tree: board.tree_counting(&jobs),
-            gpus: board.gpu_map(),
-            admitted: board.admitted(),
-            closed: board.closed(None),
-            unqueued: board.unqueued(),
+            namespace: cache.only.clone(),
+            tree: cache.tree_counting(&jobs),
+            gpus: cache.gpu_map(),
+            admitted: cache.admitted(),
+            closed: cache.closed(None),
+            unqueued: cache.unqueued(),
             jobs,
             ..Self::default()
         }
@@ -148,34 +148,34 @@ fn answer(path: &str, render: Page, snapshot: &Snapshot, choices: &Choices) -> (
 
 async fn observe(scope: Scope, client: Client, snapshots: watch::Sender<Option<Arc<Snapshot>>>) {
     use Subject::{Cohort, Node, Pod, Topology};
-    let (mut feed, mut board, mut depth) = (Feed::new(&client), Board::default(), Depth::default());
-    board.gpu_pods_only = true;
-    feed.add_jobs(scope);
-    feed.add(&[Cohort, Topology, Node], scope);
+    let (mut watches, mut cache, mut depth) = (Watches::new(&client), Cache::default(), Depth::default());
+    cache.gpu_pods_only = true;
+    watches.add_jobs(scope);
+    watches.add(&[Cohort, Topology, Node], scope);
     // A map of nodes with only one namespace's pods on it would show others' GPUs as free.
-    feed.add_unfinished_pods(Scope::Widest);
+    watches.add_unfinished_pods(Scope::Widest);
     loop {
-        let outage = feed.outage();
-        if feed.is_settled() || outage.is_some() {
-            let is_confined = scope == Scope::Own || feed.narrowed.contains(&Subject::WRAPPER);
-            board.only = is_confined.then(|| client.default_namespace().into());
-            board.note_reach(&feed);
-            let mut snapshot = Snapshot { gaps: feed.gaps(), ..Snapshot::of(&board, outage, view::now()) };
+        let outage = watches.outage();
+        if watches.is_settled() || outage.is_some() {
+            let is_confined = scope == Scope::Own || watches.narrowed.contains(&Subject::WRAPPER);
+            cache.only = is_confined.then(|| client.default_namespace().into());
+            cache.note_reach(&watches);
+            let mut snapshot = Snapshot { gaps: watches.gaps(), ..Snapshot::of(&cache, outage, view::now()) };
             if snapshot.outage.is_none() {
                 depth.sample(&snapshot.jobs, snapshot.now);
             }
             snapshot.depth = depth.clone();
             snapshot.gpus.is_partial =
-                [Pod, Node].iter().any(|subject| feed.reach(*subject) != Reach::Cluster);
+                [Pod, Node].iter().any(|subject| watches.reach(*subject) != Reach::Cluster);
             snapshots.send_replace(Some(Arc::new(snapshot)));
         } else {
             snapshots.send_if_modified(|snapshot| snapshot.take().is_some());
         }
-        let take = |subject, change| board.apply(subject, change);
+        let take = |subject, change| cache.apply(subject, change);
         if snapshots.borrow().is_none() {
-            let _ = timeout(QUIET, feed.step(take)).await;
+            let _ = timeout(QUIET, watches.step(take)).await;
         } else {
-            let _ = timeout(QUIET, feed.gather(GATHER, take)).await;
+            let _ = timeout(QUIET, watches.gather(GATHER, take)).await;
         }
     }
 }
@@ -187,8 +187,8 @@ mod tests {
     use super::*;
     use crate::view::samples::{Sample, at, condition};
 
-    fn snapshot(board: &Board) -> Snapshot {
-        let mut snapshot = Snapshot::of(board, None, at(60));
+    fn snapshot(cache: &Cache) -> Snapshot {
+        let mut snapshot = Snapshot::of(cache, None, at(60));
         snapshot.depth.sample(&snapshot.jobs, at(60));
         snapshot
     }
@@ -196,14 +196,14 @@ mod tests {
     #[test]
     fn text_from_the_cluster_and_from_the_address_stays_text() {
         let hostile = "\"><script>alert(1)</script>";
-        let mut board = Board::default();
-        board.add_cluster_queue(hostile, hostile, 8, 0);
-        board.add_local_queue("lab", hostile);
+        let mut cache = Cache::default();
+        cache.add_cluster_queue(hostile, hostile, 8, 0);
+        cache.add_local_queue("lab", hostile);
         let mut sample = Sample::waiting("lab", hostile, "Quota");
         sample.workload["status"]["conditions"] =
             json!([condition(crate::api::names::WAITING, hostile, hostile)]);
-        sample.add_to(&mut board);
-        let snapshot = snapshot(&board);
+        sample.add_to(&mut cache);
+        let snapshot = snapshot(&cache);
         let choices =
             Choices { find: Some(hostile.into()), uid: Some(format!("lab/{hostile}")), ..Choices::default() };
         for render in [overview::page as Page, jobs::list_page, jobs::job_page] {
@@ -216,7 +216,7 @@ mod tests {
     fn in_an_outage_every_page_gives_its_age_and_denies_nothing() {
         for as_of in [Some(at(0)), None] {
             let outage = Outage { why: "refused".into(), as_of };
-            let mut snapshot = Snapshot::of(&Board::whole(), Some(outage), at(660));
+            let mut snapshot = Snapshot::of(&Cache::whole(), Some(outage), at(660));
             let all = Subject::jobs().into_iter().chain(Subject::SETUP);
             snapshot.gaps = all.map(|subject| (subject, Gap::Unreachable("refused".into()))).collect();
             snapshot.gpus.is_partial = as_of.is_none();
@@ -242,31 +242,31 @@ mod tests {
 
     #[test]
     fn the_running_tile_is_the_sum_of_the_queues() {
-        let mut board = Board::whole();
-        board.add_cluster_queue("shared", "", 64, 32);
-        board.add_local_queue("lab", "shared");
-        Sample::running("lab", "queued").add_to(&mut board);
+        let mut cache = Cache::whole();
+        cache.add_cluster_queue("shared", "", 64, 32);
+        cache.add_local_queue("lab", "shared");
+        Sample::running("lab", "queued").add_to(&mut cache);
         let mut kept = Sample::running("lab", "kept-for-debugging");
         kept.wrapper["status"]["phase"] = json!("Failed");
-        kept.add_to(&mut board);
+        kept.add_to(&mut cache);
         for name in ["outside", "outside-too"] {
             let mut outside = Sample::running("lab", name);
             outside.wrapper["metadata"]["labels"].take();
             outside.workload.take();
-            outside.add_to(&mut board);
+            outside.add_to(&mut cache);
         }
-        let snapshot = snapshot(&board);
+        let snapshot = snapshot(&cache);
         assert_eq!(Vec::from_iter(snapshot.tree.iter().map(|branch| branch.running)), [2, 2]);
         assert!(overview::page(&snapshot, &Choices::default()).unwrap().0.contains("Running</h2><b>2</b>"));
     }
 
     #[test]
     fn a_page_of_jobs_does_not_grow_with_their_number() {
-        let mut board = Board::default();
-        board.add_local_queue("lab", "shared");
+        let mut cache = Cache::default();
+        cache.add_local_queue("lab", "shared");
         (0..450)
-            .for_each(|n| Sample::waiting("lab", &format!("run-{n}"), "Quota").created(n).add_to(&mut board));
-        let snapshot = snapshot(&board);
+            .for_each(|n| Sample::waiting("lab", &format!("run-{n}"), "Quota").created(n).add_to(&mut cache));
+        let snapshot = snapshot(&cache);
         let rows = |choices| jobs::list_page(&snapshot, &choices).unwrap().0.matches("/job?").count();
         assert_eq!(rows(Choices::default()), 100);
         assert_eq!(rows(Choices { page: Some(usize::MAX), ..Choices::default() }), 50);

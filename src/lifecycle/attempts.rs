@@ -1,8 +1,8 @@
 //! Ending an attempt, alike for wrapped and bare jobs: its record, and the log that is kept of it.
 
 use super::eviction;
-use super::gang::{Fault, Gang};
-use super::task::Task;
+use super::pods::{Fault, JobPods};
+use super::request::Request;
 use super::workload::{ADMITTED, EVICTED, FINISHED, holds};
 use crate::api::attempt::Attempt;
 use crate::api::config::Config;
@@ -38,11 +38,11 @@ pub fn keep_log(
     job: Target,
     attempt: u32,
     fault: Option<&Fault>,
-    pods: &Gang,
+    pods: &JobPods,
     config: &Config,
-) -> Option<Task> {
+) -> Option<Request> {
     let container = fault.and_then(|fault| fault.log.clone()).or_else(|| pods.first_log())?;
-    config.faults.keep_logs.then_some(Task::KeepLog { job, container, attempt })
+    config.faults.keep_logs.then_some(Request::KeepLog { job, container, attempt })
 }
 
 /// Those of a bare job. Each admission is one attempt.

@@ -2,8 +2,8 @@
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 
-use super::gang::{Fault, NODE_REJECTED};
-use super::task::{Clock, STEADY_RUN, repeat_pause};
+use super::pods::{Fault, NODE_REJECTED};
+use super::request::{Clock, STEADY_RUN, repeat_pause};
 use super::workload::{self, ADMITTED, DEACTIVATION, EVICTED, Owner, PODS_READY, PREEMPTED, REQUEUED, Seen};
 use crate::api::attempt::Attempt;
 use crate::api::config::Config;

@@ -2,8 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::gang::{Fault, Gang};
-use super::task::Clock;
+use super::pods::{Fault, JobPods};
+use super::request::Clock;
 use crate::api::duration;
 use crate::api::policy::Policy;
 use crate::jobs::kinds::{Completion, Coupling, Report, Traits};
@@ -26,7 +26,7 @@ pub struct Group<'a> {
     pub report: Report,
     /// Its success is on record, whatever has become of the object and its pods.
     pub is_done: bool,
-    pub gang: Gang<'a>,
+    pub pods: JobPods<'a>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -60,7 +60,7 @@ impl Shortfall {
 
 impl<'a> Group<'a> {
     /// Pods whose job is not known.
-    pub fn unknown(gang: Gang<'a>) -> Self {
+    pub fn unknown(pods: JobPods<'a>) -> Self {
         Self {
             traits: Traits::default(),
             size: 0,
@@ -68,7 +68,7 @@ impl<'a> Group<'a> {
             due: 0,
             report: Report::default(),
             is_done: false,
-            gang,
+            pods,
         }
     }
 
@@ -77,7 +77,7 @@ impl<'a> Group<'a> {
     }
 
     fn seen_to_succeed(&self) -> u32 {
-        let pods = self.gang.everyone().filter(|pod| pod.has_succeeded());
+        let pods = self.pods.everyone().filter(|pod| pod.has_succeeded());
         let ranks: BTreeSet<_> =
             pods.map(|pod| (&pod.pod_set, &pod.role, pod.index.ok_or(&pod.uid))).collect();
         ranks.len() as u32
@@ -93,7 +93,7 @@ impl<'a> Group<'a> {
             Completion::After(pods) => pods,
             Completion::EveryRank => self.size,
             Completion::Reported
-                if self.report.is_mute && self.gang.pods.iter().all(|pod| pod.has_succeeded()) =>
+                if self.report.is_mute && self.pods.all.iter().all(|pod| pod.has_succeeded()) =>
             {
                 self.size
             }
@@ -106,11 +106,11 @@ impl<'a> Group<'a> {
     pub fn unreplaced(&self) -> impl Iterator<Item = &'a Pod> {
         let is_broken = |pod: &Pod| pod.phase == PodPhase::Failed || pod.was_interrupted();
         let mut newest = BTreeMap::new();
-        for pod in self.gang.everyone().filter(|pod| !is_broken(pod)) {
+        for pod in self.pods.everyone().filter(|pod| !is_broken(pod)) {
             let created = newest.entry((&pod.pod_set, &pod.role, pod.index)).or_insert(pod.created);
             *created = pod.created.max(*created);
         }
-        self.gang.everyone().filter(move |pod| {
+        self.pods.everyone().filter(move |pod| {
             let successor = newest.get(&(&pod.pod_set, &pod.role, pod.index));
             is_broken(pod) && !successor.is_some_and(|created| pod.index.is_some() || *created > pod.created)
         })
@@ -149,23 +149,23 @@ impl<'a> Group<'a> {
         let is_over = |grace: Span| {
             grace.is_zero() || self.report.ended_at.is_some_and(|ended| clock.elapsed(ended, grace))
         };
-        if self.gang.live().next().is_some() && !grace.is_some_and(is_over) {
+        if self.pods.live().next().is_some() && !grace.is_some_and(is_over) {
             return Verdict::Open;
         }
-        let cut_short = self.gang.live().chain(self.unreplaced()).filter(|_| needs_all);
+        let cut_short = self.pods.live().chain(self.unreplaced()).filter(|_| needs_all);
         Verdict::Succeeded { stragglers: cut_short.count() as u32 }
     }
 
     /// Whether a rank has failed that the others cannot do without.
     pub fn is_harmed(&self, clock: &mut Clock) -> bool {
-        self.gang.count(PodPhase::Failed) > 0
+        self.pods.count(PodPhase::Failed) > 0
             && self.unreplaced().any(|pod| pod.phase == PodPhase::Failed)
             && self.shortfall(true, clock).is_some()
     }
 
     /// What the cluster did that ends the whole group, or that explains why it `has_failed`.
     pub fn cluster_fault(&self, has_failed: bool, clock: &mut Clock) -> Option<Fault> {
-        let gang = &self.gang;
+        let gang = &self.pods;
         if self.is_gang() {
             let is_dead = has_failed || self.is_harmed(clock);
             return gang
@@ -181,12 +181,12 @@ impl<'a> Group<'a> {
         let is_independent = self.traits.coupling == Coupling::Independent;
         let runs =
             |pod: &&Pod| pod.phase == PodPhase::Running && (is_independent || !crash_loops(pod, clock));
-        let running = self.gang.live().filter(runs).count() as u32;
-        let pending = self.gang.live().count() as u32 - running;
-        let tolerated = if is_independent { self.gang.count(PodPhase::Failed) } else { 0 };
+        let running = self.pods.live().filter(runs).count() as u32;
+        let pending = self.pods.live().count() as u32 - running;
+        let tolerated = if is_independent { self.pods.count(PodPhase::Failed) } else { 0 };
         let started = running.saturating_add(self.succeeded()).saturating_add(tolerated);
         let are_only_early =
-            || running == self.early && started == running && self.gang.live().all(|pod| pod.ready);
+            || running == self.early && started == running && self.pods.live().all(|pod| pod.ready);
         let expected = match (self.traits.coupling, has_started) {
             (Coupling::Gang, true) if self.due > self.early && are_only_early() => self.due,
             // Pods that succeeded may have been collected, so only those on record are missed.
@@ -198,7 +198,7 @@ impl<'a> Group<'a> {
             (Coupling::Elastic { fewest }, true) => fewest.min(self.size),
             (Coupling::Independent, true) => 0,
         };
-        let made = if self.is_gang() { 0 } else { self.gang.everyone().count() as u32 };
+        let made = if self.is_gang() { 0 } else { self.pods.everyone().count() as u32 };
         let pending = pending.max(made.saturating_sub(started));
         (started < expected).then_some(Shortfall { started, expected, pending })
     }
@@ -228,7 +228,7 @@ impl<'a> Group<'a> {
             );
         }
         let pending =
-            || self.gang.live().filter(|pod| pod.phase == PodPhase::Pending || pod.waiting.is_some());
+            || self.pods.live().filter(|pod| pod.phase == PodPhase::Pending || pod.waiting.is_some());
         let Some(pod) = pending().next() else { return Fault::of_job("NeverStarted", message) };
         let why = pod.unschedulable.as_ref().map(|(_, why)| why.as_str()).or(pod.waiting.as_deref());
         let message = format!("{message}; pod {}: {}", pod.name, why.unwrap_or("Pending"));

@@ -7,7 +7,7 @@ use k8s_openapi::api::core::v1::PodSchedulingGate;
 use kube::ResourceExt;
 use serde_json::{Map, json};
 
-use super::task::Waiting;
+use super::request::Waiting;
 use super::workload;
 use crate::api::appwrapper::PodSetInfo;
 use crate::api::kueue::{PodSetAssignment, ResourceFlavor, Workload};

@@ -5,9 +5,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::gang::{Fault, Gang};
 use super::group::Group;
-use super::task::{Clock, Waiting, pod_target};
+use super::pods::{Fault, JobPods};
+use super::request::{Clock, Waiting, pod_target};
 use crate::api::config::Config;
 use crate::api::policy::Policy;
 use crate::api::write::Write;
@@ -54,7 +54,7 @@ impl LossPolicy {
     }
 }
 
-impl<'a> Gang<'a> {
+impl<'a> JobPods<'a> {
     pub fn node_of(&self, pod: &Pod) -> Option<&'a NodeHealth> {
         self.nodes.get(pod.node.as_ref()?)
     }
@@ -117,7 +117,7 @@ impl<'a> Gang<'a> {
 impl<'a> Group<'a> {
     /// The pods that must not be forced out, because they may still run and write.
     pub fn unfenced(&self) -> Vec<&'a Pod> {
-        let gang = &self.gang;
+        let gang = &self.pods;
         let may_run =
             |pod: &&Pod| gang.is_out_of_reach(pod) && !gang.is_fenced(pod) && !gang.is_node_deleted(pod);
         let mut cut_off: Vec<&Pod> = gang.unfinished().filter(may_run).collect();
@@ -137,7 +137,7 @@ impl<'a> Group<'a> {
     }
 
     fn has_reachable_pods(&self) -> bool {
-        self.gang.unfinished().any(|pod| !self.gang.is_out_of_reach(pod))
+        self.pods.unfinished().any(|pod| !self.pods.is_out_of_reach(pod))
     }
 
     /// The nodes that must be fenced before the job can go on.
@@ -147,16 +147,16 @@ impl<'a> Group<'a> {
             return BTreeSet::new();
         }
         let mut is_overdue =
-            |pod: &Pod| pod.deleted_by.is_some_and(|due| self.gang.is_lost(pod, clock) || clock.reached(due));
+            |pod: &Pod| pod.deleted_by.is_some_and(|due| self.pods.is_lost(pod, clock) || clock.reached(due));
         let pods = self.unfenced().into_iter().filter(|pod| pod.writes_shared && is_overdue(pod));
         pods.filter_map(|pod| pod.node.clone()).collect()
     }
 
     /// Forces out the terminating pods that no kubelet will confirm, once they have had their grace.
     pub fn force_out(&self, clock: &mut Clock) -> Vec<Write> {
-        let (gang, Some(stop_within)) = (&self.gang, self.gang.policy.stop_within) else { return Vec::new() };
+        let (gang, Some(stop_within)) = (&self.pods, self.pods.policy.stop_within) else { return Vec::new() };
         let unfenced: BTreeSet<&Name> = self.unfenced().into_iter().map(|pod| &pod.uid).collect();
-        let overdue = gang.pods.iter().filter(|pod| {
+        let overdue = gang.all.iter().filter(|pod| {
             let (Some(deleted_by), Some(grace @ 1..), Some(since)) =
                 (pod.deleted_by, pod.deletion_grace, gang.out_of_reach_since(pod))
             else {
@@ -174,10 +174,10 @@ impl<'a> Group<'a> {
     pub fn force_out_hung(&self, clock: &mut Clock) -> Vec<Write> {
         let mut is_hung = |pod: &&Pod| {
             let times =
-                pod.deleted_by.zip(self.gang.policy.stop_within).filter(|_| pod.deletion_grace > Some(0));
-            !self.gang.is_out_of_reach(pod) && times.is_some_and(|(due, grace)| clock.elapsed(due, grace))
+                pod.deleted_by.zip(self.pods.policy.stop_within).filter(|_| pod.deletion_grace > Some(0));
+            !self.pods.is_out_of_reach(pod) && times.is_some_and(|(due, grace)| clock.elapsed(due, grace))
         };
-        self.gang.unfinished().filter(&mut is_hung).map(|pod| pod_target(pod).force_delete()).collect()
+        self.pods.unfinished().filter(&mut is_hung).map(|pod| pod_target(pod).force_delete()).collect()
     }
 }
 
@@ -242,7 +242,7 @@ mod tests {
         let pods = [Pod { writes_shared: false, ..stopping("rank", "a") }];
         let due = |nodes: &Nodes, sooner| {
             let (mut group, mut clock) = (ranks(1, &pods, nodes), Clock::new(at(100)));
-            group.gang.policy.stop_within = Some(Span::seconds(sooner));
+            group.pods.policy.stop_within = Some(Span::seconds(sooner));
             assert_eq!(group.force_out(&mut clock), []);
             clock.wake_at
         };
@@ -261,7 +261,7 @@ mod tests {
             (forced(&group), group.awaited_fences(&mut Clock::new(at(200)))),
             (0, ["a".into()].into())
         );
-        group.gang.policy.forces_unfenced = true;
+        group.pods.policy.forces_unfenced = true;
         assert_eq!(forced(&group), 1);
         nodes.get_mut("a").unwrap().fenced = true;
         assert_eq!(forced(&ranks(1, &pods, &nodes)), 1);

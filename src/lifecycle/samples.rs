@@ -1,8 +1,8 @@
 //! Pods and times for the lifecycles' tests.
 
-use super::gang::Gang;
 use super::group::Group;
 use super::loss::{LossPolicy, NodeHealth, Nodes};
+use super::pods::JobPods;
 use crate::api::config::Config;
 use crate::api::policy::Policy;
 use crate::jobs::kinds::{Completion, Coupling, Report, Traits};
@@ -40,9 +40,9 @@ pub fn failed(name: &str, node: &str, code: i32, second: i64) -> Pod {
 }
 
 /// With the default policy.
-pub fn gang<'a>(pods: &'a [Pod], nodes: &'a Nodes) -> Gang<'a> {
+pub fn gang<'a>(pods: &'a [Pod], nodes: &'a Nodes) -> JobPods<'a> {
     let policy = LossPolicy::new(&Policy::default(), &Config::default(), false);
-    Gang { pods: pods.iter().collect(), departed: Vec::new(), nodes, policy }
+    JobPods { all: pods.iter().collect(), departed: Vec::new(), nodes, policy }
 }
 
 /// The pods of a PyTorchJob of this size.
@@ -54,6 +54,6 @@ pub fn ranks<'a>(size: u32, pods: &'a [Pod], nodes: &'a Nodes) -> Group<'a> {
         due: size,
         report: Report { succeeded_pods: Some(0), ..Report::default() },
         is_done: false,
-        gang: gang(pods, nodes),
+        pods: gang(pods, nodes),
     }
 }

@@ -5,8 +5,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::gang::NODE_REJECTED;
-use super::task::{Clock, STEADY_RUN};
+use super::pods::NODE_REJECTED;
+use super::request::{Clock, STEADY_RUN};
 use crate::api::attempt::Attempt;
 use crate::api::config::SetAside;
 use crate::api::time;

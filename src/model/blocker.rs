@@ -107,7 +107,7 @@ pub enum Blocker {
     /// What it needs is free, but kept for a reservation.
     Reserved,
     /// What it needs is free, but kept for a workload that has preempted others.
-    Claimed,
+    Nominated,
     /// The quota that it would borrow is kept for the first workload of a strict queue that owns it.
     NotLent,
     Preempting {
@@ -190,7 +190,7 @@ impl Blocker {
             Self::Quota { .. } => Cause::Quota,
             Self::Room(shortage) if shortage.is_fragmented() => Cause::Fragmentation,
             Self::Room(_) => Cause::Capacity,
-            Self::Behind { .. } | Self::Reserved | Self::Claimed | Self::NotLent => Cause::JobAhead,
+            Self::Behind { .. } | Self::Reserved | Self::Nominated | Self::NotLent => Cause::JobAhead,
             Self::Preempting { .. } => Cause::Preempting,
             Self::Flavors(each) => each.first().map_or(Cause::Never, |(_, blocker)| blocker.cause()),
         }
@@ -240,7 +240,7 @@ impl Blocker {
                 "A kueue.x-k8s.io/max-exec-time-seconds label that ends before the reserved start, or the \
                  annotation muster.dev/preemptible: \"true\", lets a job use reserved room."
             }
-            Self::Claimed => "Wait for that job to start and for more room to come free.",
+            Self::Nominated => "Wait for that job to start and for more room to come free.",
             Self::NotLent => "Wait for that job to start, or ask for no more than the queue's own quota.",
             Self::Preempting { .. } => "Nothing; it starts as soon as their pods are gone.",
             Self::Flavors(each) => return each.first().map(|(_, first)| first.advice()).unwrap_or_default(),

@@ -2,8 +2,8 @@
 //! one changes nothing.
 
 use super::{
-    ClusterQueue, Cohort, Flavor, Holding, Labels, LocalQueue, LocalQueueId, Name, Node, Occupant, Topology,
-    Workload, WorkloadId,
+    Allocation, ClusterQueue, Cohort, Flavor, Labels, LocalQueue, LocalQueueId, Name, Node, Occupant,
+    Topology, Workload, WorkloadId,
 };
 
 #[derive(Clone, Debug)]
@@ -31,7 +31,7 @@ pub enum Event {
     /// A new workload, which waits, or a changed one, which keeps whatever it holds.
     Workload(Workload),
     /// What a known workload holds, as stored. It is charged even if it does not fit.
-    Holds(WorkloadId, Holding),
+    Holds(WorkloadId, Allocation),
     /// It gives back its quota and slots and waits again. Its pods stay charged to their nodes.
     Released(WorkloadId),
     WorkloadGone(WorkloadId),

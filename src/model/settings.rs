@@ -13,7 +13,7 @@ pub struct Settings {
     pub fair_min_runtime: Span,
     pub usage_decay: UsageDecay,
     /// How long past its stop grace a victim is waited for before its preemptor plans again.
-    pub claim_timeout: Span,
+    pub nomination_timeout: Span,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,7 +42,7 @@ impl Default for Settings {
                 sampling_interval: Span::minutes(5),
                 weights: BTreeMap::new(),
             },
-            claim_timeout: Span::minutes(2),
+            nomination_timeout: Span::minutes(2),
         }
     }
 }

@@ -115,7 +115,7 @@ pub enum NodeAssignment {
 
 /// Quota, and perhaps room, that a workload has.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Holding {
+pub struct Allocation {
     pub admission: Admission,
     /// When its quota was reserved.
     pub since: Time,

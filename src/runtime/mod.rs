@@ -65,7 +65,7 @@ struct Runtime {
     sender: mpsc::Sender<Update<WatchEvent>>,
     updates: mpsc::Receiver<Update<WatchEvent>>,
     /// Dropping it ends the watches.
-    tasks: JoinSet<()>,
+    requests: JoinSet<()>,
     watches: HashMap<usize, AbortHandle>,
     batches: JoinSet<Report>,
     wake_at: Option<Time>,
@@ -84,7 +84,7 @@ impl Runtime {
             writer: Writer::new(client, leadership.unwrap_or_else(Leadership::unlimited)),
             sender,
             updates,
-            tasks: JoinSet::new(),
+            requests: JoinSet::new(),
             watches: HashMap::new(),
             batches: JoinSet::new(),
             wake_at: None,
@@ -132,7 +132,7 @@ impl Runtime {
                 Effect::Run(batch) => drop(self.batches.spawn(requests::send(batch, self.writer.clone()))),
                 Effect::Watch(subscription) => self.watch(subscription),
                 Effect::Unwatch(watch) => {
-                    self.watches.remove(&watch).into_iter().for_each(|task| task.abort())
+                    self.watches.remove(&watch).into_iter().for_each(|request| request.abort())
                 }
                 Effect::Readiness(readiness) => drop(lines.readiness.send_replace(readiness)),
                 Effect::WakeAt(time) => self.wake_at = Some(time),
@@ -141,11 +141,13 @@ impl Runtime {
     }
 
     fn watch(&mut self, Subscription { watch, source, decode }: Subscription) {
-        while self.tasks.try_join_next().is_some() {}
+        while self.requests.try_join_next().is_some() {}
         let (client, paths, updates) =
             (self.writer.client.clone(), self.writer.paths.clone(), self.sender.clone());
-        self.watches
-            .insert(watch, self.tasks.spawn(Watch { client, paths, source, watch, decode, updates }.run()));
+        self.watches.insert(
+            watch,
+            self.requests.spawn(Watch { client, paths, source, watch, decode, updates }.run()),
+        );
     }
 }
 

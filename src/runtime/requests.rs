@@ -8,10 +8,10 @@ use crate::api::appwrapper::PodSetInfo;
 use crate::api::write::{Outcome, Target, Verb};
 use crate::cluster::logs;
 use crate::cluster::writer::Writer;
-use crate::controller::{Batch, Report, TaskResult};
+use crate::controller::{Batch, Report, Response};
 use crate::lifecycle::attempts::HISTORY;
+use crate::lifecycle::request::{Request, Sequence};
 use crate::lifecycle::slots::{self, Slot};
-use crate::lifecycle::task::{Stages, Task};
 use crate::operators::appwrapper::Logs;
 
 pub async fn send(mut batch: Batch, writer: Writer) -> Report {
@@ -23,48 +23,51 @@ pub async fn send(mut batch: Batch, writer: Writer) -> Report {
 struct Sender(Batch);
 
 impl Sender {
-    async fn sequence(&self, stages: Stages, writer: &Writer) -> Vec<TaskResult> {
+    async fn sequence(&self, stages: Sequence, writer: &Writer) -> Vec<Response> {
         let mut results = Vec::new();
         for stage in stages {
             results.extend(
-                join_all(stage.into_iter().map(|task| self.task(task, writer))).await.into_iter().flatten(),
+                join_all(stage.into_iter().map(|request| self.request(request, writer)))
+                    .await
+                    .into_iter()
+                    .flatten(),
             );
-            if !results.iter().all(TaskResult::is_success) {
+            if !results.iter().all(Response::is_success) {
                 break;
             }
         }
         results
     }
 
-    async fn task(&self, task: Task, writer: &Writer) -> Option<TaskResult> {
-        let is_component = matches!(task, Task::Component(_));
-        match task {
-            Task::Write(write) | Task::Component(write) => {
+    async fn request(&self, request: Request, writer: &Writer) -> Option<Response> {
+        let is_component = matches!(request, Request::Component(_));
+        match request {
+            Request::Write(write) | Request::Component(write) => {
                 let outcome = writer.send(&write).await;
-                Some(TaskResult::Wrote { verb: write.verb, target: write.target, is_component, outcome })
+                Some(Response::Wrote { verb: write.verb, target: write.target, is_component, outcome })
             }
-            Task::Ungate { pod, slot, admission } => {
+            Request::Ungate { pod, slot, admission } => {
                 let outcome = Box::pin(ungate(writer, &pod, &slot, admission.as_deref())).await;
-                Some(TaskResult::Wrote { verb: Verb::Patch, target: pod, is_component, outcome })
+                Some(Response::Wrote { verb: Verb::Patch, target: pod, is_component, outcome })
             }
-            Task::DryRun { digest, write } => {
+            Request::DryRun { digest, write } => {
                 let failed = |outcome: &Outcome| tracing::debug!(namespace = %self.0.namespace, ?outcome, "a dry run failed");
-                Some(TaskResult::DryRun {
+                Some(Response::DryRun {
                     digest,
                     pod: Box::pin(writer.dry_run(&write)).await.inspect_err(failed).ok(),
                 })
             }
-            Task::Note(write) => {
+            Request::Note(write) => {
                 writer.send(&write).await;
                 None
             }
-            Task::KeepLog { job, container, attempt } => {
+            Request::KeepLog { job, container, attempt } => {
                 let expired = attempt.saturating_sub(HISTORY);
                 Box::pin(logs::keep_tail(writer, &job, &container, self.0.log_lines, attempt, expired)).await;
                 None
             }
-            Task::Confirm(target) => Some(TaskResult::Exists(writer.exists(&target).await)),
-            Task::Listen { containers, since } => Some(TaskResult::Heard(
+            Request::Confirm(target) => Some(Response::Exists(writer.exists(&target).await)),
+            Request::Listen { containers, since } => Some(Response::Heard(
                 match Box::pin(logs::line_after(writer, &self.0.namespace, containers, since)).await {
                     Ok(Some(at)) => Logs::LineAt(at.min(now())),
                     Ok(None) => Logs::Silent,

@@ -118,7 +118,7 @@ impl Explainer {
             }
         }
         if request.in_view(FREE).shortage(cache).is_some() {
-            return Some(Blocker::Claimed);
+            return Some(Blocker::Nominated);
         }
         if request.is_withheld(cache) {
             return Some(Blocker::NotLent);
@@ -161,7 +161,7 @@ pub fn unplaced(cache: &Cache, parts: &[Part], beyond_cluster: bool) -> Option<B
     let lack = lack_of_room(cache, parts, FREE, beyond_cluster)?;
     let unnominated = Placer::new(cache.nodes(), parts, View::exempt(Tense::Now));
     Some(if !cache.nominations().is_empty() && unnominated.place().is_some() {
-        Blocker::Claimed
+        Blocker::Nominated
     } else {
         lack
     })

@@ -42,7 +42,7 @@ use self::preemption::{Backoff, History};
 use self::queue::Queues;
 pub use self::reports::Changed;
 use crate::model::{
-    Admission, Blocker, Event, Holding, Kept, Labels, LocalQueue, Name, PodSetSlots, Resources, Settings,
+    Admission, Allocation, Blocker, Event, Kept, Labels, LocalQueue, Name, PodSetSlots, Resources, Settings,
     Stage, Time, Workload, WorkloadId,
 };
 
@@ -65,7 +65,9 @@ impl Scheduler {
         self.cache.set_time(now);
         match event {
             Event::Workload(workload) => self.set_workload(workload),
-            Event::Holds(id, holding) => self.find(&id).map_or((), |key| self.set_holding(key, holding)),
+            Event::Holds(id, allocation) => {
+                self.find(&id).map_or((), |key| self.set_allocation(key, allocation))
+            }
             Event::Released(id) => self.find(&id).map_or((), |key| self.requeue(key)),
             Event::WorkloadGone(id) => self.find(&id).map_or((), |key| self.remove_workload(key)),
             Event::LocalQueue(local) => self.set_local_queue(local),
@@ -111,13 +113,13 @@ impl Scheduler {
         self.cache.set_time(now);
         self.refresh();
         let key = self.find(id).ok_or_else(repair::holds_nothing)?;
-        let holding = repair::place_again(&mut self.cache, key, kept, shun)?;
-        self.set_holding(key, holding.clone());
-        Ok(holding.admission)
+        let allocation = repair::place_again(&mut self.cache, key, kept, shun)?;
+        self.set_allocation(key, allocation.clone());
+        Ok(allocation.admission)
     }
 
-    pub fn holding(&self, id: &WorkloadId) -> Option<Holding> {
-        Some(self.cache[self.find(id)?].held.as_ref()?.holding.clone())
+    pub fn allocation(&self, id: &WorkloadId) -> Option<Allocation> {
+        Some(self.cache[self.find(id)?].held.as_ref()?.allocation.clone())
     }
 
     /// What a workload waits for. `None` if it does not wait, or the next pass will start it.
@@ -127,7 +129,7 @@ impl Scheduler {
         let open_to = cache.config().locals()[cache[key].local].open_to;
         let has_turn =
             open_to.and_then(|queue| self.queues.first_in(cache, queue)).is_none_or(|it| it == key);
-        match cache[key].held.as_ref().map(|held| held.holding.stage) {
+        match cache[key].held.as_ref().map(|held| held.allocation.stage) {
             Some(Stage::Placing) => repair::place_again(cache, key, &[], &[]).err(),
             Some(_) => None,
             None => self.explainer.explain(cache, key, has_turn),
@@ -220,15 +222,15 @@ impl Scheduler {
         self.enqueue(key);
     }
 
-    fn set_holding(&mut self, key: WorkloadKey, holding: Holding) {
-        match self.cache[key].held.as_ref().map(|held| &held.holding) {
-            Some(old) if *old == holding => return,
-            Some(old) if old.admission == holding.admission => {
-                self.cache.revise_holding(key, |old| *old = holding)
+    fn set_allocation(&mut self, key: WorkloadKey, allocation: Allocation) {
+        match self.cache[key].held.as_ref().map(|held| &held.allocation) {
+            Some(old) if *old == allocation => return,
+            Some(old) if old.admission == allocation.admission => {
+                self.cache.revise_allocation(key, |old| *old = allocation)
             }
             _ => {
                 self.withdraw(key, false);
-                self.cache.hold(key, holding);
+                self.cache.hold(key, allocation);
             }
         }
         self.cache.due().drains |= self.cache[key].drain(self.cache.config()).is_some();

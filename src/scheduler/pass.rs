@@ -10,7 +10,7 @@ use super::offer::{Act, Offer, Offers};
 use super::preemption::{Fate, Targets, review_nomination};
 use super::queue::{Item, Timer};
 use super::{Scheduler, backfill, repair};
-use crate::model::{Decision, Eviction, Holding, Preemption, Stage, Time, WorkloadId};
+use crate::model::{Allocation, Decision, Eviction, Preemption, Stage, Time, WorkloadId};
 
 /// The steps of one pass. It bounds how long events have to wait.
 const STEPS: usize = 4096;
@@ -45,7 +45,7 @@ impl Scheduler {
 
     fn ring_timers(&mut self, now: Time) {
         while let Some((_, key)) = self.cache.next_overdue().filter(|(at, _)| *at <= now) {
-            self.cache.revise_holding(key, |_| {});
+            self.cache.revise_allocation(key, |_| {});
         }
         while let Some(timer) = self.queues.pop_timer(now) {
             match timer {
@@ -122,9 +122,12 @@ impl Scheduler {
     fn place_delayed(&mut self) {
         for key in Vec::from_iter(self.cache.holders().placing.iter().map(|turn| turn.workload)) {
             match repair::place_again(&mut self.cache, key, &[], &[]) {
-                Ok(holding) => {
-                    let admission = holding.admission.clone();
-                    self.set_holding(key, Holding { stage: Stage::Admitted(self.cache.now()), ..holding });
+                Ok(allocation) => {
+                    let admission = allocation.admission.clone();
+                    self.set_allocation(
+                        key,
+                        Allocation { stage: Stage::Admitted(self.cache.now()), ..allocation },
+                    );
                     self.decisions.push(Decision::Place { workload: self.id_of(key), admission });
                 }
                 Err(blocker) if !self.queues.is_news(key, &blocker) => {}
@@ -177,7 +180,7 @@ impl Scheduler {
         let (now, admission) = (self.cache.now(), plan.admission(&self.cache, key));
         let checks = sorted(plan.choice.checks(self.cache.queue(plan.queue)).cloned());
         let stage = if checks.is_empty() { Stage::Admitted(now) } else { Stage::Checking };
-        self.set_holding(key, Holding { admission: admission.clone(), since: now, stage });
+        self.set_allocation(key, Allocation { admission: admission.clone(), since: now, stage });
         self.queues.count_admission(&self.cache, key);
         let borrowing = self.is_borrowing(self.cache.workloads().key(key));
         self.decisions.push(Decision::Admit { workload: self.id_of(key), admission, checks, borrowing });
@@ -185,7 +188,7 @@ impl Scheduler {
 
     fn evict(&mut self, key: WorkloadKey, why: Eviction) {
         let stage = Stage::Draining(self.cache.now());
-        self.cache.revise_holding(key, |holding| holding.stage = stage);
+        self.cache.revise_allocation(key, |allocation| allocation.stage = stage);
         self.decisions.push(Decision::Evict { workload: self.id_of(key), why });
     }
 
@@ -195,7 +198,7 @@ impl Scheduler {
             if self.cache.reservations().of(victim).is_none() {
                 self.history.count(victim, self.cache.ledger()[plan.queue].root);
             }
-            match self.cache[victim].held.as_ref().map(|held| held.holding.stage) {
+            match self.cache[victim].held.as_ref().map(|held| held.allocation.stage) {
                 Some(_) if self.decisions.retract_admission(&self.id_of(victim)) => self.requeue(victim),
                 Some(stage_before) => {
                     self.evict(victim, Eviction::Preempted { by: self.id_of(key), reason });
@@ -230,7 +233,8 @@ impl Scheduler {
     fn undo_nomination(&mut self, key: WorkloadKey) {
         for eviction in self.decisions.retract_evictions(key, self.cache.workloads()) {
             self.history.uncount(eviction.victim);
-            self.cache.revise_holding(eviction.victim, |holding| holding.stage = eviction.stage_before);
+            self.cache
+                .revise_allocation(eviction.victim, |allocation| allocation.stage = eviction.stage_before);
             let queue = self.cache[eviction.victim].held.as_ref().map(|held| held.queue);
             self.cache.due().taken.extend(queue);
         }

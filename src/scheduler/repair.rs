@@ -8,7 +8,7 @@ use super::explain::{no_node_for, unplaced};
 use super::flavors::Choice;
 use super::placement::{Draft, Placer, Run, deal};
 use super::workloads::WorkloadInfo;
-use crate::model::{Blocker, Cause, Holding, Kept, Name, NodeAssignment, Placement, Stage, Time, after};
+use crate::model::{Allocation, Blocker, Cause, Kept, Name, NodeAssignment, Placement, Stage, Time, after};
 
 /// A pod set's ranks in order: runs that stay on their node, and runs that need a new one.
 type Ranks = Vec<(Option<NodeId>, u32)>;
@@ -19,10 +19,10 @@ pub fn place_again(
     key: WorkloadKey,
     kept: &[Kept],
     shun: &[Name],
-) -> Result<Holding, Blocker> {
+) -> Result<Allocation, Blocker> {
     let held = cache[key].held.as_ref().ok_or_else(holds_nothing)?;
-    let (usage_id, mut holding) = (held.usage_id, held.holding.clone());
-    let assignments = &mut holding.admission.assignments;
+    let (usage_id, mut allocation) = (held.usage_id, held.allocation.clone());
+    let assignments = &mut allocation.admission.assignments;
     let position = |name: &Name| assignments.iter().position(|one| one.pod_set == *name);
     let positions: Vec<_> = cache[key].names.iter().map(position).collect();
     let old: Vec<_> =
@@ -42,7 +42,7 @@ pub fn place_again(
             assignments[at].node_assignment = NodeAssignment::Placed(placement);
         }
     }
-    Ok(holding)
+    Ok(allocation)
 }
 
 pub fn holds_nothing() -> Blocker {
@@ -64,7 +64,7 @@ struct Move<'a> {
 impl Move<'_> {
     fn search(&self) -> Result<Vec<(usize, Placement)>, Blocker> {
         let Self { cache, workload, choice, .. } = *self;
-        let end = match workload.held.as_ref().map(|held| (held.holding.stage, held.outlook.until)) {
+        let end = match workload.held.as_ref().map(|held| (held.allocation.stage, held.outlook.until)) {
             Some((Stage::Admitted(_), until)) => until,
             _ => workload.span.map_or(Time::MAX_UTC, |span| after(cache.now(), span)),
         };

@@ -13,8 +13,8 @@ use super::config::Config;
 use super::flavors::PodSets;
 use super::nodes::Outlook;
 use crate::model::{
-    Amount, Assignment, Blocker, Eviction, Holding, Name, NodeAssignment, Placement, PodIdentity, QueueOrder,
-    Span, Stage, StopPolicy, Time, WorkloadId, after,
+    Allocation, Amount, Assignment, Blocker, Eviction, Name, NodeAssignment, Placement, PodIdentity,
+    QueueOrder, Span, Stage, StopPolicy, Time, WorkloadId, after,
 };
 
 /// A workload's place in its queue. Smaller goes first.
@@ -42,7 +42,7 @@ pub struct Spec {
 }
 
 pub struct Held {
-    pub holding: Holding,
+    pub allocation: Allocation,
     pub queue: OwnerId,
     pub usage_id: UsageId,
     pub charge: Charge,
@@ -53,7 +53,7 @@ pub struct Held {
 
 impl Held {
     pub fn is_draining(&self) -> bool {
-        matches!(self.holding.stage, Stage::Draining(_))
+        matches!(self.allocation.stage, Stage::Draining(_))
     }
 }
 
@@ -84,7 +84,7 @@ impl Spec {
 impl WorkloadInfo {
     /// For each pod set that has nodes: its position, how many pods it needs, and the placement.
     pub fn placements(&self) -> impl Iterator<Item = (usize, u32, &Placement)> {
-        let assignments = self.held.iter().flat_map(|held| &held.holding.admission.assignments);
+        let assignments = self.held.iter().flat_map(|held| &held.allocation.admission.assignments);
         assignments.filter_map(|one| match (self.needs(one), &one.node_assignment) {
             ((Some(set), needed), NodeAssignment::Placed(placement)) => Some((set, needed, placement)),
             _ => None,
@@ -105,7 +105,7 @@ impl WorkloadInfo {
     pub fn appraise(&mut self, config: &Config, units: &mut Units, now: Time) {
         let Self { spec, held: Some(held) } = self else { return };
         (held.charge, held.shrunk) = Default::default();
-        for assignment in &held.holding.admission.assignments {
+        for assignment in &held.allocation.admission.assignments {
             let (_, needed) = spec.needs(assignment);
             held.shrunk |= needed < assignment.count;
             for (resource, flavor) in &assignment.flavors {
@@ -121,11 +121,11 @@ impl WorkloadInfo {
 }
 
 fn outlook(spec: &Spec, held: &Held, config: &Config, now: Time) -> Outlook {
-    let until = match held.holding.stage {
+    let until = match held.allocation.stage {
         Stage::Draining(since) => {
             let until = after(since, spec.stop_grace);
             // Nobody may count on a workload that will not stop.
-            let overdue = now >= after(until, config.settings().claim_timeout);
+            let overdue = now >= after(until, config.settings().nomination_timeout);
             return if overdue { Outlook::default() } else { Outlook { leaving: true, until } };
         }
         Stage::Admitted(at) => {
@@ -133,7 +133,7 @@ fn outlook(spec: &Spec, held: &Held, config: &Config, now: Time) -> Outlook {
             let span = spec.span.into_iter().chain(spec.preemptible.then_some(min_runtime)).min();
             span.map(|span| after(at, span))
         }
-        Stage::Checking | Stage::Placing => spec.preemptible.then_some(held.holding.since),
+        Stage::Checking | Stage::Placing => spec.preemptible.then_some(held.allocation.since),
     };
     Outlook { leaving: false, until: until.unwrap_or(Time::MAX_UTC) }
 }
@@ -149,7 +149,7 @@ pub struct Totals {
 
 impl Totals {
     fn count(&mut self, held: &Held, change: Change) {
-        let admitted = matches!(held.holding.stage, Stage::Admitted(_) | Stage::Draining(_));
+        let admitted = matches!(held.allocation.stage, Stage::Admitted(_) | Stage::Draining(_));
         let step = if change == Change::Add { 1 } else { -1 };
         self.reserving = self.reserving.saturating_add_signed(step);
         self.admitted = self.admitted.saturating_add_signed(step * i32::from(admitted));
@@ -191,7 +191,7 @@ impl Holders {
         self.local_totals[workload.local].count(held, change);
         let by_end = if held.outlook.leaving { &mut self.leaving } else { &mut self.staying };
         change.apply(by_end, (held.outlook.until, key));
-        if held.holding.stage == Stage::Placing {
+        if held.allocation.stage == Stage::Placing {
             change.apply(&mut self.placing, workload.turn);
         }
         if workload.preemptible {

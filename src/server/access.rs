@@ -13,19 +13,19 @@ use serde_json::Value;
 
 use super::admission::Request;
 use super::{Context, lookups};
-use crate::webhook::Findings;
+use crate::webhook::FieldErrors;
 
 const RBAC: &str = "rbac.authorization.k8s.io";
 
 /// Refuses each component that the requester may not wrap, and warns of each that muster could not create.
-pub async fn check_components(context: &Context, request: &Request, findings: &mut Findings) -> Result<()> {
+pub async fn check_components(context: &Context, request: &Request, errors: &mut FieldErrors) -> Result<()> {
     let components = request.object["spec"]["components"].as_array().into_iter().flatten();
     let checks = components.map(|component| check(context, request, &component["template"]));
     for (index, verdict) in try_join_all(checks).await?.into_iter().enumerate() {
         let path = format!("spec.components[{index}].template");
         // An administrator may yet remove an obstacle while the job waits.
-        if let Some(obstacle) = findings.require(&path, verdict).flatten() {
-            findings.warn(path, format!("{obstacle}; unless that changes, the job will fail when it starts"));
+        if let Some(obstacle) = errors.require(&path, verdict).flatten() {
+            errors.warn(path, format!("{obstacle}; unless that changes, the job will fail when it starts"));
         }
     }
     Ok(())

@@ -1,4 +1,4 @@
-//! The admission webhook: looks up what `webhook` needs to know, and turns its findings into a reply.
+//! The admission webhook: looks up what `webhook` needs to know, and turns its errors into a reply.
 //!
 //! A lookup that fails is an HTTP error, not a verdict, so the webhook's failure policy decides.
 
@@ -21,7 +21,7 @@ use tokio::sync::{SemaphorePermit, oneshot};
 use super::{Context, Question, access, lookups, slim, webhooks};
 use crate::api::{kueue, names};
 use crate::jobs::kinds::{self, Adapter, Hold, KindInfo};
-use crate::webhook::{self, Circumstances, Findings};
+use crate::webhook::{self, Circumstances, FieldErrors};
 
 /// How long a submission waits to hear whether the job could ever start.
 const QUESTION_TIMEOUT: Duration = Duration::from_secs(1);
@@ -61,7 +61,7 @@ pub struct Request {
 
 #[derive(Default)]
 struct Verdict {
-    findings: Findings,
+    errors: FieldErrors,
     /// A job with its defaults applied.
     defaulted: Option<Value>,
 }
@@ -69,7 +69,7 @@ struct Verdict {
 pub async fn serve(State(context): State<Arc<Context>>, body: Body) -> Reply {
     let (request, _held) =
         read::<Request>(&context, body, |bytes| slim::read(serde_json::from_slice(bytes)?)).await?;
-    let Verdict { findings, defaulted } = judge(&context, &request).await.map_err(|error| {
+    let Verdict { errors, defaulted } = judge(&context, &request).await.map_err(|error| {
         tracing::warn!(
             kind = request.kind.kind,
             namespace = request.namespace,
@@ -78,7 +78,7 @@ pub async fn serve(State(context): State<Arc<Context>>, body: Body) -> Reply {
         (StatusCode::INTERNAL_SERVER_ERROR, format!("{error:#}"))
     })?;
     let patch = defaulted.map(|defaulted| json_patch::diff(&request.object, &defaulted).0);
-    Ok(reply(&request.uid, &findings, &patch.unwrap_or_default()))
+    Ok(reply(&request.uid, &errors, &patch.unwrap_or_default()))
 }
 
 /// A large review waits for its share of `BYTES_AT_ONCE`, and has it until the permit is dropped.
@@ -97,10 +97,10 @@ pub async fn read<R>(
     read.await.map_err(|error| (StatusCode::BAD_REQUEST, error.to_string()))
 }
 
-/// Allows the request, with the patch, unless the findings hold an error.
-pub fn reply(uid: &str, findings: &Findings, patch: &[impl Serialize]) -> Json<Value> {
-    let mut response = json!({"uid": uid, "allowed": findings.is_clean(), "warnings": findings.warnings()});
-    if let Some(message) = findings.refusal() {
+/// Allows the request, with the patch, unless the errors hold an error.
+pub fn reply(uid: &str, errors: &FieldErrors, patch: &[impl Serialize]) -> Json<Value> {
+    let mut response = json!({"uid": uid, "allowed": errors.is_clean(), "warnings": errors.warnings()});
+    if let Some(message) = errors.refusal() {
         // kubectl hides the message of an `Invalid` that has no list of causes.
         response["status"] = json!({"code": 403, "reason": "Forbidden", "message": message});
     } else if !patch.is_empty() {
@@ -116,10 +116,10 @@ async fn judge(context: &Context, request: &Request) -> Result<Verdict> {
     match kinds::find(group, kind) {
         Some(adapter) => return judge_job(context, request, adapter).await,
         None if group == kueue::GROUP => {
-            verdict.findings =
+            verdict.errors =
                 webhook::check_kueue_object(&request.object, request.old_object.as_ref(), &context.config);
         }
-        None if kind == "Namespace" => verdict.findings.refuse_as(webhooks::PROBE_ANSWER.to_owned()),
+        None if kind == "Namespace" => verdict.errors.refuse_as(webhooks::PROBE_ANSWER.to_owned()),
         None => {}
     }
     Ok(verdict)
@@ -129,20 +129,20 @@ async fn judge_job(context: &Context, request: &Request, adapter: &'static dyn A
     let (kind, config, old) = (adapter.info(), &*context.config, request.old_object.as_ref());
     let circumstances = circumstances(context, request, kind).await?;
     let mut job = request.object.clone();
-    let mut findings = webhook::admit_job(adapter, &mut job, old, &circumstances, config);
-    if !findings.is_clean() {
-        return Ok(Verdict { findings, defaulted: None });
+    let mut errors = webhook::admit_job(adapter, &mut job, old, &circumstances, config);
+    if !errors.is_clean() {
+        return Ok(Verdict { errors, defaulted: None });
     }
     // An AppWrapper's components cannot change, so they are checked once.
     if kind.is_wrapper() && old.is_none() {
-        access::check_components(context, request, &mut findings).await?;
+        access::check_components(context, request, &mut errors).await?;
     }
 
     if old.is_none()
         && let Some(warning) = webhook::outside_every_queue(kind, &job, &circumstances, config)
         && lookups::has_queue(context, &request.namespace).await
     {
-        findings.note(warning);
+        errors.note(warning);
     }
 
     let moves = |old: &Value| {
@@ -153,7 +153,7 @@ async fn judge_job(context: &Context, request: &Request, adapter: &'static dyn A
     };
     // A controller that makes a pod would not show the warning to anyone.
     let is_read = !kind.is_pod() || (old.is_none() && job["metadata"]["ownerReferences"].is_null());
-    if findings.is_clean()
+    if errors.is_clean()
         && is_read
         && old.is_none_or(moves)
         && webhook::is_queued(kind, &job, &circumstances, config)
@@ -161,14 +161,14 @@ async fn judge_job(context: &Context, request: &Request, adapter: &'static dyn A
         match ask(context, request, &job).await {
             Some(causes) => {
                 for cause in causes {
-                    findings.note(format!("{}{}", names::NEVER, cause.trim_start_matches(names::NEVER)));
+                    errors.note(format!("{}{}", names::NEVER, cause.trim_start_matches(names::NEVER)));
                 }
             }
-            None if request.dry_run => findings.note(names::UNCHECKED.to_owned()),
+            None if request.dry_run => errors.note(names::UNCHECKED.to_owned()),
             None => {}
         }
     }
-    Ok(Verdict { findings, defaulted: Some(job) })
+    Ok(Verdict { errors, defaulted: Some(job) })
 }
 
 async fn circumstances(context: &Context, request: &Request, kind: &KindInfo) -> Result<Circumstances> {

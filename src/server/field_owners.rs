@@ -16,7 +16,7 @@ use serde_json::json;
 use super::Context;
 use super::admission::{Reply, read, reply};
 use crate::cluster::install::MANAGER;
-use crate::webhook::Findings;
+use crate::webhook::FieldErrors;
 
 #[derive(Deserialize)]
 struct Request {
@@ -56,5 +56,5 @@ pub async fn serve(State(context): State<Arc<Context>>, body: Body) -> Reply {
         .filter(|(_, entry)| entry.manager == MANAGER && entry.fields_v1.spec.is_some())
         .map(|(at, _)| json!({"op": "remove", "path": format!("/metadata/managedFields/{at}/fieldsV1/f:spec")}))
         .collect();
-    Ok(reply(&request.uid, &Findings::default(), &patch))
+    Ok(reply(&request.uid, &FieldErrors::default(), &patch))
 }

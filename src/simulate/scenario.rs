@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::Millis;
-use super::trace::Job;
+use super::trace::TracedJob;
 use crate::model::{
     Amount, ClusterQueue, Event, Flavor, FlavorQuotas, HOSTNAME, Labels, LocalQueue, LocalQueueId, Name,
     Node, PODS, PodSet, Quota, ResourceGroup, Resources, Selector, Settings, Shape, Span, Strategy,
@@ -142,7 +142,7 @@ impl Scenario {
         })
     }
 
-    pub(super) fn route(&self, job: &Job) -> Result<&Route, String> {
+    pub(super) fn route(&self, job: &TracedJob) -> Result<&Route, String> {
         let (default, by_name) = match &self.routes {
             Routes::Shared(route) => return Ok(route),
             Routes::Named { default, by_name } => (default, by_name),
@@ -166,7 +166,7 @@ impl Scenario {
     }
 
     /// The name under which a job's figures are added up.
-    pub(super) fn queue_name<'a>(&'a self, job: &'a Job, route: &'a Route) -> &'a str {
+    pub(super) fn queue_name<'a>(&'a self, job: &'a TracedJob, route: &'a Route) -> &'a str {
         match self.routes {
             Routes::Shared(_) => job.queue.as_deref().unwrap_or("(none)"),
             Routes::Named { .. } => &route.cluster_queue,
@@ -174,7 +174,7 @@ impl Scenario {
     }
 
     /// A limit counts from admission, so one that is made up leaves time to start.
-    pub(super) fn time_limit(&self, job: &Job) -> Option<Millis> {
+    pub(super) fn time_limit(&self, job: &TracedJob) -> Option<Millis> {
         let made_up = |factor: f64| (job.duration as f64 * factor).ceil() as Millis;
         job.time_limit
             .or(self.limit_factor.map(|factor| made_up(factor) + self.delays.start.num_milliseconds()))

@@ -7,10 +7,10 @@ use std::collections::{BTreeMap, BinaryHeap};
 
 use super::Millis;
 use super::scenario::{Route, Scenario};
-use super::trace::{Job, Trace};
+use super::trace::{Trace, TracedJob};
 use crate::model::{
-    Admission, Decision, Event, Holding, LocalQueueId, Name, NodeAssignment, Occupant, PodSet, Span, Stage,
-    Time, Workload, WorkloadId, after,
+    Admission, Allocation, Decision, Event, LocalQueueId, Name, NodeAssignment, Occupant, PodSet, Span,
+    Stage, Time, Workload, WorkloadId, after,
 };
 use crate::scheduler::Scheduler;
 
@@ -26,7 +26,7 @@ pub struct History<'a> {
 }
 
 pub(super) struct Record<'a> {
-    pub job: &'a Job,
+    pub job: &'a TracedJob,
     pub route: &'a Route,
     pub ran: Millis,
     pub evictions: u32,
@@ -283,9 +283,9 @@ impl<'a> World<'a> {
         let Record { job, ran, .. } = self.records[index];
         let ending = if ran < job.duration { Ending::TimedOut(self.now) } else { Ending::Finished(self.now) };
         self.conclude(index, ending);
-        if let Some(holding) = self.scheduler.holding(&id_of(index)) {
+        if let Some(allocation) = self.scheduler.allocation(&id_of(index)) {
             let stage = Stage::Draining(time(self.now));
-            self.tell(Event::Holds(id_of(index), Holding { stage, ..holding }));
+            self.tell(Event::Holds(id_of(index), Allocation { stage, ..allocation }));
         }
     }
 

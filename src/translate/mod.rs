@@ -33,7 +33,7 @@ pub fn settings(config: &Config) -> Settings {
         fair_sharing: config.fair_sharing.clone(),
         fair_min_runtime: config.fair_min_runtime,
         usage_decay: config.admission_fair_sharing.clone(),
-        claim_timeout: config.claim_timeout,
+        nomination_timeout: config.nomination_timeout,
     }
 }
 

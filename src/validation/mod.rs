@@ -1,8 +1,8 @@
 //! What every kind's validation is made of: field errors, and Kubernetes' rules for names and pods.
 
-mod findings;
+mod field_errors;
 pub mod pod;
 pub mod resources;
 pub mod syntax;
 
-pub use findings::{Findings, entries, join};
+pub use field_errors::{FieldErrors, entries, join};

@@ -2,28 +2,27 @@
 
 use serde_json::Value;
 
-use super::Findings;
-use super::findings::entries;
+use super::FieldErrors;
+use super::field_errors::entries;
 use crate::api::quantity;
 use crate::model::Amount;
 
 /// Reads the quantity of a resource, and warns of a likely slip in it.
-pub fn amount(path: &str, resource: &str, text: &str, findings: &mut Findings) -> Option<Amount> {
-    let amount = findings.require(path, quantity::parse(text))?;
+pub fn amount(path: &str, resource: &str, text: &str, errors: &mut FieldErrors) -> Option<Amount> {
+    let amount = errors.require(path, quantity::parse(text))?;
     let is_bytes = matches!(resource, "memory" | "ephemeral-storage");
     let digits = text.trim_end_matches(char::is_alphabetic);
     match &text[digits.len()..] {
         _ if amount == Amount::ZERO => {}
         // Kubernetes itself respells 1.1Gi in thousandths, with far more digits than a person types.
         "m" if is_bytes && digits.len() < 9 => {
-            findings.warn(path, format!("{text} means thousandths of a byte; did you mean {digits}Mi?"));
+            errors.warn(path, format!("{text} means thousandths of a byte; did you mean {digits}Mi?"));
         }
         "" if is_bytes && amount < Amount::from_units(1 << 20) => {
-            findings.warn(path, format!("{text} means {text} bytes; add a unit such as Mi or Gi"));
+            errors.warn(path, format!("{text} means {text} bytes; add a unit such as Mi or Gi"));
         }
         "M" | "Mi" | "G" | "Gi" if resource == "cpu" => {
-            findings
-                .warn(path, format!("{text} means millions of CPUs; did you mean {digits}m or {digits}?"));
+            errors.warn(path, format!("{text} means millions of CPUs; did you mean {digits}m or {digits}?"));
         }
         _ => {}
     }
@@ -36,33 +35,33 @@ pub fn text(quantity: &Value) -> String {
 }
 
 /// The entries of a map of quantities that can be read.
-fn list<'a>(path: &str, list: &'a Value, findings: &mut Findings) -> Vec<(&'a str, Amount)> {
+fn list<'a>(path: &str, list: &'a Value, errors: &mut FieldErrors) -> Vec<(&'a str, Amount)> {
     let read = |(name, value): (&'a String, &Value)| {
-        Some((name.as_str(), amount(&format!("{path}.{name}"), name, &text(value), findings)?))
+        Some((name.as_str(), amount(&format!("{path}.{name}"), name, &text(value), errors)?))
     };
     list.as_object().into_iter().flatten().filter_map(read).collect()
 }
 
 /// Every quantity in a pod's spec. `will_run` adds what the API server demands of a real pod.
-pub fn check_pod(path: &str, spec: &Value, will_run: bool, findings: &mut Findings) {
+pub fn check_pod(path: &str, spec: &Value, will_run: bool, errors: &mut FieldErrors) {
     let each = |field| entries(format!("{path}.{field}"), spec[field].as_array().into_iter().flatten());
     for (path, part) in each("initContainers").chain(each("containers")).chain([(path.into(), spec)]) {
-        requirements(&format!("{path}.resources"), &part["resources"], will_run, findings);
+        requirements(&format!("{path}.resources"), &part["resources"], will_run, errors);
     }
-    list(&format!("{path}.overhead"), &spec["overhead"], findings);
+    list(&format!("{path}.overhead"), &spec["overhead"], errors);
     for (path, volume) in each("volumes") {
         let size = &volume["emptyDir"]["sizeLimit"];
         if !size.is_null() {
-            amount(&format!("{path}.emptyDir.sizeLimit"), "memory", &text(size), findings);
+            amount(&format!("{path}.emptyDir.sizeLimit"), "memory", &text(size), errors);
         }
         let claim = &volume["ephemeral"]["volumeClaimTemplate"]["spec"]["resources"]["requests"];
-        list(&format!("{path}.ephemeral.volumeClaimTemplate.spec.resources.requests"), claim, findings);
+        list(&format!("{path}.ephemeral.volumeClaimTemplate.spec.resources.requests"), claim, errors);
     }
 }
 
-fn requirements(path: &str, resources: &Value, will_run: bool, findings: &mut Findings) {
-    let limits = list(&format!("{path}.limits"), &resources["limits"], findings);
-    let requests = list(&format!("{path}.requests"), &resources["requests"], findings);
+fn requirements(path: &str, resources: &Value, will_run: bool, errors: &mut FieldErrors) {
+    let limits = list(&format!("{path}.limits"), &resources["limits"], errors);
+    let requests = list(&format!("{path}.requests"), &resources["requests"], errors);
     if !will_run {
         return;
     }
@@ -71,7 +70,7 @@ fn requirements(path: &str, resources: &Value, will_run: bool, findings: &mut Fi
         for (name, _) in
             amounts.iter().filter(|(name, amount)| is_device(name) && amount.millis() % 1000 != 0)
         {
-            findings.refuse(
+            errors.refuse(
                 format!("{path}.{side}.{name}"),
                 format!("{} is not a whole number", text(&resources[side][name])),
             );
@@ -83,15 +82,14 @@ fn requirements(path: &str, resources: &Value, will_run: bool, findings: &mut Fi
         // Both lists are sorted by name, as the keys of a JSON object are.
         match limits.binary_search_by_key(&name, |(limited, _)| limited).map(|at| limits[at].1) {
             Ok(limit) if request > limit => {
-                findings.refuse(path, format!("{asked} is above the limit, {most}"))
+                errors.refuse(path, format!("{asked} is above the limit, {most}"))
             }
             Ok(limit) if request < limit && is_device(name) => {
-                findings.refuse(path, format!("{asked} must equal the limit, {most}"));
+                errors.refuse(path, format!("{asked} must equal the limit, {most}"));
             }
             // A LimitRange may yet supply the limit.
             Err(_) if is_device(name) && resources["limits"][name].is_null() => {
-                findings
-                    .warn(path, format!("Kubernetes will refuse the pod unless its limit is {asked} too"));
+                errors.warn(path, format!("Kubernetes will refuse the pod unless its limit is {asked} too"));
             }
             _ => {}
         }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Board, counted, listed, stamp, whole};
+use super::{Cache, counted, listed, stamp, whole};
 use crate::model::{Amount, Name, Pod, Selector, Time, is_gpu};
 use crate::translate::node::NodeState;
 use crate::translate::{quantity, queues};
@@ -137,7 +137,7 @@ impl Unqueued {
     }
 }
 
-impl Board {
+impl Cache {
     /// Among the nodes of one ClusterQueue's flavors, if it is named and they can be read, or else among all.
     pub fn closed(&self, cluster_queue: Option<&str>) -> Vec<Closed> {
         let pools = cluster_queue.and_then(|name| self.pools_of(name));
@@ -180,9 +180,9 @@ impl Board {
     /// Largest first. Only namespaces whose Workloads can be read are judged.
     pub fn unqueued(&self) -> Vec<Unqueued> {
         let (mut workloads, mut owners) = (BTreeSet::new(), BTreeSet::new());
-        for ticket in self.tickets.values().filter(|ticket| ticket.admitted_to.is_some()) {
-            workloads.insert((ticket.own.namespace.as_str(), ticket.own.name.as_str()));
-            owners.extend(ticket.own.owner.as_ref().map(|(_, uid)| uid.as_str()));
+        for workload in self.workloads.values().filter(|workload| workload.admitted_to.is_some()) {
+            workloads.insert((workload.own.namespace.as_str(), workload.own.name.as_str()));
+            owners.extend(workload.own.owner.as_ref().map(|(_, uid)| uid.as_str()));
         }
         let has_quota = |pod: &Pod| {
             pod.workload.as_deref().is_some_and(|name| workloads.contains(&(&*pod.namespace, name)))
@@ -224,18 +224,18 @@ mod tests {
         let gpus = |count: &str| json!({"nvidia.com/gpu": count});
         let down = json!([{"type": "Ready", "status": "False"}]);
         let emptied = json!({"capacity": gpus("0"), "allocatable": gpus("0"), "conditions": down});
-        let mut board = Board::whole();
-        board.add_node("well", json!({}));
-        board.add_node("cordoned", json!({"spec": {"unschedulable": true}}));
-        board.add_node("aside", json!({"metadata": {"annotations": {names::SET_ASIDE_UNTIL: at(0)}}}));
-        board.add_node("sick", json!({"status": {"allocatable": gpus("7")}}));
-        board.add_node("down-1", json!({"status": {"allocatable": gpus("0"), "conditions": down}}));
-        board.add_node("down-2", json!({}));
-        board.add_node("down-2", json!({"status": emptied}));
-        board.add_node("down-3", json!({"metadata": {"labels": {GPU_COUNT: "8"}}, "status": emptied}));
-        board.add_node("down-4", json!({"status": emptied}));
+        let mut cache = Cache::whole();
+        cache.add_node("well", json!({}));
+        cache.add_node("cordoned", json!({"spec": {"unschedulable": true}}));
+        cache.add_node("aside", json!({"metadata": {"annotations": {names::SET_ASIDE_UNTIL: at(0)}}}));
+        cache.add_node("sick", json!({"status": {"allocatable": gpus("7")}}));
+        cache.add_node("down-1", json!({"status": {"allocatable": gpus("0"), "conditions": down}}));
+        cache.add_node("down-2", json!({}));
+        cache.add_node("down-2", json!({"status": emptied}));
+        cache.add_node("down-3", json!({"metadata": {"labels": {GPU_COUNT: "8"}}, "status": emptied}));
+        cache.add_node("down-4", json!({"status": emptied}));
         assert_eq!(
-            Vec::from_iter(board.closed(None).iter().map(Closed::sentence)),
+            Vec::from_iter(cache.closed(None).iter().map(Closed::sentence)),
             [
                 "8 GPUs on 1 node are set aside: aside. The first returns at 2027-01-15 08:00:00 UTC.",
                 "8 GPUs on 1 node are cordoned: cordoned.",
@@ -243,29 +243,29 @@ mod tests {
                 "1 GPU on 1 node is unhealthy: sick.",
             ]
         );
-        let nodes = board.gpu_map().nodes;
+        let nodes = cache.gpu_map().nodes;
         assert_eq!((nodes.len(), nodes.iter().map(|node| node.total).sum::<u32>()), (8, 56));
     }
 
     #[test]
     fn gpu_pods_without_quota_are_found_where_workloads_can_be_read() {
-        let mut board = Board::whole();
-        Sample::running("lab", "queued").add_to(&mut board);
+        let mut cache = Cache::whole();
+        Sample::running("lab", "queued").add_to(&mut cache);
         let marked = json!({"metadata": {"annotations": {names::WORKLOAD: "queued"}}});
         let owner = json!({"kind": "Job", "name": "rogue", "uid": "1", "controller": true});
-        board.add_pod("lab", "queued-0", marked.clone());
-        board.add_pod("other", "copy", marked);
-        board.add_pod("lab", "done", json!({"status": {"phase": "Succeeded"}}));
-        board.add_pod("lab", "rogue-0", json!({"metadata": {"ownerReferences": [owner]}}));
-        board.add_pod(
+        cache.add_pod("lab", "queued-0", marked.clone());
+        cache.add_pod("other", "copy", marked);
+        cache.add_pod("lab", "done", json!({"status": {"phase": "Succeeded"}}));
+        cache.add_pod("lab", "rogue-0", json!({"metadata": {"ownerReferences": [owner]}}));
+        cache.add_pod(
             "lab",
             "rogue-1",
             json!({"metadata": {"ownerReferences": [owner]}, "spec": {"nodeName": null}}),
         );
-        let found = |board: &Board| Vec::from_iter(board.unqueued().iter().map(Unqueued::sentence));
+        let found = |cache: &Cache| Vec::from_iter(cache.unqueued().iter().map(Unqueued::sentence));
         let rogue = "Job lab/rogue uses 8 GPUs and asks for 8 more outside every queue.";
-        assert_eq!(found(&board), [rogue, "Pod other/copy uses 8 GPUs outside every queue."]);
-        board.reach = Reach::Namespace("lab".into());
-        assert_eq!(found(&board), [rogue]);
+        assert_eq!(found(&cache), [rogue, "Pod other/copy uses 8 GPUs outside every queue."]);
+        cache.reach = Reach::Namespace("lab".into());
+        assert_eq!(found(&cache), [rogue]);
     }
 }

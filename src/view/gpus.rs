@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::capacity::{Closure, Machine};
-use super::{Board, whole};
+use super::{Cache, whole};
 use crate::model::{HOSTNAME, Name};
 
 const ZONE: &str = "topology.kubernetes.io/zone";
@@ -28,16 +28,16 @@ pub struct NodeGpus {
     /// Why it takes no new pods.
     pub closed: Option<&'static str>,
     /// Namespace and job, and how many GPUs it has here.
-    pub tenants: BTreeMap<(Name, Name), u32>,
+    pub users: BTreeMap<(Name, Name), u32>,
 }
 
 impl NodeGpus {
     pub fn used(&self) -> u32 {
-        self.tenants.values().fold(0, |sum, gpus| sum.saturating_add(*gpus))
+        self.users.values().fold(0, |sum, gpus| sum.saturating_add(*gpus))
     }
 }
 
-impl Board {
+impl Cache {
     /// A node that cannot be read still appears if a pod that can be read is on it.
     pub fn gpu_map(&self) -> GpuMap {
         let rack_label = self.rack_label();
@@ -57,7 +57,7 @@ impl Board {
                 total: machine.gpus,
                 offered: machine.offered(),
                 closed: machine.closure().map(Closure::words),
-                tenants: BTreeMap::new(),
+                users: BTreeMap::new(),
             };
             nodes.insert(node.name.clone(), gpus);
         }
@@ -68,7 +68,7 @@ impl Board {
                 .or_insert_with(|| NodeGpus { name: name.clone(), ..NodeGpus::default() });
             let job =
                 pod.wrapper.as_ref().or(pod.owner.as_ref().map(|owner| &owner.name)).unwrap_or(&pod.name);
-            let held = node.tenants.entry((pod.namespace.clone(), job.clone())).or_default();
+            let held = node.users.entry((pod.namespace.clone(), job.clone())).or_default();
             *held = held.saturating_add(whole(pod.requests.gpus()));
         }
         let mut nodes: Vec<_> = nodes.into_values().collect();

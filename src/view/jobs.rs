@@ -5,9 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Serialize;
 
-use super::records::{Kind, Submitted, Ticket};
+use super::records::{JobRecord, Kind, WorkloadRecord};
 use super::standing::Standing;
-use super::{Board, Why, brief, counted, whole};
+use super::{Cache, Why, brief, counted, whole};
 use crate::api::appwrapper::Phase;
 use crate::api::attempt::Attempt;
 use crate::api::{names, time};
@@ -33,7 +33,7 @@ pub enum State {
 
 #[derive(Clone, Debug, Serialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Job {
+pub struct JobView {
     pub kind: Kind,
     pub namespace: String,
     pub name: String,
@@ -74,15 +74,15 @@ pub struct Job {
     moments: Vec<(Time, String)>,
 }
 
-impl Board {
+impl Cache {
     /// Running jobs first, then waiting ones in their queues' order, then finished ones, newest first.
-    pub fn jobs(&self, now: Time) -> Vec<Job> {
+    pub fn jobs(&self, now: Time) -> Vec<JobView> {
         let by_pod = self.submitted.values().filter(|job| job.kind.0.queues_pod_by_pod);
         let by_pod: BTreeMap<_, _> =
             by_pod.map(|job| ((&job.namespace, to_label_value(&job.name)), &job.uid)).collect();
-        let (mut tickets, mut bare) = (BTreeMap::<&str, Vec<&Ticket>>::new(), Vec::new());
-        for ticket in self.tickets.values() {
-            let own = &ticket.own;
+        let (mut workloads, mut bare) = (BTreeMap::<&str, Vec<&WorkloadRecord>>::new(), Vec::new());
+        for workload in self.workloads.values() {
+            let own = &workload.own;
             let parent = own.part_of.clone().and_then(|name| by_pod.get(&(&own.namespace, name)).copied());
             let owner = own.owner.as_ref().and_then(|(kind, uid)| {
                 let is_hidden =
@@ -90,17 +90,17 @@ impl Board {
                 (!is_hidden).then_some(uid)
             });
             match parent.or(owner) {
-                Some(job) => tickets.entry(job).or_default().push(ticket),
-                None => bare.push((own, vec![ticket])),
+                Some(job) => workloads.entry(job).or_default().push(workload),
+                None => bare.push((own, vec![workload])),
             }
         }
         let groups: BTreeSet<_> = bare.iter().map(|(own, _)| (&own.namespace, &own.name)).collect();
         let is_in_a_listed_group =
-            |job: &&Submitted| job.group.as_ref().is_some_and(|it| groups.contains(&(&job.namespace, it)));
+            |job: &&JobRecord| job.group.as_ref().is_some_and(|it| groups.contains(&(&job.namespace, it)));
         let submitted = self.submitted.values().filter(|job| !is_in_a_listed_group(job)).filter_map(|job| {
-            let tickets = tickets.remove(job.uid.as_str()).unwrap_or_default();
-            (job.kind.0.origin == Origin::Muster || job.queue.is_some() || !tickets.is_empty())
-                .then_some((job, tickets))
+            let workloads = workloads.remove(job.uid.as_str()).unwrap_or_default();
+            (job.kind.0.origin == Origin::Muster || job.queue.is_some() || !workloads.is_empty())
+                .then_some((job, workloads))
         });
         let (routes, standings) = (self.routes(), self.standings(now));
         let outlasting: BTreeSet<_> = self.outlasting.values().collect();
@@ -108,13 +108,15 @@ impl Board {
         let mut jobs: Vec<_> = shown
             .map(|(submitted, mut all)| {
                 // A job with several Workloads is shown as the one that has come furthest.
-                all.sort_by_key(|ticket| (ticket.own.outcome.is_some(), !ticket.is_admitted(), ticket.order));
-                let ticket = all.first().copied();
-                let standing = ticket.and_then(|ticket| standings.get(ticket.own.uid.as_str()));
-                let mut job = Job::of(submitted, ticket, standing.copied().unwrap_or_default(), now);
+                all.sort_by_key(|workload| {
+                    (workload.own.outcome.is_some(), !workload.is_admitted(), workload.order)
+                });
+                let workload = all.first().copied();
+                let standing = workload.and_then(|workload| standings.get(workload.own.uid.as_str()));
+                let mut job = JobView::of(submitted, workload, standing.copied().unwrap_or_default(), now);
                 let route = routes.cluster_queue(&job.namespace, job.queue.as_deref()).map(Into::into);
                 job.cluster_queue = job.cluster_queue.or(route);
-                all.retain(|ticket| ticket.own.outcome.is_none());
+                all.retain(|workload| workload.own.outcome.is_none());
                 if job.state < State::Stopping && job.why.is_none() {
                     job.why = Why::of_replicas(&all);
                     job.has_pods_waiting = job.why.is_some();
@@ -122,7 +124,7 @@ impl Board {
                 if job.state == State::Running && job.why.is_none() && outlasting.contains(&job.uid) {
                     job.why = Some(Why::outlasting_ranks());
                 }
-                (job, ticket.map(|ticket| ticket.order))
+                (job, workload.map(|workload| workload.order))
             })
             .collect();
         jobs.sort_by_cached_key(|(job, order)| {
@@ -148,10 +150,10 @@ impl State {
         self >= Self::Stopped
     }
 
-    fn of(job: &Submitted, ticket: Option<&Ticket>) -> Self {
-        let is_queued = ticket.is_some() || job.queue.is_some();
-        let is_admitted = ticket.is_some_and(|ticket| ticket.own.holding("Admitted").is_some());
-        let is_evicted = ticket.is_some_and(|ticket| ticket.own.holding("Evicted").is_some());
+    fn of(job: &JobRecord, workload: Option<&WorkloadRecord>) -> Self {
+        let is_queued = workload.is_some() || job.queue.is_some();
+        let is_admitted = workload.is_some_and(|workload| workload.own.holding("Admitted").is_some());
+        let is_evicted = workload.is_some_and(|workload| workload.own.holding("Evicted").is_some());
         match (job.phase, &job.outcome) {
             (Some(Phase::Succeeded), _) | (_, Some((true, _))) => Self::Succeeded,
             (Some(Phase::Failed), _) | (_, Some((false, _))) => Self::Failed,
@@ -159,10 +161,12 @@ impl State {
             _ if job.deleting || (is_admitted && is_evicted) => Self::Stopping,
             _ if job.is_scaled_to_zero => Self::Stopped,
             _ if job.held && is_queued && !is_admitted => Self::Held,
-            _ if ticket.is_some_and(|ticket| !ticket.active) || (job.suspended && !is_queued) => {
+            _ if workload.is_some_and(|workload| !workload.active) || (job.suspended && !is_queued) => {
                 Self::Stopped
             }
-            _ if !is_admitted && (ticket.is_some() || job.suspended || job.group.is_some()) => Self::Waiting,
+            _ if !is_admitted && (workload.is_some() || job.suspended || job.group.is_some()) => {
+                Self::Waiting
+            }
             (Some(Phase::Resetting), _) => Self::Retrying,
             _ if job.holding("Restarting").is_some() => Self::Retrying,
             _ if job.has_running_pods => Self::Running,
@@ -171,16 +175,16 @@ impl State {
     }
 }
 
-impl Job {
-    fn of(job: &Submitted, ticket: Option<&Ticket>, standing: Standing, now: Time) -> Self {
-        let state = State::of(job, ticket);
-        let since = |name: &str| ticket?.own.since(name);
+impl JobView {
+    fn of(job: &JobRecord, workload: Option<&WorkloadRecord>, standing: Standing, now: Time) -> Self {
+        let state = State::of(job, workload);
+        let since = |name: &str| workload?.own.since(name);
         let (admitted, evicted) = (since("Admitted"), since("Evicted"));
         let own_end = ["Succeeded", "Failed", "Complete"].iter().find_map(|name| job.since(name));
         let finished = since("Finished").or(own_end).or(evicted);
         let is_waiting = matches!(state, State::Waiting | State::Held);
         // After a second admission, the time in between was not all spent waiting.
-        let history = job.history(ticket);
+        let history = job.history(workload);
         let first_start =
             history.attempts.first().and_then(|attempt| attempt.started_at.as_ref()).map(time::to_model);
         let wait = match first_start.into_iter().chain(admitted).min() {
@@ -188,7 +192,7 @@ impl Job {
             Some(start) => start - job.created,
             None => Span::zero(),
         };
-        let estimate = ticket.and_then(|ticket| ticket.own.estimated_start).or(job.estimated_start);
+        let estimate = workload.and_then(|workload| workload.own.estimated_start).or(job.estimated_start);
         Self {
             kind: job.kind,
             namespace: job.namespace.clone(),
@@ -196,30 +200,30 @@ impl Job {
             uid: job.uid.clone(),
             user: job.user.clone(),
             state,
-            queue: job.queue.clone().or_else(|| ticket?.own.queue.clone()),
-            cluster_queue: ticket.and_then(|ticket| ticket.admitted_to.clone()),
+            queue: job.queue.clone().or_else(|| workload?.own.queue.clone()),
+            cluster_queue: workload.and_then(|workload| workload.admitted_to.clone()),
             position: standing.position.filter(|_| state == State::Waiting),
             position_in_namespace: standing.position_in_namespace.filter(|_| state == State::Waiting),
-            priority: ticket.map(|ticket| ticket.priority),
+            priority: workload.map(|workload| workload.priority),
             pods: job.pods,
             gpus: i64::try_from(job.gpus.millis() / 1000).unwrap_or(i64::MAX),
             retries: job.retries,
             borrowing: standing.borrowing,
             borrowed_gpus: whole(standing.borrowed_gpus),
             admitted_on_borrowed_quota: state < State::Waiting && since(names::BORROWING).is_some(),
-            time_limit_seconds: ticket.and_then(|ticket| ticket.time_limit),
+            time_limit_seconds: workload.and_then(|workload| workload.time_limit),
             wait_seconds: wait.num_seconds().max(0),
             created: job.created,
             estimated_start: estimate.filter(|_| state == State::Waiting),
-            retry_at: ticket.and_then(|ticket| ticket.retry_at).filter(|at| is_waiting && *at > now),
+            retry_at: workload.and_then(|workload| workload.retry_at).filter(|at| is_waiting && *at > now),
             admitted,
             finished: finished.filter(|_| state.is_over()),
-            why: Why::of(state, job, ticket),
+            why: Why::of(state, job, workload),
             has_pods_waiting: Why::of_pods(state, job).is_some(),
             attempt: history.attempt,
             attempts: history.attempts.clone(),
             held: job.held,
-            moments: moments(job, ticket),
+            moments: moments(job, workload),
         }
     }
 
@@ -271,10 +275,10 @@ impl Job {
 }
 
 /// The changes of which conditions keep the time.
-fn moments(job: &Submitted, ticket: Option<&Ticket>) -> Vec<(Time, String)> {
-    let since = |name: &str| ticket?.own.since(name);
-    let queue = ticket.and_then(|ticket| ticket.admitted_to.as_deref()).unwrap_or("its queue");
-    let eviction = ticket.and_then(|ticket| ticket.own.holding("Evicted"));
+fn moments(job: &JobRecord, workload: Option<&WorkloadRecord>) -> Vec<(Time, String)> {
+    let since = |name: &str| workload?.own.since(name);
+    let queue = workload.and_then(|workload| workload.admitted_to.as_deref()).unwrap_or("its queue");
+    let eviction = workload.and_then(|workload| workload.own.holding("Evicted"));
     let moments = [
         since("Admitted").map(|time| (time, format!("Admitted to {queue}"))),
         job.since("PodsReady").or(job.since("Running")).map(|time| (time, "Running".into())),
@@ -292,16 +296,16 @@ mod tests {
 
     #[test]
     fn positions_go_by_priority_then_age_and_skip_jobs_that_do_not_compete() {
-        let mut board = Board::whole();
-        board.add_local_queue("lab", "shared");
-        board.add_local_queue("other", "shared");
-        Sample::waiting("lab", "old", "Quota").created(1).add_to(&mut board);
-        Sample::waiting("other", "young", "Quota").created(2).add_to(&mut board);
-        Sample::waiting("lab", "urgent", "Capacity").created(3).priority(9).add_to(&mut board);
-        Sample::waiting("lab", "huge", "Never").add_to(&mut board);
-        Sample::waiting("lab", "paused", "Held").annotated(names::HOLD, "true").add_to(&mut board);
-        Sample::running("lab", "busy").add_to(&mut board);
-        let jobs = board.jobs(at(60));
+        let mut cache = Cache::whole();
+        cache.add_local_queue("lab", "shared");
+        cache.add_local_queue("other", "shared");
+        Sample::waiting("lab", "old", "Quota").created(1).add_to(&mut cache);
+        Sample::waiting("other", "young", "Quota").created(2).add_to(&mut cache);
+        Sample::waiting("lab", "urgent", "Capacity").created(3).priority(9).add_to(&mut cache);
+        Sample::waiting("lab", "huge", "Never").add_to(&mut cache);
+        Sample::waiting("lab", "paused", "Held").annotated(names::HOLD, "true").add_to(&mut cache);
+        Sample::running("lab", "busy").add_to(&mut cache);
+        let jobs = cache.jobs(at(60));
         let seen: Vec<_> = jobs.iter().map(|job| (job.name.as_str(), job.state, job.position)).collect();
         assert_eq!(
             seen,
@@ -320,19 +324,19 @@ mod tests {
 
     #[test]
     fn a_copied_wrapper_label_hides_no_job() {
-        let mut board = Board::whole();
+        let mut cache = Cache::whole();
         let labels = json!({names::QUEUE: "main", names::WRAPPER: "another"});
         let job = json!({"metadata": {"name": "copy", "labels": labels}});
-        board.put(Kind::parse("job").unwrap().subject(), &"1".into(), Some(&job.to_string()));
-        assert_eq!(board.jobs(at(60))[0].name, "copy");
+        cache.put(Kind::parse("job").unwrap().subject(), &"1".into(), Some(&job.to_string()));
+        assert_eq!(cache.jobs(at(60))[0].name, "copy");
     }
 
     #[test]
     fn a_job_that_cannot_be_decoded_is_still_listed() {
-        let mut board = Board::whole();
+        let mut cache = Cache::whole();
         let mut sample = Sample::waiting("lab", "odd", "Never");
         sample.wrapper["spec"]["components"] = json!("none");
-        sample.add_to(&mut board);
-        assert_eq!(board.jobs(at(60))[0].name, "odd");
+        sample.add_to(&mut cache);
+        assert_eq!(cache.jobs(at(60))[0].name, "odd");
     }
 }

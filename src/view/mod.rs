@@ -1,11 +1,10 @@
 //! The cluster as one caller may see it, for the command line and the dashboard.
 //!
 //! Everything is read with the caller's own credentials, so nothing can show that they could not get
-//! with kubectl. `feed` does the reading; the rest is pure.
+//! with kubectl. `watches.rs` does the reading; the rest is pure.
 
-mod board;
+mod cache;
 mod capacity;
-mod feed;
 mod gpus;
 mod jobs;
 mod link;
@@ -14,16 +13,17 @@ mod records;
 pub mod samples;
 mod standing;
 mod tree;
+mod watches;
 mod why;
 
-pub use board::Board;
+pub use cache::Cache;
 pub use capacity::{Closed, Unqueued};
-pub use feed::{Feed, Outage, Reach, Scope, Subject};
 pub use gpus::{GpuMap, NodeGpus};
-pub use jobs::{Job, State};
+pub use jobs::{JobView, State};
 pub use link::Gap;
 pub use records::Kind;
 pub use tree::{Branch, Level, Share};
+pub use watches::{Outage, Reach, Scope, Subject, Watches};
 pub use why::{Why, blame};
 
 use crate::model::{Amount, Span, Time};

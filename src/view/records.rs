@@ -72,7 +72,7 @@ impl Serialize for Kind {
 
 /// What a user submitted.
 #[derive(Clone, Debug, Default)]
-pub struct Submitted {
+pub struct JobRecord {
     pub kind: Kind,
     pub namespace: String,
     pub name: String,
@@ -103,7 +103,7 @@ pub struct Submitted {
     pub attempts: Vec<Attempt>,
 }
 
-impl Submitted {
+impl JobRecord {
     /// The condition of this type, if it is true.
     pub fn holding(&self, type_: &str) -> Option<&Condition> {
         conditions::find(&self.conditions, type_).filter(|condition| condition.status == "True")
@@ -115,8 +115,8 @@ impl Submitted {
     }
 
     /// The record that has its attempts.
-    pub fn history<'a>(&'a self, ticket: Option<&'a Ticket>) -> &'a Self {
-        ticket.filter(|_| self.kind != Kind::WRAPPER).map_or(self, |ticket| &ticket.own)
+    pub fn history<'a>(&'a self, workload: Option<&'a WorkloadRecord>) -> &'a Self {
+        workload.filter(|_| self.kind != Kind::WRAPPER).map_or(self, |workload| &workload.own)
     }
 
     /// All that can be said of an object whose spec cannot be read.
@@ -177,9 +177,9 @@ impl Submitted {
 
 /// A Workload: a job's place in its queue.
 #[derive(Clone, Debug, Default)]
-pub struct Ticket {
+pub struct WorkloadRecord {
     /// The Workload as a job in its own right.
-    pub own: Submitted,
+    pub own: JobRecord,
     pub priority: i32,
     pub active: bool,
     pub time_limit: Option<i32>,
@@ -191,9 +191,9 @@ pub struct Ticket {
     pub usage: Vec<Share>,
 }
 
-impl Ticket {
+impl WorkloadRecord {
     pub fn of(workload: &Workload, config: &Config) -> Self {
-        let mut own = Submitted::named(Kind::WORKLOAD, &workload.metadata);
+        let mut own = JobRecord::named(Kind::WORKLOAD, &workload.metadata);
         own.queue.clone_from(&workload.spec.queue_name);
         own.conditions = workload.conditions().to_vec();
         own.has_running_pods = true;

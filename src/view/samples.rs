@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::{Board, Reach, Subject};
+use super::{Cache, Reach, Subject};
 use crate::api::names;
 use crate::model::Time;
 
@@ -89,13 +89,13 @@ impl Sample {
         self
     }
 
-    pub fn add_to(self, board: &mut Board) {
-        board.add(Subject::WRAPPER, &self.wrapper);
-        board.add(Subject::Workload, &self.workload);
+    pub fn add_to(self, cache: &mut Cache) {
+        cache.add(Subject::WRAPPER, &self.wrapper);
+        cache.add(Subject::Workload, &self.workload);
     }
 }
 
-impl Board {
+impl Cache {
     /// As an administrator sees a cluster.
     pub fn whole() -> Self {
         Self { reach: Reach::Cluster, ..Self::default() }

@@ -5,8 +5,8 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use super::records::Ticket;
-use super::{Board, Reach, tree};
+use super::records::WorkloadRecord;
+use super::{Cache, Reach, tree};
 use crate::api::kueue::LocalQueue;
 use crate::model::{Amount, Time, is_gpu};
 use crate::translate::queues;
@@ -34,7 +34,7 @@ impl<'a> Routes<'a> {
 
 type Standings<'a> = BTreeMap<&'a str, Standing>;
 
-impl Board {
+impl Cache {
     pub(super) fn routes(&self) -> Routes<'_> {
         let named = self.local_queues.values().filter_map(|queue| {
             Some(((queue.metadata.namespace.as_deref()?, queue.metadata.name.as_deref()?), queue))
@@ -55,20 +55,21 @@ impl Board {
     /// Numbers the Workloads in the order in which the scheduler tries them.
     fn number<'a>(&'a self, standings: &mut Standings<'a>, now: Time) {
         let routes = self.routes();
-        let in_line = self.tickets.values().filter(|ticket| ticket.is_in_line(now)).filter_map(|ticket| {
-            let local = routes.local_queue(&ticket.own.namespace, ticket.own.queue.as_deref())?;
-            // Only the LocalQueues of a usage-based ClusterQueue report any usage.
-            let turn = (queues::past_usage(local, &self.config), ticket.order);
-            Some((turn, local.spec.cluster_queue.as_deref()?, ticket))
-        });
+        let in_line =
+            self.workloads.values().filter(|workload| workload.is_in_line(now)).filter_map(|workload| {
+                let local = routes.local_queue(&workload.own.namespace, workload.own.queue.as_deref())?;
+                // Only the LocalQueues of a usage-based ClusterQueue report any usage.
+                let turn = (queues::past_usage(local, &self.config), workload.order);
+                Some((turn, local.spec.cluster_queue.as_deref()?, workload))
+            });
         let mut line: Vec<_> = in_line.collect();
         line.sort_by_key(|(turn, ..)| *turn);
         let mut lengths = BTreeMap::new();
-        for (_, queue, ticket) in line {
+        for (_, queue, workload) in line {
             let mut next = |key| *lengths.entry(key).and_modify(|length| *length += 1).or_insert(1);
-            let standing = standings.entry(&ticket.own.uid).or_default();
+            let standing = standings.entry(&workload.own.uid).or_default();
             standing.position = (self.reach == Reach::Cluster).then(|| next((queue, None)));
-            standing.position_in_namespace = Some(next((queue, Some(&ticket.own.namespace))));
+            standing.position_in_namespace = Some(next((queue, Some(&workload.own.namespace))));
         }
     }
 
@@ -77,13 +78,15 @@ impl Board {
         let mut loans: BTreeMap<_, _> = (self.cluster_queues.values())
             .map(|queue| (queue.metadata.name.as_deref(), tree::quota_and_use(queue)))
             .collect();
-        let mut holders: Vec<&Ticket> = self.tickets.values().filter(|ticket| ticket.has_quota()).collect();
-        holders.sort_by_key(|ticket| (ticket.priority, Reverse((ticket.reserved_at(), ticket.order))));
-        for ticket in holders {
-            let Some(shares) = loans.get_mut(&ticket.admitted_to.as_deref()) else { continue };
-            let standing = standings.entry(&ticket.own.uid).or_default();
+        let mut holders: Vec<&WorkloadRecord> =
+            self.workloads.values().filter(|workload| workload.has_quota()).collect();
+        holders
+            .sort_by_key(|workload| (workload.priority, Reverse((workload.reserved_at(), workload.order))));
+        for workload in holders {
+            let Some(shares) = loans.get_mut(&workload.admitted_to.as_deref()) else { continue };
+            let standing = standings.entry(&workload.own.uid).or_default();
             standing.borrowing = Some(false);
-            for held in &ticket.usage {
+            for held in &workload.usage {
                 let share = tree::entry(shares, &held.flavor, &held.resource);
                 let part = (share.used - share.quota.unwrap_or_default()).min(held.used);
                 if part > Amount::ZERO {
@@ -103,8 +106,8 @@ mod tests {
     use super::super::samples::{Sample, at};
     use super::*;
 
-    fn places(board: &Board) -> Vec<(String, Option<String>)> {
-        board.jobs(at(60)).into_iter().map(|job| (job.name.clone(), job.place())).collect()
+    fn places(cache: &Cache) -> Vec<(String, Option<String>)> {
+        cache.jobs(at(60)).into_iter().map(|job| (job.name.clone(), job.place())).collect()
     }
 
     fn place(name: &str, place: &str) -> (String, Option<String>) {
@@ -113,49 +116,49 @@ mod tests {
 
     #[test]
     fn jobs_of_one_second_keep_the_order_of_their_submission() {
-        let mut board = Board::whole();
-        board.add_local_queue("lab", "shared");
+        let mut cache = Cache::whole();
+        cache.add_local_queue("lab", "shared");
         for number in [10, 3, 100] {
             Sample::waiting("lab", &format!("sweep-{number}"), "Quota")
                 .submitted(1, number)
-                .add_to(&mut board);
+                .add_to(&mut cache);
         }
-        assert_eq!(places(&board), [place("sweep-3", "1"), place("sweep-10", "2"), place("sweep-100", "3")]);
+        assert_eq!(places(&cache), [place("sweep-3", "1"), place("sweep-10", "2"), place("sweep-100", "3")]);
     }
 
     #[test]
     fn other_namespaces_count_or_else_the_position_is_a_lower_bound() {
-        let mut board = Board { only: Some("lab".into()), ..Board::whole() };
+        let mut cache = Cache { only: Some("lab".into()), ..Cache::whole() };
         for (namespace, name, second) in [("other", "a", 1), ("other", "b", 2), ("lab", "mine", 3)] {
-            board.add_local_queue(namespace, "shared");
-            Sample::waiting(namespace, name, "Quota").created(second).add_to(&mut board);
+            cache.add_local_queue(namespace, "shared");
+            Sample::waiting(namespace, name, "Quota").created(second).add_to(&mut cache);
         }
-        assert_eq!(places(&board), [place("mine", "3")]);
-        board.reach = Reach::Namespace("lab".into());
-        assert_eq!(places(&board), [place("mine", "≥1")]);
+        assert_eq!(places(&cache), [place("mine", "3")]);
+        cache.reach = Reach::Namespace("lab".into());
+        assert_eq!(places(&cache), [place("mine", "≥1")]);
     }
 
     #[test]
     fn a_job_in_back_off_holds_no_place() {
-        let mut board = Board::whole();
-        board.add_local_queue("lab", "shared");
+        let mut cache = Cache::whole();
+        cache.add_local_queue("lab", "shared");
         let mut resting = Sample::waiting("lab", "resting", "Backoff");
         resting.workload["status"]["requeueState"] = json!({"requeueAt": at(90)});
-        resting.add_to(&mut board);
-        Sample::waiting("lab", "next", "Quota").created(5).add_to(&mut board);
-        assert_eq!(places(&board), [place("next", "1"), ("resting".into(), None)]);
+        resting.add_to(&mut cache);
+        Sample::waiting("lab", "next", "Quota").created(5).add_to(&mut cache);
+        assert_eq!(places(&cache), [place("next", "1"), ("resting".into(), None)]);
     }
 
     #[test]
     fn the_jobs_loans_add_up_to_the_queues() {
-        let mut board = Board::whole();
-        board.add_cluster_queue("shared", "org", 28, 48);
+        let mut cache = Cache::whole();
+        cache.add_cluster_queue("shared", "org", 28, 48);
         for (name, second) in [("a", 1), ("b", 2), ("c", 3)] {
-            Sample::running("lab", name).created(second).admitted_borrowing().add_to(&mut board);
+            Sample::running("lab", name).created(second).admitted_borrowing().add_to(&mut cache);
         }
-        let loans = |board: &Board| Vec::from_iter(board.jobs(at(60)).iter().map(|job| job.loan()));
-        assert_eq!(loans(&board), [None, Some("borrowing 4 GPUs".into()), Some("borrowing 16 GPUs".into())]);
-        board.reach = Reach::Namespace("lab".into());
-        assert_eq!(loans(&board), vec![Some("admitted on borrowed quota".into()); 3]);
+        let loans = |cache: &Cache| Vec::from_iter(cache.jobs(at(60)).iter().map(|job| job.loan()));
+        assert_eq!(loans(&cache), [None, Some("borrowing 4 GPUs".into()), Some("borrowing 16 GPUs".into())]);
+        cache.reach = Reach::Namespace("lab".into());
+        assert_eq!(loans(&cache), vec![Some("admitted on borrowed quota".into()); 3]);
     }
 }

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use serde::{Serialize, Serializer};
 
-use super::{Board, Job, Reach, State};
+use super::{Cache, JobView, Reach, State};
 use crate::api::conditions;
 use crate::api::kueue::{ClusterQueue, FlavorUsage};
 use crate::model::{Amount, MAX_COHORT_DEPTH, ResourceGroup, is_gpu};
@@ -54,21 +54,21 @@ pub struct Branch {
 
 type Key = (Level, Option<String>, String);
 
-impl Board {
+impl Cache {
     /// Each branch follows its parent. The counts of jobs are those in the queues' status.
     pub fn tree(&self) -> Vec<Branch> {
         Self::grow(self.branches())
     }
 
     /// The tree with counts that agree with `jobs` and `admitted` at this instant. A status lags behind them.
-    pub fn tree_counting(&self, jobs: &[Job]) -> Vec<Branch> {
+    pub fn tree_counting(&self, jobs: &[JobView]) -> Vec<Branch> {
         let mut counts: BTreeMap<Key, (i64, i64)> = BTreeMap::new();
         let keys = |namespace: &str, local: &Option<String>, cluster: &Option<String>| {
             let local = local.clone().map(|name| (Level::LocalQueue, Some(namespace.to_owned()), name));
             local.into_iter().chain(cluster.clone().map(|name| (Level::ClusterQueue, None, name)))
         };
-        for ticket in self.tickets.values().filter(|ticket| ticket.is_admitted()) {
-            for key in keys(&ticket.own.namespace, &ticket.own.queue, &ticket.admitted_to) {
+        for workload in self.workloads.values().filter(|workload| workload.is_admitted()) {
+            for key in keys(&workload.own.namespace, &workload.own.queue, &workload.admitted_to) {
                 counts.entry(key).or_default().0 += 1;
             }
         }
@@ -91,9 +91,9 @@ impl Board {
 
     /// How many of the shown jobs their queues count as running: from admission until the quota is returned.
     pub fn admitted(&self) -> usize {
-        self.tickets
+        self.workloads
             .values()
-            .filter(|ticket| ticket.is_admitted() && self.shows(&ticket.own.namespace))
+            .filter(|workload| workload.is_admitted() && self.shows(&workload.own.namespace))
             .count()
     }
 
@@ -311,23 +311,23 @@ fn optional_number<S: Serializer>(amount: &Option<Amount>, serializer: S) -> Res
 mod tests {
     use super::*;
 
-    fn outline(board: &Board) -> Vec<String> {
+    fn outline(cache: &Cache) -> Vec<String> {
         let line = |branch: &Branch| {
             let figures =
                 branch.shares.iter().filter_map(|s| Some(format!(" {}/{}+{}", s.used, s.quota?, s.borrowed)));
             format!("{}{}{}", "-".repeat(branch.path.len()), branch.title(), figures.collect::<String>())
         };
-        board.tree().iter().map(line).collect()
+        cache.tree().iter().map(line).collect()
     }
 
     #[test]
     fn cohorts_add_up_what_is_below_them() {
-        let mut board = Board::default();
-        board.add_cohort("research", "company");
-        board.add_cluster_queue("speech", "research", 8, 20);
-        board.add_cluster_queue("vision", "research", 8, 0);
-        board.add_cluster_queue("slack", "company", 16, 2);
-        board.add_local_queue("lab", "speech");
+        let mut cache = Cache::default();
+        cache.add_cohort("research", "company");
+        cache.add_cluster_queue("speech", "research", 8, 20);
+        cache.add_cluster_queue("vision", "research", 8, 0);
+        cache.add_cluster_queue("slack", "company", 16, 2);
+        cache.add_local_queue("lab", "speech");
         let expected = [
             "company 22/32+0",
             "-research 20/16+4",
@@ -336,14 +336,14 @@ mod tests {
             "--vision 0/8+0",
             "-slack 2/16+0",
         ];
-        assert_eq!(outline(&board), expected);
+        assert_eq!(outline(&cache), expected);
     }
 
     #[test]
     fn a_long_chain_of_cohorts_is_not_indented_without_end() {
-        let mut board = Board::default();
-        (1..200).for_each(|n| board.add_cohort(&format!("c{n}"), &format!("c{}", n - 1)));
-        let tree = board.tree();
+        let mut cache = Cache::default();
+        (1..200).for_each(|n| cache.add_cohort(&format!("c{n}"), &format!("c{}", n - 1)));
+        let tree = cache.tree();
         assert_eq!(
             (tree.len(), tree.iter().map(|branch| branch.path.len()).max()),
             (200, Some(MAX_COHORT_DEPTH))
@@ -352,10 +352,10 @@ mod tests {
 
     #[test]
     fn a_cycle_and_a_hidden_cluster_queue_lose_no_branch() {
-        let mut board = Board::default();
-        board.add_cohort("a", "b");
-        board.add_cohort("b", "a");
-        board.add_local_queue("lab", "unreadable");
-        assert_eq!(outline(&board), ["lab/main", "a", "-b"]);
+        let mut cache = Cache::default();
+        cache.add_cohort("a", "b");
+        cache.add_cohort("b", "a");
+        cache.add_local_queue("lab", "unreadable");
+        assert_eq!(outline(&cache), ["lab/main", "a", "-b"]);
     }
 }

@@ -4,7 +4,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use serde::Serialize;
 
 use super::State;
-use super::records::{Submitted, Ticket};
+use super::records::{JobRecord, WorkloadRecord};
 use crate::api::attempt::Attempt;
 use crate::api::{conditions, names};
 
@@ -27,7 +27,7 @@ impl Why {
     }
 
     /// What holds up pods of a job that is no longer in line. A fence also holds up a job that is stopping.
-    pub(super) fn of_pods(state: State, job: &Submitted) -> Option<Self> {
+    pub(super) fn of_pods(state: State, job: &JobRecord) -> Option<Self> {
         let applies = |condition: &&Condition| {
             state < State::Stopping || (condition.reason == "Fencing" && state != State::Waiting)
         };
@@ -35,8 +35,9 @@ impl Why {
     }
 
     /// Why some of a job's Workloads wait while others run.
-    pub(super) fn of_replicas(all: &[&Ticket]) -> Option<Self> {
-        let waiting: Vec<_> = all.iter().filter_map(|ticket| ticket.own.holding(names::WAITING)).collect();
+    pub(super) fn of_replicas(all: &[&WorkloadRecord]) -> Option<Self> {
+        let waiting: Vec<_> =
+            all.iter().filter_map(|workload| workload.own.holding(names::WAITING)).collect();
         let why = Self::from(waiting.first().filter(|_| all.len() > 1)?);
         Some(Self {
             message: format!("{} of its {} replicas wait: {}", waiting.len(), all.len(), why.message),
@@ -55,18 +56,18 @@ impl Why {
         )
     }
 
-    pub(super) fn of(state: State, job: &Submitted, ticket: Option<&Ticket>) -> Option<Self> {
+    pub(super) fn of(state: State, job: &JobRecord, workload: Option<&WorkloadRecord>) -> Option<Self> {
         if let Some(why) = Self::of_pods(state, job) {
             return Some(why);
         }
-        let none = Submitted::default();
-        let queued = ticket.map_or(&none, |ticket| &ticket.own);
+        let none = JobRecord::default();
+        let queued = workload.map_or(&none, |workload| &workload.own);
         let own = job.holding(names::WAITING);
         let waiting =
             own.filter(|condition| condition.reason == "Fencing").or(queued.holding(names::WAITING)).or(own);
         let unhealthy = job.holding("Unhealthy").or(job.holding("Restarting"));
         let last_attempt = job
-            .history(ticket)
+            .history(workload)
             .attempts
             .last()
             .map(|attempt| Self::new(&attempt.cause, &attempt.message, None));
@@ -96,7 +97,7 @@ impl Why {
             State::Stopping if job.deleting => {
                 Some(Self::new("Cancelled", "The job is being deleted.", None))
             }
-            State::Stopping | State::Stopped if ticket.is_some_and(|ticket| ticket.is_out_of_time) => {
+            State::Stopping | State::Stopped if workload.is_some_and(|workload| workload.is_out_of_time) => {
                 let message =
                     queued.holding("Evicted").map_or("It ran out of time.", |condition| &condition.message);
                 Some(Self::new(
@@ -106,7 +107,9 @@ impl Why {
                 ))
             }
             State::Stopping => queued.holding("Evicted").or(waiting).map(Self::from),
-            State::Stopped if ticket.is_none() => Some(Self::new("Suspended", "Its spec suspends it.", None)),
+            State::Stopped if workload.is_none() => {
+                Some(Self::new("Suspended", "Its spec suspends it.", None))
+            }
             State::Stopped => {
                 let advice = "Submit it again, or ask an administrator to set spec.active on its Workload.";
                 let why = queued.holding("Evicted").map(Self::from);
@@ -156,13 +159,13 @@ mod tests {
     use serde_json::json;
 
     use super::super::samples::{Sample, at, condition};
-    use super::super::{Board, Job};
+    use super::super::{Cache, JobView};
     use super::*;
 
-    fn shown(sample: Sample) -> Job {
-        let mut board = Board::whole();
-        sample.add_to(&mut board);
-        board.jobs(at(60)).remove(0)
+    fn shown(sample: Sample) -> JobView {
+        let mut cache = Cache::whole();
+        sample.add_to(&mut cache);
+        cache.jobs(at(60)).remove(0)
     }
 
     #[test]

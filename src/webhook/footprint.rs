@@ -5,21 +5,21 @@
 
 use serde_json::{Map, Value, json};
 
-use super::Findings;
+use super::FieldErrors;
 use crate::api::names;
 use crate::jobs::templates;
 
 /// Refuses an edit that would let new pods ask for other resources, or slip past the gate.
-pub fn check_unchanged(new: &Value, old: &Value, why: &str, findings: &mut Findings) {
+pub fn check_unchanged(new: &Value, old: &Value, why: &str, errors: &mut FieldErrors) {
     let before = templates("spec", &old["spec"]);
     for (path, template) in templates("spec", &new["spec"]) {
         let Some((_, was)) = before.iter().find(|(old_path, _)| *old_path == path) else {
-            findings.refuse(path, format!("a pod template cannot be added {why}"));
+            errors.refuse(path, format!("a pod template cannot be added {why}"));
             continue;
         };
         for ((part, now), (_, then)) in footprint(template).into_iter().zip(footprint(was)) {
             if now != then {
-                findings.refuse(
+                errors.refuse(
                     format!("{path}.{part}"),
                     format!("cannot be changed {why}: it is {then}, not {now}"),
                 );
@@ -31,7 +31,7 @@ pub fn check_unchanged(new: &Value, old: &Value, why: &str, findings: &mut Findi
     let size = |job: &Value| job["spec"]["parallelism"].as_i64().or(job["spec"]["replicas"].as_i64());
     if size(new) > size(old).or(Some(1)) && !before.iter().all(|(_, template)| is_gated(template)) {
         let field = if new["spec"]["parallelism"].is_null() { "spec.replicas" } else { "spec.parallelism" };
-        findings.refuse(field, format!("cannot be raised to {} {why}", new["spec"][&field[5..]]));
+        errors.refuse(field, format!("cannot be raised to {} {why}", new["spec"][&field[5..]]));
     }
 }
 

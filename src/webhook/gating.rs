@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::queueing::{keep_label, needs_quota, queue_of};
-use super::{Circumstances, Findings};
+use super::{Circumstances, FieldErrors};
 use crate::api::config::Config;
 use crate::api::names;
 use crate::jobs::kinds::{self, Adapter, Hold, KindInfo, Member, Workloads, pod_group};
@@ -52,7 +52,7 @@ pub fn member(pod: &Value) -> Option<(&'static dyn Adapter, Member)> {
     Some((adapter, adapter.member(pod)?))
 }
 
-pub fn create_pod(pod: &mut Value, around: &Circumstances, config: &Config, findings: &mut Findings) {
+pub fn create_pod(pod: &mut Value, around: &Circumstances, config: &Config, errors: &mut FieldErrors) {
     let is_marked = annotation(pod, names::GATED_BY_PARENT).is_some();
     // It has been admitted with its job.
     let is_a_part = pod["metadata"]["ownerReferences"].is_array()
@@ -75,7 +75,7 @@ pub fn create_pod(pod: &mut Value, around: &Circumstances, config: &Config, find
         }
         (.., Workloads::Numbered(_)) => {
             let path = format!("metadata.annotations[{}]", names::GATED_BY_PARENT);
-            return findings.refuse(path, "no such job has made this pod; remove the annotation");
+            return errors.refuse(path, "no such job has made this pod; remove the annotation");
         }
         (.., Workloads::Shared(_)) => annotations[names::ROLE] = pod_group::role_of(pod).into(),
         (.., Workloads::One) => {}
@@ -84,27 +84,27 @@ pub fn create_pod(pod: &mut Value, around: &Circumstances, config: &Config, find
 }
 
 /// Only muster releases a pod, and no edit hides one from it or moves it to another Workload.
-pub fn update_pod(pod: &Value, old: &Value, findings: &mut Findings) {
+pub fn update_pod(pod: &Value, old: &Value, errors: &mut FieldErrors) {
     let is_gated = |pod: &Value| {
         items(&pod["spec"]["schedulingGates"]).iter().any(|it| it["name"] == names::ADMISSION_GATE)
     };
     if is_gated(old) && !is_gated(pod) {
-        findings.refuse(
+        errors.refuse(
             "spec.schedulingGates",
             format!("muster removes {} when the pod is admitted", names::ADMISSION_GATE),
         );
     }
     for key in [names::MANAGED, names::POD_GROUP, names::POD_SET] {
-        keep_label(key, pod, old, "in a queued pod", findings);
+        keep_label(key, pod, old, "in a queued pod", errors);
     }
     for key in [names::QUEUE, names::MAX_EXEC_TIME]
         .into_iter()
         .filter(|key| !is_gated(old) || label(pod, key).is_none())
     {
-        keep_label(key, pod, old, "in a queued pod", findings);
+        keep_label(key, pod, old, "in a queued pod", errors);
     }
     let fixed = [names::WORKLOAD, names::POD_GROUP, names::ROLE, names::GATED_BY_PARENT, pod_group::TOTAL];
     for key in fixed.into_iter().filter(|key| annotation(pod, key) != annotation(old, key)) {
-        findings.refuse(format!("metadata.annotations[{key}]"), "cannot be changed in a queued pod");
+        errors.refuse(format!("metadata.annotations[{key}]"), "cannot be changed in a queued pod");
     }
 }

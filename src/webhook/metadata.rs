@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde_json::Value;
 
-use super::Findings;
+use super::FieldErrors;
 use super::queueing::label_path;
 use super::syntax::{self, did_you_mean, label};
 use crate::api::config::Config;
@@ -58,69 +58,69 @@ fn annotation_path(key: &str) -> String {
 }
 
 /// Checks the `muster.dev` annotations of an object of any kind.
-pub fn check_own(object: &Value, findings: &mut Findings) {
+pub fn check_own(object: &Value, errors: &mut FieldErrors) {
     let kind = object["kind"].as_str().unwrap_or_default();
     let is_job = kind == "Workload" || kinds::queueable().any(|adapter| adapter.info().name == kind);
     for (key, value) in entries(object, "annotations") {
         let Some(name) = key.strip_prefix("muster.dev/") else { continue };
         match OWN.iter().find(|(known, ..)| *known == key) {
             Some((_, kinds, check)) if kinds.contains(&kind) || (is_job && *kinds == JOBS) => {
-                findings.require(annotation_path(key), check(value));
+                errors.require(annotation_path(key), check(value));
             }
             Some((_, kinds, _)) => {
-                findings.warn(annotation_path(key), format!("has an effect only on: {}", kinds.join(", ")))
+                errors.warn(annotation_path(key), format!("has an effect only on: {}", kinds.join(", ")))
             }
             None => {
                 let hint = did_you_mean(name, OWN.map(|(known, ..)| known.trim_start_matches("muster.dev/")));
                 if !hint.is_empty() {
-                    findings.warn(annotation_path(key), format!("muster does not know it{hint}"));
+                    errors.warn(annotation_path(key), format!("muster does not know it{hint}"));
                 }
             }
         }
     }
     for (key, _) in entries(object, "labels").filter(|(key, _)| OWN.iter().any(|(known, ..)| known == key)) {
-        findings.warn(label_path(key), "muster reads this as an annotation, not as a label");
+        errors.warn(label_path(key), "muster reads this as an annotation, not as a label");
     }
 }
 
-pub fn check_job(kind: &KindInfo, job: &Value, config: &Config, findings: &mut Findings) {
-    check_own(job, findings);
-    check_misplaced(job, findings);
+pub fn check_job(kind: &KindInfo, job: &Value, config: &Config, errors: &mut FieldErrors) {
+    check_own(job, errors);
+    check_misplaced(job, errors);
     for key in [names::QUEUE, names::PRIORITY_CLASS] {
         if let Some(name) = label(job, key) {
-            findings.require(label_path(key), syntax::object_name(name));
+            errors.require(label_path(key), syntax::object_name(name));
         }
     }
     if let Some(seconds) =
         label(job, names::MAX_EXEC_TIME).filter(|text| !text.parse::<i32>().is_ok_and(|n| n > 0))
     {
-        findings.refuse(
+        errors.refuse(
             label_path(names::MAX_EXEC_TIME),
             format!("{seconds:?} is not a whole number of seconds from 1 to {}", i32::MAX),
         );
     }
     for (key, _) in entries(job, "labels").filter(|(key, _)| NOT_ACTED_ON.contains(key)) {
-        findings.not_acted_on(label_path(key));
+        errors.not_acted_on(label_path(key));
     }
     for (key, value) in entries(job, "annotations") {
         if NOT_ACTED_ON.contains(&key) {
-            findings.not_acted_on(annotation_path(key));
+            errors.not_acted_on(annotation_path(key));
         } else if [names::QUEUE, names::PRIORITY_CLASS, names::MAX_EXEC_TIME].contains(&key)
             && label(job, key).is_none()
         {
-            findings.warn(annotation_path(key), "muster reads this as a label, not as an annotation");
+            errors.warn(annotation_path(key), "muster reads this as a label, not as an annotation");
         } else if key.starts_with(TOPOLOGY_PREFIX) {
-            findings.warn(annotation_path(key), "has an effect only on a pod template");
+            errors.warn(annotation_path(key), "has an effect only on a pod template");
         } else if kind.is_wrapper() || FOR_BARE_JOBS.contains(&key.trim_start_matches(names::POLICY_PREFIX)) {
-            check_policy(key, value, config, findings);
+            check_policy(key, value, config, errors);
         } else if key.starts_with(names::POLICY_PREFIX) {
-            findings.warn(annotation_path(key), "has an effect only on: AppWrapper");
+            errors.warn(annotation_path(key), "has an effect only on: AppWrapper");
         }
     }
 }
 
 /// Labels that are read on the job alone, but were put on one of its components or pod templates.
-fn check_misplaced(job: &Value, findings: &mut Findings) {
+fn check_misplaced(job: &Value, errors: &mut FieldErrors) {
     let components = job["spec"]["components"].as_array().into_iter().flatten().enumerate();
     let components = components
         .map(|(index, component)| (format!("spec.components[{index}].template"), &component["template"]));
@@ -131,25 +131,25 @@ fn check_misplaced(job: &Value, findings: &mut Findings) {
         for key in [names::QUEUE, names::PRIORITY_CLASS, names::MAX_EXEC_TIME] {
             if let Some(value) = label(part, key).filter(|value| label(job, key) != Some(value)) {
                 let concern = format!("{value:?} has no effect here; put the label on the {kind} itself");
-                findings.warn(format!("{path}.{}", label_path(key)), concern);
+                errors.warn(format!("{path}.{}", label_path(key)), concern);
             }
         }
     }
 }
 
-fn check_policy(key: &str, value: &str, config: &Config, findings: &mut Findings) {
+fn check_policy(key: &str, value: &str, config: &Config, errors: &mut FieldErrors) {
     let Some(name) = key.strip_prefix(names::POLICY_PREFIX) else { return };
     let path = annotation_path(key);
     if !policy::KEYS.contains(&name) {
-        return findings.warn(path, format!("muster does not know it{}", did_you_mean(name, policy::KEYS)));
+        return errors.warn(path, format!("muster does not know it{}", did_you_mean(name, policy::KEYS)));
     }
-    findings.require(&path, Policy::default().set(key, value, config));
+    errors.require(&path, Policy::default().set(key, value, config));
     let most = if name == "successTTLDuration" {
         config.appwrapper.policy.success_ttl
     } else {
         config.appwrapper.grace_maximum
     };
     if name.ends_with("Duration") && duration::parse(value).is_ok_and(|span| span > most) {
-        findings.warn(path, format!("{value} is cut to this cluster's maximum, {}", duration::format(most)));
+        errors.warn(path, format!("{value} is cut to this cluster's maximum, {}", duration::format(most)));
     }
 }

@@ -11,7 +11,7 @@ mod queues;
 mod reapply;
 mod workload;
 
-pub use crate::validation::Findings;
+pub use crate::validation::FieldErrors;
 use crate::validation::{pod, resources, syntax};
 pub use gating::member;
 pub use pod::is_variable_name;
@@ -34,30 +34,30 @@ pub fn admit_job(
     old: Option<&Value>,
     around: &Circumstances,
     config: &Config,
-) -> Findings {
-    let (kind, mut findings) = (adapter.info(), Findings::default());
+) -> FieldErrors {
+    let (kind, mut errors) = (adapter.info(), FieldErrors::default());
     match old {
         None if kind.is_pod() && kind.is_queued(config) => {
-            gating::create_pod(job, around, config, &mut findings)
+            gating::create_pod(job, around, config, &mut errors)
         }
         Some(old) if kind.is_pod() => {
-            gating::update_pod(job, old, &mut findings);
-            return findings;
+            gating::update_pod(job, old, &mut errors);
+            return errors;
         }
-        None => queueing::create(kind, job, around, config, &mut findings),
+        None => queueing::create(kind, job, around, config, &mut errors),
         Some(old) => {
-            queueing::update(adapter, job, old, around, config, &mut findings);
-            adapter.validate_update(job, old, &mut findings);
+            queueing::update(adapter, job, old, around, config, &mut errors);
+            adapter.validate_update(job, old, &mut errors);
         }
     }
     if is_queued(kind, job, around, config) {
-        workload::check_admission_gates(job, old, &mut findings);
+        workload::check_admission_gates(job, old, &mut errors);
     }
-    findings.add_new(job, old, |job, findings| {
+    errors.add_new(job, old, |job, errors| {
         let job = &as_stored(job, &around.namespace);
-        check_job(adapter, job, is_queued(kind, job, around, config), config, findings);
+        check_job(adapter, job, is_queued(kind, job, around, config), config, errors);
     });
-    findings
+    errors
 }
 
 fn check_job(
@@ -65,72 +65,72 @@ fn check_job(
     job: &Value,
     is_queued: bool,
     config: &Config,
-    findings: &mut Findings,
+    errors: &mut FieldErrors,
 ) {
     let kind = adapter.info();
     let is_member = kind.is_pod() && adapter.workloads(job) == Workloads::Numbered(0);
     if (!is_queued || is_member) && kind.origin != Origin::Muster {
         return;
     }
-    adapter.validate("", job, Context::Submitted { is_queued, config }, findings);
+    adapter.validate("", job, Context::Submitted { is_queued, config }, errors);
     if is_queued && !kind.is_wrapper() {
         for (path, template) in templates("spec", &job["spec"]) {
-            pod::check_schedulable(&path, template, findings);
+            pod::check_schedulable(&path, template, errors);
         }
-        if let Some(sets) = adapter.pod_sets(job).ok().filter(|_| findings.is_clean()) {
-            pod::check_count("spec", sets.iter().map(|set| i64::from(set.replicas)).sum(), findings);
+        if let Some(sets) = adapter.pod_sets(job).ok().filter(|_| errors.is_clean()) {
+            pod::check_count("spec", sets.iter().map(|set| i64::from(set.replicas)).sum(), errors);
         }
     }
     // Whatever else would keep it from having a Workload, such as a bad topology annotation.
-    if is_queued && findings.is_clean() {
+    if is_queued && errors.is_clean() {
         let read = Job::read(adapter, &job.to_string()).map_err(|error| error.to_string());
         if let Err(why) = read.and_then(|job| job.pod_sets(config)) {
-            findings.refuse_as(why);
+            errors.refuse_as(why);
         }
     }
-    metadata::check_job(kind, job, config, findings);
+    metadata::check_job(kind, job, config, errors);
 }
 
 /// Checks an object of one of Kueue's kinds, in either version.
-pub fn check_kueue_object(object: &Value, old: Option<&Value>, config: &Config) -> Findings {
-    let mut findings = Findings::default();
+pub fn check_kueue_object(object: &Value, old: Option<&Value>, config: &Config) -> FieldErrors {
+    let mut errors = FieldErrors::default();
     let mut current =
-        |object: &Value| findings.require("apiVersion", kueue::convert(object.clone(), kueue::V1BETA2));
-    let (Some(new), old) = (current(object), old.and_then(current)) else { return findings };
+        |object: &Value| errors.require("apiVersion", kueue::convert(object.clone(), kueue::V1BETA2));
+    let (Some(new), old) = (current(object), old.and_then(current)) else { return errors };
     if let Some(old) = &old {
         match new["kind"].as_str().unwrap_or_default() {
-            "AdmissionCheck" => findings.immutable("spec.controllerName", &new, old, ""),
-            "LocalQueue" => findings.immutable("spec.clusterQueue", &new, old, ""),
-            "Topology" => findings.immutable("spec.levels", &new, old, ""),
-            "Workload" => workload::check_update(&new, old, &mut findings),
+            "AdmissionCheck" => errors.immutable("spec.controllerName", &new, old, ""),
+            "LocalQueue" => errors.immutable("spec.clusterQueue", &new, old, ""),
+            "Topology" => errors.immutable("spec.levels", &new, old, ""),
+            "Workload" => workload::check_update(&new, old, &mut errors),
             _ => {}
         }
     }
     if new["kind"] == "Workload" {
-        workload::check_admission_gates(&new, old.as_ref(), &mut findings);
+        workload::check_admission_gates(&new, old.as_ref(), &mut errors);
     }
-    findings.add_new(&new, old.as_ref(), |object, findings| {
-        metadata::check_own(object, findings);
-        check_kueue_spec(object, config, findings);
+    errors.add_new(&new, old.as_ref(), |object, errors| {
+        metadata::check_own(object, errors);
+        check_kueue_spec(object, config, errors);
     });
     if object["apiVersion"] == kueue::V1BETA1 {
-        findings.reword(|text| text.replace("spec.cohortName", "spec.cohort"));
+        errors.reword(|text| text.replace("spec.cohortName", "spec.cohort"));
     }
-    findings
+    errors
 }
 
-fn check_kueue_spec(object: &Value, config: &Config, findings: &mut Findings) -> Option<()> {
-    fn spec<T: DeserializeOwned + Default>(object: &Value, findings: &mut Findings) -> Option<T> {
-        findings.read::<Option<T>>("spec", &object["spec"]).map(Option::unwrap_or_default)
+fn check_kueue_spec(object: &Value, config: &Config, errors: &mut FieldErrors) -> Option<()> {
+    fn spec<T: DeserializeOwned + Default>(object: &Value, errors: &mut FieldErrors) -> Option<T> {
+        errors.read::<Option<T>>("spec", &object["spec"]).map(Option::unwrap_or_default)
     }
     match object["kind"].as_str()? {
-        "AdmissionCheck" => queues::admission_check(&spec(object, findings)?, &object["spec"], findings),
-        "ClusterQueue" => queues::cluster_queue(&spec(object, findings)?, config, findings),
-        "Cohort" => queues::cohort(&spec(object, findings)?, config, findings),
-        "LocalQueue" => queues::local_queue(&spec(object, findings)?, findings),
-        "ResourceFlavor" => queues::flavor(&spec(object, findings)?, findings),
-        "Topology" => queues::topology(&spec(object, findings)?, findings),
-        "Workload" => workload::check(&spec(object, findings)?, findings),
+        "AdmissionCheck" => queues::admission_check(&spec(object, errors)?, &object["spec"], errors),
+        "ClusterQueue" => queues::cluster_queue(&spec(object, errors)?, config, errors),
+        "Cohort" => queues::cohort(&spec(object, errors)?, config, errors),
+        "LocalQueue" => queues::local_queue(&spec(object, errors)?, errors),
+        "ResourceFlavor" => queues::flavor(&spec(object, errors)?, errors),
+        "Topology" => queues::topology(&spec(object, errors)?, errors),
+        "Workload" => workload::check(&spec(object, errors)?, errors),
         _ => {}
     }
     Some(())

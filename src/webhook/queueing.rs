@@ -11,7 +11,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::syntax::{annotation, label, to_label_value};
-use super::{Findings, footprint, gating, reapply};
+use super::{FieldErrors, footprint, gating, reapply};
 use crate::api::config::Config;
 use crate::api::names;
 use crate::jobs::kinds::{Adapter, Hold, KindInfo, Origin, Workloads};
@@ -150,7 +150,7 @@ pub fn create(
     job: &mut Value,
     around: &Circumstances,
     config: &Config,
-    findings: &mut Findings,
+    errors: &mut FieldErrors,
 ) {
     if let Some((key, parent)) = &around.parent {
         return set_label(job, key, parent);
@@ -161,7 +161,7 @@ pub fn create(
     }
     if kind.hold == Hold::Gate && !kind.is_queued(config) {
         if let Some(queue) = queue_of(job) {
-            findings.warn(label_path(names::QUEUE), format!("{queue:?} has no effect: {}", wrap_it(job)));
+            errors.warn(label_path(names::QUEUE), format!("{queue:?} has no effect: {}", wrap_it(job)));
         }
         return;
     }
@@ -175,7 +175,7 @@ pub fn create(
             let queue = of_its_pods.unwrap_or(default).to_owned();
             set_label(job, names::QUEUE, &queue);
         }
-        (Some(queue), _) if !around.in_managed_namespace => findings.warn(
+        (Some(queue), _) if !around.in_managed_namespace => errors.warn(
             label_path(names::QUEUE),
             format!(
                 "the job will not wait in {queue:?}, because muster queues nothing in the namespace {}",
@@ -187,16 +187,16 @@ pub fn create(
 
     let needs_quota = needs_quota(job, around, config) || around.requires_queue;
     if needs_wrapper(kind, config) && needs_quota {
-        must_be_wrapped(job, findings);
+        must_be_wrapped(job, errors);
     } else if let Some(name) = names_a_wrapper(job).filter(|_| needs_quota || kind.origin == Origin::Muster) {
-        findings
+        errors
             .refuse("metadata.ownerReferences", format!("the AppWrapper {name} did not create this object"));
     } else if let Some((path, name)) = parent_label(job).filter(|_| needs_quota && !kind.is_wrapper()) {
-        findings.refuse(path, format!("{name} did not create this object; remove the label"));
+        errors.refuse(path, format!("{name} did not create this object; remove the label"));
     } else if let Some((path, manager)) =
         kind.other_manager(job).filter(|_| needs_quota || kind.origin == Origin::Muster)
     {
-        findings.warn(path, format!("muster neither queues nor runs a job that is managed by {manager:?}"));
+        errors.warn(path, format!("muster neither queues nor runs a job that is managed by {manager:?}"));
     } else if kind.hold == Hold::Gate && self::needs_quota(job, around, config) {
         gating::mark_templates(kind, job, None);
     } else if is_queued(kind, job, around, config) {
@@ -209,13 +209,13 @@ fn wrap_it(job: &Value) -> String {
     format!("muster queues a {kind} only inside an AppWrapper: wrap it as spec.components[0].template of one")
 }
 
-fn must_be_wrapped(job: &Value, findings: &mut Findings) {
+fn must_be_wrapped(job: &Value, errors: &mut FieldErrors) {
     let advice = wrap_it(job);
     match label(job, names::QUEUE) {
         Some(queue) => {
-            findings.refuse(label_path(names::QUEUE), format!("{queue:?}: {advice}, and put the label there"))
+            errors.refuse(label_path(names::QUEUE), format!("{queue:?}: {advice}, and put the label there"))
         }
-        None => findings.refuse("kind", format!("every job in this namespace must be queued, and {advice}")),
+        None => errors.refuse("kind", format!("every job in this namespace must be queued, and {advice}")),
     }
 }
 
@@ -225,18 +225,18 @@ pub fn update(
     old: &Value,
     around: &Circumstances,
     config: &Config,
-    findings: &mut Findings,
+    errors: &mut FieldErrors,
 ) {
     let kind = adapter.info();
     // Its parent's controller starts and stops it. One that Kueue ran gets its label here.
     if let Some((names::PART_OF, parent)) = &around.parent {
         return set_label(job, names::PART_OF, parent);
     }
-    keep_label(names::PART_OF, job, old, "", findings);
+    keep_label(names::PART_OF, job, old, "", errors);
     if let Some(parent) =
         label(old, names::PART_OF).filter(|_| kind.is_suspended(job) != kind.is_suspended(old))
     {
-        findings.refuse(
+        errors.refuse(
             "spec",
             format!("a part of the queued job {parent:?} starts and stops only with that job"),
         );
@@ -249,7 +249,7 @@ pub fn update(
         } else if kind.is_held(job) && !kind.is_held(old)
             || queue_of(job).is_some() && queue_of(old).is_none()
         {
-            findings.refuse(
+            errors.refuse(
                 label_path(names::QUEUE),
                 format!("a {} joins a queue only when it is created", kind.name),
             );
@@ -269,42 +269,42 @@ pub fn update(
         } else {
             "in an object that an AppWrapper owns"
         };
-        keep_label(names::WRAPPER, job, old, why, findings);
+        keep_label(names::WRAPPER, job, old, why, errors);
         // Its claim to be a component was verified only if it had the label from the start.
         if gains_a_queue {
-            keep_label(names::QUEUE, job, old, why, findings);
+            keep_label(names::QUEUE, job, old, why, errors);
         }
-        footprint::check_unchanged(job, old, why, findings);
+        footprint::check_unchanged(job, old, why, errors);
         if !is_queued {
             return;
         }
     } else if is_component && needs_quota(job, around, config) {
         let why = "with this owner it would pass for part of an AppWrapper, and no AppWrapper created it";
-        findings.refuse("metadata.ownerReferences", why);
+        errors.refuse("metadata.ownerReferences", why);
     }
     if kind.is_wrapper() {
-        keep_label(USER, job, old, "", findings);
-        keep_label(USER_ID, job, old, "", findings);
+        keep_label(USER, job, old, "", errors);
+        keep_label(USER_ID, job, old, "", errors);
     }
     if needs_wrapper(kind, config) && gains_a_queue {
-        must_be_wrapped(job, findings);
+        must_be_wrapped(job, errors);
     }
     if !was_queued && !is_queued {
         return;
     }
 
     if let Some(name) = names_a_wrapper(job).filter(|_| names_a_wrapper(old).is_none()) {
-        findings
+        errors
             .refuse("metadata.ownerReferences", format!("the AppWrapper {name} did not create this object"));
     }
     if let Some((path, name)) =
         parent_label(job).filter(|new| !kind.is_wrapper() && Some(new) != parent_label(old).as_ref())
     {
-        findings.refuse(path, format!("{name} did not create this object"));
+        errors.refuse(path, format!("{name} did not create this object"));
     }
     for key in [names::QUEUE, names::PRIORITY_CLASS] {
         if let (Some(value), None) = (label(old, key), label(job, key)) {
-            findings.refuse(label_path(key), format!("{value:?} cannot be removed"));
+            errors.refuse(label_path(key), format!("{value:?} cannot be removed"));
         }
     }
     if around.is_apply && !kind.is_wrapper() {
@@ -315,48 +315,48 @@ pub fn update(
     } else if !kind.is_suspended(old) {
         if around.is_apply && was_queued && kind.is_suspended(job) {
             kind.set_suspended(job, false);
-            findings.note(format!(
+            errors.note(format!(
                 "the job was admitted and stays unsuspended; the annotation {} stops it",
                 names::HOLD
             ));
         }
-        check_started(adapter, job, old, findings);
+        check_started(adapter, job, old, errors);
     } else if !kind.is_suspended(job) {
         kind.set_suspended(job, true);
-        findings.note("the job stays suspended: muster starts a queued job when it is admitted".to_owned());
+        errors.note("the job stays suspended: muster starts a queued job when it is admitted".to_owned());
     }
 }
 
 /// What the job was admitted with stays as it is until the job has stopped.
-fn check_started(adapter: &dyn Adapter, job: &mut Value, old: &Value, findings: &mut Findings) {
+fn check_started(adapter: &dyn Adapter, job: &mut Value, old: &Value, errors: &mut FieldErrors) {
     let (kind, is_gated) = (adapter.info(), adapter.info().hold == Hold::Gate);
     let why = if is_gated { "while it has replicas" } else { "while the job is not suspended" };
     if label(job, names::QUEUE).is_some() && (!is_gated || adapter.report(&old["status"]).is_running) {
-        keep_label(names::QUEUE, job, old, why, findings);
+        keep_label(names::QUEUE, job, old, why, errors);
     }
-    keep_label(names::MAX_EXEC_TIME, job, old, why, findings);
+    keep_label(names::MAX_EXEC_TIME, job, old, why, errors);
     if label(old, names::PRIORITY_CLASS).is_none() {
-        keep_label(names::PRIORITY_CLASS, job, old, why, findings);
+        keep_label(names::PRIORITY_CLASS, job, old, why, errors);
     }
     let is_preemptible =
         |job| [label, annotation].iter().any(|read| read(job, names::PREEMPTIBLE) == Some("true"));
     if is_preemptible(old) && !is_preemptible(job) {
-        findings.refuse(
+        errors.refuse(
             format!("metadata.annotations[{}]", names::PREEMPTIBLE),
             format!("\"true\" cannot be withdrawn {why}"),
         );
     }
     if !kind.is_wrapper() {
-        return footprint::check_unchanged(job, old, why, findings);
+        return footprint::check_unchanged(job, old, why, errors);
     }
     reapply::keep_pod_set_infos(job, old);
 }
 
-pub(super) fn keep_label(key: &str, job: &Value, old: &Value, why: &str, findings: &mut Findings) {
+pub(super) fn keep_label(key: &str, job: &Value, old: &Value, why: &str, errors: &mut FieldErrors) {
     let [now, then] =
         [job, old].map(|object| label(object, key).map_or("absent".into(), |value| format!("{value:?}")));
     if now != then {
-        findings.refuse(
+        errors.refuse(
             label_path(key),
             format!("{}: it is {then}, not {now}", format!("cannot be changed {why}").trim_end()),
         );

@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 
 use serde_json::Value;
 
-use super::{Findings, pod, resources, syntax};
+use super::{FieldErrors, pod, resources, syntax};
 use crate::api::config::Config;
 use crate::api::kueue::{
     AdmissionCheckSpec, ClusterQueueSpec, CohortSpec, FairSharing, FlavorQuotas, FungibilityPolicy,
@@ -18,21 +18,21 @@ use crate::model::HOSTNAME;
 use crate::translate;
 use crate::validation::entries;
 
-pub fn cluster_queue(spec: &ClusterQueueSpec, config: &Config, findings: &mut Findings) {
+pub fn cluster_queue(spec: &ClusterQueueSpec, config: &Config, errors: &mut FieldErrors) {
     let lacking =
-        reference("spec.cohortName", &spec.cohort_name, findings).is_none().then_some("spec.cohortName");
-    groups(&spec.resource_groups, Sharing { lacking, has_members: false }, findings);
-    weight(&spec.fair_sharing, config.fair_sharing.is_some(), findings);
+        reference("spec.cohortName", &spec.cohort_name, errors).is_none().then_some("spec.cohortName");
+    groups(&spec.resource_groups, Sharing { lacking, has_members: false }, errors);
+    weight(&spec.fair_sharing, config.fair_sharing.is_some(), errors);
     match &spec.namespace_selector {
-        Some(selector) => drop(findings.require("spec.namespaceSelector", translate::selector(selector))),
-        None => findings
+        Some(selector) => drop(errors.require("spec.namespaceSelector", translate::selector(selector))),
+        None => errors
             .warn("spec.namespaceSelector", "is absent, so no namespace may use this queue; {} lets in all"),
     }
     let rules = spec.admission_checks_strategy.iter().flat_map(|strategy| &strategy.admission_checks);
     for (path, rule) in entries("spec.admissionChecksStrategy.admissionChecks", rules) {
-        findings.require(format!("{path}.name"), syntax::object_name(&rule.name));
+        errors.require(format!("{path}.name"), syntax::object_name(&rule.name));
         for flavor in &rule.on_flavors {
-            findings.require(format!("{path}.onFlavors"), syntax::object_name(flavor));
+            errors.require(format!("{path}.onFlavors"), syntax::object_name(flavor));
         }
     }
     if let Some(preemption) = &spec.preemption {
@@ -45,7 +45,7 @@ pub fn cluster_queue(spec: &ClusterQueueSpec, config: &Config, findings: &mut Fi
             && preemption.reclaim_within_cohort.unwrap_or_default() == PreemptionPolicy::Never
         {
             let problem = format!("{borrowing:?} needs a reclaimWithinCohort other than Never");
-            findings.refuse("spec.preemption.borrowWithinCohort.policy", problem);
+            errors.refuse("spec.preemption.borrowWithinCohort.policy", problem);
         }
     }
     if let Some(fungibility) = &spec.flavor_fungibility
@@ -54,77 +54,77 @@ pub fn cluster_queue(spec: &ClusterQueueSpec, config: &Config, findings: &mut Fi
             || fungibility.when_can_preempt == Some(FungibilityPolicy::MayStopSearch))
     {
         let problem = format!("{preference:?} needs whenCanBorrow and whenCanPreempt to be TryNextFlavor");
-        findings.refuse("spec.flavorFungibility.preference", problem);
+        errors.refuse("spec.flavorFungibility.preference", problem);
     }
     if spec.concurrent_admission_policy.is_some() {
-        findings.not_acted_on("spec.concurrentAdmissionPolicy");
+        errors.not_acted_on("spec.concurrentAdmissionPolicy");
     }
 }
 
-pub fn cohort(spec: &CohortSpec, config: &Config, findings: &mut Findings) {
+pub fn cohort(spec: &CohortSpec, config: &Config, errors: &mut FieldErrors) {
     let lacking =
-        reference("spec.parentName", &spec.parent_name, findings).is_none().then_some("spec.parentName");
-    groups(&spec.resource_groups, Sharing { lacking, has_members: true }, findings);
-    weight(&spec.fair_sharing, config.fair_sharing.is_some(), findings);
+        reference("spec.parentName", &spec.parent_name, errors).is_none().then_some("spec.parentName");
+    groups(&spec.resource_groups, Sharing { lacking, has_members: true }, errors);
+    weight(&spec.fair_sharing, config.fair_sharing.is_some(), errors);
 }
 
-pub fn local_queue(spec: &LocalQueueSpec, findings: &mut Findings) {
-    if reference("spec.clusterQueue", &spec.cluster_queue, findings).is_none() {
-        findings.refuse("spec.clusterQueue", "is required");
+pub fn local_queue(spec: &LocalQueueSpec, errors: &mut FieldErrors) {
+    if reference("spec.clusterQueue", &spec.cluster_queue, errors).is_none() {
+        errors.refuse("spec.clusterQueue", "is required");
     }
-    weight(&spec.fair_sharing, true, findings);
+    weight(&spec.fair_sharing, true, errors);
 }
 
-pub fn flavor(spec: &ResourceFlavorSpec, findings: &mut Findings) {
-    pod::check_labels("spec.nodeLabels", &spec.node_labels, findings);
-    pod::check_tolerations("spec.tolerations", &spec.tolerations, findings);
-    reference("spec.topologyName", &spec.topology_name, findings);
+pub fn flavor(spec: &ResourceFlavorSpec, errors: &mut FieldErrors) {
+    pod::check_labels("spec.nodeLabels", &spec.node_labels, errors);
+    pod::check_tolerations("spec.tolerations", &spec.tolerations, errors);
+    reference("spec.topologyName", &spec.topology_name, errors);
     for (index, taint) in spec.node_taints.iter().enumerate() {
         let at = |field: &str| format!("spec.nodeTaints[{index}].{field}");
-        findings.require(at("key"), syntax::qualified_name(&taint.key));
-        findings.require(at("value"), syntax::label_value(taint.value.as_deref().unwrap_or_default()));
-        findings.require(at("effect"), syntax::effect(&taint.effect));
+        errors.require(at("key"), syntax::qualified_name(&taint.key));
+        errors.require(at("value"), syntax::label_value(taint.value.as_deref().unwrap_or_default()));
+        errors.require(at("effect"), syntax::effect(&taint.effect));
     }
 }
 
-pub fn topology(spec: &TopologySpec, findings: &mut Findings) {
+pub fn topology(spec: &TopologySpec, errors: &mut FieldErrors) {
     if spec.levels.is_empty() {
-        findings.refuse("spec.levels", "there must be at least one");
+        errors.refuse("spec.levels", "there must be at least one");
     }
     let mut seen = BTreeSet::new();
     for (index, level) in spec.levels.iter().enumerate() {
         let path = format!("spec.levels[{index}].nodeLabel");
-        findings.require(
+        errors.require(
             &path,
             syntax::qualified_name(&level.node_label).and(once(&level.node_label, &mut seen)),
         );
         if level.node_label == HOSTNAME && index + 1 < spec.levels.len() {
-            findings.refuse(path, format!("{HOSTNAME} must be the last level"));
+            errors.refuse(path, format!("{HOSTNAME} must be the last level"));
         }
     }
 }
 
 /// `written` is the whole spec, which may have a field that only v1beta1 knows.
-pub fn admission_check(spec: &AdmissionCheckSpec, written: &Value, findings: &mut Findings) {
+pub fn admission_check(spec: &AdmissionCheckSpec, written: &Value, errors: &mut FieldErrors) {
     if spec.controller_name.is_empty() {
-        findings.refuse("spec.controllerName", "is required");
+        errors.refuse("spec.controllerName", "is required");
     }
     if spec.controller_name.starts_with("kueue.x-k8s.io/") {
         let concern = format!(
             "muster does not include {}, so something else must answer this check",
             spec.controller_name
         );
-        findings.warn("spec.controllerName", concern);
+        errors.warn("spec.controllerName", concern);
     }
     if !written["retryDelayMinutes"].is_null() {
-        findings.not_acted_on("spec.retryDelayMinutes");
+        errors.not_acted_on("spec.retryDelayMinutes");
     }
 }
 
 /// The name of another object, if one is given.
-pub fn reference<'a>(path: &str, name: &'a Option<String>, findings: &mut Findings) -> Option<&'a str> {
+pub fn reference<'a>(path: &str, name: &'a Option<String>, errors: &mut FieldErrors) -> Option<&'a str> {
     let name = name.as_deref().filter(|name| !name.is_empty())?;
-    findings.require(path, syntax::object_name(name));
+    errors.require(path, syntax::object_name(name));
     Some(name)
 }
 
@@ -132,11 +132,11 @@ fn once<'a>(name: &'a str, seen: &mut BTreeSet<&'a str>) -> Result<(), String> {
     if seen.insert(name) { Ok(()) } else { Err(format!("{name:?} is listed twice")) }
 }
 
-fn weight(sharing: &Option<FairSharing>, has_effect: bool, findings: &mut Findings) {
+fn weight(sharing: &Option<FairSharing>, has_effect: bool, errors: &mut FieldErrors) {
     let Some(Quantity(weight)) = sharing.as_ref().and_then(|sharing| sharing.weight.as_ref()) else { return };
-    findings.require("spec.fairSharing.weight", quantity::parse(weight));
+    errors.require("spec.fairSharing.weight", quantity::parse(weight));
     if !has_effect && weight != "1" {
-        findings.warn(
+        errors.warn(
             "spec.fairSharing.weight",
             "has no effect until fairSharing is on in muster's configuration",
         );
@@ -152,42 +152,42 @@ struct Sharing {
     has_members: bool,
 }
 
-fn groups(groups: &[ResourceGroup], sharing: Sharing, findings: &mut Findings) {
+fn groups(groups: &[ResourceGroup], sharing: Sharing, errors: &mut FieldErrors) {
     let (mut covered, mut flavors) = (BTreeSet::new(), BTreeSet::new());
     for (path, group) in entries("spec.resourceGroups", groups) {
         for (path, name) in entries(format!("{path}.coveredResources"), &group.covered_resources) {
-            findings.require(path, syntax::qualified_name(name).and(once(name, &mut covered)));
+            errors.require(path, syntax::qualified_name(name).and(once(name, &mut covered)));
         }
         for (path, FlavorQuotas { name, resources }) in entries(format!("{path}.flavors"), &group.flavors) {
-            findings.require(format!("{path}.name"), syntax::object_name(name).and(once(name, &mut flavors)));
-            quotas(&format!("{path}.resources"), resources, &group.covered_resources, sharing, findings);
+            errors.require(format!("{path}.name"), syntax::object_name(name).and(once(name, &mut flavors)));
+            quotas(&format!("{path}.resources"), resources, &group.covered_resources, sharing, errors);
         }
     }
 }
 
-fn quotas(path: &str, all: &[ResourceQuota], covered: &[String], sharing: Sharing, findings: &mut Findings) {
+fn quotas(path: &str, all: &[ResourceQuota], covered: &[String], sharing: Sharing, errors: &mut FieldErrors) {
     for name in covered.iter().filter(|name| all.iter().all(|quota| quota.name != **name)) {
-        findings.refuse(path, format!("there is no quota for {name}, which coveredResources lists"));
+        errors.refuse(path, format!("there is no quota for {name}, which coveredResources lists"));
     }
     for (path, resource @ ResourceQuota { name, .. }) in entries(path, all) {
         if !covered.contains(name) {
-            findings.refuse(format!("{path}.name"), format!("{name:?} is not in coveredResources"));
+            errors.refuse(format!("{path}.name"), format!("{name:?} is not in coveredResources"));
         }
-        quota(&path, resource, sharing, findings);
+        quota(&path, resource, sharing, errors);
     }
 }
 
-fn quota(path: &str, quota: &ResourceQuota, sharing: Sharing, findings: &mut Findings) {
+fn quota(path: &str, quota: &ResourceQuota, sharing: Sharing, errors: &mut FieldErrors) {
     let Quantity(nominal_text) = &quota.nominal_quota;
-    let nominal = resources::amount(&format!("{path}.nominalQuota"), &quota.name, nominal_text, findings);
+    let nominal = resources::amount(&format!("{path}.nominalQuota"), &quota.name, nominal_text, errors);
     for (field, limit) in [("borrowingLimit", &quota.borrowing_limit), ("lendingLimit", &quota.lending_limit)]
     {
         let (path, Some(Quantity(text))) = (format!("{path}.{field}"), limit) else { continue };
-        let limit = resources::amount(&path, &quota.name, text, findings);
+        let limit = resources::amount(&path, &quota.name, text, errors);
         if let Some(lacking) = sharing.lacking {
-            findings.refuse(path, format!("{text} needs a cohort to share with; set {lacking}"));
+            errors.refuse(path, format!("{text} needs a cohort to share with; set {lacking}"));
         } else if field == "lendingLimit" && !sharing.has_members && nominal.is_some() && limit > nominal {
-            findings.refuse(path, format!("{text} is above nominalQuota, {nominal_text}"));
+            errors.refuse(path, format!("{text} is above nominalQuota, {nominal_text}"));
         }
     }
 }

@@ -5,59 +5,59 @@ use std::collections::BTreeSet;
 use serde_json::Value;
 
 use super::pod::{self, Use};
-use super::{Findings, queues, syntax};
+use super::{FieldErrors, queues, syntax};
 use crate::api::kueue::{ADMISSION_GATED_BY, GROUP, PodSet, PodSetTopologyRequest, WorkloadSpec};
 
 const LONGEST_GATE: usize = 63;
 
-pub fn check(spec: &WorkloadSpec, findings: &mut Findings) {
+pub fn check(spec: &WorkloadSpec, errors: &mut FieldErrors) {
     if spec.pod_sets.is_empty() {
-        findings.refuse("spec.podSets", "there must be at least one");
+        errors.refuse("spec.podSets", "there must be at least one");
     }
     for (index, set) in spec.pod_sets.iter().enumerate() {
-        check_pod_set(&format!("spec.podSets[{index}]"), set, findings);
+        check_pod_set(&format!("spec.podSets[{index}]"), set, errors);
     }
-    pod::check_count("spec.podSets", spec.pod_sets.iter().map(|set| i64::from(set.count)).sum(), findings);
-    if queues::reference("spec.queueName", &spec.queue_name, findings).is_none() {
-        findings.warn("spec.queueName", "is absent, so this Workload waits in no queue");
+    pod::check_count("spec.podSets", spec.pod_sets.iter().map(|set| i64::from(set.count)).sum(), errors);
+    if queues::reference("spec.queueName", &spec.queue_name, errors).is_none() {
+        errors.warn("spec.queueName", "is absent, so this Workload waits in no queue");
     }
     if let Some(class) = &spec.priority_class_ref {
         if spec.priority.is_none() {
-            findings.refuse("spec.priority", format!("is required with the priority class {:?}", class.name));
+            errors.refuse("spec.priority", format!("is required with the priority class {:?}", class.name));
         }
         if class.is_workload_class() != (class.group == GROUP) {
-            findings.refuse(
+            errors.refuse(
                 "spec.priorityClassRef.kind",
                 format!("{} is not in the group {}", class.kind, class.group),
             );
         }
     }
     if !spec.preemption_gates.is_empty() {
-        findings.not_acted_on("spec.preemptionGates");
+        errors.not_acted_on("spec.preemptionGates");
     }
 }
 
-fn check_pod_set(path: &str, set: &PodSet, findings: &mut Findings) {
-    findings.require(format!("{path}.name"), syntax::dns_label(&set.name));
+fn check_pod_set(path: &str, set: &PodSet, errors: &mut FieldErrors) {
+    errors.require(format!("{path}.name"), syntax::dns_label(&set.name));
     if let Some(fewest) = set.min_count.filter(|fewest| *fewest > set.count) {
-        findings.refuse(format!("{path}.minCount"), format!("{fewest} is above count, {}", set.count));
+        errors.refuse(format!("{path}.minCount"), format!("{fewest} is above count, {}", set.count));
     }
-    pod::check(&format!("{path}.template"), &set.template.value(), Use::Described, findings);
+    pod::check(&format!("{path}.template"), &set.template.value(), Use::Described, errors);
     if let Some(request) = &set.topology_request {
-        check_topology(&format!("{path}.topologyRequest"), request, findings);
+        check_topology(&format!("{path}.topologyRequest"), request, errors);
     }
 }
 
-fn check_topology(path: &str, request: &PodSetTopologyRequest, findings: &mut Findings) {
+fn check_topology(path: &str, request: &PodSetTopologyRequest, errors: &mut FieldErrors) {
     let modes =
         [request.required.is_some(), request.preferred.is_some(), request.unconstrained == Some(true)];
     if modes.into_iter().filter(|is_set| *is_set).count() > 1 {
-        findings.refuse(path, "only one of required, preferred and unconstrained may be set");
+        errors.refuse(path, "only one of required, preferred and unconstrained may be set");
     }
     if request.pod_set_slice_required_topology.is_some()
         && request.pod_set_slice_size.is_none_or(|size| size < 1)
     {
-        findings
+        errors
             .refuse(format!("{path}.podSetSliceSize"), "must be 1 or more with podSetSliceRequiredTopology");
     }
     for (field, is_set) in [
@@ -66,20 +66,20 @@ fn check_topology(path: &str, request: &PodSetTopologyRequest, findings: &mut Fi
         ("subGroupCount", request.sub_group_count.is_some()),
     ] {
         if is_set {
-            findings.not_acted_on(format!("{path}.{field}"));
+            errors.not_acted_on(format!("{path}.{field}"));
         }
     }
 }
 
 /// What quota was reserved for stays as it is until the quota has been given back.
-pub fn check_update(workload: &Value, old: &Value, findings: &mut Findings) {
+pub fn check_update(workload: &Value, old: &Value, errors: &mut FieldErrors) {
     if old["status"]["admission"].is_null() {
         return;
     }
     let when = " while the Workload holds quota";
-    findings.immutable("spec.queueName", workload, old, when);
-    findings.immutable("spec.maximumExecutionTimeSeconds", workload, old, when);
-    findings.immutable("spec.priorityClassRef.kind", workload, old, when);
+    errors.immutable("spec.queueName", workload, old, when);
+    errors.immutable("spec.maximumExecutionTimeSeconds", workload, old, when);
+    errors.immutable("spec.priorityClassRef.kind", workload, old, when);
 
     // A typed client respells templates, so only what they ask for is compared.
     let sizes = |workload: &Value| -> Vec<String> {
@@ -88,23 +88,22 @@ pub fn check_update(workload: &Value, old: &Value, findings: &mut Findings) {
     };
     let (now, then) = (sizes(workload), sizes(old));
     if now != then {
-        findings.refuse(
+        errors.refuse(
             "spec.podSets",
             format!("cannot be changed{when}: they are {}, not {}", then.join(", "), now.join(", ")),
         );
     }
-    super::footprint::check_unchanged(workload, old, when.trim_start(), findings);
+    super::footprint::check_unchanged(workload, old, when.trim_start(), errors);
 }
 
 /// Gates are set when a job or a Workload is made, and from then on can only be removed.
-pub fn check_admission_gates(object: &Value, old: Option<&Value>, findings: &mut Findings) {
+pub fn check_admission_gates(object: &Value, old: Option<&Value>, errors: &mut FieldErrors) {
     let path = format!("metadata.annotations[{ADMISSION_GATED_BY}]");
     let gates = admission_gates(object);
     if let Some(had) = old.map(admission_gates) {
         let had: BTreeSet<_> = had.into_iter().collect();
         if let Some(new) = gates.iter().find(|gate| !had.contains(*gate)) {
-            findings
-                .refuse(path, format!("{new:?} cannot be added after creation; gates can only be removed"));
+            errors.refuse(path, format!("{new:?} cannot be added after creation; gates can only be removed"));
         }
         return;
     }
@@ -117,10 +116,10 @@ pub fn check_admission_gates(object: &Value, old: Option<&Value>, findings: &mut
         });
         if !is_named || gate.len() > LONGEST_GATE {
             let form = format!("a name such as example.com/budget, of at most {LONGEST_GATE} characters");
-            return findings.refuse(path, format!("{gate:?} is not {form}"));
+            return errors.refuse(path, format!("{gate:?} is not {form}"));
         }
         if !seen.insert(gate) {
-            return findings.refuse(path, format!("{gate:?} is listed twice"));
+            return errors.refuse(path, format!("{gate:?} is listed twice"));
         }
     }
 }

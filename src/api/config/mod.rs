@@ -36,7 +36,7 @@ sections! {
         /// `Some` turns fair sharing on, with these preemption strategies in order.
         pub fair_sharing: Option<Vec<FairStrategy>> = Settings::default().fair_sharing,
         pub fair_min_runtime: Span = Settings::default().fair_min_runtime,
-        pub claim_timeout: Span = Settings::default().claim_timeout,
+        pub nomination_timeout: Span = Settings::default().nomination_timeout,
         pub admission_fair_sharing: UsageDecay = Settings::default().usage_decay,
         pub manage_jobs_without_queue_name: bool,
         /// Jobs elsewhere are never queued, whatever their labels.

@@ -78,7 +78,7 @@ impl Config {
         let modes = [("nodes", PlacementMode::Nodes), ("quota-only", PlacementMode::QuotaOnly)];
         self.default_placement = from.choice("defaultPlacement", &modes)?.unwrap_or(self.default_placement);
         from.set_positive_span("bindDeadline", &mut self.bind_deadline)?;
-        from.set_positive_span("claimTimeout", &mut self.claim_timeout)?;
+        from.set_positive_span("claimTimeout", &mut self.nomination_timeout)?;
         from.set("manageJobsWithoutQueueName", &mut self.manage_jobs_without_queue_name)?;
         from.set("managedJobsNamespaceSelector", &mut self.managed_namespaces)?;
         kube::core::Selector::try_from(self.managed_namespaces.clone())

@@ -164,6 +164,10 @@ impl Workload {
         self.status.as_ref().map_or(&[], |status| &status.conditions)
     }
 
+    pub fn reclaimable_pods(&self) -> &[ReclaimablePod] {
+        self.status.as_ref().map_or(&[], |status| &status.reclaimable_pods)
+    }
+
     pub fn admission(&self) -> Option<&Admission> {
         self.status.as_ref()?.admission.as_ref()
     }

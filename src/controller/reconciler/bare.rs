@@ -8,14 +8,14 @@ use crate::api::pytorchjob::PyTorchJob;
 use crate::jobs::Job;
 use crate::lifecycle::eviction::Evict;
 use crate::lifecycle::group::{Group, Shortfall, Verdict};
+use crate::lifecycle::request::{Request, Waiting, pod_as_seen};
 use crate::lifecycle::slots::{self, FreeSlots};
-use crate::lifecycle::task::{Task, Waiting, pod_as_seen};
 use crate::lifecycle::{job, workload};
 use crate::model::{Pod, PodPhase};
 
 impl Reconciler<'_> {
     pub(super) fn judge_bare(&mut self, job: &Job) {
-        let timed_from = self.state.attempt.findings.timed_from.take();
+        let timed_from = self.state.attempt.observed.timed_from.take();
         let (Some(group), Some(workload)) = (self.groups.first(), self.workload()) else { return };
         let is_open = group.verdict(self.policy.success_grace, false, &mut self.clock) == Verdict::Open;
         match job.outcome() {
@@ -26,11 +26,11 @@ impl Reconciler<'_> {
                 let fault = group.cluster_fault(false, &mut self.clock).or_else(|| {
                     // Nothing may make a gated job's pods again, so a slow start does not cost it them.
                     let shortfall = self.stuck(group).filter(|_| !job.is_gated())?;
-                    let findings = &mut self.state.attempt.findings;
-                    let since = *findings.timed_from.insert(timed_from.unwrap_or(self.clock.now));
-                    let refusal = findings.pod_refusal.as_deref();
+                    let observed = &mut self.state.attempt.observed;
+                    let since = *observed.timed_from.insert(timed_from.unwrap_or(self.clock.now));
+                    let refusal = observed.pod_refusal.as_deref();
                     let fault = group.overdue(shortfall, since, self.policy, refusal, &mut self.clock)?;
-                    findings.pod_refusal = None;
+                    observed.pod_refusal = None;
                     Some(fault)
                 });
                 fault.into_iter().for_each(|fault| self.evict(Evict::for_fault(fault)));
@@ -42,7 +42,7 @@ impl Reconciler<'_> {
     /// Whether the pods of a job that has failed have been kept for long enough.
     fn has_lingered(&mut self, group: &Group) -> bool {
         let kept_for = self.policy.failure_grace + self.policy.deletion_on_failure_grace;
-        group.gang.live().next().is_some()
+        group.pods.live().next().is_some()
             && group.report.ended_at.is_some_and(|at| self.clock.elapsed(at, kept_for))
     }
 
@@ -58,23 +58,23 @@ impl Reconciler<'_> {
         {
             return None;
         }
-        let has_pods = group.gang.unfinished().next().is_some() || group.gang.count(PodPhase::Failed) > 0;
+        let has_pods = group.pods.unfinished().next().is_some() || group.pods.count(PodPhase::Failed) > 0;
         let shortfall = group.shortfall(has_pods, &mut self.clock)?;
         let is_in_trouble = |pod: &Pod| {
             !matches!(pod.waiting.as_deref(), None | Some("ContainerCreating" | "PodInitializing"))
         };
         let is_stuck = shortfall.started > 0
-            || group.gang.count(PodPhase::Running) > 0
+            || group.pods.count(PodPhase::Running) > 0
             || shortfall.lacks_pods()
-            || group.gang.live().any(is_in_trouble);
+            || group.pods.live().any(is_in_trouble);
         is_stuck.then_some(shortfall)
     }
 
     /// Pods that run on after their job has ended would hold their GPUs for ever.
     fn stop_leftovers(&mut self, job: &Job) {
         // An operator may make others in their place, and those stay at their gate.
-        let running = self.gang.live().filter(|pod| !slots::is_gated(pod));
-        let deletes: Vec<Task> = running.map(|pod| Task::Write(pod_as_seen(pod).delete())).collect();
+        let running = self.pods.live().filter(|pod| !slots::is_gated(pod));
+        let deletes: Vec<Request> = running.map(|pod| Request::Write(pod_as_seen(pod).delete())).collect();
         if !deletes.is_empty() {
             self.sequences.push(vec![self.keep_log(job), deletes]);
         }

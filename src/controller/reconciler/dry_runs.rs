@@ -10,7 +10,7 @@ use crate::api::write::Write;
 use crate::controller::commit::{Awaited, Commit};
 use crate::jobs::Job;
 use crate::jobs::dry_run::{self, Question};
-use crate::lifecycle::task::{Task, repeat_pause};
+use crate::lifecycle::request::{Request, repeat_pause};
 use crate::model::{Name, Span, Time, after};
 use crate::translate::real_pods::{self, Patches};
 
@@ -120,7 +120,7 @@ impl Reconciler<'_> {
             } else if self.clock.now >= entry.expires {
                 if entry.askers.is_empty() {
                     (entry.namespace, entry.asked) = (namespace.clone(), self.clock.now);
-                    asks.push(Task::DryRun { digest, write: Write::create(namespace, pod) });
+                    asks.push(Request::DryRun { digest, write: Write::create(namespace, pod) });
                 }
                 entry.askers.push(id.clone());
                 is_pending = true;

@@ -11,7 +11,7 @@ use crate::jobs::Job;
 use crate::jobs::kinds::Completion;
 use crate::lifecycle::eviction::{self, Evict};
 use crate::lifecycle::group::{Group, Shortfall, Verdict};
-use crate::lifecycle::task::{Task, Waiting, pod_as_seen, pod_target};
+use crate::lifecycle::request::{Request, Waiting, pod_as_seen, pod_target};
 use crate::lifecycle::workload::Owner;
 use crate::lifecycle::{attempts, loss, workload};
 use crate::model::{Cause, Pod, PodPhase, Span, after};
@@ -76,7 +76,7 @@ impl Reconciler<'_> {
             _ => "PodsWaiting",
         };
         let event = job.target().event(true, reason, &stall.message(), self.clock.now);
-        self.sequences.push(vec![vec![Task::Note(event)]]);
+        self.sequences.push(vec![vec![Request::Note(event)]]);
     }
 
     pub(super) fn lacks_pods(&mut self) -> bool {
@@ -86,7 +86,7 @@ impl Reconciler<'_> {
     }
 
     fn refusal(&mut self) -> Option<Waiting> {
-        let why = self.state.attempt.findings.pod_refusal.as_ref()?;
+        let why = self.state.attempt.observed.pod_refusal.as_ref()?;
         let what = format!("the API server refuses its pods: {why:.1000}");
         self.lacks_pods().then(|| Waiting::new(Cause::Backoff, &what, "correct the job, or tell an admin."))
     }
@@ -95,7 +95,7 @@ impl Reconciler<'_> {
     fn displace(&mut self, heeds_autopilot: bool) {
         let (groups, gates) = (self.groups, self.workload().is_some());
         let displaced = &mut self.state.attempt.displaced;
-        displaced.retain(|uid| self.gang.pods.iter().any(|pod| pod.uid == *uid));
+        displaced.retain(|uid| self.pods.all.iter().any(|pod| pod.uid == *uid));
         let mut leaving = Vec::new();
         for group in groups.iter().filter(|group| !group.is_gang()) {
             // Only a gate would keep the replacement of such a pod from starting beside it.
@@ -103,10 +103,10 @@ impl Reconciler<'_> {
             let must_leave = |pod: &&Pod| {
                 // If the delete of an untracked pod was lost, its work would count for nothing.
                 pod.is_untracked
-                    || group.gang.is_lost(pod, &mut self.clock)
-                    || (heeds_autopilot && group.gang.is_on_failing_node(pod))
+                    || group.pods.is_lost(pod, &mut self.clock)
+                    || (heeds_autopilot && group.pods.is_on_failing_node(pod))
             };
-            leaving.extend(group.gang.live().filter(must_leave).filter(|pod| !unfenced.contains(pod)));
+            leaving.extend(group.pods.live().filter(must_leave).filter(|pod| !unfenced.contains(pod)));
         }
         for pod in leaving {
             self.state.attempt.displaced.push(pod.uid.clone());
@@ -120,7 +120,7 @@ impl Reconciler<'_> {
             .groups
             .iter()
             .filter(|group| group.traits.counts_stopped_pods)
-            .flat_map(|group| &group.gang.pods);
+            .flat_map(|group| &group.pods.all);
         let stopped = pods.filter(|pod| pod.told_to_stop && pod.phase != PodPhase::Failed);
         let patches: Vec<_> = stopped.copied().filter_map(untrack).collect();
         self.send(patches);
@@ -132,7 +132,7 @@ impl Reconciler<'_> {
             Some(patch) => vec![patch, pod_target(pod).delete()],
             None => vec![pod_as_seen(pod).delete()],
         };
-        self.sequences.push(writes.into_iter().map(|write| vec![Task::Write(write)]).collect());
+        self.sequences.push(writes.into_iter().map(|write| vec![Request::Write(write)]).collect());
     }
 
     pub(super) fn force_out(&mut self) {
@@ -148,7 +148,7 @@ impl Reconciler<'_> {
     /// If none of the job runs while it waits for a fence, its quota goes to others.
     fn await_fence(&mut self) -> Option<Waiting> {
         let waiting = loss::fence_needed(&self.state.unfenced)?;
-        let gang = self.gang;
+        let gang = self.pods;
         if gang.unfinished().all(|pod| pod.node.is_none() || gang.is_abandoned(pod, &mut self.clock)) {
             self.evict(Evict::displaced("NodeLost", waiting.obstacle.clone()));
         }
@@ -158,7 +158,7 @@ impl Reconciler<'_> {
     /// Whether the job is due to be stopped, and must not be yet: its pods show a success, or what may
     /// be one, that it has yet to report.
     pub(super) fn awaits_verdict(&mut self, job: &Job, workload: &Workload, owner: &Owner) -> bool {
-        let (gang, now) = (self.gang, self.clock.now);
+        let (gang, now) = (self.pods, self.clock.now);
         let is_due = workload::is_reserved(workload)
             && !job.is_gated()
             && gang.everyone().any(Pod::has_succeeded)
@@ -172,8 +172,8 @@ impl Reconciler<'_> {
             matches!(
                 group.verdict(self.policy.success_grace, true, &mut self.clock),
                 Verdict::Succeeded { .. }
-            ) || (group.gang.unfinished().next().is_none() && group.gang.count(PodPhase::Failed) == 0)
-                || (group.traits.completion == Completion::Reported && group.gang.everyone().any(is_fresh))
+            ) || (group.pods.unfinished().next().is_none() && group.pods.count(PodPhase::Failed) == 0)
+                || (group.traits.completion == Completion::Reported && group.pods.everyone().any(is_fresh))
         };
         let working = self.groups.iter().zip(self.layout).filter(|(_, layout)| layout.does_work());
         let is_likely = is_due && working.map(|(group, _)| group).all(may_be_done);
@@ -183,16 +183,16 @@ impl Reconciler<'_> {
     }
 
     /// Stores the end of a bare job's log before its pods are deleted.
-    pub(super) fn keep_log(&self, job: &Job) -> Vec<Task> {
+    pub(super) fn keep_log(&self, job: &Job) -> Vec<Request> {
         let attempt =
             self.workload().map_or(Some(1), attempts::latest).filter(|_| self.objects.wrapper().is_none());
         // The Secret of a pod would go with it.
         let attempt = attempt.filter(|_| !job.info().is_pod());
         let is_failing = job.report().outcome.is_some()
             || !job.is_suspended() && self.workload().is_none_or(workload::may_run);
-        let fault = self.groups.first().filter(|_| is_failing).and_then(|group| group.gang.first_failure());
+        let fault = self.groups.first().filter(|_| is_failing).and_then(|group| group.pods.first_failure());
         let keep =
-            |attempt| attempts::keep_log(job.target(), attempt, fault.as_ref(), self.gang, self.config);
+            |attempt| attempts::keep_log(job.target(), attempt, fault.as_ref(), self.pods, self.config);
         attempt.and_then(keep).into_iter().collect()
     }
 }

@@ -7,7 +7,7 @@ use super::{Reconciler, Standing};
 use crate::api::appwrapper::PodSetInfo;
 use crate::api::names;
 use crate::jobs::Job;
-use crate::lifecycle::task::{Task, pod_as_seen};
+use crate::lifecycle::request::{Request, pod_as_seen};
 use crate::lifecycle::{job, slots};
 use crate::model::Pod;
 use crate::operators::appwrapper::Permit;
@@ -26,8 +26,8 @@ impl Reconciler<'_> {
                 && standing.permit == Permit::Stop
         };
         let Some(job) = self.objects.job().filter(must_stop) else { return };
-        let released = self.gang.live().filter(|pod| pod.is_queued_itself && !slots::is_gated(pod));
-        let deletes: Vec<Task> = released.map(|pod| Task::Write(pod_as_seen(pod).delete())).collect();
+        let released = self.pods.live().filter(|pod| pod.is_queued_itself && !slots::is_gated(pod));
+        let deletes: Vec<Request> = released.map(|pod| Request::Write(pod_as_seen(pod).delete())).collect();
         if !deletes.is_empty() {
             self.sequences.push(vec![self.keep_log(job), deletes]);
         }
@@ -47,7 +47,7 @@ impl Reconciler<'_> {
             (others.len() < pod.finalizers.len() && pod.is_terminating())
                 .then(|| pod_as_seen(pod).patch(json!({"metadata": {"finalizers": others}})))
         };
-        let patches: Vec<_> = self.gang.pods.iter().filter_map(patch).collect();
+        let patches: Vec<_> = self.pods.all.iter().filter_map(patch).collect();
         self.send(patches);
     }
 }

@@ -3,12 +3,12 @@
 use crate::api::conditions;
 use crate::api::config::Config;
 use crate::api::policy::Policy;
-use crate::controller::job_entry::Objects;
+use crate::controller::entry::Objects;
 use crate::jobs::Job;
 use crate::jobs::kinds::Report;
-use crate::lifecycle::gang::Gang;
 use crate::lifecycle::group::Group;
 use crate::lifecycle::layout::{self, Layout};
+use crate::lifecycle::pods::JobPods;
 use crate::lifecycle::workload::{ADMITTED, is_reserved};
 use crate::model::Pod;
 use crate::operators::appwrapper;
@@ -39,20 +39,20 @@ pub fn policy(objects: &Objects, config: &Config) -> Policy {
     Policy::of(annotations.unwrap_or(&Default::default()), config).0
 }
 
-pub fn groups<'a>(objects: &Objects, layout: &[Layout], gang: &Gang<'a>) -> Vec<Group<'a>> {
-    let group = |each: &Layout, most: u32, gang| Group {
+pub fn groups<'a>(objects: &Objects, layout: &[Layout], pods: &JobPods<'a>) -> Vec<Group<'a>> {
+    let group = |each: &Layout, most: u32, pods| Group {
         traits: each.traits,
         size: each.replicas().min(most),
         early: each.early_replicas().min(most),
         due: each.due_replicas().min(most),
-        ..Group::unknown(gang)
+        ..Group::unknown(pods)
     };
     match (objects.job(), objects.wrapper()) {
-        (None, _) => vec![Group::unknown(gang.clone())],
+        (None, _) => vec![Group::unknown(pods.clone())],
         (_, Some(wrapper)) => {
             let component = |(index, each): (usize, &Layout)| {
                 let part = each.find(wrapper, index, &objects.parts);
-                let own = gang.only(|pod| layout::position(layout, pod.pod_set.as_deref()) == Some(index));
+                let own = pods.only(|pod| layout::position(layout, pod.pod_set.as_deref()) == Some(index));
                 let stored = wrapper.status.as_ref().and_then(|status| status.component_status.get(index));
                 let left = || Report {
                     succeeded_pods: stored.and_then(|it| it.succeeded_pods),
@@ -73,7 +73,7 @@ pub fn groups<'a>(objects: &Objects, layout: &[Layout], gang: &Gang<'a>) -> Vec<
             let is_current =
                 |pod: &Pod| !pod.is_finished() || pod.has_succeeded() || Some(pod.created) >= admitted;
             let bare =
-                |each| Group { report: job.report().clone(), ..group(each, u32::MAX, gang.only(is_current)) };
+                |each| Group { report: job.report().clone(), ..group(each, u32::MAX, pods.only(is_current)) };
             layout.iter().map(bare).collect()
         }
     }

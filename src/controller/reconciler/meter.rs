@@ -35,15 +35,17 @@ impl Reconciler<'_> {
         let (Some(synced), Some(workload)) = (synced, self.workload()) else {
             return std::mem::take(&mut self.state.meter).flush(self.counters, now);
         };
-        let Some(admission) = synced.holding.as_ref().map(|holding| &holding.admission) else { return };
+        let Some(admission) = synced.allocation.as_ref().map(|allocation| &allocation.admission) else {
+            return;
+        };
         let is_whole = match self.objects.wrapper() {
             Some(wrapper) => {
                 conditions::holds(wrapper.conditions(), PODS_READY)
                     && !self.groups.iter().any(|group| group.is_harmed(&mut self.clock))
             }
             None => {
-                self.gang.count(PodPhase::Running) > 0
-                    && self.gang.count(PodPhase::Pending) == 0
+                self.pods.count(PodPhase::Running) > 0
+                    && self.pods.count(PodPhase::Pending) == 0
                     && workload::may_run(workload)
             }
         };

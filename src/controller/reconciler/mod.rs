@@ -1,4 +1,4 @@
-//! The reconciling of one job: all that may be read, and the tasks that come of it.
+//! The reconciling of one job: all that may be read, and the requests that come of it.
 //!
 //! It writes each object at most once, because every write is conditional on the version seen.
 
@@ -22,11 +22,11 @@ pub use self::groups::Layouts;
 pub use self::meter::Meter;
 pub use self::resource_quotas::Promises;
 use super::Controller;
+use super::cache::Shapes;
 use super::checks::Checks;
 use super::dependents::Dependents;
-use super::job_entry::{self, JobEntry, Objects, ReconcileState};
+use super::entry::{self, JobEntry, Objects, ReconcileState};
 use super::setup_cache::SetupCache;
-use super::store::Shapes;
 use super::watches::Watches;
 use super::work_queue::Key;
 use crate::api::appwrapper::{AppWrapper, Phase};
@@ -37,12 +37,12 @@ use crate::api::write::{Verb, Write};
 use crate::api::{conditions, time};
 use crate::jobs::kinds::Origin;
 use crate::jobs::{Job, ownership};
-use crate::lifecycle::gang::{Fault, Gang};
 use crate::lifecycle::group::{AFTERMATH, Group};
 use crate::lifecycle::layout::Layout;
 use crate::lifecycle::loss::LossPolicy;
+use crate::lifecycle::pods::{Fault, JobPods};
+use crate::lifecycle::request::{Clock, Request, Sequence, Waiting};
 use crate::lifecycle::slots;
-use crate::lifecycle::task::{Clock, Stages, Task, Waiting};
 use crate::lifecycle::workload::{self, EVICTED, JobState, Owner};
 use crate::metrics::Registry;
 use crate::model::{Name, Pod, Span, Time};
@@ -56,7 +56,7 @@ struct Reconciler<'a> {
     /// Its controller is a job that has a Workload.
     has_queued_parent: bool,
     is_held: bool,
-    gang: &'a Gang<'a>,
+    pods: &'a JobPods<'a>,
     /// Empty while the job waits.
     layout: &'a [Layout],
     /// One for each of `layout`.
@@ -74,7 +74,7 @@ struct Reconciler<'a> {
     watches: &'a mut Watches,
     counters: &'a mut Registry,
     clock: Clock,
-    sequences: Vec<Stages>,
+    sequences: Vec<Sequence>,
 }
 
 /// What the queue allows a job, and what to tell its owner.
@@ -93,15 +93,15 @@ impl Controller {
         now: Time,
         act: impl FnOnce(&mut Reconciler) -> T,
     ) -> Option<T> {
-        let parent = self.store.jobs.get(id)?.objects.job().and_then(|job| ownership::controller(job.meta()));
+        let parent = self.cache.jobs.get(id)?.objects.job().and_then(|job| ownership::controller(job.meta()));
         let parent =
             parent.filter(|owner| ownership::adapter_of(owner).is_some_and(|it| it.info().makes_jobs));
         let has_queued_parent = parent
-            .and_then(|owner| self.store.jobs.get(&*owner.uid))
+            .and_then(|owner| self.cache.jobs.get(&*owner.uid))
             .is_some_and(|it| it.objects.workload.is_some());
-        let is_held = self.store.is_held(&self.store.jobs.get(id)?.objects);
-        let JobEntry { objects, state } = &mut **self.store.jobs.get_mut(id)?;
-        let pods = self.store.pods.of(objects);
+        let is_held = self.cache.is_held(&self.cache.jobs.get(id)?.objects);
+        let JobEntry { objects, state } = &mut **self.cache.jobs.get_mut(id)?;
+        let pods = self.cache.pods.of(objects);
         let departed = std::mem::take(&mut state.attempt.departed);
         let layouts = groups::layouts(objects, !pods.is_empty(), state.layouts.take());
         let layout = layouts.as_ref().map_or(&[][..], |(_, layout)| layout);
@@ -112,21 +112,21 @@ impl Controller {
         let tolerates =
             has_lost_nodes && objects.workload.as_deref().is_some_and(pod_loss::has_own_tolerations);
         let loss = LossPolicy::new(&policy, &self.config, tolerates);
-        let gang = Gang { pods, departed: departed.iter().collect(), nodes, policy: loss };
+        let gang = JobPods { all: pods, departed: departed.iter().collect(), nodes, policy: loss };
         let mut reconciler = Reconciler {
             objects,
             state,
-            gang: &gang,
+            pods: &gang,
             layout,
             groups: &groups::groups(objects, layout, &gang),
             policy: &policy,
             setup_cache: &self.setup_cache,
             config: &self.config,
-            services: &self.store.services,
-            autoscalers: &self.store.autoscalers,
-            shapes: &mut self.store.shapes,
-            dry_runs: &mut self.store.dry_runs,
-            promises: &mut self.store.promises,
+            services: &self.cache.services,
+            autoscalers: &self.cache.autoscalers,
+            shapes: &mut self.cache.shapes,
+            dry_runs: &mut self.cache.dry_runs,
+            promises: &mut self.cache.promises,
             scheduler: &mut self.scheduler,
             checks: &self.checks,
             has_queued_parent,
@@ -139,14 +139,14 @@ impl Controller {
         let result = act(&mut reconciler);
         let clock = reconciler.clock;
         (state.attempt.departed, state.layouts) = (departed, layouts);
-        self.store.touched.append(&mut self.store.promises.woken);
+        self.cache.touched.append(&mut self.cache.promises.woken);
         if let Some(at) = clock.wake_at {
             self.work_queue.wake(Key::JobEntry(id.clone()), at);
         }
         Some(result)
     }
 
-    pub(super) fn reconcile_job(&mut self, id: &Name, now: Time) -> (Name, Vec<Stages>) {
+    pub(super) fn reconcile_job(&mut self, id: &Name, now: Time) -> (Name, Vec<Sequence>) {
         let reconciled = self.with_reconciler(id, now, |reconciler| {
             let before = reconciler.state.sync_inputs();
             reconciler.reconcile();
@@ -155,8 +155,8 @@ impl Controller {
             (reconciler.objects.namespace.clone(), std::mem::take(&mut reconciler.sequences), has_learnt)
         });
         let (namespace, sequences, has_learnt) = reconciled.unwrap_or_default();
-        self.store.touched.extend(has_learnt.then(|| id.clone()));
-        self.store.jobs.get_mut(id).into_iter().for_each(|job_entry| forget_departed(job_entry, now));
+        self.cache.touched.extend(has_learnt.then(|| id.clone()));
+        self.cache.jobs.get_mut(id).into_iter().for_each(|entry| forget_departed(entry, now));
         (namespace, sequences)
     }
 }
@@ -171,7 +171,10 @@ fn forget_departed(JobEntry { objects, state }: &mut JobEntry, now: Time) {
                 || !conditions::holds(wrapper.conditions(), appwrapper::PODS_READY)
         }
         (None, Some(job)) => {
-            is_recent(pod) && !job.typed().map_or(job.is_suspended(), crate::operators::pytorch::is_suspended)
+            let is_suspended =
+                job.typed().map_or(job.is_suspended(), crate::operators::pytorch::is_suspended);
+            // A success may come to light only after the job was suspended.
+            if is_suspended { pod.has_succeeded() && job.is_suspended() } else { is_recent(pod) }
         }
         (None, None) => false,
     });
@@ -223,8 +226,8 @@ impl<'a> Reconciler<'a> {
     fn skip_repeated_deletes(&mut self) {
         let (deleted, mut any) = (&mut self.state.attempt.deleted, false);
         for stage in self.sequences.iter_mut().flatten() {
-            stage.retain(|task| match task {
-                Task::Write(write) | Task::Component(write) if write.verb == Verb::Delete => {
+            stage.retain(|request| match request {
+                Request::Write(write) | Request::Component(write) if write.verb == Verb::Delete => {
                     any = true;
                     !deleted.contains(&write.target.uid)
                 }
@@ -236,9 +239,9 @@ impl<'a> Reconciler<'a> {
         }
     }
 
-    /// Sends these side by side, whatever becomes of the other tasks.
+    /// Sends these side by side, whatever becomes of the other requests.
     fn send(&mut self, writes: impl IntoIterator<Item = Write>) {
-        let stage: Vec<Task> = writes.into_iter().map(Task::Write).collect();
+        let stage: Vec<Request> = writes.into_iter().map(Request::Write).collect();
         if !stage.is_empty() {
             self.sequences.push(vec![stage]);
         }
@@ -252,7 +255,7 @@ impl<'a> Reconciler<'a> {
     /// that waits with its job has not begun to.
     fn has_pods(&mut self) -> bool {
         let has_job = self.objects.job().is_some_and(|job| job.outcome().is_none() && !job.is_gated());
-        let (gang, clock) = (self.gang, &mut self.clock);
+        let (gang, clock) = (self.pods, &mut self.clock);
         gang.unfinished().any(|pod| (has_job || !slots::is_gated(pod)) && !gang.is_abandoned(pod, clock))
     }
 
@@ -269,14 +272,15 @@ impl<'a> Reconciler<'a> {
                     ready: self.config.wait_for_pods_ready.is_some() && self.is_ready(job, workload),
                     is_wrapped: wrapper.is_some(),
                     failure: self.failure(job),
-                    reclaimable: wrapper.map_or_else(
-                        || job.reclaimable(workload),
-                        |it| self.reclaimable_parts(it, workload, stopped),
-                    ),
+                    reclaimable: match wrapper {
+                        _ if self.is_binding(workload) => workload.reclaimable_pods().to_vec(),
+                        Some(wrapper) => self.reclaimable_parts(wrapper, workload, stopped),
+                        None => job.reclaimable(workload),
+                    },
                 })
             }
             Some(_) => Owner::Gone,
-            None if job_entry::home_of(workload).is_some()
+            None if entry::home_of(workload).is_some()
                 && self.objects.kind().is_none_or(|kind| self.watches.sees(&kind) == Some(true)) =>
             {
                 Owner::Gone
@@ -286,11 +290,16 @@ impl<'a> Reconciler<'a> {
         }
     }
 
+    /// Whether a released pod has yet to get its node. The slot that is given back might be its own.
+    fn is_binding(&self, workload: &Workload) -> bool {
+        workload::may_run(workload) && self.pods.live().any(|pod| pod.node.is_none() && !slots::is_gated(pod))
+    }
+
     /// What a bare job has failed of.
     fn failure(&self, job: &Job) -> Option<Fault> {
         let outcome =
             job.outcome().filter(|outcome| !outcome.succeeded && self.objects.wrapper().is_none())?;
-        let of_pods = self.groups.first().and_then(|group| group.gang.first_failure());
+        let of_pods = self.groups.first().and_then(|group| group.pods.first_failure());
         Some(of_pods.unwrap_or_else(|| Fault::of_job("Failed", &outcome.message)))
     }
 
@@ -301,7 +310,7 @@ impl<'a> Reconciler<'a> {
         workload: &Workload,
         has_stopped: bool,
     ) -> Vec<ReclaimablePod> {
-        let before = workload.status.as_ref().map_or(&[][..], |status| &status.reclaimable_pods);
+        let before = workload.reclaimable_pods();
         if !workload::is_reserved(workload) || has_stopped {
             return Vec::new();
         } else if wrapper.phase() != Some(Phase::Running) {
@@ -316,7 +325,7 @@ impl<'a> Reconciler<'a> {
             let (group, part) =
                 (&self.groups[index], self.layout[index].find(wrapper, index, &self.objects.parts));
             let job = part.and_then(|part| part.job.as_ref()).filter(|_| !group.is_gang());
-            let count = match group.is_done && group.gang.unfinished().next().is_none() {
+            let count = match group.is_done && group.pods.unfinished().next().is_none() {
                 true => set.count,
                 false => Some(stored(job?.spare(&located.spec.as_ref()?.name, count(set.count))))
                     .filter(|pods| *pods > 0)?,
@@ -347,7 +356,7 @@ impl<'a> Reconciler<'a> {
         // Pods that wait for others to be done may take any time.
         let due = self.groups.first().filter(|group| group.due < group.size).map(|group| group.due);
         let wanted = due.or(job.pods()).map_or(admitted, |pods| admitted.min(pods.into()));
-        let ready = self.gang.unfinished().filter(|pod| pod.ready).count() as i64;
+        let ready = self.pods.unfinished().filter(|pod| pod.ready).count() as i64;
         let succeeded: i64 = self.groups.iter().map(|group| i64::from(group.succeeded())).sum();
         !job.is_suspended() && ready + succeeded >= wanted
     }

@@ -5,12 +5,12 @@ use std::collections::BTreeSet;
 use super::Reconciler;
 use crate::api::appwrapper::Phase;
 use crate::api::duration;
-use crate::controller::job_entry::Synced;
+use crate::controller::entry::Synced;
 use crate::jobs::kinds::Coupling;
 use crate::lifecycle::eviction::Evict;
 use crate::lifecycle::group::Group;
+use crate::lifecycle::request::{Request, STEADY_RUN, Waiting, pod_target};
 use crate::lifecycle::slots::{self, FreeSlots, Repair};
-use crate::lifecycle::task::{STEADY_RUN, Task, Waiting, pod_target};
 use crate::lifecycle::{layout, workload};
 use crate::model::{
     Admission, Amount, Blocker, Cause, Kept, Name, Pod, PodPhase, PodSetSlots, Shape, Span, WorkloadId, after,
@@ -26,17 +26,17 @@ impl<'a> Reconciler<'a> {
     /// The free slots, if the gang may run and its stored placement is sound, and why it runs with fewer pods.
     pub(super) fn tend_placement(&mut self) -> (Option<FreeSlots>, Option<Waiting>) {
         let may_run = self.workload().is_some_and(workload::may_run) && self.state.assumed.is_empty();
-        let Some(Synced { workload, holding: Some(holding), .. }) =
+        let Some(Synced { workload, allocation: Some(allocation), .. }) =
             self.state.synced.as_ref().filter(|_| may_run)
         else {
             return (None, None);
         };
-        let (id, admission) = (workload.id.clone(), holding.admission.clone());
+        let (id, admission) = (workload.id.clone(), allocation.admission.clone());
         let (mut slots, refusing) = (self.scheduler.slots(&id), self.refusing_nodes());
         for each in slots.iter_mut().flat_map(|set| set.nodes.iter_mut().flatten()) {
             each.broken |= refusing.contains(&each.node) || self.is_failing(&each.node);
         }
-        let free = FreeSlots::new(&slots, &self.gang.pods);
+        let free = FreeSlots::new(&slots, &self.pods.all);
         let mut stall = None;
         match self.objects.wrapper().and_then(|wrapper| wrapper.phase()) {
             Some(Phase::Resetting) if self.has_given_back() => self.evict(Evict::shrunk()),
@@ -76,7 +76,7 @@ impl<'a> Reconciler<'a> {
         let now = self.clock.now;
         self.state.attempt.unbindable.retain(|(_, at)| now - *at < STEADY_RUN);
         let pods =
-            self.groups.iter().filter(|group| !group.is_gang()).flat_map(|group| group.gang.everyone());
+            self.groups.iter().filter(|group| !group.is_gang()).flat_map(|group| group.pods.everyone());
         let rejecting = pods
             .filter(|pod| pod.rejected && now - pod.created < STEADY_RUN)
             .filter_map(|pod| pod.node.clone());
@@ -95,7 +95,7 @@ impl<'a> Reconciler<'a> {
     fn can_do_without(&self, pod_set: Option<&str>, free: &FreeSlots) -> bool {
         let Some(group) = self.group_of(pod_set).filter(|group| !group.is_gang()) else { return false };
         // A bare Job keeps its completions when it is requeued, and a wrapped one does not.
-        self.gang.live().any(|pod| pod.phase == PodPhase::Running)
+        self.pods.live().any(|pod| pod.phase == PodPhase::Running)
             || (self.has_started(group) && (self.objects.wrapper().is_some() || free.has_sound_slot()))
     }
 
@@ -120,7 +120,7 @@ impl<'a> Reconciler<'a> {
 
     /// Says whether pods are being taken off slots that must move.
     fn remove_stranded(&mut self, slots: &[PodSetSlots]) -> bool {
-        let stranded = slots::stranded(slots, &self.gang.pods);
+        let stranded = slots::stranded(slots, &self.pods.all);
         if let Some(node) =
             stranded.iter().find(|pod| !self.is_remade(pod)).and_then(|pod| pod.pinned_to.as_ref())
         {
@@ -145,9 +145,9 @@ impl<'a> Reconciler<'a> {
     fn wants(&self, pod_set: &str) -> u32 {
         let Some(group) = self.group_of(Some(pod_set)) else { return u32::MAX };
         let gated =
-            group.gang.live().filter(|pod| slots::is_gated(pod) && pod.pod_set.as_deref() == Some(pod_set));
-        let accounted = group.gang.unfinished().filter(|pod| !slots::is_gated(pod)).count() as u32
-            + group.gang.count(PodPhase::Failed)
+            group.pods.live().filter(|pod| slots::is_gated(pod) && pod.pod_set.as_deref() == Some(pod_set));
+        let accounted = group.pods.unfinished().filter(|pod| !slots::is_gated(pod)).count() as u32
+            + group.pods.count(PodPhase::Failed)
             + group.succeeded();
         let is_expected = match group.traits.coupling {
             _ if group.is_done => false,
@@ -163,7 +163,7 @@ impl<'a> Reconciler<'a> {
         let Repair { moving, kept } = free.repair(|pod_set| self.wants(pod_set), u32::MAX)?;
         let is_new = |pod: &&Pod| self.clock.now - pod.created < self.policy.warmup_grace;
         let mut crowding = self
-            .gang
+            .pods
             .live()
             .filter(is_new)
             .filter(|pod| moving.iter().any(|(_, node)| pod.node.as_ref() == Some(node)));
@@ -209,7 +209,7 @@ impl<'a> Reconciler<'a> {
     /// kube-scheduler knows constraints that muster does not.
     fn enforce_bind_deadline(&mut self, free: &FreeSlots) {
         let deadline = self.config.bind_deadline;
-        for pod in self.gang.live().filter(|pod| pod.node.is_none()) {
+        for pod in self.pods.live().filter(|pod| pod.node.is_none()) {
             let (Some(node), Some((since, why))) = (&pod.pinned_to, &pod.unschedulable) else { continue };
             if !self.clock.elapsed(*since, deadline) {
                 continue;
@@ -228,7 +228,7 @@ impl<'a> Reconciler<'a> {
     /// Pins and releases the pods of other controllers. A pod cannot be pinned once its last gate is gone.
     /// Returns why some stay at their gate for good.
     pub(super) fn ungate(&mut self, free: &mut FreeSlots) -> Option<Waiting> {
-        let gang = self.gang;
+        let gang = self.pods;
         let rank = |pod: &'a Pod| pod.pod_set.as_ref().zip(pod.index);
         // Two copies of one rank never run at once.
         let taken: BTreeSet<_> =
@@ -236,7 +236,7 @@ impl<'a> Reconciler<'a> {
         let gated = gang.live().filter(|pod| slots::is_gated(pod) && pod.gates.len() == 1);
         let mut cut_off: Vec<&Pod> =
             gang.unfinished().filter(|pod| pod.is_terminating() && gang.is_out_of_reach(pod)).collect();
-        let (mut tasks, mut stall) = (Vec::new(), None);
+        let (mut requests, mut stall) = (Vec::new(), None);
         for pod in gated.filter(|pod| rank(pod).is_none_or(|rank| !taken.contains(&rank))) {
             let Some(pod_set) = &pod.pod_set else { continue };
             // A pod with no rank may be the replacement of any that is stopping out of reach.
@@ -248,15 +248,19 @@ impl<'a> Reconciler<'a> {
                 stall = stall
                     .or_else(|| self.hold_up(pod, "a pod asks for more GPUs than the job was admitted with"));
             } else if let Some(slot) = free.take(pod_set, pod.index) {
-                tasks.push(Task::Ungate { pod: pod_target(pod), slot, admission: self.admission_of(pod) });
+                requests.push(Request::Ungate {
+                    pod: pod_target(pod),
+                    slot,
+                    admission: self.admission_of(pod),
+                });
             } else if free.is_full(pod_set) && !gang.unfinished().any(Pod::is_terminating) {
                 stall = stall.or_else(|| {
                     self.hold_up(pod, "it has made more pods than it was admitted with, and the others wait")
                 });
             }
         }
-        tasks.truncate(MOST_UNGATED);
-        self.sequences.push(vec![tasks]);
+        requests.truncate(MOST_UNGATED);
+        self.sequences.push(vec![requests]);
         stall
     }
 

@@ -10,8 +10,8 @@ use crate::api::pytorchjob::PyTorchJob;
 use crate::api::write::{Target, Write};
 use crate::controller::watches::{autoscaler, service};
 use crate::jobs::{Job, section};
+use crate::lifecycle::request::{Request, Sequence, Waiting, pod_as_seen};
 use crate::lifecycle::slots::{self, FreeSlots};
-use crate::lifecycle::task::{Stages, Task, Waiting, pod_as_seen};
 use crate::lifecycle::workload;
 use crate::model::Pod;
 use crate::operators::pytorch::{self, NewPod, Plan};
@@ -51,8 +51,8 @@ impl Reconciler<'_> {
         let Some(job) = whole.typed::<PyTorchJob>() else { return };
         let uid = job.metadata.uid.as_deref().unwrap_or_default();
         let is_own = |pod: &&Pod| pod.owner.as_ref().is_some_and(|owner| *owner.uid == *uid);
-        let pods: Vec<&Pod> = self.gang.pods.iter().copied().filter(is_own).collect();
-        let collected: Vec<&Pod> = self.gang.departed.iter().copied().filter(is_own).collect();
+        let pods: Vec<&Pod> = self.pods.all.iter().copied().filter(is_own).collect();
+        let collected: Vec<&Pod> = self.pods.departed.iter().copied().filter(is_own).collect();
         let admitted = roles.map(|roles| self.admitted(roles));
         let seen = pytorch::Seen {
             job,
@@ -76,14 +76,15 @@ impl Reconciler<'_> {
         let mut status = plan.status.take().or_else(|| job.status.clone());
         status.iter_mut().for_each(|status| pytorch::show_waiting(status, waiting, now));
         let target = Target::of(job);
-        let mut report: Stages = Vec::new();
+        let mut report: Sequence = Vec::new();
         if let Some(status) = status.filter(|status| Some(status) != job.status.as_ref()) {
             let notes = plan
                 .events
                 .iter()
-                .map(|note| Task::Note(target.event(note.warning, note.reason, &note.message, now)));
+                .map(|note| Request::Note(target.event(note.warning, note.reason, &note.message, now)));
             let keep_log = if plan.erases_logs { self.keep_log(whole) } else { Vec::new() };
-            report = vec![keep_log, vec![Task::Write(target.clone().put_status(&status))], notes.collect()];
+            report =
+                vec![keep_log, vec![Request::Write(target.clone().put_status(&status))], notes.collect()];
         }
         if leeway == Leeway::Report || (plan.status_first && !report.is_empty()) {
             return self.sequences.push(report);
@@ -93,7 +94,7 @@ impl Reconciler<'_> {
             0,
             plan.apply_autoscaler
                 .take()
-                .map(|body| Task::Write(Write::apply(&target.namespace, body)))
+                .map(|body| Request::Write(Write::apply(&target.namespace, body)))
                 .into_iter()
                 .collect(),
         );
@@ -142,15 +143,15 @@ impl Reconciler<'_> {
             Some(roles) => self.pinned(pod, roles, slots.as_deref_mut()?),
             None => Some(pod.body),
         });
-        let create = |body| Task::Write(Write::create(namespace, body));
+        let create = |body| Request::Write(Write::create(namespace, body));
         // Pods go first: they take far longer to start than a Service takes to make.
         let mut new_pods = new_pods.map(create);
-        let trial = usize::from(self.state.attempt.findings.pod_refusal.is_some());
+        let trial = usize::from(self.state.attempt.observed.pod_refusal.is_some());
         let stages = vec![
             new_pods.by_ref().take(trial).collect(),
             new_pods.by_ref().take(FIRST_PODS).collect(),
             new_pods.collect(),
-            stale.into_iter().map(Task::Write).collect(),
+            stale.into_iter().map(Request::Write).collect(),
             plan.create_services.into_iter().map(create).collect(),
         ];
         self.sequences.push(stages);

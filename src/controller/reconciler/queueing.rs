@@ -15,7 +15,7 @@ use crate::controller::commit::Awaited;
 use crate::jobs::{Job, ownership};
 use crate::lifecycle::eviction::Evict;
 use crate::lifecycle::job::{self, Drift};
-use crate::lifecycle::task::{Task, Waiting, pod_as_seen};
+use crate::lifecycle::request::{Request, Waiting, pod_as_seen};
 use crate::lifecycle::workload::{self, FINISHED, Owner};
 use crate::model::Cause;
 use crate::operators::appwrapper::Permit;
@@ -41,7 +41,7 @@ impl Reconciler<'_> {
             && !job.info().is_wrapper()
             && !job.is_gated()
             && ownership::controller(meta).is_some()
-            && self.gang.pods.iter().any(|pod| pod.wrapper.is_some());
+            && self.pods.all.iter().any(|pod| pod.wrapper.is_some());
         if is_deleted || !is_queued || is_adopted || self.has_queued_parent || job.report().outcome.is_some()
         {
             let permit = if job.is_suspended() { Permit::Stop } else { Permit::Run };
@@ -116,7 +116,7 @@ impl Reconciler<'_> {
         let has_failed =
             matches!(&owner, Owner::Job(job) if job.failure.is_some()) && workload::may_run(workload);
         let keep_log = job.filter(|_| has_failed).map(|job| self.keep_log(job)).unwrap_or_default();
-        self.sequences.push(vec![keep_log, workload_write.map(Task::Write).into_iter().collect()]);
+        self.sequences.push(vec![keep_log, workload_write.map(Request::Write).into_iter().collect()]);
         if job.is_none() && owner == Owner::Gone {
             self.delete_orphans();
         }
@@ -136,7 +136,7 @@ impl Reconciler<'_> {
         let is_written = job_write.is_some();
         let stopping = live_job.filter(|job| is_written && permit == Permit::Stop && !job.is_suspended());
         let keep_log = stopping.map(|job| self.keep_log(job)).unwrap_or_default();
-        self.sequences.push(vec![keep_log, job_write.map(Task::Write).into_iter().collect()]);
+        self.sequences.push(vec![keep_log, job_write.map(Request::Write).into_iter().collect()]);
         Standing { queued: true, permit, waiting, is_written }
     }
 
@@ -276,7 +276,7 @@ impl Reconciler<'_> {
     fn delete_orphans(&mut self) {
         let is_owned =
             |pod: &&crate::model::Pod| pod.owner.as_ref().is_some_and(|owner| owner.uid == self.objects.id);
-        let pods = self.gang.unfinished().filter(is_owned).filter(|pod| !pod.is_terminating());
+        let pods = self.pods.unfinished().filter(is_owned).filter(|pod| !pod.is_terminating());
         let deletes: Vec<Write> = pods.map(|pod| pod_as_seen(pod).delete()).collect();
         self.send(deletes);
         self.force_out();

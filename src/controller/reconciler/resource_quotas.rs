@@ -38,9 +38,9 @@ impl Promises {
         }
     }
 
-    pub fn forget(&mut self, namespace: &Name, job_entry: &Name) {
+    pub fn forget(&mut self, namespace: &Name, entry: &Name) {
         let Some(known) = self.namespaces.get_mut(namespace) else { return };
-        if known.admitted.remove(job_entry).is_some() {
+        if known.admitted.remove(entry).is_some() {
             self.woken.append(&mut known.waiting);
         }
         if known.admitted.is_empty() && known.waiting.is_empty() {
@@ -62,7 +62,7 @@ impl Reconciler<'_> {
             translation.demands.get_or_insert_with(|| resource_quota::pod_demands(workload, environment));
         let sets = pods.iter().zip(&workload.spec.pod_sets).zip(counts).map(|((pod, set), promised)| {
             let existing =
-                self.gang.unfinished().filter(|pod| pod.pod_set.as_deref() == Some(&set.name)).count();
+                self.pods.unfinished().filter(|pod| pod.pod_set.as_deref() == Some(&set.name)).count();
             Demand { pod: pod.clone(), promised: *promised, existing: existing as u32 }
         });
         sets.collect()

@@ -13,14 +13,14 @@ use crate::api::appwrapper::Phase;
 use crate::api::kueue::Workload;
 use crate::api::{conditions, names, time};
 use crate::controller::commit::Commit;
-use crate::controller::job_entry::{Synced, Translation, TranslationSource};
+use crate::controller::entry::{Synced, Translation, TranslationSource};
 use crate::controller::work_queue::{Key, Lane};
 use crate::controller::{Controller, feasibility};
+use crate::lifecycle::request::Waiting;
 use crate::lifecycle::suspects::{Evidence, Progress};
-use crate::lifecycle::task::Waiting;
 use crate::lifecycle::workload::{self, EVICTED, FINISHED, Owner, QUOTA_RESERVED};
 use crate::lifecycle::{eviction, job, loss, suspects};
-use crate::model::{self, Blocker, Cause, Event, Holding, LocalQueueId, Name, PodPhase, PodSet, Time};
+use crate::model::{self, Allocation, Blocker, Cause, Event, LocalQueueId, Name, PodPhase, PodSet, Time};
 use crate::operators::appwrapper::PODS_READY;
 use crate::translate::{self, admission, real_pods};
 
@@ -29,11 +29,11 @@ const STRUCK_OUT: &str = "kube-scheduler would not bind its pods to the nodes th
 impl Controller {
     /// Tells the scheduler what has changed in a job, and puts it on the work queue.
     pub(in crate::controller) fn sync(&mut self, id: &Name, now: Time) {
-        self.store.assemble(id);
-        let Some(job_entry) = self.store.jobs.get(id) else { return };
-        if job_entry.objects.is_empty() {
-            self.store.promises.forget(&job_entry.objects.namespace, id);
-            self.store.jobs.remove(id);
+        self.cache.assemble(id);
+        let Some(entry) = self.cache.jobs.get(id) else { return };
+        if entry.objects.is_empty() {
+            self.cache.promises.forget(&entry.objects.namespace, id);
+            self.cache.jobs.remove(id);
             return self.work_queue.forget(&Key::JobEntry(id.clone()));
         }
         let started = self.started;
@@ -68,7 +68,7 @@ impl Reconciler<'_> {
     fn lane(&self) -> Lane {
         let runs = !self.state.assumed.is_empty()
             || self.state.wants_dry_run
-            || self.gang.pods.iter().any(|pod| !self.waits_with_its_job(pod))
+            || self.pods.all.iter().any(|pod| !self.waits_with_its_job(pod))
             || self.workload().is_some_and(workload::is_reserved)
             || self.objects.job().is_some_and(|job| !job.is_suspended() && !job.is_gated());
         if runs { Lane::Running } else { Lane::Waiting }
@@ -78,7 +78,7 @@ impl Reconciler<'_> {
     fn evidence(&mut self) -> Vec<(Evidence, Time)> {
         let id = &self.objects.id;
         let mut found: Vec<_> = self
-            .gang
+            .pods
             .everyone()
             .filter(|_| self.workload().is_some())
             .filter_map(|pod| suspects::rejection(id, pod))
@@ -89,12 +89,12 @@ impl Reconciler<'_> {
         let ready = conditions::find(&status.conditions, PODS_READY).filter(|ready| ready.status == "True");
         let progress = match (status.phase, ready) {
             (Some(Phase::Succeeded), _) => Progress::Succeeded,
-            (Some(Phase::Running), Some(ready)) if self.gang.count(PodPhase::Failed) == 0 => {
+            (Some(Phase::Running), Some(ready)) if self.pods.count(PodPhase::Failed) == 0 => {
                 Progress::WholeSince(time::to_model(&ready.last_transition_time))
             }
             _ => return found,
         };
-        found.extend(suspects::cleared(id, &status.attempts, progress, &self.gang.pods, &mut self.clock));
+        found.extend(suspects::cleared(id, &status.attempts, progress, &self.pods.all, &mut self.clock));
         found
     }
 
@@ -258,20 +258,21 @@ impl Reconciler<'_> {
         let id = &synced.workload.id;
         if !self.state.assumed.is_empty() {
             // The scheduler is ahead, and is told what was stored once the watch shows it.
-            (synced.holding, synced.version) = (None, None);
+            (synced.allocation, synced.version) = (None, None);
         } else if !workload::is_reserved(workload) {
             if synced.is_charged {
                 self.scheduler.apply(Event::Released(id.clone()), now);
             }
-            (synced.is_charged, synced.holding, synced.version) = (false, None, None);
+            (synced.is_charged, synced.allocation, synced.version) = (false, None, None);
         } else if synced.version != workload.metadata.resource_version {
-            let holding = self.holding(workload);
-            if let Some(holding) = holding.clone().filter(|holding| synced.holding.as_ref() != Some(holding))
+            let allocation = self.allocation(workload);
+            if let Some(allocation) =
+                allocation.clone().filter(|allocation| synced.allocation.as_ref() != Some(allocation))
             {
-                self.scheduler.apply(Event::Holds(id.clone(), holding), now);
+                self.scheduler.apply(Event::Holds(id.clone(), allocation), now);
             }
-            (synced.is_charged, synced.holding, synced.version) =
-                (true, holding, workload.metadata.resource_version.clone());
+            (synced.is_charged, synced.allocation, synced.version) =
+                (true, allocation, workload.metadata.resource_version.clone());
         }
         self.state.synced = Some(synced);
     }
@@ -330,7 +331,7 @@ impl Reconciler<'_> {
         nodes
     }
 
-    fn holding(&self, workload: &Workload) -> Option<Holding> {
+    fn allocation(&self, workload: &Workload) -> Option<Allocation> {
         let mut stored = workload.admission()?.clone();
         for assignment in &mut stored.pod_set_assignments {
             let declared =
@@ -348,7 +349,7 @@ impl Reconciler<'_> {
         let unreadable = |error: &String| {
             tracing::error!(workload = workload.name_any(), "its admission is not charged: {error}")
         };
-        Some(Holding {
+        Some(Allocation {
             admission: admission.inspect_err(unreadable).ok()?,
             since: conditions::since(workload.conditions(), QUOTA_RESERVED).unwrap_or(Time::UNIX_EPOCH),
             stage: workload::stage(workload),

@@ -9,17 +9,17 @@ use crate::api::write::Verb;
 use crate::controller::watches::{REFUSAL_LASTS, State};
 use crate::lifecycle::eviction;
 use crate::lifecycle::layout::Layout;
+use crate::lifecycle::request::{Request, Waiting};
 use crate::lifecycle::slots::FreeSlots;
-use crate::lifecycle::task::{Task, Waiting};
 use crate::model::{Span, Time, after};
 use crate::operators::appwrapper::{self, Permit, Refusal, Seen};
 
 impl Reconciler<'_> {
     /// Pods that went missing while no leader could make them again get their whole grace.
     fn start_timing(&mut self) {
-        if self.state.attempt.findings.timed_from.is_none() {
+        if self.state.attempt.observed.timed_from.is_none() {
             let from = if self.lacks_pods() { self.clock.now } else { Time::UNIX_EPOCH };
-            self.state.attempt.findings.timed_from = Some(from);
+            self.state.attempt.observed.timed_from = Some(from);
         }
     }
 
@@ -35,7 +35,7 @@ impl Reconciler<'_> {
                 State::Starting | State::Down => return None,
                 State::Refused { status, message, at } => {
                     let message = format!("{} of {}: {message}", each.kind.name, each.kind.api_version);
-                    self.state.attempt.findings.component_refusal =
+                    self.state.attempt.observed.component_refusal =
                         Some(Refusal { message, fatal: status == 404 });
                     self.clock.reached(after(at, REFUSAL_LASTS + Span::seconds(1)));
                     may_create = false;
@@ -65,15 +65,17 @@ impl Reconciler<'_> {
             eviction: self.workload().and_then(|workload| eviction::ending(workload.conditions())),
             layout: self.layout,
             parts: &self.objects.parts,
-            gang: self.gang,
+            pods: self.pods,
             groups: self.groups,
-            findings: &self.state.attempt.findings,
+            observed: &self.state.attempt.observed,
         };
         let mut stages = appwrapper::step(&seen, &mut self.clock);
         for stage in stages.iter_mut().filter(|_| !may_create) {
-            stage.retain(|task| !matches!(task, Task::Component(write) if write.verb == Verb::Create));
+            stage.retain(
+                |request| !matches!(request, Request::Component(write) if write.verb == Verb::Create),
+            );
         }
-        let is_changing = stages.iter().flatten().any(|task| !matches!(task, Task::Listen { .. }));
+        let is_changing = stages.iter().flatten().any(|request| !matches!(request, Request::Listen { .. }));
         self.sequences.extend([appwrapper::reclaim(&seen), stages]);
         // The AppWrapper judges first, since a PyTorchJob deletes the pods that are the evidence.
         let leeway = match wrapper.phase() {

@@ -25,7 +25,7 @@ pub fn admit(
     }
     let (kind, namespace, _) = key_of(object);
     let group = object.text("/apiVersion").split('/').next().unwrap_or_default();
-    let findings = match (kinds::find(group, &kind), kind.as_str()) {
+    let observed = match (kinds::find(group, &kind), kind.as_str()) {
         (Some(kind), _) => {
             let around = Circumstances { namespace, in_managed_namespace: true, ..Circumstances::default() };
             webhook::admit_job(kind, object, old, &around, config)
@@ -36,7 +36,7 @@ pub fn admit(
         (None, "Pod") if old.is_none() => return admit_pod(api, object, &namespace),
         _ => return Ok(()),
     };
-    findings.refusal().map_or(Ok(()), Err)
+    observed.refusal().map_or(Ok(()), Err)
 }
 
 fn admit_pod(api: &ApiServer, pod: &mut Value, namespace: &str) -> Result<(), String> {

@@ -7,8 +7,8 @@ use super::faults::Fault;
 use super::requests::unanswered;
 use super::watches::Watch;
 use super::{Action, Actor, Situation, World};
-use crate::controller::{Batch, Controller, Effect, Input, Report, Role, TaskResult};
-use crate::lifecycle::task::Task;
+use crate::controller::{Batch, Controller, Effect, Input, Report, Response, Role};
+use crate::lifecycle::request::Request;
 use crate::model::{Span, Time};
 
 /// How long after it may no longer begin a write a leader cancels those in flight.
@@ -23,8 +23,8 @@ pub enum Signal {
     Deliver(usize),
     Disconnect(Vec<usize>),
     /// A request reaches the API server. One with no place has been given up on.
-    Call(Option<Place>, Box<Task>),
-    Answer(Place, Option<TaskResult>),
+    Call(Option<Place>, Box<Request>),
+    Answer(Place, Option<Response>),
     Report(u64),
     /// It has not renewed its lease in time, or has at last.
     MayWrite(bool),
@@ -34,9 +34,9 @@ pub enum Signal {
 
 #[derive(Default)]
 struct Sequence {
-    stages: VecDeque<Vec<Task>>,
+    stages: VecDeque<Vec<Request>>,
     unanswered: usize,
-    results: Vec<TaskResult>,
+    results: Vec<Response>,
 }
 
 pub struct Leader {
@@ -89,16 +89,16 @@ impl World {
     pub(super) fn signal(&mut self, number: u32, signal: Signal) {
         let is_deposed = number < self.leaders;
         match (signal, self.leader.as_mut().filter(|_| !is_deposed)) {
-            (Signal::Call(Some(place), task), Some(_)) => self.call(place, *task),
+            (Signal::Call(Some(place), request), Some(_)) => self.call(place, *request),
             // What a killed leader was about to send may or may not have left it.
             (Signal::Call(Some(_), _), None) if self.random.bool() => {}
-            (Signal::Call(_, task), _) if is_deposed => {
+            (Signal::Call(_, request), _) if is_deposed => {
                 let version = self.api.version;
-                self.perform(Actor::Deposed, *task);
+                self.perform(Actor::Deposed, *request);
                 self.met.extend((self.api.version > version).then_some(Situation::TwoLeadersWrite));
             }
-            (Signal::Call(None, task), _) => drop(self.perform(Actor::Cancelled, *task)),
-            (Signal::Call(Some(_), task), None) => drop(self.perform(Actor::Muster, *task)),
+            (Signal::Call(None, request), _) => drop(self.perform(Actor::Cancelled, *request)),
+            (Signal::Call(Some(_), request), None) => drop(self.perform(Actor::Muster, *request)),
             (Signal::Wake(at), Some(leader)) if leader.wake_at == Some(at) => self.step(Vec::new()),
             (Signal::Deliver(watch), Some(_)) => self.deliver(watch),
             (Signal::Disconnect(watches), Some(_)) => self.disconnect(watches),
@@ -157,19 +157,19 @@ impl World {
     fn send_next_stage(&mut self, place @ (batch, at): Place) {
         let sequences = self.sequences(batch);
         let sequence = &mut sequences[at];
-        let may_go_on = sequence.results.iter().all(TaskResult::is_success);
+        let may_go_on = sequence.results.iter().all(Response::is_success);
         sequence.stages.retain(|stage| may_go_on && !stage.is_empty());
         let stage = sequence.stages.pop_front().unwrap_or_default();
         sequence.unanswered = stage.len();
         if sequences.iter().all(|it| it.unanswered == 0 && it.stages.iter().all(Vec::is_empty)) {
             return self.tell_leader(1..20, Signal::Report(batch));
         }
-        stage.into_iter().for_each(|task| self.send(place, task));
+        stage.into_iter().for_each(|request| self.send(place, request));
     }
 
-    fn send(&mut self, place: Place, task: Task) {
-        let task = match self.prepare(task) {
-            Ok(task) => Box::new(task),
+    fn send(&mut self, place: Place, request: Request) {
+        let request = match self.prepare(request) {
+            Ok(request) => Box::new(request),
             Err(result) => return self.tell_leader(1..25, Signal::Answer(place, Some(*result))),
         };
         if self.mishap(300) {
@@ -188,25 +188,25 @@ impl World {
         };
         let arrives = now + Span::milliseconds(self.random.i64(1..slowest));
         let Some(lapses_at) = lapses_at.filter(|at| now >= *at || arrives >= *at + LAST_WRITES) else {
-            return self.at(arrives, Action::Leader(self.leaders, Signal::Call(Some(place), task)));
+            return self.at(arrives, Action::Leader(self.leaders, Signal::Call(Some(place), request)));
         };
-        self.checker.cannot_know_pods |= matches!(*task, Task::DryRun { .. });
-        let (answer, is_begun) = (Signal::Answer(place, unanswered(&task, now)), now < lapses_at);
+        self.checker.cannot_know_pods |= matches!(*request, Request::DryRun { .. });
+        let (answer, is_begun) = (Signal::Answer(place, unanswered(&request, now)), now < lapses_at);
         self.at(if is_begun { lapses_at + LAST_WRITES } else { now }, Action::Leader(self.leaders, answer));
         if is_begun {
-            self.at(arrives, Action::Leader(self.leaders, Signal::Call(None, task)));
+            self.at(arrives, Action::Leader(self.leaders, Signal::Call(None, request)));
         }
     }
 
-    fn call(&mut self, place: Place, task: Task) {
-        let result = self.perform_unreliably(task);
+    fn call(&mut self, place: Place, request: Request) {
+        let result = self.perform_unreliably(request);
         self.answer(place, result);
         if self.mishap(400) {
             self.kill_leader();
         }
     }
 
-    fn answer(&mut self, place @ (batch, at): Place, result: Option<TaskResult>) {
+    fn answer(&mut self, place @ (batch, at): Place, result: Option<Response>) {
         let sequence = &mut self.sequences(batch)[at];
         sequence.results.extend(result);
         sequence.unanswered -= 1;

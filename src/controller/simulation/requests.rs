@@ -1,4 +1,4 @@
-//! Carries the controller's tasks to the API server. Requests and replies get lost, and others write first.
+//! Carries the controller's requests to the API server. Requests and replies get lost, and others write first.
 
 use serde_json::{Value, json};
 
@@ -8,9 +8,9 @@ use super::{Actor, Situation, World};
 use crate::api::names;
 use crate::api::watch::version_number;
 use crate::api::write::{self, Outcome, Target, Write};
-use crate::controller::TaskResult;
+use crate::controller::Response;
+use crate::lifecycle::request::Request;
 use crate::lifecycle::slots;
-use crate::lifecycle::task::Task;
 use crate::model::Time;
 use crate::operators::appwrapper::Logs;
 
@@ -22,40 +22,40 @@ fn body(write: &Write) -> Value {
     serde_json::from_str(&write.text()).unwrap()
 }
 
-fn wrote(verb: write::Verb, target: Target, is_component: bool, outcome: Outcome) -> TaskResult {
-    TaskResult::Wrote { verb, target, is_component, outcome }
+fn wrote(verb: write::Verb, target: Target, is_component: bool, outcome: Outcome) -> Response {
+    Response::Wrote { verb, target, is_component, outcome }
 }
 
-/// How a task ends that gets no reply.
-pub fn unanswered(task: &Task, now: Time) -> Option<TaskResult> {
-    Some(match task {
-        Task::Write(write) | Task::Component(write) => {
-            let is_component = matches!(task, Task::Component(_));
+/// How a request ends that gets no reply.
+pub fn unanswered(request: &Request, now: Time) -> Option<Response> {
+    Some(match request {
+        Request::Write(write) | Request::Component(write) => {
+            let is_component = matches!(request, Request::Component(_));
             wrote(write.verb, write.target.clone(), is_component, Outcome::Unknown("no reply".into()))
         }
-        Task::DryRun { digest, .. } => TaskResult::DryRun { digest: *digest, pod: None },
-        Task::Confirm(_) => TaskResult::Exists(None),
-        Task::Listen { .. } => TaskResult::Heard(Logs::UnreadableAt(now)),
-        Task::Ungate { .. } | Task::Note(_) | Task::KeepLog { .. } => return None,
+        Request::DryRun { digest, .. } => Response::DryRun { digest: *digest, pod: None },
+        Request::Confirm(_) => Response::Exists(None),
+        Request::Listen { .. } => Response::Heard(Logs::UnreadableAt(now)),
+        Request::Ungate { .. } | Request::Note(_) | Request::KeepLog { .. } => return None,
     })
 }
 
 impl World {
-    /// Does the reading that a task begins with.
-    pub(super) fn prepare(&self, task: Task) -> Result<Task, Box<TaskResult>> {
-        let Task::Ungate { pod, slot, .. } = task else { return Ok(task) };
+    /// Does the reading that a request begins with.
+    pub(super) fn prepare(&self, request: Request) -> Result<Request, Box<Response>> {
+        let Request::Ungate { pod, slot, .. } = request else { return Ok(request) };
         let Some(found) = self.api.get(&key(&pod)).filter(|it| it.uid() == pod.uid && it.is_gated()) else {
             return Err(Box::new(wrote(write::Verb::Patch, pod, false, Outcome::Outdated)));
         };
         let (mut spec, version) = (found["spec"].clone(), found.text("/metadata/resourceVersion").into());
         slots::release(&mut spec, &slot);
         let spec = json!({"schedulingGates": spec["schedulingGates"], "affinity": spec["affinity"]});
-        Ok(Task::Write(Target { version, ..pod }.patch(json!({"spec": spec}))))
+        Ok(Request::Write(Target { version, ..pod }.patch(json!({"spec": spec}))))
     }
 
-    pub(super) fn perform_unreliably(&mut self, task: Task) -> Option<TaskResult> {
-        let (Task::Write(write) | Task::Component(write)) = &task else {
-            return self.perform(Actor::Muster, task);
+    pub(super) fn perform_unreliably(&mut self, request: Request) -> Option<Response> {
+        let (Request::Write(write) | Request::Component(write)) = &request else {
+            return self.perform(Actor::Muster, request);
         };
         let target = key(&write.target);
         let is_untracked = |pod: &Value| pod["metadata"]["annotations"][names::UNTRACKED].is_string();
@@ -63,35 +63,35 @@ impl World {
             write.verb == write::Verb::Delete && self.api.get(&target).is_some_and(|it| is_untracked(it));
         if self.mishap(if ends_a_removal { 2 } else { 150 }) {
             self.met.extend(ends_a_removal.then_some(Situation::DeleteIsLost));
-            return unanswered(&task, self.api.now);
+            return unanswered(&request, self.api.now);
         }
         if self.mishap(100) {
             self.touch(&target);
         }
-        let lost = self.mishap(100).then(|| unanswered(&task, self.api.now));
-        let result = self.perform(Actor::Muster, task);
+        let lost = self.mishap(100).then(|| unanswered(&request, self.api.now));
+        let result = self.perform(Actor::Muster, request);
         lost.unwrap_or(result)
     }
 
-    pub(super) fn perform(&mut self, actor: Actor, task: Task) -> Option<TaskResult> {
-        let is_component = matches!(task, Task::Component(_));
-        Some(match task {
-            Task::Write(write) | Task::Component(write) => {
+    pub(super) fn perform(&mut self, actor: Actor, request: Request) -> Option<Response> {
+        let is_component = matches!(request, Request::Component(_));
+        Some(match request {
+            Request::Write(write) | Request::Component(write) => {
                 let outcome = self.write(actor, &write);
                 wrote(write.verb, write.target, is_component, outcome)
             }
-            Task::DryRun { digest, write } => {
+            Request::DryRun { digest, write } => {
                 let pod = self.request(actor, Verb::DryRun, &key(&write.target), &body(&write)).ok();
                 let pod = pod.and_then(|pod| serde_json::value::to_raw_value(&*pod).ok());
-                TaskResult::DryRun { digest, pod }
+                Response::DryRun { digest, pod }
             }
-            Task::Confirm(target) => TaskResult::Exists(Some(self.api.get(&key(&target)).is_some())),
-            Task::Listen { .. } => TaskResult::Heard(Logs::LineAt(self.api.now)),
-            Task::Note(_) | Task::KeepLog { .. } => {
+            Request::Confirm(target) => Response::Exists(Some(self.api.get(&key(&target)).is_some())),
+            Request::Listen { .. } => Response::Heard(Logs::LineAt(self.api.now)),
+            Request::Note(_) | Request::KeepLog { .. } => {
                 self.checker.writes += 1;
                 return None;
             }
-            Task::Ungate { .. } => unreachable!("it is prepared as a write"),
+            Request::Ungate { .. } => unreachable!("it is prepared as a write"),
         })
     }
 

@@ -20,7 +20,7 @@ use crate::jobs::draft::PodSetDraft;
 use crate::jobs::job::{self, Object};
 use crate::jobs::{Job, Start, items, kinds, topology};
 use crate::validation::pod::{self, Use};
-use crate::validation::{Findings, syntax};
+use crate::validation::{FieldErrors, syntax};
 
 const MAX_COMPONENTS: usize = 64;
 const MAX_POD_SETS: usize = 8;
@@ -75,14 +75,14 @@ impl Adapter for AppWrapper {
         }
     }
 
-    fn validate(&self, _: &str, object: &Value, context: Context, findings: &mut Findings) {
+    fn validate(&self, _: &str, object: &Value, context: Context, errors: &mut FieldErrors) {
         if let Context::Submitted { config, .. } = context {
-            check(object, config, findings);
+            check(object, config, errors);
         }
     }
 
-    fn validate_update(&self, object: &Value, old: &Value, findings: &mut Findings) {
-        check_update(object, old, findings);
+    fn validate_update(&self, object: &Value, old: &Value, errors: &mut FieldErrors) {
+        check_update(object, old, errors);
     }
 
     fn parse(&self, text: &str) -> serde_json::Result<Box<dyn Object>> {
@@ -150,12 +150,12 @@ fn pod_set_name(wrapper: &str, index: usize) -> String {
     wrapper.replace('.', "-").chars().take(63 - suffix.len()).chain(suffix.chars()).collect()
 }
 
-fn check(wrapper: &Value, config: &Config, findings: &mut Findings) {
+fn check(wrapper: &Value, config: &Config, errors: &mut FieldErrors) {
     // Its pods carry its name as a label.
-    findings.require("metadata.name", syntax::label_value(&syntax::name_of(wrapper)));
-    let Some(AppWrapperSpec { components, .. }) = findings.read("spec", &wrapper["spec"]) else { return };
+    errors.require("metadata.name", syntax::label_value(&syntax::name_of(wrapper)));
+    let Some(AppWrapperSpec { components, .. }) = errors.read("spec", &wrapper["spec"]) else { return };
     if !(1..=MAX_COMPONENTS).contains(&components.len()) {
-        return findings.refuse(
+        return errors.refuse(
             "spec.components",
             format!("there are {}; 1 to {MAX_COMPONENTS} are allowed", components.len()),
         );
@@ -168,7 +168,7 @@ fn check(wrapper: &Value, config: &Config, findings: &mut Findings) {
         if let Some(name) = object["metadata"]["name"].as_str()
             && !identities.insert((group_and_kind(object), name))
         {
-            findings.refuse(
+            errors.refuse(
                 format!("{path}.template.metadata.name"),
                 format!("an earlier component is also {name:?}"),
             );
@@ -178,9 +178,9 @@ fn check(wrapper: &Value, config: &Config, findings: &mut Findings) {
             object,
             &wrapper["metadata"]["namespace"],
             config,
-            findings,
+            errors,
         );
-        let sets = check_component(&path, component, object, findings);
+        let sets = check_component(&path, component, object, errors);
         all_sets = all_sets.zip(sets).map(|(all, sets)| [all, sets].concat());
     }
 
@@ -188,15 +188,15 @@ fn check(wrapper: &Value, config: &Config, findings: &mut Findings) {
     // The AppWrapper controller does not count a RayJob's submitter, so jobs written for it may be one over.
     let count = sets.iter().filter(|set| !set.spec.as_ref().is_some_and(|spec| spec.optional)).count();
     if sets.is_empty() {
-        findings.refuse(
+        errors.refuse(
             "spec.components",
             "they hold no pod set; declare podSets for a kind that muster does not know",
         );
     } else if count > MAX_POD_SETS {
-        findings
+        errors
             .refuse("spec.components", format!("they hold {count} pod sets, and {MAX_POD_SETS} is the most"));
     }
-    pod::check_count("spec.components", sets.iter().map(|set| i64::from(set.replicas)).sum(), findings);
+    pod::check_count("spec.components", sets.iter().map(|set| i64::from(set.replicas)).sum(), errors);
 }
 
 fn group_and_kind(object: &Value) -> (&str, &str) {
@@ -204,10 +204,10 @@ fn group_and_kind(object: &Value) -> (&str, &str) {
     (api_version.split_once('/').map_or("", |(group, _)| group), kind)
 }
 
-fn check_identity(path: &str, object: &Value, namespace: &Value, config: &Config, findings: &mut Findings) {
+fn check_identity(path: &str, object: &Value, namespace: &Value, config: &Config, errors: &mut FieldErrors) {
     for field in ["apiVersion", "kind"] {
         if object[field].as_str().is_none_or(str::is_empty) {
-            return findings.refuse(format!("{path}.{field}"), "is required");
+            return errors.refuse(format!("{path}.{field}"), "is required");
         }
     }
     let (group, kind) = group_and_kind(object);
@@ -218,13 +218,13 @@ fn check_identity(path: &str, object: &Value, namespace: &Value, config: &Config
     {
         let problem =
             format!("{qualified} may not be wrapped in this cluster; these may: {}", allowed.join(", "));
-        findings.refuse(format!("{path}.kind"), problem);
+        errors.refuse(format!("{path}.kind"), problem);
     }
 
     let path = format!("{path}.metadata");
     let name = syntax::name_of(object);
     if name.is_empty() {
-        return findings.refuse(
+        return errors.refuse(
             format!("{path}.name"),
             format!("is required, or else generateName; it is {}", object["metadata"]["name"]),
         );
@@ -234,29 +234,29 @@ fn check_identity(path: &str, object: &Value, namespace: &Value, config: &Config
         ("rbac.authorization.k8s.io", _) => |_| Ok(()),
         _ => syntax::object_name,
     };
-    findings.require(format!("{path}.name"), rule(&name));
-    let Some(metadata) = findings.read::<ObjectMeta>(&path, &object["metadata"]) else { return };
+    errors.require(format!("{path}.name"), rule(&name));
+    let Some(metadata) = errors.read::<ObjectMeta>(&path, &object["metadata"]) else { return };
     if let Some(other) = metadata.namespace.filter(|other| !other.is_empty() && namespace != other.as_str()) {
-        findings.refuse(
+        errors.refuse(
             format!("{path}.namespace"),
             format!("{other:?} is not the AppWrapper's namespace, {namespace}"),
         );
     }
     if metadata.owner_references.iter().flatten().any(|owner| owner.controller == Some(true)) {
-        findings.refuse(
+        errors.refuse(
             format!("{path}.ownerReferences"),
             "a component's controller is its AppWrapper; remove this one",
         );
     }
     if metadata.annotations.is_some_and(|all| all.contains_key(ADMISSION_GATED_BY)) {
-        findings.warn(
+        errors.warn(
             format!("{path}.annotations"),
             format!("{ADMISSION_GATED_BY} counts only on the AppWrapper"),
         );
     }
     // A Pod's are checked with the rest of it.
     if !object["spec"]["containers"].is_array() {
-        pod::check_labels(&format!("{path}.labels"), &metadata.labels.unwrap_or_default(), findings);
+        pod::check_labels(&format!("{path}.labels"), &metadata.labels.unwrap_or_default(), errors);
     }
 }
 
@@ -265,31 +265,31 @@ fn check_component(
     path: &str,
     component: &Component,
     object: &Value,
-    findings: &mut Findings,
+    errors: &mut FieldErrors,
 ) -> Option<Vec<Located>> {
     if !component.annotations.is_empty() {
-        findings.not_acted_on(format!("{path}.annotations"));
+        errors.not_acted_on(format!("{path}.annotations"));
     }
     let adapter = kinds::known(&Kind::of_object(object));
     if let Some(adapter) = adapter {
-        adapter.validate(&format!("{path}.template"), object, Context::Component, findings);
+        adapter.validate(&format!("{path}.template"), object, Context::Component, errors);
     }
     let sets = component::locate(&component.pod_sets, object);
-    let sets = sets.map_err(|why| findings.refuse_as(format!("{path}.{why}"))).ok()?;
+    let sets = sets.map_err(|why| errors.refuse_as(format!("{path}.{why}"))).ok()?;
     for set in &sets {
         let (path, template) = (format!("{path}.{}", set.path), object.pointer(&set.pointer)?);
-        pod::check_schedulable(&path, template, findings);
-        pod::check(&path, template, if adapter.is_some() { Use::Run } else { Use::Completed }, findings);
+        pod::check_schedulable(&path, template, errors);
+        pod::check(&path, template, if adapter.is_some() { Use::Run } else { Use::Completed }, errors);
     }
     Some(sets)
 }
 
-fn check_update(wrapper: &Value, old: &Value, findings: &mut Findings) {
-    findings.immutable("spec.managedBy", wrapper, old, "");
+fn check_update(wrapper: &Value, old: &Value, errors: &mut FieldErrors) {
+    errors.immutable("spec.managedBy", wrapper, old, "");
     let [now, then] = [wrapper, old]
         .map(|object| AppWrapperSpec::deserialize(&object["spec"]).unwrap_or_default().components);
     if now.len() != then.len() {
-        return findings.refuse(
+        return errors.refuse(
             "spec.components",
             format!("their number cannot be changed: it is {}, not {}", then.len(), now.len()),
         );
@@ -297,7 +297,7 @@ fn check_update(wrapper: &Value, old: &Value, findings: &mut Findings) {
     for (index, (now, then)) in now.iter().zip(&then).enumerate() {
         let path = format!("spec.components[{index}]");
         if let Some(change) = first_change(&now.template.value(), &then.template.value()) {
-            findings.refuse_as(format!("{path}.template{change}; submit a new AppWrapper"));
+            errors.refuse_as(format!("{path}.template{change}; submit a new AppWrapper"));
         }
         let [now, then] = [now, then].map(|component| {
             let sets = component.pod_sets.iter();
@@ -305,7 +305,7 @@ fn check_update(wrapper: &Value, old: &Value, findings: &mut Findings) {
                 .collect::<Value>()
         });
         if let Some(change) = first_change(&now, &then) {
-            findings.refuse_as(format!("{path}.podSets{change}"));
+            errors.refuse_as(format!("{path}.podSets{change}"));
         }
     }
 }

@@ -10,7 +10,7 @@ use crate::api::indexes;
 use crate::jobs::Job;
 use crate::validation::pod;
 use crate::validation::syntax::{self, annotation};
-use crate::validation::{Findings, resources};
+use crate::validation::{FieldErrors, resources};
 
 /// The fewest pods with which a Job may be admitted.
 const MIN_PARALLELISM: &str = "kueue.x-k8s.io/job-min-parallelism";
@@ -103,19 +103,19 @@ impl Adapter for BatchJob {
         }
     }
 
-    fn validate(&self, path: &str, object: &Value, context: Context, findings: &mut Findings) {
+    fn validate(&self, path: &str, object: &Value, context: Context, errors: &mut FieldErrors) {
         match context {
             Context::Component => {
                 let name = syntax::name_of(object);
-                findings.require(format!("{path}.metadata.name"), syntax::label_value(&name));
-                pod::read_around_template::<JobSpec>(path, object, &["Never", "OnFailure"], findings);
-                pod::check_mounts(&format!("{path}.spec.template"), &object["spec"]["template"], findings);
+                errors.require(format!("{path}.metadata.name"), syntax::label_value(&name));
+                pod::read_around_template::<JobSpec>(path, object, &["Never", "OnFailure"], errors);
+                pod::check_mounts(&format!("{path}.spec.template"), &object["spec"]["template"], errors);
             }
             // The API server goes on to validate it.
             Context::Submitted { is_queued: true, .. } => {
                 let spec = &object["spec"];
-                resources::check_pod("spec.template.spec", &spec["template"]["spec"], false, findings);
-                pod::check_count("spec.parallelism", spec["parallelism"].as_i64().unwrap_or(1), findings);
+                resources::check_pod("spec.template.spec", &spec["template"]["spec"], false, errors);
+                pod::check_count("spec.parallelism", spec["parallelism"].as_i64().unwrap_or(1), errors);
             }
             Context::Submitted { .. } => {}
         }

@@ -5,7 +5,7 @@ use serde_json::Value;
 use super::field::{self, Field, number};
 use super::report::holding;
 use super::{Adapter, Completion, Context, Coupling, Hold, KindInfo, PodSetSpec, Report, Scaling, Traits};
-use crate::validation::Findings;
+use crate::validation::FieldErrors;
 
 pub const JOB_NAME: &str = "training.kubeflow.org/job-name";
 pub const REPLICA_TYPE: &str = "training.kubeflow.org/replica-type";
@@ -104,11 +104,10 @@ impl Adapter for Training {
         }
     }
 
-    fn validate(&self, _: &str, object: &Value, context: Context, findings: &mut Findings) {
+    fn validate(&self, _: &str, object: &Value, context: Context, errors: &mut FieldErrors) {
         let (wanted, given) = (self.info.api_version, &object["apiVersion"]);
         if matches!(context, Context::Submitted { is_queued: true, .. }) && given != wanted {
-            findings
-                .refuse("apiVersion", format!("{given} is queued only inside an AppWrapper; use {wanted}"));
+            errors.refuse("apiVersion", format!("{given} is queued only inside an AppWrapper; use {wanted}"));
         }
     }
 

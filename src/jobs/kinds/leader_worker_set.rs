@@ -4,7 +4,7 @@ use serde_json::Value;
 
 use super::field::{self, Field, number};
 use super::{Adapter, Hold, KindInfo, Member, PodSetSpec, Report, Traits, Workloads};
-use crate::validation::Findings;
+use crate::validation::FieldErrors;
 use crate::validation::syntax::label;
 
 const NAME_LABEL: &str = "leaderworkerset.sigs.k8s.io/name";
@@ -67,9 +67,9 @@ impl Adapter for LeaderWorkerSet {
         Some(Member { job: label(pod, NAME_LABEL)?.into(), workload: Some(workload), leads })
     }
 
-    fn validate_update(&self, object: &Value, old: &Value, findings: &mut Findings) {
+    fn validate_update(&self, object: &Value, old: &Value, errors: &mut FieldErrors) {
         if self.info().is_held(old) {
-            findings.immutable("spec.leaderWorkerTemplate.size", object, old, " in a queued LeaderWorkerSet");
+            errors.immutable("spec.leaderWorkerTemplate.size", object, old, " in a queued LeaderWorkerSet");
         }
     }
 }

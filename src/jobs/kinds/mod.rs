@@ -22,7 +22,7 @@ use super::{Job, Start, bare};
 use crate::api::config::Config;
 use crate::api::kueue::Workload;
 use crate::api::write::Kind;
-use crate::validation::Findings;
+use crate::validation::FieldErrors;
 
 /// Declares each file's module, and registers its adapters.
 macro_rules! registry {
@@ -86,9 +86,9 @@ pub trait Adapter: Sync {
     fn wrap(&self, _object: &mut Value) {}
 
     /// Refuses what its own API would, where muster's webhook sees it first. `path` leads to the object.
-    fn validate(&self, _path: &str, _object: &Value, _context: Context, _findings: &mut Findings) {}
+    fn validate(&self, _path: &str, _object: &Value, _context: Context, _errors: &mut FieldErrors) {}
 
-    fn validate_update(&self, _object: &Value, _old: &Value, _findings: &mut Findings) {}
+    fn validate_update(&self, _object: &Value, _old: &Value, _errors: &mut FieldErrors) {}
 
     /// The priority class that it names outside its pod templates.
     fn priority_class(&self, _object: &Value) -> Option<String> {

@@ -11,7 +11,7 @@ use super::{
 use crate::api::names;
 use crate::jobs::{Job, ownership};
 use crate::validation::syntax::{self, annotation};
-use crate::validation::{Findings, pod};
+use crate::validation::{FieldErrors, pod};
 
 pub static INFO: KindInfo = KindInfo {
     short_name: Some("po"),
@@ -66,12 +66,12 @@ impl Adapter for Pod {
         workload.labels.get_or_insert_default().extend(parent);
     }
 
-    fn validate(&self, path: &str, object: &Value, context: Context, findings: &mut Findings) {
+    fn validate(&self, path: &str, object: &Value, context: Context, errors: &mut FieldErrors) {
         match context {
-            Context::Component => pod::check_mounts(path, object, findings),
+            Context::Component => pod::check_mounts(path, object, errors),
             Context::Submitted { .. } => {
-                pod::check_schedulable("", object, findings);
-                pod_group::check_member(object, findings);
+                pod::check_schedulable("", object, errors);
+                pod_group::check_member(object, errors);
             }
         }
     }

@@ -16,7 +16,7 @@ use super::{Adapter, Completion, Coupling, KindInfo, Outcome, PodSetSpec, Report
 use crate::api::kueue::{PodSet, Workload};
 use crate::api::{conditions, names};
 use crate::jobs::{Job, owner_reference, template};
-use crate::validation::Findings;
+use crate::validation::FieldErrors;
 use crate::validation::pod::MAX_PODS;
 use crate::validation::syntax::{self, annotation, label};
 
@@ -41,16 +41,16 @@ pub fn role_of(pod: &Value) -> String {
     Sha256::digest(spec.to_string())[..4].iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
-pub fn check_member(pod: &Value, findings: &mut Findings) {
+pub fn check_member(pod: &Value, errors: &mut FieldErrors) {
     let path = format!("metadata.annotations[{TOTAL}]");
     match (name_of(pod), annotation(pod, TOTAL)) {
         (Some(name), Some(total)) => {
-            findings.require(format!("metadata.labels[{}]", names::POD_GROUP), syntax::object_name(name));
+            errors.require(format!("metadata.labels[{}]", names::POD_GROUP), syntax::object_name(name));
             let total = total.parse().map_err(|_| format!("{total:?} is not a number of pods"));
-            findings.require(path, total.and_then(|total| syntax::within(total, 1, MAX_PODS)));
+            errors.require(path, total.and_then(|total| syntax::within(total, 1, MAX_PODS)));
         }
-        (Some(_), None) => findings.refuse(path, "is required in a pod of a group"),
-        (None, Some(_)) => findings.refuse(path, format!("needs the label {}", names::POD_GROUP)),
+        (Some(_), None) => errors.refuse(path, "is required in a pod of a group"),
+        (None, Some(_)) => errors.refuse(path, format!("needs the label {}", names::POD_GROUP)),
         (None, None) => {}
     }
 }

@@ -12,7 +12,7 @@ use crate::api::pytorchjob::{self as api, ElasticPolicy, PyTorchJobSpec, Replica
 use crate::jobs::job::{self, Object};
 use crate::jobs::{items, list};
 use crate::validation::pod::{self, MAX_PODS, Use};
-use crate::validation::{Findings, join, syntax};
+use crate::validation::{FieldErrors, join, syntax};
 
 pub const MASTER: &str = "Master";
 pub const WORKER: &str = "Worker";
@@ -50,23 +50,23 @@ impl Adapter for PyTorchJob {
         }
     }
 
-    fn validate(&self, path: &str, object: &Value, context: Context, findings: &mut Findings) {
-        check(path, object, findings);
+    fn validate(&self, path: &str, object: &Value, context: Context, errors: &mut FieldErrors) {
+        check(path, object, errors);
         // An AppWrapper checks the pods of all its components.
         for set in self.pod_sets(object).iter().flatten().filter(|_| !matches!(context, Context::Component)) {
             if let Some(template) = object.pointer(&set.pointer()) {
-                pod::check(&set.path, template, Use::Run, findings);
+                pod::check(&set.path, template, Use::Run, errors);
             }
         }
     }
 
-    fn validate_update(&self, job: &Value, old: &Value, findings: &mut Findings) {
-        findings.immutable("spec.runPolicy.managedBy", job, old, "");
+    fn validate_update(&self, job: &Value, old: &Value, errors: &mut FieldErrors) {
+        errors.immutable("spec.runPolicy.managedBy", job, old, "");
         if [job, old]
             .iter()
             .all(|object| object["spec"]["runPolicy"]["schedulingPolicy"]["queue"].is_string())
         {
-            findings.immutable("spec.runPolicy.schedulingPolicy.queue", job, old, "");
+            errors.immutable("spec.runPolicy.schedulingPolicy.queue", job, old, "");
         }
     }
 
@@ -139,29 +139,29 @@ fn security_context(pod: &Value) -> Value {
 }
 
 /// `path` leads to the job, and is empty unless it is wrapped.
-fn check(path: &str, job: &Value, findings: &mut Findings) {
+fn check(path: &str, job: &Value, errors: &mut FieldErrors) {
     let spec_path = join(path, "spec");
-    let Some(spec) = findings.read_noting_unknown::<PyTorchJobSpec>(&spec_path, &job["spec"]) else { return };
+    let Some(spec) = errors.read_noting_unknown::<PyTorchJobSpec>(&spec_path, &job["spec"]) else { return };
     let roles_path = format!("{spec_path}.pytorchReplicaSpecs");
     if spec.pytorch_replica_specs.is_empty() {
-        findings.refuse(&roles_path, "needs a Master, a Worker or both");
+        errors.refuse(&roles_path, "needs a Master, a Worker or both");
     }
     for (role, replica) in &spec.pytorch_replica_specs {
-        if findings.require(&roles_path, syntax::one_of(role, &[MASTER, WORKER])).is_some() {
+        if errors.require(&roles_path, syntax::one_of(role, &[MASTER, WORKER])).is_some() {
             let template = &job["spec"]["pytorchReplicaSpecs"][role]["template"];
-            check_role(&format!("{roles_path}.{role}"), role, replica, template, findings);
+            check_role(&format!("{roles_path}.{role}"), role, replica, template, errors);
         }
     }
-    findings.require(join(path, "metadata.name"), check_name(&syntax::name_of(job), &spec));
-    check_run_policy(&format!("{spec_path}.runPolicy"), &spec.run_policy, findings);
+    errors.require(join(path, "metadata.name"), check_name(&syntax::name_of(job), &spec));
+    check_run_policy(&format!("{spec_path}.runPolicy"), &spec.run_policy, errors);
     if let Some(elastic) = &spec.elastic_policy {
-        check_elastic(&format!("{spec_path}.elasticPolicy"), elastic, &spec, findings);
+        check_elastic(&format!("{spec_path}.elasticPolicy"), elastic, &spec, errors);
     }
     let is_valid = |text: &&str| {
         matches!(*text, "auto" | "cpu" | "gpu" | "xpu") || text.parse::<u32>().is_ok_and(|n| n > 0)
     };
     if let Some(text) = spec.nproc_per_node.as_deref().filter(|text| !is_valid(text)) {
-        findings.refuse(
+        errors.refuse(
             format!("{spec_path}.nprocPerNode"),
             format!("{text:?} is not auto, cpu, gpu or a number from 1"),
         );
@@ -185,15 +185,15 @@ fn check_name(name: &str, spec: &PyTorchJobSpec) -> Result<(), String> {
     }
 }
 
-fn check_role(path: &str, role: &str, replica: &ReplicaSpec, template: &Value, findings: &mut Findings) {
+fn check_role(path: &str, role: &str, replica: &ReplicaSpec, template: &Value, errors: &mut FieldErrors) {
     let replicas_path = format!("{path}.replicas");
     match (role, replica.replicas) {
-        (MASTER, None) => findings.refuse(replicas_path, "is required, and must be 1"),
-        (MASTER, Some(count)) if count != 1 => findings.refuse(replicas_path, format!("{count} is not 1")),
-        (_, count) => drop(findings.require(replicas_path, syntax::within(count.unwrap_or(1), 1, MAX_PODS))),
+        (MASTER, None) => errors.refuse(replicas_path, "is required, and must be 1"),
+        (MASTER, Some(count)) if count != 1 => errors.refuse(replicas_path, format!("{count} is not 1")),
+        (_, count) => drop(errors.require(replicas_path, syntax::within(count.unwrap_or(1), 1, MAX_PODS))),
     }
     if let Some(policy) = replica.restart_policy.as_deref().filter(|policy| !policy.is_empty()) {
-        findings.require(
+        errors.require(
             format!("{path}.restartPolicy"),
             syntax::one_of(policy, &["Always", "OnFailure", "Never", "ExitCode"]),
         );
@@ -201,27 +201,26 @@ fn check_role(path: &str, role: &str, replica: &ReplicaSpec, template: &Value, f
 
     let path = format!("{path}.template");
     if template.is_null() {
-        return findings.refuse(path, "is required");
+        return errors.refuse(path, "is required");
     }
-    pod::check_mounts(&path, template, findings);
+    pod::check_mounts(&path, template, errors);
     let containers = template["spec"]["containers"].as_array().into_iter().flatten();
     let names: Vec<_> = containers.filter_map(|container| container["name"].as_str()).collect();
     if !names.is_empty() && !names.contains(&CONTAINER) {
-        findings.refuse(
+        errors.refuse(
             format!("{path}.spec.containers"),
             format!("one must be named {CONTAINER}, but they are {names:?}"),
         );
     }
 }
 
-fn check_run_policy(path: &str, policy: &RunPolicy, findings: &mut Findings) {
+fn check_run_policy(path: &str, policy: &RunPolicy, errors: &mut FieldErrors) {
     if let Some(clean) = policy.clean_pod_policy.as_deref().filter(|clean| !clean.is_empty()) {
-        findings
-            .require(format!("{path}.cleanPodPolicy"), syntax::one_of(clean, &["None", "Running", "All"]));
+        errors.require(format!("{path}.cleanPodPolicy"), syntax::one_of(clean, &["None", "Running", "All"]));
     }
     if let Some(manager) = &policy.managed_by {
         let managers = ["kubeflow.org/training-operator", "kueue.x-k8s.io/multikueue"];
-        findings.require(format!("{path}.managedBy"), syntax::one_of(manager, &managers));
+        errors.require(format!("{path}.managedBy"), syntax::one_of(manager, &managers));
     }
     for (field, value) in [
         ("backoffLimit", policy.backoff_limit.map(i64::from)),
@@ -229,7 +228,7 @@ fn check_run_policy(path: &str, policy: &RunPolicy, findings: &mut Findings) {
         ("activeDeadlineSeconds", policy.active_deadline_seconds),
     ] {
         if let Some(value) = value.filter(|value| *value < 0) {
-            findings.refuse(format!("{path}.{field}"), format!("{value} is negative"));
+            errors.refuse(format!("{path}.{field}"), format!("{value} is negative"));
         }
     }
     let Some(scheduling) = &policy.scheduling_policy else { return };
@@ -240,14 +239,14 @@ fn check_run_policy(path: &str, policy: &RunPolicy, findings: &mut Findings) {
         ("scheduleTimeoutSeconds", scheduling.schedule_timeout_seconds.is_some()),
     ] {
         if is_set {
-            findings.not_acted_on(format!("{path}.schedulingPolicy.{field}"));
+            errors.not_acted_on(format!("{path}.schedulingPolicy.{field}"));
         }
     }
 }
 
-fn check_elastic(path: &str, elastic: &ElasticPolicy, spec: &PyTorchJobSpec, findings: &mut Findings) {
+fn check_elastic(path: &str, elastic: &ElasticPolicy, spec: &PyTorchJobSpec, errors: &mut FieldErrors) {
     if !spec.pytorch_replica_specs.contains_key(WORKER) {
-        findings.refuse(path, "needs a Worker in pytorchReplicaSpecs");
+        errors.refuse(path, "needs a Worker in pytorchReplicaSpecs");
     }
     for (field, value, least, most) in [
         ("minReplicas", elastic.min_replicas, 1, MAX_PODS),
@@ -256,7 +255,7 @@ fn check_elastic(path: &str, elastic: &ElasticPolicy, spec: &PyTorchJobSpec, fin
         ("nProcPerNode", elastic.n_proc_per_node, 1, i32::MAX),
         ("rdzvPort", elastic.rdzv_port, 1, 65_535),
     ] {
-        findings.require(
+        errors.require(
             format!("{path}.{field}"),
             value.map_or(Ok(()), |value| syntax::within(value, least, most)),
         );
@@ -265,9 +264,9 @@ fn check_elastic(path: &str, elastic: &ElasticPolicy, spec: &PyTorchJobSpec, fin
         let path = format!("{path}.nProcPerNode");
         match &spec.nproc_per_node {
             Some(other) => {
-                findings.refuse(path, format!("{count} cannot go with spec.nprocPerNode, which is {other:?}"))
+                errors.refuse(path, format!("{count} cannot go with spec.nprocPerNode, which is {other:?}"))
             }
-            None => findings.warn(path, "is deprecated; use spec.nprocPerNode"),
+            None => errors.warn(path, "is deprecated; use spec.nprocPerNode"),
         }
     }
 }

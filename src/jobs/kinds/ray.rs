@@ -6,7 +6,7 @@ use super::field::{self, Field, number, text, time};
 use super::{Adapter, Completion, Context, Coupling, KindInfo, Outcome, PodSetSpec, Report, Traits};
 use crate::api::config::Config;
 use crate::jobs::{list, section};
-use crate::validation::Findings;
+use crate::validation::FieldErrors;
 use crate::validation::pod::MAX_PODS;
 
 const CLUSTER_LABEL: &str = "ray.io/cluster";
@@ -162,13 +162,13 @@ impl Adapter for RayJob {
         }
     }
 
-    fn validate(&self, _: &str, object: &Value, context: Context, findings: &mut Findings) {
+    fn validate(&self, _: &str, object: &Value, context: Context, errors: &mut FieldErrors) {
         let (Context::Submitted { is_queued: true, .. }, spec) = (context, &object["spec"]) else { return };
         if spec["clusterSelector"].as_object().is_some_and(|selector| !selector.is_empty()) {
-            findings.refuse("spec.clusterSelector", "cannot go with rayClusterSpec in a queued RayJob");
+            errors.refuse("spec.clusterSelector", "cannot go with rayClusterSpec in a queued RayJob");
         } else if spec["shutdownAfterJobFinishes"] != true {
             let why = "must be true in a queued RayJob, or its cluster would outlive its quota";
-            findings.refuse("spec.shutdownAfterJobFinishes", why);
+            errors.refuse("spec.shutdownAfterJobFinishes", why);
         }
     }
 }

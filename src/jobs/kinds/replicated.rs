@@ -11,7 +11,7 @@ use crate::api::config::Config;
 use crate::jobs::{items, list, section};
 use crate::translate;
 use crate::validation::pod;
-use crate::validation::{Findings, syntax};
+use crate::validation::{FieldErrors, syntax};
 
 pub static REPLICA_SET: Replicated = Replicated(built_in("apps/v1", "ReplicaSet"));
 pub static REPLICATION_CONTROLLER: Replicated = Replicated(built_in("v1", "ReplicationController"));
@@ -40,14 +40,14 @@ fn report(status: &Value) -> Report {
     Report { is_running: number(&status["readyReplicas"]) > Some(0), ..Report::default() }
 }
 
-fn check_selector(path: &str, selector: Option<LabelSelector>, spec: &Value, findings: &mut Findings) {
+fn check_selector(path: &str, selector: Option<LabelSelector>, spec: &Value, errors: &mut FieldErrors) {
     let path = format!("{path}.spec.selector");
-    let Some(selector) = selector.and_then(|it| findings.require(&path, translate::selector(&it))) else {
+    let Some(selector) = selector.and_then(|it| errors.require(&path, translate::selector(&it))) else {
         return;
     };
     let labels = Deserialize::deserialize(&spec["template"]["metadata"]["labels"]).unwrap_or_default();
     if selector.0.is_empty() || !selector.matches(&labels) {
-        findings.refuse(path, format!("{} does not select the pod template's labels", spec["selector"]));
+        errors.refuse(path, format!("{} does not select the pod template's labels", spec["selector"]));
     }
 }
 
@@ -94,11 +94,11 @@ impl Adapter for Deployment {
         }
     }
 
-    fn validate(&self, path: &str, object: &Value, context: Context, findings: &mut Findings) {
+    fn validate(&self, path: &str, object: &Value, context: Context, errors: &mut FieldErrors) {
         if matches!(context, Context::Component) {
-            let spec = pod::read_around_template::<DeploymentSpec>(path, object, &["Always"], findings);
-            check_selector(path, spec.map(|spec| spec.selector), &object["spec"], findings);
-            pod::check_mounts(&format!("{path}.spec.template"), &object["spec"]["template"], findings);
+            let spec = pod::read_around_template::<DeploymentSpec>(path, object, &["Always"], errors);
+            check_selector(path, spec.map(|spec| spec.selector), &object["spec"], errors);
+            pod::check_mounts(&format!("{path}.spec.template"), &object["spec"]["template"], errors);
         }
     }
 }
@@ -131,9 +131,9 @@ impl Adapter for StatefulSet {
         Some(Member { job: text(&owner["name"]), workload: None, leads: true })
     }
 
-    fn validate_update(&self, object: &Value, old: &Value, findings: &mut Findings) {
+    fn validate_update(&self, object: &Value, old: &Value, errors: &mut FieldErrors) {
         if self.info().is_held(old) && [object, old].iter().all(|it| it["spec"]["replicas"] != 0) {
-            findings.immutable("spec.replicas", object, old, " in a queued StatefulSet, but to or from 0");
+            errors.immutable("spec.replicas", object, old, " in a queued StatefulSet, but to or from 0");
         }
     }
 
@@ -144,11 +144,11 @@ impl Adapter for StatefulSet {
         }
     }
 
-    fn validate(&self, path: &str, object: &Value, context: Context, findings: &mut Findings) {
+    fn validate(&self, path: &str, object: &Value, context: Context, errors: &mut FieldErrors) {
         if matches!(context, Context::Component) {
-            findings.require(format!("{path}.metadata.name"), syntax::dns_label(&syntax::name_of(object)));
-            let spec = pod::read_around_template::<StatefulSetSpec>(path, object, &["Always"], findings);
-            check_selector(path, spec.map(|spec| spec.selector), &object["spec"], findings);
+            errors.require(format!("{path}.metadata.name"), syntax::dns_label(&syntax::name_of(object)));
+            let spec = pod::read_around_template::<StatefulSetSpec>(path, object, &["Always"], errors);
+            check_selector(path, spec.map(|spec| spec.selector), &object["spec"], errors);
         }
     }
 }

@@ -16,8 +16,8 @@ use self::checks::pending_check;
 pub use self::order::{arrival, queue_order};
 use super::attempts;
 use super::eviction::{self, Evict};
-use super::gang::Fault;
-use super::task::{Clock, Waiting};
+use super::pods::Fault;
+use super::request::{Clock, Waiting};
 use crate::api::config::Config;
 use crate::api::kueue::{
     Admission, AdmissionCheckState, CheckState, DelayedTopologyRequest, PodSetRequest, ReclaimablePod,

@@ -66,7 +66,7 @@ impl fmt::Display for Blocker {
             Self::Reserved => {
                 f.write_str("The quota or nodes it needs are reserved for a job that has waited longer.")
             }
-            Self::Claimed => {
+            Self::Nominated => {
                 f.write_str("The quota or nodes it needs are kept for a job that is preempting others.")
             }
             Self::NotLent => f.write_str(

@@ -3,13 +3,13 @@
 use serde_json::json;
 
 use super::status::{DEPLOYED, Draft, is_component_done};
-use super::{Part, Permit, Refusal, Seen, retry};
+use super::{LiveComponent, Permit, Refusal, Seen, retry};
 use crate::api::appwrapper::{AppWrapper, ComponentPodSet, ComponentStatus, Phase};
 use crate::api::write::{Target, Write};
 use crate::jobs::component;
-use crate::lifecycle::gang::Fault;
 use crate::lifecycle::layout::Layout;
-use crate::lifecycle::task::{Clock, Stages, Task};
+use crate::lifecycle::pods::Fault;
+use crate::lifecycle::request::{Clock, Request, Sequence};
 
 impl Layout {
     pub fn status(&self) -> ComponentStatus {
@@ -34,7 +34,12 @@ impl Layout {
     }
 
     /// The object that is component `index` of the AppWrapper.
-    pub fn find<'a>(&self, wrapper: &AppWrapper, index: usize, parts: &'a [Part]) -> Option<&'a Part> {
+    pub fn find<'a>(
+        &self,
+        wrapper: &AppWrapper,
+        index: usize,
+        parts: &'a [LiveComponent],
+    ) -> Option<&'a LiveComponent> {
         let name = self.name_in(wrapper, index);
         let mut of_its_kind = parts.iter().filter(|part| part.target.kind == self.kind);
         of_its_kind
@@ -42,7 +47,7 @@ impl Layout {
     }
 }
 
-pub fn resume(seen: &Seen, draft: &mut Draft, clock: &mut Clock) -> Stages {
+pub fn resume(seen: &Seen, draft: &mut Draft, clock: &mut Clock) -> Sequence {
     let found = |index: usize| seen.layout[index].find(seen.wrapper, index, seen.parts);
     let missing: Vec<usize> = (0..seen.layout.len()).filter(|index| found(*index).is_none()).collect();
     let Some(&next) = missing.first() else {
@@ -57,7 +62,7 @@ pub fn resume(seen: &Seen, draft: &mut Draft, clock: &mut Clock) -> Stages {
         missing.iter().map(|index| component::build(seen.wrapper, *index, attempt, seen.config)).collect();
     let refusal = match &built {
         Err(message) => Some(Refusal { message: message.clone(), fatal: true }),
-        Ok(_) => seen.findings.component_refusal.clone(),
+        Ok(_) => seen.observed.component_refusal.clone(),
     };
     if let Some(Refusal { message, fatal }) = refusal {
         draft.component_refused(next, &message);
@@ -73,11 +78,11 @@ pub fn resume(seen: &Seen, draft: &mut Draft, clock: &mut Clock) -> Stages {
     }
     let namespace = seen.wrapper.metadata.namespace.as_deref().unwrap_or_default();
     let objects = built.into_iter().flatten().filter(|_| seen.permit == Permit::Run);
-    objects.map(|object| vec![Task::Component(Write::create(namespace, object))]).collect()
+    objects.map(|object| vec![Request::Component(Write::create(namespace, object))]).collect()
 }
 
 /// The components that are not there, but for those that have done their work.
-pub fn missing<'a>(seen: &Seen<'a>) -> impl Iterator<Item = (usize, Option<&'a Part>)> {
+pub fn missing<'a>(seen: &Seen<'a>) -> impl Iterator<Item = (usize, Option<&'a LiveComponent>)> {
     let found = seen
         .layout
         .iter()
@@ -90,8 +95,8 @@ pub fn missing<'a>(seen: &Seen<'a>) -> impl Iterator<Item = (usize, Option<&'a P
 
 /// A component that someone has replaced has lost its label and its owner, and its watch no longer
 /// shows it. This gives them back, or finds that it is really gone.
-pub fn reclaim(seen: &Seen) -> Stages {
-    let tasks = |index: usize| {
+pub fn reclaim(seen: &Seen) -> Sequence {
+    let requests = |index: usize| {
         let status = seen.wrapper.status.as_ref().filter(|status| status.phase == Some(Phase::Running))?;
         let (layout, namespace) = (&seen.layout[index], seen.wrapper.metadata.namespace.as_deref()?);
         let uid = status.component_status.get(index)?.uid.as_deref().unwrap_or_default();
@@ -99,8 +104,8 @@ pub fn reclaim(seen: &Seen) -> Stages {
         let built = component::build(seen.wrapper, index, status.attempt.unwrap_or(1), seen.config).ok()?;
         let [labels, owners] = ["labels", "ownerReferences"].map(|field| &built["metadata"][field]);
         let marks = json!({"metadata": {"labels": labels, "ownerReferences": owners}});
-        Some([Task::Component(target.clone().patch(marks)), Task::Confirm(target)])
+        Some([Request::Component(target.clone().patch(marks)), Request::Confirm(target)])
     };
-    let unseen = missing(seen).filter(|(_, part)| part.is_none() && !seen.findings.missing);
-    vec![unseen.filter_map(|(index, _)| tasks(index)).flatten().collect()]
+    let unseen = missing(seen).filter(|(_, part)| part.is_none() && !seen.observed.missing);
+    vec![unseen.filter_map(|(index, _)| requests(index)).flatten().collect()]
 }

@@ -5,9 +5,9 @@ use super::status::{Draft, PODS_READY, UNHEALTHY, has_started};
 use super::{Permit, Seen, deploy, retry};
 use crate::api::appwrapper::Phase;
 use crate::api::duration;
-use crate::lifecycle::gang::Fault;
 use crate::lifecycle::group::{Group, Verdict};
-use crate::lifecycle::task::{Clock, Stages, Task};
+use crate::lifecycle::pods::Fault;
+use crate::lifecycle::request::{Clock, Request, Sequence};
 use crate::model::{Container, PodPhase, Span, Time, after};
 
 /// How soon logs that could not be read are tried again.
@@ -47,19 +47,19 @@ pub fn succeed(seen: &Seen, draft: &mut Draft, clock: &mut Clock) -> bool {
     has_succeeded
 }
 
-pub fn check(seen: &Seen, draft: &mut Draft, clock: &mut Clock) -> Stages {
+pub fn check(seen: &Seen, draft: &mut Draft, clock: &mut Clock) -> Sequence {
     let mut open = verdicts(seen, clock);
     open.retain(|(_, _, verdict)| !matches!(verdict, Verdict::Succeeded { .. }));
     let by_the_cluster = open.iter().find_map(|(_, group, verdict)| {
-        let unwell = || group.gang.failing_node().filter(|_| group.is_gang());
+        let unwell = || group.pods.failing_node().filter(|_| group.is_gang());
         group.cluster_fault(*verdict != Verdict::Open, clock).or_else(unwell)
     });
     let failed = open.iter().find_map(|(index, group, verdict)| {
         let (layout, Verdict::Failed(why)) = (&seen.layout[*index], verdict) else { return None };
         let message = format!("{} {} failed: {why}", layout.kind.name, layout.name_in(seen.wrapper, *index));
-        Some(group.gang.first_failure().unwrap_or_else(|| Fault::of_job("FailedComponent", message)))
+        Some(group.pods.first_failure().unwrap_or_else(|| Fault::of_job("FailedComponent", message)))
     });
-    let missing = deploy::missing(seen).find(|(_, part)| part.is_some() || seen.findings.missing);
+    let missing = deploy::missing(seen).find(|(_, part)| part.is_some() || seen.observed.missing);
     if let Some(fault) = by_the_cluster {
         retry(seen, draft, fault.cause, &fault);
     } else if let Some((index, _)) = missing.filter(|(index, _)| !draft.is_component_done(*index)) {
@@ -80,11 +80,11 @@ pub fn check(seen: &Seen, draft: &mut Draft, clock: &mut Clock) -> Stages {
     Vec::new()
 }
 
-fn pods(seen: &Seen, draft: &mut Draft, groups: &[&Group], clock: &mut Clock) -> Stages {
+fn pods(seen: &Seen, draft: &mut Draft, groups: &[&Group], clock: &mut Clock) -> Sequence {
     let is_harmed = |group: &&&Group| {
-        group.is_harmed(clock) || group.gang.exit_codes().any(|code| seen.policy.is_terminal(code))
+        group.is_harmed(clock) || group.pods.exit_codes().any(|code| seen.policy.is_terminal(code))
     };
-    if let Some(fault) = groups.iter().find(is_harmed).and_then(|group| group.gang.first_failure()) {
+    if let Some(fault) = groups.iter().find(is_harmed).and_then(|group| group.pods.first_failure()) {
         draft.set(UNHEALTHY, true, "FoundFailedPods", &fault.message);
         if clock.elapsed(draft.since(UNHEALTHY), seen.policy.failure_grace) {
             retry(seen, draft, "FoundFailedPods", &fault);
@@ -104,24 +104,24 @@ fn pods(seen: &Seen, draft: &mut Draft, groups: &[&Group], clock: &mut Clock) ->
         draft.set(PODS_READY, false, "InsufficientPodsReady", "");
     }
     // Counted from the deployment, or from when a gang that had been whole lost a pod.
-    let since = draft.since(PODS_READY).max(seen.findings.timed_from.unwrap_or_default());
+    let since = draft.since(PODS_READY).max(seen.observed.timed_from.unwrap_or_default());
     if let Some(fault) =
-        group.overdue(shortfall, since, seen.policy, seen.findings.pod_refusal.as_deref(), clock)
+        group.overdue(shortfall, since, seen.policy, seen.observed.pod_refusal.as_deref(), clock)
     {
         retry(seen, draft, "InsufficientPodsReady", &fault);
     }
     Vec::new()
 }
 
-fn hang(seen: &Seen, draft: &mut Draft, clock: &mut Clock) -> Stages {
+fn hang(seen: &Seen, draft: &mut Draft, clock: &mut Clock) -> Sequence {
     let Some(timeout) = seen.policy.hang_timeout else { return Vec::new() };
-    let running = || seen.gang.pods.iter().filter(|pod| pod.phase == PodPhase::Running);
+    let running = || seen.pods.all.iter().filter(|pod| pod.phase == PodPhase::Running);
     let containers: Vec<Container> = running()
         .flat_map(|pod| {
             pod.containers.iter().map(|name| Container { pod: pod.name.clone(), name: name.clone() })
         })
         .collect();
-    let look_again = match seen.findings.logs {
+    let look_again = match seen.observed.logs {
         Some(Logs::Silent) => {
             let message = format!("no pod has logged for {}", duration::format(timeout));
             let fault = Fault::of_job("Hang", message);
@@ -136,5 +136,5 @@ fn hang(seen: &Seen, draft: &mut Draft, clock: &mut Clock) -> Stages {
     {
         return Vec::new();
     }
-    vec![vec![Task::Listen { containers, since: after(clock.now, -timeout) }]]
+    vec![vec![Request::Listen { containers, since: after(clock.now, -timeout) }]]
 }

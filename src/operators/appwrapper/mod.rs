@@ -24,15 +24,15 @@ use crate::api::write::{Target, set_finalizer};
 use crate::api::{conditions, names, time};
 use crate::jobs::Job;
 use crate::jobs::kinds::Report;
-use crate::lifecycle::gang::{Fault, Gang};
 use crate::lifecycle::group::Group;
 use crate::lifecycle::layout::Layout;
-use crate::lifecycle::task::{Clock, STEADY_RUN, Stages, Task, Waiting, repeat_pause};
+use crate::lifecycle::pods::{Fault, JobPods};
+use crate::lifecycle::request::{Clock, Request, STEADY_RUN, Sequence, Waiting, repeat_pause};
 use crate::model::Time;
 
 /// An object that the AppWrapper controls.
 #[derive(Clone, Debug)]
-pub struct Part {
+pub struct LiveComponent {
     pub target: Target,
     /// The component that its label names.
     pub index: Option<usize>,
@@ -50,9 +50,9 @@ pub struct Refusal {
     pub fatal: bool,
 }
 
-/// What earlier tasks of this attempt found out. A restart of the controller asks again.
+/// What earlier requests of this attempt found out. A restart of the controller asks again.
 #[derive(Clone, Debug, Default)]
-pub struct Findings {
+pub struct Observed {
     pub component_refusal: Option<Refusal>,
     pub pod_refusal: Option<String>,
     /// The API server has confirmed that a component is gone.
@@ -84,11 +84,11 @@ pub struct Seen<'a> {
     /// Why it is being stopped, if its Workload was evicted.
     pub eviction: Option<Fault>,
     pub layout: &'a [Layout],
-    pub parts: &'a [Part],
-    pub gang: &'a Gang<'a>,
+    pub parts: &'a [LiveComponent],
+    pub pods: &'a JobPods<'a>,
     /// One for each of `layout`.
     pub groups: &'a [Group<'a>],
-    pub findings: &'a Findings,
+    pub observed: &'a Observed,
 }
 
 /// Whether the AppWrapper may have components or pods, or is about to.
@@ -103,7 +103,7 @@ fn is_at_rest(wrapper: &AppWrapper) -> bool {
     )
 }
 
-pub fn step(seen: &Seen, clock: &mut Clock) -> Stages {
+pub fn step(seen: &Seen, clock: &mut Clock) -> Sequence {
     let mut draft = Draft::new(seen.wrapper, clock.now);
     draft.show_stall(seen.stall);
     if let Some(deleted) = &seen.wrapper.metadata.deletion_timestamp {
@@ -133,13 +133,13 @@ pub fn step(seen: &Seen, clock: &mut Clock) -> Stages {
     draft.finish(then)
 }
 
-fn suspended(seen: &Seen, draft: &mut Draft, clock: &mut Clock) -> Stages {
+fn suspended(seen: &Seen, draft: &mut Draft, clock: &mut Clock) -> Sequence {
     if !teardown::is_done(seen) {
         return teardown::remove(seen, draft.since(DEPLOYED), clock);
     }
     let keep_finalizer = seen.permit != Permit::Stop;
     if let Some(write) = set_finalizer(seen.wrapper, names::WRAPPER_FINALIZER, keep_finalizer) {
-        return vec![vec![Task::Write(write)]];
+        return vec![vec![Request::Write(write)]];
     }
     match seen.permit {
         Permit::Run => draft.resume(seen.layout),
@@ -151,7 +151,7 @@ fn suspended(seen: &Seen, draft: &mut Draft, clock: &mut Clock) -> Stages {
     Vec::new()
 }
 
-fn suspending(seen: &Seen, draft: &mut Draft, clock: &mut Clock) -> Stages {
+fn suspending(seen: &Seen, draft: &mut Draft, clock: &mut Clock) -> Sequence {
     if !teardown::is_done(seen) {
         return [teardown::rule_out_success(seen), teardown::remove(seen, draft.since(DELETING), clock)]
             .concat();
@@ -161,10 +161,10 @@ fn suspending(seen: &Seen, draft: &mut Draft, clock: &mut Clock) -> Stages {
     Vec::new()
 }
 
-fn resetting(seen: &Seen, draft: &mut Draft, clock: &mut Clock) -> Stages {
+fn resetting(seen: &Seen, draft: &mut Draft, clock: &mut Clock) -> Sequence {
     if !teardown::is_done(seen) {
         // Ranks die within seconds of a peer's node, and Kubernetes takes longer to notice.
-        if let Some(fault) = seen.gang.silent_node() {
+        if let Some(fault) = seen.pods.silent_node() {
             draft.refund(&fault);
         }
         return teardown::remove(seen, draft.since(DELETING), clock);
@@ -200,7 +200,7 @@ fn retry(seen: &Seen, draft: &mut Draft, condition: &str, fault: &Fault) {
     let spent = draft.status.resetting_count.unwrap_or(0);
     if fault.cluster {
         draft.reset(seen, condition, fault);
-    } else if let Some(code) = seen.gang.exit_codes().filter(is_own).find(|code| policy.is_terminal(*code)) {
+    } else if let Some(code) = seen.pods.exit_codes().filter(is_own).find(|code| policy.is_terminal(*code)) {
         draft.fail(seen, condition, fault, &format!("exit code {code} is not retried"));
     } else if i64::from(spent) >= i64::from(policy.retry_limit) {
         draft.fail(seen, condition, fault, &format!("the retry limit of {} is reached", policy.retry_limit));
@@ -210,7 +210,7 @@ fn retry(seen: &Seen, draft: &mut Draft, condition: &str, fault: &Fault) {
     }
 }
 
-fn failed(seen: &Seen, draft: &mut Draft, clock: &mut Clock) -> Stages {
+fn failed(seen: &Seen, draft: &mut Draft, clock: &mut Clock) -> Sequence {
     if !draft.holds(DEPLOYED) {
         return Vec::new();
     }
@@ -229,7 +229,7 @@ fn failed(seen: &Seen, draft: &mut Draft, clock: &mut Clock) -> Stages {
     Vec::new()
 }
 
-fn succeeded(seen: &Seen, draft: &mut Draft, clock: &mut Clock) -> Stages {
+fn succeeded(seen: &Seen, draft: &mut Draft, clock: &mut Clock) -> Sequence {
     if !draft.holds(DEPLOYED) {
         return Vec::new();
     }
@@ -244,12 +244,12 @@ fn succeeded(seen: &Seen, draft: &mut Draft, clock: &mut Clock) -> Stages {
     Vec::new()
 }
 
-fn terminate(seen: &Seen, mut draft: Draft, deleted_at: Time, clock: &mut Clock) -> Stages {
+fn terminate(seen: &Seen, mut draft: Draft, deleted_at: Time, clock: &mut Clock) -> Sequence {
     if teardown::is_done(seen) {
         let write = set_finalizer(seen.wrapper, names::WRAPPER_FINALIZER, false);
-        return vec![write.map(Task::Write).into_iter().collect()];
+        return vec![write.map(Request::Write).into_iter().collect()];
     }
-    if seen.gang.unfinished().next().is_some() {
+    if seen.pods.unfinished().next().is_some() {
         draft.status.phase = Some(Phase::Terminating);
         draft.start_deleting();
     }

@@ -5,9 +5,9 @@ use crate::api::appwrapper::{AppWrapper, AppWrapperStatus, ComponentStatus, Phas
 use crate::api::attempt::Attempt;
 use crate::api::write::Target;
 use crate::api::{conditions, time};
-use crate::lifecycle::gang::Fault;
 use crate::lifecycle::layout::Layout;
-use crate::lifecycle::task::{Stages, Task, Waiting};
+use crate::lifecycle::pods::Fault;
+use crate::lifecycle::request::{Request, Sequence, Waiting};
 use crate::lifecycle::{attempts, workload};
 use crate::model::{Cause, Span, Time};
 
@@ -38,8 +38,8 @@ pub struct Draft<'a> {
     pub status: AppWrapperStatus,
     now: Time,
     /// Evidence to secure before the status is stored, since storing it starts the teardown.
-    before: Vec<Task>,
-    notes: Vec<Task>,
+    before: Vec<Request>,
+    notes: Vec<Request>,
 }
 
 impl<'a> Draft<'a> {
@@ -54,13 +54,13 @@ impl<'a> Draft<'a> {
     }
 
     /// Stores the status if it has changed, and only then does the rest.
-    pub fn finish(self, then: Stages) -> Stages {
+    pub fn finish(self, then: Sequence) -> Sequence {
         let is_stored =
             self.wrapper.status.as_ref().map_or(self.status.phase.is_none(), |stored| *stored == self.status);
         if is_stored {
             return then;
         }
-        let write = Task::Write(Target::of(self.wrapper).put_status(&self.status));
+        let write = Request::Write(Target::of(self.wrapper).put_status(&self.status));
         [self.before, vec![write]].into_iter().chain(then).chain([self.notes]).collect()
     }
 
@@ -83,7 +83,7 @@ impl<'a> Draft<'a> {
     }
 
     fn note(&mut self, reason: &str, message: &str) {
-        self.notes.push(Task::Note(Target::of(self.wrapper).event(true, reason, message, self.now)));
+        self.notes.push(Request::Note(Target::of(self.wrapper).event(true, reason, message, self.now)));
     }
 
     pub fn rest(&mut self, waiting: Option<&Waiting>) {
@@ -272,7 +272,7 @@ impl<'a> Draft<'a> {
             Target::of(self.wrapper),
             number,
             Some(fault),
-            seen.gang,
+            seen.pods,
             seen.config,
         ));
     }

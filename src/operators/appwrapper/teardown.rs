@@ -3,42 +3,42 @@
 use std::collections::BTreeSet;
 
 use super::Seen;
-use crate::lifecycle::task::{Clock, Stages, Task, pod_as_seen, pod_target};
+use crate::lifecycle::request::{Clock, Request, Sequence, pod_as_seen, pod_target};
 use crate::model::{Name, Pod, PodPhase, Time};
 
 pub fn is_done(seen: &Seen) -> bool {
-    seen.parts.is_empty() && seen.gang.pods.is_empty()
+    seen.parts.is_empty() && seen.pods.all.is_empty()
 }
 
 /// Components go first, so that nothing makes the pods again. The pods are deleted directly,
 /// because the garbage collector can take most of a minute.
-pub fn remove(seen: &Seen, since: Time, clock: &mut Clock) -> Stages {
+pub fn remove(seen: &Seen, since: Time, clock: &mut Clock) -> Sequence {
     let parts = seen.parts.iter().filter(|part| !part.deleting);
     let is_part = |pod: &Pod| seen.parts.iter().any(|part| *part.target.uid == *pod.uid);
-    let pods = seen.gang.pods.iter().copied().filter(|pod| pod.is_terminating() || !is_part(pod));
+    let pods = seen.pods.all.iter().copied().filter(|pod| pod.is_terminating() || !is_part(pod));
     vec![
-        parts.map(|part| Task::Component(part.target.clone().any_version().delete())).collect(),
+        parts.map(|part| Request::Component(part.target.clone().any_version().delete())).collect(),
         delete(seen, pods.collect(), since, clock),
     ]
 }
 
 /// Stops one running pod as it was seen. If it has just succeeded instead, nothing else is removed
 /// before the job is judged again.
-pub fn rule_out_success(seen: &Seen) -> Stages {
+pub fn rule_out_success(seen: &Seen) -> Sequence {
     let is_open =
-        seen.parts.iter().any(|part| !part.deleting) && !seen.gang.everyone().any(|pod| pod.told_to_stop);
-    let running = seen.gang.live().find(|pod| is_open && pod.phase == PodPhase::Running);
-    running.map(|pod| vec![Task::Write(pod_as_seen(pod).delete())]).into_iter().collect()
+        seen.parts.iter().any(|part| !part.deleting) && !seen.pods.everyone().any(|pod| pod.told_to_stop);
+    let running = seen.pods.live().find(|pod| is_open && pod.phase == PodPhase::Running);
+    running.map(|pod| vec![Request::Write(pod_as_seen(pod).delete())]).into_iter().collect()
 }
 
 /// Finished pods stay, for their logs, and so does whatever an operator makes in place of the others.
-pub fn stop_leftovers(seen: &Seen, succeeded_at: Time, clock: &mut Clock) -> Stages {
+pub fn stop_leftovers(seen: &Seen, succeeded_at: Time, clock: &mut Clock) -> Sequence {
     let leftovers =
-        seen.gang.unfinished().filter(|pod| pod.created <= succeeded_at || pod.node.is_some() && seen.queued);
+        seen.pods.unfinished().filter(|pod| pod.created <= succeeded_at || pod.node.is_some() && seen.queued);
     vec![delete(seen, leftovers.collect(), succeeded_at, clock)]
 }
 
-fn delete(seen: &Seen, mut pods: Vec<&Pod>, since: Time, clock: &mut Clock) -> Vec<Task> {
+fn delete(seen: &Seen, mut pods: Vec<&Pod>, since: Time, clock: &mut Clock) -> Vec<Request> {
     pods.retain(|pod| pod.deletion_grace != Some(0));
     let is_overdue = !pods.is_empty() && clock.elapsed(since, seen.policy.forceful_deletion_grace);
     let unfenced: BTreeSet<&Name> =
@@ -48,5 +48,5 @@ fn delete(seen: &Seen, mut pods: Vec<&Pod>, since: Time, clock: &mut Clock) -> V
         false => (!pod.is_terminating()).then(|| pod_target(pod).delete()),
     });
     let lost = seen.groups.iter().filter(|_| !is_overdue).flat_map(|group| group.force_out(clock));
-    deletes.chain(lost).map(Task::Write).collect()
+    deletes.chain(lost).map(Request::Write).collect()
 }

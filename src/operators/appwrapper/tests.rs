@@ -12,10 +12,10 @@ struct Story {
     wrapper: AppWrapper,
     policy: Policy,
     permit: Permit,
-    parts: Vec<Part>,
+    parts: Vec<LiveComponent>,
     pods: Vec<Pod>,
     nodes: Nodes,
-    findings: Findings,
+    observed: Observed,
     wake_at: Option<Time>,
 }
 
@@ -38,15 +38,15 @@ impl Story {
             parts: Vec::new(),
             pods: Vec::new(),
             nodes: healthy(&["a", "b"]),
-            findings: Findings::default(),
+            observed: Observed::default(),
             wake_at: None,
         };
         story.deploy(0);
         story
     }
 
-    /// Takes one step, stores its status, and returns its other tasks.
-    fn step(&mut self, second: i64) -> Vec<Task> {
+    /// Takes one step, stores its status, and returns its other requests.
+    fn step(&mut self, second: i64) -> Vec<Request> {
         let mut clock = Clock::new(at(second));
         let mut group = ranks(2, &self.pods, &self.nodes);
         group.report = self.parts.first().map_or(group.report, |part| part.report.clone());
@@ -61,21 +61,21 @@ impl Story {
             eviction: None,
             layout: &[Layout::of_component(&self.wrapper.spec.components[0])],
             parts: &self.parts,
-            gang: &group.gang,
+            pods: &group.pods,
             groups: std::slice::from_ref(&group),
-            findings: &self.findings,
+            observed: &self.observed,
         };
-        let mut tasks: Vec<Task> =
+        let mut requests: Vec<Request> =
             step(&seen, &mut clock).into_iter().chain(reclaim(&seen)).flatten().collect();
         self.wake_at = clock.wake_at;
-        tasks.retain(|task| match task {
-            Task::Write(write) if write.verb == Verb::PutStatus => {
+        requests.retain(|request| match request {
+            Request::Write(write) if write.verb == Verb::PutStatus => {
                 self.wrapper.status = serde_json::from_value(write.body["status"].clone()).unwrap();
                 false
             }
             _ => true,
         });
-        tasks
+        requests
     }
 
     fn phase_at(&mut self, second: i64) -> Phase {
@@ -85,10 +85,15 @@ impl Story {
 
     fn deploy(&mut self, second: i64) {
         assert_eq!(self.phase_at(second), Phase::Resuming);
-        assert!(matches!(&self.step(second)[..], [Task::Component(write)] if write.verb == Verb::Create));
+        assert!(matches!(&self.step(second)[..], [Request::Component(write)] if write.verb == Verb::Create));
         let target = Target::named(Kind::new("kubeflow.org/v1", "PyTorchJob"), "team", "train", "job");
-        self.parts =
-            vec![Part { target, index: Some(0), deleting: false, report: Report::default(), job: None }];
+        self.parts = vec![LiveComponent {
+            target,
+            index: Some(0),
+            deleting: false,
+            report: Report::default(),
+            job: None,
+        }];
         self.pods = vec![running("master", "a"), running("worker", "b")];
         assert_eq!([self.phase_at(second), self.phase_at(second)], [Phase::Running; 2]);
     }
@@ -112,7 +117,7 @@ fn a_failed_pod_gets_its_grace_and_the_retry_its_pause_counted_from_stored_times
     let mut story = Story::running();
     story.pods[1] = failed("worker", "b", 1, 10);
     assert_eq!((story.phase_at(10), story.wake_at), (Phase::Running, Some(at(71))));
-    assert!(matches!(story.step(71)[..], [Task::KeepLog { attempt: 1, .. }, Task::Note(_)]));
+    assert!(matches!(story.step(71)[..], [Request::KeepLog { attempt: 1, .. }, Request::Note(_)]));
     assert_eq!((story.step(71).len(), story.retries()), (3, 1), "the job and both pods are deleted");
     story.clear_away();
     assert_eq!((story.phase_at(72), story.wake_at), (Phase::Resetting, Some(at(101))));
@@ -178,8 +183,8 @@ fn a_master_that_exits_cleanly_when_evicted_has_not_succeeded() {
 fn a_component_that_the_cache_lacks_is_looked_for_before_the_job_fails() {
     let mut story = Story::running();
     story.parts.clear();
-    assert!(matches!(story.step(1)[..], [Task::Component(_), Task::Confirm(_)]));
-    story.findings.missing = true;
+    assert!(matches!(story.step(1)[..], [Request::Component(_), Request::Confirm(_)]));
+    story.observed.missing = true;
     assert_eq!(story.phase_at(1), Phase::Failed);
 }
 
@@ -188,10 +193,10 @@ fn only_logs_that_were_read_and_are_silent_are_a_hang() {
     let mut story = Story::running();
     story.policy.hang_timeout = Some(Span::minutes(20));
     assert!(story.step(1200).is_empty());
-    assert!(matches!(story.step(1201)[..], [Task::Listen { .. }]));
-    story.findings.logs = Some(Logs::UnreadableAt(at(1201)));
+    assert!(matches!(story.step(1201)[..], [Request::Listen { .. }]));
+    story.observed.logs = Some(Logs::UnreadableAt(at(1201)));
     assert_eq!((story.phase_at(1202), story.wake_at), (Phase::Running, Some(at(1231))));
-    story.findings.logs = Some(Logs::Silent);
+    story.observed.logs = Some(Logs::Silent);
     assert_eq!((story.phase_at(1231), story.retries()), (Phase::Resetting, 1));
 }
 

@@ -2,7 +2,7 @@
 
 use crate::api::pytorchjob::{JobCondition, JobStatus};
 use crate::api::{names, time};
-use crate::lifecycle::task::Waiting;
+use crate::lifecycle::request::Waiting;
 use crate::model::Time;
 
 pub const CREATED: &str = "Created";

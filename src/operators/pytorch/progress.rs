@@ -11,7 +11,7 @@ use super::conditions::{self, CREATED, FAILED, RESTARTING, RUNNING, SUCCEEDED, S
 use super::{NewPod, Note, Plan, Seen};
 use crate::api::pytorchjob::JobStatus;
 use crate::api::time;
-use crate::lifecycle::task::{STEADY_RUN, repeat_pause};
+use crate::lifecycle::request::{STEADY_RUN, repeat_pause};
 use crate::model::{Name, Pod, Span, Time, after};
 
 /// How long a report waits for the rest of the pods to start or end, counted from a stored time.

@@ -1,10 +1,10 @@
 //! The cluster as the scheduler has charged it: the configuration, the workloads, and the two ledgers.
 //!
-//! The ledgers are always the sum of the pods, holdings, nominations and reservations, because only
+//! The ledgers are always the sum of the pods, allocations, nominations and reservations, because only
 //! this module writes to either side. It decides nothing. What a change calls for is noted in `Due`.
 
+mod allocations;
 mod audit;
-mod holdings;
 mod promises;
 mod request;
 mod slots;

@@ -39,7 +39,7 @@ impl Cache {
             let refused = || {
                 let (_, name) = set.member.as_ref()?;
                 let assignment =
-                    held.holding.admission.assignments.iter().find(|one| one.pod_set == *name)?;
+                    held.allocation.admission.assignments.iter().find(|one| one.pod_set == *name)?;
                 let shape = &workload.pod_sets.sets[workload.needs(assignment).0?].shape;
                 Some(!Filter::new(shape, &self.config.flavors_of(assignment.flavors.values())).accepts(spec))
             };
@@ -49,7 +49,7 @@ impl Cache {
 
     pub fn slots_of(&self, key: WorkloadKey) -> Vec<PodSetSlots> {
         let Some(held) = &self[key].held else { return Vec::new() };
-        let sets = held.holding.admission.assignments.iter().map(|assignment| {
+        let sets = held.allocation.admission.assignments.iter().map(|assignment| {
             // A placement may name a node more than once.
             let mut dealt = BTreeMap::<NodeId, u32>::new();
             let run = |(name, ranks): &(Name, u32)| {

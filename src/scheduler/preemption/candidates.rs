@@ -100,7 +100,7 @@ impl Candidates {
 
     fn consider(&mut self, cache: &Cache, workload: WorkloadKey, queue: OwnerId, relation: Relation) {
         let candidate = Candidate { workload, queue, relation, position: 0 };
-        match cache[workload].held.as_ref().map(|held| (held.holding.stage, held.outlook)) {
+        match cache[workload].held.as_ref().map(|held| (held.allocation.stage, held.outlook)) {
             Some((Stage::Draining(_), outlook)) => self.leaving += usize::from(outlook.leaving),
             Some((Stage::Admitted(at), _)) => {
                 let mut min_runtime = cache.queue(queue).min_runtime.unwrap_or_default();
@@ -127,7 +127,7 @@ impl Candidates {
                 Relation::Neighbour { .. } => (1, None),
                 Relation::Own => (2, Some(past_usage(one))),
             };
-            let since = workload.held.as_ref().map(|held| held.holding.since);
+            let since = workload.held.as_ref().map(|held| held.allocation.since);
             (since.is_some(), group, usage, workload.priority(), Reverse((since, workload.turn)))
         });
         // Past usage compares only within a queue, so a neighbour's workloads trade places among themselves.

@@ -36,12 +36,12 @@ fn repel(one: &PodIdentity, other: &PodIdentity) -> bool {
 
 impl World {
     fn used_by(&self, queue: &str, ask: &Ask) -> Amount {
-        let held = self
-            .holdings
-            .iter()
-            .filter(|(id, holding)| *holding.admission.cluster_queue == *queue && !ask.without.contains(id));
-        let sets = held
-            .flat_map(|(id, holding)| holding.admission.assignments.iter().zip(&self.workloads[id].pod_sets));
+        let held = self.allocations.iter().filter(|(id, allocation)| {
+            *allocation.admission.cluster_queue == *queue && !ask.without.contains(id)
+        });
+        let sets = held.flat_map(|(id, allocation)| {
+            allocation.admission.assignments.iter().zip(&self.workloads[id].pod_sets)
+        });
         let here = sets.filter(|(assignment, _)| {
             assignment.flavors.get(ask.resource).is_some_and(|f| **f == *ask.flavor)
         });
@@ -93,7 +93,7 @@ impl World {
     }
 
     pub fn assert_within_quota(&self, id: &WorkloadId) {
-        let admission = &self.holdings[id].admission;
+        let admission = &self.allocations[id].admission;
         for (resource, flavor) in admission.assignments.iter().flat_map(|assignment| &assignment.flavors) {
             let ask = Ask { flavor, resource, without: &[], extra: ("", Amount::ZERO) };
             assert!(
@@ -108,7 +108,7 @@ impl World {
         let gone = |pod: &Occupant| pod.member_of.as_ref().is_some_and(|member| without.contains(&member.0));
         let pods = || self.pods.values().filter(|pod| pod.node == node.name && !gone(pod));
         let mut used: Amount = pods().map(|pod| pod.requests.get(resource)).sum();
-        for id in self.holdings.keys().filter(|id| !without.contains(id)) {
+        for id in self.allocations.keys().filter(|id| !without.contains(id)) {
             for (set, placement) in self.placements(id) {
                 let slots: u32 = placement.iter().filter(|slot| slot.0 == node.name).map(|slot| slot.1).sum();
                 let filled =
@@ -120,7 +120,7 @@ impl World {
     }
 
     pub fn assert_within_nodes(&self, id: &WorkloadId) {
-        let assignments = &self.holdings[id].admission.assignments;
+        let assignments = &self.allocations[id].admission.assignments;
         for (set, placement) in self.placements(id) {
             let assignment = assignments.iter().find(|assignment| assignment.pod_set == set.name).unwrap();
             assert_eq!(
@@ -160,7 +160,7 @@ impl World {
     fn identities_on(&self, node: &Name) -> Vec<Arc<PodIdentity>> {
         let strangers = self.pods.values().filter(|pod| pod.node == *node && pod.member_of.is_none());
         let mut all: Vec<_> = strangers.filter_map(|pod| pod.identity.clone()).collect();
-        for (set, placement) in self.holdings.keys().flat_map(|id| self.placements(id)) {
+        for (set, placement) in self.allocations.keys().flat_map(|id| self.placements(id)) {
             let slots = placement.iter().filter(|slot| slot.0 == *node).flat_map(|slot| 0..slot.1);
             all.extend(slots.filter_map(|_| set.identity.clone()));
         }

@@ -26,7 +26,7 @@ fn required(shape: &mut Shape) {
 
 fn replace(world: &mut World, name: &str, kept: &[Kept], shun: &[Name]) -> Result<String, Blocker> {
     let admission = world.scheduler.replace(&id(name), kept, shun, world.now)?;
-    world.holdings.get_mut(&id(name)).unwrap().admission = admission;
+    world.allocations.get_mut(&id(name)).unwrap().admission = admission;
     world.settle();
     Ok(world.nodes_of(name))
 }
@@ -211,7 +211,7 @@ fn a_pod_set_that_is_charged_nothing_still_gets_a_flavor_and_its_topology() {
         shape.zero_requests = vec!["cpu".into(), "example.com/uncovered".into()];
         shape.topology.level = Level::Required(RACK.into());
     }));
-    let assignments = &world.holdings[&id("a/job")].admission.assignments;
+    let assignments = &world.allocations[&id("a/job")].admission.assignments;
     let flavored: Vec<Vec<_>> =
         assignments.iter().map(|set| set.flavors.keys().map(|name| &**name).collect()).collect();
     assert_eq!(flavored, [vec!["cpu"], vec!["cpu", GPU]]);

@@ -58,7 +58,7 @@ fn freed_room_is_kept_for_the_preemptor() {
     world.run(job("a/low", 1, 4));
     world.submit(job("a/high", 1, 8).priority(1));
     world.submit(job("b/small", 1, 4).priority(9));
-    assert_eq!(world.told("b/small"), Some(&Blocker::Claimed));
+    assert_eq!(world.told("b/small"), Some(&Blocker::Nominated));
     world.let_victims_go();
     assert_eq!(world.running(), "a/high");
 }

@@ -74,7 +74,7 @@ fn nothing_that_fits_is_left_waiting() {
             chaos.step();
             let world = &chaos.world;
             for waiting in
-                world.workloads.values().filter(|workload| !world.holdings.contains_key(&workload.id))
+                world.workloads.values().filter(|workload| !world.allocations.contains_key(&workload.id))
             {
                 let flavors = &world.queues[&waiting.queue.namespace].groups[0].flavors;
                 assert!(
@@ -110,7 +110,7 @@ fn every_waiting_workload_has_been_told_why() {
         for step in 0..STEPS {
             chaos.step();
             let world = &mut chaos.world;
-            for id in world.workloads.keys().filter(|id| !world.holdings.contains_key(id)) {
+            for id in world.workloads.keys().filter(|id| !world.allocations.contains_key(id)) {
                 assert!(
                     world.told(&id.0).is_some() && world.scheduler.blocker(id).is_some(),
                     "{id:?} does not know why"
@@ -206,7 +206,7 @@ fn estimates_hold(seed: u64) -> (usize, usize) {
         for decision in &world.heard[from..] {
             match decision {
                 Decision::Estimate { workload, start: Some(start) }
-                    if !world.holdings.contains_key(workload) =>
+                    if !world.allocations.contains_key(workload) =>
                 {
                     assert!(promised.insert(workload.clone(), *start).is_none_or(|before| *start <= before));
                 }

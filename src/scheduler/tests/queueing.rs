@@ -132,7 +132,7 @@ fn fungibility_decides_between_borrowing_and_the_next_flavor() {
         let mut world = World::new(&[8]).team(team).team(in_cohort("b", 8, "all"));
         world.tell(Event::Flavor(Flavor { name: "spare".into(), ..Flavor::default() }));
         world.run(job("a/job", 1, 8));
-        assert_eq!(*world.holdings[&id("a/job")].admission.assignments[0].flavors[GPU], *expected);
+        assert_eq!(*world.allocations[&id("a/job")].admission.assignments[0].flavors[GPU], *expected);
     }
 }
 
@@ -216,12 +216,12 @@ fn with_admission_checks_quota_comes_first_and_nodes_after() {
     world.submit(job("a/job", 1, 8));
     assert!(world.why("a/job").contains("AdmissionCheck \"provision\" does not exist"));
     world.tell(Event::Check("provision".into(), true));
-    let holding = world.holdings[&id("a/job")].clone();
+    let allocation = world.allocations[&id("a/job")].clone();
     assert_eq!(
-        (holding.stage, &holding.admission.assignments[0].node_assignment),
+        (allocation.stage, &allocation.admission.assignments[0].node_assignment),
         (Stage::Checking, &NodeAssignment::Delayed)
     );
-    world.tell(Event::Holds(id("a/job"), Holding { stage: Stage::Placing, ..holding }));
+    world.tell(Event::Holds(id("a/job"), Allocation { stage: Stage::Placing, ..allocation }));
     assert!(matches!(world.told("a/job"), Some(Blocker::NoNodes { .. })));
     world.tell(Event::Node(node("new", 8)));
     assert_eq!([world.running(), world.nodes_of("a/job")], ["a/job", "new"]);

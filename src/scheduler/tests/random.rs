@@ -192,15 +192,15 @@ impl Chaos {
 
     /// Takes a workload one step further in its life.
     fn advance(&mut self, id: WorkloadId) {
-        let (holding, world) = (self.world.holdings.get(&id).cloned(), &mut self.world);
-        let event = match holding {
-            Some(holding @ Holding { stage: Stage::Checking, .. }) => {
-                Event::Holds(id, Holding { stage: Stage::Placing, ..holding })
+        let (allocation, world) = (self.world.allocations.get(&id).cloned(), &mut self.world);
+        let event = match allocation {
+            Some(allocation @ Allocation { stage: Stage::Checking, .. }) => {
+                Event::Holds(id, Allocation { stage: Stage::Placing, ..allocation })
             }
-            Some(Holding { stage: Stage::Draining(_), .. }) => Event::Released(id),
+            Some(Allocation { stage: Stage::Draining(_), .. }) => Event::Released(id),
             Some(_) if self.random.u8(..3) == 0 => return world.start_pods(&id),
-            Some(holding) if self.random.u8(..4) == 0 => {
-                Event::Holds(id, Holding { stage: Stage::Draining(world.now), ..holding })
+            Some(allocation) if self.random.u8(..4) == 0 => {
+                Event::Holds(id, Allocation { stage: Stage::Draining(world.now), ..allocation })
             }
             _ => Event::WorkloadGone(id),
         };

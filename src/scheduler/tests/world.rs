@@ -17,7 +17,7 @@ pub struct World {
     pub cohorts: BTreeMap<Name, Cohort>,
     pub flavors: BTreeMap<Name, Flavor>,
     pub workloads: BTreeMap<WorkloadId, Workload>,
-    pub holdings: BTreeMap<WorkloadId, Holding>,
+    pub allocations: BTreeMap<WorkloadId, Allocation>,
     /// Events of the kinds that have no map here.
     others: Vec<Event>,
     pub heard: Vec<Decision>,
@@ -31,7 +31,8 @@ impl World {
     }
 
     pub fn with(settings: Settings, gpus: &[i64]) -> Self {
-        let (nodes, pods, queues, cohorts, flavors, workloads, holdings, others, heard) = Default::default();
+        let (nodes, pods, queues, cohorts, flavors, workloads, allocations, others, heard) =
+            Default::default();
         let (scheduler, now) = (Scheduler::new(settings.clone()), Time::UNIX_EPOCH + Span::days(1));
         let mut world = Self {
             scheduler,
@@ -43,7 +44,7 @@ impl World {
             cohorts,
             flavors,
             workloads,
-            holdings,
+            allocations,
             others,
             heard,
             arrivals: 0,
@@ -75,9 +76,9 @@ impl World {
             Event::Cohort(cohort) => drop(self.cohorts.insert(cohort.name.clone(), cohort)),
             Event::Flavor(flavor) => drop(self.flavors.insert(flavor.name.clone(), flavor)),
             Event::Workload(workload) => drop(self.workloads.insert(workload.id.clone(), workload)),
-            Event::Holds(id, holding) => drop(self.holdings.insert(id, holding)),
-            Event::Released(id) => drop(self.holdings.remove(&id)),
-            Event::WorkloadGone(id) => drop((self.holdings.remove(&id), self.workloads.remove(&id))),
+            Event::Holds(id, allocation) => drop(self.allocations.insert(id, allocation)),
+            Event::Released(id) => drop(self.allocations.remove(&id)),
+            Event::WorkloadGone(id) => drop((self.allocations.remove(&id), self.workloads.remove(&id))),
             other => self.others.push(other),
         }
     }
@@ -101,7 +102,7 @@ impl World {
         }
         assert_eq!(self.scheduler.audit(), Ok(()));
         for id in self.workloads.keys() {
-            assert_eq!(self.scheduler.holding(id).as_ref(), self.holdings.get(id));
+            assert_eq!(self.scheduler.allocation(id).as_ref(), self.allocations.get(id));
         }
         self.heard[from..].to_vec()
     }
@@ -119,20 +120,21 @@ impl World {
         match decision {
             Decision::Admit { workload, admission, checks, .. } => {
                 let stage = if checks.is_empty() { Stage::Admitted(self.now) } else { Stage::Checking };
-                let earlier =
-                    self.holdings.insert(workload.clone(), Holding { admission, since: self.now, stage });
+                let earlier = self
+                    .allocations
+                    .insert(workload.clone(), Allocation { admission, since: self.now, stage });
                 assert_eq!(earlier, None, "{workload:?} is admitted twice");
                 self.assert_within_quota(&workload);
                 self.assert_within_nodes(&workload);
             }
             Decision::Place { workload, admission } => {
-                let holding = self.holdings.get_mut(&workload).unwrap();
-                (holding.admission, holding.stage) = (admission, Stage::Admitted(self.now));
+                let allocation = self.allocations.get_mut(&workload).unwrap();
+                (allocation.admission, allocation.stage) = (admission, Stage::Admitted(self.now));
                 self.assert_within_nodes(&workload);
             }
             Decision::Evict { workload, .. } => {
                 assert!(!self.is_draining(&workload), "{workload:?} is evicted twice");
-                self.holdings.get_mut(&workload).unwrap().stage = Stage::Draining(self.now);
+                self.allocations.get_mut(&workload).unwrap().stage = Stage::Draining(self.now);
             }
             _ => {}
         }
@@ -162,7 +164,7 @@ impl World {
     pub fn run(&mut self, workload: Workload) {
         let id = workload.id.clone();
         self.submit(workload);
-        assert!(self.holdings.contains_key(&id), "{id:?} waits: {:?}", self.scheduler.blocker(&id));
+        assert!(self.allocations.contains_key(&id), "{id:?} waits: {:?}", self.scheduler.blocker(&id));
         self.start_pods(&id);
         self.wait(1);
         self.settle();
@@ -198,7 +200,7 @@ impl World {
 
     /// The pods of all evicted workloads go, and the workloads wait again. Returns how many.
     pub fn let_victims_go(&mut self) -> usize {
-        let victims: Vec<_> = self.holdings.keys().filter(|id| self.is_draining(id)).cloned().collect();
+        let victims: Vec<_> = self.allocations.keys().filter(|id| self.is_draining(id)).cloned().collect();
         for victim in &victims {
             self.stop_pods(victim);
             self.note(Event::Released(victim.clone()));
@@ -216,7 +218,8 @@ impl World {
         stories.extend(self.cohorts.values().map(|cohort| vec![Event::Cohort(cohort.clone())]));
         stories.extend(self.flavors.values().map(|flavor| vec![Event::Flavor(flavor.clone())]));
         stories.extend(self.workloads.iter().map(|(id, workload)| {
-            let holds = self.holdings.get(id).map(|holding| Event::Holds(id.clone(), holding.clone()));
+            let holds =
+                self.allocations.get(id).map(|allocation| Event::Holds(id.clone(), allocation.clone()));
             [Event::Workload(workload.clone())].into_iter().chain(holds).collect()
         }));
         random.shuffle(&mut stories);
@@ -227,7 +230,7 @@ impl World {
 
     pub fn placements(&self, id: &WorkloadId) -> Vec<(PodSet, Placement)> {
         let assignments =
-            self.holdings.get(id).into_iter().flat_map(|holding| &holding.admission.assignments);
+            self.allocations.get(id).into_iter().flat_map(|allocation| &allocation.admission.assignments);
         let placed = assignments.zip(&self.workloads[id].pod_sets).filter_map(|(assignment, set)| {
             match &assignment.node_assignment {
                 NodeAssignment::Placed(placement) => Some((set.clone(), placement.clone())),
@@ -244,12 +247,13 @@ impl World {
     }
 
     pub fn is_draining(&self, id: &WorkloadId) -> bool {
-        self.holdings.get(id).is_some_and(|holding| matches!(holding.stage, Stage::Draining(_)))
+        self.allocations.get(id).is_some_and(|allocation| matches!(allocation.stage, Stage::Draining(_)))
     }
 
     /// The admitted workloads that are not draining, by name.
     pub fn running(&self) -> String {
-        let running = self.holdings.iter().filter(|(_, holding)| matches!(holding.stage, Stage::Admitted(_)));
+        let running =
+            self.allocations.iter().filter(|(_, allocation)| matches!(allocation.stage, Stage::Admitted(_)));
         running.map(|(id, _)| &*id.0).collect::<Vec<_>>().join(" ")
     }
 

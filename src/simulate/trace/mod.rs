@@ -21,13 +21,13 @@ const REQUIRED: [&str; 4] = ["job_id", "submission_time", "duration", "num_gpu"]
 /// Jobs in the order of their submission, with ties in the order of the file. Never empty.
 #[derive(Debug, PartialEq)]
 pub struct Trace {
-    pub jobs: Vec<Job>,
+    pub jobs: Vec<TracedJob>,
     /// What was left out, or may have been misread.
     pub warnings: Vec<String>,
 }
 
 #[derive(Debug, PartialEq)]
-pub struct Job {
+pub struct TracedJob {
     pub line: u64,
     pub id: String,
     pub submitted: Millis,
@@ -209,7 +209,7 @@ impl Header {
         self.optional(row, name, read)?.ok_or_else(|| format!("{name} is empty"))
     }
 
-    fn job(&self, row: &Row, numbers: Numbers, clock: &mut Option<Clock>) -> Result<Job, String> {
+    fn job(&self, row: &Row, numbers: Numbers, clock: &mut Option<Clock>) -> Result<TracedJob, String> {
         if row.width() > self.columns.len() {
             return Err(format!("the row has {} cells and the header {}", row.width(), self.columns.len()));
         }
@@ -222,7 +222,7 @@ impl Header {
             return Err("a quotation mark is not closed".into());
         }
         let priority = |text: &str| numbers.whole(text, i32::MIN.into(), i32::MAX.into());
-        Ok(Job {
+        Ok(TracedJob {
             line: row.line,
             id: self.required(row, "job_id", |id| Ok(id.to_owned()))?,
             submitted: self.required(row, "submission_time", |text| numbers.instant(text, clock))?,

@@ -212,8 +212,8 @@ fn an_object_that_got_in_anyway_can_be_edited_but_not_made_worse() {
 #[test]
 fn a_refusal_stays_short() {
     let containers: Value = (0..200).map(|_| json!({"name": "é".repeat(5000)})).collect();
-    let (_, findings) = door().review(pytorch().with(POD, json!({"containers": containers})), None);
-    assert!(findings.refusal().unwrap().len() < 2100);
+    let (_, errors) = door().review(pytorch().with(POD, json!({"containers": containers})), None);
+    assert!(errors.refusal().unwrap().len() < 2100);
 }
 
 #[test]

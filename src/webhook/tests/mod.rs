@@ -87,20 +87,20 @@ fn door() -> Door {
 }
 
 impl Door {
-    fn review(&self, mut object: Value, old: Option<&Value>) -> (Value, Findings) {
+    fn review(&self, mut object: Value, old: Option<&Value>) -> (Value, FieldErrors) {
         let group = object["apiVersion"].as_str().unwrap_or_default().split('/').next().unwrap_or_default();
-        let findings = match crate::jobs::kinds::find(group, object["kind"].as_str().unwrap_or_default()) {
+        let errors = match crate::jobs::kinds::find(group, object["kind"].as_str().unwrap_or_default()) {
             Some(kind) => admit_job(kind, &mut object, old, &self.around, &self.config),
             None => check_kueue_object(&object, old, &self.config),
         };
-        (object, findings)
+        (object, errors)
     }
 
     /// The object as stored, after checking that it drew no remark.
     #[track_caller]
     fn accepts(&self, object: Value, old: Option<&Value>) -> Value {
-        let (stored, findings) = self.review(object, old);
-        assert!(findings.is_clean() && findings.warnings().is_empty(), "{findings:?}");
+        let (stored, errors) = self.review(object, old);
+        assert!(errors.is_clean() && errors.warnings().is_empty(), "{errors:?}");
         stored
     }
 
@@ -111,9 +111,9 @@ impl Door {
 
     #[track_caller]
     fn warns(&self, object: Value, parts: &[&str]) {
-        let (_, findings) = self.review(object, None);
-        assert_eq!(findings.refusal(), None);
-        mentions(&findings.warnings().join("\n"), parts);
+        let (_, errors) = self.review(object, None);
+        assert_eq!(errors.refusal(), None);
+        mentions(&errors.warnings().join("\n"), parts);
     }
 }
 

@@ -102,8 +102,8 @@ fn unsuspending_a_waiting_job_is_undone() {
         let old = door().accepts(job, None);
         let edited =
             serde_json::from_str(&old.to_string().replace("\"suspend\":true", "\"suspend\":false")).unwrap();
-        let (stored, findings) = door().review(edited, Some(&old));
-        assert_eq!((stored, findings.refusal()), (old, None));
+        let (stored, errors) = door().review(edited, Some(&old));
+        assert_eq!((stored, errors.refusal()), (old, None));
     }
 }
 
@@ -178,8 +178,8 @@ fn no_order_of_edits_gives_a_job_a_queue_label_and_lets_it_run() {
         for chosen in 0..1 << edits.len() {
             let edits = edits.iter().enumerate().filter(|(at, _)| chosen >> at & 1 == 1);
             let job = edits.fold(old.clone().unwrap_or(suspended.clone()), |job, (_, edit)| edit(job));
-            let (job, findings) = door.review(job, old.as_ref());
-            if findings.is_clean() && !stored.contains(&job) {
+            let (job, errors) = door.review(job, old.as_ref());
+            if errors.is_clean() && !stored.contains(&job) {
                 stored.push(job.clone());
                 next.push(Some(job));
             }
@@ -226,8 +226,8 @@ fn applying_a_started_job_again_keeps_its_admission_and_its_lowered_size() {
         file.clone().with("/spec", json!({"suspend": false, "parallelism": 1, "template": {"spec": all}}));
     let mut door = door();
     door.around.is_apply = true;
-    let (stored, findings) = door.review(file.clone(), Some(&running));
-    assert_eq!((stored, findings.refusal()), (running.clone(), None));
+    let (stored, errors) = door.review(file.clone(), Some(&running));
+    assert_eq!((stored, errors.refusal()), (running.clone(), None));
     let moved = file.with("/spec/template/spec/nodeSelector", json!({"disk": "other"}));
     door.refuses(moved, Some(&running), &["nodeSelector"]);
 }

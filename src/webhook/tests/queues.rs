@@ -123,9 +123,9 @@ fn a_cohort_may_lend_more_than_its_own_quota() {
 fn admission_gates_are_named_at_creation_and_then_only_removed() {
     let gated = |gates: &str| workload().annotate(kueue::ADMISSION_GATED_BY, gates);
     let refusal = |new: &str, old: Option<&str>| {
-        let mut findings = Findings::default();
-        workload::check_admission_gates(&gated(new), old.map(gated).as_ref(), &mut findings);
-        findings.refusal().unwrap_or_default()
+        let mut errors = FieldErrors::default();
+        workload::check_admission_gates(&gated(new), old.map(gated).as_ref(), &mut errors);
+        errors.refusal().unwrap_or_default()
     };
     for (new, old) in [("a.io/x, b.io/y", None), ("b.io/y", Some("a.io/x,b.io/y")), ("", Some("a.io/x"))] {
         assert_eq!(refusal(new, old), "");

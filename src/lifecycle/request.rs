@@ -7,7 +7,7 @@ use crate::api::write::{Kind, Target, Write};
 use crate::model::{Blocker, Cause, Container, Pod, Span, Time, after};
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Task {
+pub enum Request {
     Write(Write),
     /// Creates or deletes a component of an AppWrapper.
     Component(Write),
@@ -39,8 +39,8 @@ pub enum Task {
     },
 }
 
-/// The tasks of a stage run side by side, and a stage runs only if the one before it was stored.
-pub type Stages = Vec<Vec<Task>>;
+/// The requests of a stage run side by side, and a stage runs only if the one before it was stored.
+pub type Sequence = Vec<Vec<Request>>;
 
 /// The present, and the earliest deadline that was asked about and has not come yet.
 #[derive(Clone, Copy, Debug)]

@@ -19,10 +19,10 @@ use crate::jobs::ownership::{adapter_of, controller, is_wrapper};
 use crate::jobs::{self, Job};
 use crate::lifecycle::attempts;
 use crate::lifecycle::eviction::Evict;
-use crate::lifecycle::task::Waiting;
+use crate::lifecycle::request::Waiting;
 use crate::lifecycle::workload::Assumed;
-use crate::model::{self, Cause, Holding, Name, Pod, Span, Time, WorkloadId};
-use crate::operators::appwrapper::{Findings, Part};
+use crate::model::{self, Allocation, Cause, Name, Pod, Span, Time, WorkloadId};
+use crate::operators::appwrapper::{LiveComponent, Observed};
 use crate::translate::Environment;
 use crate::translate::resource_quota::PodDemand;
 
@@ -43,7 +43,7 @@ pub struct Objects {
     /// For a pod group: its name, and the pods from which `job` is put together.
     pub group: Option<(String, BTreeMap<Name, Arc<Job>>)>,
     /// The objects that an AppWrapper controls.
-    pub parts: Vec<Part>,
+    pub parts: Vec<LiveComponent>,
     pub workload: Option<Box<Workload>>,
 }
 
@@ -111,7 +111,7 @@ impl ReconcileState {
 /// Forgotten when an attempt begins.
 #[derive(Default)]
 pub struct AttemptState {
-    pub findings: Findings,
+    pub observed: Observed,
     pub departed: Vec<Pod>,
     /// The UIDs of pods that muster removed from a lost or unwell node.
     pub displaced: Vec<Name>,
@@ -129,8 +129,8 @@ pub struct AttemptState {
 pub struct Synced {
     pub workload: model::Workload,
     /// `None` also after a decision of the scheduler's own, so that what is stored is sent again.
-    pub holding: Option<Holding>,
-    /// The version of the Workload from which `holding` was read.
+    pub allocation: Option<Allocation>,
+    /// The version of the Workload from which `allocation` was read.
     pub version: Option<String>,
     pub is_charged: bool,
 }

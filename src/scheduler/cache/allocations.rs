@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::Cache;
 use crate::model::{
-    Holding, PodIdentity, PodSet, QueueOrder, Span, Stage, Time, Workload, WorkloadId, after,
+    Allocation, PodIdentity, PodSet, QueueOrder, Span, Stage, Time, Workload, WorkloadId, after,
 };
 use crate::scheduler::base::{Change, Presence, WorkloadKey, sorted};
 use crate::scheduler::flavors::{Choice, PodSets};
@@ -52,12 +52,12 @@ impl Cache {
     }
 
     /// Charges it this, in place of whatever it held. It must have no nomination or reservation.
-    pub fn hold(&mut self, key: WorkloadKey, holding: Holding) {
+    pub fn hold(&mut self, key: WorkloadKey, allocation: Allocation) {
         self.release(key);
-        let queue = self.config.queue_named(&holding.admission.cluster_queue);
+        let queue = self.config.queue_named(&allocation.admission.cluster_queue);
         let usage_id = self.nodes.hold(self.workloads.key(key));
         let (charge, outlook, shrunk) = Default::default();
-        let held = Held { holding, queue, usage_id, charge, outlook, shrunk };
+        let held = Held { allocation, queue, usage_id, charge, outlook, shrunk };
         self.recharge(key, |workload| workload.held = Some(Box::new(held)));
         self.open_slots(key);
         self.due.taken.insert(queue);
@@ -79,8 +79,8 @@ impl Cache {
     }
 
     /// Changes what a workload holds, other than in its admission.
-    pub fn revise_holding(&mut self, key: WorkloadKey, edit: impl FnOnce(&mut Holding)) {
-        self.revise(key, |workload| workload.held.as_mut().map_or((), |held| edit(&mut held.holding)));
+    pub fn revise_allocation(&mut self, key: WorkloadKey, edit: impl FnOnce(&mut Allocation)) {
+        self.revise(key, |workload| workload.held.as_mut().map_or((), |held| edit(&mut held.allocation)));
     }
 
     /// Changes a workload, other than in its admission.
@@ -126,7 +126,7 @@ impl Cache {
         }
         self.due.reports.queues.insert(held.queue);
         self.due.reports.locals.insert(self.workloads[key].local);
-        self.due.placing |= held.holding.stage == Stage::Placing;
+        self.due.placing |= held.allocation.stage == Stage::Placing;
     }
 
     /// All that hold quota, by queue and then by priority.
@@ -137,7 +137,7 @@ impl Cache {
     /// When the first of the draining workloads should have left long ago.
     pub fn next_overdue(&self) -> Option<(Time, WorkloadKey)> {
         let &(until, key) = self.holders().leaving.first()?;
-        Some((after(until, self.config.settings().claim_timeout), key))
+        Some((after(until, self.config.settings().nomination_timeout), key))
     }
 
     pub fn pod_sets_of(&mut self, pod_sets: &[PodSet]) -> PodSets {

@@ -11,12 +11,12 @@ const MAX_SHOWN: usize = 5;
 const MAX_LENGTH: usize = 400;
 
 #[derive(Debug, Default)]
-pub struct Findings {
+pub struct FieldErrors {
     errors: Vec<String>,
     warnings: Vec<String>,
 }
 
-impl Findings {
+impl FieldErrors {
     pub fn refuse(&mut self, path: impl Display, problem: impl Display) {
         self.refuse_as(format!("{path}: {problem}"));
     }

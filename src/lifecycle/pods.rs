@@ -34,31 +34,31 @@ impl Fault {
 }
 
 #[derive(Clone)]
-pub struct Gang<'a> {
+pub struct JobPods<'a> {
     /// In order of name.
-    pub pods: Vec<&'a Pod>,
+    pub all: Vec<&'a Pod>,
     /// Pods of this attempt that had started or were disrupted and are gone, as they were last seen.
     pub departed: Vec<&'a Pod>,
     pub nodes: &'a Nodes,
     pub policy: LossPolicy,
 }
 
-impl<'a> Gang<'a> {
+impl<'a> JobPods<'a> {
     pub fn only(&self, is_wanted: impl Fn(&Pod) -> bool) -> Self {
         let pick = |pods: &[&'a Pod]| pods.iter().copied().filter(|pod| is_wanted(pod)).collect();
-        Self { pods: pick(&self.pods), departed: pick(&self.departed), ..*self }
+        Self { all: pick(&self.all), departed: pick(&self.departed), ..*self }
     }
 
     pub fn everyone(&self) -> impl Iterator<Item = &'a Pod> {
-        self.pods.iter().chain(&self.departed).copied()
+        self.all.iter().chain(&self.departed).copied()
     }
 
     pub fn count(&self, phase: PodPhase) -> u32 {
-        self.pods.iter().filter(|pod| pod.phase == phase).count() as u32
+        self.all.iter().filter(|pod| pod.phase == phase).count() as u32
     }
 
     pub fn unfinished(&self) -> impl Iterator<Item = &'a Pod> {
-        self.pods.iter().copied().filter(|pod| !pod.is_finished())
+        self.all.iter().copied().filter(|pod| !pod.is_finished())
     }
 
     /// The pods that have neither finished nor been told to stop.
@@ -130,7 +130,7 @@ impl<'a> Gang<'a> {
         let has_log =
             |pod: &&&Pod| (pod.started.is_some() || pod.crashed.is_some()) && !self.is_out_of_reach(pod);
         let pod =
-            self.pods.iter().filter(has_log).min_by_key(|pod| (pod.is_finished(), pod.crashed.is_none()))?;
+            self.all.iter().filter(has_log).min_by_key(|pod| (pod.is_finished(), pod.crashed.is_none()))?;
         let main = pod.containers.iter().find(|name| &***name == pytorchjob::CONTAINER);
         Some(Container {
             pod: pod.name.clone(),

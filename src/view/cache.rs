@@ -8,9 +8,9 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::capacity::Machine;
-use super::feed::RawChange;
-use super::records::{Submitted, Ticket};
-use super::{Feed, Reach, Subject};
+use super::records::{JobRecord, WorkloadRecord};
+use super::watches::RawChange;
+use super::{Reach, Subject, Watches};
 use crate::api::config::Config;
 use crate::api::kueue::{ClusterQueue, Cohort, LocalQueue, ResourceFlavor, Topology, Workload};
 use crate::api::names;
@@ -23,11 +23,11 @@ use crate::translate::pod::RawPod;
 use crate::validation::syntax::to_label_value;
 
 #[derive(Default)]
-pub struct Board {
+pub struct Cache {
     /// The defaults: the controller's own settings cannot be read from here.
     pub(super) config: Config,
-    pub(super) submitted: BTreeMap<Name, Submitted>,
-    pub(super) tickets: BTreeMap<Name, Ticket>,
+    pub(super) submitted: BTreeMap<Name, JobRecord>,
+    pub(super) workloads: BTreeMap<Name, WorkloadRecord>,
     /// For each job whose ranks outlast its master, the UID of the job that it is shown as.
     pub(super) outlasting: BTreeMap<Name, String>,
     pub(super) local_queues: BTreeMap<Name, LocalQueue>,
@@ -52,10 +52,10 @@ struct Outline {
     metadata: ObjectMeta,
 }
 
-impl Board {
+impl Cache {
     /// What a dump of a cluster says of its nodes, pods and Workloads.
     pub fn of_dump(objects: &[Value]) -> Self {
-        let mut board = Self { gpu_pods_only: true, reach: Reach::Cluster, ..Self::default() };
+        let mut cache = Self { gpu_pods_only: true, reach: Reach::Cluster, ..Self::default() };
         for (index, object) in objects.iter().enumerate() {
             let subject = match object["kind"].as_str() {
                 Some("Node") => Subject::Node,
@@ -65,17 +65,17 @@ impl Board {
             };
             // An object that no cluster has stored has no state to show.
             if object["metadata"]["uid"].is_string() {
-                board.put(subject, &index.to_string().into(), Some(&object.to_string()));
+                cache.put(subject, &index.to_string().into(), Some(&object.to_string()));
             }
         }
-        if board.tickets.is_empty() {
-            board.reach = Reach::Nowhere;
+        if cache.workloads.is_empty() {
+            cache.reach = Reach::Nowhere;
         }
-        board
+        cache
     }
 
-    pub fn note_reach(&mut self, feed: &Feed) {
-        self.reach = feed.reach(Subject::Workload).min(feed.reach(Subject::LocalQueue));
+    pub fn note_reach(&mut self, watches: &Watches) {
+        self.reach = watches.reach(Subject::Workload).min(watches.reach(Subject::LocalQueue));
     }
 
     pub(super) fn shows(&self, namespace: &str) -> bool {
@@ -115,15 +115,16 @@ impl Board {
                 let submitted =
                     meta.filter(|meta| !is_a_member && !ownership::is_part(kind.0, meta)).map(|meta| {
                         job.map_or_else(
-                            || Submitted::named(kind, &meta),
-                            |job| Submitted::of(&job, &self.config),
+                            || JobRecord::named(kind, &meta),
+                            |job| JobRecord::of(&job, &self.config),
                         )
                     });
                 store(&mut self.submitted, uid, submitted);
             }
             Subject::Workload => {
-                let ticket = decode(text).map(|workload: Workload| Ticket::of(&workload, &self.config));
-                store(&mut self.tickets, uid, ticket);
+                let workload =
+                    decode(text).map(|workload: Workload| WorkloadRecord::of(&workload, &self.config));
+                store(&mut self.workloads, uid, workload);
             }
             Subject::LocalQueue => store(&mut self.local_queues, uid, decode(text)),
             Subject::ClusterQueue => store(&mut self.cluster_queues, uid, decode(text)),
@@ -137,8 +138,9 @@ impl Board {
                 store(&mut self.nodes, uid, node);
             }
             Subject::Pod => {
-                let is_of_a_workload =
-                    |pod: &Pod| self.tickets.values().any(|it| pod.workload.as_deref() == Some(&it.own.name));
+                let is_of_a_workload = |pod: &Pod| {
+                    self.workloads.values().any(|it| pod.workload.as_deref() == Some(&it.own.name))
+                };
                 let wanted = |pod: &Pod| {
                     (!self.gpu_pods_only || pod.requests.gpus().millis() > 0)
                         && (!self.pods_of_workloads_only || is_of_a_workload(pod))
@@ -152,7 +154,7 @@ impl Board {
 
     /// The label selectors for the Workloads of the jobs that have been read.
     pub fn workload_selectors(&self) -> Vec<String> {
-        let selector = |job: &Submitted| match job.kind.0.queues_pod_by_pod {
+        let selector = |job: &JobRecord| match job.kind.0.queues_pod_by_pod {
             true => format!("{}={}", names::PART_OF, to_label_value(&job.name)),
             false => format!("{}={}", names::JOB_UID, job.uid),
         };

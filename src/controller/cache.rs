@@ -4,9 +4,7 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 
 use super::dependents::Dependents;
-use super::job_entry::{
-    self, AttemptState, JobEntry, Objects, ReconcileState, entry_id, group_id, workload_id,
-};
+use super::entry::{self, AttemptState, JobEntry, Objects, ReconcileState, entry_id, group_id, workload_id};
 use super::pod_index::{PodIndex, Tie, ties};
 use super::reconciler::{DryRuns, Promises};
 use super::watches::Outline;
@@ -18,7 +16,7 @@ use crate::jobs::kinds::{self, Workloads, pod_group};
 use crate::jobs::{Job, component, ownership};
 use crate::lifecycle::job::is_flagged;
 use crate::model::{Name, Pod, PodPhase, Shape, Time, WorkloadId};
-use crate::operators::appwrapper::Part;
+use crate::operators::appwrapper::LiveComponent;
 
 /// Enough for the largest gang, and a bound for a Deployment that replaces pods for months.
 const MOST_DEPARTED: usize = 10_000;
@@ -27,7 +25,7 @@ const MOST_DEPARTED: usize = 10_000;
 enum Section {
     /// A component, from the watch of its kind's jobs.
     Job,
-    Part,
+    Component,
     Workload,
 }
 
@@ -49,7 +47,7 @@ impl Shapes {
 }
 
 #[derive(Default)]
-pub struct Store {
+pub struct Cache {
     pub jobs: HashMap<Name, Box<JobEntry>>,
     pub pods: PodIndex,
     pub services: Dependents,
@@ -71,7 +69,7 @@ pub struct Store {
     arriving: u64,
 }
 
-impl Store {
+impl Cache {
     fn open(&mut self, id: &Name, namespace: &Name) -> &mut JobEntry {
         self.touched.insert(id.clone());
         self.jobs.entry(id.clone()).or_insert_with(|| {
@@ -88,11 +86,12 @@ impl Store {
         self.homes.get(&(Section::Job, uid)).or(own)
     }
 
-    /// Moves a component to the entry of its AppWrapper, or out of the store.
-    fn file_part(&mut self, section: Section, id: &Identity, new: Option<(Name, Part)>) {
+    /// Moves a component to the entry of its AppWrapper, or out of the cache.
+    fn file_part(&mut self, section: Section, id: &Identity, new: Option<(Name, LiveComponent)>) {
         if let Some(home) = self.homes.remove(&(section, id.uid.clone())) {
-            let is_it =
-                |part: &Part| *part.target.uid == *id.uid && part.job.is_some() == (section == Section::Job);
+            let is_it = |part: &LiveComponent| {
+                *part.target.uid == *id.uid && part.job.is_some() == (section == Section::Job)
+            };
             self.open(&home, &id.namespace).objects.parts.retain(|part| !is_it(part));
         }
         if let Some((home, part)) = new.filter(|(home, _)| self.is_in(home, &id.namespace)) {
@@ -110,8 +109,8 @@ impl Store {
     }
 
     /// An owner reference never reaches into another namespace.
-    fn is_in(&self, job_entry: &str, namespace: &Name) -> bool {
-        self.jobs.get(job_entry).is_none_or(|job_entry| job_entry.objects.namespace == *namespace)
+    fn is_in(&self, entry: &str, namespace: &Name) -> bool {
+        self.jobs.get(entry).is_none_or(|entry| entry.objects.namespace == *namespace)
     }
 
     /// A component lives with its AppWrapper, and any other job has an entry of its own.
@@ -128,7 +127,7 @@ impl Store {
             let job = new.take()?;
             let index = job.label(component::INDEX).and_then(|index| index.parse().ok());
             let (target, deleting, report) = (job.target(), job.is_deleted(), job.report().clone());
-            Some((wrapper, Part { target, index, deleting, report, job: Some(job) }))
+            Some((wrapper, LiveComponent { target, index, deleting, report, job: Some(job) }))
         });
         self.file_part(Section::Job, &id, part);
         let several = new.take_if(|job| *job.workloads() != Workloads::One);
@@ -244,7 +243,7 @@ impl Store {
         let (id, new) = change.split();
         let new = new.and_then(|Outline { metadata, status }| {
             let owner = metadata.controller().filter(|owner| ownership::is_wrapper(owner))?;
-            let part = Part {
+            let part = LiveComponent {
                 target: Target::named(kind.clone(), &id.namespace, &id.name, &id.uid),
                 index: metadata.labels.get(component::INDEX).and_then(|index| index.parse().ok()),
                 deleting: metadata.deletion_timestamp.is_some(),
@@ -253,7 +252,7 @@ impl Store {
             };
             Some((owner.uid.as_str().into(), part))
         });
-        self.file_part(Section::Part, &id, new);
+        self.file_part(Section::Component, &id, new);
     }
 
     pub fn workload(&mut self, change: Change<Box<Workload>>) {
@@ -267,9 +266,9 @@ impl Store {
         };
         let is_free = |job: &Name| {
             self.is_in(job, &id.namespace)
-                && self.jobs.get(job).is_none_or(|job_entry| job_entry.objects.workload.is_none())
+                && self.jobs.get(job).is_none_or(|entry| entry.objects.workload.is_none())
         };
-        let home = old_home.or_else(|| job_entry::home_of(&new).filter(is_free)).unwrap_or(id.uid.clone());
+        let home = old_home.or_else(|| entry::home_of(&new).filter(is_free)).unwrap_or(id.uid.clone());
         self.open(&home, &id.namespace).objects.workload = Some(new);
         self.by_workload.insert(key, home.clone());
         self.homes.insert((Section::Workload, id.uid), home);
@@ -301,7 +300,7 @@ impl Store {
             new.iter_mut().for_each(|new| new.follow(&old));
             let has_a_story = old.phase != PodPhase::Pending || old.disruption.is_some() || old.is_untracked;
             for id in self.entries_of(&old) {
-                let departed = self.jobs.get_mut(&id).map(|job_entry| &mut job_entry.state.attempt.departed);
+                let departed = self.jobs.get_mut(&id).map(|entry| &mut entry.state.attempt.departed);
                 if let Some(departed) =
                     departed.filter(|all| new.is_none() && has_a_story && all.len() < MOST_DEPARTED)
                 {

@@ -144,7 +144,7 @@ struct Stream {
 }
 
 /// Dropping it ends its watches.
-pub struct Feed {
+pub struct Watches {
     client: Client,
     paths: Paths,
     tasks: JoinSet<()>,
@@ -155,7 +155,7 @@ pub struct Feed {
     pub narrowed: Vec<Subject>,
 }
 
-impl Feed {
+impl Watches {
     pub fn new(client: &Client) -> Self {
         let (sender, updates) = mpsc::channel(256);
         Self {
@@ -249,8 +249,8 @@ impl Feed {
     pub async fn step(&mut self, mut take: impl FnMut(Subject, RawChange)) {
         let mut updates = Vec::new();
         self.updates.recv_many(&mut updates, 1024).await;
-        for Update { watch: feed, news, .. } in updates {
-            let stream = &mut self.streams[feed];
+        for Update { watch: watches, news, .. } in updates {
+            let stream = &mut self.streams[watches];
             if stream.is_replaced {
                 continue;
             }
@@ -273,7 +273,7 @@ impl Feed {
                             .objects
                             .drain()
                             .for_each(|(_, identity)| take(stream.subject, Change::Gone(identity)));
-                        self.give_up(feed);
+                        self.give_up(watches);
                     }
                 }
             }
@@ -288,8 +288,8 @@ impl Feed {
     }
 
     /// Asking again every few seconds would only fill the audit log. One namespace may still be allowed.
-    fn give_up(&mut self, feed: usize) {
-        let stream = &mut self.streams[feed];
+    fn give_up(&mut self, watches: usize) {
+        let stream = &mut self.streams[watches];
         stream.task.abort();
         if stream.subject.is_namespaced() && stream.source.namespace.is_empty() {
             let source =
