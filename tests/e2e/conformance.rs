@@ -1,0 +1,1 @@
+//! Cases that Kueue accepts or refuses, and status that it writes.

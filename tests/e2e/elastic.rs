@@ -1,0 +1,1 @@
+//! Jobs that grow and shrink without a restart.
