@@ -53,6 +53,8 @@ waitForPodsReady:
   timeout: 30m
   # The same, for a job that was ready and has lost a pod. 0s is no limit.
   recoveryTimeout: 30m
+  # Admits no job, in any queue, while the pods of an admitted one are not all ready.
+  blockAdmission: false
   requeuingStrategy:
     # Creation keeps the job's old place in the queue.
     timestamp: Eviction

@@ -13,7 +13,9 @@ rules:
 - {"apiGroups":["kubeflow.org"],"resources":["pytorchjobs","tfjobs","mpijobs","xgboostjobs","paddlejobs","jaxjobs"],"verbs":["get","list","watch","patch"]}
 - {"apiGroups":["leaderworkerset.x-k8s.io"],"resources":["leaderworkersets"],"verbs":["get","list","watch","patch"]}
 - {"apiGroups":["ray.io"],"resources":["rayclusters","rayjobs"],"verbs":["get","list","watch","patch"]}
+- {"apiGroups":["trainer.kubeflow.org"],"resources":["trainjobs"],"verbs":["get","list","watch","patch"]}
 - {"apiGroups":["workload.codeflare.dev"],"resources":["appwrappers"],"verbs":["get","list","watch","patch"]}
+- {"apiGroups":["trainer.kubeflow.org"],"resources":["clustertrainingruntimes","trainingruntimes"],"verbs":["get","list","watch"]}
 - {"apiGroups":[""],"resources":["pods"],"verbs":["create","delete"]}
 - {"apiGroups":["apps"],"resources":["deployments","statefulsets"],"verbs":["create","delete"]}
 - {"apiGroups":["batch"],"resources":["jobs"],"verbs":["create","delete"]}
@@ -21,6 +23,7 @@ rules:
 - {"apiGroups":["kubeflow.org"],"resources":["pytorchjobs","tfjobs","mpijobs","xgboostjobs","paddlejobs","jaxjobs"],"verbs":["create","delete"]}
 - {"apiGroups":["leaderworkerset.x-k8s.io"],"resources":["leaderworkersets"],"verbs":["create","delete"]}
 - {"apiGroups":["ray.io"],"resources":["rayclusters","rayjobs"],"verbs":["create","delete"]}
+- {"apiGroups":["trainer.kubeflow.org"],"resources":["trainjobs"],"verbs":["create","delete"]}
 - {"apiGroups":[""],"resources":["pods/finalizers"],"verbs":["update"]}
 - {"apiGroups":["apps"],"resources":["deployments/finalizers","statefulsets/finalizers"],"verbs":["update"]}
 - {"apiGroups":["batch"],"resources":["jobs/finalizers"],"verbs":["update"]}
@@ -28,6 +31,7 @@ rules:
 - {"apiGroups":["kubeflow.org"],"resources":["pytorchjobs/finalizers","tfjobs/finalizers","mpijobs/finalizers","xgboostjobs/finalizers","paddlejobs/finalizers","jaxjobs/finalizers"],"verbs":["update"]}
 - {"apiGroups":["leaderworkerset.x-k8s.io"],"resources":["leaderworkersets/finalizers"],"verbs":["update"]}
 - {"apiGroups":["ray.io"],"resources":["rayclusters/finalizers","rayjobs/finalizers"],"verbs":["update"]}
+- {"apiGroups":["trainer.kubeflow.org"],"resources":["trainjobs/finalizers"],"verbs":["update"]}
 - {"apiGroups":["workload.codeflare.dev"],"resources":["appwrappers/finalizers"],"verbs":["update"]}
 - {"apiGroups":["kubeflow.org"],"resources":["pytorchjobs/status"],"verbs":["update"]}
 - {"apiGroups":["workload.codeflare.dev"],"resources":["appwrappers/status"],"verbs":["update"]}
@@ -48,6 +52,7 @@ rules:
 - {"apiGroups":["kubeflow.org"],"resources":["pytorchjobs","tfjobs","mpijobs","xgboostjobs","paddlejobs","jaxjobs"],"verbs":["get","list","watch"]}
 - {"apiGroups":["leaderworkerset.x-k8s.io"],"resources":["leaderworkersets"],"verbs":["get","list","watch"]}
 - {"apiGroups":["ray.io"],"resources":["rayclusters","rayjobs"],"verbs":["get","list","watch"]}
+- {"apiGroups":["trainer.kubeflow.org"],"resources":["trainjobs"],"verbs":["get","list","watch"]}
 - {"apiGroups":["workload.codeflare.dev"],"resources":["appwrappers"],"verbs":["get","list","watch"]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
@@ -64,4 +69,5 @@ rules:
 - {"apiGroups":["kubeflow.org"],"resources":["pytorchjobs","tfjobs","mpijobs","xgboostjobs","paddlejobs","jaxjobs"],"verbs":["create","update","patch","delete","deletecollection"]}
 - {"apiGroups":["leaderworkerset.x-k8s.io"],"resources":["leaderworkersets"],"verbs":["create","update","patch","delete","deletecollection"]}
 - {"apiGroups":["ray.io"],"resources":["rayclusters","rayjobs"],"verbs":["create","update","patch","delete","deletecollection"]}
+- {"apiGroups":["trainer.kubeflow.org"],"resources":["trainjobs"],"verbs":["create","update","patch","delete","deletecollection"]}
 - {"apiGroups":["workload.codeflare.dev"],"resources":["appwrappers"],"verbs":["create","update","patch","delete","deletecollection"]}

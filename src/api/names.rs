@@ -26,6 +26,12 @@ pub const ROLE: &str = "kueue.x-k8s.io/role-hash";
 pub const WORKLOAD_INDEX: &str = "kueue.x-k8s.io/component-workload-index";
 /// On the Workload of a pod group: `"true"`.
 pub const IS_GROUP: &str = "kueue.x-k8s.io/is-group-workload";
+/// A label or an annotation of a job: the name of a Workload that someone else makes for it.
+pub const PREBUILT: &str = "kueue.x-k8s.io/prebuilt-workload-name";
+/// On a job: `"true"` lets it grow and shrink as it runs. Kueue also has a scheduling gate of this name.
+pub const ELASTIC: &str = "kueue.x-k8s.io/elastic-job";
+/// On a Workload that asks for more pods for a running job: the name of that job's Workload.
+pub const GROWS: &str = "muster.dev/grows";
 
 pub const WRAPPER: &str = "workload.codeflare.dev/appwrapper";
 /// On a job that the controller of a queued job has made, or on its Workload: the name of that job.

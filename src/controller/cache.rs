@@ -15,6 +15,7 @@ use crate::api::write::{Kind, Target};
 use crate::jobs::kinds::{self, Workloads, pod_group};
 use crate::jobs::{Job, component, ownership};
 use crate::lifecycle::job::is_flagged;
+use crate::lifecycle::request::Waiting;
 use crate::model::{Name, Pod, PodPhase, Shape, Time, WorkloadId};
 use crate::operators::appwrapper::LiveComponent;
 
@@ -40,10 +41,12 @@ impl Shapes {
             None => drop(self.0.insert(shape.clone())),
         }
     }
+}
 
-    pub fn forget_unused(&mut self) {
-        self.0.retain(|shape| Arc::strong_count(shape) > 1);
-    }
+/// The Workload of another entry, and why it waits.
+pub struct Related {
+    pub workload: Workload,
+    pub waiting: Option<Waiting>,
 }
 
 #[derive(Default)]
@@ -62,6 +65,10 @@ pub struct Cache {
     spread: HashMap<Name, Arc<Job>>,
     /// By namespace, kind and name: the jobs of no Workload whose hold applies to what they make.
     held_parents: HashSet<(Name, &'static str, String)>,
+    /// The entries to touch when a Workload next changes, because it is related to them.
+    followers: HashMap<WorkloadId, BTreeSet<Name>>,
+    /// The entries that keep all others from being admitted, under `waitForPodsReady.blockAdmission`.
+    pub unready: HashSet<Name>,
     pub shapes: Shapes,
     pub dry_runs: DryRuns,
     pub promises: Promises,
@@ -70,6 +77,19 @@ pub struct Cache {
 }
 
 impl Cache {
+    pub fn forget_unused(&mut self) {
+        self.shapes.0.retain(|shape| Arc::strong_count(shape) > 1);
+        self.followers.retain(|_, entries| entries.iter().any(|id| self.jobs.contains_key(id)));
+    }
+
+    /// What an entry's `Objects::related` names. The entry is touched when that next changes.
+    pub fn related(&mut self, id: &Name) -> Option<Related> {
+        let other = self.jobs.get(id)?.objects.related()?;
+        self.followers.entry(other.clone()).or_default().insert(id.clone());
+        let JobEntry { objects, state } = self.entry_of(&other)?;
+        Some(Related { workload: *objects.workload.clone()?, waiting: state.waiting.clone() })
+    }
+
     fn open(&mut self, id: &Name, namespace: &Name) -> &mut JobEntry {
         self.touched.insert(id.clone());
         self.jobs.entry(id.clone()).or_insert_with(|| {
@@ -258,6 +278,7 @@ impl Cache {
     pub fn workload(&mut self, change: Change<Box<Workload>>) {
         let (id, new) = self.unpack(change);
         let key = workload_id(&id.namespace, &id.name);
+        self.touched.extend(self.followers.remove(&key).into_iter().flatten());
         // A Workload stays with the entry it joined, so that what it holds is never charged twice.
         let old_home = self.homes.remove(&(Section::Workload, id.uid.clone()));
         let Some(new) = new else {
@@ -272,6 +293,13 @@ impl Cache {
         self.open(&home, &id.namespace).objects.workload = Some(new);
         self.by_workload.insert(key, home.clone());
         self.homes.insert((Section::Workload, id.uid), home);
+    }
+
+    /// Whether a Workload that stood by itself now has a job to join.
+    pub fn is_adopted(&self, id: &Identity, new: &Workload) -> bool {
+        let awaits_it = |home: Name| self.jobs.get(&home).is_none_or(|it| it.objects.workload.is_none());
+        self.homes.get(&(Section::Workload, id.uid.clone())) == Some(&id.uid)
+            && entry::home_of(new).is_some_and(awaits_it)
     }
 
     pub fn entry_of(&mut self, workload: &WorkloadId) -> Option<&mut JobEntry> {

@@ -17,10 +17,10 @@ use crate::api::watch::Identity;
 use crate::api::write::Kind;
 use crate::jobs::ownership::{adapter_of, controller, is_wrapper};
 use crate::jobs::{self, Job};
-use crate::lifecycle::attempts;
 use crate::lifecycle::eviction::Evict;
 use crate::lifecycle::request::Waiting;
 use crate::lifecycle::workload::Assumed;
+use crate::lifecycle::{attempts, growth};
 use crate::model::{self, Allocation, Cause, Name, Pod, Span, Time, WorkloadId};
 use crate::operators::appwrapper::{LiveComponent, Observed};
 use crate::translate::Environment;
@@ -197,6 +197,17 @@ impl Objects {
         Some(workload_id(&self.namespace, self.workload.as_ref()?.metadata.name.as_ref()?))
     }
 
+    /// Another Workload that it must know of: the prebuilt one that its job has yet to adopt, the one with
+    /// which its job grows, or the one that it adds to.
+    pub fn related(&self) -> Option<WorkloadId> {
+        let name = match (self.job(), self.workload.as_deref()) {
+            (Some(job), None) => job.prebuilt_workload()?.into(),
+            (Some(job), Some(workload)) => job.is_elastic().then(|| growth::name(workload))?,
+            (None, workload) => growth::base_of(workload?)?.clone(),
+        };
+        Some(workload_id(&self.namespace, &name))
+    }
+
     /// The name of the AppWrapper, even if only its Workload is left.
     pub fn wrapper_name(&self) -> Option<&str> {
         match (self.wrapper(), &self.workload) {
@@ -229,10 +240,13 @@ pub fn group_id(namespace: &str, group: &str) -> Name {
 /// The entry of the job that a Workload stands for, if muster can queue jobs of its kind.
 pub fn home_of(workload: &Workload) -> Option<Name> {
     let said = |key| workload.annotations().get(key);
+    let owners = workload.owner_references();
+    let is_owner = |job: &String| owners.is_empty() || owners.iter().any(|owner| owner.uid == *job);
     let job = match (controller(&workload.metadata), workload.labels().get(names::JOB_UID)) {
+        _ if growth::is_spare_slice(workload) => return None,
         (Some(owner), _) => adapter_of(owner).map(|_| &owner.uid)?,
         // Deleting a job with `--cascade=orphan` leaves only the label, and Kueue's serving kinds have no controller.
-        (None, Some(job)) if workload.owner_references().iter().all(|owner| owner.uid == *job) => job,
+        (None, Some(job)) if is_owner(job) => job,
         (None, job) if said(names::IS_GROUP).is_none() => job?,
         (None, _) => return Some(group_id(&workload.namespace()?, &workload.name_any())),
     };

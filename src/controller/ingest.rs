@@ -50,14 +50,29 @@ impl Controller {
                 self.cache.pod(change, now);
             }
             WatchEvent::Job(change) => self.ingest_job(watch, change, now),
+            WatchEvent::Referent(change) => {
+                let (id, new) = change.split();
+                if self.setup_cache.referents.set(self.watches.kind(watch).clone(), &id, new) {
+                    self.affected.namespaces.insert(Some(id.namespace).filter(|it| !it.is_empty()));
+                }
+            }
             WatchEvent::Definition(change) => {
                 let (id, exists) = change.split();
                 if let Some(gone) = self.watches.define(&id.name, exists.is_some()) {
                     self.cache.forget_kind(&gone);
+                    self.setup_cache.referents.forget_kind(&gone);
                     self.affected.kinds.insert(gone);
                 }
             }
-            WatchEvent::Workload(change) => self.ingest_workload(change, now),
+            WatchEvent::Workload(change) => {
+                // It is charged again, in its job's entry, before the next pass.
+                if let Change::Set(id, new) = &change
+                    && self.cache.is_adopted(id, new)
+                {
+                    self.remove_workload(id.clone(), now);
+                }
+                self.ingest_workload(change, now);
+            }
             WatchEvent::Component(change) => self.cache.part(self.watches.kind(watch), change),
             WatchEvent::Service(change) => self.cache.service(change),
             WatchEvent::Autoscaler(change) => self.cache.autoscaler(change),
@@ -142,6 +157,7 @@ impl Controller {
             }
             let awaits_watch = !kinds.is_empty()
                 && (objects.wrapper().is_some_and(|wrapper| is_deployed(wrapper) || state.layouts.is_some())
+                    || objects.job().is_some_and(Job::has_references)
                     || objects.kind().is_some_and(|kind| kinds.contains(&kind)));
             if repriced || awaits_watch || (reshaped && !workload.is_some_and(is_reserved)) {
                 self.cache.touched.insert(id.clone());

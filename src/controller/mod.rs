@@ -20,6 +20,7 @@ mod ingest;
 mod pod_index;
 mod predecessors;
 mod reconciler;
+mod referents;
 mod results;
 mod setup;
 mod setup_cache;
@@ -185,6 +186,11 @@ impl Controller {
     /// Why a job that is being submitted could never start. `None` if that cannot be told now.
     pub fn never_starts(&mut self, job: &Value) -> Option<Vec<String>> {
         let job = Job::of_value(job).filter(|_| self.watches.blindness(false).is_none())?;
+        let job = match job.has_references() {
+            true if !self.leads => return None,
+            true => Job::of_value(&self.setup_cache.referents.copy_into(&job, &self.watches))?,
+            false => job,
+        };
         let (known, config) = (&self.setup_cache.environment, &self.config);
         Some(jobs::draft_workload(&job, known, config).map_or_else(
             |flaw| vec![flaw],
@@ -221,19 +227,28 @@ impl Controller {
     }
 
     fn pass(&mut self, now: Time) {
+        self.block_admission();
         let decisions = self.scheduler.pass(now);
         let admitted = decisions.iter().any(|decision| matches!(decision, Decision::Admit { .. }));
         if admitted || decisions.iter().any(|decision| matches!(decision, Decision::Wait { .. })) {
             self.cycle = Some(if admitted { "success" } else { "inadmissible" });
         }
         self.decided(decisions, now);
+        self.block_admission();
+    }
+
+    /// `waitForPodsReady.blockAdmission`: one job at a time, and none while another is not ready.
+    fn block_admission(&mut self) {
+        if self.config.wait_for_pods_ready.as_ref().is_some_and(|it| it.blocks_admission) {
+            self.scheduler.limit_admissions(self.cache.unready.is_empty().into());
+        }
     }
 
     fn chores(&mut self, now: Time) {
         if now >= self.sweep_at {
             self.sweep_at = after(now, SWEEP_EVERY);
             self.scheduler.sweep();
-            self.cache.shapes.forget_unused();
+            self.cache.forget_unused();
             self.forget_series();
             self.suspects.forget_old(&self.config.faults.set_aside, now);
         }

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use kube::Resource;
 
+use super::referents::Referents;
 use super::watches::Setup;
 use super::work_queue::Key;
 use crate::api::config::Config;
@@ -44,6 +45,7 @@ pub struct NodeRecord {
 #[derive(Default)]
 pub struct SetupCache {
     pub environment: Environment,
+    pub referents: Referents,
     pub flavors: BTreeMap<Name, ResourceFlavor>,
     pub topologies: BTreeMap<Name, Topology>,
     pub checks: BTreeMap<Name, AdmissionCheck>,

@@ -79,6 +79,8 @@ pub enum WatchEvent {
     Pod(Change<Box<Pod>>),
     /// An object of the watch's kind, which its adapter has yet to read.
     Job(Change<Box<RawValue>>),
+    /// An object of the watch's kind, from which jobs take their pod templates.
+    Referent(Change<serde_json::Value>),
     /// A CustomResourceDefinition.
     Definition(Change<IgnoredAny>),
     Workload(Change<Box<Workload>>),
@@ -158,6 +160,7 @@ pub struct Subscription {
 #[derive(Default)]
 pub struct Watches {
     watches: Vec<Watch>,
+    /// The watches of jobs, and of what they refer to.
     jobs: BTreeMap<Kind, usize>,
     components: BTreeMap<Kind, usize>,
     /// The watches to start and stop.
@@ -198,6 +201,10 @@ impl Watches {
         self.follow(Source::all(Kind::pod()), |c| {
             Ok(WatchEvent::Pod(c.parse::<RawPod>()?.map(|pod| Box::new(pod.into()))))
         });
+        for kind in kinds::referents() {
+            let at = self.add(kind.kind(), Purpose::Operator);
+            self.jobs.insert(kind.kind(), at);
+        }
         for kind in kinds::queueable().map(Adapter::info) {
             let purpose =
                 if kind.origin == Origin::Operator { Purpose::Operator } else { Purpose::Essential };
@@ -262,15 +269,18 @@ impl Watches {
 
     fn start_jobs(&mut self, at: usize, optional: bool) {
         let Watch { kind, label, .. } = &self.watches[at];
-        let source =
-            without_bulk(Source { optional, labels: label.map(String::from), ..Source::all(kind.clone()) });
-        self.start(at, source, |change| change.parse().map(WatchEvent::Job));
+        let source = Source { optional, labels: label.map(String::from), ..Source::all(kind.clone()) };
+        match kinds::known(kind) {
+            Some(_) => self.start(at, without_bulk(source), |change| change.parse().map(WatchEvent::Job)),
+            None => self.start(at, source, |change| change.parse().map(WatchEvent::Referent)),
+        }
     }
 
     /// Starts or stops the watch of the jobs that a CRD defines. Returns their kind if it has gone.
     pub fn define(&mut self, crd: &str, exists: bool) -> Option<Kind> {
         let kind = kinds::queueable()
             .map(Adapter::info)
+            .chain(kinds::referents())
             .find(|it| crd == format!("{}.{}", it.plural(), it.group()))?;
         let at = *self.jobs.get(&kind.kind()).filter(|_| kind.origin == Origin::Operator)?;
         if !exists {
@@ -294,7 +304,9 @@ impl Watches {
 
     /// The state of the watch on components of this kind, which is started if need be.
     pub fn of_components(&mut self, kind: &Kind, now: Time) -> State {
-        if let Some(at) = self.jobs.get(kind).filter(|_| kinds::of(kind).info().hold != Hold::Gate) {
+        if let Some(at) =
+            self.jobs.get(kind).filter(|_| matches!(kinds::of(kind).info().hold, Hold::Suspend(_)))
+        {
             return self.watches[*at].state.clone();
         }
         let at =
@@ -331,10 +343,12 @@ impl Watches {
             Health::Down { status: status @ (403..=405), message } if watch.purpose != Purpose::Essential => {
                 if watch.purpose == Purpose::Components {
                     self.effects.push(Effect::Unwatch(at));
-                } else if status != 404 && !matches!(watch.state, State::Refused { .. }) {
+                } else if status != 404
+                    && !matches!(watch.state, State::Refused { status: said, .. } if said == status)
+                {
                     tracing::warn!(
                         kind = watch.kind.name,
-                        "jobs of this kind cannot be watched, and wait: {message}"
+                        "this kind cannot be watched, and its jobs wait: {message}"
                     );
                 }
                 State::Refused { status, message, at: now }

@@ -96,8 +96,9 @@ fn as_queued(
 ) -> Result<(Value, Vec<PodSetSpec>), String> {
     let (mut own, changes) = (as_written(job.adapter, stored, workload), changes(stored));
     job.adapter.complete(&mut own);
+    job.adapter.unfold(&mut own);
     let mut sets = job.adapter.pod_sets(&own)?;
-    for set in sets.iter_mut().filter(|set| set.scaling == Scaling::Elastic) {
+    for set in sets.iter_mut().filter(|set| set.scaling == Scaling::Elastic && !job.is_elastic()) {
         set.replicas = changes.get(&set.name).and_then(|change| change.queued).unwrap_or(set.replicas);
     }
     Ok((own, sets))
@@ -139,12 +140,15 @@ pub fn start(job: &Job, starts: &[Start], workload: &Workload) -> Result<Value, 
         let needed = set.replicas - job.spare(&set.name, set.replicas);
         if set.scaling == Scaling::Elastic {
             change.queued = Some(set.replicas);
-        } else if let Some(queued) = size(&started, &set).filter(|_| start.count < needed) {
+        } else if let Some(queued) =
+            size(&started, &set).filter(|_| start.count < needed && !job.is_elastic())
+        {
             (change.queued, change.lowered) = (Some(queued), Some(start.count));
             resize(&mut started, &set, start.count);
         }
         changes.insert(set.name, change);
     }
+    job.adapter.fold(&mut started);
     job.info().set_suspended(&mut started, false);
     section(&mut started, &["metadata", "annotations"])
         .insert(CHANGES.into(), json!(changes).to_string().into());
@@ -153,12 +157,14 @@ pub fn start(job: &Job, starts: &[Start], workload: &Workload) -> Result<Value, 
 
 pub fn stop(job: &Job, workload: &Workload) -> Option<Value> {
     let stored = job.value();
-    let is_locked = job.adapter.is_locked(&stored);
-    let mut stopped =
-        if is_locked { stored.clone() } else { as_written(job.adapter, &stored, Some(workload)) };
-    // The cache has not all of the annotations, so the map must not be removed as a whole.
-    if let Some(Value::Object(all)) = stopped.pointer_mut("/metadata/annotations").filter(|_| !is_locked) {
-        all.remove(CHANGES);
+    let mut stopped = stored.clone();
+    if !job.adapter.is_locked(&stored) {
+        stopped = as_written(job.adapter, &stored, Some(workload));
+        job.adapter.fold(&mut stopped);
+        // The cache has not all of the annotations, so the map must not be removed as a whole.
+        if let Some(Value::Object(all)) = stopped.pointer_mut("/metadata/annotations") {
+            all.remove(CHANGES);
+        }
     }
     job.info().set_suspended(&mut stopped, true);
     (stopped != stored).then(|| template::difference(&stored, &stopped))

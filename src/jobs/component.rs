@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use super::kinds::{self, PodSetSpec, Uncounted, Workloads};
 use super::template::{self, items, list, section};
-use super::{owner_reference, templates, topology};
+use super::{owner_reference, references, templates, topology};
 use crate::api::appwrapper::{AppWrapper, Component, ComponentPodSet};
 use crate::api::config::Config;
 use crate::api::names;
@@ -13,6 +13,7 @@ use crate::api::write::Kind;
 use crate::model::Labels;
 use crate::translate::pod::PODS_PER_JOB;
 use crate::validation::join;
+use crate::validation::pod::MAX_PODS;
 
 /// On a created component: its index in the AppWrapper.
 pub const INDEX: &str = "muster.dev/component";
@@ -34,12 +35,25 @@ pub struct Located {
 
 /// Its pod sets: inferred, or declared and checked. Errors start with a path in the component.
 pub fn pod_sets(component: &Component) -> Result<Vec<Located>, String> {
-    locate(&component.pod_sets, &component.template.value())
+    locate(&component.pod_sets, &object(component))
 }
 
-/// `object` is the component's template.
+/// Its template, with the pod templates that it takes from another object.
+pub fn object(component: &Component) -> Value {
+    let mut object = component.template.value();
+    let adapter = kinds::of(&Kind::of_object(&object));
+    for reference in adapter.references(&object) {
+        reference.set_copy(&mut object, component.annotations.get(references::COPY).map(String::as_str));
+    }
+    adapter.unfold(&mut object);
+    object
+}
+
+/// `object` is the component's.
 pub fn locate(declared: &[ComponentPodSet], object: &Value) -> Result<Vec<Located>, String> {
-    let mut sets: Vec<Located> = Vec::new();
+    let (kind, mut sets) = (Kind::of_object(object), Vec::<Located>::new());
+    // No path leads to a template that is in another object.
+    let declared = if kinds::of(&kind).info().refers_to.is_empty() { declared } else { &[] };
     for (index, declared) in declared.iter().enumerate() {
         let set = declared_set(declared, object).map_err(|why| format!("podSets[{index}].{why}"))?;
         if sets.iter().any(|earlier| earlier.pointer == set.pointer) {
@@ -47,7 +61,6 @@ pub fn locate(declared: &[ComponentPodSet], object: &Value) -> Result<Vec<Locate
         }
         sets.push(set);
     }
-    let kind = Kind::of_object(object);
     match (kinds::uncounted(&kind), kinds::known(&kind)) {
         (Some(Uncounted::MakesNone), _) => reconcile(sets, Vec::new(), object),
         (Some(Uncounted::Unbounded), _) => Err(format!(
@@ -66,6 +79,7 @@ pub fn locate(declared: &[ComponentPodSet], object: &Value) -> Result<Vec<Locate
                         (set.replicas.saturating_mul(copies), set.late.saturating_mul(copies));
                 }
             }
+            inferred.iter_mut().try_for_each(make_largest)?;
             reconcile(sets, inferred, object)
         }
         (_, None) => {
@@ -82,6 +96,22 @@ pub fn locate(declared: &[ComponentPodSet], object: &Value) -> Result<Vec<Locate
             }
         }
     }
+}
+
+/// An AppWrapper cannot grow, so it is admitted with all that a pod set may be scaled up to.
+fn make_largest(set: &mut PodSetSpec) -> Result<(), String> {
+    match set.grows_to.take().filter(|(_, most)| *most > set.replicas) {
+        Some((path, most)) if most > MAX_PODS.unsigned_abs() => {
+            return Err(format!(
+                "template.{path}: is required in an AppWrapper, since that many are admitted"
+            ));
+        }
+        Some((_, most)) => {
+            (set.late, set.replicas, set.follows_completion) = (set.late + most - set.replicas, most, true)
+        }
+        None => {}
+    }
+    Ok(())
 }
 
 fn declared_set(declared: &ComponentPodSet, object: &Value) -> Result<Located, String> {
@@ -156,7 +186,7 @@ pub fn build(wrapper: &AppWrapper, index: usize, attempt: u32, config: &Config) 
     let within = |why: String| format!("spec.components[{index}].{why}");
     let component =
         wrapper.spec.components.get(index).ok_or_else(|| format!("there is no component {index}"))?;
-    let mut object = component.template.value();
+    let mut object = object(component);
     let attempt = attempt.to_string();
     let earlier =
         wrapper.spec.components[..index].iter().map(|each| pod_sets(each).map_or(0, |sets| sets.len()));
@@ -199,6 +229,7 @@ fn adopt(object: &mut Value, wrapper: &AppWrapper) -> Result<(), String> {
     template::set_labels(object, [(names::WRAPPER, &*owner.name)]);
     template::remove_from(object, "/metadata/labels", |key, _| key == names::QUEUE);
     let adapter = kinds::of(&Kind::of_object(object));
+    adapter.fold(object);
     adapter.info().release(object);
     adapter.wrap(object);
     Ok(())

@@ -17,7 +17,7 @@ use crate::api::appwrapper::PodSetInfo;
 use crate::api::config::Config;
 use crate::api::kueue::{PodSet, ReclaimablePod, Workload};
 use crate::api::write::{Kind, Target};
-use crate::api::{Json, conditions, time};
+use crate::api::{Json, conditions, names, time};
 use crate::translate::{count, stored};
 
 /// The form in which a job is kept.
@@ -79,6 +79,8 @@ pub struct Job {
     object: Box<dyn Object>,
     is_suspended: bool,
     is_ours: bool,
+    is_elastic: bool,
+    has_references: bool,
     workloads: Workloads,
     report: Report,
     pods: Option<u32>,
@@ -112,14 +114,16 @@ impl Job {
     pub fn read(adapter: &'static dyn Adapter, text: &str) -> serde_json::Result<Self> {
         let object = adapter.parse(text)?;
         let (value, info) = (object.to_value()?, adapter.info());
-        let sets = adapter.pod_sets(&value).ok();
+        let (sets, workloads) = (adapter.pod_sets(&value).ok(), adapter.workloads(&value));
         let remaining = sets.iter().flatten().filter_map(|set| Some((set.name.clone(), set.remaining?)));
         Ok(Self {
             adapter,
             object,
             is_suspended: info.is_suspended(&value),
             is_ours: info.is_held(&value),
-            workloads: adapter.workloads(&value),
+            is_elastic: info.is_elastic(&value) && workloads == Workloads::One,
+            has_references: !adapter.references(&value).is_empty(),
+            workloads,
             report: adapter.report(&value["status"]),
             pods: sets.as_ref().map(|sets| sets.iter().map(|set| set.replicas).fold(0, u32::saturating_add)),
             remaining: remaining.collect(),
@@ -182,6 +186,23 @@ impl Job {
         self.info().hold == Hold::Gate
     }
 
+    /// Whether its admission follows its size as it runs.
+    pub fn is_elastic(&self) -> bool {
+        self.is_elastic
+    }
+
+    /// Whether it takes pod templates from other objects.
+    pub fn has_references(&self) -> bool {
+        self.has_references
+    }
+
+    /// The name of the Workload that someone else makes for it.
+    pub fn prebuilt_workload(&self) -> Option<&str> {
+        let said = self.meta().annotations.as_ref().and_then(|all| all.get(names::PREBUILT));
+        let name = said.map(String::as_str).filter(|it| !it.is_empty()).or(self.label(names::PREBUILT));
+        name.filter(|name| !name.is_empty() && self.workloads == Workloads::One)
+    }
+
     pub fn workloads(&self) -> &Workloads {
         &self.workloads
     }
@@ -211,6 +232,9 @@ impl Job {
 
     /// The name that Kueue gives it too, so that an existing Workload is found again.
     pub fn workload_name(&self, index: Option<u32>) -> String {
+        if let Some(name) = self.prebuilt_workload() {
+            return name.into();
+        }
         let name = index.map_or_else(|| self.name().into(), |index| format!("{}-{index}", self.name()));
         let (info, uid) = (self.info(), self.meta().uid.as_deref().unwrap_or_default());
         let hash = Sha1::digest([info.name, info.group(), &name, uid].join("\n"));
@@ -245,7 +269,9 @@ impl Job {
     /// Whether it has been edited to run more pods at once than it was admitted with. After a partial
     /// admission that may not show in `pod_sets`.
     pub fn outgrows(&self, workload: &Workload) -> bool {
-        let Some(admission) = workload.admission().filter(|_| !self.is_suspended) else { return false };
+        let Some(admission) = workload.admission().filter(|_| !self.is_suspended && !self.is_elastic) else {
+            return false;
+        };
         let sets = self.adapter.pod_sets(&self.value()).unwrap_or_default();
         sets.iter().zip(&admission.pod_set_assignments).any(|(set, admitted)| {
             let most = set.replicas.min(set.remaining.unwrap_or(u32::MAX));

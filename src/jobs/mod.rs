@@ -10,6 +10,7 @@ pub mod dry_run;
 mod job;
 pub mod kinds;
 pub mod ownership;
+pub mod references;
 pub mod roles;
 mod template;
 #[cfg(test)]
@@ -18,4 +19,4 @@ mod topology;
 
 pub use draft::{draft_workload, same_pod_sets};
 pub use job::{Job, Start, owner_reference};
-pub use template::{items, list, pointer, section, templates};
+pub use template::{cut_down, items, list, pointer, section, templates};

@@ -8,8 +8,16 @@ use super::kinds::{self, KindInfo, Origin};
 
 /// One rule for each API group, on `subresource` of the kinds that are wanted.
 fn rules(is_wanted: impl Fn(&KindInfo) -> bool, subresource: &str, verbs: &[&str]) -> Vec<Value> {
+    rules_on(
+        kinds::queueable().map(|adapter| adapter.info()).filter(|info| is_wanted(info)),
+        subresource,
+        verbs,
+    )
+}
+
+fn rules_on(kinds: impl Iterator<Item = &'static KindInfo>, subresource: &str, verbs: &[&str]) -> Vec<Value> {
     let mut groups = BTreeMap::<_, Vec<_>>::new();
-    for info in kinds::queueable().map(|adapter| adapter.info()).filter(|info| is_wanted(info)) {
+    for info in kinds {
         groups.entry(info.group()).or_default().push(info.plural() + subresource);
     }
     let rule = |(group, resources)| json!({"apiGroups": [group], "resources": resources, "verbs": verbs});
@@ -30,6 +38,7 @@ pub fn all() -> [Value; 3] {
     const USER: &str = "muster.dev/aggregate-to-user";
     let controller = [
         rules(|_| true, "", &["get", "list", "watch", "patch"]),
+        rules_on(kinds::referents(), "", &["get", "list", "watch"]),
         rules(|kind| !kind.is_wrapper(), "", &["create", "delete"]),
         // Where owner references are guarded, as on OpenShift, a child needs its owner's finalizers.
         rules(|_| true, "/finalizers", &["update"]),

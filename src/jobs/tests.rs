@@ -239,7 +239,8 @@ fn nothing_that_makes_pods_is_wrapped_uncounted() {
             json!({"runs": [{"pod": pod()}]}),
             "template.spec.runs[0].pod is not declared",
         ),
-        ("trainer.kubeflow.org/v1alpha1", "TrainJob", json!({}), "must be declared"),
+        ("trainer.kubeflow.org/v1alpha1", "TrainJob", json!({}), "spec.runtimeRef"),
+        ("argoproj.io/v1alpha1", "Workflow", json!({}), "must be declared"),
     ] {
         let error = pod_sets(&wrap(object(version, kind, spec))).unwrap_err();
         assert!(error.starts_with("spec.components[0].") && error.contains(expected), "{error}");

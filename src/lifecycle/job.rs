@@ -102,17 +102,27 @@ pub fn drift(job: &Job, stored: &Workload, draft: &Workload, new_value: bool) ->
     let has_new_owner = draft.owner_references().iter().any(|new| {
         new.controller.is_none() && stored.owner_references().iter().all(|old| old.uid != new.uid)
     });
-    if has_new_owner {
-        Drift::Patch(
-            Target::of(stored).patch(json!({"metadata": {"ownerReferences": draft.owner_references()}})),
-        )
-    } else if is_reserved && job.can_outgrow() && !jobs::same_pod_sets(&old.pod_sets, &new.pod_sets) {
+    let has_news = draft.annotations().iter().any(|(key, new)| stored.annotations().get(key) != Some(new));
+    if has_new_owner || (has_news && job.info().is_pod()) {
+        let metadata =
+            json!({"ownerReferences": draft.owner_references(), "annotations": draft.annotations()});
+        Drift::Patch(Target::of(stored).patch(json!({"metadata": metadata})))
+    } else if is_reserved && job.can_outgrow() && !describes(job, stored, draft) {
         Drift::Readmit
     } else if spec.is_empty() {
         Drift::None
     } else {
         Drift::Patch(Target::of(stored).patch(json!({"spec": spec})))
     }
+}
+
+/// Whether a stored Workload takes the quota that its job needs. An elastic job's size is followed apart.
+pub fn describes(job: &Job, stored: &Workload, draft: &Workload) -> bool {
+    let mut wanted = draft.spec.pod_sets.clone();
+    if job.is_elastic() {
+        wanted.iter_mut().zip(&stored.spec.pod_sets).for_each(|(new, old)| new.count = old.count);
+    }
+    jobs::same_pod_sets(&stored.spec.pod_sets, &wanted)
 }
 
 /// The write that makes an object show the estimated start, or no longer show one.

@@ -17,7 +17,7 @@ pub struct Layout {
 
 impl Layout {
     pub fn of_component(component: &Component) -> Self {
-        let object = component.template.value();
+        let object = component::object(component);
         let kind = Kind::of_object(&object);
         // Building such a component fails with the same reason.
         let pod_sets = component::locate(&component.pod_sets, &object).unwrap_or_default();

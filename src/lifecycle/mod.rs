@@ -3,6 +3,7 @@
 pub mod attempts;
 pub mod eviction;
 pub mod group;
+pub mod growth;
 pub mod job;
 pub mod layout;
 pub mod loss;

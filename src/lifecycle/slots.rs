@@ -19,7 +19,12 @@ pub enum Slot {
     Anywhere,
 }
 
-const GATES: [&str; 2] = [names::GATE, names::ADMISSION_GATE];
+const GATES: [&str; 3] = [names::GATE, names::ADMISSION_GATE, names::ELASTIC];
+
+/// Whether it is gated, and by nobody else. A pod cannot be pinned once its last gate is gone.
+pub fn is_releasable(pod: &Pod) -> bool {
+    !pod.gates.is_empty() && pod.gates.iter().all(|gate| GATES.contains(&&**gate))
+}
 
 pub fn is_gated(pod: &Pod) -> bool {
     pod.gates.iter().any(|gate| GATES.contains(&&**gate))

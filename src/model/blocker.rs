@@ -2,6 +2,7 @@
 
 mod messages;
 
+pub use self::messages::counted;
 use super::{Amount, Name, Taint};
 
 /// The kind of a blocker. Its name is the reason of the `muster.dev/Waiting` condition.

@@ -55,6 +55,8 @@ pub struct Shape {
     pub charge: Resources,
     /// Resources that it requests none of in so many words. They get a flavor too.
     pub zero_requests: Vec<Name>,
+    /// The only flavors that it may get, because it joins pods that have them. Empty for any.
+    pub flavors: Vec<Name>,
     /// `preemptionPolicy: Never`.
     pub never_preempts: bool,
     pub node_selector: Labels,

@@ -42,8 +42,8 @@ use self::preemption::{Backoff, History};
 use self::queue::Queues;
 pub use self::reports::Changed;
 use crate::model::{
-    Admission, Allocation, Blocker, Event, Kept, Labels, LocalQueue, Name, PodSetSlots, Resources, Settings,
-    Stage, Time, Workload, WorkloadId,
+    Admission, Allocation, Blocker, Cause, Event, Kept, Labels, LocalQueue, Name, PodSetSlots, Resources,
+    Settings, Stage, Time, Workload, WorkloadId,
 };
 
 #[derive(Default)]
@@ -53,6 +53,8 @@ pub struct Scheduler {
     history: History,
     explainer: Explainer,
     decisions: Decisions,
+    /// How many more workloads may be admitted, if that is limited.
+    admissions_left: Option<u32>,
 }
 
 impl Scheduler {
@@ -80,7 +82,16 @@ impl Scheduler {
 
     /// Whether another pass would do more, with no new event and at the same time.
     pub fn is_busy(&self) -> bool {
-        self.cache.is_busy() || self.queues.is_busy()
+        !self.is_paused() && (self.cache.is_busy() || self.queues.is_busy())
+    }
+
+    /// Once so many have been admitted, nothing is admitted, preempted or reserved until the next call.
+    pub fn limit_admissions(&mut self, most: u32) {
+        self.admissions_left = Some(most);
+    }
+
+    fn is_paused(&self) -> bool {
+        self.admissions_left == Some(0)
     }
 
     /// When a pass is next needed even if no event comes.
@@ -132,7 +143,14 @@ impl Scheduler {
         match cache[key].held.as_ref().map(|held| held.allocation.stage) {
             Some(Stage::Placing) => repair::place_again(cache, key, &[], &[]).err(),
             Some(_) => None,
-            None => self.explainer.explain(cache, key, has_turn),
+            None => self.explainer.explain(cache, key, has_turn).or_else(|| {
+                self.is_paused().then(|| Blocker::Outside {
+                    cause: Cause::JobAhead,
+                    message: "Jobs are admitted one at a time, and the pods of another are not all ready."
+                        .into(),
+                    advice: "Wait for that job to start, or to run out of time.".into(),
+                })
+            }),
         }
     }
 

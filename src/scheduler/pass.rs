@@ -34,7 +34,7 @@ impl Scheduler {
             self.follow_nodes();
         }
         for _ in 0..STEPS {
-            if self.decisions.count() >= MOST_DECISIONS || !self.step() {
+            if self.decisions.count() >= MOST_DECISIONS || self.is_paused() || !self.step() {
                 break;
             }
         }
@@ -112,6 +112,7 @@ impl Scheduler {
         for key in keys {
             let Some(plan) = self.cache.promise_to(key).cloned() else { continue };
             match review_nomination(&mut self.cache, key, plan) {
+                Fate::Lands(_) if self.is_paused() => drop(self.cache.due().nominations.insert(key)),
                 Fate::Lands(plan) => self.admit(key, &plan),
                 Fate::Stands => {}
                 Fate::Lost => self.undo_nomination(key),
@@ -182,6 +183,7 @@ impl Scheduler {
         let stage = if checks.is_empty() { Stage::Admitted(now) } else { Stage::Checking };
         self.set_allocation(key, Allocation { admission: admission.clone(), since: now, stage });
         self.queues.count_admission(&self.cache, key);
+        self.admissions_left = self.admissions_left.map(|left| left.saturating_sub(1));
         let borrowing = self.is_borrowing(self.cache.workloads().key(key));
         self.decisions.push(Decision::Admit { workload: self.id_of(key), admission, checks, borrowing });
     }

@@ -41,7 +41,7 @@ fn is_gated(template: &Value) -> bool {
             .as_array()
             .into_iter()
             .flatten()
-            .any(|gate| gate["name"] == names::GATE)
+            .any(|gate| gate["name"] == names::GATE || gate["name"] == names::ELASTIC)
 }
 
 fn footprint(template: &Value) -> [(&'static str, Value); 10] {

@@ -6,6 +6,7 @@
 mod footprint;
 mod gating;
 mod metadata;
+mod options;
 mod queueing;
 mod queues;
 mod reapply;
@@ -52,6 +53,7 @@ pub fn admit_job(
     }
     if is_queued(kind, job, around, config) {
         workload::check_admission_gates(job, old, &mut errors);
+        old.into_iter().for_each(|old| options::update(adapter, job, old, &mut errors));
     }
     errors.add_new(job, old, |job, errors| {
         let job = &as_stored(job, &around.namespace);
@@ -81,8 +83,11 @@ fn check_job(
             pod::check_count("spec", sets.iter().map(|set| i64::from(set.replicas)).sum(), errors);
         }
     }
+    if is_queued {
+        options::check(adapter, job, errors);
+    }
     // Whatever else would keep it from having a Workload, such as a bad topology annotation.
-    if is_queued && errors.is_clean() {
+    if is_queued && errors.is_clean() && adapter.references(job).is_empty() {
         let read = Job::read(adapter, &job.to_string()).map_err(|error| error.to_string());
         if let Err(why) = read.and_then(|job| job.pod_sets(config)) {
             errors.refuse_as(why);

@@ -45,6 +45,7 @@ fn a_pod_waits_its_turn_cannot_be_let_out_and_is_deleted_by_a_preemption() {
     until("it is gone, with its Workload", || {
         !team.exists("Pod", "notebook") && team.workload("notebook").is_null()
     });
+    assert_contains(team.events("notebook").join(""), &["preempted by urgent"]);
     assert_eq!(team.peak_gpus(), 8);
 }
 
@@ -171,7 +172,7 @@ fn each_replica_of_a_leader_worker_set_has_its_own_workload_and_other_pods_need_
     let w = World::private(&[]);
     w.nodes([8, 8, 8]);
     let team = w.team("a", 16);
-    w.define("leaderworkerset.x-k8s.io", "v1", "LeaderWorkerSet");
+    crate::kinds::stand_in::install(&w, LWS);
     let template = json!({"spec": {"containers": [container("main", 4)]}});
     let replica = json!({"size": 2, "leaderTemplate": template, "workerTemplate": template});
     let spec = json!({"replicas": 3, "leaderWorkerTemplate": replica});
@@ -212,4 +213,27 @@ fn pods_that_have_just_succeeded_are_kept() {
     (0..24).for_each(|at| _ = team.create(lone(&format!("short-{at}"), 0).simulate("run-time", "1s")));
     until("they have ended", || team.list("Workload").iter().filter(|it| it.holds("Finished")).count() == 24);
     keeps("none is deleted", || team.list("Pod").iter().filter(|pod| !pod.is_deleted()).count() == 24);
+}
+
+#[test]
+fn a_pod_group_remembers_its_successes_and_takes_a_stopped_pod_for_none() {
+    let w = World::new();
+    w.nodes([8, 8]);
+    let team = w.team("a", 16);
+    ["a", "b"].into_iter().for_each(|name| _ = team.create(member("pair", name, 2, 8)));
+    let pods = team.runs("pair", 2);
+    team.create(member("pair", "surplus", 2, 8));
+    team.exit(&pods[0], 0);
+    until("its quota is back", || team.usage(GPU) == "8");
+    keeps("no pod takes its slot", || team.get("Pod", "surplus").node().is_empty());
+    team.delete("Pod", "a");
+
+    w.hold_terminating(true);
+    team.delete("Pod", "b");
+    team.exit(&pods[1], 0);
+    w.hold_terminating(false);
+    let replacement = team.reruns("pair", &pods[1..]);
+    assert!(!team.get("Workload", "pair").holds("Finished"));
+    team.exit(&replacement[0], 0);
+    assert_eq!(team.gains("Workload", "pair", "Finished").reason("Finished"), "Succeeded");
 }

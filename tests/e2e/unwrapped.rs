@@ -207,3 +207,64 @@ fn a_bare_job_keeps_the_record_and_the_log_of_each_attempt() {
         assert_contains(muster(&["logs", "--attempt", "1"]), &["attempt 1]"]);
     }
 }
+
+#[test]
+fn a_prebuilt_workload_is_adopted_whichever_comes_first_unless_it_is_too_small() {
+    let w = World::new();
+    w.nodes([8, 8, 8]);
+    let team = w.team("a", 24);
+    let workload = |name: &str| {
+        let sets = json!([{"name": "main", "count": 1, "template": {"spec": pod(name, 8)["spec"]}}]);
+        object("Workload", name, json!({"queueName": "default-queue", "podSets": sets}))
+    };
+    let job =
+        |name, pods, of| batch_job(name, pods, 8).queued().label("kueue.x-k8s.io/prebuilt-workload-name", of);
+    team.create(workload("early"));
+    team.gains("Workload", "early", "Admitted");
+    assert_eq!(team.submit(job("first", 1, "early")).name(), "early");
+    team.runs("first", 1);
+
+    let is_told =
+        |job, text| until("it is told why", || team.get("Job", job).message(WAITING).contains(text));
+    for (name, pods, of, text) in [
+        ("second", 1, "late", "does not exist"),
+        ("thief", 1, "early", "belongs to something else"),
+        ("greedy", 2, "small", "does not exist"),
+    ] {
+        team.create(job(name, pods, of));
+        is_told(name, text);
+    }
+    ["late", "small"].into_iter().for_each(|name| _ = team.create(workload(name)));
+    team.runs("second", 1);
+    assert_eq!(team.gains("Workload", "small", "Finished").reason("Finished"), "OutOfSync");
+    is_told("greedy", "not the job's");
+    team.finish("first");
+    assert_eq!(team.gains("Workload", "early", "Finished").reason("Finished"), "Succeeded");
+    assert_eq!((team.list("Workload").len(), team.peak_gpus()), (3, 16));
+}
+
+#[test]
+fn with_block_admission_jobs_start_one_at_a_time() {
+    let w = World::configured("waitForPodsReady: {enable: true, blockAdmission: true}");
+    w.nodes([8, 8, 8]);
+    let (a, b) = (w.team("a", 16), w.team("b", 8));
+    w.hold_pending(true);
+    a.submit(batch_job("slow", 1, 8).queued());
+    until("it is admitted", || a.workload("slow").holds("Admitted"));
+    a.submit(job("next", 1, 8));
+    b.submit(job("other", 1, 8));
+    b.is_told("other", "one at a time");
+    w.controller().kill();
+    w.controller().start();
+    a.waits(&["next"]);
+
+    a.delete("Job", "slow");
+    let admitted = || {
+        w.list("Workload").iter().filter(|it| it.holds("Admitted") && it.name().starts_with("app")).count()
+    };
+    until("one more is admitted", || admitted() > 0);
+    keeps("and only one", || admitted() == 1);
+    w.hold_pending(false);
+    a.runs("next", 1);
+    b.runs("other", 1);
+}

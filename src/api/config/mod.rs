@@ -67,6 +67,8 @@ sections! {
     pub struct WaitForPodsReady {
         pub timeout: Span = Span::minutes(30),
         pub recovery_timeout: Option<Span> = Some(Span::minutes(30)),
+        /// Whether nothing is admitted while an admitted workload is not ready.
+        pub blocks_admission: bool,
         /// Whether an evicted workload keeps its old place in the queue.
         pub requeue_by_creation: bool,
         pub backoff_limit: Option<u32>,

@@ -160,7 +160,9 @@ impl Config {
         let mut enabled = enabled(from, "waitForPodsReady", dialect)?;
         let mut wait = self.wait_for_pods_ready.clone().unwrap_or_default();
         match dialect {
-            Dialect::KueueV1beta1 => (wait.timeout, wait.recovery_timeout) = (Span::minutes(5), None),
+            Dialect::KueueV1beta1 => {
+                (wait.timeout, wait.recovery_timeout, wait.blocks_admission) = (Span::minutes(5), None, true)
+            }
             Dialect::KueueV1beta2 => enabled = enabled.or(Some(true)),
             Dialect::Muster => {}
         }
@@ -172,7 +174,7 @@ impl Config {
         if let Some(timeout) = from.span("waitForPodsReady.recoveryTimeout")? {
             wait.recovery_timeout = Some(timeout).filter(|timeout| !timeout.is_zero());
         }
-        from.fixed("waitForPodsReady.blockAdmission", false)?;
+        from.set("waitForPodsReady.blockAdmission", &mut wait.blocks_admission)?;
         wait.read_requeuing(from)?;
         if let Some(enabled) = enabled {
             self.wait_for_pods_ready = enabled.then_some(wait);

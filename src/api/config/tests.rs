@@ -74,7 +74,6 @@ fn each_setting_that_is_not_honoured_is_named() {
         ("appwrapper: {slackQueueName: slack}", "appwrapper.slackQueueName is not honoured"),
         ("webhooksEnabled: true", "webhooksEnabled is not honoured"),
         ("fault: {keepLogs: false}", "did you mean faults.keepLogs?"),
-        ("waitForPodsReady: {blockAdmission: true}", "waitForPodsReady.blockAdmission"),
         ("faults: {keeplogs: false}", "did you mean faults.keepLogs?"),
     ] {
         let warnings = Config::parse(text).unwrap().1;

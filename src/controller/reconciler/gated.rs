@@ -11,6 +11,7 @@ use crate::lifecycle::request::{Request, pod_as_seen};
 use crate::lifecycle::{job, slots};
 use crate::model::Pod;
 use crate::operators::appwrapper::Permit;
+use crate::translate::count;
 
 impl Reconciler<'_> {
     pub(super) fn waits_with_its_job(&self, pod: &Pod) -> bool {
@@ -29,13 +30,52 @@ impl Reconciler<'_> {
         let released = self.pods.live().filter(|pod| pod.is_queued_itself && !slots::is_gated(pod));
         let deletes: Vec<Request> = released.map(|pod| Request::Write(pod_as_seen(pod).delete())).collect();
         if !deletes.is_empty() {
-            self.sequences.push(vec![self.keep_log(job), deletes]);
+            // A pod's Workload goes with it, and then only this says what became of it.
+            let why = standing.waiting.as_ref().map_or("it has no admission", |it| &it.obstacle);
+            let event =
+                job.target().event(true, "Stopped", &format!("Pods are deleted: {why}"), self.clock.now);
+            self.sequences.push(vec![self.keep_log(job), deletes, vec![Request::Note(event)]]);
         }
     }
 
-    /// What admission adds to a pod whose template it could not be given to.
+    /// The most pods of one pod set that a pod group may have now. A success must be counted before another
+    /// pod takes its slot, and it comes through two watches.
+    pub(super) fn group_still_needs(&self, pod_set: &str) -> u32 {
+        let (Some((_, members)), Some(job), Some(workload)) =
+            (&self.objects.group, self.objects.job(), self.workload())
+        else {
+            return u32::MAX;
+        };
+        let is_uncounted = |pod: &&&Pod| {
+            pod.has_succeeded() && members.get(&pod.uid).is_some_and(|member| member.outcome().is_none())
+        };
+        let sets = workload.spec.pod_sets.iter().filter(|set| set.name == pod_set);
+        let declared: u32 = sets.map(|set| count(set.count)).sum();
+        let uncounted = self.pods.all.iter().filter(is_uncounted).count() as u32;
+        (declared - job.spare(pod_set, declared)).saturating_sub(uncounted)
+    }
+
+    /// Kueue names the pod sets of a group otherwise, so a new pod of a group that it admitted is given the
+    /// one that requests the same.
+    pub(super) fn assign_roles(&mut self) {
+        let translation = self.state.translation.as_ref().filter(|_| self.objects.group.is_some());
+        let Some(sets) = translation.and_then(|it| it.pod_sets.as_ref().ok()) else { return };
+        let is_odd =
+            |pod: &&Pod| slots::is_gated(pod) && sets.iter().all(|it| pod.pod_set.as_ref() != Some(&it.name));
+        let patch = |pod: &Pod| {
+            let has = |name| self.pods.live().filter(|it| it.pod_set.as_ref() == Some(name)).count() as u32;
+            let set = sets.iter().find(|it| it.shape.requests == pod.requests && has(&it.name) < it.count)?;
+            Some(pod_as_seen(pod).patch(json!({"metadata": {"annotations": {names::ROLE: set.name}}})))
+        };
+        let first = self.pods.live().filter(is_odd).find_map(patch);
+        self.send(first);
+    }
+
+    /// What admission adds to a pod whose template it could not be given to, or not all of it.
     pub(super) fn admission_of(&self, pod: &Pod) -> Option<Box<PodSetInfo>> {
-        let workload = self.workload().filter(|_| pod.is_queued_itself)?;
+        let workload = self
+            .workload()
+            .filter(|_| pod.is_queued_itself || self.objects.job().is_some_and(Job::is_elastic))?;
         let at = workload.spec.pod_sets.iter().position(|set| pod.pod_set.as_deref() == Some(&set.name))?;
         Some(Box::new(job::starts(workload, &self.setup_cache.flavors).into_iter().nth(at)?.info))
     }

@@ -12,6 +12,7 @@ use crate::lifecycle::pods::JobPods;
 use crate::lifecycle::workload::{ADMITTED, is_reserved};
 use crate::model::Pod;
 use crate::operators::appwrapper;
+use crate::translate::count;
 
 /// The layout, and the generation of the job from which it was read.
 pub type Layouts = (Option<i64>, Vec<Layout>);
@@ -72,8 +73,13 @@ pub fn groups<'a>(objects: &Objects, layout: &[Layout], pods: &JobPods<'a>) -> V
                 objects.workload.as_ref().and_then(|it| conditions::since(it.conditions(), ADMITTED));
             let is_current =
                 |pod: &Pod| !pod.is_finished() || pod.has_succeeded() || Some(pod.created) >= admitted;
+            // An elastic job may be larger than it has been admitted as yet.
+            let held = objects.workload.as_ref().and_then(|it| it.admission()).filter(|_| job.is_elastic());
+            let most = held.map_or(u32::MAX, |it| {
+                it.pod_set_assignments.iter().filter_map(|it| it.count).map(count).sum()
+            });
             let bare =
-                |each| Group { report: job.report().clone(), ..group(each, u32::MAX, pods.only(is_current)) };
+                |each| Group { report: job.report().clone(), ..group(each, most, pods.only(is_current)) };
             layout.iter().map(bare).collect()
         }
     }

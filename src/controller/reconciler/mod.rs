@@ -4,11 +4,13 @@
 
 mod bare;
 mod dry_runs;
+mod elastic;
 mod faults;
 mod gated;
 mod groups;
 mod meter;
 mod placement;
+mod prebuilt;
 mod pytorch;
 mod queueing;
 mod resource_quotas;
@@ -22,7 +24,7 @@ pub use self::groups::Layouts;
 pub use self::meter::Meter;
 pub use self::resource_quotas::Promises;
 use super::Controller;
-use super::cache::Shapes;
+use super::cache::{Related, Shapes};
 use super::checks::Checks;
 use super::dependents::Dependents;
 use super::entry::{self, JobEntry, Objects, ReconcileState};
@@ -33,8 +35,8 @@ use crate::api::appwrapper::{AppWrapper, Phase};
 use crate::api::config::Config;
 use crate::api::kueue::{ReclaimablePod, Workload};
 use crate::api::policy::Policy;
-use crate::api::write::{Verb, Write};
-use crate::api::{conditions, time};
+use crate::api::write::{self, Target, Verb, Write};
+use crate::api::{conditions, names, time};
 use crate::jobs::kinds::Origin;
 use crate::jobs::{Job, ownership};
 use crate::lifecycle::group::{AFTERMATH, Group};
@@ -56,6 +58,8 @@ struct Reconciler<'a> {
     /// Its controller is a job that has a Workload.
     has_queued_parent: bool,
     is_held: bool,
+    /// See `Objects::related`.
+    related: Option<&'a Related>,
     pods: &'a JobPods<'a>,
     /// Empty while the job waits.
     layout: &'a [Layout],
@@ -100,6 +104,7 @@ impl Controller {
             .and_then(|owner| self.cache.jobs.get(&*owner.uid))
             .is_some_and(|it| it.objects.workload.is_some());
         let is_held = self.cache.is_held(&self.cache.jobs.get(id)?.objects);
+        let related = self.cache.related(id);
         let JobEntry { objects, state } = &mut **self.cache.jobs.get_mut(id)?;
         let pods = self.cache.pods.of(objects);
         let departed = std::mem::take(&mut state.attempt.departed);
@@ -131,6 +136,7 @@ impl Controller {
             checks: &self.checks,
             has_queued_parent,
             is_held,
+            related: related.as_ref(),
             watches: &mut self.watches,
             counters: &mut self.counters,
             clock: Clock::new(now),
@@ -185,15 +191,22 @@ impl<'a> Reconciler<'a> {
         if self.is_unseen() {
             return;
         }
+        if self.is_spent_growth() {
+            let delete =
+                |it| write::set_finalizer(it, names::IN_USE, false).unwrap_or(Target::of(it).delete());
+            return self.send(self.workload().map(delete));
+        }
         self.drop_kueues_finalizers();
+        self.assign_roles();
         let job = self.objects.job();
         let of_faults = job.and_then(|job| self.handle_faults(job));
+        let of_size = job.and_then(|job| self.resize(job));
         let (mut slots, of_placement) = self.tend_placement();
         let Some(standing) = self.queue(job, slots.is_some()) else { return };
         slots.take_if(|_| standing.permit != Permit::Run);
         let of_pods = slots.as_mut().and_then(|slots| self.ungate(slots));
         // What holds up a job that has been started.
-        let stall = of_faults.or(of_placement).or(of_pods);
+        let stall = of_faults.or(of_placement).or(of_pods).or(of_size);
         let flaw = standing.waiting.as_ref().filter(|_| self.has_no_voice());
         self.announce(stall.as_ref().or(flaw));
         self.enforce_gates(&standing);

@@ -6,6 +6,7 @@ use super::Reconciler;
 use crate::api::appwrapper::Phase;
 use crate::api::duration;
 use crate::controller::entry::Synced;
+use crate::jobs::Job;
 use crate::jobs::kinds::Coupling;
 use crate::lifecycle::eviction::Evict;
 use crate::lifecycle::group::Group;
@@ -36,6 +37,7 @@ impl<'a> Reconciler<'a> {
         for each in slots.iter_mut().flat_map(|set| set.nodes.iter_mut().flatten()) {
             each.broken |= refusing.contains(&each.node) || self.is_failing(&each.node);
         }
+        slots.iter_mut().for_each(|set| set.count = set.count.min(self.group_still_needs(&set.pod_set)));
         let free = FreeSlots::new(&slots, &self.pods.all);
         let mut stall = None;
         match self.objects.wrapper().and_then(|wrapper| wrapper.phase()) {
@@ -225,18 +227,18 @@ impl<'a> Reconciler<'a> {
         }
     }
 
-    /// Pins and releases the pods of other controllers. A pod cannot be pinned once its last gate is gone.
-    /// Returns why some stay at their gate for good.
+    /// Pins and releases the pods of other controllers. Returns why some stay at their gate for good.
     pub(super) fn ungate(&mut self, free: &mut FreeSlots) -> Option<Waiting> {
         let gang = self.pods;
         let rank = |pod: &'a Pod| pod.pod_set.as_ref().zip(pod.index);
         // Two copies of one rank never run at once.
         let taken: BTreeSet<_> =
             gang.unfinished().filter(|pod| !slots::is_gated(pod)).filter_map(rank).collect();
-        let gated = gang.live().filter(|pod| slots::is_gated(pod) && pod.gates.len() == 1);
+        let gated = gang.live().filter(|pod| slots::is_releasable(pod));
         let mut cut_off: Vec<&Pod> =
             gang.unfinished().filter(|pod| pod.is_terminating() && gang.is_out_of_reach(pod)).collect();
         let (mut requests, mut stall) = (Vec::new(), None);
+        let is_elastic = self.objects.job().is_some_and(Job::is_elastic);
         for pod in gated.filter(|pod| rank(pod).is_none_or(|rank| !taken.contains(&rank))) {
             let Some(pod_set) = &pod.pod_set else { continue };
             // A pod with no rank may be the replacement of any that is stopping out of reach.
@@ -253,7 +255,7 @@ impl<'a> Reconciler<'a> {
                     slot,
                     admission: self.admission_of(pod),
                 });
-            } else if free.is_full(pod_set) && !gang.unfinished().any(Pod::is_terminating) {
+            } else if !is_elastic && free.is_full(pod_set) && !gang.unfinished().any(Pod::is_terminating) {
                 stall = stall.or_else(|| {
                     self.hold_up(pod, "it has made more pods than it was admitted with, and the others wait")
                 });

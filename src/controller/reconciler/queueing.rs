@@ -42,26 +42,45 @@ impl Reconciler<'_> {
             && !job.is_gated()
             && ownership::controller(meta).is_some()
             && self.pods.all.iter().any(|pod| pod.wrapper.is_some());
-        if is_deleted || !is_queued || is_adopted || self.has_queued_parent || job.report().outcome.is_some()
+        let is_free = is_deleted || is_adopted || self.has_queued_parent || job.report().outcome.is_some();
+        if let Some(copy) =
+            self.copy_references(job).filter(|_| !is_free && (is_queued || job.info().is_wrapper()))
         {
+            self.send([copy]);
+            return Some(Standing {
+                queued: is_queued,
+                permit: Permit::Hold,
+                waiting: None,
+                is_written: true,
+            });
+        }
+        if is_free || !is_queued {
             let permit = if job.is_suspended() { Permit::Stop } else { Permit::Run };
             return Some(Standing { queued: false, permit, waiting: None, is_written: false });
         }
         let draft = self.objects.draft(job, &self.setup_cache.environment, self.config);
         let stop = stop(job, draft.as_ref().unwrap_or(&Workload::default()));
-        let waiting = match (&draft, &self.state.job_refusal) {
+        let mut waiting = match (&draft, &self.state.job_refusal) {
             (Err(flaw), _) => Some(Waiting::new(Cause::Never, flaw, "correct the job.")),
             (_, Some(why)) => {
                 Some(Waiting::new(Cause::Never, &format!("its Workload is refused: {why}"), "tell an admin."))
             }
             _ => None,
         };
-        if let Ok(draft) = draft {
-            self.create_workload(job, draft);
+        match draft {
+            Ok(draft) if job.prebuilt_workload().is_some() => waiting = self.adopt(&draft),
+            Ok(draft) => self.create_workload(job, draft),
+            Err(_) => {}
         }
         let is_written = stop.is_some();
         self.send(stop);
         Some(Standing { queued: true, permit: Permit::Stop, waiting, is_written })
+    }
+
+    /// The write that brings the job's copies of what it refers to up to date. Nothing is read off them before.
+    fn copy_references(&self, job: &Job) -> Option<Write> {
+        let wanted = job.has_references().then(|| self.setup_cache.referents.copy_into(job, self.watches))?;
+        Some(job.target().patch(job.patch_to(&wanted)?))
     }
 
     fn create_workload(&mut self, job: &Job, mut draft: Workload) {
@@ -81,14 +100,19 @@ impl Reconciler<'_> {
     fn follow(&mut self, job: Option<&Job>, workload: &Workload, has_slots: bool) -> Standing {
         let owner = self.owner(workload);
         let live_job = job.filter(|job| !job.is_deleted() && job.outcome().is_none());
-        let drift = live_job.map_or(Drift::None, |job| self.drift(job, workload));
+        let copy = live_job.and_then(|job| self.copy_references(job));
+        let drift = live_job.filter(|_| copy.is_none()).map_or(Drift::None, |job| self.drift(job, workload));
         let awaits_verdict = live_job.is_some_and(|job| self.awaits_verdict(job, workload, &owner));
+        let is_matched = drift == Drift::None && copy.is_none();
         let job_write = live_job
             .filter(|_| !awaits_verdict)
-            .and_then(|job| self.start_or_stop(job, workload, drift == Drift::None));
+            .and_then(|job| self.start_or_stop(job, workload, is_matched))
+            .or(copy);
         let has_ended = job.is_some_and(|job| job.outcome().is_some());
-        let waiting =
-            workload::own_reason(workload, &owner).or_else(|| self.reason(workload)).filter(|_| !has_ended);
+        let waiting = (live_job.and_then(|job| self.prebuilt_has_ended(job)))
+            .or_else(|| workload::own_reason(workload, &owner))
+            .or_else(|| self.reason(workload))
+            .filter(|_| !has_ended);
         let workload_write = match drift {
             Drift::Patch(write) => Some(write),
             _ if awaits_verdict => None,
@@ -107,7 +131,10 @@ impl Reconciler<'_> {
             // Only a new Workload can run a job that its finished one did not see to the end.
             let is_spent =
                 workload::holds(workload, FINISHED) && workload.metadata.deletion_timestamp.is_none();
-            if is_spent && live_job.is_some_and(|job| self.is_idle(job)) && !self.has_pods() {
+            let runs_again = live_job.is_some_and(|job| self.is_idle(job) && !self.is_prebuilt(job));
+            // Nothing else would collect the Workload of a replica that has been scaled away.
+            let is_left = owner == Owner::Gone && workload.annotations().contains_key(names::WORKLOAD_INDEX);
+            if is_spent && (runs_again || is_left) && !self.has_pods() {
                 return Some(Target::of(workload).delete());
             }
             job::show_estimate(Target::of(workload), workload.metadata.annotations.as_ref(), estimate)
@@ -169,6 +196,9 @@ impl Reconciler<'_> {
     }
 
     fn drift(&mut self, job: &Job, workload: &Workload) -> Drift {
+        if let Some(write) = self.sync_size(job) {
+            return Drift::Patch(write);
+        }
         let (meta, is_reserved) = (job.meta(), workload::is_reserved(workload));
         let inputs =
             (meta.generation, &meta.labels, &meta.annotations, workload.metadata.generation, is_reserved);
@@ -180,7 +210,9 @@ impl Reconciler<'_> {
         self.state.flaw = draft.as_ref().err().cloned();
         let drift = match draft {
             Ok(_) if job.outgrows(workload) && is_reserved => Drift::Readmit,
+            Ok(draft) if self.is_prebuilt(job) => self.prebuilt_drift(job, workload, &draft),
             Ok(draft) => job::drift(job, workload, &draft, self.state.new_priority),
+            Err(_) if job.has_references() && !job.is_suspended() => Drift::None,
             Err(_) if is_reserved && !job.info().is_wrapper() && !job.info().is_pod() => Drift::Readmit,
             Err(_) => Drift::None,
         };

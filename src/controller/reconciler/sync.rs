@@ -19,7 +19,7 @@ use crate::controller::{Controller, feasibility};
 use crate::lifecycle::request::Waiting;
 use crate::lifecycle::suspects::{Evidence, Progress};
 use crate::lifecycle::workload::{self, EVICTED, FINISHED, Owner, QUOTA_RESERVED};
-use crate::lifecycle::{eviction, job, loss, suspects};
+use crate::lifecycle::{eviction, growth, job, loss, suspects};
 use crate::model::{self, Allocation, Blocker, Cause, Event, LocalQueueId, Name, PodPhase, PodSet, Time};
 use crate::operators::appwrapper::PODS_READY;
 use crate::translate::{self, admission, real_pods};
@@ -34,6 +34,7 @@ impl Controller {
         if entry.objects.is_empty() {
             self.cache.promises.forget(&entry.objects.namespace, id);
             self.cache.jobs.remove(id);
+            self.cache.unready.remove(id);
             return self.work_queue.forget(&Key::JobEntry(id.clone()));
         }
         let started = self.started;
@@ -49,9 +50,15 @@ impl Controller {
             reconciler.meter(started);
             let has_stopped = reconciler.state.deleted_workload.is_some() && !reconciler.has_pods();
             let deleted = reconciler.state.deleted_workload.take_if(|_| has_stopped);
-            (reconciler.lane(), reconciler.objects.namespace.clone(), reconciler.evidence(), deleted)
+            let namespace = reconciler.objects.namespace.clone();
+            (reconciler.lane(), namespace, reconciler.evidence(), deleted, reconciler.blocks_admission())
         });
-        let Some((lane, namespace, evidence, deleted)) = booked else { return };
+        let Some((lane, namespace, evidence, deleted, blocks)) = booked else { return };
+        if blocks {
+            self.cache.unready.insert(id.clone())
+        } else {
+            self.cache.unready.remove(id)
+        };
         self.work_queue.add(Key::JobEntry(id.clone()), lane, namespace);
         deleted.into_iter().for_each(|workload| self.remove_workload(workload, now));
         for (evidence, at) in evidence {
@@ -72,6 +79,17 @@ impl Reconciler<'_> {
             || self.workload().is_some_and(workload::is_reserved)
             || self.objects.job().is_some_and(|job| !job.is_suspended() && !job.is_gated());
         if runs { Lane::Running } else { Lane::Waiting }
+    }
+
+    /// Whether it is admitted and its pods are not all ready, where that keeps all others waiting.
+    fn blocks_admission(&self) -> bool {
+        let is_unready = |it: &Workload| {
+            let is_granted = self.state.assumed.grant.as_ref().is_some_and(|grant| grant.checks.is_empty());
+            growth::base_of(it).is_none()
+                && (is_granted || (workload::may_run(it) && !workload::holds(it, workload::PODS_READY)))
+        };
+        self.config.wait_for_pods_ready.as_ref().is_some_and(|it| it.blocks_admission)
+            && self.workload().is_some_and(is_unready)
     }
 
     /// What the job shows against nodes.
@@ -101,7 +119,7 @@ impl Reconciler<'_> {
     fn sync(&mut self, workload: &Workload) {
         let (owner, has_pods) = (self.owner(workload), self.has_pods());
         let is_reserved = workload::is_reserved(workload);
-        let is_finished = workload::holds(workload, FINISHED);
+        let is_finished = workload::holds(workload, FINISHED) || self.is_spent_growth();
         let may_wait = !is_finished
             && workload::is_active(workload)
             && workload.metadata.deletion_timestamp.is_none()
@@ -178,6 +196,14 @@ impl Reconciler<'_> {
         for pod_set in pod_sets.iter_mut().flatten().filter(|_| struck_out) {
             std::sync::Arc::make_mut(&mut pod_set.shape).unmodelled.get_or_insert_with(|| STRUCK_OUT.into());
         }
+        let base = self.related.filter(|_| growth::base_of(workload).is_some());
+        for held in base.and_then(|it| it.workload.admission()).iter().flat_map(|it| &it.pod_set_assignments)
+        {
+            for pod_set in pod_sets.iter_mut().flatten().filter(|set| *set.name == *held.name) {
+                let flavors = held.flavors.values().map(|name| name.as_str().into());
+                std::sync::Arc::make_mut(&mut pod_set.shape).flavors = flavors.collect();
+            }
+        }
         pod_sets.iter_mut().flatten().for_each(|pod_set| self.shapes.share(&mut pod_set.shape));
         self.state.translation = Some(Translation {
             source,
@@ -187,7 +213,7 @@ impl Reconciler<'_> {
         });
     }
 
-    fn queue_of(&self, workload: &Workload) -> LocalQueueId {
+    pub(super) fn queue_of(&self, workload: &Workload) -> LocalQueueId {
         let name = workload.spec.queue_name.as_deref().unwrap_or_default().into();
         LocalQueueId { namespace: self.objects.namespace.clone(), name }
     }
@@ -235,7 +261,8 @@ impl Reconciler<'_> {
         if let Some(fence) = loss::fence_needed(&self.state.unfenced) {
             return outside(Cause::Fencing, &fence.obstacle, &fence.advice);
         }
-        if has_pods || self.objects.job().is_some_and(|job| !self.is_idle(job)) {
+        let has_growth = self.related.is_some_and(|it| growth::base_of(&it.workload).is_some());
+        if has_pods || has_growth || self.objects.job().is_some_and(|job| !self.is_idle(job)) {
             return outside(
                 Cause::Evicted,
                 "its earlier pods are still stopping",

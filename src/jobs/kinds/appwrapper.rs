@@ -18,6 +18,7 @@ use crate::api::write::Kind;
 use crate::jobs::component::{self, Located};
 use crate::jobs::draft::PodSetDraft;
 use crate::jobs::job::{self, Object};
+use crate::jobs::references::{self, Reference};
 use crate::jobs::{Job, Start, items, kinds, topology};
 use crate::validation::pod::{self, Use};
 use crate::validation::{FieldErrors, syntax};
@@ -85,6 +86,14 @@ impl Adapter for AppWrapper {
         check_update(object, old, errors);
     }
 
+    fn references(&self, object: &Value) -> Vec<Reference> {
+        let of_component = |(index, component): (usize, &Value)| {
+            let own = kinds::of(&Kind::of_object(&component["template"])).references(&component["template"]);
+            own.into_iter().map(move |it| Reference { holder: format!("/spec/components/{index}"), ..it })
+        };
+        items(&object["spec"]["components"]).iter().enumerate().flat_map(of_component).collect()
+    }
+
     fn parse(&self, text: &str) -> serde_json::Result<Box<dyn Object>> {
         job::parse::<api::AppWrapper>(text)
     }
@@ -93,7 +102,7 @@ impl Adapter for AppWrapper {
         let mut drafts = Vec::new();
         for (index, each) in components(job).iter().enumerate() {
             let within = |why: String| format!("spec.components[{index}].{why}");
-            let object = each.template.value();
+            let object = component::object(each);
             for set in component::locate(&each.pod_sets, &object).map_err(within)? {
                 let mut template = object.pointer(&set.pointer).cloned().unwrap_or_default();
                 component::prepare(&mut template, job.name(), config);
@@ -267,12 +276,15 @@ fn check_component(
     object: &Value,
     errors: &mut FieldErrors,
 ) -> Option<Vec<Located>> {
-    if !component.annotations.is_empty() {
+    if component.annotations.keys().any(|key| key != references::COPY) {
         errors.not_acted_on(format!("{path}.annotations"));
     }
     let adapter = kinds::known(&Kind::of_object(object));
     if let Some(adapter) = adapter {
         adapter.validate(&format!("{path}.template"), object, Context::Component, errors);
+        if !adapter.references(object).is_empty() {
+            return None;
+        }
     }
     let sets = component::locate(&component.pod_sets, object);
     let sets = sets.map_err(|why| errors.refuse_as(format!("{path}.{why}"))).ok()?;

@@ -26,8 +26,7 @@ pub fn uncounted(kind: &Kind) -> Option<Uncounted> {
         ("apps", "DaemonSet") | ("batch", "CronJob") | ("workload.codeflare.dev", "AppWrapper") => {
             Some(Uncounted::Unbounded)
         }
-        ("trainer.kubeflow.org", "TrainJob")
-        | ("sparkoperator.k8s.io", "SparkApplication")
+        ("sparkoperator.k8s.io", "SparkApplication")
         | ("argoproj.io", "Workflow" | "CronWorkflow")
         | ("tekton.dev", "PipelineRun" | "TaskRun") => Some(Uncounted::Hidden),
         _ => None,

@@ -24,6 +24,10 @@ pub struct KindInfo {
     pub makes_jobs: bool,
     /// Each of its pods is a job of its own, so that it scales and rolls within quota.
     pub queues_pod_by_pod: bool,
+    /// It grows and shrinks as it runs, even without the annotation.
+    pub is_elastic: bool,
+    /// The kinds of object from which it may take its pod templates.
+    pub refers_to: &'static [KindInfo],
     /// The path of a field without which it runs on another job's pods, and so is not queued.
     pub own_pods: Option<&'static str>,
     /// The path of the time after which it deletes itself once it has ended.
@@ -67,6 +71,8 @@ impl KindInfo {
             pod_label: None,
             makes_jobs: false,
             queues_pod_by_pod: false,
+            is_elastic: false,
+            refers_to: &[],
             own_pods: None,
             ttl: None,
         }
@@ -110,6 +116,12 @@ impl KindInfo {
             }
             _ => self.origin == Origin::Muster || is_listed(self),
         }
+    }
+
+    /// Whether the job may grow and shrink as it runs.
+    pub fn is_elastic(&self, object: &Value) -> bool {
+        let asks = annotation(object, names::ELASTIC).is_some_and(|it| it.eq_ignore_ascii_case("true"));
+        self.is_elastic || (asks && !self.is_pod() && !self.is_wrapper())
     }
 
     pub fn is_pod(&self) -> bool {

@@ -6,7 +6,7 @@ use super::field::{self, Field, number};
 use super::{Adapter, Completion, Coupling, KindInfo, PodSetSpec, Report, Traits, batch_job};
 use crate::jobs::items;
 
-const NAME_LABEL: &str = "jobset.sigs.k8s.io/jobset-name";
+pub const NAME_LABEL: &str = "jobset.sigs.k8s.io/jobset-name";
 
 pub struct JobSet;
 

@@ -60,7 +60,8 @@ impl Adapter for Training {
         let role = |role: &String| {
             let labels = [(JOB_NAME, field::name(object)), (REPLICA_TYPE, &role.to_lowercase())];
             let spec = roles.get(role);
-            let replicas = spec.count("replicas")?.unwrap_or(1);
+            let is_mpi_worker = role == "Worker" && object["apiVersion"] == MPI_JOB.info.api_version;
+            let replicas = spec.count("replicas")?.unwrap_or((!is_mpi_worker).into());
             Ok(PodSetSpec {
                 late: if launches_late && role == "Launcher" { replicas } else { 0 },
                 // Before 0.8, the MPI operator makes the launcher's Job while the job still waits.

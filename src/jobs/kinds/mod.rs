@@ -18,6 +18,7 @@ pub use self::info::{Hold, KindInfo, Origin};
 pub use self::report::{Outcome, Report};
 use super::draft::PodSetDraft;
 use super::job::{self, Object, Untyped};
+use super::references::Reference;
 use super::{Job, Start, bare};
 use crate::api::config::Config;
 use crate::api::kueue::Workload;
@@ -37,6 +38,7 @@ registry! {
     pytorchjob: [PyTorchJob],
     batch_job: [BatchJob],
     jobset: [JobSet],
+    trainjob: [TrainJob],
     ray: [RayCluster, RayJob],
     kubeflow: [TF_JOB, MPI_JOB, XGBOOST_JOB, PADDLE_JOB, JAX_JOB],
     pod: [Pod],
@@ -81,6 +83,17 @@ pub trait Adapter: Sync {
 
     /// Spells out the templates that its controller would make up, so that a bare job's can be gated.
     fn complete(&self, _object: &mut Value) {}
+
+    /// The other objects from which it takes its pod templates.
+    fn references(&self, _object: &Value) -> Vec<Reference> {
+        Vec::new()
+    }
+
+    /// Puts the templates that its controller will make from such an object where `pod_sets` says they are.
+    fn unfold(&self, _object: &mut Value) {}
+
+    /// Takes them out again, and has its controller make the changes that were made to them.
+    fn fold(&self, _object: &mut Value) {}
 
     /// Makes the object fit to run in an AppWrapper, beyond unsuspending it.
     fn wrap(&self, _object: &mut Value) {}
@@ -153,6 +166,11 @@ pub fn queueable() -> impl Iterator<Item = &'static dyn Adapter> {
     REGISTRY.iter().copied().filter(|adapter| adapter.info().hold != Hold::Never)
 }
 
+/// The kinds from which those take their pod templates.
+pub fn referents() -> impl Iterator<Item = &'static KindInfo> {
+    queueable().flat_map(|adapter| adapter.info().refers_to)
+}
+
 /// What to tell an admin about `integrations.frameworks`.
 pub fn framework_warnings(config: &Config) -> Vec<String> {
     let Some(listed) = &config.frameworks else { return Vec::new() };
@@ -203,6 +221,8 @@ pub struct PodSetSpec {
     /// The most that it still needs, once some have done their work for good.
     pub remaining: Option<u32>,
     pub scaling: Scaling,
+    /// The field that bounds what its controller may scale it up to, and so many pods.
+    pub grows_to: Option<(String, u32)>,
     /// How many of its pods come only once others are ready or done.
     pub late: u32,
     /// Its late pods may take any time to come, as when they wait for others to be done.

@@ -11,7 +11,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
-use super::field::{Field, number, text};
+use super::field::{Field, text};
 use super::{Adapter, Completion, Coupling, KindInfo, Outcome, PodSetSpec, Report, Traits, pod};
 use crate::api::kueue::{PodSet, Workload};
 use crate::api::{conditions, names};
@@ -27,6 +27,8 @@ const FAST_ADMISSION: &str = "kueue.x-k8s.io/pod-group-fast-admission";
 const SERVING: &str = "kueue.x-k8s.io/pod-group-serving";
 /// `"false"`: no pod will replace one that fails.
 const RETRIABLE: &str = "kueue.x-k8s.io/retriable-in-group";
+/// On the Workload: `Successes`, as JSON. It outlasts the pods.
+const SUCCEEDED: &str = "muster.dev/succeeded-pods";
 
 pub fn name_of(pod: &Value) -> Option<&str> {
     label(pod, names::POD_GROUP).or(annotation(pod, names::POD_GROUP)).filter(|name| !name.is_empty())
@@ -80,13 +82,18 @@ fn roles_of(pods: &[&Job], total: u32) -> Vec<(String, (u32, Value))> {
     roles.into_iter().collect()
 }
 
-/// Pods that succeeded may have been deleted since, and are then only in the Workload's count.
-fn succeeded(role: &str, pods: &[&Job], workload: Option<&Workload>) -> u32 {
-    let has_succeeded =
-        |pod: &&&Job| pod.outcome().is_some_and(|it| it.succeeded) && said(pod, names::ROLE) == Some(role);
-    let stored = workload.iter().flat_map(|it| &it.status).flat_map(|status| &status.reclaimable_pods);
-    let stored = stored.filter(|it| it.name == role).map(|it| it.count.unsigned_abs());
-    stored.fold(pods.iter().filter(has_succeeded).count() as u32, u32::max)
+/// For each pod set, the pods that have succeeded, by the start of their UIDs.
+type Successes = BTreeMap<String, BTreeSet<String>>;
+
+/// A pod that is being deleted may exit with 0 because it was told to stop, so it counts only if it did before.
+fn successes(pods: &[&Job], workload: Option<&Workload>) -> Successes {
+    let stored = workload.and_then(|it| serde_json::from_str(it.annotations().get(SUCCEEDED)?).ok());
+    let mut all: Successes = stored.unwrap_or_default();
+    for pod in pods.iter().filter(|pod| pod.outcome().is_some_and(|it| it.succeeded) && !pod.is_deleted()) {
+        let uid = pod.meta().uid.iter().flat_map(|uid| uid.chars()).take(13).collect();
+        all.entry(said(pod, names::ROLE).unwrap_or_default().into()).or_default().insert(uid);
+    }
+    all
 }
 
 /// The job of the pods that name this group. Once it has a Workload, that says which pods it should
@@ -110,15 +117,24 @@ pub fn assemble(name: &str, mut pods: Vec<&Job>, workload: Option<&Workload>) ->
     let roles = workload
         .map_or_else(|| roles_of(&pods, total), |it| it.spec.pod_sets.iter().map(as_queued).collect());
     let is_serving = any_says(&pods, SERVING, "true");
-    let describe = |(role, (count, template)): (String, _)| {
-        let succeeded = if is_serving { 0 } else { succeeded(&role, &pods, workload) };
-        json!({"name": role, "count": count, "succeeded": succeeded, "template": template})
-    };
+    let successes = if is_serving { Successes::new() } else { successes(&pods, workload) };
+    let succeeded = |role: &str| successes.get(role).map_or(0, |pods| pods.len() as u32);
+    let needed: u32 = roles.iter().map(|(role, (count, _))| count.saturating_sub(succeeded(role))).sum();
+    let describe = |(role, (count, template)): (String, _)| json!({"succeeded": succeeded(&role), "name": role, "count": count, "template": template});
     let roles: Vec<Value> = roles.into_iter().map(describe).collect();
+    let waiting = pods.iter().filter(|pod| is_waiting(pod)).count() as u32;
+    // It is admitted, also after an eviction, only once the pods that it needs are there.
+    let missing = match workload.and_then(Workload::admission) {
+        None if waiting == 0 || !any_says(&pods, FAST_ADMISSION, "true") => {
+            workload.map_or(total, |_| needed).saturating_sub(waiting)
+        }
+        _ => 0,
+    };
+    let is_live = |pod: &&Job| pod.outcome().is_none() && !(needed == 0 && is_waiting(pod));
     let outcome = match end {
         Some(end) => Some(end.reason == "Succeeded"),
-        None if is_serving || pods.iter().any(|pod| pod.outcome().is_none()) => None,
-        None if roles.iter().all(|role| number(&role["succeeded"]) >= number(&role["count"])) => Some(true),
+        None if is_serving || pods.iter().any(is_live) => None,
+        None if needed == 0 && workload.is_some() => Some(true),
         None => any_says(&pods, RETRIABLE, "false").then_some(false),
     };
     let agrees = |pod: &Job| {
@@ -130,11 +146,16 @@ pub fn assemble(name: &str, mut pods: Vec<&Job>, workload: Option<&Workload>) ->
     let mut metadata = first.meta().clone();
     // Whatever is kept for one generation of a job is then kept for one set of pods.
     let uids: Vec<_> = owners.iter().map(|owner| &owner.uid).collect();
-    metadata.generation = Some((FxBuildHasher.hash_one((uids, workload.is_some())) >> 1) as i64);
+    metadata.generation =
+        Some((FxBuildHasher.hash_one((uids, workload.is_some(), &successes, missing)) >> 1) as i64);
     if any_says(&pods, names::HOLD, "true") {
         metadata.annotations.get_or_insert_default().insert(names::HOLD.into(), "true".into());
     }
-    let spec = json!({"name": name, "total": total, "roles": roles, "oddOne": odd_one, "owners": owners});
+    let successes = (!successes.is_empty()).then(|| json!(successes).to_string());
+    let spec = json!({
+        "name": name, "total": total, "missing": missing, "roles": roles, "oddOne": odd_one, "owners": owners,
+        "successes": successes,
+    });
     let job = json!({"metadata": metadata, "spec": spec, "status": {"succeeded": outcome}});
     Job::read(&PodGroup, &job.to_string()).ok()
 }
@@ -156,11 +177,12 @@ impl Adapter for PodGroup {
         };
         let sets = spec.get("roles").items().map(role).collect::<Result<Vec<_>, String>>()?;
         let (name, total) = (text(&spec.value["name"]), spec.count("total")?.unwrap_or(0));
-        match (sets.iter().map(|set| set.replicas).sum::<u32>(), spec.value["oddOne"].as_str()) {
+        match (spec.count("missing")?.unwrap_or(0), spec.value["oddOne"].as_str()) {
             (_, Some(pod)) => {
                 Err(format!("pod {pod} names another queue or total count than the rest of group {name}"))
             }
-            (pods, _) if pods < total => {
+            (missing @ 1.., _) => {
+                let pods = total.saturating_sub(missing);
                 Err(format!("only {pods} of the {total} pods of group {name} exist"))
             }
             _ => Ok(sets),
@@ -187,7 +209,8 @@ impl Adapter for PodGroup {
         let shared = |owner| OwnerReference { controller: None, block_owner_deletion: None, ..owner };
         workload.name = Some(text(&spec["name"]));
         workload.labels = None;
-        workload.annotations = Some([(names::IS_GROUP.into(), "true".into())].into());
+        let annotations = workload.annotations.insert([(names::IS_GROUP.into(), "true".into())].into());
+        annotations.extend(spec["successes"].as_str().map(|pods| (SUCCEEDED.into(), pods.into())));
         workload.owner_references = Some(owners.into_iter().map(shared).collect());
     }
 }
@@ -219,6 +242,16 @@ mod tests {
             |pods, workload: &Workload| group(pods, Some(workload)).outcome().map(|it| it.succeeded);
         assert_eq!(verdict(&[("a", "Succeeded"), ("b", "Failed")], &workload), None);
         assert_eq!(verdict(&[("a", "Succeeded"), ("b", "Succeeded")], &workload), Some(true));
+
+        let first_done = group(&[("a", "Succeeded"), ("b", "Running"), ("c", "Pending")], Some(&workload));
+        workload.metadata.annotations = draft(&first_done).unwrap().metadata.annotations;
+        assert_eq!(first_done.spare("a", 2), 1);
+        assert_eq!(
+            verdict(&[("b", "Succeeded"), ("c", "Pending")], &workload),
+            Some(true),
+            "a was collected"
+        );
+        assert!(draft(&group(&[("b", "Failed")], Some(&workload))).is_err(), "no pod waits to be admitted");
 
         let all = &mut workload.status.get_or_insert_default().conditions;
         conditions::set(all, "Finished", true, "Succeeded", "", Default::default());

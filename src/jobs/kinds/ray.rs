@@ -7,7 +7,6 @@ use super::{Adapter, Completion, Context, Coupling, KindInfo, Outcome, PodSetSpe
 use crate::api::config::Config;
 use crate::jobs::{list, section};
 use crate::validation::FieldErrors;
-use crate::validation::pod::MAX_PODS;
 
 const CLUSTER_LABEL: &str = "ray.io/cluster";
 const MANAGED_BY: Option<(&str, &str)> = Some(("spec.managedBy", "ray.io/kuberay-operator"));
@@ -20,24 +19,26 @@ fn cluster_pod_sets(spec: &Field, name: &str) -> Result<Vec<PodSetSpec>, String>
     let labels = |role| [(CLUSTER_LABEL, name), ("ray.io/node-type", role)];
     let mut sets = vec![spec.get("headGroupSpec").pod_set(HEAD, 1, &labels("head"))];
     for group in spec.get("workerGroupSpecs").items() {
-        let replicas = group.count("replicas")?.unwrap_or(1).max(group.count("minReplicas")?.unwrap_or(0));
-        // An autoscaled group is charged for all that it may grow to.
-        let most = match (spec.value["enableInTreeAutoscaling"] == true, group.count("maxReplicas")?) {
-            (false, _) => replicas,
-            (true, Some(most)) if most <= MAX_PODS.unsigned_abs() => most.max(replicas),
-            (true, _) => {
-                return Err(format!(
-                    "{}.maxReplicas: is required with enableInTreeAutoscaling, since that many are admitted",
-                    group.path
-                ));
-            }
-        };
+        let (fewest, most) = (group.count("minReplicas")?.unwrap_or(0), group.count("maxReplicas")?);
+        let replicas = group.count("replicas")?.unwrap_or(1).max(fewest).min(most.unwrap_or(u32::MAX));
         let hosts = group.count("numOfHosts")?.unwrap_or(1).max(1);
-        let early = if group.value["suspend"] == true { 0 } else { replicas };
+        // A RayJob's autoscaler changes the cluster that the job has made, and not the job.
+        let is_autoscaled = spec.value["enableInTreeAutoscaling"] == true;
+        let certain = match is_autoscaled {
+            _ if group.value["suspend"] == true => 0,
+            true => fewest.min(replicas),
+            false => replicas,
+        };
         sets.push(PodSetSpec {
-            late: (most - early).saturating_mul(hosts),
-            follows_completion: early < most,
-            ..group.pod_set(&text(&group.value["groupName"]), most.saturating_mul(hosts), &labels("worker"))
+            late: (replicas - certain).saturating_mul(hosts),
+            grows_to: is_autoscaled
+                .then(|| (group.get("maxReplicas").path, most.unwrap_or(u32::MAX).saturating_mul(hosts))),
+            follows_completion: certain < replicas,
+            ..group.pod_set(
+                &text(&group.value["groupName"]),
+                replicas.saturating_mul(hosts),
+                &labels("worker"),
+            )
         });
     }
     Ok(sets)
@@ -73,6 +74,7 @@ impl Adapter for RayCluster {
                 pod_label: Some(CLUSTER_LABEL),
                 // With a fault-tolerant GCS, a Job cleans up after it.
                 makes_jobs: true,
+                is_elastic: true,
                 ..KindInfo::new("ray.io/v1", "RayCluster")
             }
         }
@@ -105,6 +107,7 @@ impl Adapter for RayJob {
             KindInfo {
                 managed_by: MANAGED_BY,
                 makes_jobs: true,
+                is_elastic: true,
                 own_pods: Some("spec.rayClusterSpec"),
                 ..KindInfo::new("ray.io/v1", "RayJob")
             }

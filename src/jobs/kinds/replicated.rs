@@ -132,7 +132,10 @@ impl Adapter for StatefulSet {
     }
 
     fn validate_update(&self, object: &Value, old: &Value, errors: &mut FieldErrors) {
-        if self.info().is_held(old) && [object, old].iter().all(|it| it["spec"]["replicas"] != 0) {
+        if self.info().is_held(old)
+            && !self.info().is_elastic(old)
+            && [object, old].iter().all(|it| it["spec"]["replicas"] != 0)
+        {
             errors.immutable("spec.replicas", object, old, " in a queued StatefulSet, but to or from 0");
         }
     }

@@ -90,3 +90,32 @@ fn a_wrapped_job_outlives_its_verdict() {
         assert_eq!(job["spec"]["ttlSecondsAfterFinished"], given);
     }
 }
+
+#[test]
+fn a_train_job_has_the_pods_of_its_runtime_at_its_own_size() {
+    let jobs = |name: &str, step: Option<&str>| {
+        let pod = json!({"spec": {"containers": [{"name": "node"}]}});
+        let labels = step.map(|step| json!({"trainer.kubeflow.org/trainjob-ancestor-step": step}));
+        json!({"name": name, "template": {"metadata": {"labels": labels}, "spec": {"template": pod}}})
+    };
+    let torch = [jobs("data", Some("dataset-initializer")), jobs("node", Some("trainer"))];
+    let mpi = [jobs("launcher", Some("trainer")), jobs("node", None)];
+    for (policy, replicated, nodes, expected) in [
+        (json!({"numNodes": 2}), &torch, None, [(1, false), (2, true)]),
+        (json!({"numNodes": 2}), &torch, Some(5), [(1, false), (5, true)]),
+        (json!({"mpi": {}}), &mpi, Some(5), [(1, true), (5, false)]),
+        (json!({"mpi": {"runLauncherAsNode": true}}), &mpi, Some(5), [(1, true), (4, true)]),
+        (json!({"mpi": {"runLauncherAsNode": true}}), &mpi, Some(1), [(1, true), (1, true)]),
+    ] {
+        let runtime = json!({"mlPolicy": policy, "template": {"spec": {"replicatedJobs": replicated}}});
+        let job = json!({
+            "apiVersion": "trainer.kubeflow.org/v1alpha1",
+            "kind": "TrainJob",
+            "metadata": {"name": "a", "annotations": {crate::jobs::references::COPY: runtime.to_string()}},
+            "spec": {"trainer": {"numNodes": nodes, "resourcesPerNode": {"limits": {"cpu": "2"}}}},
+        });
+        let sets = Job::of_value(&job).unwrap().pod_sets(&Config::default()).unwrap();
+        let found = sets.iter().map(|set| (set.count, set.template.text().contains("cpu")));
+        assert_eq!(Vec::from_iter(found), expected, "{runtime}");
+    }
+}

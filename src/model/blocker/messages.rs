@@ -169,7 +169,7 @@ impl fmt::Display for Shortage {
     }
 }
 
-fn counted(count: u32, noun: &str) -> String {
+pub fn counted(count: u32, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 

@@ -257,6 +257,9 @@ fn wants(set: &PodSetInfo, resource: &str) -> bool {
 
 /// Only the labels that the flavor sets are compared. The rest is for the nodes to answer.
 fn mismatch(shape: &Shape, flavor: &Flavor) -> Option<Mismatch> {
+    if !shape.flavors.is_empty() && !shape.flavors.contains(&flavor.name) {
+        return Some(Mismatch::NothingInCommon);
+    }
     let tolerations = || shape.tolerations.iter().chain(&flavor.tolerations);
     if let Some(taint) = flavor.node_taints.iter().find(|taint| taint.repels(tolerations())) {
         return Some(Mismatch::Taint(taint.clone()));

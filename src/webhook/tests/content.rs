@@ -170,7 +170,9 @@ fn labels_and_annotations_in_the_wrong_place_draw_warnings() {
         queued(batch()).annotate(&format!("{}retryLimit", names::POLICY_PREFIX), "1"),
         &["AppWrapper"],
     );
-    door().warns(queued(object("apps/v1", "Deployment", json!({}))), &["no effect", "wrap it"]);
+    let narrow =
+        Door { config: Config { frameworks: Some(Default::default()), ..Config::default() }, ..door() };
+    narrow.warns(queued(object("apps/v1", "Deployment", json!({}))), &["no effect", "wrap it"]);
 }
 
 #[test]

@@ -2,9 +2,10 @@
 
 mod old_stack;
 
-use old_stack::{OldStack, define, operate};
+use old_stack::{OldStack, define, member, operate};
 
 use crate::harness::*;
+use crate::kinds::stand_in;
 
 const KUEUE_LEASE: &str = "c1f6bfd2.kueue.x-k8s.io";
 const APPWRAPPER_LEASE: &str = "f134c674.codeflare.dev";
@@ -97,6 +98,44 @@ fn adopts_what_kueue_stored_as(version: &str) {
     team.finish("wrapped");
     team.reaches("wrapped", "Succeeded");
     assert_eq!(team.peak_gpus(), 24);
+}
+
+#[test]
+fn pods_groups_serving_and_job_sets_are_adopted_and_go_on_under_muster() {
+    let w = World::without_controller();
+    w.nodes([8, 8, 8, 8, 8]);
+    stand_in::install(&w, stand_in::JOBSET);
+    let old = OldStack::new(&w, "v1beta2", 32);
+    old.job_set("set");
+    old.stateful_set("shards");
+    old.group("group");
+    old.pod("notebook", true);
+    old.pod("waiting", false);
+    let team = &old.team;
+    let running = [("set", 2), ("shards", 2), ("group", 2), ("notebook", 1)]
+        .map(|(name, pods)| (name, team.runs(name, pods)));
+    let before = ["Workload", "Pod"].map(|kind| uids(team, kind));
+
+    apply(&w, "base").ok();
+    w.add_controller(&[]);
+    until("the usage is right", || {
+        team.usage(GPU) == "32" && team.cluster_queue().number("/status/pendingWorkloads") == 1
+    });
+    running.iter().for_each(|(name, pods)| team.undisturbed(name, pods));
+    assert_eq!(["Workload", "Pod"].map(|kind| uids(team, kind)), before);
+
+    team.delete("Pod", "shards-1");
+    until("it is replaced", || {
+        team.running("shards").iter().any(|pod| running[1].1.iter().all(|old| old.uid() != pod.uid()))
+    });
+    team.delete("Pod", "group-b");
+    team.create(member("group", "group-c"));
+    until("the replacement runs", || {
+        team.get("Pod", "group-c").phase() == "Running" && !team.exists("Pod", "group-b")
+    });
+    team.finish("notebook");
+    team.runs("waiting", 1);
+    assert_eq!(team.peak_gpus(), 32);
 }
 
 #[test]

@@ -5,8 +5,24 @@
 use sha1::{Digest, Sha1};
 
 use crate::harness::*;
+use crate::kinds::stand_in::{JOBSET, of_kind};
 
 const SINCE: &str = "2025-01-01T00:00:00Z";
+const POD_SET: &str = "kueue.x-k8s.io/podset";
+const WORKLOAD: &str = "kueue.x-k8s.io/workload";
+const GROUP: &str = "kueue.x-k8s.io/pod-group-name";
+const TOTAL: &str = "kueue.x-k8s.io/pod-group-total-count";
+const ROLE: &str = "kueue.x-k8s.io/role-hash";
+
+/// One of the two pods of a group, as its owner submits it.
+pub fn member(group: &str, name: &str) -> Value {
+    pod(name, 4).queued().label("app", group).label(GROUP, group).annotate(TOTAL, "2")
+}
+
+fn managed(pod: Value) -> Value {
+    const MANAGED: &str = "kueue.x-k8s.io/managed";
+    pod.queued().label(MANAGED, "true").with(json!({"metadata": {"finalizers": [MANAGED]}}))
+}
 
 /// Serves a kind, in one version, under a definition that muster did not write.
 #[track_caller]
@@ -69,7 +85,7 @@ pub fn operate(team: &Team, job: &Value) {
     team.patch("PyTorchJob", &format!("{}/status", job.name()), json!({"status": status}));
 }
 
-/// One team under the old stack. Each of its jobs has two pods of four GPUs.
+/// One team under the old stack. Each of its jobs has eight GPUs.
 pub struct OldStack {
     pub team: Team,
     kueue: String,
@@ -106,7 +122,7 @@ impl OldStack {
             let status = json!({"phase": "Suspended", "componentStatus": [{"podSets": pod_sets}]});
             let wrapper =
                 store(&self.team, wrapper.with(json!({"spec": {"suspend": true}, "status": status})));
-            return self.workload(&wrapper, &workload_sets, false);
+            return drop(self.workload(&wrapper, &workload_sets, false));
         }
         let component = json!({
             "apiVersion": "kubeflow.org/v1", "kind": "PyTorchJob", "name": name, "podSets": pod_sets,
@@ -148,13 +164,69 @@ impl OldStack {
         self.workload(&job, &[("main", 2, &template)], true);
     }
 
+    /// A JobSet, as Kueue starts it, and the Job that its operator has made.
+    pub fn job_set(&self, name: &str) {
+        let jobs = json!([{"name": "ranks", "template": {"spec": batch_job(name, 2, 4)["spec"]}}]);
+        let set = self.team.create(of_kind(JOBSET, name, json!({"replicatedJobs": jobs})).queued());
+        let spec = &set["spec"]["replicatedJobs"][0]["template"]["spec"];
+        let workload = self.workload(&set, &[("ranks", 2, &spec["template"])], true);
+        let marks = json!({"labels": {POD_SET: "ranks"}, "annotations": {WORKLOAD: workload.name()}});
+        let child = self.started(object("Job", name, spec.clone()).templates(json!({"metadata": marks})));
+        self.team.create(owned(child.queued(), &set));
+    }
+
+    /// A Pod that is released, or one that waits behind both of Kueue's gates.
+    pub fn pod(&self, name: &str, runs: bool) {
+        let gates = (!runs)
+            .then(|| json!([{"name": "kueue.x-k8s.io/admission"}, {"name": "kueue.x-k8s.io/topology"}]));
+        let template = json!({"spec": pod(name, 8)["spec"]});
+        let pod = managed(pod(name, 8).label("app", name)).with(json!({"spec": {"schedulingGates": gates}}));
+        let pod = self.team.create(if runs { self.started(pod) } else { pod });
+        self.workload(&pod, &[("main", 1, &template)], runs);
+    }
+
+    /// A pod group, whose one pod set has a name that muster would not give it.
+    pub fn group(&self, name: &str) {
+        let marked = |pod| managed(pod).annotate(ROLE, "0ddba11").label(POD_SET, "0ddba11");
+        let pods = ["a", "b"]
+            .map(|it| self.team.create(self.started(marked(member(name, &format!("{name}-{it}"))))));
+        let template = json!({"spec": pod(name, 4)["spec"]});
+        let workload = self.unstored(&pods[0], &[("0ddba11", 2, &template)], true);
+        self.store_shared(workload.with(json!({"metadata": {"name": name, "labels": null}})), &pods);
+    }
+
+    /// A StatefulSet. Kueue makes a group of its pods, which own its Workload together with it.
+    pub fn stateful_set(&self, name: &str) {
+        let parent = json!({"annotations": {"kueue.x-k8s.io/pod-suspending-parent": "statefulset"}});
+        let set = replicated("StatefulSet", name, 2, 4).queued().templates(json!({"metadata": parent}));
+        let set = self.team.create(self.started(set));
+        let workload = self.unstored(&set, &[("main", 2, &set["spec"]["template"])], true);
+        let labels = json!({"kueue.x-k8s.io/managed": "true", QUEUE: "default-queue", POD_SET: "main", GROUP: workload.name()});
+        let marks = json!({"metadata": {"labels": labels, "annotations": {ROLE: "main", TOTAL: "2"}}});
+        let pods =
+            self.team.runs(name, 2).into_iter().map(|it| self.team.patch("Pod", it.name(), marks.clone()));
+        self.store_shared(workload, &Vec::from_iter([set].into_iter().chain(pods)));
+    }
+
+    fn store_shared(&self, workload: Value, owners: &[Value]) {
+        let owner = |it: &Value| json!({"apiVersion": it["apiVersion"], "kind": it["kind"], "name": it.name(), "uid": it.uid()});
+        let owners = json!({"metadata": {"ownerReferences": Value::from_iter(owners.iter().map(owner))}});
+        store(&self.team, workload.annotate("kueue.x-k8s.io/is-group-workload", "true").with(owners));
+    }
+
     /// Kueue adds the flavor's labels to the templates of a job that it starts.
     fn started(&self, job: Value) -> Value {
         job.pod_specs(json!({"nodeSelector": {"pool": self.flavor}}))
     }
 
-    fn workload(&self, job: &Value, sets: &[(&str, u32, &Value)], is_admitted: bool) {
-        let (kind, group) = (job.text("/kind"), job.text("/apiVersion").split_once('/').unwrap().0);
+    fn workload(&self, job: &Value, sets: &[(&str, u32, &Value)], is_admitted: bool) -> Value {
+        store(&self.team, owned(self.unstored(job, sets, is_admitted), job))
+    }
+
+    fn unstored(&self, job: &Value, sets: &[(&str, u32, &Value)], is_admitted: bool) -> Value {
+        let (kind, group) =
+            (job.text("/kind"), job.text("/apiVersion").split_once('/').unwrap_or_default().0);
+        let each = 8 / sets.iter().map(|set| set.1).sum::<u32>();
         let hash = Sha1::digest([kind, group, job.name(), job.uid()].join("\n"));
         let name = format!(
             "{}-{}-{:02x}{:02x}{:x}",
@@ -165,11 +237,12 @@ impl OldStack {
             hash[2] >> 4
         );
         let pod_sets = sets.iter().map(|(name, count, template)| {
-            let template = (*template).clone().containers(json!({"resources": {"limits": {GPU: "4"}}}));
+            let template =
+                (*template).clone().containers(json!({"resources": {"limits": {GPU: each.to_string()}}}));
             json!({"name": name, "count": count, "template": template.with(json!({"metadata": {}}))})
         });
         let assignments = sets.iter().map(|(name, count, _)| {
-            let usage = json!({GPU: (count * 4).to_string()});
+            let usage = json!({GPU: (count * each).to_string()});
             json!({"name": name, "count": count, "flavors": {GPU: self.flavor}, "resourceUsage": usage})
         });
         let status = match is_admitted {
@@ -191,8 +264,6 @@ impl OldStack {
         let workload =
             object("Workload", &name, spec.with(priority)).label("kueue.x-k8s.io/job-uid", job.uid());
         let finalizers = json!({"finalizers": ["kueue.x-k8s.io/resource-in-use"]});
-        let workload =
-            workload.with(json!({"apiVersion": self.kueue, "metadata": finalizers, "status": status}));
-        store(&self.team, owned(workload, job));
+        workload.with(json!({"apiVersion": self.kueue, "metadata": finalizers, "status": status}))
     }
 }

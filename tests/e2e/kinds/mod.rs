@@ -1,41 +1,12 @@
 //! Other projects' kinds, queued bare. Their operators do not run: each test plays that part.
 
+pub mod stand_in;
+
+use stand_in::*;
+
 use crate::harness::*;
 
-const JOBSET: &str = "jobset.x-k8s.io/v1alpha2/JobSet";
 const RAY_JOB: &str = "ray.io/v1/RayJob";
-
-fn template(gpus: u32) -> Value {
-    json!({"spec": {"restartPolicy": "Never", "containers": [container("main", gpus)]}})
-}
-
-fn owned_by(child: Value, parent: &Value) -> Value {
-    let owner = json!({
-        "apiVersion": parent["apiVersion"], "kind": parent["kind"], "name": parent.name(), "uid": parent.uid(), "controller": true,
-    });
-    child.with(json!({"metadata": {"ownerReferences": [owner]}}))
-}
-
-fn make_pods(team: &Team, job: &Value, templates: &[&str]) {
-    for (at, path) in templates.iter().enumerate() {
-        let pod = object("Pod", &format!("{}-{at}", job.name()), Value::Null);
-        team.create(owned_by(
-            pod.with(job.pointer(path).unwrap().clone()).label("training.kubeflow.org/job-name", job.name()),
-            job,
-        ));
-    }
-}
-
-fn is_suspended(job: &Value) -> bool {
-    job["spec"]["suspend"] == true || job["spec"]["runPolicy"]["suspend"] == true
-}
-
-#[track_caller]
-fn becomes(team: &Team, kind: &str, name: &str, suspended: bool) -> Value {
-    until("its suspension changes", || {
-        Some(team.get(kind, name)).filter(|job| is_suspended(job) == suspended)
-    })
-}
 
 #[test]
 fn kinds_whose_operators_come_after_muster_are_queued_placed_preempted_and_restored() {
@@ -44,7 +15,7 @@ fn kinds_whose_operators_come_after_muster_are_queued_placed_preempted_and_resto
     let team = w.team_with("a", 16, preempting);
     let role = |gpus| json!({"replicas": 1, "template": template(gpus)});
     let cluster = json!({"headGroupSpec": {"template": template(8)}, "workerGroupSpecs": [role(8).with(json!({"groupName": "gpu"}))]});
-    let ended = json!({"conditions": [{"type": "Succeeded", "status": "True"}]});
+    let ended = ended("Succeeded");
     let cases = [
         (
             "kubeflow.org/v1/TFJob",
@@ -70,12 +41,12 @@ fn kinds_whose_operators_come_after_muster_are_queued_placed_preempted_and_resto
         ),
     ];
     for (kind, spec, templates, last_status) in cases {
-        let (version, plain) = kind.rsplit_once('/').unwrap();
-        let ((group, served), name) = (version.split_once('/').unwrap(), &plain.to_lowercase());
-        w.define(group, served, plain);
-        let queued = team.create(custom(version, plain, name, spec).queued());
+        let plain = kind.rsplit_once('/').unwrap().1;
+        let name = &plain.to_lowercase();
+        install(&w, kind);
+        let queued = team.create(of_kind(kind, name, spec).queued());
         assert!(is_suspended(&queued));
-        make_pods(&team, &becomes(&team, kind, name, false), &templates);
+        make_pods(&team, &becomes(&team, kind, name, false), 0, &templates);
         let pods = team.runs(name, templates.len());
         assert_ne!(pods[0].node(), pods[1].node());
 
@@ -88,12 +59,12 @@ fn kinds_whose_operators_come_after_muster_are_queued_placed_preempted_and_resto
         team.runs(&urgent, 2);
         team.finish(&urgent);
 
-        make_pods(&team, &becomes(&team, kind, name, false), &templates);
+        make_pods(&team, &becomes(&team, kind, name, false), 0, &templates);
         team.reruns(name, &pods);
         let described = w.muster(&["describe", name, "-n", &team.name]).ok();
         assert_contains(described, &[plain, "Attempt 1 ended: preempted by urgent", pods[0].name()]);
         team.finish(name);
-        team.patch(kind, name, json!({"status": last_status}));
+        report(&team, kind, name, last_status);
         until("it has ended", || {
             team.workload(name).reason("Finished") == "Succeeded" && team.usage(GPU) == "0"
         });
@@ -113,7 +84,7 @@ fn a_job_that_a_queued_job_makes_is_not_charged_again_and_a_forged_one_is() {
     let w = World::private(&[]);
     w.nodes([8, 8, 8]);
     let team = w.team("a", 16);
-    w.define("jobset.x-k8s.io", "v1alpha2", "JobSet");
+    install(&w, JOBSET);
     let jobs = json!([{"name": "ranks", "template": {"spec": {"parallelism": 2, "completions": 2, "template": template(8)}}}]);
     team.create(
         custom("jobset.x-k8s.io/v1alpha2", "JobSet", "set", json!({"replicatedJobs": jobs})).queued(),
