@@ -88,6 +88,7 @@ struct Standing {
     waiting: Option<Waiting>,
     /// The job is being written already.
     is_written: bool,
+    writes_workload: bool,
 }
 
 impl Controller {
@@ -209,6 +210,9 @@ impl<'a> Reconciler<'a> {
         let stall = of_faults.or(of_placement).or(of_pods).or(of_size);
         let flaw = standing.waiting.as_ref().filter(|_| self.has_no_voice());
         self.announce(stall.as_ref().or(flaw));
+        if !standing.writes_workload {
+            self.show_stall(stall.as_ref());
+        }
         self.enforce_gates(&standing);
         match (job, self.objects.wrapper()) {
             _ if standing.is_written => {}

@@ -12,6 +12,7 @@ use crate::api::kueue::{PodSetRequest, Workload};
 use crate::api::write::{self, Target, Verb, Write};
 use crate::api::{Json, names};
 use crate::controller::commit::Awaited;
+use crate::jobs::kinds::Origin;
 use crate::jobs::{Job, ownership};
 use crate::lifecycle::eviction::Evict;
 use crate::lifecycle::job::{self, Drift};
@@ -56,7 +57,13 @@ impl Reconciler<'_> {
         }
         if is_free || !is_queued {
             let permit = if job.is_suspended() { Permit::Stop } else { Permit::Run };
-            return Some(Standing { queued: false, permit, waiting: None, is_written: false });
+            return Some(Standing {
+                queued: false,
+                permit,
+                waiting: None,
+                is_written: false,
+                writes_workload: false,
+            });
         }
         let draft = self.objects.draft(job, &self.setup_cache.environment, self.config);
         let stop = stop(job, draft.as_ref().unwrap_or(&Workload::default()));
@@ -74,7 +81,7 @@ impl Reconciler<'_> {
         }
         let is_written = stop.is_some();
         self.send(stop);
-        Some(Standing { queued: true, permit: Permit::Stop, waiting, is_written })
+        Some(Standing { queued: true, permit: Permit::Stop, waiting, is_written, writes_workload: true })
     }
 
     /// The write that brings the job's copies of what it refers to up to date. Nothing is read off them before.
@@ -143,6 +150,7 @@ impl Reconciler<'_> {
         let has_failed =
             matches!(&owner, Owner::Job(job) if job.failure.is_some()) && workload::may_run(workload);
         let keep_log = job.filter(|_| has_failed).map(|job| self.keep_log(job)).unwrap_or_default();
+        let writes_workload = workload_write.is_some();
         self.sequences.push(vec![keep_log, workload_write.map(Request::Write).into_iter().collect()]);
         if job.is_none() && owner == Owner::Gone {
             self.delete_orphans();
@@ -151,11 +159,13 @@ impl Reconciler<'_> {
             let job = live_job.filter(|job| !job.is_gated())?;
             job::show_estimate(job.target(), job.meta().annotations.as_ref(), estimate)
         });
+        // No pod is released into a slot that this same batch gives back.
+        let gives_back = matches!(&owner, Owner::Job(job) if job.reclaimable != workload.reclaimable_pods());
         let permit = if awaits_verdict {
             Permit::Hold
         } else if !workload::may_run(workload) || job.is_some_and(|job| job.is_suspended()) {
             Permit::Stop
-        } else if has_slots && self.state.assumed.is_empty() {
+        } else if has_slots && self.state.assumed.is_empty() && !gives_back {
             Permit::Run
         } else {
             Permit::Hold
@@ -164,7 +174,30 @@ impl Reconciler<'_> {
         let stopping = live_job.filter(|job| is_written && permit == Permit::Stop && !job.is_suspended());
         let keep_log = stopping.map(|job| self.keep_log(job)).unwrap_or_default();
         self.sequences.push(vec![keep_log, job_write.map(Request::Write).into_iter().collect()]);
-        Standing { queued: true, permit, waiting, is_written }
+        Standing { queued: true, permit, waiting, is_written, writes_workload }
+    }
+
+    /// A job to whose status muster cannot write has what holds it up on its admitted Workload.
+    pub(super) fn show_stall(&mut self, stall: Option<&Waiting>) {
+        let is_mute = self
+            .objects
+            .job()
+            .is_some_and(|it| it.info().origin != Origin::Muster && !it.info().shows_waiting());
+        let has_news = |it: &&Workload| {
+            workload::holds(it, workload::ADMITTED)
+                && !workload::holds(it, FINISHED)
+                && (stall.is_some() || workload::holds(it, names::WAITING))
+        };
+        let Some(stored) =
+            self.workload().filter(|_| is_mute && self.state.assumed.is_empty()).filter(has_news)
+        else {
+            return;
+        };
+        let mut status = stored.status.clone().unwrap_or_default();
+        workload::show(&mut status.conditions, stall, self.clock.now);
+        if stored.status.as_ref() != Some(&status) {
+            self.send([Target::of(stored).put_status(&status)]);
+        }
     }
 
     /// The write that gives a waiting Workload the pods that the cluster would make now.
