@@ -53,6 +53,7 @@ impl Reconciler<'_> {
                 permit: Permit::Hold,
                 waiting: None,
                 is_written: true,
+                writes_workload: false,
             });
         }
         if is_free || !is_queued {
