@@ -37,7 +37,7 @@ rules:
     resources: [admissionchecks, cohorts, workloadpriorityclasses]
     verbs: [list, watch]
   - apiGroups: [kueue.x-k8s.io]
-    resources: [localqueues]
+    resources: [clusterqueues, localqueues]
     verbs: [get, list, watch]
   - apiGroups: [kueue.x-k8s.io]
     resources: [clusterqueues, resourceflavors, topologies]
@@ -71,7 +71,7 @@ rules:
     resources: [events]
     verbs: [create]
 
-  # Whether a submitter may create what an AppWrapper wraps.
+  # Whether a submitter may create what an AppWrapper wraps, and a user may see a queue.
   - apiGroups: [authorization.k8s.io]
     resources: [subjectaccessreviews]
     verbs: [create]
@@ -88,6 +88,16 @@ rules:
   - apiGroups: [rbac.authorization.k8s.io]
     resources: [clusterrolebindings, clusterroles]
     verbs: [list, watch]
+
+  # Registering the visibility API, and recognising the API server when it calls.
+  - apiGroups: [apiregistration.k8s.io]
+    resources: [apiservices]
+    resourceNames: [v1beta1.visibility.kueue.x-k8s.io, v1beta2.visibility.kueue.x-k8s.io]
+    verbs: [get, create, patch, delete]
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [extension-apiserver-authentication]
+    verbs: [get]
 
   # Publishing the webhooks' certificates.
   - apiGroups: [admissionregistration.k8s.io]

@@ -54,6 +54,7 @@ rules:
 - {"apiGroups":["ray.io"],"resources":["rayclusters","rayjobs"],"verbs":["get","list","watch"]}
 - {"apiGroups":["trainer.kubeflow.org"],"resources":["trainjobs"],"verbs":["get","list","watch"]}
 - {"apiGroups":["workload.codeflare.dev"],"resources":["appwrappers"],"verbs":["get","list","watch"]}
+- {"apiGroups":["trainer.kubeflow.org"],"resources":["clustertrainingruntimes","trainingruntimes"],"verbs":["get","list","watch"]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -71,3 +72,11 @@ rules:
 - {"apiGroups":["ray.io"],"resources":["rayclusters","rayjobs"],"verbs":["create","update","patch","delete","deletecollection"]}
 - {"apiGroups":["trainer.kubeflow.org"],"resources":["trainjobs"],"verbs":["create","update","patch","delete","deletecollection"]}
 - {"apiGroups":["workload.codeflare.dev"],"resources":["appwrappers"],"verbs":["create","update","patch","delete","deletecollection"]}
+- {"apiGroups":["apps"],"resources":["deployments/scale","statefulsets/scale"],"verbs":["get","update","patch"]}
+- {"apiGroups":["batch"],"resources":["jobs/scale"],"verbs":["get","update","patch"]}
+- {"apiGroups":["jobset.x-k8s.io"],"resources":["jobsets/scale"],"verbs":["get","update","patch"]}
+- {"apiGroups":["kubeflow.org"],"resources":["pytorchjobs/scale","tfjobs/scale","mpijobs/scale","xgboostjobs/scale","paddlejobs/scale","jaxjobs/scale"],"verbs":["get","update","patch"]}
+- {"apiGroups":["leaderworkerset.x-k8s.io"],"resources":["leaderworkersets/scale"],"verbs":["get","update","patch"]}
+- {"apiGroups":["ray.io"],"resources":["rayclusters/scale","rayjobs/scale"],"verbs":["get","update","patch"]}
+- {"apiGroups":["trainer.kubeflow.org"],"resources":["trainjobs/scale"],"verbs":["get","update","patch"]}
+- {"apiGroups":["workload.codeflare.dev"],"resources":["appwrappers/scale"],"verbs":["get","update","patch"]}

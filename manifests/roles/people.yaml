@@ -28,6 +28,10 @@ rules:
   - apiGroups: [kueue.x-k8s.io]
     resources: [localqueues, workloads]
     verbs: [get, list, watch]
+  # The first counts only where the role is bound for the whole cluster.
+  - apiGroups: [visibility.kueue.x-k8s.io]
+    resources: [clusterqueues/pendingworkloads, localqueues/pendingworkloads, localqueues/quota]
+    verbs: [get]
   - apiGroups: [""]
     resources: [configmaps, events, persistentvolumeclaims, pods, services]
     verbs: [get, list, watch]
@@ -44,9 +48,6 @@ metadata:
     muster.dev/aggregate-to-user: "true"
     rbac.authorization.k8s.io/aggregate-to-edit: "true"
 rules:
-  - apiGroups: [kubeflow.org]
-    resources: [pytorchjobs/scale]
-    verbs: [get, update, patch]
   # `muster submit --code` wraps a ConfigMap, and Kubeflow's SDK makes claims.
   - apiGroups: [""]
     resources: [configmaps, persistentvolumeclaims]
@@ -84,3 +85,9 @@ rules:
   - apiGroups: [node.k8s.io]
     resources: [runtimeclasses]
     verbs: [get, list, watch]
+  - apiGroups: [apiextensions.k8s.io]
+    resources: [customresourcedefinitions]
+    verbs: [get]
+  - apiGroups: [apiregistration.k8s.io]
+    resources: [apiservices]
+    verbs: [get]

@@ -1,4 +1,4 @@
-//! Jobs that could not start even if nothing else ran, and jobs that wait for an administrator.
+//! Jobs that could not start even if nothing else ran, that wait for an administrator, or that no queue holds.
 
 use serde::Deserialize;
 use serde_json::Value;
@@ -9,10 +9,11 @@ use crate::api::kueue::{self, Workload};
 use crate::api::names;
 use crate::api::write::Kind;
 use crate::controller::feasibility::{misfit, missing_class};
-use crate::jobs::{self, Job, kinds};
+use crate::jobs::{self, Job, kinds, ownership};
 use crate::lifecycle::workload::{FINISHED, holds, is_reserved};
 use crate::scheduler::Scheduler;
 use crate::translate;
+use crate::view::{UNGATED, is_ungated};
 use crate::webhook::{self, Circumstances};
 
 /// The message of the condition with which the controller says that a job waits for this cause.
@@ -45,11 +46,21 @@ pub fn check(setup: &Setup, origin: Origin, config: &Config, scheduler: &mut Sch
                 continue;
             }
         };
-        let why = match Job::of_value(&stored) {
+        let job = Job::of_value(&stored);
+        let escapes = |job: &Job| {
+            let should_be_queued = ownership::is_queued(job.info(), job.meta(), true, is_managed, config);
+            should_be_queued && job.meta().uid.is_some() && job.outcome().is_none() && is_ungated(job)
+        };
+        if job.as_ref().is_some_and(escapes) {
+            report.add(Problem::RunsOutsideQuota, title(object), format!("runs outside quota: {UNGATED}"));
+        }
+        let why = match job {
             None => bare_workload(stored).and_then(|workload| misfit(&workload, known, config, scheduler)),
             Some(job)
                 if job.report().outcome.is_some()
                     || !(job.is_suspended() || job.is_gated() && job.meta().uid.is_none())
+                    // Only the controller gives it the pod templates that it refers to.
+                    || job.has_references() && origin == Origin::Files
                     || !job.is_queued(is_managed, config) =>
             {
                 None

@@ -1,6 +1,8 @@
-//! Mistakes in a set-up, found in its objects alone. A cluster and a set of files are read alike.
+//! Mistakes in a set-up, found in its objects. A cluster and a set of files are read alike, but for
+//! `installation`.
 
 mod capacity;
+pub mod installation;
 mod jobs;
 mod queues;
 #[cfg(test)]
@@ -30,6 +32,9 @@ pub enum Problem {
     DanglingQueue,
     JobNeverStarts,
     NodeNeedsFencing,
+    RunsOutsideQuota,
+    KindNotWatched,
+    DeadApiService,
 }
 
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]

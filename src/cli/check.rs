@@ -13,8 +13,9 @@ use serde_json::{Value, json};
 use super::connection::Connection;
 use super::files;
 use super::terminal::{self, Format};
+use crate::api::config::Config;
 use crate::api::watch::Change;
-use crate::check::{Origin, check};
+use crate::check::{Origin, Report, check, installation};
 use crate::view::{Cache, Gap, Scope, Subject, Watches, counted};
 
 #[derive(clap::Args)]
@@ -36,14 +37,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let config = files::config(args.config.as_deref())?;
     let (report, cache) = if args.files.is_empty() {
         let scope = if args.connection.namespace.is_some() { Scope::Own } else { Scope::Widest };
-        let (objects, cache, sees_pods) = args.connection.run(async |client| read(&client, scope).await)?;
-        let mut report = check(objects, Origin::Cluster, &config);
-        if !sees_pods {
-            report
-                .not_checked
-                .push("You may not list all pods, so GPU jobs outside every queue may be missed.");
-        }
-        (report, cache)
+        args.connection.run(async |client| of_cluster(&client, scope, &config).await)?
     } else {
         let mut objects = Vec::new();
         for place in &args.files {
@@ -69,8 +63,8 @@ pub fn run(args: Args) -> Result<ExitCode> {
     Ok(if report.findings.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
-/// The set-up and the jobs as objects, the nodes and pods as a cache, and whether all pods could be read.
-async fn read(client: &Client, jobs: Scope) -> Result<(Vec<Value>, Cache, bool)> {
+/// The cache has the nodes and pods.
+async fn of_cluster(client: &Client, jobs: Scope, config: &Config) -> Result<(Report, Cache)> {
     let (mut watches, mut cache, mut objects) = (Watches::new(client), Cache::default(), BTreeMap::new());
     cache.gpu_pods_only = true;
     watches.add(&Subject::SETUP, Scope::Widest);
@@ -110,5 +104,10 @@ async fn read(client: &Client, jobs: Scope) -> Result<(Vec<Value>, Cache, bool)>
         Ok(object)
     });
     let objects = typed.collect::<serde_json::Result<_>>().context("cannot read an object")?;
-    Ok((objects, cache, pods.is_empty()))
+    let mut report = check(objects, Origin::Cluster, config);
+    report.findings.extend(installation::check(client, &watches, config).await);
+    if !pods.is_empty() {
+        report.not_checked.push("You may not list all pods, so GPU jobs outside every queue may be missed.");
+    }
+    Ok((report, cache))
 }

@@ -11,8 +11,10 @@ use serde_json::json;
 use super::connection::{Blindness, Connection};
 use super::terminal::{self, Cell, Format, Table};
 use crate::jobs::kinds::Origin;
-use crate::model::{Span, Time};
-use crate::view::{self, Cache, Gap, JobView, Kind, Scope, State, Subject, Watches, brief};
+use crate::model::{Amount, Span, Time};
+use crate::view::{
+    self, Branch, Cache, Gap, JobView, Kind, Level, Scope, Share, State, Subject, Watches, brief,
+};
 
 /// Changes are gathered for this long, since each batch numbers every job again.
 const GATHER: Duration = Duration::from_millis(250);
@@ -56,7 +58,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
             table.heading(&args.columns());
         }
         if args.watch {
-            return watch(&args, watches, cache, table).await;
+            return watch(&args, &client, watches, cache, table).await;
         }
         if terminal::print_data(args.output, &json!({"items": jobs}))? {
             return Ok(ExitCode::SUCCESS);
@@ -73,8 +75,26 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         if jobs.iter().any(|job| job.position.is_none() && job.position_in_namespace.is_some()) {
             terminal::remark("≥: jobs of other namespaces, which you may not read, can be ahead too.");
         }
+        if !args.all_namespaces && !args.no_headers {
+            let is_used =
+                |queue: &&Branch| jobs.iter().any(|job| job.cluster_queue.as_ref() == Some(&queue.name));
+            cache.tree().iter().filter(is_used).filter_map(quota).for_each(|line| terminal::remark(&line));
+        }
         Ok(ExitCode::SUCCESS)
     })
+}
+
+/// `ClusterQueue a: 12 of 8 nvidia.com/gpu in use (4 borrowed).`
+fn quota(queue: &Branch) -> Option<String> {
+    let part = |share: &Share| {
+        let figure = |amount| view::figure(amount, &share.resource);
+        let loan = (share.borrowed > Amount::ZERO).then(|| format!(" ({} borrowed)", figure(share.borrowed)));
+        let (used, quota) = (figure(share.used), figure(share.quota?));
+        Some(format!("{used} of {quota} {} in use{}", queue.label(share), loan.unwrap_or_default()))
+    };
+    let parts: Vec<_> = queue.main_shares().into_iter().filter_map(part).collect();
+    (queue.level == Level::ClusterQueue && !parts.is_empty())
+        .then(|| format!("ClusterQueue {}: {}.", queue.name, parts.join(", ")))
 }
 
 /// The jobs in `scope`, and all that can be read of the queues that they stand in.
@@ -82,7 +102,7 @@ pub async fn read(client: &Client, scope: Scope) -> anyhow::Result<(Watches, Cac
     let (mut watches, mut cache) = (Watches::new(client), Cache::default());
     watches.add_jobs(scope);
     watches.settle(|subject, change| cache.apply(subject, change)).await?;
-    cache.note_reach(&watches);
+    cache.complete(client, &watches).await;
     cache.only = (scope == Scope::Own).then(|| client.default_namespace().into());
     let gaps = watches.gaps();
     if Kind::all()
@@ -101,6 +121,7 @@ pub async fn read(client: &Client, scope: Scope) -> anyhow::Result<(Watches, Cac
 
 async fn watch(
     args: &Args,
+    client: &Client,
     mut watches: Watches,
     mut cache: Cache,
     mut table: Table,
@@ -139,7 +160,7 @@ async fn watch(
         shown = jobs.into_iter().map(|job| (job.uid.clone(), job)).collect();
         watches.gather(GATHER, |subject, change| cache.apply(subject, change)).await;
         blindness.report(&watches);
-        cache.note_reach(&watches);
+        cache.complete(client, &watches).await;
         // A job that may no longer be read is not gone.
         if !blindness.is_blind {
             shown

@@ -82,6 +82,8 @@ enum Command {
     SandboxHelper(crate::sandbox::Helper),
     /// Run the controller
     Run(Box<run::Args>),
+    #[command(hide = true)]
+    WithdrawVisibility,
     /// Print the CustomResourceDefinitions
     Crds(crds::Args),
     /// Print the ClusterRoles for the kinds of job that muster queues
@@ -114,6 +116,7 @@ pub fn main() -> ExitCode {
         #[cfg(feature = "sandbox")]
         Command::SandboxHelper(helper) => helper.run(),
         Command::Run(args) => run::run(*args),
+        Command::WithdrawVisibility => run::withdraw_visibility(),
         Command::Simulate(args) => simulate::run(*args).map(Termination::report),
         Command::Crds(args) => crds::run(args).map(Termination::report),
         Command::Roles => roles::run(),

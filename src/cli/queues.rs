@@ -27,7 +27,7 @@ pub struct Args {
 
 pub fn run(args: Args) -> anyhow::Result<()> {
     let is_confined = args.connection.namespace.is_some() && !args.all_namespaces;
-    let (cache, sees_quota) = args.connection.run(async |client| {
+    let (cache, reads_quota) = args.connection.run(async |client| {
         let (mut watches, mut cache) = (Watches::new(&client), Cache::default());
         let scope = if is_confined { Scope::Own } else { Scope::Widest };
         cache.gpu_pods_only = true;
@@ -38,7 +38,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         watches.add_unfinished_pods(scope);
         watches.settle(|subject, change| cache.apply(subject, change)).await?;
         watches.require(Subject::ClusterQueue).or_else(|_| watches.require(Subject::LocalQueue))?;
-        cache.note_reach(&watches);
+        cache.complete(&client, &watches).await;
         Ok((cache, watches.require(Subject::ClusterQueue).is_ok()))
     })?;
     let (tree, closed, unqueued) = (cache.tree(), cache.closed(None), cache.unqueued());
@@ -51,6 +51,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     if tree.is_empty() {
         terminal::remark("No queues found.");
     } else {
+        let sees_quota = reads_quota || tree.iter().any(|branch| branch.level == Level::ClusterQueue);
         print_tree(&tree, sees_quota, args.output == Some(Format::Wide))?;
     }
     Ok(print_capacity(&closed, &unqueued)?)

@@ -1,12 +1,14 @@
 //! `muster run`: the controller, its webhooks, its probes and its metrics.
 
-use std::io::IsTerminal;
+use std::io::{IsTerminal, Read};
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
 use clap::{ArgAction, ValueEnum};
+use k8s_openapi::ByteString;
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{mpsc, oneshot, watch};
@@ -19,6 +21,7 @@ use crate::cluster::lease::{Election, Leadership};
 use crate::model::PlacementMode;
 use crate::runtime::{self, Lines};
 use crate::server::probes::Readiness;
+use crate::server::visibility::registration::{self, Registration};
 use crate::server::{self, Mode, probes};
 
 #[derive(clap::Args)]
@@ -47,7 +50,7 @@ pub struct Args {
     /// Serves /healthz and /readyz; 0 turns it off [default: :8081]
     #[arg(long, value_name = "[HOST]:PORT")]
     health_probe_bind_address: Option<String>,
-    /// Serves the webhooks [default: :9443]
+    /// Serves the webhooks and the visibility API [default: :9443]
     #[arg(long, value_name = "[HOST]:PORT")]
     webhook_bind_address: Option<String>,
     /// How gangs are placed in flavors that do not say [default: nodes]
@@ -56,6 +59,9 @@ pub struct Args {
     /// False leaves PyTorchJobs to an installed training operator
     #[arg(long, value_name = "BOOL", action = ArgAction::Set, num_args = 0..=1, default_missing_value = "true")]
     pytorch_reconciler: Option<bool>,
+    /// False leaves Kueue's visibility API out
+    #[arg(long, value_name = "BOOL", action = ArgAction::Set, default_value = "true")]
+    visibility_api: bool,
     /// The image with which workers wait for the master's name; empty turns the wait off
     #[arg(long, value_name = "IMAGE")]
     pytorch_init_container_image: Option<String>,
@@ -94,6 +100,18 @@ pub fn run(args: Args) -> Result<ExitCode> {
             () = &mut signalled => return Ok(ExitCode::SUCCESS),
         };
         replica.serve(signalled).await.map(|()| ExitCode::SUCCESS)
+    })
+}
+
+/// Waits for a local replica to end. Its certificate comes on standard input, which closes when it does.
+pub fn withdraw_visibility() -> Result<ExitCode> {
+    const PATIENCE: Duration = Duration::from_secs(20);
+    let mut certificate = ByteString::default();
+    std::io::stdin().read_to_end(&mut certificate.0)?;
+    runtime()?.block_on(async {
+        let client = connect(kube::Config::infer().await?)?;
+        tokio::time::timeout(PATIENCE, registration::withdraw(&client, Some(&certificate))).await??;
+        Ok(ExitCode::SUCCESS)
     })
 }
 
@@ -152,6 +170,7 @@ async fn listen(flag: &str, given: Option<&String>, port: u16, private: bool) ->
 /// The webhooks and the lease have this thread, and the controller has another, so that neither
 /// waits while the other works through a burst.
 struct Replica {
+    visibility: Option<Registration>,
     election: Option<Election>,
     elected: Option<oneshot::Sender<Leadership>>,
     stop: oneshot::Sender<()>,
@@ -193,8 +212,9 @@ impl Replica {
             false => Mode::InCluster { namespace: namespace.clone() },
         };
         let listener = webhook.context("the webhooks cannot be turned off")?;
-        server::start(server::Options {
+        let visibility = server::start(server::Options {
             client: connect_for_lookups(cluster.clone())?,
+            lists: args.visibility_api.then(|| connect(cluster.clone())).transpose()?,
             config: config.clone(),
             listener,
             mode,
@@ -232,7 +252,7 @@ impl Replica {
         std::thread::Builder::new()
             .name("controller".into())
             .spawn(move || done.send(runtime.block_on(controller)))?;
-        Ok(Self { election, elected, stop, stopped })
+        Ok(Self { visibility, election, elected, stop, stopped })
     }
 
     async fn serve(mut self, signalled: impl Future<Output = ()>) -> Result<()> {
@@ -252,6 +272,9 @@ impl Replica {
         self.stopped.await.context("the controller crashed")??;
         if let Some(election) = self.election {
             election.release().await;
+        }
+        if let Some(visibility) = self.visibility {
+            visibility.end().await;
         }
         Ok(())
     }

@@ -50,8 +50,8 @@ impl Target {
             watches.add_where(subject, Scope::Own, None, Some(by_name.clone()));
         }
         watches.settle(|subject, change| cache.apply(subject, change)).await?;
-        for selector in cache.workload_selectors() {
-            watches.add_where(Subject::Workload, Scope::Own, Some(selector), None);
+        for (labels, fields) in cache.workload_selectors() {
+            watches.add_where(Subject::Workload, Scope::Own, labels, fields);
         }
         watches.settle(|subject, change| cache.apply(subject, change)).await?;
         let mut jobs = cache.jobs(view::now());

@@ -8,7 +8,7 @@ use super::connection::Connection;
 use super::target::{JobName, Target};
 use super::terminal::{self, Format, Table};
 use crate::model::{Pod, PodPhase, Span, Time};
-use crate::view::{self, JobView, Scope, State, Subject, brief, counted, listed, stamp};
+use crate::view::{self, JobView, Reach, Scope, State, Subject, brief, counted, listed, stamp};
 
 const MOST_NAMED: usize = 5;
 
@@ -57,7 +57,7 @@ pub async fn surroundings(
     if let Some(fresh) = jobs.iter().find(|other| other.uid == job.uid) {
         job.clone_from(fresh);
     }
-    let mut lines = neighbours(job, &jobs);
+    let mut lines = neighbours(job, &jobs, &cache.reach);
     if job.cause() == "MasterDone" {
         let ranks = super::logs::in_rank_order(&target.cache).into_iter().filter(|pod| !pod.is_finished());
         lines.push(("Still running:", listed(&ranks.map(|pod| &pod.name).collect::<Vec<_>>())));
@@ -71,11 +71,12 @@ pub async fn surroundings(
     Ok(lines)
 }
 
-fn neighbours(job: &JobView, jobs: &[JobView]) -> Vec<(&'static str, String)> {
+fn neighbours(job: &JobView, jobs: &[JobView], reach: &Reach) -> Vec<(&'static str, String)> {
     let (Some(own), Some(queue)) = (job.position_in_namespace, &job.cluster_queue) else { return Vec::new() };
     let peers = || jobs.iter().filter(|other| other.cluster_queue == job.cluster_queue);
     let line: Vec<_> = peers().filter(|other| other.position_in_namespace.is_some()).collect();
     let position = match job.position {
+        Some(position) if *reach != Reach::Cluster => format!("{position} in ClusterQueue {queue}"),
         Some(position) => {
             let length = line.iter().filter_map(|other| other.position).max().unwrap_or(position);
             format!("{position} of {length} waiting in ClusterQueue {queue}")

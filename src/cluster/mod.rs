@@ -5,7 +5,7 @@ pub mod client;
 pub mod install;
 pub mod lease;
 pub mod logs;
-mod pages;
+pub mod pages;
 pub mod paths;
 mod pool;
 mod throttle;

@@ -1,10 +1,66 @@
-//! Takes a page of a list apart as it arrives. A page of 250 objects can be hundreds of megabytes.
+//! Takes the pages of a list apart as they arrive. A page of 250 objects can be hundreds of megabytes.
 
+use std::pin::Pin;
+use std::time::Duration;
+
+use futures::{AsyncBufRead, AsyncBufReadExt};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ListMeta;
+use kube::Client;
+use kube::api::ListParams;
+use kube::core::Request;
 use serde::Deserialize;
 
+use super::pool::SilenceLimit;
+
+const PAGE: u32 = 250;
+const SILENCE: SilenceLimit = SilenceLimit(Duration::from_secs(40));
 /// Where an item's own braces are: inside the page's, and inside the brackets of `items`.
 const ITEM_DEPTH: usize = 3;
+
+/// A consistent list, one object at a time.
+pub struct Listing<'a> {
+    client: &'a Client,
+    collection: Request,
+    params: ListParams,
+    metadata_only: bool,
+    body: Option<Pin<Box<dyn AsyncBufRead + Send + 'a>>>,
+    page: Page,
+    items: std::vec::IntoIter<Vec<u8>>,
+    /// The list's resource version, once its last page has been read.
+    pub version: Option<String>,
+}
+
+impl<'a> Listing<'a> {
+    pub fn new(client: &'a Client, collection: Request, params: ListParams, metadata_only: bool) -> Self {
+        let (params, page, items) = (params.limit(PAGE), Page::default(), Vec::new().into_iter());
+        Self { client, collection, params, metadata_only, body: None, page, items, version: None }
+    }
+
+    pub async fn next(&mut self) -> anyhow::Result<Option<Vec<u8>>> {
+        while self.items.len() == 0 && self.version.is_none() {
+            let Some(body) = &mut self.body else {
+                let mut request = match self.metadata_only {
+                    true => self.collection.list_metadata(&self.params)?,
+                    false => self.collection.list(&self.params)?,
+                };
+                request.extensions_mut().insert(SILENCE);
+                self.body = Some(Box::pin(self.client.request_stream(request).await?));
+                continue;
+            };
+            let bytes = body.fill_buf().await?;
+            let length = bytes.len();
+            self.items = self.page.push(bytes).into_iter();
+            body.consume_unpin(length);
+            if length == 0 {
+                let end = std::mem::take(&mut self.page).finish()?;
+                self.params.continue_token = end.continue_.filter(|token| !token.is_empty());
+                let is_last = self.params.continue_token.is_none();
+                (self.body, self.version) = (None, is_last.then(|| end.resource_version.unwrap_or_default()));
+            }
+        }
+        Ok(self.items.next())
+    }
+}
 
 #[derive(Default)]
 pub struct Page {

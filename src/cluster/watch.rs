@@ -12,7 +12,7 @@ use std::ops::RangeInclusive;
 use std::pin::pin;
 use std::time::Duration;
 
-use futures::{AsyncBufReadExt, AsyncReadExt, TryStreamExt};
+use futures::{AsyncBufReadExt, TryStreamExt};
 use kube::Client;
 use kube::api::{ListParams, WatchParams};
 use kube::core::Request;
@@ -22,18 +22,16 @@ use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::bulk;
-use super::pages::Page;
+use super::pages::{Listing, Page};
 use super::paths::Paths;
 use super::pool::SilenceLimit;
 use crate::api::watch::{Change, Decode, Health, Identity, News, Source, Update, version_number};
 use crate::model::Name;
 
-const PAGE: u32 = 250;
 /// Spread out, so that of many watches one is always about to prove the connections.
 const WATCH_SECONDS: RangeInclusive<u32> = 10..=15;
 /// How late a watch may end before its connection counts as dead.
 const OVERDUE: Duration = Duration::from_secs(6);
-const LIST_SILENCE: SilenceLimit = SilenceLimit(Duration::from_secs(40));
 const LOOKUP_DEADLINE: Duration = Duration::from_secs(15);
 /// A resumed watch sends what it missed at once, so a pause this long means that it has.
 const CAUGHT_UP: Duration = Duration::from_millis(500);
@@ -141,35 +139,18 @@ impl<C> Watch<C> {
     }
 
     async fn list(&self, collection: &Request, known: &mut Known) -> anyhow::Result<String> {
-        let mut params = ListParams {
-            label_selector: self.source.labels.clone(),
-            field_selector: self.source.fields.clone(),
-            limit: Some(PAGE),
-            ..ListParams::default()
-        };
-        let (mut unseen, mut chunk) = (known.clone(), vec![0; 32 << 10]);
-        loop {
-            let mut request = match self.source.metadata_only {
-                true => collection.list_metadata(&params)?,
-                false => collection.list(&params)?,
-            };
-            request.extensions_mut().insert(LIST_SILENCE);
-            let (mut body, mut page) = (pin!(self.client.request_stream(request).await?), Page::default());
-            while let length @ 1.. = body.read(&mut chunk).await? {
-                for item in page.push(&chunk[..length]) {
-                    let object: &RawValue = serde_json::from_slice(&item)?;
-                    let Head { metadata: identity } = serde_json::from_str(object.get())?;
-                    unseen.remove(&(identity.namespace.clone(), identity.name.clone()));
-                    self.set(known, identity, object, 0).await?;
-                }
-            }
-            let page = page.finish()?;
-            params.continue_token = page.continue_.filter(|token| !token.is_empty());
-            if params.continue_token.is_none() {
-                self.remove_all(unseen, known).await;
-                return Ok(page.resource_version.unwrap_or_default());
-            }
+        let (label_selector, field_selector) = (self.source.labels.clone(), self.source.fields.clone());
+        let params = ListParams { label_selector, field_selector, ..ListParams::default() };
+        let mut listing = Listing::new(&self.client, collection.clone(), params, self.source.metadata_only);
+        let mut unseen = known.clone();
+        while let Some(item) = listing.next().await? {
+            let object: &RawValue = serde_json::from_slice(&item)?;
+            let Head { metadata: identity } = serde_json::from_str(object.get())?;
+            unseen.remove(&(identity.namespace.clone(), identity.name.clone()));
+            self.set(known, identity, object, 0).await?;
         }
+        self.remove_all(unseen, known).await;
+        Ok(listing.version.unwrap_or_default())
     }
 
     /// It is live only once it has caught up with the `present` version. Says whether it has.

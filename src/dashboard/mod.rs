@@ -159,7 +159,7 @@ async fn observe(scope: Scope, client: Client, snapshots: watch::Sender<Option<A
         if watches.is_settled() || outage.is_some() {
             let is_confined = scope == Scope::Own || watches.narrowed.contains(&Subject::WRAPPER);
             cache.only = is_confined.then(|| client.default_namespace().into());
-            cache.note_reach(&watches);
+            cache.complete(&client, &watches).await;
             let mut snapshot = Snapshot { gaps: watches.gaps(), ..Snapshot::of(&cache, outage, view::now()) };
             if snapshot.outage.is_none() {
                 depth.sample(&snapshot.jobs, snapshot.now);

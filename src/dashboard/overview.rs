@@ -118,7 +118,7 @@ fn tree(snapshot: &Snapshot) -> Markup {
             }
         }
         @if tree.len() > MOST_BRANCHES { (notice(&format!("`muster queues` shows the other {}.", tree.len() - MOST_BRANCHES))) }
-        @if snapshot.is_forbidden(Subject::ClusterQueue) && !tree.is_empty() {
+        @if snapshot.is_forbidden(Subject::ClusterQueue) && tree.first().is_some_and(|root| root.level == Level::LocalQueue) {
             (notice("Quota and cohorts are not shown: you are not allowed to read ClusterQueues."))
         } @else if snapshot.namespace.is_some() && tree.iter().any(|branch| branch.namespace.is_none()) {
             (notice("ClusterQueues and cohorts count the jobs of every namespace."))

@@ -36,9 +36,10 @@ fn role(name: &str, aggregates_to: &[&str], rules: Vec<Value>) -> Value {
 
 pub fn all() -> [Value; 3] {
     const USER: &str = "muster.dev/aggregate-to-user";
+    const READ: &[&str] = &["get", "list", "watch"];
     let controller = [
         rules(|_| true, "", &["get", "list", "watch", "patch"]),
-        rules_on(kinds::referents(), "", &["get", "list", "watch"]),
+        rules_on(kinds::referents(), "", READ),
         rules(|kind| !kind.is_wrapper(), "", &["create", "delete"]),
         // Where owner references are guarded, as on OpenShift, a child needs its owner's finalizers.
         rules(|_| true, "/finalizers", &["update"]),
@@ -47,17 +48,17 @@ pub fn all() -> [Value; 3] {
     ];
     // Nothing makes a bare pod ask for a queue.
     let is_for_users = |kind: &KindInfo| !kind.is_pod();
+    let user = [
+        rules(is_for_users, "", &["create", "update", "patch", "delete", "deletecollection"]),
+        rules(is_for_users, "/scale", &["get", "update", "patch"]),
+    ];
     [
         role("muster-run-job-kinds", &["muster.dev/aggregate-to-controller"], controller.concat()),
         role(
             "muster-view-job-kinds",
             &[USER, "rbac.authorization.k8s.io/aggregate-to-view"],
-            rules(|_| true, "", &["get", "list", "watch"]),
+            [rules(|_| true, "", READ), rules_on(kinds::referents(), "", READ)].concat(),
         ),
-        role(
-            "muster-edit-job-kinds",
-            &[USER, "rbac.authorization.k8s.io/aggregate-to-edit"],
-            rules(is_for_users, "", &["create", "update", "patch", "delete", "deletecollection"]),
-        ),
+        role("muster-edit-job-kinds", &[USER, "rbac.authorization.k8s.io/aggregate-to-edit"], user.concat()),
     ]
 }

@@ -203,6 +203,10 @@ fn api_server_arguments(api_server: &mut Command, etcd_port: u16, port: u16) {
         .args(["--kubelet-certificate-authority=ca.crt", "--kubelet-preferred-address-types=InternalIP"])
         .args(["--service-account-key-file=server.crt", "--service-account-signing-key-file=server.key"])
         .args(["--service-account-issuer=https://kubernetes.default.svc", "--authorization-mode=RBAC"])
+        .args(["--proxy-client-cert-file=server.crt", "--proxy-client-key-file=server.key"])
+        .args(["--requestheader-client-ca-file=ca.crt", "--requestheader-allowed-names=control-plane"])
+        .args(["--requestheader-username-headers=X-Remote-User", "--requestheader-group-headers=X-Remote-Group"])
+        .arg("--requestheader-extra-headers-prefix=X-Remote-Extra-")
         .arg("--service-cluster-ip-range=127.96.0.0/16")
         .arg("--enable-admission-plugins=ExtendedResourceToleration,PodNodeSelector,OwnerReferencesPermissionEnforcement")
         .arg("--disable-admission-plugins=ServiceAccount,TaintNodesByCondition");

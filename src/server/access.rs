@@ -3,12 +3,13 @@
 
 use anyhow::{Context as _, Result};
 use futures::future::try_join_all;
+use k8s_openapi::api::authentication::v1::UserInfo;
 use k8s_openapi::api::authorization::v1::{
     ResourceAttributes, SelfSubjectAccessReview, SelfSubjectAccessReviewSpec, SubjectAccessReview,
     SubjectAccessReviewSpec,
 };
-use kube::Api;
 use kube::api::PostParams;
+use kube::{Api, Client};
 use serde_json::Value;
 
 use super::admission::Request;
@@ -18,7 +19,11 @@ use crate::webhook::FieldErrors;
 const RBAC: &str = "rbac.authorization.k8s.io";
 
 /// Refuses each component that the requester may not wrap, and warns of each that muster could not create.
-pub async fn check_components(context: &Context, request: &Request, errors: &mut FieldErrors) -> Result<()> {
+pub(super) async fn check_components(
+    context: &Context,
+    request: &Request,
+    errors: &mut FieldErrors,
+) -> Result<()> {
     let components = request.object["spec"]["components"].as_array().into_iter().flatten();
     let checks = components.map(|component| check(context, request, &component["template"]));
     for (index, verdict) in try_join_all(checks).await?.into_iter().enumerate() {
@@ -102,8 +107,12 @@ pub fn action(verb: &str, group: &str, plural: &str) -> ResourceAttributes {
 }
 
 /// Whether the requester may do this in the request's namespace.
-pub async fn may(context: &Context, request: &Request, action: ResourceAttributes) -> Result<bool> {
-    let user = request.user_info.clone();
+pub(super) async fn may(context: &Context, request: &Request, action: ResourceAttributes) -> Result<bool> {
+    let action = ResourceAttributes { namespace: Some(request.namespace.clone()), ..action };
+    allows(&context.client, request.user_info.clone(), action).await
+}
+
+pub async fn allows(client: &Client, user: UserInfo, action: ResourceAttributes) -> Result<bool> {
     // The API server lets this group do everything before it asks any authorizer.
     if user.groups.iter().flatten().any(|group| group == "system:masters") {
         return Ok(true);
@@ -113,13 +122,10 @@ pub async fn may(context: &Context, request: &Request, action: ResourceAttribute
         uid: user.uid,
         groups: user.groups,
         extra: user.extra,
-        resource_attributes: Some(ResourceAttributes {
-            namespace: Some(request.namespace.clone()),
-            ..action
-        }),
+        resource_attributes: Some(action),
         non_resource_attributes: None,
     };
     let review = SubjectAccessReview { spec, ..SubjectAccessReview::default() };
-    let answer = Api::all(context.client.clone()).create(&PostParams::default(), &review).await;
-    Ok(answer.context("cannot check the submitter's rights")?.status.is_some_and(|status| status.allowed))
+    let answer = Api::all(client.clone()).create(&PostParams::default(), &review).await;
+    Ok(answer.context("cannot check the requester's rights")?.status.is_some_and(|status| status.allowed))
 }

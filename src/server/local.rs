@@ -22,6 +22,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::certificates::Identity;
 use super::https::{HANDSHAKE_TIMEOUT, Server};
+use super::visibility::registration;
 use super::{Context, webhooks};
 use crate::cluster::install;
 use crate::model::Span;
@@ -32,23 +33,25 @@ const CERTIFICATE_LIFETIME: Span = Span::days(3650);
 const PATIENCE: Duration = Duration::from_secs(30);
 const PAUSE: Duration = Duration::from_secs(1);
 
+/// Returns this replica's certificate.
 pub async fn start(
     context: Arc<Context>,
     server: &Server,
     address: SocketAddr,
     url: Option<String>,
     take_over: bool,
-) -> Result<()> {
+) -> Result<ByteString> {
     let client = &context.client;
     let url = own_url(url.as_deref(), address)?;
     let identity = Identity::lasting(
         CERTIFICATE_LIFETIME,
-        &[webhooks::host_and_port(&url)?.0],
+        &[webhooks::host_and_port(&url)?.0, registration::local_host()],
         SystemTime::now().into(),
     )?;
     server.serve_as(&identity)?;
-    let ca_bundle = Some(ByteString(identity.certificate.into_bytes()));
-    let own = WebhookClientConfig { url: Some(url.clone()), ca_bundle, service: None };
+    let certificate = ByteString(identity.certificate.into_bytes());
+    let own =
+        WebhookClientConfig { url: Some(url.clone()), ca_bundle: Some(certificate.clone()), service: None };
 
     if let Ok(cluster) = kube::Config::infer().await {
         tracing::info!("about to install CRDs and webhooks in the cluster at {}", cluster.cluster_url);
@@ -71,7 +74,7 @@ pub async fn start(
     probe(client, webhooks::NAME).await?;
     tracing::info!("the API server reaches the webhooks at {url}");
     tokio::spawn(stand_by(context, own));
-    Ok(())
+    Ok(certificate)
 }
 
 /// A URL that was given without a port takes the listener's.
@@ -205,7 +208,10 @@ async fn outlive(context: &Context, own: &WebhookClientConfig, url: &str) {
             continue;
         }
         match register(context, own).await {
-            Ok(()) => return tracing::info!("took over the webhooks from {url}, which no longer answers"),
+            Ok(()) => {
+                context.took_over.notify_one();
+                return tracing::info!("took over the webhooks from {url}, which no longer answers");
+            }
             Err(error) => tracing::warn!("cannot take over the webhooks from {url}: {error:#}"),
         }
         sleep(PAUSE).await;

@@ -1,8 +1,8 @@
-//! The HTTPS server for the admission and conversion webhooks, and its registration.
+//! The HTTPS server for the admission and conversion webhooks and the visibility API, and its registration.
 //!
 //! It keeps no cache and needs no lease, so every replica serves from the moment it starts.
 
-mod access;
+pub mod access;
 mod admission;
 mod certificates;
 mod conversion;
@@ -13,6 +13,7 @@ mod local;
 mod lookups;
 pub mod probes;
 mod slim;
+pub mod visibility;
 pub mod webhooks;
 
 use std::sync::Arc;
@@ -22,8 +23,10 @@ use axum::extract::DefaultBodyLimit;
 use axum::routing::post;
 use serde_json::Value;
 use tokio::net::TcpListener;
-use tokio::sync::{Semaphore, mpsc, oneshot};
+use tokio::sync::{Notify, Semaphore, mpsc, oneshot};
 
+use self::visibility::Visibility;
+use self::visibility::registration::Registration;
 use crate::api::config::Config;
 use crate::api::crds;
 use crate::cluster::install;
@@ -37,6 +40,8 @@ pub struct Question {
 
 pub struct Options {
     pub client: kube::Client,
+    /// For the long lists of the visibility API. Without it, that API is off.
+    pub lists: Option<kube::Client>,
     pub config: Arc<Config>,
     pub listener: TcpListener,
     pub mode: Mode,
@@ -63,24 +68,36 @@ struct Context {
     questions: mpsc::Sender<Question>,
     /// The bytes that large reviews may take at once.
     review_bytes: Semaphore,
+    /// Told when this replica takes the webhooks over.
+    took_over: Arc<Notify>,
 }
 
 /// Returns once the CRDs are served. The server and its upkeep run on in the background.
-pub async fn start(options: Options) -> anyhow::Result<()> {
-    let Options { client, config, listener, mode, questions } = options;
+pub async fn start(options: Options) -> anyhow::Result<Option<Registration>> {
+    let Options { client, lists, config, listener, mode, questions } = options;
     let username = install::username(&client).await?;
     let review_bytes = Semaphore::new(admission::BYTES_AT_ONCE);
-    let context = Arc::new(Context { client, config, username, questions, review_bytes });
+    let visibility = lists.map(|lists| Visibility::new(client.clone(), lists, config.clone()));
+    let took_over = Arc::<Notify>::default();
+    let context =
+        Arc::new(Context { client, config, username, questions, review_bytes, took_over: took_over.clone() });
     // A conversion may hold a whole list.
     let router = Router::new()
         .route(webhooks::ADMISSION_PATH, post(admission::serve))
         .route(webhooks::RELEASE_PATH, post(field_owners::serve))
         .route(crds::CONVERSION_PATH, post(conversion::serve).layer(DefaultBodyLimit::max(1 << 30)))
-        .with_state(context.clone());
+        .with_state(context.clone())
+        .merge(visibility.clone().map(Visibility::routes).unwrap_or_default());
     let address = listener.local_addr()?;
     let server = https::Server::spawn(listener, router)?;
-    match mode {
-        Mode::Local { url, take_over } => local::start(context, &server, address, url, take_over).await,
-        Mode::InCluster { namespace } => in_cluster::start(context, server, namespace).await,
-    }
+    let local = match mode {
+        Mode::Local { url, take_over } => {
+            Some(local::start(context, &server, address, url, take_over).await?)
+        }
+        Mode::InCluster { namespace } => {
+            in_cluster::start(context, server, namespace).await.map(|()| None)?
+        }
+    };
+    let Some(visibility) = visibility else { return Ok(None) };
+    Registration::start(visibility, local, took_over).await.map(Some)
 }

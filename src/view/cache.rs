@@ -8,7 +8,8 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::capacity::Machine;
-use super::records::{JobRecord, WorkloadRecord};
+use super::records::{JobRecord, Member, WorkloadRecord, is_a_jobs_pod};
+use super::visibility::Told;
 use super::watches::RawChange;
 use super::{Reach, Subject, Watches};
 use crate::api::config::Config;
@@ -30,6 +31,7 @@ pub struct Cache {
     pub(super) workloads: BTreeMap<Name, WorkloadRecord>,
     /// For each job whose ranks outlast its master, the UID of the job that it is shown as.
     pub(super) outlasting: BTreeMap<Name, String>,
+    pub(super) members: BTreeMap<Name, Member>,
     pub(super) local_queues: BTreeMap<Name, LocalQueue>,
     pub(super) cluster_queues: BTreeMap<Name, ClusterQueue>,
     pub(super) cohorts: BTreeMap<Name, Cohort>,
@@ -45,6 +47,7 @@ pub struct Cache {
     pub only: Option<String>,
     /// Where every Workload and LocalQueue is known.
     pub reach: Reach,
+    pub(super) told: Told,
 }
 
 #[derive(Deserialize)]
@@ -106,12 +109,14 @@ impl Cache {
                 let outlasting = job.as_ref().filter(|job| job.report().has_stragglers);
                 store(&mut self.outlasting, uid, outlasting.and_then(|job| shown_as(job.meta())));
                 // A part is shown with the job that made it.
-                let is_a_member =
-                    job.as_ref().filter(|_| kind.0.is_pod()).is_some_and(|pod| match pod.workloads() {
-                        Workloads::One => pod.adapter.parent(pod).is_some(),
-                        Workloads::Shared(_) => !pod_group::is_waiting(pod),
-                        Workloads::Numbered(_) => true,
-                    });
+                let pod = job.as_ref().filter(|_| kind.0.is_pod());
+                let is_a_member = pod.is_some_and(|pod| match pod.workloads() {
+                    _ if pod.label(names::MANAGED).is_none() => is_a_jobs_pod(pod),
+                    Workloads::One => pod.adapter.parent(pod).is_some(),
+                    Workloads::Shared(_) => !pod_group::is_waiting(pod),
+                    Workloads::Numbered(_) => true,
+                });
+                store(&mut self.members, uid, pod.and_then(Member::of));
                 let submitted =
                     meta.filter(|meta| !is_a_member && !ownership::is_part(kind.0, meta)).map(|meta| {
                         job.map_or_else(
@@ -152,11 +157,14 @@ impl Cache {
         }
     }
 
-    /// The label selectors for the Workloads of the jobs that have been read.
-    pub fn workload_selectors(&self) -> Vec<String> {
-        let selector = |job: &JobRecord| match job.kind.0.queues_pod_by_pod {
-            true => format!("{}={}", names::PART_OF, to_label_value(&job.name)),
-            false => format!("{}={}", names::JOB_UID, job.uid),
+    /// The selectors, of labels and of fields, for the Workloads of the jobs that have been read.
+    pub fn workload_selectors(&self) -> Vec<(Option<String>, Option<String>)> {
+        let selector = |job: &JobRecord| match &job.prebuilt {
+            Some(name) => (None, Some(format!("metadata.name={name}"))),
+            None if job.kind.0.queues_pod_by_pod => {
+                (Some(format!("{}={}", names::PART_OF, to_label_value(&job.name))), None)
+            }
+            None => (Some(format!("{}={}", names::JOB_UID, job.uid)), None),
         };
         self.submitted.values().map(selector).collect()
     }

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 
 use super::{Cache, counted, listed, stamp, whole};
+use crate::lifecycle::slots;
 use crate::model::{Amount, Name, Pod, Selector, Time, is_gpu};
 use crate::translate::node::NodeState;
 use crate::translate::{quantity, queues};
@@ -192,7 +193,8 @@ impl Cache {
         let mut found = BTreeMap::new();
         for pod in self.pods.values().filter(|pod| !pod.is_finished() && !pod.is_terminating()) {
             let gpus = u64::from(whole(pod.requests.gpus()));
-            if gpus == 0 || !is_judged(pod) || has_quota(pod) {
+            let waits_for_quota = pod.is_queued_itself && slots::is_gated(pod);
+            if gpus == 0 || waits_for_quota || !is_judged(pod) || has_quota(pod) {
                 continue;
             }
             let (kind, name) = match &pod.owner {

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Serialize;
 
-use super::records::{JobRecord, Kind, WorkloadRecord};
+use super::records::{JobRecord, Kind, Member, WorkloadRecord};
 use super::standing::Standing;
 use super::{Cache, Why, brief, counted, whole};
 use crate::api::appwrapper::Phase;
@@ -42,7 +42,8 @@ pub struct JobView {
     pub state: State,
     pub queue: Option<String>,
     pub cluster_queue: Option<String>,
-    /// From 1, in the order in which its ClusterQueue tries jobs. Not known if other namespaces are hidden.
+    /// From 1, in the order in which its ClusterQueue tries jobs. If other namespaces are hidden, only the
+    /// visibility API can tell.
     pub position: Option<usize>,
     /// The same, among the jobs of its own namespace.
     pub position_in_namespace: Option<usize>,
@@ -80,6 +81,11 @@ impl Cache {
         let by_pod = self.submitted.values().filter(|job| job.kind.0.queues_pod_by_pod);
         let by_pod: BTreeMap<_, _> =
             by_pod.map(|job| ((&job.namespace, to_label_value(&job.name)), &job.uid)).collect();
+        let prebuilt = self
+            .submitted
+            .values()
+            .filter_map(|job| Some(((&job.namespace, job.prebuilt.as_ref()?), &job.uid)));
+        let (prebuilt, mut growths) = (BTreeMap::from_iter(prebuilt), BTreeMap::new());
         let (mut workloads, mut bare) = (BTreeMap::<&str, Vec<&WorkloadRecord>>::new(), Vec::new());
         for workload in self.workloads.values() {
             let own = &workload.own;
@@ -89,7 +95,11 @@ impl Cache {
                     Kind::parse(kind)?.subject().is_optional() && !self.submitted.contains_key(&**uid);
                 (!is_hidden).then_some(uid)
             });
-            match parent.or(owner) {
+            if let Some((_, base)) = own.owner.as_ref().filter(|(kind, _)| kind == Kind::WORKLOAD.0.name) {
+                growths.insert(base, own);
+            }
+            let adopter = prebuilt.get(&(&own.namespace, &own.name)).copied().filter(|_| own.owner.is_none());
+            match parent.or(owner).or(adopter) {
                 Some(job) => workloads.entry(job).or_default().push(workload),
                 None => bare.push((own, vec![workload])),
             }
@@ -99,17 +109,22 @@ impl Cache {
             |job: &&JobRecord| job.group.as_ref().is_some_and(|it| groups.contains(&(&job.namespace, it)));
         let submitted = self.submitted.values().filter(|job| !is_in_a_listed_group(job)).filter_map(|job| {
             let workloads = workloads.remove(job.uid.as_str()).unwrap_or_default();
-            (job.kind.0.origin == Origin::Muster || job.queue.is_some() || !workloads.is_empty())
+            let asks_for_a_queue = job.queue.is_some() || job.is_ungated;
+            (job.kind.0.origin == Origin::Muster || asks_for_a_queue || !workloads.is_empty())
                 .then_some((job, workloads))
         });
         let (routes, standings) = (self.routes(), self.standings(now));
         let outlasting: BTreeSet<_> = self.outlasting.values().collect();
+        let mut members = BTreeMap::<_, Vec<_>>::new();
+        for pod in self.members.values() {
+            members.entry((&pod.namespace, &pod.group)).or_default().push(pod);
+        }
         let shown = submitted.chain(bare).filter(|(job, _)| self.shows(&job.namespace));
         let mut jobs: Vec<_> = shown
             .map(|(submitted, mut all)| {
                 // A job with several Workloads is shown as the one that has come furthest.
                 all.sort_by_key(|workload| {
-                    (workload.own.outcome.is_some(), !workload.is_admitted(), workload.order)
+                    (workload.own.outcome.is_some(), !workload.is_admitted(), workload.ticket.order)
                 });
                 let workload = all.first().copied();
                 let standing = workload.and_then(|workload| standings.get(workload.own.uid.as_str()));
@@ -117,14 +132,29 @@ impl Cache {
                 let route = routes.cluster_queue(&job.namespace, job.queue.as_deref()).map(Into::into);
                 job.cluster_queue = job.cluster_queue.or(route);
                 all.retain(|workload| workload.own.outcome.is_none());
-                if job.state < State::Stopping && job.why.is_none() {
-                    job.why = Why::of_replicas(&all);
-                    job.has_pods_waiting = job.why.is_some();
+                // A job may be admitted in part, and gives back the quota of pods that it no longer needs.
+                if let [only] = all[..]
+                    && only.has_quota()
+                    && only.own.pods > 0
+                    && !job.kind.0.queues_pod_by_pod
+                {
+                    (job.pods, job.gpus) = (only.own.pods, whole(only.own.gpus).into());
+                }
+                if job.kind == Kind::WORKLOAD
+                    && job.state == State::Running
+                    && let Some(pods) = members.get(&(&submitted.namespace, &submitted.name))
+                {
+                    job.count_members(pods);
+                }
+                let growth = workload.and_then(|base| Why::of_growth(growths.get(&base.own.uid)?));
+                let of_others = growth.or_else(|| Why::of_replicas(&all).filter(|_| job.why.is_none()));
+                if job.state < State::Stopping && of_others.is_some() {
+                    (job.why, job.has_pods_waiting) = (of_others, true);
                 }
                 if job.state == State::Running && job.why.is_none() && outlasting.contains(&job.uid) {
                     job.why = Some(Why::outlasting_ranks());
                 }
-                (job, workload.map(|workload| workload.order))
+                (job, workload.map(|workload| workload.ticket.order))
             })
             .collect();
         jobs.sort_by_cached_key(|(job, order)| {
@@ -215,16 +245,32 @@ impl JobView {
             wait_seconds: wait.num_seconds().max(0),
             created: job.created,
             estimated_start: estimate.filter(|_| state == State::Waiting),
-            retry_at: workload.and_then(|workload| workload.retry_at).filter(|at| is_waiting && *at > now),
+            retry_at: workload
+                .and_then(|workload| workload.ticket.retry_at)
+                .filter(|at| is_waiting && *at > now),
             admitted,
             finished: finished.filter(|_| state.is_over()),
             why: Why::of(state, job, workload),
-            has_pods_waiting: Why::of_pods(state, job).is_some(),
+            has_pods_waiting: Why::of_pods(state, job, workload).is_some(),
             attempt: history.attempt,
             attempts: history.attempts.clone(),
             held: job.held,
             moments: moments(job, workload),
         }
+    }
+
+    /// The Workload of a pod group does not say how its pods fare.
+    fn count_members(&mut self, pods: &[&Member]) {
+        let missing = self.pods.saturating_sub(pods.iter().filter(|pod| pod.is_alive).count() as u32);
+        let running = pods.iter().filter(|pod| pod.is_running).count() as u32;
+        if missing > 0 && self.why.is_none() {
+            (self.why, self.has_pods_waiting) = (Some(Why::missing_pods(missing, self.pods)), true);
+        }
+        self.state = match (missing, running) {
+            (0, _) if running >= self.pods => State::Running,
+            (0, _) => State::Starting,
+            _ => State::Retrying,
+        };
     }
 
     pub fn cause(&self) -> &str {
@@ -320,6 +366,35 @@ mod tests {
         );
         assert_eq!((jobs[2].pods, jobs[2].gpus, jobs[2].wait_seconds), (2, 16, 59));
         assert_eq!(jobs[2].why, Some(Why::new("Quota", "Something is in the way.", Some("Wait."))));
+    }
+
+    #[test]
+    fn an_elastic_job_that_waits_to_grow_is_one_job_that_says_why() {
+        let mut cache = Cache::whole();
+        let (base, mut growth) =
+            (Sample::running("lab", "ray"), Sample::waiting("lab", "ray-growth", "Quota"));
+        let owner = json!({"kind": "Workload", "name": "ray", "uid": base.workload["metadata"]["uid"]});
+        json_patch::merge(&mut growth.workload["metadata"]["ownerReferences"][0], &owner);
+        growth.wrapper.take();
+        [base, growth].into_iter().for_each(|sample| sample.add_to(&mut cache));
+        let [job] = &cache.jobs(at(60))[..] else { panic!("there is one job") };
+        assert_eq!((job.state, job.cause()), (State::Running, "Quota"));
+        assert!(job.why.as_ref().unwrap().message.starts_with("It waits to grow"));
+    }
+
+    #[test]
+    fn a_job_names_its_prebuilt_workload_until_that_exists_and_is_then_shown_with_it() {
+        let (mut cache, mut sample) = (Cache::whole(), Sample::waiting("lab", "ready-made", "Quota"));
+        let labels = json!({names::QUEUE: "main", names::PREBUILT: "ready-made"});
+        let job = json!({"metadata": {"namespace": "lab", "name": "fit", "labels": labels}, "spec": {"suspend": true}});
+        cache.put(Kind::parse("jobset").unwrap().subject(), &"1".into(), Some(&job.to_string()));
+        let causes =
+            |cache: &Cache| Vec::from_iter(cache.jobs(at(60)).iter().map(|job| job.cause().to_owned()));
+        assert_eq!(causes(&cache), ["PrebuiltWorkload"]);
+        sample.wrapper.take();
+        sample.workload["metadata"]["ownerReferences"].take();
+        sample.add_to(&mut cache);
+        assert_eq!(causes(&cache), ["Quota"]);
     }
 
     #[test]

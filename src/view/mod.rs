@@ -1,7 +1,7 @@
 //! The cluster as one caller may see it, for the command line and the dashboard.
 //!
 //! Everything is read with the caller's own credentials, so nothing can show that they could not get
-//! with kubectl. `watches.rs` does the reading; the rest is pure.
+//! with kubectl. `watches.rs` and `visibility.rs` do the reading; the rest is pure.
 
 mod cache;
 mod capacity;
@@ -13,6 +13,7 @@ mod records;
 pub mod samples;
 mod standing;
 mod tree;
+mod visibility;
 mod watches;
 mod why;
 
@@ -21,10 +22,10 @@ pub use capacity::{Closed, Unqueued};
 pub use gpus::{GpuMap, NodeGpus};
 pub use jobs::{JobView, State};
 pub use link::Gap;
-pub use records::Kind;
+pub use records::{Kind, is_ungated};
 pub use tree::{Branch, Level, Share};
 pub use watches::{Outage, Reach, Scope, Subject, Watches};
-pub use why::{Why, blame};
+pub use why::{UNGATED, Why, blame};
 
 use crate::model::{Amount, Span, Time};
 

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, ObjectMeta};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::{Share, Subject};
 use crate::api::appwrapper::{AppWrapper, Phase};
@@ -14,8 +14,9 @@ use crate::api::{conditions, names, time};
 use crate::jobs::kinds::{self, Adapter, Hold, KindInfo, Origin, Workloads, appwrapper};
 use crate::jobs::{self, Job, ownership};
 use crate::lifecycle::attempts;
-use crate::lifecycle::workload::queue_order;
-use crate::model::{Amount, QueueOrder, Time};
+use crate::model::{Amount, Pod, Time};
+use crate::server::visibility::line::Ticket;
+use crate::translate::pod::RawPod;
 use crate::translate::{self, Environment, quantity};
 
 /// A kind in the registry, or a Workload that belongs to none of those.
@@ -70,6 +71,16 @@ impl Serialize for Kind {
     }
 }
 
+/// Whether it has a queue label, and pods that no gate has ever held. A pod is judged with its owner.
+pub fn is_ungated(job: &Job) -> bool {
+    job.info().hold == Hold::Gate && !job.info().is_held(&job.value()) && !is_a_jobs_pod(job)
+}
+
+pub fn is_a_jobs_pod(job: &Job) -> bool {
+    let owner = ownership::controller(job.meta()).filter(|_| job.info().is_pod());
+    owner.and_then(ownership::adapter_of).is_some()
+}
+
 /// What a user submitted.
 #[derive(Clone, Debug, Default)]
 pub struct JobRecord {
@@ -87,8 +98,11 @@ pub struct JobRecord {
     pub estimated_start: Option<Time>,
     pub suspended: bool,
     pub is_scaled_to_zero: bool,
+    pub is_ungated: bool,
     /// For a pod that waits with others: their group.
     pub group: Option<String>,
+    /// The name of the Workload that someone else makes for it.
+    pub prebuilt: Option<String>,
     pub pods: u32,
     pub gpus: Amount,
     pub conditions: Vec<Condition>,
@@ -148,8 +162,19 @@ impl JobRecord {
     }
 
     pub fn of(job: &Job, config: &Config) -> Self {
-        let draft = jobs::draft_workload(job, &Environment::default(), config);
-        let (pods, gpus) = draft.map(|workload| size(&workload, config)).unwrap_or_default();
+        let (pods, gpus) = match job.info().is_pod() {
+            // One that has a node could no longer be queued, and so has no draft.
+            true => (
+                1,
+                RawPod::deserialize(job.value())
+                    .map(|pod| Pod::from(pod).requests.gpus())
+                    .unwrap_or_default(),
+            ),
+            false => {
+                let draft = jobs::draft_workload(job, &Environment::default(), config);
+                draft.map(|workload| size(&workload, config)).unwrap_or_default()
+            }
+        };
         let copies = match job.workloads() {
             _ if job.info().queues_pod_by_pod => job.pods().unwrap_or(1),
             Workloads::Numbered(copies) => *copies,
@@ -157,10 +182,17 @@ impl JobRecord {
         };
         let (pods, gpus) = (pods.saturating_mul(copies), gpus * copies);
         let wrapper = job.typed::<AppWrapper>().and_then(|wrapper| wrapper.status.as_ref());
+        let (named, is_ungated) = (Self::named(Kind(job.info()), job.meta()), is_ungated(job));
         Self {
+            is_ungated,
+            prebuilt: job.prebuilt_workload().map(Into::into),
+            queue: named.queue.clone().filter(|_| !is_ungated),
             suspended: job.is_suspended(),
             is_scaled_to_zero: copies == 0,
-            group: if let Workloads::Shared(group) = job.workloads() { Some(group.clone()) } else { None },
+            group: match job.workloads() {
+                Workloads::Shared(group) if !is_ungated => Some(group.clone()),
+                _ => None,
+            },
             pods,
             gpus,
             conditions: job.conditions(),
@@ -170,8 +202,25 @@ impl JobRecord {
             retries: job.report().retries,
             attempt: wrapper.and_then(|status| status.attempt),
             attempts: wrapper.map(|status| status.attempts.clone()).unwrap_or_default(),
-            ..Self::named(Kind(job.info()), job.meta())
+            ..named
         }
+    }
+}
+
+/// A pod of a group.
+pub struct Member {
+    pub namespace: String,
+    pub group: String,
+    pub is_alive: bool,
+    pub is_running: bool,
+}
+
+impl Member {
+    pub fn of(pod: &Job) -> Option<Self> {
+        let Workloads::Shared(group) = pod.workloads() else { return None };
+        let is_alive = pod.outcome().is_none() && !pod.is_deleted();
+        let is_running = is_alive && pod.report().is_running;
+        Some(Self { namespace: pod.meta().namespace.clone()?, group: group.clone(), is_alive, is_running })
     }
 }
 
@@ -185,8 +234,7 @@ pub struct WorkloadRecord {
     pub time_limit: Option<i32>,
     pub is_out_of_time: bool,
     pub admitted_to: Option<String>,
-    pub retry_at: Option<Time>,
-    pub order: QueueOrder,
+    pub ticket: Ticket,
     /// The quota that it holds.
     pub usage: Vec<Share>,
 }
@@ -199,16 +247,11 @@ impl WorkloadRecord {
         own.has_running_pods = true;
         own.outcome = own.holding("Finished").map(|mark| (mark.reason == "Succeeded", mark.message.clone()));
         (own.attempt, own.attempts) = (attempts::latest(workload), attempts::of(workload).to_vec());
-        // Otherwise it is always shown as its job.
-        if own
-            .owner
-            .as_ref()
-            .and_then(|(kind, _)| Kind::parse(kind))
-            .is_none_or(|kind| kind.subject().is_optional())
-        {
+        // Thousands may wait, and those that are shown as their jobs need not be measured.
+        let owner = own.owner.as_ref().and_then(|(kind, _)| Kind::parse(kind));
+        if workload.admission().is_some() || owner.is_none_or(|kind| kind.subject().is_optional()) {
             (own.pods, own.gpus) = size(workload, config);
         }
-        let requeue = workload.status.as_ref().and_then(|status| status.requeue_state.as_ref());
         let stats = workload.status.iter().flat_map(|status| &status.scheduling_stats);
         let timed_out = stats
             .flat_map(|stats| &stats.evictions)
@@ -220,8 +263,7 @@ impl WorkloadRecord {
             active: workload.spec.active != Some(false),
             time_limit: workload.spec.maximum_execution_time_seconds,
             admitted_to: workload.admission().map(|admission| admission.cluster_queue.clone()),
-            retry_at: requeue.and_then(|state| state.requeue_at.as_ref()).map(time::to_model),
-            order: queue_order(workload, config),
+            ticket: Ticket::of(workload, config),
             usage: usage(workload),
         }
     }
@@ -237,15 +279,6 @@ impl WorkloadRecord {
     /// Whether its queue counts it as running.
     pub fn is_admitted(&self) -> bool {
         self.has_quota() && self.own.holding("Admitted").is_some()
-    }
-
-    /// Whether it competes for its turn.
-    pub fn is_in_line(&self, now: Time) -> bool {
-        let cause = self.own.holding(names::WAITING).map_or("", |mark| &mark.reason);
-        let is_over = self.own.outcome.is_some() || self.own.deleting || !self.active;
-        let is_kept_out =
-            matches!(cause, "Never" | "Held" | "ResourceQuota") || self.retry_at.is_some_and(|at| at > now);
-        self.admitted_to.is_none() && !is_over && !is_kept_out
     }
 }
 
@@ -270,9 +303,16 @@ fn usage(workload: &Workload) -> Vec<Share> {
     usage
 }
 
-/// Pods and GPUs in all.
+/// Pods and GPUs in all, as far as they are admitted if they are.
 fn size(workload: &Workload, config: &Config) -> (u32, Amount) {
     let sets = translate::workload::pod_sets(workload, &Environment::default(), config).unwrap_or_default();
-    let pods = sets.iter().fold(0_u32, |pods, set| pods.saturating_add(set.count));
-    (pods, sets.iter().map(|set| set.shape.requests.gpus() * set.count).sum())
+    let assignments = || workload.admission().into_iter().flat_map(|it| &it.pod_set_assignments);
+    let sets = sets.iter().zip(&workload.spec.pod_sets);
+    sets.fold((0_u32, Amount::ZERO), |(pods, gpus), (set, declared)| {
+        let count = match assignments().find(|it| it.name == declared.name).and_then(|it| it.count) {
+            Some(grown) if grown > declared.count => translate::count(grown),
+            admitted => set.count.min(admitted.map_or(u32::MAX, translate::count)),
+        };
+        (pods.saturating_add(count), gpus + set.shape.requests.gpus() * count)
+    })
 }

@@ -1,6 +1,7 @@
 //! What a Workload's standing among the others is: its place in line, and what it borrows.
 //!
-//! Both depend on other namespaces. Where those are hidden, neither is guessed.
+//! Both depend on other namespaces. Where those are hidden, neither is guessed: the place is the one that
+//! the visibility API has told, if it has.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -56,10 +57,10 @@ impl Cache {
     fn number<'a>(&'a self, standings: &mut Standings<'a>, now: Time) {
         let routes = self.routes();
         let in_line =
-            self.workloads.values().filter(|workload| workload.is_in_line(now)).filter_map(|workload| {
+            self.workloads.values().filter(|workload| workload.ticket.competes(now)).filter_map(|workload| {
                 let local = routes.local_queue(&workload.own.namespace, workload.own.queue.as_deref())?;
                 // Only the LocalQueues of a usage-based ClusterQueue report any usage.
-                let turn = (queues::past_usage(local, &self.config), workload.order);
+                let turn = (queues::past_usage(local, &self.config), workload.ticket.order);
                 Some((turn, local.spec.cluster_queue.as_deref()?, workload))
             });
         let mut line: Vec<_> = in_line.collect();
@@ -68,7 +69,10 @@ impl Cache {
         for (_, queue, workload) in line {
             let mut next = |key| *lengths.entry(key).and_modify(|length| *length += 1).or_insert(1);
             let standing = standings.entry(&workload.own.uid).or_default();
-            standing.position = (self.reach == Reach::Cluster).then(|| next((queue, None)));
+            standing.position = match self.reach {
+                Reach::Cluster => Some(next((queue, None))),
+                _ => self.told.places.get(&workload.own.name).copied(),
+            };
             standing.position_in_namespace = Some(next((queue, Some(&workload.own.namespace))));
         }
     }
@@ -80,8 +84,9 @@ impl Cache {
             .collect();
         let mut holders: Vec<&WorkloadRecord> =
             self.workloads.values().filter(|workload| workload.has_quota()).collect();
-        holders
-            .sort_by_key(|workload| (workload.priority, Reverse((workload.reserved_at(), workload.order))));
+        holders.sort_by_key(|workload| {
+            (workload.priority, Reverse((workload.reserved_at(), workload.ticket.order)))
+        });
         for workload in holders {
             let Some(shares) = loans.get_mut(&workload.admitted_to.as_deref()) else { continue };
             let standing = standings.entry(&workload.own.uid).or_default();
@@ -136,6 +141,8 @@ mod tests {
         assert_eq!(places(&cache), [place("mine", "3")]);
         cache.reach = Reach::Namespace("lab".into());
         assert_eq!(places(&cache), [place("mine", "≥1")]);
+        cache.told.places.insert("mine".into(), 3);
+        assert_eq!(places(&cache), [place("mine", "3")]);
     }
 
     #[test]

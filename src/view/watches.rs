@@ -200,15 +200,20 @@ impl Watches {
         labels: Option<String>,
         fields: Option<String>,
     ) {
-        let only_queued = match subject {
-            Subject::Job(kind) if kind.0.is_pod() => Some(names::MANAGED),
-            Subject::Job(kind) if kind.0.hold == Hold::Gate => Some(names::QUEUE),
-            _ => None,
+        let selectors = match subject {
+            _ if labels.is_some() => vec![labels],
+            // The second is for those that the webhook has not seen.
+            Subject::Job(kind) if kind.0.is_pod() => {
+                let unseen = format!("{},!{},!{}", names::QUEUE, names::MANAGED, names::POD_SET);
+                vec![Some(names::MANAGED.into()), Some(unseen)]
+            }
+            Subject::Job(kind) if kind.0.hold == Hold::Gate => vec![Some(names::QUEUE.into())],
+            _ => vec![None],
         };
-        let labels = labels.or(only_queued.map(String::from));
         let is_confined = scope == Scope::Own && subject.is_namespaced();
         let namespace = if is_confined { self.client.default_namespace().into() } else { String::new() };
-        self.start(subject, Source { namespace, labels, fields, ..Source::all(subject.kind()) });
+        let source = Source { namespace, fields, ..Source::all(subject.kind()) };
+        selectors.into_iter().for_each(|labels| self.start(subject, Source { labels, ..source.clone() }));
     }
 
     fn start(&mut self, subject: Subject, source: Source) {

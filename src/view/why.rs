@@ -8,6 +8,9 @@ use super::records::{JobRecord, WorkloadRecord};
 use crate::api::attempt::Attempt;
 use crate::api::{conditions, names};
 
+pub const UNGATED: &str = "it has a queue label, but was made before muster's webhook, so no gate has held its pods. \
+    Create it anew";
+
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Why {
     /// A `model::Cause` while it waits, else the reason of the condition that tells most.
@@ -27,11 +30,18 @@ impl Why {
     }
 
     /// What holds up pods of a job that is no longer in line. A fence also holds up a job that is stopping.
-    pub(super) fn of_pods(state: State, job: &JobRecord) -> Option<Self> {
+    pub(super) fn of_pods(state: State, job: &JobRecord, workload: Option<&WorkloadRecord>) -> Option<Self> {
         let applies = |condition: &&Condition| {
             state < State::Stopping || (condition.reason == "Fencing" && state != State::Waiting)
         };
-        job.holding(names::WAITING).filter(applies).map(Self::from)
+        // Where muster cannot write to the job's status, its Workload says it.
+        let admitted = workload.filter(|workload| workload.is_admitted()).map(|workload| &workload.own);
+        [job]
+            .into_iter()
+            .chain(admitted)
+            .find_map(|it| it.holding(names::WAITING))
+            .filter(applies)
+            .map(Self::from)
     }
 
     /// Why some of a job's Workloads wait while others run.
@@ -43,6 +53,23 @@ impl Why {
             message: format!("{} of its {} replicas wait: {}", waiting.len(), all.len(), why.message),
             ..why
         })
+    }
+
+    /// Why the Workload for an elastic job's further pods waits.
+    pub(super) fn of_growth(growth: &JobRecord) -> Option<Self> {
+        let why = Self::from(growth.holding(names::WAITING)?);
+        Some(Self {
+            message: format!("It waits to grow, as Workload {}: {}", growth.name, why.message),
+            ..why
+        })
+    }
+
+    pub(super) fn missing_pods(missing: u32, total: u32) -> Self {
+        Self::new(
+            "ReplacementPods",
+            &format!("It lacks {missing} of its {total} pods, and keeps their quota."),
+            Some("Create pods of the same group and shape in their place, or cancel it."),
+        )
     }
 
     pub(super) fn outlasting_ranks() -> Self {
@@ -57,7 +84,7 @@ impl Why {
     }
 
     pub(super) fn of(state: State, job: &JobRecord, workload: Option<&WorkloadRecord>) -> Option<Self> {
-        if let Some(why) = Self::of_pods(state, job) {
+        if let Some(why) = Self::of_pods(state, job, workload) {
             return Some(why);
         }
         let none = JobRecord::default();
@@ -72,6 +99,9 @@ impl Why {
             .last()
             .map(|attempt| Self::new(&attempt.cause, &attempt.message, None));
         match state {
+            State::Running | State::Starting if job.is_ungated => {
+                Some(Self::new("OutsideQuota", &format!("No queue holds it: {UNGATED}."), None))
+            }
             State::Held => {
                 let advice = format!("Run `muster release {}`.", job.name);
                 Some(Self::new("Held", "The job is on hold.", Some(&advice)))
@@ -83,6 +113,10 @@ impl Why {
                     &format!("It is admitted together with the other pods of group {group}."),
                     Some(&advice),
                 ))
+            }
+            State::Waiting if let (Some(name), None, None) = (&job.prebuilt, workload, own) => {
+                let message = format!("It waits for the prebuilt Workload {name}.");
+                Some(Self::new("PrebuiltWorkload", &message, Some("Create that Workload.")))
             }
             State::Stopped if job.is_scaled_to_zero => {
                 Some(Self::new("NoReplicas", "It is scaled to 0.", None))
@@ -143,6 +177,7 @@ impl Why {
             "Fencing" => "a pod on a lost node may still be writing, and the node must be fenced first",
             "TimeLimit" => "it reached its time limit",
             "MasterDone" => "some ranks outlast its master",
+            "ReplacementPods" => "some of its pods have yet to be replaced",
             "Never" => "it can never start as things are",
             _ => return None,
         })

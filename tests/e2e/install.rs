@@ -110,6 +110,7 @@ fn the_roles_grant_no_more_than_their_holders_need() {
     };
     let [viewer, editor, user, admin] =
         ["view", "edit", "muster-user", "muster-admin"].map(|role| w.holder_of(role, &team.name));
+    let scaler = user.clone();
     let controller = w.kubeconfig_of(MUSTER_NAMESPACE, "muster");
     for (holder, allowed, refused) in [
         (viewer, "list appwrappers", &["create appwrappers", "get secrets"][..]),
@@ -119,11 +120,18 @@ fn the_roles_grant_no_more_than_their_holders_need() {
             "create pytorchjobs",
             &["patch workloads", "create localqueues", "update appwrappers --subresource=status"],
         ),
+        (scaler, "patch statefulsets --subresource=scale", &["patch replicasets --subresource=scale"]),
         (admin, "create localqueues", &["create pods"]),
         (
             controller,
             "create pods",
-            &["list secrets", "create rolebindings", "list leases", "delete crds/workloads.kueue.x-k8s.io"],
+            &[
+                "list secrets",
+                "create rolebindings",
+                "list leases",
+                "create apiservices",
+                "delete crds/workloads.kueue.x-k8s.io",
+            ],
         ),
     ] {
         assert!(may(&holder, allowed), "{allowed}");

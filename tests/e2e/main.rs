@@ -32,5 +32,6 @@ mod trainjob;
 mod unwrapped;
 mod upgrade;
 mod verdicts;
+mod visibility;
 mod whole_gangs;
 mod wrapped_kinds;

@@ -120,6 +120,67 @@ fn a_hold_is_nobodys_fault_and_leaves_the_log_of_a_wrapped_or_bare_job() {
     ada.sees(&["describe", "wrapped"], &[" Suspended - "]);
 }
 
+#[test]
+fn pods_and_groups_show_their_gpus_and_what_holds_them_up() {
+    let w = World::new();
+    w.nodes([8, 8]);
+    let team = w.team("a", 16);
+    let sees = |arguments: &[&str], parts: &[&str]| {
+        admin_sees(&w, &[arguments, &["-n", &team.name]].concat(), parts)
+    };
+    let member = |name: &str| {
+        let member =
+            pod(name, 4).queued().label("app", "gang").label("kueue.x-k8s.io/pod-group-name", "gang");
+        team.create(member.annotate("kueue.x-k8s.io/pod-group-total-count", "2"))
+    };
+    team.create(pod("lone", 2).queued());
+    team.create(pod("large", 8).queued().label("app", "large"));
+    until("it has a node", || !team.get("Pod", "large").node().is_empty());
+    ["one", "two"].into_iter().for_each(|name| _ = member(name));
+    sees(&["list"], &["pod/lone Running default-queue - 2 ", "workload/gang Waiting default-queue 1 8 "]);
+    assert!(!sees(&["queues"], &[&team.name]).contains(&format!("Pod {}/", team.name)));
+
+    team.delete("Pod", "large");
+    team.exit(&team.runs("gang", 2)[0], 1);
+    sees(&["list"], &["workload/gang Retrying", "ReplacementPods"]);
+    sees(&["why", "workload/gang"], &["lacks 1 of its 2 pods"]);
+    member("spare");
+    sees(&["list"], &["workload/gang Running default-queue - 8 "]);
+    member("surplus");
+    sees(&["why", "workload/gang"], &["some of its pods wait", "more pods than it was admitted with"]);
+    team.delete("Pod", "surplus");
+    sees(&["why", "workload/gang"], &["gang is running."]);
+}
+
+#[test]
+fn a_job_that_is_admitted_in_part_shows_the_gpus_that_it_has() {
+    let w = World::new();
+    w.nodes([8]);
+    let team = w.team("a", 4);
+    team.submit(batch_job("part", 4, 2).queued().annotate("kueue.x-k8s.io/job-min-parallelism", "1"));
+    admin_sees(&w, &["list", "-n", &team.name], &["job/part Running default-queue - 4 "]);
+}
+
+#[test]
+fn what_is_older_than_the_webhook_or_cannot_be_watched_is_not_passed_off_as_queued() {
+    let w = World::without_controller();
+    w.nodes([8]);
+    let old = w.in_namespace("default");
+    old.create(pod("early", 2).queued());
+    old.create(replicated("Deployment", "serve", 1, 2).queued());
+    w.define("jobset.x-k8s.io", "v9", "JobSet");
+    w.add_controller(&[]);
+    let lines = ["pod/early Running - - 2 ", "deployment/serve Running - - 2 ", "OutsideQuota"];
+    assert_eq!(admin_sees(&w, &["list", "--no-headers"], &lines).lines().count(), 2);
+    assert_contains(w.muster(&["hold", "serve"]).failure(), &["in no queue"]);
+    let findings = ["Pod default/early runs outside quota", "Deployment default/serve runs outside quota"];
+    admin_sees(
+        &w,
+        &["check"],
+        &[findings[0], findings[1], "Kind JobSet cannot be watched", "Found 3 problems"],
+    );
+}
+
 /// Stands between a command and the API server.
 #[derive(Default)]
 struct Balancer {

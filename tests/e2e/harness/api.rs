@@ -17,7 +17,7 @@ pub(super) static RUNTIME: LazyLock<Runtime> =
     LazyLock::new(|| Builder::new_multi_thread().worker_threads(2).enable_all().build().unwrap());
 
 /// Each API version with its kinds. `*` marks those that belong to no namespace; the rest are `v1`.
-const KINDS: [(&str, &str); 16] = [
+const KINDS: [(&str, &str); 18] = [
     ("v1", "*Namespace *Node *PersistentVolume"),
     ("workload.codeflare.dev/v1beta2", "AppWrapper"),
     ("kubeflow.org/v1", "PyTorchJob TFJob MPIJob"),
@@ -26,6 +26,8 @@ const KINDS: [(&str, &str); 16] = [
     ("batch/v1", "Job CronJob"),
     ("apps/v1", "Deployment StatefulSet ReplicaSet DaemonSet"),
     ("autoscaling/v2", "HorizontalPodAutoscaler"),
+    ("discovery.k8s.io/v1", "EndpointSlice"),
+    ("apiregistration.k8s.io/v1", "*APIService"),
     ("policy/v1", "PodDisruptionBudget"),
     ("coordination.k8s.io/v1", "Lease"),
     ("scheduling.k8s.io/v1", "*PriorityClass"),
@@ -41,7 +43,7 @@ pub struct Api {
     pub(super) client: kube::Client,
     /// Empty for all namespaces.
     pub namespace: String,
-    user: Option<String>,
+    headers: Vec<(&'static str, String)>,
 }
 
 #[derive(Debug)]
@@ -83,7 +85,7 @@ impl Api {
             (config.proxy_url, config.default_retry) = (None, false);
             config.try_into().unwrap()
         });
-        Self { client, namespace: String::new(), user: None }
+        Self { client, namespace: String::new(), headers: Vec::new() }
     }
 
     pub fn in_namespace(&self, namespace: &str) -> Self {
@@ -92,7 +94,11 @@ impl Api {
 
     /// The same client with only the rights of `user`.
     pub fn as_user(&self, user: &str) -> Self {
-        Self { user: Some(user.into()), ..self.clone() }
+        self.with_header("Impersonate-User", user)
+    }
+
+    pub fn with_header(&self, name: &'static str, value: &str) -> Self {
+        Self { headers: [&self.headers[..], &[(name, value.into())]].concat(), ..self.clone() }
     }
 
     /// The address of one object, or with an empty `name` of all. `name` may end in a subresource.
@@ -114,8 +120,8 @@ impl Api {
             let format = if method == "PATCH" { "application/merge-patch+json" } else { "application/json" };
             let mut request =
                 http::Request::builder().method(method).uri(path).header("Content-Type", format);
-            if let Some(user) = &self.user {
-                request = request.header("Impersonate-User", user);
+            for (name, value) in &self.headers {
+                request = request.header(*name, value);
             }
             let body = if body.is_null() { Vec::new() } else { body.to_string().into_bytes() };
             let exchange = async {

@@ -43,6 +43,14 @@ impl Cluster {
         let mut proxy = lock(&self.proxy);
         if proxy.is_none() {
             let service = self.in_namespace(namespace).get("Service", "muster-webhook");
+            // The API server asks only whether the Service has an endpoint, and then calls the Service.
+            let endpoints = json!({
+                "addressType": "IPv4",
+                "endpoints": [{"addresses": ["192.0.2.1"], "conditions": {"ready": true}}],
+                "ports": [{"name": "webhook", "port": 9443}],
+            });
+            let slice = object("EndpointSlice", service.name(), Value::Null).with(endpoints);
+            self.in_namespace(namespace).create(slice.label("kubernetes.io/service-name", service.name()));
             *proxy = Some(Proxy::start(&service, self.controllers.clone()));
         }
         self.new_controller(self.kubeconfig_of(namespace, "muster").as_ref(), flags)
