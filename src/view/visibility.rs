@@ -18,14 +18,16 @@ use crate::server::visibility::{GROUP, PENDING, QUOTA, Summary, VERSIONS};
 const STALE_AFTER: Duration = Duration::from_secs(10);
 /// The pause if the caller's own Workloads have changed.
 const SHORTEST_PAUSE: Duration = Duration::from_secs(1);
+/// Answers that are slow are dear, so a pause also lasts this many times as long as the last took.
+const RESTRAINT: u32 = 10;
 const PATIENCE: Duration = Duration::from_secs(15);
 
 #[derive(Default)]
 pub struct Told {
     /// From 1, by the Workload's name.
     pub places: BTreeMap<String, usize>,
-    /// When, and with which Workloads in line.
-    asked: Option<(Instant, BTreeSet<String>)>,
+    /// When it answered, how long that took, and which Workloads were in line.
+    asked: Option<(Instant, Duration, BTreeSet<String>)>,
 }
 
 async fn get<T: DeserializeOwned>(client: &Client, queue: &LocalQueue, subresource: &str) -> Option<T> {
@@ -41,8 +43,8 @@ impl Cache {
         self.note_reach(watches);
         let in_line = || self.workloads.values().filter(|workload| workload.ticket.competes(now()));
         let line: BTreeSet<_> = in_line().map(|workload| workload.own.uid.clone()).collect();
-        let is_fresh = |(at, before): &(Instant, _)| {
-            at.elapsed() < if *before == line { STALE_AFTER } else { SHORTEST_PAUSE }
+        let is_fresh = |(at, took, before): &(Instant, Duration, _)| {
+            at.elapsed() < (*took * RESTRAINT).max(if *before == line { STALE_AFTER } else { SHORTEST_PAUSE })
         };
         if self.told.asked.as_ref().is_some_and(is_fresh) || watches.outage().is_some() {
             return;
@@ -58,11 +60,12 @@ impl Cache {
         let one_for_each: BTreeMap<_, _> =
             queues().filter(|_| hides_quota).map(|queue| (&queue.spec.cluster_queue, queue)).collect();
         let quotas = one_for_each.into_values().map(|queue| get::<ClusterQueue>(client, queue, QUOTA));
+        let began = Instant::now();
         let (lines, quotas) = tokio::join!(join_all(lines), join_all(quotas));
 
         let items = lines.into_iter().flatten().flat_map(|summary| summary.items);
         let places = items.filter_map(|it| Some((it.metadata.name?, it.position_in_cluster_queue + 1)));
-        self.told = Told { places: places.collect(), asked: Some((Instant::now(), line)) };
+        self.told = Told { places: places.collect(), asked: Some((Instant::now(), began.elapsed(), line)) };
         if hides_quota {
             let named = |queue: ClusterQueue| Some((queue.metadata.name.as_deref()?.into(), queue));
             self.cluster_queues = quotas.into_iter().flatten().filter_map(named).collect();
