@@ -56,15 +56,13 @@ pub fn check(path: &str, template: &Value, purpose: Use, errors: &mut FieldError
             errors.refuse(field, "a pod has no such field; check its spelling and its indentation");
         }
     }
+    let metadata = typed.metadata.unwrap_or_default();
+    check_labels(&join(path, "metadata.labels"), &metadata.labels.unwrap_or_default(), errors);
+    check_annotations(&join(path, "metadata.annotations"), &metadata.annotations.unwrap_or_default(), errors);
     if purpose == Use::Described {
         return;
     }
 
-    let metadata = typed.metadata.unwrap_or_default();
-    check_labels(&join(path, "metadata.labels"), &metadata.labels.unwrap_or_default(), errors);
-    for key in metadata.annotations.iter().flat_map(BTreeMap::keys) {
-        errors.require(join(path, "metadata.annotations"), syntax::qualified_name(&key.to_lowercase()));
-    }
     let spec = typed.spec.unwrap_or_default();
     check_placement(&spec_path, &spec, errors);
     if purpose == Use::Run {
@@ -124,6 +122,12 @@ pub fn check_labels(path: &str, labels: &BTreeMap<String, String>, errors: &mut 
     }
 }
 
+pub fn check_annotations(path: &str, annotations: &BTreeMap<String, String>, errors: &mut FieldErrors) {
+    for key in annotations.keys() {
+        errors.require(path, syntax::qualified_name(&key.to_lowercase()));
+    }
+}
+
 const OPERATORS: [&str; 6] = ["In", "NotIn", "Exists", "DoesNotExist", "Gt", "Lt"];
 
 pub fn check_tolerations(path: &str, tolerations: &[Toleration], errors: &mut FieldErrors) {
@@ -132,6 +136,9 @@ pub fn check_tolerations(path: &str, tolerations: &[Toleration], errors: &mut Fi
         let [key, operator, value, effect] =
             [&toleration.key, &toleration.operator, &toleration.value, &toleration.effect]
                 .map(|field| field.as_deref().unwrap_or_default());
+        if !key.is_empty() {
+            errors.require(at("key"), syntax::qualified_name(key));
+        }
         match operator {
             "Exists" if !value.is_empty() => {
                 errors.refuse(at("value"), format!("{value:?} cannot go with Exists"))

@@ -5,7 +5,7 @@ use serde_json::Value;
 use super::FieldErrors;
 use super::field_errors::entries;
 use crate::api::quantity;
-use crate::model::Amount;
+use crate::model::{Amount, PODS};
 
 /// Reads the quantity of a resource, and warns of a likely slip in it.
 pub fn amount(path: &str, resource: &str, text: &str, errors: &mut FieldErrors) -> Option<Amount> {
@@ -62,6 +62,10 @@ pub fn check_pod(path: &str, spec: &Value, will_run: bool, errors: &mut FieldErr
 fn requirements(path: &str, resources: &Value, will_run: bool, errors: &mut FieldErrors) {
     let limits = list(&format!("{path}.limits"), &resources["limits"], errors);
     let requests = list(&format!("{path}.requests"), &resources["requests"], errors);
+    for side in ["limits", "requests"].into_iter().filter(|side| !resources[side][PODS].is_null()) {
+        errors
+            .refuse(format!("{path}.{side}.{PODS}"), "cannot be asked for; only queues and nodes count pods");
+    }
     if !will_run {
         return;
     }

@@ -5,6 +5,7 @@
 
 use std::collections::BTreeSet;
 
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use serde_json::Value;
 
 use super::{FieldErrors, pod, resources, syntax};
@@ -14,9 +15,11 @@ use crate::api::kueue::{
     LocalQueueSpec, PreemptionPolicy, ResourceFlavorSpec, ResourceGroup, ResourceQuota, TopologySpec,
 };
 use crate::api::{Quantity, quantity};
-use crate::model::HOSTNAME;
+use crate::model::{Amount, HOSTNAME};
 use crate::translate;
 use crate::validation::entries;
+
+const SELECTOR_OPERATORS: [&str; 4] = ["In", "NotIn", "Exists", "DoesNotExist"];
 
 pub fn cluster_queue(spec: &ClusterQueueSpec, config: &Config, errors: &mut FieldErrors) {
     let lacking =
@@ -24,15 +27,20 @@ pub fn cluster_queue(spec: &ClusterQueueSpec, config: &Config, errors: &mut Fiel
     groups(&spec.resource_groups, Sharing { lacking, has_members: false }, errors);
     weight(&spec.fair_sharing, config.fair_sharing.is_some(), errors);
     match &spec.namespace_selector {
-        Some(selector) => drop(errors.require("spec.namespaceSelector", translate::selector(selector))),
+        Some(selector) => label_selector("spec.namespaceSelector", selector, errors),
         None => errors
             .warn("spec.namespaceSelector", "is absent, so no namespace may use this queue; {} lets in all"),
     }
+    let flavors = || spec.resource_groups.iter().flat_map(|group| &group.flavors);
     let rules = spec.admission_checks_strategy.iter().flat_map(|strategy| &strategy.admission_checks);
     for (path, rule) in entries("spec.admissionChecksStrategy.admissionChecks", rules) {
         errors.require(format!("{path}.name"), syntax::object_name(&rule.name));
         for flavor in &rule.on_flavors {
-            errors.require(format!("{path}.onFlavors"), syntax::object_name(flavor));
+            if flavors().all(|own| own.name != *flavor) {
+                let problem =
+                    format!("{flavor:?} is not a flavor of this queue, so the check would never apply to it");
+                errors.refuse(format!("{path}.onFlavors"), problem);
+            }
         }
     }
     if let Some(preemption) = &spec.preemption {
@@ -128,19 +136,44 @@ pub fn reference<'a>(path: &str, name: &'a Option<String>, errors: &mut FieldErr
     Some(name)
 }
 
+fn label_selector(path: &str, selector: &LabelSelector, errors: &mut FieldErrors) {
+    errors.require(path, translate::selector(selector));
+    if let Some(labels) = &selector.match_labels {
+        pod::check_labels(&format!("{path}.matchLabels"), labels, errors);
+    }
+    for (path, test) in
+        entries(format!("{path}.matchExpressions"), selector.match_expressions.iter().flatten())
+    {
+        errors.require(format!("{path}.key"), syntax::qualified_name(&test.key));
+        errors.require(format!("{path}.operator"), syntax::one_of(&test.operator, &SELECTOR_OPERATORS));
+        for (path, value) in entries(format!("{path}.values"), test.values.iter().flatten()) {
+            errors.require(path, syntax::label_value(value));
+        }
+    }
+}
+
 fn once<'a>(name: &'a str, seen: &mut BTreeSet<&'a str>) -> Result<(), String> {
     if seen.insert(name) { Ok(()) } else { Err(format!("{name:?} is listed twice")) }
 }
 
 fn weight(sharing: &Option<FairSharing>, has_effect: bool, errors: &mut FieldErrors) {
     let Some(Quantity(weight)) = sharing.as_ref().and_then(|sharing| sharing.weight.as_ref()) else { return };
-    errors.require("spec.fairSharing.weight", quantity::parse(weight));
-    if !has_effect && weight != "1" {
-        errors.warn(
-            "spec.fairSharing.weight",
-            "has no effect until fairSharing is on in muster's configuration",
-        );
+    let path = "spec.fairSharing.weight";
+    if errors.require(path, quantity::parse(weight)) == Some(Amount::from_millis(1)) {
+        match unrounded(weight) {
+            Some(..=1e-9) => errors.refuse(path, format!("{weight} is too small; write 0, or 0.001 or more")),
+            Some(..1e-3) => errors.warn(path, format!("{weight} counts as 0.001")),
+            _ => {}
+        }
     }
+    if !has_effect && weight != "1" {
+        errors.warn(path, "has no effect until fairSharing is on in muster's configuration");
+    }
+}
+
+/// A quantity below 1, which as an amount is rounded up to a thousandth.
+fn unrounded(quantity: &str) -> Option<f64> {
+    quantity.trim().replace('m', "e-3").replace('u', "e-6").replace('n', "e-9").parse().ok()
 }
 
 /// What decides the limits that a queue or a cohort may set.

@@ -1,12 +1,16 @@
 //! Workloads that someone other than muster creates or edits, in v1beta2's terms.
 
+mod status;
+
 use std::collections::BTreeSet;
 
 use serde_json::Value;
 
 use super::pod::{self, Use};
-use super::{FieldErrors, queues, syntax};
+use super::{FieldErrors, queues, resources, syntax};
 use crate::api::kueue::{ADMISSION_GATED_BY, GROUP, PodSet, PodSetTopologyRequest, WorkloadSpec};
+use crate::api::quantity;
+use crate::validation::entries;
 
 const LONGEST_GATE: usize = 63;
 
@@ -22,6 +26,7 @@ pub fn check(spec: &WorkloadSpec, errors: &mut FieldErrors) {
         errors.warn("spec.queueName", "is absent, so this Workload waits in no queue");
     }
     if let Some(class) = &spec.priority_class_ref {
+        errors.require("spec.priorityClassRef.name", syntax::object_name(&class.name));
         if spec.priority.is_none() {
             errors.refuse("spec.priority", format!("is required with the priority class {:?}", class.name));
         }
@@ -54,11 +59,13 @@ fn check_topology(path: &str, request: &PodSetTopologyRequest, errors: &mut Fiel
     if modes.into_iter().filter(|is_set| *is_set).count() > 1 {
         errors.refuse(path, "only one of required, preferred and unconstrained may be set");
     }
-    if request.pod_set_slice_required_topology.is_some()
-        && request.pod_set_slice_size.is_none_or(|size| size < 1)
-    {
-        errors
-            .refuse(format!("{path}.podSetSliceSize"), "must be 1 or more with podSetSliceRequiredTopology");
+    let size_path = format!("{path}.podSetSliceSize");
+    match (&request.pod_set_slice_required_topology, request.pod_set_slice_size) {
+        (Some(_), None | Some(..1)) => {
+            errors.refuse(size_path, "must be 1 or more with podSetSliceRequiredTopology")
+        }
+        (None, Some(_)) => errors.refuse(size_path, "needs podSetSliceRequiredTopology"),
+        _ => {}
     }
     for (field, is_set) in [
         ("podIndexLabel", request.pod_index_label.is_some()),
@@ -73,6 +80,9 @@ fn check_topology(path: &str, request: &PodSetTopologyRequest, errors: &mut Fiel
 
 /// What quota was reserved for stays as it is until the quota has been given back.
 pub fn check_update(workload: &Value, old: &Value, errors: &mut FieldErrors) {
+    if workload["status"] != old["status"] {
+        status::check_update(workload, old, errors);
+    }
     if old["status"]["admission"].is_null() {
         return;
     }
@@ -80,20 +90,53 @@ pub fn check_update(workload: &Value, old: &Value, errors: &mut FieldErrors) {
     errors.immutable("spec.queueName", workload, old, when);
     errors.immutable("spec.maximumExecutionTimeSeconds", workload, old, when);
     errors.immutable("spec.priorityClassRef.kind", workload, old, when);
-
-    // A typed client respells templates, so only what they ask for is compared.
-    let sizes = |workload: &Value| -> Vec<String> {
-        let sets = workload["spec"]["podSets"].as_array().into_iter().flatten();
-        sets.map(|set| format!("{} of {}", set["count"], set["name"])).collect()
-    };
-    let (now, then) = (sizes(workload), sizes(old));
-    if now != then {
-        errors.refuse(
-            "spec.podSets",
-            format!("cannot be changed{when}: they are {}, not {}", then.join(", "), now.join(", ")),
-        );
+    // The pods keep the PriorityClass that they were made with.
+    if old["spec"]["priorityClassRef"]["kind"] == "PriorityClass" {
+        errors.immutable("spec.priorityClassRef.name", workload, old, when);
     }
-    super::footprint::check_unchanged(workload, old, when.trim_start(), errors);
+    if let Some(change) = first_change("spec.podSets", &workload["spec"]["podSets"], &old["spec"]["podSets"])
+    {
+        change.refuse(when, errors);
+    }
+}
+
+struct Change<'a> {
+    path: String,
+    new: &'a Value,
+    old: &'a Value,
+}
+
+impl Change<'_> {
+    fn refuse(&self, when: &str, errors: &mut FieldErrors) {
+        let [new, old] = [self.new, self.old].map(Value::to_string);
+        errors.refuse(&self.path, format!("cannot be changed{when}: it is {old:.80}, not {new:.80}"));
+    }
+}
+
+/// Looks past what a typed client does to an object: it respells quantities, and adds or drops empty fields.
+fn first_change<'a>(path: &str, new: &'a Value, old: &'a Value) -> Option<Change<'a>> {
+    let amount = |value: &Value| quantity::parse(&resources::text(value)).ok();
+    match (new, old) {
+        _ if new == old || is_blank(new) && is_blank(old) => None,
+        (Value::Object(_), Value::Object(_) | Value::Null) | (Value::Null, Value::Object(_)) => {
+            let mut keys =
+                [new, old].into_iter().filter_map(Value::as_object).flat_map(|fields| fields.keys());
+            keys.find_map(|key| first_change(&format!("{path}.{key}"), &new[key], &old[key]))
+        }
+        (Value::Array(now), Value::Array(then)) if now.len() == then.len() => {
+            entries(path, now.iter().zip(then)).find_map(|(path, (new, old))| first_change(&path, new, old))
+        }
+        _ if amount(new).is_some() && amount(new) == amount(old) => None,
+        _ => Some(Change { path: path.into(), new, old }),
+    }
+}
+
+fn is_blank(value: &Value) -> bool {
+    value.is_null()
+        || value == ""
+        || value == false
+        || value == 0
+        || value.as_array().is_some_and(Vec::is_empty)
 }
 
 /// Gates are set when a job or a Workload is made, and from then on can only be removed.
