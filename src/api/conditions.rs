@@ -61,6 +61,14 @@ pub fn set(
     *old = new;
 }
 
+/// Marks the conditions that differ from the stored ones as following from this generation of the spec.
+/// The others keep theirs, so an edit of the spec alone costs no write.
+pub fn observe(conditions: &mut [Condition], stored: &[Condition], generation: Option<i64>) {
+    for condition in conditions.iter_mut().filter(|condition| !stored.contains(condition)) {
+        condition.observed_generation = generation;
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

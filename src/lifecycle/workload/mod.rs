@@ -191,6 +191,7 @@ pub fn step(seen: &Seen, clock: &mut Clock) -> Option<Write> {
     let stored = workload.status.clone().unwrap_or_default();
     let mut status = stored.clone();
     advance(seen, &mut status, clock);
+    conditions::observe(&mut status.conditions, &stored.conditions, workload.metadata.generation);
     (status != stored).then(|| Target::of(workload).put_status(&status))
 }
 
