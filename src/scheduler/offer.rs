@@ -105,7 +105,7 @@ impl Offers<'_> {
         let choices = self.cache.choices(self.queue, &self.cache[key].pod_sets.clone(), fewer);
         let rules = self.cache.queue(self.queue).fungibility;
         let (mut conditions, mut unfit) = (Vec::new(), Vec::new());
-        let (mut by_borrowing, mut by_both) = (None, None);
+        let (mut borrowing, mut by_both) = (Vec::new(), None);
         for choice in &choices.list {
             let request = Request::new(self.cache, key, self.queue, choice);
             let offer = match request.fit(self.cache) {
@@ -115,11 +115,15 @@ impl Offers<'_> {
             };
             match offer {
                 Some(offer) if !(offer.rank.borrows && rules.try_next_before_borrowing) => return Ok(offer),
-                Some(offer @ Offer { act: Act::Admit(_), .. }) => by_borrowing = by_borrowing.or(Some(offer)),
+                Some(offer @ Offer { act: Act::Admit(_), .. }) => borrowing
+                    .push((self.cache.ledger().borrowing_distance(self.queue, &choice.charge), offer)),
                 Some(offer) => by_both = by_both.or(Some(offer)),
                 None => unfit.push(request),
             }
         }
+        // Quota from a nearer cohort has fewer others with a claim to it.
+        let by_borrowing =
+            borrowing.into_iter().min_by_key(|(distance, _)| *distance).map(|(_, offer)| offer);
         if !rules.preempt_before_trying_next && (by_borrowing.is_none() || rules.prefer_preemption) {
             for request in &unfit {
                 match self.preemption(request, &mut conditions) {

@@ -294,6 +294,16 @@ impl Ledger {
         below.fold(change, |change, account| account.spill(account.later, change))
     }
 
+    /// How many levels up the tree `queue` must go to find all of `charge`.
+    pub fn borrowing_distance(&self, queue: OwnerId, charge: &Charge) -> usize {
+        let lacks = |&owner: &OwnerId| {
+            charge
+                .iter()
+                .any(|(cell, amount)| self[owner].borrows(cell, self.reaching(queue, owner, cell, amount)))
+        };
+        self.branches(queue).take_while(lacks).count()
+    }
+
     /// Whether it has guaranteed quota to spare, which changes what its members need from above.
     pub fn has_guaranteed_left(&self, owner: OwnerId) -> bool {
         self[owner].accounts.iter().any(|account| account.now.min(account.later) < account.guaranteed)

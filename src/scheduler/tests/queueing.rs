@@ -137,6 +137,21 @@ fn fungibility_decides_between_borrowing_and_the_next_flavor() {
 }
 
 #[test]
+fn the_flavor_that_the_nearest_cohort_lends_is_borrowed_first() {
+    let fungibility = Fungibility { try_next_before_borrowing: true, ..Fungibility::default() };
+    let team =
+        ClusterQueue { groups: groups(&[("any", 0), ("spare", 0)]), fungibility, ..in_cohort("a", 0, "lab") };
+    let mut world = World::new(&[8, 8]).team(team);
+    world.tell(Event::Flavor(Flavor { name: "spare".into(), ..Flavor::default() }));
+    world.tell(Event::Cohort(Cohort { groups: groups(&[("any", 8)]), ..cohort("campus", None) }));
+    world.tell(Event::Cohort(Cohort { groups: groups(&[("spare", 8)]), ..cohort("lab", Some("campus")) }));
+    for (name, flavor) in [("a/first", "spare"), ("a/second", "any")] {
+        world.run(job(name, 1, 8));
+        assert_eq!(*world.allocations[&id(name)].admission.assignments[0].flavors[GPU], *flavor);
+    }
+}
+
+#[test]
 fn never_is_told_apart_from_not_yet() {
     let mut world = World::new(&[8, 8]).team(queue("a", 32));
     world.run(job("a/running", 2, 8));
