@@ -66,7 +66,10 @@ fn by_flavor(report: &QueueReport, total: fn(&Usage) -> Amount, can_borrow: bool
 
 fn fair_sharing(report: &QueueReport) -> Option<FairSharingStatus> {
     let past = report.consumed.as_ref().map(|(consumed, sampled)| AdmissionFairSharingStatus {
-        consumed_resources: quantity::spell_all(consumed),
+        consumed_resources: {
+            let none = report.usage.iter().map(|usage| (usage.resource.to_string(), Quantity("0".into())));
+            none.chain(quantity::spell_all(consumed)).collect()
+        },
         last_update: Some(time::from_model(*sampled)),
     });
     (past.is_some() || report.weighted_share.is_some()).then(|| FairSharingStatus {
@@ -81,6 +84,16 @@ mod tests {
 
     use super::*;
     use crate::model::Span;
+
+    #[test]
+    fn a_resource_that_was_never_used_is_consumed_as_zero() {
+        let usage = ["cpu", "memory"].map(|resource| Usage { resource: resource.into(), ..Usage::default() });
+        let consumed = Some(([("cpu", Amount::from_units(2))].into_iter().collect(), Time::UNIX_EPOCH));
+        let report = QueueReport { usage: usage.into(), consumed, ..QueueReport::default() };
+        let status = json!(local_queue(&LocalQueue::default(), &report, Time::UNIX_EPOCH));
+        let past = &status["fairSharing"]["admissionFairSharingStatus"];
+        assert_eq!(past["consumedResources"], json!({"cpu": "2", "memory": "0"}));
+    }
 
     #[test]
     fn usage_is_canonical_and_a_second_look_changes_nothing() {
