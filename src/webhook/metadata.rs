@@ -33,9 +33,6 @@ const OWN: [(&str, &[&str], Check); 8] = [
     (names::ESTIMATED_START, JOBS, |_| Ok(())),
 ];
 
-/// Kueue's job annotations that muster does not act on.
-const NOT_ACTED_ON: [&str; 2] = ["kueue.x-k8s.io/elastic-job", "kueue.x-k8s.io/prebuilt-workload-name"];
-
 /// The fault-tolerance annotations that apply to a job that is not wrapped, too.
 const FOR_BARE_JOBS: [&str; 4] = [
     "admissionGracePeriodDuration",
@@ -53,7 +50,7 @@ fn entries<'a>(object: &'a Value, field: &str) -> impl Iterator<Item = (&'a str,
     entries.filter_map(|(key, value)| Some((key.as_str(), value.as_str()?)))
 }
 
-fn annotation_path(key: &str) -> String {
+pub(super) fn annotation_path(key: &str) -> String {
     format!("metadata.annotations[{key}]")
 }
 
@@ -99,13 +96,8 @@ pub fn check_job(kind: &KindInfo, job: &Value, config: &Config, errors: &mut Fie
             format!("{seconds:?} is not a whole number of seconds from 1 to {}", i32::MAX),
         );
     }
-    for (key, _) in entries(job, "labels").filter(|(key, _)| NOT_ACTED_ON.contains(key)) {
-        errors.not_acted_on(label_path(key));
-    }
     for (key, value) in entries(job, "annotations") {
-        if NOT_ACTED_ON.contains(&key) {
-            errors.not_acted_on(annotation_path(key));
-        } else if [names::QUEUE, names::PRIORITY_CLASS, names::MAX_EXEC_TIME].contains(&key)
+        if [names::QUEUE, names::PRIORITY_CLASS, names::MAX_EXEC_TIME].contains(&key)
             && label(job, key).is_none()
         {
             errors.warn(annotation_path(key), "muster reads this as a label, not as an annotation");
