@@ -53,7 +53,10 @@ pub fn update(adapter: &dyn Adapter, job: &mut Value, old: &Value, errors: &mut 
     if kind.is_elastic(job) != kind.is_elastic(old) && !kind.is_suspended(old) {
         errors.refuse(annotation_path(names::ELASTIC), "cannot be changed while the job is not suspended");
     }
-    // A file that is applied again knows nothing of the copies.
+    // A file that is applied again knows nothing of these.
+    if !kind.is_suspended(old) {
+        adapter.keep_folded(job, old);
+    }
     for reference in adapter.references(old) {
         reference.set_copy(job, reference.copy(old));
     }

@@ -5,7 +5,7 @@ use crate::kinds::stand_in::*;
 
 /// Pods that wait for the job to grow are at their gate, with no node.
 fn peak_released(w: &World) -> i64 {
-    w.history.peak_gpus(|pod| !pod.node.is_empty())
+    w.history.peak_gpus(|pod| pod.namespace.starts_with(&w.name) && !pod.node.is_empty())
 }
 
 #[track_caller]
@@ -92,4 +92,36 @@ fn a_ray_job_follows_its_autoscaler_within_its_flavor() {
     until("it has shrunk", || team.usage(GPU) == "8" && team.list("Workload").len() == 1);
     team.undisturbed("ray", &first);
     assert_eq!(peak_released(&w), 16);
+}
+
+#[test]
+fn quota_that_an_elastic_job_gave_back_must_be_asked_for_again() {
+    let w = World::new();
+    w.nodes([8, 8, 8]);
+    let team = w.team("a", 16);
+    let pods = team.start(sweep("sweep", 2, 2, 8).queued().annotate("kueue.x-k8s.io/elastic-job", "true"));
+    team.exit(&pods[0], 0);
+    team.start(job("other", 1, 8));
+    team.patch("Job", "sweep", json!({"spec": {"parallelism": 3, "completions": 3}}));
+    until("it waits", || team.get("Job", "sweep").message(WAITING).contains("waits to grow by 1 pod"));
+    team.undisturbed("sweep", &pods[1..]);
+    team.finish("other");
+    team.runs("sweep", 2);
+    assert_eq!(peak_released(&w), 16);
+}
+
+#[test]
+fn a_stateful_sets_pod_that_restarts_keeps_its_slot_from_one_that_waits_to_grow() {
+    let w = World::new();
+    w.nodes([8, 8, 8]);
+    let team = w.team("a", 16);
+    let set = replicated("StatefulSet", "set", 2, 8).queued().annotate("kueue.x-k8s.io/elastic-job", "true");
+    let first = team.start(set);
+    team.patch("StatefulSet", "set", json!({"spec": {"replicas": 3}}));
+    until("it waits", || team.workload("set").message(WAITING).contains("waits to grow by 1 pod"));
+    team.delete("Pod", "set-0");
+    until("it is back", || {
+        team.running("set").iter().any(|it| it.name() == "set-0" && it.uid() != first[0].uid())
+    });
+    assert_eq!((team.get("Pod", "set-2").node(), peak_released(&w)), ("", 16));
 }

@@ -73,6 +73,8 @@ fn a_train_job_follows_its_runtime_until_it_starts_bare_or_wrapped() {
     assert_eq!(pods[0]["spec"]["nodeSelector"]["pool"], w.name);
     assert_contains(pods[0]["spec"]["tolerations"].to_string(), &["own"]);
 
+    let edited = team.patch(TRAIN_JOB, "bare", json!({"spec": {"runtimePatches": []}}));
+    assert_eq!(edited.items("/spec/runtimePatches").len(), 1, "its admission stays");
     team.patch(RUNTIME, "torch", json!({"spec": {"mlPolicy": {"numNodes": 1}}}));
     w.controller().kill();
     w.controller().start();

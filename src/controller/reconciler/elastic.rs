@@ -3,14 +3,32 @@
 use serde_json::json;
 
 use super::Reconciler;
-use crate::api::kueue::{PodSet, Workload};
+use crate::api::kueue::{PodSet, ReclaimablePod, Workload};
 use crate::api::write::{Target, Write};
 use crate::jobs::Job;
+use crate::jobs::kinds::PodSetSpec;
+use crate::lifecycle::eviction::Evict;
 use crate::lifecycle::request::Waiting;
 use crate::lifecycle::{growth, slots, workload};
 use crate::model::{Admission, NodeAssignment, Pod, counted};
 use crate::translate::admission::{from_api, to_api};
 use crate::translate::{count, stored};
+
+fn unreclaimed(workload: &Workload, set: &PodSet) -> u32 {
+    let reclaimed = workload.reclaimable_pods().iter().find(|it| it.name == set.name);
+    count(set.count).saturating_sub(reclaimed.map_or(0, |it| count(it.count)))
+}
+
+/// A running elastic job gives quota back through its admission alone, since raising its size would undo
+/// `reclaimablePods` with no admission. Those that it came with stay until the admission allows for them.
+pub(super) fn reclaimable(workload: &Workload) -> Vec<ReclaimablePod> {
+    let held = workload.admission().into_iter().flat_map(|it| &it.pod_set_assignments);
+    let mut sets = workload.spec.pod_sets.iter().zip(held);
+    match sets.any(|(set, held)| held.count.map_or(0, count) > unreclaimed(workload, set)) {
+        true => workload.reclaimable_pods().to_vec(),
+        false => Vec::new(),
+    }
+}
 
 impl<'a> Reconciler<'a> {
     /// The Workload of a running elastic job and what it holds, unless a change to that is on its way.
@@ -27,11 +45,24 @@ impl<'a> Reconciler<'a> {
         self.pods.unfinished().filter(|pod| pod.pod_set.as_deref() == Some(&set.name))
     }
 
+    fn spec_of(&self, pod_set: &str) -> Option<&'a PodSetSpec> {
+        let mut specs = self.layout.iter().flat_map(|it| &it.pod_sets).filter_map(|it| it.spec.as_ref());
+        specs.find(|spec| spec.name == pod_set)
+    }
+
+    /// Whether its number is beyond what is admitted. It must not take the slot of a pod that restarts.
+    pub(super) fn awaits_growth(&self, pod: &Pod) -> bool {
+        let is_beyond = || {
+            let (pod_set, admission) = (pod.pod_set.as_deref()?, self.workload()?.admission()?);
+            let held = admission.pod_set_assignments.iter().find(|it| it.name == pod_set)?.count?;
+            Some(pod.index?.checked_sub(self.spec_of(pod_set)?.first_index?)? >= count(held))
+        };
+        self.objects.job().is_some_and(Job::is_elastic) && is_beyond() == Some(true)
+    }
+
     /// What its spec says, or more if its controller has made more, as under a RayJob's autoscaler.
     fn size_of(&self, set: &PodSet) -> u32 {
-        let mut specs = self.layout.iter().flat_map(|it| &it.pod_sets).filter_map(|it| it.spec.as_ref());
-        let declared =
-            specs.find(|spec| spec.name == set.name).map_or(count(set.count), |spec| spec.replicas);
+        let declared = self.spec_of(&set.name).map_or(count(set.count), |spec| spec.replicas);
         declared.max(self.pods_of(set).filter(|pod| !pod.is_terminating()).count() as u32)
     }
 
@@ -43,10 +74,16 @@ impl<'a> Reconciler<'a> {
         for set in &workload.spec.pod_sets {
             let assignment = shrunk.assignments.iter_mut().find(|it| *it.pod_set == *set.name)?;
             let released: Vec<_> = self.pods_of(set).filter(|pod| !slots::is_gated(pod)).collect();
+            // A job that Kueue started has no gate to hold further pods.
+            if released.iter().filter(|pod| !pod.is_terminating()).count() > assignment.count as usize {
+                self.evict(Evict::changed());
+                return None;
+            }
             let size = self.size_of(set);
-            extra.push((size - job.spare(&set.name, size)).saturating_sub(assignment.count));
+            let wanted = size - job.spare(&set.name, size);
+            extra.push(wanted.saturating_sub(assignment.count));
             // A pod that is stopping stays charged.
-            let needed = size.max(released.len() as u32).min(count(set.count));
+            let needed = wanted.max(released.len() as u32).min(unreclaimed(workload, set));
             let nodes = released.iter().filter_map(|pod| pod.node.as_ref().or(pod.pinned_to.as_ref()));
             growth::shrink(assignment, needed, nodes);
         }

@@ -290,6 +290,9 @@ impl<'a> Reconciler<'a> {
                     is_wrapped: wrapper.is_some(),
                     failure: self.failure(job),
                     reclaimable: match wrapper {
+                        _ if job.is_elastic() && workload::may_run(workload) => {
+                            elastic::reclaimable(workload)
+                        }
                         _ if self.is_binding(workload) => workload.reclaimable_pods().to_vec(),
                         Some(wrapper) => self.reclaimable_parts(wrapper, workload, stopped),
                         None => job.reclaimable(workload),

@@ -240,7 +240,7 @@ impl<'a> Reconciler<'a> {
         let (mut requests, mut stall) = (Vec::new(), None);
         let is_elastic = self.objects.job().is_some_and(Job::is_elastic);
         for pod in gated.filter(|pod| rank(pod).is_none_or(|rank| !taken.contains(&rank))) {
-            let Some(pod_set) = &pod.pod_set else { continue };
+            let Some(pod_set) = pod.pod_set.as_ref().filter(|_| !self.awaits_growth(pod)) else { continue };
             // A pod with no rank may be the replacement of any that is stopping out of reach.
             if pod.index.is_none()
                 && let Some(at) = cut_off.iter().position(|old| old.pod_set == pod.pod_set)

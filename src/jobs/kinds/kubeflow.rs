@@ -66,6 +66,8 @@ impl Adapter for Training {
                 late: if launches_late && role == "Launcher" { replicas } else { 0 },
                 // Before 0.8, the MPI operator makes the launcher's Job while the job still waits.
                 may_miss_admission: role == "Launcher",
+                // An MPI launcher may count as the first worker.
+                first_index: (!is_mpi_worker).then_some(0),
                 scaling: if is_elastic && role == "Worker" { Scaling::Elastic } else { Scaling::Fixed },
                 ..spec.pod_set(role, replicas, &labels)
             })

@@ -95,6 +95,9 @@ pub trait Adapter: Sync {
     /// Takes them out again, and has its controller make the changes that were made to them.
     fn fold(&self, _object: &mut Value) {}
 
+    /// Gives a started job that is edited what `fold` had put in it.
+    fn keep_folded(&self, _object: &mut Value, _old: &Value) {}
+
     /// Makes the object fit to run in an AppWrapper, beyond unsuspending it.
     fn wrap(&self, _object: &mut Value) {}
 
@@ -221,6 +224,8 @@ pub struct PodSetSpec {
     /// The most that it still needs, once some have done their work for good.
     pub remaining: Option<u32>,
     pub scaling: Scaling,
+    /// Its pods are numbered from this, with no gap.
+    pub first_index: Option<u32>,
     /// The field that bounds what its controller may scale it up to, and so many pods.
     pub grows_to: Option<(String, u32)>,
     /// How many of its pods come only once others are ready or done.

@@ -160,6 +160,14 @@ impl Adapter for TrainJob {
         list(object, &["spec"], "runtimePatches").push(patch);
     }
 
+    fn keep_folded(&self, object: &mut Value, old: &Value) {
+        let mut patches = items(&old["spec"]["runtimePatches"]).iter().enumerate();
+        let Some((at, ours)) = patches.find(|(_, patch)| patch["manager"] == MANAGER) else { return };
+        let all = list(object, &["spec"], "runtimePatches");
+        all.retain(|patch| patch["manager"] != MANAGER);
+        all.insert(at.min(all.len()), ours.clone());
+    }
+
     /// Its operator's webhook refuses a change to the patches while any of its Jobs is active.
     fn is_locked(&self, object: &Value) -> bool {
         let is_active = |jobs: &Value| number(&jobs["active"]) > Some(0);
