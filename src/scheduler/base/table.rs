@@ -33,7 +33,7 @@ macro_rules! ids {
 
 ids! {
     WorkloadKey, ClassId, LocalId, NodeId, UsageId, PoolId, GroupsId,
-    ConditionId, FlavorId, ResourceId, TermId,
+    ConditionId, FlavorId, ResourceId, PortId, TermId,
     /// A ClusterQueue, or a cohort where the text says so. Both own quota.
     OwnerId,
 }

@@ -3,7 +3,7 @@
 //! Amounts are clamped on the way in, so that no sum in a ledger saturates and every charge can
 //! be taken back exactly.
 
-use super::table::{FlavorId, ResourceId, Table, TermId, sorted};
+use super::table::{FlavorId, PortId, ResourceId, Table, TermId, sorted};
 use crate::model::{Amount, HostPort, Name, PODS, Resources, is_gpu};
 
 /// Far above anything that Kubernetes accepts, and small enough to be summed billions of times.
@@ -32,11 +32,13 @@ pub fn times_in(free: Amount, each: Amount) -> u32 {
 }
 
 /// Something that a pod uses up. A host port is a resource of which every node has one.
+///
+/// The ledgers compare these all the time, which is quick only while every variant holds one index.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Resource {
     Gpu(ResourceId),
     Plain(ResourceId),
-    Port(HostPort),
+    Port(PortId),
     /// The pod has this anti-affinity term.
     Avoids(TermId),
     /// This term selects the pod.
@@ -143,6 +145,7 @@ impl Footprint {
 pub struct Units {
     resources: Table<ResourceId, Name, ()>,
     flavors: Table<FlavorId, Name, ()>,
+    ports: Table<PortId, HostPort, ()>,
 }
 
 impl Units {
@@ -160,7 +163,7 @@ impl Units {
         let mut amounts: Vec<_> =
             requests.map(|(name, amount)| (self.resource(name), demand(amount))).collect();
         amounts.push((self.resource(PODS), ONE));
-        amounts.extend(ports.iter().map(|port| (Resource::Port(*port), ONE)));
+        amounts.extend(ports.iter().map(|port| (Resource::Port(self.ports.intern(port, || ())), ONE)));
         amounts.extend(marks.iter().map(|&mark| (mark, ONE)));
         let amounts = sorted(amounts);
         let gpus = amounts.iter().filter(|entry| entry.0.is_gpu()).map(|entry| entry.1).sum();
@@ -171,7 +174,8 @@ impl Units {
         match resource {
             Resource::Gpu(id) | Resource::Plain(id) => self.resources.key(id).clone(),
             Resource::Avoids(_) | Resource::Selected(_) => "pod anti-affinity".into(),
-            Resource::Port(HostPort { protocol, number }) => {
+            Resource::Port(id) => {
+                let HostPort { protocol, number } = self.ports.key(id);
                 format!("host port {number}/{}", format!("{protocol:?}").to_uppercase()).into()
             }
         }

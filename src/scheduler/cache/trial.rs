@@ -5,8 +5,10 @@ use std::ops::Deref;
 
 use super::Cache;
 use super::request::Plan;
-use crate::model::Time;
-use crate::scheduler::base::{Change, NodeId, OwnerId, Presence, UsageId, View, WorkloadKey, sorted};
+use crate::model::{Amount, Time};
+use crate::scheduler::base::{
+    Change, Id, NodeId, OwnerId, Presence, Resource, UsageId, View, WorkloadKey, sorted, times_in,
+};
 use crate::scheduler::nodes::Outlook;
 use crate::scheduler::placement::{Demand, Part, Placer};
 
@@ -67,6 +69,40 @@ impl Trial<'_> {
     /// Whether each watched part has enough slots, taken alone.
     pub fn may_have_room(&self) -> bool {
         self.gauges.iter().all(|gauge| gauge.missing <= 0)
+    }
+
+    /// False only if lifting all of these would leave a watched part short of slots. It goes by the part's
+    /// first resource, its GPUs if it has any, and costs far less than the lifting.
+    pub fn may_gain_room(&self, keys: impl Iterator<Item = WorkloadKey> + Clone) -> bool {
+        self.gauges.iter().all(|Gauge { demand, view, missing }| {
+            let Some((resource, each)) = demand.pod.iter().next() else { return true };
+            let mut freed = Vec::with_capacity(2 * keys.size_hint().1.unwrap_or(0));
+            keys.clone().for_each(|key| self.list_use(key, resource, &mut freed));
+            freed.retain(|(node, _)| self.nodes.pool(demand.pool).contains(node.index()));
+            freed.sort_unstable_by_key(|entry| entry.0);
+            let gains = freed.chunk_by(|a, b| a.0 == b.0).map(|here| {
+                let (node, freed) = (here[0].0, here.iter().map(|entry| entry.1).sum::<Amount>());
+                match times_in(self.nodes[node].resource_of(resource).later + freed, each) {
+                    0 => 0,
+                    most => {
+                        most.saturating_sub(Placer::counter(&self.nodes, *view).capacity_alone(demand, node))
+                    }
+                }
+            });
+            gains.map(i64::from).sum::<i64>() >= *missing
+        })
+    }
+
+    /// Adds how much of a resource a workload uses or is promised on each of its nodes.
+    fn list_use(&self, key: WorkloadKey, resource: Resource, uses: &mut Vec<(NodeId, Amount)>) {
+        let Some(held) = &self[key].held else {
+            let slots = self.promise_to(key).into_iter().flat_map(Plan::slots);
+            return uses.extend(slots.map(|slots| (slots.node, slots.pod.get(resource) * slots.count)));
+        };
+        uses.extend(self.nodes.used_by(held.usage_id).iter().map(|&node| {
+            let sets = self.nodes[node].sets.iter().filter(|set| set.usage_id() == Some(held.usage_id));
+            (node, sets.map(|set| set.charge(resource)).sum())
+        }));
     }
 
     /// The workload must not be leaving, or lifted already from the same ledgers.

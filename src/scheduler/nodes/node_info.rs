@@ -79,7 +79,15 @@ impl PodSetUsage {
         self.slots.saturating_sub(self.pods.len() as u32)
     }
 
-    /// A pod in a slot is charged the larger of the two, for each resource.
+    /// A pod in a slot is charged the larger of the two.
+    pub fn charge(&self, resource: Resource) -> Amount {
+        let slot = self.slot.get(resource);
+        let covered = |at: usize| if at < self.slots as usize { slot } else { Amount::ZERO };
+        let beyond = self.pods.iter().enumerate().map(|(at, (_, pod))| pod.get(resource) - covered(at));
+        slot * self.slots + beyond.map(|amount| amount.max(Amount::ZERO)).sum()
+    }
+
+    /// The same for each resource, in pieces.
     pub fn charges(&self, mut charge: impl FnMut(Resource, Amount)) {
         if self.slots > 0 {
             self.slot.iter().for_each(|(resource, amount)| charge(resource, amount * self.slots));
@@ -198,7 +206,7 @@ impl NodeInfo {
         let mut kept: Amount = counted().map(|booking| booking.slot.get(resource) * booking.slots).sum();
         if let Some(start) = first.filter(|_| view.stay != Stay::Planning) {
             for set in self.sets.iter().filter(|t| !t.outlook.leaving && t.outlook.until <= start) {
-                set.charges(|used, amount| kept -= if used == resource { amount } else { Amount::ZERO });
+                kept -= set.charge(resource);
             }
         }
         kept.max(Amount::ZERO)

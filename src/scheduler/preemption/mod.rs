@@ -72,8 +72,12 @@ pub fn find_targets(
     }
     let is_ruled_out = history.rules_out(workload);
     candidates.list.retain(|one| preemptor.gains_from(cache, one) && !is_ruled_out(one.workload));
-    candidates.sort(cache, queues);
     let usage = WakeCondition::Usage(cache.ledger()[queue].root);
+    if preemptor.lacks_room && !may_make_room(cache, &preemptor, &candidates.list) {
+        conditions.extend([usage, WakeCondition::Nodes]);
+        return None;
+    }
+    candidates.sort(cache, queues);
     match find_victims(cache, &preemptor, candidates.list) {
         Ok(targets) if !targets.victims.is_empty() => return Some(targets),
         Ok(targets) if candidates.leaving > 0 => {
@@ -85,6 +89,22 @@ pub fn find_targets(
         Err(_) => conditions.extend([usage, WakeCondition::Nodes]),
     }
     None
+}
+
+/// In a full cluster most searches would fail for lack of room, and sums tell that.
+fn may_make_room(cache: &mut Cache, preemptor: &Preemptor, candidates: &[Candidate]) -> bool {
+    let trial = watched_trial(cache, preemptor);
+    let possible = candidates.iter().filter(|one| preemptor.may_get_grounds(&trial, one));
+    trial.may_gain_room(possible.map(|one| one.workload))
+}
+
+fn watched_trial<'a>(cache: &'a mut Cache, preemptor: &Preemptor) -> Trial<'a> {
+    let mut trial = cache.trial();
+    if preemptor.lacks_room {
+        // Its own reservation lets it ignore younger ones.
+        trial.watch(preemptor.parts, View { as_reserved: true, ..preemptor.view });
+    }
+    trial
 }
 
 /// What has become of a nomination.
@@ -137,7 +157,7 @@ fn find_victims(cache: &mut Cache, preemptor: &Preemptor, mut candidates: Vec<Ca
     let mut failure = Failure::Quota;
     for lenient in [false].into_iter().chain(searches_twice.then_some(true)) {
         for _ in 0..RETRIES {
-            failure = match Search::new(cache.trial(), preemptor).run(&candidates, lenient) {
+            failure = match Search::new(cache, preemptor).run(&candidates, lenient) {
                 settled @ (Ok(_) | Err(Failure::Hopeless)) => return settled,
                 Err(failure) => failure,
             };
@@ -163,11 +183,8 @@ struct Search<'a> {
 }
 
 impl<'a> Search<'a> {
-    fn new(mut trial: Trial<'a>, preemptor: &'a Preemptor<'a>) -> Self {
-        if preemptor.lacks_room {
-            // Its own reservation lets it ignore younger ones.
-            trial.watch(preemptor.parts, View { as_reserved: true, ..preemptor.view });
-        }
+    fn new(cache: &'a mut Cache, preemptor: &'a Preemptor<'a>) -> Self {
+        let trial = watched_trial(cache, preemptor);
         let ledgers = Ledgers { quota: true, room: preemptor.lacks_room };
         Self { trial, preemptor, ledgers, lifted: Vec::new(), own_left: preemptor.own.clone(), slots: None }
     }
@@ -230,7 +247,9 @@ impl<'a> Search<'a> {
         let candidates = candidates.iter().filter(|one| !would_reclaim_in_turn(&self.trial, one));
         let (freed, known) = (&self.own_left, &mut KnownShares::default());
         let grounded = candidates.filter_map(|one| Some((*one, self.any_grounds(one, freed, known)?)));
-        grounded.collect::<Vec<_>>().into_iter().any(|(candidate, reason)| self.lift(candidate, reason))
+        let grounded = Vec::from_iter(grounded);
+        self.trial.may_gain_room(grounded.iter().map(|(one, _)| one.workload))
+            && grounded.into_iter().any(|(candidate, reason)| self.lift(candidate, reason))
     }
 
     /// The first of the common line, or else of the queue that following the highest share down

@@ -222,6 +222,30 @@ impl<'a> Preemptor<'a> {
         self.short.contains(&cell) || (self.lacks_room && takes_room)
     }
 
+    /// Whether this part of a candidate's charge is contested, and borrowed all the way up to `top`.
+    fn is_borrowed(
+        &self,
+        cache: &Cache,
+        candidate: &Candidate,
+        top: OwnerId,
+        (cell, amount): (Cell, Amount),
+    ) -> bool {
+        let (ledger, queue) = (cache.ledger(), candidate.queue);
+        let extra = |owner| match candidate.is_in_usage(cache) {
+            true => Amount::ZERO,
+            false => ledger.reaching(queue, owner, cell, amount),
+        };
+        self.contests(cell)
+            && ledger.path_to(queue, top).all(|owner| ledger[owner].borrows(cell, extra(owner)))
+    }
+
+    /// Whether it can come to have grounds against the candidate. Evicting others makes nobody borrow.
+    pub fn may_get_grounds(&self, cache: &Cache, candidate: &Candidate) -> bool {
+        let Relation::Neighbour { theirs, .. } = candidate.relation else { return true };
+        let borrowed = |entry| self.is_borrowed(cache, candidate, theirs, entry);
+        candidate.charge(cache).is_some_and(|charge| charge.iter().any(borrowed))
+    }
+
     /// The share of a branch, with what the preemptor asks for if that is below it.
     pub fn share_of(&self, ledger: &Ledger, owner: OwnerId, known: &mut KnownShares) -> u64 {
         *known.entry(owner).or_insert_with(|| match ledger.path(self.queue).any(|ours| ours == owner) {
@@ -247,11 +271,7 @@ impl<'a> Preemptor<'a> {
         };
         let (ledger, charge) = (cache.ledger(), candidate.charge(cache)?);
         let missing = u32::from(!candidate.is_in_usage(cache));
-        let borrowed = |(cell, amount): (Cell, Amount)| {
-            let extra = |owner| ledger.reaching(candidate.queue, owner, cell, amount * missing);
-            let mut path = ledger.path_to(candidate.queue, theirs);
-            self.contests(cell) && path.all(|owner| ledger[owner].borrows(cell, extra(owner)))
-        };
+        let borrowed = |entry| self.is_borrowed(cache, candidate, theirs, entry);
         if !charge.iter().any(borrowed) {
             return None;
         }
