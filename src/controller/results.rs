@@ -70,7 +70,11 @@ fn learn(entry: &mut JobEntry, result: Response, now: Time) {
             }
             _ => {}
         },
-        (Verb::Create, "Workload") => entry.state.job_refusal = refusal,
+        (Verb::Create, "Workload") => {
+            // The Workload that exists may be from an earlier try, which had other answers.
+            entry.state.answered.take_if(|_| !matches!(outcome, Outcome::Stored(_)));
+            entry.state.job_refusal = refusal;
+        }
         (Verb::PutStatus, "Workload") => status_ended(entry, outcome, now),
         (Verb::Patch, _) if *target.uid == *entry.objects.id => {
             let is_start = entry.objects.workload.as_deref().is_some_and(workload::may_run)
@@ -109,5 +113,27 @@ fn status_ended(JobEntry { state, .. }: &mut JobEntry, outcome: Outcome, now: Ti
             state.assumed.evict.get_or_insert(Evict::unstorable(&message));
         }
         _ => {}
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::api::write::Kind;
+
+    #[test]
+    fn a_workload_that_exists_already_is_not_taken_to_have_the_latest_dry_run() {
+        let keeps_answer = |outcome| {
+            let mut entry = JobEntry { objects: Default::default(), state: Default::default() };
+            entry.state.answered = Some(Default::default());
+            let target = Target::named(Kind::new("kueue.x-k8s.io/v1beta2", "Workload"), "team", "train", "");
+            learn(
+                &mut entry,
+                Response::Wrote { verb: Verb::Create, target, is_component: false, outcome },
+                Time::UNIX_EPOCH,
+            );
+            entry.state.answered.is_some()
+        };
+        assert!(keeps_answer(Outcome::Stored(7)) && !keeps_answer(Outcome::Taken { controller: None }));
     }
 }

@@ -67,7 +67,7 @@ impl DryRuns {
 }
 
 /// For which generation of the job its Workload has the answers, and when a refused one is asked again.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Answered {
     generation: Option<i64>,
     again_at: Option<Time>,
