@@ -13,6 +13,8 @@ use crate::model::{Pod, PodPhase, Span, Time};
 const ELASTIC_GRACE: Span = Span::seconds(60);
 /// How long after a pod was disrupted its job's failure is put down to that.
 pub const AFTERMATH: Span = Span::minutes(2);
+/// The longest that an eviction waits for a job's controller to say what its pods show.
+pub const VERDICT_WAIT: Span = Span::seconds(10);
 /// A container that keeps being restarted counts as running once it has lasted this long.
 const STEADY_START: Span = Span::seconds(60);
 

@@ -10,14 +10,12 @@ use crate::api::write::Write;
 use crate::jobs::Job;
 use crate::jobs::kinds::Completion;
 use crate::lifecycle::eviction::{self, Evict};
-use crate::lifecycle::group::{Group, Shortfall, Verdict};
+use crate::lifecycle::group::{Group, Shortfall, VERDICT_WAIT, Verdict};
 use crate::lifecycle::request::{Request, Waiting, pod_as_seen, pod_target};
 use crate::lifecycle::workload::Owner;
 use crate::lifecycle::{attempts, loss, workload};
-use crate::model::{Cause, Pod, PodPhase, Span, after};
+use crate::model::{Cause, Pod, PodPhase, after};
 
-/// The longest that an eviction waits for a job's controller to say what its pods show.
-const VERDICT_WAIT: Span = Span::seconds(10);
 /// Kubernetes' Job controller counts a pod's end only while the pod has this finalizer.
 const JOB_TRACKING: &str = "batch.kubernetes.io/job-tracking";
 
@@ -128,6 +126,7 @@ impl Reconciler<'_> {
 
     /// Deletes a pod, as it was seen, without that counting against its Job's `backoffLimit`.
     pub(super) fn remove_blamelessly(&mut self, pod: &Pod) {
+        self.state.attempt.observed.removed_at = Some(self.clock.now);
         let writes = match untrack(pod) {
             Some(patch) => vec![patch, pod_target(pod).delete()],
             None => vec![pod_as_seen(pod).delete()],

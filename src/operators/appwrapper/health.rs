@@ -104,7 +104,8 @@ fn pods(seen: &Seen, draft: &mut Draft, groups: &[&Group], clock: &mut Clock) ->
         draft.set(PODS_READY, false, "InsufficientPodsReady", "");
     }
     // Counted from the deployment, or from when a gang that had been whole lost a pod.
-    let since = draft.since(PODS_READY).max(seen.observed.timed_from.unwrap_or_default());
+    let removed_at = seen.observed.removed_at.filter(|_| shortfall.lacks_pods());
+    let since = draft.since(PODS_READY).max(seen.observed.timed_from.max(removed_at).unwrap_or_default());
     if let Some(fault) =
         group.overdue(shortfall, since, seen.policy, seen.observed.pod_refusal.as_deref(), clock)
     {

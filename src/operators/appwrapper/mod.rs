@@ -60,6 +60,8 @@ pub struct Observed {
     pub logs: Option<Logs>,
     /// The earliest time from which a slow start counts.
     pub timed_from: Option<Time>,
+    /// When muster last removed a pod, to have it made again elsewhere.
+    pub removed_at: Option<Time>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -153,8 +155,7 @@ fn suspended(seen: &Seen, draft: &mut Draft, clock: &mut Clock) -> Sequence {
 
 fn suspending(seen: &Seen, draft: &mut Draft, clock: &mut Clock) -> Sequence {
     if !teardown::is_done(seen) {
-        return [teardown::rule_out_success(seen), teardown::remove(seen, draft.since(DELETING), clock)]
-            .concat();
+        return teardown::remove_unless_done(seen, draft.since(DELETING), clock);
     }
     draft.undeployed("Suspended");
     draft.rest(seen.waiting);

@@ -3,8 +3,9 @@
 use std::collections::BTreeSet;
 
 use super::Seen;
+use crate::lifecycle::group::{AFTERMATH, VERDICT_WAIT};
 use crate::lifecycle::request::{Clock, Request, Sequence, pod_as_seen, pod_target};
-use crate::model::{Name, Pod, PodPhase, Time};
+use crate::model::{Name, Pod, PodPhase, Time, after};
 
 pub fn is_done(seen: &Seen) -> bool {
     seen.parts.is_empty() && seen.pods.all.is_empty()
@@ -22,9 +23,25 @@ pub fn remove(seen: &Seen, since: Time, clock: &mut Clock) -> Sequence {
     ]
 }
 
+/// Removes a job that is evicted, and may have succeeded just now.
+pub fn remove_unless_done(seen: &Seen, since: Time, clock: &mut Clock) -> Sequence {
+    let parts: Vec<_> = seen.parts.iter().filter(|part| !part.deleting).collect();
+    let successes = seen.pods.everyone().filter(|pod| pod.has_succeeded());
+    // A node's clock may be far ahead.
+    let last_success =
+        successes.map(|pod| pod.ended().unwrap_or(since).clamp(since, after(since, AFTERMATH))).max();
+    match last_success.filter(|_| !parts.is_empty() && seen.pods.unfinished().next().is_none()) {
+        // Only a component's controller knows of the pods that succeeded and were collected.
+        Some(at) if !clock.elapsed(at, VERDICT_WAIT) => Vec::new(),
+        // As they were seen, since the verdict may be stored and on its way.
+        Some(_) => vec![parts.iter().map(|part| Request::Component(part.target.clone().delete())).collect()],
+        None => [rule_out_success(seen), remove(seen, since, clock)].concat(),
+    }
+}
+
 /// Stops one running pod as it was seen. If it has just succeeded instead, nothing else is removed
 /// before the job is judged again.
-pub fn rule_out_success(seen: &Seen) -> Sequence {
+fn rule_out_success(seen: &Seen) -> Sequence {
     let is_open =
         seen.parts.iter().any(|part| !part.deleting) && !seen.pods.everyone().any(|pod| pod.told_to_stop);
     let running = seen.pods.live().find(|pod| is_open && pod.phase == PodPhase::Running);

@@ -189,6 +189,16 @@ fn a_component_that_the_cache_lacks_is_looked_for_before_the_job_fails() {
 }
 
 #[test]
+fn a_pod_that_muster_moves_late_in_the_warm_up_has_time_to_be_made_again() {
+    let mut story = Story::running();
+    let all = &mut story.wrapper.status.as_mut().unwrap().conditions;
+    conditions::set(all, PODS_READY, false, "Resuming", "", at(0));
+    story.pods.pop();
+    story.observed.removed_at = Some(at(100));
+    assert_eq!([story.phase_at(100), story.phase_at(161)], [Phase::Running, Phase::Resetting]);
+}
+
+#[test]
 fn only_logs_that_were_read_and_are_silent_are_a_hang() {
     let mut story = Story::running();
     story.policy.hang_timeout = Some(Span::minutes(20));
@@ -229,6 +239,23 @@ fn success_beats_an_eviction_until_the_pods_are_told_to_stop() {
         assert_eq!(story.phase_at(2), phase);
         assert_eq!(story.wrapper.status.unwrap().attempts.is_empty(), phase == Phase::Succeeded);
     }
+}
+
+#[test]
+fn an_evicted_job_whose_last_pod_has_succeeded_is_given_time_to_say_so() {
+    let evicted = || {
+        let mut story = Story::running();
+        story.permit = Permit::Stop;
+        story.step(100);
+        story.parts[0].target.version = "7".into();
+        story.pods = vec![succeeded("worker", "b")];
+        assert_eq!((story.step(101), story.wake_at), (vec![], Some(at(111))));
+        story
+    };
+    let mut story = evicted();
+    story.end_job(true, 102);
+    assert_eq!(story.phase_at(102), Phase::Succeeded);
+    assert!(matches!(&evicted().step(111)[..], [Request::Component(delete)] if delete.target.version == "7"));
 }
 
 #[test]
