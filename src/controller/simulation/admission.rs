@@ -3,8 +3,10 @@
 use serde_json::{Value, json};
 
 use super::api_server::{ApiServer, is_finished, key_of};
+use super::jobs::RANK;
 use super::objects::{GPU, Object};
 use crate::api::config::Config;
+use crate::api::names;
 use crate::jobs::{kinds, list};
 use crate::model::Loss;
 use crate::webhook::{self, Circumstances};
@@ -24,19 +26,23 @@ pub fn admit(
         return Ok(());
     }
     let (kind, namespace, _) = key_of(object);
-    let group = object.text("/apiVersion").split('/').next().unwrap_or_default();
+    let group = object.text("/apiVersion").split_once('/').unwrap_or_default().0;
+    let is_pod = kind == "Pod";
+    let labels = &object["metadata"]["labels"];
+    let asks = if old.is_some() { labels[names::MANAGED].is_string() } else { labels[RANK].is_string() };
     let observed = match (kinds::find(group, &kind), kind.as_str()) {
-        (Some(kind), _) => {
+        (Some(kind), _) if !is_pod || asks => {
+            let namespace = namespace.clone();
             let around = Circumstances { namespace, in_managed_namespace: true, ..Circumstances::default() };
             webhook::admit_job(kind, object, old, &around, config)
         }
         (None, "Workload" | "ClusterQueue" | "LocalQueue" | "ResourceFlavor") => {
             webhook::check_kueue_object(object, old, config)
         }
-        (None, "Pod") if old.is_none() => return admit_pod(api, object, &namespace),
-        _ => return Ok(()),
+        _ => Default::default(),
     };
-    observed.refusal().map_or(Ok(()), Err)
+    observed.refusal().map_or(Ok(()), Err)?;
+    if is_pod && old.is_none() { admit_pod(api, object, &namespace) } else { Ok(()) }
 }
 
 fn admit_pod(api: &ApiServer, pod: &mut Value, namespace: &str) -> Result<(), String> {

@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::admission::MESH;
 use super::api_server::{Change, is_finished};
-use super::jobs::{Plan, rank_of};
+use super::jobs::{Kind, Plan, rank_of};
 use super::kubelet::Process;
 use super::ledger::{LAG, Quotas};
 use super::objects::{OWNER_UID, Object};
@@ -44,8 +44,9 @@ pub struct Record {
     pub queues: [bool; 2],
     pub levels: Vec<i32>,
     pub priorities: Vec<i32>,
-    /// The queue and time of its latest admission, and whether a deposed leader made that.
-    admission: Option<(usize, Time, bool)>,
+    /// The queue and time of its latest admission, and whether a deposed leader made that. A Deployment has
+    /// one under the UID of each pod, and any other job one under "".
+    admissions: BTreeMap<String, (usize, Time, bool)>,
     /// The faults that may spend a retry or fail it.
     own_faults: u32,
     excused_at: Option<Time>,
@@ -56,11 +57,17 @@ pub struct Record {
     /// When a pod was last deleted whose success may not have been on record.
     collected_at: Option<Time>,
     half_since: Option<Time>,
+    /// When a pod of it that has a sidecar was last bound.
+    sidecar_at: Option<Time>,
 }
 
 impl Record {
     pub fn new(plan: &Plan) -> Self {
         Self { queues: [plan.team == 0, plan.team == 1], levels: vec![plan.level], ..Self::default() }
+    }
+
+    pub fn start_over(&mut self) {
+        self.shown.clear();
     }
 }
 
@@ -76,6 +83,8 @@ pub struct Checker {
     disrupted: BTreeSet<String>,
     /// Those of pods that a write started after its leader had given up on it, or that a user forced out.
     pub unfenced: BTreeSet<String>,
+    /// The UIDs of Jobs that such a write made. Their pods may wait at the gate of a job that has ended.
+    late_components: BTreeSet<String>,
     /// When a slot can last have broken.
     slot_trouble: Option<Time>,
     /// A dry run got no answer, or the cluster has since come to make other pods.
@@ -120,7 +129,8 @@ impl World {
         record.own_faults +=
             u32::from(matches!(reason, Reason::Crashed | Reason::Stalled | Reason::Tampered));
         // Independent pods go on when one of them fails.
-        if self.plans[job].is_gang || matches!(reason, Reason::Asked | Reason::Tampered | Reason::Preempted) {
+        if self.plans[job].is_gang() || matches!(reason, Reason::Asked | Reason::Tampered | Reason::Preempted)
+        {
             record.excused_at = Some(self.api.now);
         }
     }
@@ -172,9 +182,20 @@ impl World {
                         self.check_workload(actor, job, old, new);
                     }
                     (Some(job), Some(old), Some(new)) => self.check_verdict(job, old, new),
+                    (None, None, Some(new)) if kind == "Job" => self.note_component(actor, new),
                     _ => {}
                 }
             }
+        }
+    }
+
+    /// A wrapped Job that is made again has none of the completions of the last.
+    fn note_component(&mut self, actor: Actor, component: &Value) {
+        let Some(job) = self.job_with_uid(component.text(OWNER_UID)) else { return };
+        if matches!(actor, Actor::Deposed | Actor::Cancelled) {
+            self.checker.late_components.insert(component.uid().into());
+        } else if !self.shows_success(job) {
+            self.checker.jobs[job].start_over();
         }
     }
 
@@ -185,17 +206,29 @@ impl World {
         }
     }
 
+    /// What has an admission of its own: the pod with this UID, or its whole job.
+    fn unit<'a>(&self, job: usize, pod: &'a str) -> &'a str {
+        if self.plans[job].kind == Kind::Deployment { pod } else { "" }
+    }
+
     fn check_workload(&mut self, actor: Actor, job: usize, old: &Value, new: &Value) {
         let [was, is] = [old, new].map(|workload| &workload["status"]["admission"]);
+        let unit = self.unit(job, new.text(OWNER_UID));
         if actor == Actor::Deposed && was != is {
             self.checker.slot_trouble = Some(self.api.now);
-            self.checker.jobs[job].admission.iter_mut().for_each(|(.., is_late)| *is_late = true);
+            self.checker.jobs[job]
+                .admissions
+                .get_mut(unit)
+                .into_iter()
+                .for_each(|(.., is_late)| *is_late = true);
         }
         if let Some(queue) = TEAMS.iter().position(|team| was.is_null() && is["clusterQueue"] == *team) {
-            self.checker.jobs[job].admission = Some((queue, self.api.now, actor == Actor::Deposed));
+            self.checker.jobs[job]
+                .admissions
+                .insert(unit.into(), (queue, self.api.now, actor == Actor::Deposed));
         }
         if new.holds("Preempted") && !old.holds("Preempted") {
-            self.check_preemption(job);
+            self.check_preemption(job, unit);
         }
         let is_due = new["spec"]["active"] == false || new.is_terminating();
         if is_due && self.shows_success(job) && self.checker.jobs[job].ended.is_none() {
@@ -214,6 +247,12 @@ impl World {
         if pod.phase() == "Succeeded" && !was(is_finished) && is_spared {
             record.shown.insert(rank);
             record.done.insert(rank);
+        }
+        if pod.items("/spec/containers").len() > 1
+            && !pod.node().is_empty()
+            && was(|old| old.node().is_empty())
+        {
+            record.sidecar_at = Some(now);
         }
         if after.is_none() && actor == Actor::Others {
             self.note_collection(job, pod);
@@ -242,22 +281,27 @@ impl World {
         if self.leader.is_none() {
             self.excuse_collected_pods();
             let is_drained =
-                self.plans[job].is_wrapped && self.plans[job].is_gang && pod.holds("DisruptionTarget");
+                self.plans[job].is_wrapped && self.plans[job].is_gang() && pod.holds("DisruptionTarget");
             self.met.extend(is_drained.then_some(Situation::NoLeaderSeesADrain));
         }
     }
 
     /// A pod may now be bound.
     fn check_release(&mut self, actor: Actor, job: usize, rank: u32, pod: &Value) {
-        let is_unadmitted = self.workload_of(job).is_some_and(|it| it["status"]["admission"].is_null());
+        let unit = self.unit(job, pod.uid());
+        let workload = match unit {
+            "" => self.workload_of(job),
+            _ => self.api.list("Workload").find(|it| it.text(OWNER_UID) == unit),
+        };
+        let is_unadmitted = workload.is_some_and(|it| it["status"]["admission"].is_null());
         let (plan, record) = (&self.plans[job], &mut self.checker.jobs[job]);
         let is_late = matches!(actor, Actor::Deposed | Actor::Cancelled);
         let is_rerun = record.shown.len() as u32 == plan.ranks;
-        if plan.is_gang || (plan.is_wrapped && record.shown.contains(&rank)) {
+        if plan.is_gang() || (plan.is_wrapped && record.shown.contains(&rank)) {
             record.shown.clear();
         }
         record.done.remove(&rank);
-        match record.admission.filter(|_| !is_unadmitted) {
+        match record.admissions.get(unit).copied().filter(|_| !is_unadmitted) {
             _ if is_late => self.excuse(job, Reason::Disrupted),
             _ if is_rerun => {
                 return self.checker.breaks(format!("finished work is run again: {}", pod.name()));
@@ -286,28 +330,34 @@ impl World {
             .values()
             .filter(|it| it.job == job && it.started >= process.started - Span::seconds(30));
         let is_starting =
-            self.api.now - process.started < LAG || (plan.is_gang && (peers.count() as u32) < plan.ranks);
+            self.api.now - process.started < LAG || (plan.is_gang() && (peers.count() as u32) < plan.ranks);
         let may_lose_a_slot = self.checker.slot_trouble.is_some_and(|at| at >= since)
             || self.checker.cannot_know_pods
             || self.machines.values().any(|machine| *machine != Default::default())
             || self.api.list("Node").any(|node| node["spec"]["unschedulable"] == true);
+        // So does one whose new pod crowds its node, with a sidecar that no dry run showed.
+        let has_outgrown =
+            self.checker.cannot_know_pods && record.sidecar_at.is_some_and(|at| self.api.now - at < REACTION);
         let is_excused = record.excused_at.is_some_and(|at| at >= since)
             || self.checker.disrupted.contains(pod.uid())
             || self.checker.unfenced.contains(pod.uid())
             || is_out_of_time
+            || has_outgrown
             || (is_starting && may_lose_a_slot);
         if !is_excused {
             self.checker.breaks(format!("a healthy pod is stopped without a cause: {}", pod.name()));
         }
     }
 
-    fn check_preemption(&mut self, victim: usize) {
+    fn check_preemption(&mut self, victim: usize, unit: &str) {
         let (checker, since) = (&self.checker, self.api.now - LAG - LAG);
-        let Some((queue, ..)) = checker.jobs[victim].admission else { return };
+        let Some((queue, ..)) = checker.jobs[victim].admissions.get(unit).copied() else { return };
         let are_shared = self.quotas_between(since, self.api.now).any(|quotas| quotas.are_shared);
         let may_preempt = |(job, record): (usize, &Record)| {
             let is_ahead = checker.priorities_of(job).max() > checker.priorities_of(victim).min();
-            (job != victim && record.submitted.is_some() && record.ended.is_none_or(|at| at > since))
+            ((job != victim || !unit.is_empty())
+                && record.submitted.is_some()
+                && record.ended.is_none_or(|at| at > since))
                 && ((record.queues[queue] && is_ahead) || (record.queues[1 - queue] && are_shared))
         };
         if checker.jobs.iter().enumerate().any(may_preempt) {
@@ -338,7 +388,7 @@ impl World {
         let plan = &self.plans[job];
         let mut latest: BTreeMap<u32, &Process> = BTreeMap::new();
         for (uid, process) in self.processes.iter().filter(|(_, it)| it.job == job) {
-            if process.did_its_work() || (plan.is_gang && !self.checker.unfenced.contains(uid)) {
+            if process.did_its_work() || (plan.is_gang() && !self.checker.unfenced.contains(uid)) {
                 let known = latest.entry(process.rank).or_insert(process);
                 *known = if process.started > known.started { process } else { known };
             }
@@ -357,7 +407,7 @@ impl World {
         // The rank of a gang cannot go on once one of its peers has stopped.
         let can_go_on = |old: &Process| {
             let peers = running().filter(|(_, it)| it.started <= old.started + Span::seconds(30));
-            !plan.is_gang || peers.count() as u32 >= plan.ranks
+            !plan.is_gang() || peers.count() as u32 >= plan.ranks
         };
         let mut twins = running().filter(|(uid, old)| old.rank == new.rank && !unfenced.contains(*uid));
         if plan.writes_shared && !unfenced.contains(uid) && twins.any(|(_, old)| can_go_on(old)) {
@@ -371,7 +421,7 @@ impl World {
 
     fn check_half_gang(&mut self, job: usize) {
         let (now, plan) = (self.api.now, &self.plans[job]);
-        if !plan.is_gang || plan.ranks == 1 {
+        if !plan.is_gang() || plan.ranks == 1 {
             return;
         }
         let leads_since = self.leader.as_ref().map_or(now, |leader| leader.since);
@@ -396,15 +446,18 @@ impl World {
         let job = (0..self.plans.len())
             .find(|job| self.checker.jobs[*job].ended.is_none() && !is_out_of_time(*job));
         let is_broken = |node: &&String| !self.is_reporting(node) || self.is_tainted(node);
-        let is_trouble =
-            |action: &Action| !matches!(action, Action::Leader(..) | Action::Sync(..) | Action::Exit(..));
+        let is_trouble = |action: &Action| {
+            !matches!(action, Action::Leader(..) | Action::Sync(..) | Action::Exit(..) | Action::Retire(_))
+        };
         job.map(|job| self.plans[job].name.clone())
             .or_else(|| self.machines.keys().find(is_broken).cloned())
             .or_else(|| self.timeline.values().any(is_trouble).then(|| "a fault".into()))
     }
 
     pub(super) fn check_nothing_runs(&self) -> Result<(), String> {
-        let pod = self.api.list("Pod").find(|pod| !is_finished(pod));
+        let is_stray =
+            |pod: &Value| pod.is_gated() && self.checker.late_components.contains(pod.text(OWNER_UID));
+        let pod = self.api.list("Pod").find(|pod| !is_finished(pod) && !is_stray(pod));
         let queue = self
             .api
             .list("ClusterQueue")
@@ -414,7 +467,7 @@ impl World {
     }
 
     pub(super) fn check_nothing_is_left(&self) -> Result<(), String> {
-        let kinds = ["AppWrapper", "Job", "Pod", "PyTorchJob", "Service", "Workload"];
+        let kinds = ["AppWrapper", "Job", "Pod", "PyTorchJob", "ReplicaSet", "Service", "Workload"];
         let left = kinds.into_iter().flat_map(|kind| self.api.list(kind)).next();
         left.map_or(Ok(()), |left| Err(format!("{} {} is left behind", left["kind"], left.name())))
     }

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::api_server::{Key, Verb, is_finished, key_of};
 use super::checker::Reason;
-use super::jobs::{Plan, rank_of};
+use super::jobs::{Kind, Plan};
 use super::objects::Object;
 use super::setup::{LEVELS, TEAMS};
 use super::{Action, Actor, World};
@@ -74,11 +74,14 @@ impl World {
         }
         let (plan, workload) = (self.plans[job].clone(), self.workload_of(job).map(|it| key_of(it)));
         let label = |key: &str, value: &str| json!({"metadata": {"labels": {key: value}}});
+        // muster sees nothing of a pod group but its pods.
+        let pod = if plan.kind == Kind::PodGroup { self.random.choice(self.pods_of(job)) } else { None };
+        let seen = pod.map_or(plan.key(), |pod| key_of(&pod));
         match (edit, workload) {
             (Edit::Hold, _) => {
                 let hold = |value: Option<&str>| json!({"metadata": {"annotations": {names::HOLD: value}}});
                 self.excuse(job, Reason::Asked);
-                self.patch_for_a_while(plan.key(), hold(Some("true")), hold(None));
+                self.patch_for_a_while(seen, hold(Some("true")), hold(None));
             }
             (Edit::Deactivate, Some(workload)) => {
                 let [inactive, active] = [false, true].map(|active| json!({"spec": {"active": active}}));
@@ -86,7 +89,7 @@ impl World {
                 self.patch_for_a_while(workload, inactive, active);
             }
             (Edit::DrainQueue, _) => self.drain_queue(plan.team),
-            (Edit::Suspend(is_suspended), _) => {
+            (Edit::Suspend(is_suspended), _) if !plan.is_gated() => {
                 if is_suspended {
                     self.excuse(job, Reason::Asked);
                 }
@@ -100,7 +103,7 @@ impl World {
             (Edit::ChangeLevel, _) => {
                 let level = self.random.i32(0..LEVELS);
                 self.checker.jobs[job].levels.push(level);
-                self.try_patch(&plan.key(), label(names::PRIORITY_CLASS, &format!("level-{level}")));
+                self.try_patch(&seen, label(names::PRIORITY_CLASS, &format!("level-{level}")));
             }
             (Edit::ChangePriority, Some(workload)) => {
                 let priority = self.random.i32(-1..=LEVELS);
@@ -139,10 +142,13 @@ impl World {
         }
     }
 
-    /// A Job's parallelism at any time, and a bare gang's workers until it first starts.
+    /// A Job's parallelism and a Deployment's replicas at any time, and a bare gang's workers until it first starts.
     fn resize(&mut self, job: usize, plan: &Plan) {
         let width = self.random.u32(1..=plan.widest());
-        if !plan.is_gang {
+        if plan.is_gated() {
+            self.try_patch(&plan.key(), json!({"spec": {"replicas": width}}));
+            return;
+        } else if !plan.is_gang() {
             self.excuse(job, if plan.is_wrapped { Reason::Tampered } else { Reason::Asked });
             self.try_patch(&plan.inner_key(), json!({"spec": {"parallelism": width}}));
             return;
@@ -155,8 +161,7 @@ impl World {
     }
 
     fn delete_some_pod(&mut self, job: usize) {
-        let pods = self.api.list("Pod").filter(|pod| rank_of(pod).is_some_and(|(of, _)| of == job));
-        let Some(pod) = self.random.choice(pods.cloned().collect::<Vec<_>>()) else { return };
+        let Some(pod) = self.random.choice(self.pods_of(job)) else { return };
         let is_forced = self.random.u8(..3) == 0;
         if !is_finished(&pod) {
             self.excuse(job, Reason::Tampered);

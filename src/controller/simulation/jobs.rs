@@ -7,12 +7,25 @@ use serde_json::{Value, json};
 use super::api_server::Key;
 use super::checker::Record;
 use super::objects::{GPU, OWNER_UID, Object, object};
-use super::setup::{LEVELS, TEAMS};
+use super::setup::{APPS, LEVELS, TEAMS};
 use super::{Action, STORM, World};
 use crate::api::names;
+use crate::jobs::kinds::pod_group::TOTAL;
 
 /// On a pod: the number of its job.
 const PLAN: &str = "plan";
+/// On a pod whose kind has no ranks: its place among its maker's pods.
+pub const RANK: &str = "rank";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    PyTorchJob,
+    /// An Indexed one.
+    Job,
+    Deployment,
+    /// Its object is a Workflow, of which muster knows nothing.
+    PodGroup,
+}
 
 #[derive(Clone, Debug)]
 pub struct Plan {
@@ -21,8 +34,7 @@ pub struct Plan {
     pub uid: String,
     pub team: usize,
     pub is_wrapped: bool,
-    /// A PyTorchJob. Otherwise it is an Indexed Job, whose pods are independent.
-    pub is_gang: bool,
+    pub kind: Kind,
     /// The pods that must succeed, and how many of them run at once.
     pub ranks: u32,
     pub width: u32,
@@ -36,20 +48,57 @@ pub struct Plan {
     /// How many more of its pods will crash, and how many will never start.
     pub crashes: u32,
     pub stalls: u32,
+    /// For a pod group: all its pods are to go, and to be made again.
+    pub starts_over: bool,
 }
 
 impl Plan {
+    pub fn is_gang(&self) -> bool {
+        self.kind == Kind::PyTorchJob
+    }
+
+    pub fn is_gated(&self) -> bool {
+        matches!(self.kind, Kind::Deployment | Kind::PodGroup)
+    }
+
+    pub fn namespace(&self) -> &'static str {
+        if self.is_gated() { APPS } else { TEAMS[self.team] }
+    }
+
+    /// The same, with what its kind cannot have taken out.
+    fn of_kind(self, kind: Kind) -> Self {
+        let plan = Self { kind, ..self };
+        if !plan.is_gated() {
+            return plan;
+        }
+        Self {
+            is_wrapped: false,
+            ranks: plan.width,
+            time_limit: None,
+            writes_shared: false,
+            traps_signals: plan.traps_signals && kind == Kind::Deployment,
+            crashes: if kind == Kind::Deployment { 0 } else { plan.crashes },
+            stalls: 0,
+            ..plan
+        }
+    }
+
     pub fn key(&self) -> Key {
         if self.is_wrapped { self.key_of("AppWrapper") } else { self.inner_key() }
     }
 
     /// The object that makes its pods.
     pub fn inner_key(&self) -> Key {
-        self.key_of(if self.is_gang { "PyTorchJob" } else { "Job" })
+        self.key_of(match self.kind {
+            Kind::PyTorchJob => "PyTorchJob",
+            Kind::Job => "Job",
+            Kind::Deployment => "Deployment",
+            Kind::PodGroup => "Workflow",
+        })
     }
 
     fn key_of(&self, kind: &str) -> Key {
-        (kind.into(), TEAMS[self.team].into(), self.name.clone())
+        (kind.into(), self.namespace().into(), self.name.clone())
     }
 
     /// The most pods that fit every quota of the set-up.
@@ -63,7 +112,8 @@ pub fn rank_of(pod: &Value) -> Option<(usize, u32)> {
     let labels = &pod["metadata"]["labels"];
     let label = |key: &str| labels[key].as_str();
     let index = label("training.kubeflow.org/replica-index")
-        .or_else(|| label("batch.kubernetes.io/job-completion-index"))?;
+        .or_else(|| label("batch.kubernetes.io/job-completion-index"))
+        .or_else(|| label(RANK))?;
     let is_worker = label("training.kubeflow.org/replica-type") == Some("worker");
     Some((label(PLAN)?.parse().ok()?, index.parse::<u32>().ok()? + u32::from(is_worker)))
 }
@@ -73,15 +123,22 @@ impl World {
     pub(super) fn plan_jobs(&mut self) {
         let is_crowd = self.random.u8(..16) == 0;
         for job in 0..if is_crowd { 50 } else { 10 } {
-            let plan = self.random_plan(format!("job-{job:02}"), is_crowd);
+            let mut plan = self.random_plan(format!("job-{job:02}"), is_crowd);
+            if self.has_gated_kinds && self.random.bool() {
+                plan = plan.of_kind(if self.random.bool() { Kind::Deployment } else { Kind::PodGroup });
+            }
             self.add_plan(plan, STORM.num_milliseconds() * 2 / 3);
         }
     }
 
     /// Submits a job under the name of one that is being deleted, as soon as that is free.
     pub(super) fn plan_namesake(&mut self, job: usize) {
-        let Plan { name, team, is_wrapped, is_gang, .. } = self.plans[job].clone();
-        let mut plan = Plan { team, is_wrapped, is_gang, ..self.random_plan(name, false) };
+        let Plan { name, team, is_wrapped, kind, .. } = self.plans[job].clone();
+        // Its pods would join the old group.
+        if kind == Kind::PodGroup {
+            return;
+        }
+        let mut plan = Plan { team, is_wrapped, ..self.random_plan(name, false) }.of_kind(kind);
         (plan.ranks, plan.stalls) = (plan.width, 0);
         self.add_plan(plan, 3000);
     }
@@ -107,7 +164,7 @@ impl World {
             uid: String::new(),
             team: random.usize(..TEAMS.len()),
             is_wrapped: random.bool(),
-            is_gang,
+            kind: if is_gang { Kind::PyTorchJob } else { Kind::Job },
             ranks: if is_gang || is_small { width } else { width + random.u32(..3) },
             width,
             gpus,
@@ -122,6 +179,7 @@ impl World {
                 random.u32(..6).saturating_sub(3)
             },
             stalls: u32::from(is_gang && width > 1 && !is_small && random.u8(..10) == 0),
+            starts_over: false,
         }
     }
 
@@ -129,50 +187,76 @@ impl World {
         self.api.get(&self.plans[job].key()).filter(|object| object.uid() == self.plans[job].uid)
     }
 
+    /// The first, if it has several.
     pub(super) fn workload_of(&self, job: usize) -> Option<&Rc<Value>> {
-        self.api.list("Workload").find(|workload| workload.text(OWNER_UID) == self.plans[job].uid)
+        let is_its = |owner: &str| owner == self.plans[job].uid || self.gated_pods.get(owner) == Some(&job);
+        self.api.list("Workload").find(|workload| is_its(workload.text(OWNER_UID)))
     }
 
+    pub(super) fn pods_of(&self, job: usize) -> Vec<Rc<Value>> {
+        self.api.list("Pod").filter(|pod| rank_of(pod).is_some_and(|(of, _)| of == job)).cloned().collect()
+    }
+
+    /// The UID may also be that of a pod which is queued itself.
     pub(super) fn job_with_uid(&self, uid: &str) -> Option<usize> {
-        self.plans.iter().position(|plan| plan.uid == uid && !uid.is_empty())
+        let job = self.plans.iter().position(|plan| plan.uid == uid && !uid.is_empty());
+        job.or_else(|| self.gated_pods.get(uid).copied())
     }
 
     pub(super) fn submit(&mut self, job: usize) {
         let plan = &self.plans[job];
-        let key @ (_, team, name) = &plan.key();
+        let key @ (_, namespace, name) = &plan.key();
         if self.api.get(key).is_some() {
             return self.after(100..5000, Action::Submit(job));
         }
         // Two of the largest pods fill a node's CPUs, unless each gets a sidecar.
         let limits = json!({GPU: plan.gpus.to_string(), "cpu": (plan.gpus * 8).min(32).to_string()});
         let mut main = json!({"name": "pytorch", "image": "trainer:1", "resources": {"limits": limits}});
-        let mut spec = json!({"restartPolicy": "Never"});
+        let mut spec =
+            json!({"restartPolicy": if plan.kind == Kind::Deployment { "Always" } else { "Never" }});
         if plan.writes_shared {
             main["volumeMounts"] = json!([{"name": "out", "mountPath": "/out"}]);
             spec["volumes"] = json!([{"name": "out", "nfs": {"server": "files.example.com", "path": "/"}}]);
         }
         spec["containers"] = json!([main]);
-        let template = json!({"metadata": {"labels": {PLAN: job.to_string()}}, "spec": spec});
-        let mut made = if plan.is_gang {
-            let role = |replicas: u32| {
-                (replicas > 0)
-                    .then(|| json!({"replicas": replicas, "restartPolicy": "Never", "template": template}))
-            };
-            let roles = json!({"pytorchReplicaSpecs": {"Master": role(1), "Worker": role(plan.ranks - 1)}});
-            object("kubeflow.org/v1", "PyTorchJob", Some(team), name, roles)
-        } else {
-            let spec = json!({"completionMode": "Indexed", "completions": plan.ranks, "parallelism": plan.width, "template": template});
-            object("batch/v1", "Job", Some(team), name, spec)
-        };
-        if plan.is_wrapped {
-            let components = json!({"components": [{"template": made}]});
-            made = object("workload.codeflare.dev/v1beta2", "AppWrapper", Some(team), name, components);
-        }
+        let mut template = json!({"metadata": {"labels": {PLAN: job.to_string()}}, "spec": spec});
         let labels = json!({
-            names::QUEUE: team,
+            names::QUEUE: TEAMS[plan.team],
             names::PRIORITY_CLASS: format!("level-{}", plan.level),
             names::MAX_EXEC_TIME: plan.time_limit.map(|seconds| seconds.to_string()),
         });
+        let (version, spec) = match plan.kind {
+            Kind::PyTorchJob => {
+                let role = |replicas: u32| {
+                    (replicas > 0).then(
+                        || json!({"replicas": replicas, "restartPolicy": "Never", "template": template}),
+                    )
+                };
+                (
+                    "kubeflow.org/v1",
+                    json!({"pytorchReplicaSpecs": {"Master": role(1), "Worker": role(plan.ranks - 1)}}),
+                )
+            }
+            Kind::Job => (
+                "batch/v1",
+                json!({"completionMode": "Indexed", "completions": plan.ranks, "parallelism": plan.width, "template": template}),
+            ),
+            Kind::Deployment => {
+                let selector = json!({"matchLabels": {PLAN: job.to_string()}});
+                ("apps/v1", json!({"replicas": plan.ranks, "selector": selector, "template": template}))
+            }
+            Kind::PodGroup => {
+                let group = json!({"labels": {names::POD_GROUP: name}, "annotations": {TOTAL: plan.ranks.to_string()}});
+                json_patch::merge(&mut template["metadata"], &group);
+                json_patch::merge(&mut template["metadata"]["labels"], &labels);
+                ("example.com/v1", json!({"template": template}))
+            }
+        };
+        let mut made = object(version, &plan.inner_key().0, Some(namespace), name, spec);
+        if plan.is_wrapped {
+            let components = json!({"components": [{"template": made}]});
+            made = object("workload.codeflare.dev/v1beta2", "AppWrapper", Some(namespace), name, components);
+        }
         json_patch::merge(&mut made, &json!({"metadata": {"labels": labels}}));
         self.checker.jobs[job].submitted = Some(self.api.now);
         self.create(made);

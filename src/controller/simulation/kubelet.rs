@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::api_server::{Key, Verb, is_finished, key_of, stamp};
 use super::checker::Reason;
-use super::jobs::rank_of;
+use super::jobs::{Kind, rank_of};
 use super::objects::{GPU, Object};
 use super::{Action, Duty, World};
 use crate::model::Time;
@@ -154,7 +154,7 @@ impl World {
         };
         let is_stalled = spend(&mut plan.stalls, rank > 0);
         let crashes = spend(&mut plan.crashes, !is_stalled && self.random.bool());
-        let millis = plan.seconds * 1000;
+        let (millis, kind) = (plan.seconds * 1000, plan.kind);
         let process = Process {
             pod: key.clone(),
             job,
@@ -174,7 +174,10 @@ impl World {
         // Some ranks outlast the first by far, and a crash can come at the very end.
         let extra = if rank > 0 && self.random.u8(..5) == 0 { 90_000 } else { 3000 };
         let earliest = if crashes && self.random.bool() { 0 } else { millis };
-        self.after(earliest..millis + extra, Action::Exit(pod.uid().into(), crashes.into()));
+        let uid = pod.uid().into();
+        let end =
+            if kind == Kind::Deployment { Action::Retire(uid) } else { Action::Exit(uid, crashes.into()) };
+        self.after(earliest..millis + extra, end);
         let running = json!({"name": "pytorch", "state": {"running": {"startedAt": stamp(now)}}});
         let conditions =
             json!([{"type": "PodScheduled", "status": "True"}, {"type": "Ready", "status": "True"}]);

@@ -8,17 +8,28 @@ use serde_json::{Value, json};
 use super::admission::gpus_in;
 use super::api_server::{Change, Key, Verb, is_finished, key_of, stamp};
 use super::kubelet::Process;
-use super::objects::{GPU, OWNER_UID, Object};
+use super::objects::{GPU, OWNER_UID, Object, controlled_by};
 use super::{Action, Actor, Duty, World};
 use crate::api::indexes;
 
 const TRACKING: &str = "batch.kubernetes.io/job-tracking";
 const INDEX: &str = "batch.kubernetes.io/job-completion-index";
-const OWNED_KINDS: [&str; 5] = ["Job", "Pod", "PyTorchJob", "Service", "Workload"];
+const OWNED_KINDS: [&str; 6] = ["Job", "Pod", "PyTorchJob", "ReplicaSet", "Service", "Workload"];
 
 fn owner_of(object: &Value) -> Option<Key> {
-    let owner = object.items("/metadata/ownerReferences").first()?;
-    Some((owner.text("/kind").into(), object.text("/metadata/namespace").into(), owner.text("/name").into()))
+    owners_of(object).next().map(|(key, _)| key)
+}
+
+/// With their UIDs.
+fn owners_of(object: &Value) -> impl Iterator<Item = (Key, &str)> {
+    object.items("/metadata/ownerReferences").iter().map(|owner| {
+        let key = (
+            owner.text("/kind").into(),
+            object.text("/metadata/namespace").into(),
+            owner.text("/name").into(),
+        );
+        (key, owner.text("/uid"))
+    })
 }
 
 impl World {
@@ -52,9 +63,12 @@ impl World {
             _ => {}
         }
         let orphans: Vec<Key> = match (before, after) {
-            (_, None) if key.0 != "Pod" => {
+            (_, None) if key.0 != "Pod" || self.gated_pods.contains_key(object.uid()) => {
                 let owned = OWNED_KINDS.iter().flat_map(|kind| self.api.list(kind));
-                owned.filter(|it| it.text(OWNER_UID) == object.uid()).map(|it| key_of(it)).collect()
+                let is_its = |it: &&Rc<Value>| {
+                    it.items("/metadata/ownerReferences").iter().any(|owner| owner["uid"] == object.uid())
+                };
+                owned.filter(is_its).map(|it| key_of(it)).collect()
             }
             (None, Some(new)) if self.is_orphan(new) => vec![key.clone()],
             _ => Vec::new(),
@@ -63,8 +77,8 @@ impl World {
     }
 
     fn is_orphan(&self, object: &Value) -> bool {
-        owner_of(object)
-            .is_some_and(|owner| self.api.get(&owner).is_none_or(|it| it.uid() != object.text(OWNER_UID)))
+        let is_gone = |(owner, uid): (Key, &str)| self.api.get(&owner).is_none_or(|it| it.uid() != uid);
+        owner_of(object).is_some() && owners_of(object).all(is_gone)
     }
 
     pub(super) fn collect_garbage(&mut self, key: &Key) {
@@ -140,10 +154,9 @@ impl World {
         let is_wanted =
             |wanted: &u32| !done.contains(wanted) && active.iter().all(|pod| index(pod) != Some(*wanted));
         for wanted in (0..completions as u32).filter(is_wanted).take(width - active.len()) {
-            let owner = json!({"apiVersion": "batch/v1", "kind": "Job", "name": key.2, "uid": job.uid(), "controller": true});
             let metadata = json!({
                 "generateName": format!("{}-{wanted}-", key.2), "labels": {INDEX: wanted.to_string()},
-                "ownerReferences": [owner], "finalizers": [TRACKING],
+                "ownerReferences": controlled_by(&job), "finalizers": [TRACKING],
             });
             let mut pod = job["spec"]["template"].clone();
             json_patch::merge(&mut pod, &json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata}));

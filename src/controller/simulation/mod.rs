@@ -6,6 +6,7 @@ mod api_server;
 mod checker;
 mod edits;
 mod faults;
+mod gated;
 mod jobs;
 mod kubelet;
 mod kubernetes;
@@ -52,6 +53,7 @@ enum Action {
     Restore(Key),
     Sync(Duty, Key),
     Exit(String, i32),
+    Retire(String),
 }
 
 /// What one of Kubernetes' own controllers does with an object.
@@ -60,6 +62,7 @@ enum Duty {
     /// That of kube-scheduler, and then of a kubelet.
     RunPod,
     RunJob,
+    MakePods,
     CollectGarbage,
     CountQuota,
 }
@@ -105,12 +108,16 @@ struct World {
     leader: Option<Leader>,
     leaders: u32,
     is_stormy: bool,
+    /// Half of its jobs are Deployments and pod groups.
+    has_gated_kinds: bool,
     plans: Vec<Plan>,
     /// The objects as the admins want them.
     set_up: BTreeMap<Key, Value>,
     machines: BTreeMap<String, Machine>,
     /// By the pod's UID.
     processes: BTreeMap<String, Process>,
+    /// The job of each pod that is or was queued itself, by its UID.
+    gated_pods: BTreeMap<String, usize>,
     checker: Checker,
     met: BTreeSet<Situation>,
 }
@@ -128,10 +135,12 @@ impl World {
             leader: None,
             leaders: 0,
             is_stormy: true,
+            has_gated_kinds: seed % 5 == 2,
             plans: Vec::new(),
             set_up: BTreeMap::new(),
             machines: BTreeMap::new(),
             processes: BTreeMap::new(),
+            gated_pods: BTreeMap::new(),
             checker: Checker::default(),
             met: BTreeSet::new(),
         };
@@ -182,6 +191,7 @@ impl World {
                 Action::Restore(key) => self.restore(key),
                 Action::Sync(duty, key) => self.sync(duty, key),
                 Action::Exit(uid, code) => self.exit(&uid, code),
+                Action::Retire(uid) => self.retire(&uid),
             }
             if self.planned > MOST_ACTIONS {
                 return Err("nothing comes to rest".into());
@@ -217,6 +227,7 @@ impl World {
         match duty {
             Duty::RunPod => self.sync_pod(&entry.1),
             Duty::RunJob => self.sync_job(&entry.1),
+            Duty::MakePods => self.make_pods(&entry.1),
             Duty::CollectGarbage => self.collect_garbage(&entry.1),
             Duty::CountQuota => self.count_quota(&entry.1),
         }
@@ -230,7 +241,7 @@ impl World {
     fn request(&mut self, actor: Actor, verb: Verb, key: &Key, body: &Value) -> Result<Rc<Value>, Refusal> {
         let config = &self.config;
         // The webhooks do not see muster's own requests.
-        let is_seen = actor == Actor::Others || key.0 == "Pod";
+        let is_seen = actor == Actor::Others || (key.0 == "Pod" && verb != Verb::Patch);
         let admit = |api: &ApiServer, new: &mut Value, old: Option<&Value>| match is_seen {
             true => admission::admit(api, new, old, config),
             false => Ok(()),
@@ -243,6 +254,7 @@ impl World {
             self.check(actor, &change);
             self.watch_for_moments(&change);
             self.notify_kubernetes(&change);
+            self.notify_makers(&change);
             self.notify_leader(&change);
             if let Some(history) = &mut self.history {
                 history.push((self.leader.as_ref().map(|_| self.leaders), actor, change));

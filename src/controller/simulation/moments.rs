@@ -5,6 +5,7 @@ use serde_json::Value;
 use super::api_server::Change;
 use super::edits::Edit;
 use super::faults::Fault;
+use super::jobs::Kind;
 use super::objects::{OWNER_UID, Object};
 use super::{Action, World};
 
@@ -29,6 +30,9 @@ impl World {
 
     /// The programs of a job end now, as they would have later.
     pub(super) fn hurry(&mut self, job: usize) {
+        if self.plans[job].kind == Kind::Deployment {
+            return;
+        }
         let running =
             self.processes.iter().filter(|(_, it)| it.job == job && it.runs() && !it.was_told_to_stop);
         let exits: Vec<_> =

@@ -14,6 +14,12 @@ pub fn object(version: &str, kind: &str, namespace: Option<&str>, name: &str, sp
     object
 }
 
+/// The owner references of what `owner` has made.
+pub fn controlled_by(owner: &Value) -> Value {
+    let (version, kind) = (&owner["apiVersion"], &owner["kind"]);
+    json!([{"apiVersion": version, "kind": kind, "name": owner.name(), "uid": owner.uid(), "controller": true}])
+}
+
 pub fn node_key(name: &str) -> Key {
     ("Node".into(), String::new(), name.into())
 }

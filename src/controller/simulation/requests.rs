@@ -1,6 +1,6 @@
 //! Carries the controller's requests to the API server. Requests and replies get lost, and others write first.
 
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use super::api_server::{Key, Verb};
 use super::objects::Object;
@@ -43,14 +43,15 @@ pub fn unanswered(request: &Request, now: Time) -> Option<Response> {
 impl World {
     /// Does the reading that a request begins with.
     pub(super) fn prepare(&self, request: Request) -> Result<Request, Box<Response>> {
-        let Request::Ungate { pod, slot, .. } = request else { return Ok(request) };
-        let Some(found) = self.api.get(&key(&pod)).filter(|it| it.uid() == pod.uid && it.is_gated()) else {
+        let Request::Ungate { pod, slot, admission } = request else { return Ok(request) };
+        let found = self.api.get(&key(&pod)).filter(|it| it.uid() == pod.uid);
+        let patch =
+            found.and_then(|found| slots::release_patch(Value::clone(found), &slot, admission.as_deref()));
+        let (Some(found), Some(patch)) = (found, patch) else {
             return Err(Box::new(wrote(write::Verb::Patch, pod, false, Outcome::Outdated)));
         };
-        let (mut spec, version) = (found["spec"].clone(), found.text("/metadata/resourceVersion").into());
-        slots::release(&mut spec, &slot);
-        let spec = json!({"schedulingGates": spec["schedulingGates"], "affinity": spec["affinity"]});
-        Ok(Request::Write(Target { version, ..pod }.patch(json!({"spec": spec}))))
+        let version = found.text("/metadata/resourceVersion").into();
+        Ok(Request::Write(Target { version, ..pod }.patch(patch)))
     }
 
     pub(super) fn perform_unreliably(&mut self, request: Request) -> Option<Response> {

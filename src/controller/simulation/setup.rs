@@ -12,10 +12,24 @@ use crate::api::names;
 
 /// Each has a namespace and a ClusterQueue of its name, and a LocalQueue for each ClusterQueue.
 pub const TEAMS: [&str; 2] = ["red", "blue"];
+/// The namespace of the gated kinds. It has no ResourceQuota, which their waiting pods would use up for good.
+pub const APPS: &str = "apps";
 pub const LEVELS: i32 = 3;
 
 fn kueue(kind: &str, namespace: Option<&str>, name: &str, spec: Value) -> Value {
     object("kueue.x-k8s.io/v1beta2", kind, namespace, name, spec)
+}
+
+fn namespace(name: &str, has_mesh: bool) -> Value {
+    let mut namespace = object("v1", "Namespace", None, name, Value::Null);
+    namespace["metadata"]["labels"] = json!({MESH: has_mesh.to_string()});
+    namespace
+}
+
+fn local_queues(namespace: &str) -> [Value; 2] {
+    TEAMS.map(|queue| {
+        kueue("LocalQueue", Some(namespace), queue, json!({"clusterQueue": queue, "stopPolicy": "None"}))
+    })
 }
 
 fn resource_groups(gpus: u32) -> Value {
@@ -42,8 +56,7 @@ impl World {
         }
         let cohort = self.random.bool().then_some("lab");
         for team in TEAMS {
-            let mut namespace = object("v1", "Namespace", None, team, Value::Null);
-            namespace["metadata"]["labels"] = json!({MESH: self.random.bool().to_string()});
+            let namespace = namespace(team, self.random.bool());
             let spec = json!({
                 "cohortName": cohort, "namespaceSelector": {}, "stopPolicy": "None",
                 "queueingStrategy": if self.random.u8(..5) == 0 { "StrictFIFO" } else { "BestEffortFIFO" },
@@ -55,10 +68,12 @@ impl World {
                 queue["metadata"]["annotations"] = json!({names::RESERVE_AFTER: "20s"});
             }
             objects.extend([namespace, queue]);
-            objects.extend(TEAMS.map(|queue| {
-                kueue("LocalQueue", Some(team), queue, json!({"clusterQueue": queue, "stopPolicy": "None"}))
-            }));
+            objects.extend(local_queues(team));
             objects.extend((self.random.u8(..4) == 0).then(|| resource_quota(team, 16)));
+        }
+        if self.has_gated_kinds {
+            objects.push(namespace(APPS, self.random.bool()));
+            objects.extend(local_queues(APPS));
         }
         self.set_up = objects.iter().map(|object| (key_of(object), object.clone())).collect();
         objects.into_iter().for_each(|object| self.create(object));
