@@ -2,6 +2,7 @@
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 
+use super::growth;
 use super::pods::{Fault, NODE_REJECTED};
 use super::request::{Clock, STEADY_RUN, repeat_pause};
 use super::workload::{self, ADMITTED, DEACTIVATION, EVICTED, Owner, PODS_READY, PREEMPTED, REQUEUED, Seen};
@@ -147,7 +148,13 @@ fn not_ready_in_time(
     clock: &mut Clock,
 ) -> Option<Evict> {
     let limits = config.wait_for_pods_ready.as_ref()?;
-    if !matches!(owner, Owner::Job(job) if !job.ready && !job.is_wrapped) {
+    let is_timed = match owner {
+        Owner::Job(job) => !job.ready && !job.is_wrapped,
+        // If nobody ever calls it ready, it must not block the others for ever.
+        Owner::None | Owner::Foreign => limits.blocks_admission && growth::base_of(workload).is_none(),
+        Owner::Gone => false,
+    };
+    if !is_timed {
         return None;
     }
     let (underlying, since, limit) = match conditions::find(workload.conditions(), PODS_READY) {
@@ -282,4 +289,22 @@ pub fn count(workload: &Workload) -> u32 {
     let all =
         workload.status.iter().flat_map(|status| &status.scheduling_stats).flat_map(|stats| &stats.evictions);
     all.map(|each| each.count.unsigned_abs()).fold(0, u32::saturating_add)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::api::config::WaitForPodsReady;
+    use crate::lifecycle::samples::at;
+
+    #[test]
+    fn a_workload_with_no_job_is_timed_only_if_it_blocks_the_others() {
+        let is_evicted = |blocks_admission| {
+            let limits = WaitForPodsReady { blocks_admission, ..Default::default() };
+            let mut clock = Clock::new(at(1) + limits.timeout);
+            let config = Config { wait_for_pods_ready: Some(limits), ..Config::default() };
+            not_ready_in_time(&Workload::default(), &Owner::None, &config, at(0), &mut clock).is_some()
+        };
+        assert!(is_evicted(true) && !is_evicted(false));
+    }
 }
