@@ -1,10 +1,16 @@
 //! A Workload that is deleted past its finalizer stays charged, as finished, until its pods have stopped.
 
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use serde_json::json;
+
 use super::entry::{JobEntry, ReconcileState, workload_id};
 use super::{Controller, counters};
-use crate::api::kueue::{Workload, WorkloadStatus};
+use crate::api::kueue::{self, Workload, WorkloadStatus};
 use crate::api::watch::{Change, Identity};
-use crate::api::{conditions, time};
+use crate::api::{Json, conditions, names, time};
+use crate::jobs::Job;
 use crate::lifecycle::workload::{EVICTED, FINISHED, is_reserved};
 use crate::model::{Admission, Assignment, Event, LocalQueueId, Name, Pod, PodSet, Time};
 use crate::translate::{self, admission};
@@ -84,10 +90,26 @@ impl Controller {
     fn lost_workload(&self, id: &Name) -> Option<Workload> {
         let objects = &self.cache.jobs.get(id)?.objects;
         let job = objects.job().filter(|_| objects.workload.is_none())?;
-        let mut pods = self.cache.pods.of(objects);
+        let mut pods = match &objects.group {
+            // Only their Workload ties a group's pods to its entry.
+            Some((_, members)) => {
+                self.cache.pods.all().filter(|pod| members.contains_key(&pod.uid)).collect()
+            }
+            None => self.cache.pods.of(objects),
+        };
         pods.retain(|pod| pod.workload.is_some() && pod.node.is_some() && !pod.is_finished());
+        pods.sort_unstable_by_key(|pod| &pod.name);
         let name = pods.first()?.workload.as_deref();
-        let mut workload = objects.draft(job, &self.setup_cache.environment, &self.config).ok()?;
+        let mut workload = match &objects.group {
+            Some((_, members)) => draft_of_group(job, members, &pods),
+            None => objects.draft(job, &self.setup_cache.environment, &self.config).ok()?,
+        };
+        // A pod that is queued itself is its own template, and has been bound since.
+        for set in &mut workload.spec.pod_sets {
+            let mut template = set.template.value();
+            json_patch::merge(&mut template, &json!({"spec": {"nodeName": null}}));
+            set.template = Json::new(&template);
+        }
         let queue = LocalQueueId {
             namespace: objects.namespace.clone(),
             name: workload.spec.queue_name.as_deref()?.into(),
@@ -137,4 +159,24 @@ impl Controller {
             ..Assignment::default()
         }
     }
+}
+
+/// A group's own draft is made of the pods that wait. This one is made of those that run.
+fn draft_of_group(group: &Job, members: &BTreeMap<Name, Arc<Job>>, pods: &[&Pod]) -> Workload {
+    let mut sets = BTreeMap::new();
+    for (name, member) in pods.iter().filter_map(|pod| pod.pod_set.as_ref().zip(members.get(&pod.uid))) {
+        let new = || kueue::PodSet {
+            name: name.to_string(),
+            count: 0,
+            template: Json::new(&member.value()),
+            ..Default::default()
+        };
+        sets.entry(name).or_insert_with(new).count += 1;
+    }
+    let mut workload = Workload::default();
+    group.adapter.identify(group, &mut workload.metadata);
+    workload.metadata.namespace.clone_from(&group.meta().namespace);
+    workload.spec.queue_name = group.label(names::QUEUE).map(String::from);
+    workload.spec.pod_sets = sets.into_values().collect();
+    workload
 }

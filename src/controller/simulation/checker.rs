@@ -146,9 +146,11 @@ impl World {
     /// The leader is gone, or has missed some of the pods' changes. Nothing tells how a pod ended that
     /// was deleted just before.
     pub(super) fn excuse_collected_pods(&mut self) {
-        for record in &mut self.checker.jobs {
+        for (record, plan) in self.checker.jobs.iter_mut().zip(&self.plans) {
             if record.collected_at.is_some_and(|at| self.api.now - at < RECORDING) {
                 record.shown.clear();
+                // The gang seems to lack a rank.
+                record.excused_at = plan.is_gang().then_some(self.api.now).or(record.excused_at);
             }
         }
     }

@@ -66,7 +66,7 @@ impl Plan {
     }
 
     /// The same, with what its kind cannot have taken out.
-    fn of_kind(self, kind: Kind) -> Self {
+    pub fn of_kind(self, kind: Kind) -> Self {
         let plan = Self { kind, ..self };
         if !plan.is_gated() {
             return plan;

@@ -40,7 +40,7 @@ struct Sequence {
 }
 
 pub struct Leader {
-    controller: Controller,
+    pub controller: Controller,
     pub since: Time,
     wake_at: Option<Time>,
     /// While its renewals fail: the time from which it begins no write.

@@ -2,8 +2,13 @@ use std::collections::BTreeSet;
 
 use serde_json::Value;
 
+use super::api_server::key_of;
+use super::jobs::{Kind, Plan};
+use super::kubelet::Machine;
 use super::objects::Object;
-use super::{Situation, World};
+use super::{Action, Situation, World};
+use crate::controller::entry::workload_id;
+use crate::model::Span;
 
 /// `MUSTER_SEEDS=0..5000` runs more.
 fn asked_seeds() -> Option<std::ops::Range<u64>> {
@@ -85,4 +90,26 @@ fn a_seed_replays_exactly() {
     };
     let first = history(1);
     assert!(first == history(1) && first != history(2));
+}
+
+#[test]
+fn a_new_leader_charges_queued_pods_whose_workload_was_removed() {
+    for kind in [Kind::Deployment, Kind::PodGroup] {
+        let mut world = World::new(2, false);
+        world.is_stormy = false;
+        world.timeline.retain(|_, action| matches!(action, Action::Leader(..) | Action::Sync(..)));
+        let plan = Plan { width: 1, gpus: 2, seconds: 500, crashes: 0, ..world.plans[0].clone() };
+        world.plans[0] = plan.of_kind(kind);
+        world.submit(0);
+        world.run_for(Span::seconds(20)).unwrap();
+
+        let (workload, node) = (key_of(world.workload_of(0).unwrap()), world.pods_of(0)[0].node().to_owned());
+        world.set_machine(&node, Machine::CutOff);
+        world.kill_leader();
+        world.delete(&workload);
+        world.strip_finalizers(&workload);
+        world.run_for(Span::seconds(20)).unwrap();
+        let scheduler = &world.leader.unwrap().controller.scheduler;
+        assert!(scheduler.allocation(&workload_id(&workload.1, &workload.2)).is_some(), "{kind:?}");
+    }
 }
