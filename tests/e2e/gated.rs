@@ -73,9 +73,9 @@ fn a_pod_group_starts_whole_takes_a_replacement_and_ends_with_its_last_pod() {
     });
     team.create(member("gang", "surplus", 3, 8));
     keeps("a fourth stays at its gate", || team.get("Pod", "surplus").node().is_empty());
-    team.delete("Pod", "surplus");
     team.finish("gang");
     assert_eq!(team.gains("Workload", "gang", "Finished").reason("Finished"), "Succeeded");
+    until("that one is deleted", || !team.exists("Pod", "surplus"));
     keeps("its pods stay, with their logs", || team.pods("gang").len() == 4);
 
     ["x", "y"].into_iter().for_each(|name| _ = team.create(member("gang", name, 2, 8)));

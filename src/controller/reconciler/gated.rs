@@ -8,7 +8,7 @@ use crate::api::appwrapper::PodSetInfo;
 use crate::api::names;
 use crate::jobs::Job;
 use crate::lifecycle::request::{Request, pod_as_seen};
-use crate::lifecycle::{job, slots};
+use crate::lifecycle::{job, slots, workload};
 use crate::model::Pod;
 use crate::operators::appwrapper::Permit;
 use crate::translate::count;
@@ -36,6 +36,15 @@ impl Reconciler<'_> {
                 job.target().event(true, "Stopped", &format!("Pods are deleted: {why}"), self.clock.now);
             self.sequences.push(vec![self.keep_log(job), deletes, vec![Request::Note(event)]]);
         }
+    }
+
+    /// The pods beyond a group's total would otherwise wait for ever once it has ended.
+    pub(super) fn delete_surplus(&mut self) {
+        let has_ended = self.objects.job().is_some_and(|job| job.outcome().is_some())
+            && self.workload().is_some_and(|it| workload::holds(it, workload::FINISHED));
+        let Some((_, members)) = self.objects.group.as_ref().filter(|_| has_ended) else { return };
+        let surplus = self.pods.live().filter(|pod| slots::is_gated(pod) && members.contains_key(&pod.uid));
+        self.send(surplus.map(|pod| pod_as_seen(pod).delete()));
     }
 
     /// The most pods of one pod set that a pod group may have now. A success must be counted before another

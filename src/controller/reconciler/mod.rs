@@ -199,6 +199,7 @@ impl<'a> Reconciler<'a> {
         }
         self.drop_kueues_finalizers();
         self.assign_roles();
+        self.delete_surplus();
         let job = self.objects.job();
         let of_faults = job.and_then(|job| self.handle_faults(job));
         let of_size = job.and_then(|job| self.resize(job));

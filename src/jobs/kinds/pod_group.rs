@@ -102,7 +102,9 @@ pub fn assemble(name: &str, mut pods: Vec<&Job>, workload: Option<&Workload>) ->
     let end = workload
         .and_then(|it| conditions::find(it.conditions(), "Finished"))
         .filter(|it| it.status == "True");
-    let is_new_run = end.is_some() && pods.iter().any(|pod| is_waiting(pod));
+    let is_later =
+        |pod: &Job| pod.meta().creation_timestamp.as_ref() >= end.map(|it| &it.last_transition_time);
+    let is_new_run = end.is_some() && pods.iter().any(|pod| is_waiting(pod) && is_later(pod));
     let (workload, end) = (workload.filter(|_| !is_new_run), end.filter(|_| !is_new_run));
     let owners: BTreeSet<_> =
         workload.iter().flat_map(|it| it.owner_references()).map(|it| &it.uid).collect();
@@ -120,16 +122,20 @@ pub fn assemble(name: &str, mut pods: Vec<&Job>, workload: Option<&Workload>) ->
     let successes = if is_serving { Successes::new() } else { successes(&pods, workload) };
     let succeeded = |role: &str| successes.get(role).map_or(0, |pods| pods.len() as u32);
     let needed: u32 = roles.iter().map(|(role, (count, _))| count.saturating_sub(succeeded(role))).sum();
+    let waiting = |role: &str| {
+        pods.iter().filter(|it| is_waiting(it) && said(it, names::ROLE) == Some(role)).count() as u32
+    };
+    // It is admitted, also after an eviction, only once the pods that it needs are there.
+    let missing: u32 = match workload {
+        Some(workload) if workload.admission().is_some() => 0,
+        _ if any_says(&pods, FAST_ADMISSION, "true") && pods.iter().any(|pod| is_waiting(pod)) => 0,
+        Some(_) => {
+            roles.iter().map(|(role, (count, _))| count.saturating_sub(succeeded(role) + waiting(role))).sum()
+        }
+        None => total.saturating_sub(roles.iter().map(|(_, (count, _))| count).sum()),
+    };
     let describe = |(role, (count, template)): (String, _)| json!({"succeeded": succeeded(&role), "name": role, "count": count, "template": template});
     let roles: Vec<Value> = roles.into_iter().map(describe).collect();
-    let waiting = pods.iter().filter(|pod| is_waiting(pod)).count() as u32;
-    // It is admitted, also after an eviction, only once the pods that it needs are there.
-    let missing = match workload.and_then(Workload::admission) {
-        None if waiting == 0 || !any_says(&pods, FAST_ADMISSION, "true") => {
-            workload.map_or(total, |_| needed).saturating_sub(waiting)
-        }
-        _ => 0,
-    };
     let is_live = |pod: &&Job| pod.outcome().is_none() && !(needed == 0 && is_waiting(pod));
     let outcome = match end {
         Some(end) => Some(end.reason == "Succeeded"),
@@ -223,7 +229,7 @@ mod tests {
     fn member(name: &str, phase: &str) -> Job {
         let labels = json!({names::POD_GROUP: "group", names::POD_SET: (phase != "Pending").then_some("a")});
         let mut pod = json!({"apiVersion": "v1", "kind": "Pod", "spec": {"containers": [{}]}, "status": {"phase": phase}});
-        let metadata = json!({"name": name, "uid": name, "labels": labels, "annotations": {TOTAL: "2", names::ROLE: "a"}});
+        let metadata = json!({"name": name, "uid": name, "creationTimestamp": "2025-01-01T00:00:00Z", "labels": labels, "annotations": {TOTAL: "2", names::ROLE: "a"}});
         json_patch::merge(&mut pod, &json!({"metadata": metadata}));
         Job::of_value(&pod).unwrap()
     }

@@ -111,7 +111,11 @@ impl Adapter for StatefulSet {
     fn pod_sets(&self, object: &Value) -> Result<Vec<PodSetSpec>, String> {
         let (set, is_ordered) = (replicas(object)?, object["spec"]["podManagementPolicy"] != "Parallel");
         let first_index = number(&object["spec"]["ordinals"]["start"]).or(Some(0));
-        Ok(vec![PodSetSpec { late: if is_ordered { set.replicas.saturating_sub(1) } else { 0 }, first_index, ..set }])
+        Ok(vec![PodSetSpec {
+            late: if is_ordered { set.replicas.saturating_sub(1) } else { 0 },
+            first_index,
+            ..set
+        }])
     }
 
     fn traits(&self, _: &Value) -> Traits {
