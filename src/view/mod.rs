@@ -17,6 +17,7 @@ mod visibility;
 mod watches;
 mod why;
 
+pub use crate::model::counted;
 pub use cache::Cache;
 pub use capacity::{Closed, Unqueued};
 pub use gpus::{GpuMap, NodeGpus};
@@ -58,12 +59,6 @@ pub fn figure(amount: Amount, resource: &str) -> String {
         Some((unit, size)) => format!("{}{unit}", (amount.as_f64() / size * 10.0).round() / 10.0),
         None => amount.as_f64().to_string(),
     }
-}
-
-/// `1 pod`, `2 pods`.
-pub fn counted(count: impl ToString, noun: &str) -> String {
-    let count = count.to_string();
-    format!("{count} {noun}{}", if count == "1" { "" } else { "s" })
 }
 
 /// `a, b, c, d, e, and 3 more`.

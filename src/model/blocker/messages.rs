@@ -169,8 +169,10 @@ impl fmt::Display for Shortage {
     }
 }
 
-pub fn counted(count: u32, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+/// `1 pod`, `2 pods`.
+pub fn counted(count: impl ToString, noun: &str) -> String {
+    let count = count.to_string();
+    format!("{count} {noun}{}", if count == "1" { "" } else { "s" })
 }
 
 fn list(names: &[Name]) -> String {
