@@ -182,7 +182,9 @@ impl State {
 
     fn of(job: &JobRecord, workload: Option<&WorkloadRecord>) -> Self {
         let is_queued = workload.is_some() || job.queue.is_some();
-        let is_admitted = workload.is_some_and(|workload| workload.own.holding("Admitted").is_some());
+        // A prebuilt Workload may finish before its job has started.
+        let is_spent = job.suspended && workload.is_some_and(|it| it.own.holding("Finished").is_some());
+        let is_admitted = !is_spent && workload.is_some_and(|it| it.own.holding("Admitted").is_some());
         let is_evicted = workload.is_some_and(|workload| workload.own.holding("Evicted").is_some());
         match (job.phase, &job.outcome) {
             (Some(Phase::Succeeded), _) | (_, Some((true, _))) => Self::Succeeded,
