@@ -5,6 +5,7 @@ use prometheus::proto::MetricFamily;
 use super::Controller;
 use super::halt::Halt;
 use super::setup_cache::SetupCache;
+use super::work_queue::Key;
 use crate::api::appwrapper::Phase;
 use crate::api::time;
 use crate::lifecycle::workload::{self, FINISHED};
@@ -36,7 +37,20 @@ impl Controller {
     }
 
     pub(super) fn forget_series(&mut self) {
-        self.counters.retain(|labels| exists(&self.setup_cache, labels));
+        let deleted = std::mem::take(&mut self.deleted_queues);
+        self.counters.retain(|labels| {
+            exists(&self.setup_cache, labels)
+                && queue_of(labels).is_none_or(|queue| !deleted.contains(&queue))
+        });
+    }
+
+    /// A queue that is made again under its old name counts from zero.
+    pub(super) fn track_series(&mut self, key: &Key) {
+        if !has_queue(&self.setup_cache, key) {
+            self.deleted_queues.insert(key.clone());
+        } else if self.deleted_queues.contains(key) {
+            self.forget_series();
+        }
     }
 
     fn read_queues(&self, registry: &mut Registry, now: Time) {
@@ -172,13 +186,26 @@ fn quotas(registry: &mut Registry, queue: &model::ClusterQueue, report: &QueueRe
 /// Whether the queue or namespace that a series is about still exists.
 fn exists(setup_cache: &SetupCache, labels: &Labels) -> bool {
     match labels {
-        [("cluster_queue" | "preempting_cluster_queue", queue), ..] => {
-            setup_cache.cluster_queues.contains_key(*queue)
-        }
-        [("name", name), ("namespace", namespace), ..] => setup_cache
-            .local_queues
-            .contains_key(&LocalQueueId { namespace: (*namespace).into(), name: (*name).into() }),
+        _ if let Some(queue) = queue_of(labels) => has_queue(setup_cache, &queue),
         [("namespace" | "job_namespace", namespace), ..] => setup_cache.managed.contains_key(*namespace),
         _ => true,
+    }
+}
+
+fn queue_of(labels: &Labels) -> Option<Key> {
+    match *labels {
+        [("cluster_queue" | "preempting_cluster_queue", queue), ..] => Some(Key::ClusterQueue(queue.into())),
+        [("name", name), ("namespace", namespace), ..] => {
+            Some(Key::LocalQueue(LocalQueueId { namespace: namespace.into(), name: name.into() }))
+        }
+        _ => None,
+    }
+}
+
+fn has_queue(setup_cache: &SetupCache, key: &Key) -> bool {
+    match key {
+        Key::ClusterQueue(name) => setup_cache.cluster_queues.contains_key(name),
+        Key::LocalQueue(id) => setup_cache.local_queues.contains_key(id),
+        _ => false,
     }
 }

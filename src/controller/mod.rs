@@ -30,6 +30,7 @@ mod unqueued;
 mod watches;
 mod work_queue;
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -105,6 +106,8 @@ pub struct Controller {
     work_queue: WorkQueue,
     pace: Pace,
     counters: Registry,
+    /// Deleted queues that `counters` may still have series of.
+    deleted_queues: HashSet<Key>,
     suspects: Suspects,
     predecessors: Predecessors,
     gpu_pods: GpuPods,
@@ -143,6 +146,7 @@ impl Controller {
             cycle: None,
             pace: Pace::default(),
             counters,
+            deleted_queues: HashSet::new(),
             suspects: Suspects::default(),
             predecessors: Predecessors::default(),
             gpu_pods: GpuPods::default(),

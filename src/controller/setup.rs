@@ -61,6 +61,9 @@ impl Controller {
             let keys: Vec<Key> = leaving.map(|(name, _)| Key::Topology(name.clone())).collect();
             keys.into_iter().for_each(|key| self.add_setup(key));
         }
+        if let Key::ClusterQueue(_) | Key::LocalQueue(_) = key {
+            self.track_series(&key);
+        }
         self.pace.written.remove(&key);
         self.add_setup(key);
     }
@@ -142,6 +145,7 @@ impl Controller {
         let check = self.setup_cache.checks.get(name).filter(|check| self.checks.serving(check).is_some())?;
         let mut status = check.status.clone().unwrap_or_default();
         conditions::set(&mut status.conditions, "Active", true, "Active", "muster serves this check", now);
+        conditions::observe(&mut status.conditions, &[], check.metadata.generation);
         put(check, &check.status, status)
     }
 
