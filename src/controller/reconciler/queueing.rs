@@ -319,10 +319,14 @@ impl Reconciler<'_> {
         };
         let requires = workload::RequiredChecks::of(workload, &self.setup_cache.cluster_queues);
         let (assumed, config) = (&self.state.assumed, self.config);
+        let out_of_reach = self.pods.unfinished().filter(|pod| self.pods.is_out_of_reach(pod));
+        let silent_nodes: Vec<_> = out_of_reach.filter_map(|pod| pod.node.clone()).collect();
         let seen = workload::Seen {
             workload,
             owner,
             has_pods,
+            silent_nodes: &silent_nodes,
+            node_of: &|hostname| self.setup_cache.node_of(hostname),
             assumed,
             waiting,
             requests: &requests,

@@ -5,6 +5,7 @@
 
 mod annotations;
 mod checks;
+mod nodes;
 mod order;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
@@ -93,6 +94,9 @@ pub struct Seen<'a> {
     pub owner: &'a Owner,
     /// Whether any pod may still be running.
     pub has_pods: bool,
+    /// The nodes on which it has pods that no kubelet reports on.
+    pub silent_nodes: &'a [Name],
+    pub node_of: nodes::NodeOf<'a>,
     pub assumed: &'a Assumed,
     pub waiting: Option<&'a Waiting>,
     pub requests: &'a dyn Fn() -> Vec<PodSetRequest>,
@@ -232,6 +236,7 @@ fn advance(seen: &Seen, status: &mut WorkloadStatus, clock: &mut Clock) {
     if let Some(evict) =
         seen.assumed.evict.clone().or_else(|| same_checks.then(|| eviction::due(seen, clock))?)
     {
+        nodes::list(status, seen.workload.admission(), &[], seen.node_of);
         eviction::record(status, &evict, seen.config, now);
         let fault = evict.fault.or_else(|| eviction::ending(&status.conditions));
         return end_attempt(seen, status, fault.as_ref(), now);
@@ -239,6 +244,7 @@ fn advance(seen: &Seen, status: &mut WorkloadStatus, clock: &mut Clock) {
     if let Some(moved) = &seen.assumed.moved {
         status.admission = Some(moved.clone());
     }
+    nodes::list(status, seen.workload.admission(), seen.silent_nodes, seen.node_of);
     if !holds(seen.workload, ADMITTED) {
         show(&mut status.conditions, seen.waiting, now);
         admit_if_ready(status, now);
@@ -377,6 +383,10 @@ fn release(seen: &Seen, status: &mut WorkloadStatus, now: Time) {
 }
 
 fn wait(seen: &Seen, status: &mut WorkloadStatus, clock: &mut Clock) {
+    // Whoever reactivates it gives it a fresh start.
+    if seen.workload.spec.active == Some(false) {
+        status.requeue_state = None;
+    }
     let Some(waiting) = seen.waiting else { return };
     let is_blocked = matches!(waiting.cause, Cause::Held | Cause::Backoff | Cause::Evicted);
     if !is_blocked {

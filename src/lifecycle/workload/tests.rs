@@ -44,6 +44,8 @@ impl Story {
                 workload: &self.workload,
                 owner: &Owner::Job(self.job.clone()),
                 has_pods: self.has_pods,
+                silent_nodes: &[],
+                node_of: &|host| host.into(),
                 assumed: &std::mem::take(&mut self.assumed),
                 waiting: None,
                 requests: &Vec::new,
@@ -208,4 +210,18 @@ fn each_admission_of_a_bare_job_is_an_attempt_and_an_appwrapper_counts_its_own()
         assert_eq!(ended, expected);
         assert!(is_wrapped || attempts::latest(&story.workload) == Some(3));
     }
+}
+
+#[test]
+fn deactivating_a_workload_that_backs_off_ends_its_back_off() {
+    let mut story = Story::granted(&["budget"]);
+    story.job.stopped = true;
+    story.check(CheckState::Retry, 1);
+    story.workload.status.as_mut().unwrap().requeue_state.get_or_insert_default().count = Some(2);
+    story.settle(2);
+    assert!(!is_reserved(&story.workload) && story.workload.status.as_ref().unwrap().requeue_state.is_some());
+
+    story.workload.spec.active = Some(false);
+    story.settle(3);
+    assert_eq!(story.workload.status.unwrap().requeue_state, None);
 }
