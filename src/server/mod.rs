@@ -9,6 +9,7 @@ mod conversion;
 mod field_owners;
 pub mod https;
 mod in_cluster;
+mod in_use;
 mod local;
 mod lookups;
 pub mod probes;
@@ -84,6 +85,7 @@ pub async fn start(options: Options) -> anyhow::Result<Option<Registration>> {
     // A conversion may hold a whole list.
     let router = Router::new()
         .route(webhooks::ADMISSION_PATH, post(admission::serve))
+        .route(webhooks::IN_USE_PATH, post(in_use::serve))
         .route(webhooks::RELEASE_PATH, post(field_owners::serve))
         .route(crds::CONVERSION_PATH, post(conversion::serve).layer(DefaultBodyLimit::max(1 << 30)))
         .with_state(context.clone())

@@ -2,7 +2,8 @@
 //!
 //! A job costs one call: its mutating webhook also validates, and is called again if another
 //! webhook changes the job afterwards. Status writes, deletions and finalizer edits cost none, so they
-//! work while muster is down. Of muster's own writes, only starting or stopping an applied job costs one.
+//! work while muster is down. A Workload's status is checked if someone else writes it and muster is up.
+//! Of muster's own writes, only starting or stopping an applied job costs one.
 
 use anyhow::Context;
 use k8s_openapi::api::admissionregistration::v1::{
@@ -22,6 +23,7 @@ use crate::webhook::{REQUIRE_QUEUE, needs_wrapper};
 pub const NAME: &str = "muster";
 pub const ADMISSION_PATH: &str = "/admit";
 pub const RELEASE_PATH: &str = "/release-fields";
+pub const IN_USE_PATH: &str = "/mark-in-use";
 pub const PROBE_LABEL: &str = "muster.dev/probe";
 pub const PROBE_ANSWER: &str = "muster has received the probe";
 
@@ -38,7 +40,7 @@ pub fn configurations(
         webhook["matchConditions"] = conditions.iter().cloned().chain(own).collect();
         webhook["reinvocationPolicy"] = json!("IfNeeded");
     }
-    mutating.push(field_owners(target, username));
+    mutating.extend([field_owners(target, username), in_use(target)]);
 
     let resources = [
         "admissionchecks",
@@ -49,14 +51,21 @@ pub fn configurations(
         "topologies",
         "workloads",
     ];
-    let rule = rule(kueue::GROUP, &["v1beta1", "v1beta2"], &resources, &["CREATE", "UPDATE"]);
-    let mut validating = webhook("queues", target, vec![rule]);
+    let mut validating = webhook("queues", target, vec![kueues(&resources, &["CREATE", "UPDATE"])]);
     validating["matchConditions"] = json!(conditions);
+
+    let mut status =
+        optional(webhook("workload-status", target, vec![kueues(&["workloads/status"], &["UPDATE"])]));
+    status["matchConditions"] = json!([conditions[0]]);
 
     (
         typed(json!({"metadata": {"name": NAME}, "webhooks": mutating})),
-        typed(json!({"metadata": {"name": NAME}, "webhooks": [validating]})),
+        typed(json!({"metadata": {"name": NAME}, "webhooks": [validating, status]})),
     )
+}
+
+fn kueues(resources: &[&str], operations: &[&str]) -> Value {
+    rule(kueue::GROUP, &["v1beta1", "v1beta2"], resources, operations)
 }
 
 /// A rule for each kind in the registry that is wanted.
@@ -165,6 +174,14 @@ fn field_owners(target: &WebhookClientConfig, username: &str) -> Value {
         {"name": "is-applied", "expression": is_applied},
         {"name": "changes-the-spec", "expression": "object.?spec != oldObject.?spec"},
     ]);
+    webhook
+}
+
+fn in_use(target: &WebhookClientConfig) -> Value {
+    let rule = kueues(&["clusterqueues", "resourceflavors", "topologies"], &["CREATE"]);
+    let mut webhook = optional(webhook("in-use", target, vec![rule]));
+    webhook["clientConfig"] = json!(install::at_path(target, IN_USE_PATH));
+    webhook["reinvocationPolicy"] = json!("Never");
     webhook
 }
 

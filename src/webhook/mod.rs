@@ -111,6 +111,12 @@ pub fn check_kueue_object(object: &Value, old: Option<&Value>, config: &Config) 
             _ => {}
         }
     }
+    // A write of the status leaves the rest as it was, and should not repeat its warnings.
+    if new["kind"] == "Workload"
+        && old.as_ref().is_some_and(|old| old["status"] != new["status"] && old["spec"] == new["spec"])
+    {
+        return errors;
+    }
     if new["kind"] == "Workload" {
         workload::check_admission_gates(&new, old.as_ref(), &mut errors);
     }

@@ -1,1 +1,71 @@
 //! Cases that Kueue accepts or refuses, and status that it writes.
+
+use serde_json::json;
+
+use crate::harness::*;
+
+#[test]
+fn another_controller_cannot_rewrite_an_admission() {
+    let w = World::new();
+    w.nodes([8]);
+    let team = w.team("a", 8);
+    let pods = team.start(job("train", 1, 8));
+    let status = format!("{}/status", team.workload("train").name());
+    let moved = json!({"status": {"admission": {"clusterQueue": "other"}}});
+    let refusal = team.try_patch("Workload", &status, moved).refusal();
+    assert_contains(refusal, &["status.admission.clusterQueue", "cannot be changed"]);
+    assert_eq!(team.running("train")[0].uid(), pods[0].uid());
+}
+
+#[test]
+fn a_condition_names_the_generation_that_it_follows_from() {
+    let w = World::new();
+    w.nodes([8]);
+    let team = w.team("a", 8);
+    team.start(job("train", 1, 8));
+    let running = team.workload("train");
+    let stopped = team.patch("Workload", running.name(), json!({"spec": {"active": false}}));
+    let evicted = team.gains("Workload", running.name(), "Evicted");
+    for (workload, condition, cause) in [(&running, "Admitted", &running), (&evicted, "Evicted", &stopped)] {
+        assert_eq!(workload.condition(condition)["observedGeneration"], cause["metadata"]["generation"]);
+    }
+}
+
+#[test]
+fn a_flavor_and_a_queue_are_created_with_their_finalizer() {
+    let w = World::new();
+    for object in [w.flavor(&w.name), w.cluster_queue("a", &[(&w.name, 8)])] {
+        assert_eq!(w.create(object)["metadata"]["finalizers"], json!(["kueue.x-k8s.io/resource-in-use"]));
+    }
+}
+
+#[test]
+fn a_queue_that_is_made_again_counts_from_zero() {
+    let w = World::new();
+    w.nodes([8]);
+    let team = w.team("a", 8);
+    let labels = [("name", "default-queue"), ("namespace", &*team.name)];
+    let admitted = || w.cluster.controller().metric("kueue_local_queue_admitted_workloads_total", &labels);
+    team.start(job("first", 1, 1));
+    assert_eq!(admitted(), Some(1.0));
+
+    let spec = team.get("LocalQueue", "default-queue")["spec"].take();
+    team.delete("LocalQueue", "default-queue");
+    team.create(object("LocalQueue", "default-queue", spec));
+    team.start(job("second", 1, 1));
+    assert_eq!(admitted(), Some(1.0));
+}
+
+#[test]
+fn a_workload_lists_a_node_that_is_not_ready_until_it_recovers() {
+    let w = World::new();
+    let [node, _] = w.nodes([8, 8]);
+    let team = w.team("a", 16);
+    let pods = team.start(job("train", 2, 8).policy("failureGracePeriodDuration", "1h"));
+    let unhealthy = || team.workload("train")["status"]["unhealthyNodes"].take();
+    w.isolate_node(&node);
+    until("the node is listed", || unhealthy() == json!([{"name": node}]));
+    w.revive_node(&node);
+    until("the list is empty", || unhealthy().is_null());
+    team.undisturbed("train", &pods);
+}
