@@ -10,7 +10,7 @@ use rustc_hash::FxBuildHasher;
 
 use super::Reconciler;
 use crate::api::appwrapper::Phase;
-use crate::api::kueue::Workload;
+use crate::api::kueue::{ReclaimablePod, Workload};
 use crate::api::{conditions, names, time};
 use crate::controller::commit::Commit;
 use crate::controller::entry::{Synced, Translation, TranslationSource};
@@ -25,6 +25,20 @@ use crate::operators::appwrapper::PODS_READY;
 use crate::translate::{self, admission, real_pods};
 
 const STRUCK_OUT: &str = "kube-scheduler would not bind its pods to the nodes that muster chose";
+
+/// A job that was made smaller would be admitted with too few pods, or none, while its Workload still gives
+/// back what the larger one had to spare.
+fn awaits_recount(workload: &Workload, owner: &Owner) -> Option<Blocker> {
+    let Owner::Job(job) = owner else { return None };
+    let is_spare = |stored: &ReclaimablePod| {
+        job.reclaimable.iter().any(|now| now.name == stored.name && now.count >= stored.count)
+    };
+    (!workload.reclaimable_pods().iter().all(is_spare)).then(|| Blocker::Outside {
+        cause: Cause::Evicted,
+        message: "the pods that it still needs are being counted again".into(),
+        advice: "nothing: it is then tried again.".into(),
+    })
+}
 
 impl Controller {
     /// Tells the scheduler what has changed in a job, and puts it on the work queue.
@@ -143,7 +157,10 @@ impl Reconciler<'_> {
         self.check_resource_quotas(workload);
         self.check_dry_run();
         let is_charged = self.state.assumed.grant.is_some() || holds_quota;
-        let obstacle = if is_charged { None } else { self.obstacle(workload, has_pods) };
+        let obstacle = match is_charged {
+            true => None,
+            false => self.obstacle(workload, has_pods).or_else(|| awaits_recount(workload, &owner)),
+        };
         self.sync_scheduler(workload, obstacle);
     }
 
@@ -381,5 +398,22 @@ impl Reconciler<'_> {
             since: conditions::since(workload.conditions(), QUOTA_RESERVED).unwrap_or(Time::UNIX_EPOCH),
             stage: workload::stage(workload),
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::lifecycle::workload::JobState;
+
+    #[test]
+    fn a_workload_is_not_admitted_while_it_gives_back_more_than_its_job_can_spare() {
+        let spare = |count| vec![ReclaimablePod { name: "main".into(), count }];
+        let mut workload = Workload::default();
+        workload.status.get_or_insert_default().reclaimable_pods = spare(2);
+        let waits = |reclaimable| {
+            awaits_recount(&workload, &Owner::Job(JobState { reclaimable, ..JobState::default() })).is_some()
+        };
+        assert_eq!([Vec::new(), spare(1), spare(2), spare(3)].map(waits), [true, true, false, false]);
     }
 }
