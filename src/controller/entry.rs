@@ -241,13 +241,15 @@ pub fn group_id(namespace: &str, group: &str) -> Name {
 pub fn home_of(workload: &Workload) -> Option<Name> {
     let said = |key| workload.annotations().get(key);
     let owners = workload.owner_references();
-    let is_owner = |job: &String| owners.is_empty() || owners.iter().any(|owner| owner.uid == *job);
+    // One that is made by hand may have the label too, but has no finalizer.
+    let is_orphan = owners.is_empty() && workload.finalizers().iter().any(|it| it == names::IN_USE);
+    let is_owner = |job: &String| is_orphan || owners.iter().any(|owner| owner.uid == *job);
     let job = match (controller(&workload.metadata), workload.labels().get(names::JOB_UID)) {
         _ if growth::is_spare_slice(workload) => return None,
         (Some(owner), _) => adapter_of(owner).map(|_| &owner.uid)?,
         // Deleting a job with `--cascade=orphan` leaves only the label, and Kueue's serving kinds have no controller.
         (None, Some(job)) if is_owner(job) => job,
-        (None, job) if said(names::IS_GROUP).is_none() => job?,
+        (None, _) if said(names::IS_GROUP).is_none() => return None,
         (None, _) => return Some(group_id(&workload.namespace()?, &workload.name_any())),
     };
     Some(entry_id(job, said(names::WORKLOAD_INDEX).and_then(|index| index.parse().ok())))

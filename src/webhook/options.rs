@@ -4,6 +4,7 @@
 use serde_json::Value;
 
 use super::FieldErrors;
+use super::metadata::annotation_path;
 use super::queueing::label_path;
 use super::syntax::{self, annotation, label};
 use crate::api::names;
@@ -14,10 +15,6 @@ fn prebuilt(job: &Value) -> Option<(String, &str)> {
     let said = annotation(job, names::PREBUILT).map(|it| (annotation_path(names::PREBUILT), it));
     let labelled = label(job, names::PREBUILT).map(|it| (label_path(names::PREBUILT), it));
     [said, labelled].into_iter().flatten().find(|(_, name)| !name.is_empty())
-}
-
-fn annotation_path(key: &str) -> String {
-    format!("metadata.annotations[{key}]")
 }
 
 pub fn check(adapter: &dyn Adapter, job: &Value, errors: &mut FieldErrors) {
