@@ -77,8 +77,16 @@ impl Controller {
         self.cache.workload(Change::Gone(id));
     }
 
-    /// A new leader finds only the job and its pods, and works out what they had been given.
-    pub(super) fn recover_charge(&mut self, id: &Name, now: Time) {
+    /// A new leader finds only the job and its pods, and works out what they had been given. It does so once,
+    /// since the charge of pods that it has given up on is dropped again at once.
+    pub(super) fn recover_charges(&mut self, now: Time) {
+        for id in self.cache.touched.clone() {
+            self.cache.assemble(&id);
+            self.recover_charge(&id, now);
+        }
+    }
+
+    fn recover_charge(&mut self, id: &Name, now: Time) {
         let Some(workload) = self.lost_workload(id) else { return };
         let text = |field: &Option<String>| Name::from(field.as_deref().unwrap_or_default());
         let (namespace, name) = (text(&workload.metadata.namespace), text(&workload.metadata.name));

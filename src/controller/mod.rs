@@ -215,6 +215,9 @@ impl Controller {
             }
         }
         self.enqueue_affected();
+        if !self.started {
+            self.recover_charges(now);
+        }
         while let Some(id) = self.cache.touched.pop_first() {
             self.sync(&id, now);
         }

@@ -52,9 +52,6 @@ impl Controller {
             return self.work_queue.forget(&Key::JobEntry(id.clone()));
         }
         let started = self.started;
-        if !started {
-            self.recover_charge(id, now);
-        }
         let booked = self.with_reconciler(id, now, |reconciler| {
             reconciler.note_awaited_fences();
             match reconciler.workload() {

@@ -1,8 +1,9 @@
 use std::collections::BTreeSet;
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use super::api_server::key_of;
+use super::api_server::{Verb, key_of};
+use super::faults::Fault;
 use super::jobs::{Kind, Plan};
 use super::kubelet::Machine;
 use super::objects::Object;
@@ -109,7 +110,23 @@ fn a_new_leader_charges_queued_pods_whose_workload_was_removed() {
         world.delete(&workload);
         world.strip_finalizers(&workload);
         world.run_for(Span::seconds(20)).unwrap();
-        let scheduler = &world.leader.unwrap().controller.scheduler;
-        assert!(scheduler.allocation(&workload_id(&workload.1, &workload.2)).is_some(), "{kind:?}");
+        let is_charged = |world: &World| {
+            let scheduler = &world.leader.as_ref().unwrap().controller.scheduler;
+            scheduler.allocation(&workload_id(&workload.1, &workload.2)).is_some()
+        };
+        assert!(is_charged(&world), "{kind:?}");
+
+        // One that finds the pod stuck on a lost node comes to rest too.
+        world.kill_leader();
+        world.timeline.clear();
+        world.strike(Fault::Taint(node));
+        world.act(Verb::Delete, &key_of(&world.pods_of(0)[0]), json!({}));
+        world.act(Verb::Delete, &workload, json!({}));
+        world.strip_finalizers(&workload);
+        world.api.now += Span::minutes(3);
+        world.elect();
+        world.run_for(Span::seconds(20)).unwrap();
+        // A group has a new pod by now, and for it a Workload of the same name.
+        assert_eq!(is_charged(&world), kind == Kind::PodGroup);
     }
 }
