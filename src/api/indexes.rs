@@ -10,8 +10,10 @@ pub fn parse(text: &str) -> impl Iterator<Item = RangeInclusive<u32>> {
     })
 }
 
-pub fn count(text: &str) -> u32 {
-    parse(text).map(|run| u32::try_from(run.count()).unwrap_or(u32::MAX)).fold(0, u32::saturating_add)
+pub fn count_below(text: &str, end: u32) -> u32 {
+    parse(text)
+        .map(|run| run.end().saturating_add(1).min(end).saturating_sub(*run.start()))
+        .fold(0, u32::saturating_add)
 }
 
 /// `indexes` must ascend.
@@ -35,8 +37,8 @@ mod tests {
             let set: Vec<u32> = (0..20).filter(|_| random.bool()).collect();
             let text = format(&set);
             assert_eq!(
-                (parse(&text).flatten().collect::<Vec<_>>(), count(&text) as usize),
-                (set.clone(), set.len())
+                (parse(&text).flatten().collect::<Vec<_>>(), count_below(&text, 12) as usize),
+                (set.clone(), set.iter().filter(|it| **it < 12).count())
             );
         }
     }

@@ -89,7 +89,7 @@ async fn of_cluster(client: &Client, jobs: Scope, config: &Config) -> Result<(Re
         .chain(watches.narrowed.clone())
         .filter(|subject| !subject.is_optional())
         .partition(|subject| *subject == Subject::Pod);
-    let hidden: Vec<_> = hidden.iter().map(Subject::to_string).collect();
+    let hidden = Vec::from_iter(std::collections::BTreeSet::from_iter(hidden.iter().map(Subject::to_string)));
     ensure!(
         hidden.is_empty(),
         "checking a cluster takes an administrator's rights, and you may not list these everywhere: {}",

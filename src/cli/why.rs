@@ -74,7 +74,8 @@ pub async fn surroundings(
 fn neighbours(job: &JobView, jobs: &[JobView], reach: &Reach) -> Vec<(&'static str, String)> {
     let (Some(own), Some(queue)) = (job.position_in_namespace, &job.cluster_queue) else { return Vec::new() };
     let peers = || jobs.iter().filter(|other| other.cluster_queue == job.cluster_queue);
-    let line: Vec<_> = peers().filter(|other| other.position_in_namespace.is_some()).collect();
+    let mut line: Vec<_> = peers().filter(|other| other.position_in_namespace.is_some()).collect();
+    line.sort_by_key(|other| other.position.or(other.position_in_namespace));
     let position = match job.position {
         Some(position) if *reach != Reach::Cluster => format!("{position} in ClusterQueue {queue}"),
         Some(position) => {
@@ -96,7 +97,9 @@ fn neighbours(job: &JobView, jobs: &[JobView], reach: &Reach) -> Vec<(&'static s
             };
             format!("{place}{} ({})", other.name, counted(other.gpus, "GPU"))
         };
+        let is_partial = *reach != Reach::Cluster && !others.is_empty();
         listed(&others.into_iter().map(name).collect::<Vec<_>>())
+            + if is_partial { "; other namespaces' are hidden" } else { "" }
     };
     let mut lines = vec![
         ("Position:", position),

@@ -58,7 +58,9 @@ impl Controller {
             }
             WatchEvent::Definition(change) => {
                 let (id, exists) = change.split();
-                if let Some(gone) = self.watches.define(&id.name, exists.is_some()) {
+                if let Some(gone) =
+                    self.watches.define(&id.name, exists.is_some(), self.started.then_some(now))
+                {
                     self.cache.forget_kind(&gone);
                     self.setup_cache.referents.forget_kind(&gone);
                     self.affected.kinds.insert(gone);

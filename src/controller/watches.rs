@@ -27,6 +27,8 @@ use crate::translate::pod::RawPod;
 use crate::translate::{Claim, LimitRange, PriorityClass, ResourceQuota, RuntimeClass, Volume};
 
 const REPLICA_LABEL: &str = "training.kubeflow.org/operator-name";
+/// How long a kind may take to be served once its CRD exists.
+const ESTABLISHED_WITHIN: Span = Span::seconds(15);
 /// How long the refusal to watch a wrapped kind is believed.
 pub const REFUSAL_LASTS: Span = Span::seconds(5);
 
@@ -148,6 +150,8 @@ struct Watch {
     /// Why it was last down.
     error: String,
     reached: u64,
+    /// When its CRD was made, if that was seen.
+    defined_at: Option<Time>,
 }
 
 /// A watch to start. Its updates carry the number `watch`.
@@ -253,6 +257,7 @@ impl Watches {
             state: State::Absent,
             error: String::new(),
             reached: 0,
+            defined_at: None,
         });
         self.watches.len() - 1
     }
@@ -277,7 +282,7 @@ impl Watches {
     }
 
     /// Starts or stops the watch of the jobs that a CRD defines. Returns their kind if it has gone.
-    pub fn define(&mut self, crd: &str, exists: bool) -> Option<Kind> {
+    pub fn define(&mut self, crd: &str, exists: bool, seen_at: Option<Time>) -> Option<Kind> {
         let kind = kinds::queueable()
             .map(Adapter::info)
             .chain(kinds::referents())
@@ -287,6 +292,7 @@ impl Watches {
             self.watches[at].state = State::Absent;
             self.effects.push(Effect::Unwatch(at));
         } else if self.is_stopped(at) {
+            self.watches[at].defined_at = seen_at;
             self.start_jobs(at, false);
         }
         (!exists).then(|| kind.kind())
@@ -340,6 +346,11 @@ impl Watches {
         let before = std::mem::discriminant(&watch.state);
         watch.state = match health {
             Health::Live => State::Live,
+            Health::Down { status: 404, .. }
+                if watch.defined_at.is_some_and(|at| now - at < ESTABLISHED_WITHIN) =>
+            {
+                State::Starting
+            }
             Health::Down { status: status @ (403..=405), message } if watch.purpose != Purpose::Essential => {
                 if watch.purpose == Purpose::Components {
                     self.effects.push(Effect::Unwatch(at));

@@ -140,13 +140,30 @@ impl Cache {
                 {
                     (job.pods, job.gpus) = (only.own.pods, whole(only.own.gpus).into());
                 }
+                let admitted = all.iter().filter(|it| it.has_quota()).map(|it| it.own.gpus);
+                if let Some(gpus) = admitted.reduce(|a, b| a + b).filter(|_| job.kind.0.queues_pod_by_pod) {
+                    job.gpus = whole(gpus).into();
+                }
                 if job.kind == Kind::WORKLOAD
                     && job.state == State::Running
                     && let Some(pods) = members.get(&(&submitted.namespace, &submitted.name))
                 {
                     job.count_members(pods);
                 }
-                let growth = workload.and_then(|base| Why::of_growth(growths.get(&base.own.uid)?));
+                let growth = workload.and_then(|base| growths.get(&base.own.uid));
+                // A job that runs has the place of its first pods that wait.
+                let places = all
+                    .iter()
+                    .map(|it| &it.own)
+                    .chain(growth.copied())
+                    .filter_map(|it| standings.get(it.uid.as_str()));
+                if let Some(first) = places
+                    .filter(|it| it.position_in_namespace.is_some())
+                    .min_by_key(|it| it.position_in_namespace)
+                {
+                    (job.position, job.position_in_namespace) = (first.position, first.position_in_namespace);
+                }
+                let growth = growth.copied().and_then(Why::of_growth);
                 let of_others = growth.or_else(|| Why::of_replicas(&all).filter(|_| job.why.is_none()));
                 if job.state < State::Stopping && of_others.is_some() {
                     (job.why, job.has_pods_waiting) = (of_others, true);

@@ -56,13 +56,17 @@ impl Cache {
     /// Numbers the Workloads in the order in which the scheduler tries them.
     fn number<'a>(&'a self, standings: &mut Standings<'a>, now: Time) {
         let routes = self.routes();
-        let in_line =
-            self.workloads.values().filter(|workload| workload.ticket.competes(now)).filter_map(|workload| {
-                let local = routes.local_queue(&workload.own.namespace, workload.own.queue.as_deref())?;
-                // Only the LocalQueues of a usage-based ClusterQueue report any usage.
-                let turn = (queues::past_usage(local, &self.config), workload.ticket.order);
-                Some((turn, local.spec.cluster_queue.as_deref()?, workload))
-            });
+        let strategies: BTreeMap<_, _> = (self.cluster_queues.values())
+            .map(|queue| (queue.metadata.name.as_deref(), queues::cluster_queue(queue).strategy))
+            .collect();
+        let in_line = self.workloads.values().filter_map(|workload| {
+            let local = routes.local_queue(&workload.own.namespace, workload.own.queue.as_deref())?;
+            // Only the LocalQueues of a usage-based ClusterQueue report any usage.
+            let turn = (queues::past_usage(local, &self.config), workload.ticket.order);
+            let queue = local.spec.cluster_queue.as_deref()?;
+            let strategy = strategies.get(&Some(queue)).copied().unwrap_or_default();
+            workload.ticket.competes(strategy, now).then_some((turn, queue, workload))
+        });
         let mut line: Vec<_> = in_line.collect();
         line.sort_by_key(|(turn, ..)| *turn);
         let mut lengths = BTreeMap::new();

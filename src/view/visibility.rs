@@ -11,6 +11,7 @@ use tokio::time::{Instant, timeout};
 
 use super::{Cache, Reach, Subject, Watches, now};
 use crate::api::kueue::{ClusterQueue, LocalQueue};
+use crate::model::Strategy;
 use crate::server::visibility::line::HIGHEST_LIMIT;
 use crate::server::visibility::{GROUP, PENDING, QUOTA, Summary, VERSIONS};
 
@@ -41,7 +42,9 @@ impl Cache {
     /// Notes how far the watches reach, and asks for what they hide.
     pub async fn complete(&mut self, client: &Client, watches: &Watches) {
         self.note_reach(watches);
-        let in_line = || self.workloads.values().filter(|workload| workload.ticket.competes(now()));
+        let in_line = || {
+            self.workloads.values().filter(|workload| workload.ticket.competes(Strategy::StrictFifo, now()))
+        };
         let line: BTreeSet<_> = in_line().map(|workload| workload.own.uid.clone()).collect();
         let is_fresh = |(at, took, before): &(Instant, Duration, _)| {
             at.elapsed() < (*took * RESTRAINT).max(if *before == line { STALE_AFTER } else { SHORTEST_PAUSE })

@@ -92,10 +92,8 @@ fn a_train_job_follows_its_runtime_until_it_starts_bare_or_wrapped() {
 
     team.create(wrap([train_job("wrapped")]));
     operate(&team, "wrapped");
-    assert_eq!(
-        (team.usage(GPU), team.list("Workload").iter().filter(|it| !it.holds("Finished")).count()),
-        ("16".into(), 2)
-    );
+    until("each is charged once", || team.usage(GPU) == "16");
+    assert_eq!(team.list("Workload").iter().filter(|it| !it.holds("Finished")).count(), 2);
     for name in ["bare", "wrapped"] {
         team.finish(name);
         report(&team, TRAIN_JOB, name, ended("Complete"));

@@ -88,7 +88,7 @@ fn a_large_job_whose_pods_are_refused_asks_for_only_a_few() {
     let team = w.team("a", 8);
     w.patch("Namespace", &team.name, json!({}).label("pod-security.kubernetes.io/enforce", "baseline"));
     team.submit(pytorch("job", 100, 0).queued().pod_specs(json!({"hostPID": true})));
-    until("it says why", || team.get("PyTorchJob", "job").message("Created").contains("hostPID"));
+    until("it says why", || team.get("PyTorchJob", "job").message(WAITING).contains("hostPID"));
     let is_its = |write: &&Value| {
         write.text("/objectRef/namespace") == team.name && write.text("/objectRef/resource") == "pods"
     };

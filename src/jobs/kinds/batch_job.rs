@@ -35,9 +35,11 @@ pub fn runs_as_one(spec: &Value) -> bool {
 /// The completions that have neither succeeded nor failed for good, once any has.
 fn remaining(job: &Value) -> Option<u32> {
     let (spec, status) = (&job["spec"], &job["status"]);
-    let failed = status["failedIndexes"].as_str().map_or(0, indexes::count);
-    let settled = number(&status["succeeded"]).unwrap_or(0).saturating_add(failed);
     let wanted = number(&spec["completions"]).or(number(&spec["parallelism"])).unwrap_or(1);
+    // Just after a scale-down, the status still has indexes that the job no longer does.
+    let count = |field: &str| status[field].as_str().map(|text| indexes::count_below(text, wanted));
+    let succeeded = count("completedIndexes").or(number(&status["succeeded"])).unwrap_or(0);
+    let settled = succeeded.saturating_add(count("failedIndexes").unwrap_or(0));
     // The last pod is not worth a write: the Job is about to finish.
     (settled > 0).then(|| wanted.saturating_sub(settled).max(1))
 }

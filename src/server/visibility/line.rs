@@ -9,7 +9,7 @@ use crate::api::config::Config;
 use crate::api::kueue::{LocalQueue, Workload};
 use crate::api::{conditions, names, time};
 use crate::lifecycle::workload::{self, FINISHED, QUOTA_RESERVED, queue_order};
-use crate::model::{ClusterQueue, LocalQueueId, QueueOrder, StopPolicy, Time};
+use crate::model::{ClusterQueue, LocalQueueId, QueueOrder, StopPolicy, Strategy, Time};
 use crate::translate::queues;
 
 const DEFAULT_LIMIT: i64 = 1000;
@@ -24,6 +24,8 @@ enum Stage {
     Held,
     /// It waits, but not for its turn.
     Hindered,
+    /// It can never start, and in a strict queue keeps those behind it waiting.
+    Unfit,
     Queued,
 }
 
@@ -51,7 +53,8 @@ impl Ticket {
         let stage = match reason(names::WAITING, "True") {
             _ if is_out => Stage::Out,
             "Held" => Stage::Held,
-            "Never" | "ResourceQuota" => Stage::Hindered,
+            "Never" => Stage::Unfit,
+            "ResourceQuota" => Stage::Hindered,
             _ => Stage::Queued,
         };
         let requeue = workload.status.as_ref().and_then(|status| status.requeue_state.as_ref());
@@ -60,8 +63,9 @@ impl Ticket {
     }
 
     /// Whether the scheduler would try it in its turn.
-    pub fn competes(&self, now: Time) -> bool {
-        self.stage == Stage::Queued && self.retry_at.is_none_or(|at| at <= now)
+    pub fn competes(&self, strategy: Strategy, now: Time) -> bool {
+        let blocks = self.stage == Stage::Unfit && strategy == Strategy::StrictFifo;
+        (self.stage == Stage::Queued || blocks) && self.retry_at.is_none_or(|at| at <= now)
     }
 
     /// Kueue also lists those that cannot be tried, and those of a ClusterQueue that is stopped.
@@ -140,7 +144,7 @@ impl Waiting {
         now: Time,
     ) -> impl Iterator<Item = PendingWorkload> + use<'a> {
         let is_counted = |waiter: &&Waiter| match paging.competing {
-            true => waiter.ticket.competes(now),
+            true => waiter.ticket.competes(queue.strategy, now),
             false => waiter.ticket.is_pending(queue),
         };
         let with_usage = |waiter: &'a Waiter| {
@@ -263,6 +267,8 @@ mod tests {
         let (open, stopped) = (shared(json!({})), shared(json!({"stopPolicy": "Hold"})));
         assert_eq!(waiting.shown(&open, None, ""), "a-huge:0:0 a-resting:1:1 b-next:2:0");
         assert_eq!(waiting.shown(&open, None, "competing=true"), "b-next:0:0");
+        let strict = shared(json!({"queueingStrategy": "StrictFIFO"}));
+        assert_eq!(waiting.shown(&strict, None, "competing=true"), "a-huge:0:0 b-next:1:0");
         assert_eq!(waiting.shown(&stopped, None, "offset=2"), "a-held:2:2 b-next:3:0");
     }
 

@@ -234,7 +234,7 @@ async fn quota(
         "apiVersion": format!("{GROUP}/{}", address.version),
         "kind": "Quota",
         "metadata": {"name": queue.metadata.name},
-        "spec": {"resourceGroups": queue.spec.resource_groups},
+        "spec": {"queueingStrategy": queue.spec.queueing_strategy, "resourceGroups": queue.spec.resource_groups},
         "status": queue.status,
     })))
 }

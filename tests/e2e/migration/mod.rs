@@ -106,10 +106,12 @@ fn pods_groups_serving_and_job_sets_are_adopted_and_go_on_under_muster() {
     w.nodes([8, 8, 8, 8, 8]);
     stand_in::install(&w, stand_in::JOBSET);
     let old = OldStack::new(&w, "v1beta2", 32);
+    // kube-scheduler spreads the others over every node.
+    old.pod("notebook", true);
+    old.team.runs("notebook", 1);
     old.job_set("set");
     old.stateful_set("shards");
     old.group("group");
-    old.pod("notebook", true);
     old.pod("waiting", false);
     let team = &old.team;
     let running = [("set", 2), ("shards", 2), ("group", 2), ("notebook", 1)]
