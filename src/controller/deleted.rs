@@ -6,6 +6,7 @@ use std::sync::Arc;
 use serde_json::json;
 
 use super::entry::{JobEntry, ReconcileState, workload_id};
+use super::work_queue::Key;
 use super::{Controller, counters};
 use crate::api::kueue::{self, Workload, WorkloadStatus};
 use crate::api::watch::{Change, Identity};
@@ -43,7 +44,8 @@ impl Controller {
         else {
             return false;
         };
-        let has_pods = self.cache.pods.of(objects).iter().any(|pod| !pod.is_finished());
+        let has_pods = self.cache.pods.of(objects).iter().any(|pod| !pod.is_finished())
+            || self.work_queue.is_busy(&Key::JobEntry(home.clone()));
         let Some(workload) = objects.workload.as_mut().filter(|workload| has_pods && is_reserved(workload))
         else {
             return false;
@@ -157,7 +159,7 @@ impl Controller {
                 .iter()
                 .filter_map(move |resource| Some((resource.as_str().into(), flavor?.as_str().into())))
         });
-        let count = own.len() as u32;
+        let count = set.count.max(own.len() as u32);
         let usage = set.shape.charge.times(count);
         Assignment {
             pod_set: set.name.clone(),

@@ -194,6 +194,11 @@ impl WorkQueue {
         self.timers.push_increase(key, Reverse(at));
     }
 
+    /// Whether its last batch is in flight, or the watches have yet to deliver it.
+    pub fn is_busy(&self, key: &Key) -> bool {
+        self.entries.get(key).is_some_and(|entry| entry.busy)
+    }
+
     pub fn has_timer(&self, key: &Key) -> bool {
         self.timers.contains(key)
     }

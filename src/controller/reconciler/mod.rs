@@ -47,7 +47,7 @@ use crate::lifecycle::request::{Clock, Request, Sequence, Waiting};
 use crate::lifecycle::slots;
 use crate::lifecycle::workload::{self, EVICTED, JobState, Owner};
 use crate::metrics::Registry;
-use crate::model::{Name, Pod, Span, Time};
+use crate::model::{Name, Pod, Span, Time, after};
 use crate::operators::appwrapper::{self, Permit};
 use crate::scheduler::Scheduler;
 use crate::translate::{count, pod_loss, stored};
@@ -58,6 +58,8 @@ struct Reconciler<'a> {
     /// Its controller is a job that has a Workload.
     has_queued_parent: bool,
     is_held: bool,
+    /// The cache may not show its last writes yet.
+    is_behind: bool,
     /// See `Objects::related`.
     related: Option<&'a Related>,
     pods: &'a JobPods<'a>,
@@ -137,6 +139,7 @@ impl Controller {
             checks: &self.checks,
             has_queued_parent,
             is_held,
+            is_behind: self.work_queue.is_busy(&Key::JobEntry(id.clone())),
             related: related.as_ref(),
             watches: &mut self.watches,
             counters: &mut self.counters,
@@ -272,6 +275,11 @@ impl<'a> Reconciler<'a> {
     /// Whether a pod may be using quota. A gated pod whose job has ended or is gone never will, and one
     /// that waits with its job has not begun to.
     fn has_pods(&mut self) -> bool {
+        // Its Workload may have been removed while pods were being started.
+        if self.is_behind && self.state.deleted_workload.is_some() {
+            self.clock.reached(after(self.clock.now, Span::seconds(1)));
+            return true;
+        }
         let has_job = self.objects.job().is_some_and(|job| job.outcome().is_none() && !job.is_gated());
         let (gang, clock) = (self.pods, &mut self.clock);
         gang.unfinished().any(|pod| (has_job || !slots::is_gated(pod)) && !gang.is_abandoned(pod, clock))

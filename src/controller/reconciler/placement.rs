@@ -192,6 +192,8 @@ impl<'a> Reconciler<'a> {
             return None;
         }
         self.clock.reached(after(self.clock.now, SEEK_EVERY));
+        // Waiting for room is no slow start of the job's.
+        self.state.attempt.observed.timed_from = Some(self.clock.now);
         let what =
             format!("node {node} can no longer take its pods and no other has room, so it runs with fewer");
         Some(Waiting::new(Cause::Capacity, &what, "nothing: they start once a node has room."))

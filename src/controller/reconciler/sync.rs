@@ -305,7 +305,7 @@ impl Reconciler<'_> {
                 self.scheduler.apply(Event::Released(id.clone()), now);
             }
             (synced.is_charged, synced.allocation, synced.version) = (false, None, None);
-        } else if synced.version != workload.metadata.resource_version {
+        } else if !synced.is_charged || synced.version != workload.metadata.resource_version {
             let allocation = self.allocation(workload);
             if let Some(allocation) =
                 allocation.clone().filter(|allocation| synced.allocation.as_ref() != Some(allocation))

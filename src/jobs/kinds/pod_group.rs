@@ -101,15 +101,21 @@ fn successes(pods: &[&Job], workload: Option<&Workload>) -> Successes {
 pub fn assemble(name: &str, mut pods: Vec<&Job>, workload: Option<&Workload>) -> Option<Job> {
     let end = workload
         .and_then(|it| conditions::find(it.conditions(), "Finished"))
-        .filter(|it| it.status == "True");
+        // The removal of its Workload is no verdict, and stops its pods.
+        .filter(|it| it.status == "True" && it.reason != "Deleted");
     let is_later =
         |pod: &Job| pod.meta().creation_timestamp.as_ref() >= end.map(|it| &it.last_transition_time);
     let is_new_run = end.is_some() && pods.iter().any(|pod| is_waiting(pod) && is_later(pod));
     let (workload, end) = (workload.filter(|_| !is_new_run), end.filter(|_| !is_new_run));
     let owners: BTreeSet<_> =
         workload.iter().flat_map(|it| it.owner_references()).map(|it| &it.uid).collect();
+    // A replacement may have run before it was listed as an owner.
+    let is_replacement =
+        |pod: &Job| workload.is_some_and(|it| pod.meta().creation_timestamp > it.metadata.creation_timestamp);
     pods.retain(|pod| {
-        pod.outcome().is_none() || pod.meta().uid.as_ref().is_some_and(|uid| owners.contains(uid))
+        pod.outcome().is_none()
+            || is_replacement(pod)
+            || pod.meta().uid.as_ref().is_some_and(|uid| owners.contains(uid))
     });
     pods.sort_by_key(|pod| (pod.is_deleted(), &pod.meta().creation_timestamp, pod.name()));
     let first = *pods.first()?;

@@ -83,8 +83,8 @@ fn job_set(job: &Value) -> Result<Value, String> {
         let size = match nodes {
             Some(nodes) if is_workers && launcher_works => nodes.saturating_sub(1).max(1),
             Some(nodes) if is_workers || (trains && !is_mpi) => nodes,
-            _ if trains && policy.is_object() => number(&policy["numNodes"]).unwrap_or(1),
-            _ => number(&template["spec"]["parallelism"]).unwrap_or(1),
+            _ if trains && policy.is_object() => number(&policy["numNodes"]).unwrap_or(1).max(1),
+            _ => number(&template["spec"]["parallelism"]).unwrap_or(1).max(1),
         };
         json_patch::merge(&mut template, &json!({"spec": {"parallelism": size, "completions": size}}));
         let has_resources = resources["requests"].is_object() || resources["limits"].is_object();

@@ -39,13 +39,13 @@ pub fn remove_unless_done(seen: &Seen, since: Time, clock: &mut Clock) -> Sequen
     }
 }
 
-/// Stops one running pod as it was seen. If it has just succeeded instead, nothing else is removed
+/// Stops one pod as it was seen. If it has just succeeded instead, nothing else is removed
 /// before the job is judged again.
 fn rule_out_success(seen: &Seen) -> Sequence {
     let is_open =
         seen.parts.iter().any(|part| !part.deleting) && !seen.pods.everyone().any(|pod| pod.told_to_stop);
-    let running = seen.pods.live().find(|pod| is_open && pod.phase == PodPhase::Running);
-    running.map(|pod| vec![Request::Write(pod_as_seen(pod).delete())]).into_iter().collect()
+    let live = seen.pods.live().filter(|_| is_open).min_by_key(|pod| pod.phase != PodPhase::Running);
+    live.map(|pod| vec![Request::Write(pod_as_seen(pod).delete())]).into_iter().collect()
 }
 
 /// Finished pods stay, for their logs, and so does whatever an operator makes in place of the others.
