@@ -10,6 +10,7 @@ use super::setup_cache::Affected;
 use super::watches::{Setup, WatchEvent};
 use super::work_queue::Key;
 use super::{Controller, counters};
+use crate::api::names;
 use crate::api::watch::{Change, News, Update};
 use crate::api::write::Kind;
 use crate::jobs::{Job, kinds};
@@ -148,6 +149,8 @@ impl Controller {
             let class = workload.and_then(|workload| workload.spec.priority_class_ref.as_ref());
             let repriced = class
                 .is_some_and(|class| class.is_workload_class() && priority_classes.contains(&*class.name));
+            let named = objects.job().and_then(|job| job.label(names::PRIORITY_CLASS));
+            let repriced = repriced || named.is_some_and(|class| priority_classes.contains(class));
             let reshaped = is_reshaped(&objects.namespace);
             state.answered.take_if(|_| reshaped);
             state.new_priority |= repriced;

@@ -274,15 +274,12 @@ impl Reconciler<'_> {
         if !workload::may_run(workload) {
             return stop(job, workload);
         }
-        if !job.is_suspended()
-            || !is_matched
-            || job.report().outcome.is_some()
-            || self.state.assumed.evict.is_some()
-        {
+        if !job.is_suspended() || !is_matched || self.state.assumed.evict.is_some() {
             return None;
         }
-        if let Some(unlock) = unlock(job) {
-            return Some(unlock);
+        let unlock = unlock(job);
+        if unlock.is_some() || job.report().outcome.is_some() {
+            return unlock;
         }
         let refusal = self.state.job_refusal.take();
         let started = refusal

@@ -136,8 +136,13 @@ impl Adapter for BatchJob {
         object["spec"]["suspend"] != true || !object["status"]["startTime"].is_null()
     }
 
+    /// A Job whose last pods are counted after that cannot be stored as finished until it has a start again.
     fn unlock(&self, job: &Job) -> Option<Value> {
-        let may_run_again = job.is_suspended() && job.outcome().is_none();
-        (may_run_again && self.is_locked(&job.value())).then(|| json!({"startTime": null}))
+        let is_open = job.is_suspended() && job.outcome().is_none();
+        match (is_open.then(|| self.is_locked(&job.value()))?, job.report().outcome.is_some()) {
+            (true, false) => Some(json!({"startTime": null})),
+            (false, true) => Some(json!({"startTime": job.meta().creation_timestamp})),
+            _ => None,
+        }
     }
 }

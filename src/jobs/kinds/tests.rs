@@ -119,3 +119,17 @@ fn a_train_job_has_the_pods_of_its_runtime_at_its_own_size() {
         assert_eq!(Vec::from_iter(found), expected, "{runtime}");
     }
 }
+
+#[test]
+fn a_suspended_job_loses_its_start_time_unless_it_needs_one_to_finish() {
+    const THEN: &str = "2025-01-01T00:00:00Z";
+    let unlock = |start: Option<&str>, condition: &str| {
+        let status = json!({"startTime": start, "conditions": [{"type": condition, "status": "True"}]});
+        let metadata = json!({"creationTimestamp": THEN});
+        let job = json!({"apiVersion": "batch/v1", "kind": "Job", "metadata": metadata, "spec": {"suspend": true}, "status": status});
+        Job::of_value(&job).unwrap().unlock()
+    };
+    assert_eq!(unlock(Some(THEN), "Suspended"), Some(json!({"startTime": null})));
+    assert_eq!(unlock(None, "SuccessCriteriaMet"), Some(json!({"startTime": THEN})));
+    assert_eq!([unlock(None, "Suspended"), unlock(Some(THEN), "SuccessCriteriaMet")], [None, None]);
+}
