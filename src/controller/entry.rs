@@ -118,6 +118,8 @@ pub struct AttemptState {
     /// The nodes to which kube-scheduler would not bind an independent pod, and when that was.
     pub unbindable: Vec<(Name, Time)>,
     pub verdict_awaited_since: Option<Time>,
+    /// How often in a row it has tried to have successes counted.
+    pub credits: u8,
     /// The gang has been given its placement for the next attempt.
     pub replaced: bool,
     /// The UIDs of objects whose deletion was accepted with no version to wait for.

@@ -268,3 +268,20 @@ fn with_block_admission_jobs_start_one_at_a_time() {
     a.runs("next", 1);
     b.runs("other", 1);
 }
+
+#[test]
+fn an_indexed_job_whose_controller_missed_its_successes_completes_without_running_again() {
+    let w = World::new();
+    w.nodes([8, 8]);
+    let team = w.team("a", 16);
+    let pods = team.start(sweep("job", 2, 2, 8).queued());
+    // The Job controller does this first on a suspension, and a pod may succeed before it is deleted.
+    pods.iter().for_each(|pod| _ = team.patch("Pod", pod.name(), json!({"metadata": {"finalizers": null}})));
+    w.hold_pending(true);
+    pods.iter().for_each(|pod| team.exit(pod, 0));
+    until("they have succeeded", || {
+        pods.iter().all(|pod| team.get("Pod", pod.name()).phase() == "Succeeded")
+    });
+    team.patch("Workload", team.workload("job").name(), json!({"spec": {"active": false}}));
+    assert_eq!(team.gains("Job", "job", "Complete").number("/status/succeeded"), 2);
+}

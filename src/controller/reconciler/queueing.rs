@@ -18,7 +18,7 @@ use crate::lifecycle::eviction::Evict;
 use crate::lifecycle::job::{self, Drift};
 use crate::lifecycle::request::{Request, Waiting, pod_as_seen};
 use crate::lifecycle::workload::{self, FINISHED, Owner};
-use crate::model::Cause;
+use crate::model::{Cause, Pod};
 use crate::operators::appwrapper::Permit;
 use crate::translate::{quantity, real_pods};
 
@@ -270,7 +270,24 @@ impl Reconciler<'_> {
         }
     }
 
+    /// Has a suspended job count the pods that succeeded as it stopped, so that their work is not run again.
+    fn credit(&mut self, job: &Job) -> Option<Write> {
+        const MOST_TRIES: u8 = 5;
+        let is_open = job.is_suspended() && job.report().outcome.is_none();
+        let is_own =
+            |pod: &&Pod| pod.owner.as_ref().is_some_and(|it| Some(&*it.uid) == job.meta().uid.as_deref());
+        let successes = self.pods.everyone().filter(|pod| is_open && pod.has_succeeded()).filter(is_own);
+        let indexes: Vec<u32> = successes.filter_map(|pod| pod.index).collect();
+        let patch = (!indexes.is_empty()).then(|| job.adapter.credit(&job.value(), &indexes)).flatten();
+        let tries = &mut self.state.attempt.credits;
+        *tries = if patch.is_some() { tries.saturating_add(1) } else { 0 };
+        patch.filter(|_| *tries <= MOST_TRIES).map(|status| job.target().patch_status(status))
+    }
+
     fn start_or_stop(&mut self, job: &Job, workload: &Workload, is_matched: bool) -> Option<Write> {
+        if let Some(credit) = self.credit(job) {
+            return Some(credit);
+        }
         if !workload::may_run(workload) {
             return stop(job, workload);
         }
@@ -341,8 +358,7 @@ impl Reconciler<'_> {
     /// The garbage collector can take most of a minute to notice a new kind of owner. A pod that has
     /// been orphaned on purpose is at a later version, and so is spared.
     fn delete_orphans(&mut self) {
-        let is_owned =
-            |pod: &&crate::model::Pod| pod.owner.as_ref().is_some_and(|owner| owner.uid == self.objects.id);
+        let is_owned = |pod: &&Pod| pod.owner.as_ref().is_some_and(|owner| owner.uid == self.objects.id);
         let pods = self.pods.unfinished().filter(is_owned).filter(|pod| !pod.is_terminating());
         let deletes: Vec<Write> = pods.map(|pod| pod_as_seen(pod).delete()).collect();
         self.send(deletes);

@@ -1,5 +1,7 @@
 //! Kubernetes' own Job.
 
+use std::collections::BTreeSet;
+
 use k8s_openapi::api::batch::v1::JobSpec;
 use serde_json::{Value, json};
 
@@ -129,6 +131,20 @@ impl Adapter for BatchJob {
             fewest.ok_or_else(|| format!("annotation {MIN_PARALLELISM} is {text:?}, not a number of pods"))
         };
         annotation(object, MIN_PARALLELISM).map(read).transpose()
+    }
+
+    /// On a suspension its controller stops tracking the pods that it believes to run, and so misses a
+    /// success at that moment.
+    fn credit(&self, object: &Value, indexes: &[u32]) -> Option<Value> {
+        let spec = &object["spec"];
+        let end = number(&spec["completions"]).filter(|_| spec["completionMode"] == "Indexed")?;
+        let counted = indexes::parse(object["status"]["completedIndexes"].as_str().unwrap_or_default());
+        let mut all: BTreeSet<u32> = counted.flatten().take_while(|index| *index < end).collect();
+        let before = all.len();
+        all.extend(indexes.iter().filter(|index| **index < end));
+        let all = Vec::from_iter(all);
+        (all.len() > before)
+            .then(|| json!({"completedIndexes": indexes::format(&all), "succeeded": all.len()}))
     }
 
     /// The API server judges a change to the template by the Job as it was before the patch.

@@ -126,6 +126,11 @@ pub trait Adapter: Sync {
         None
     }
 
+    /// A patch of its status that counts the pods of these indexes as succeeded, if its controller has not.
+    fn credit(&self, _object: &Value, _indexes: &[u32]) -> Option<Value> {
+        None
+    }
+
     fn parse(&self, text: &str) -> serde_json::Result<Box<dyn Object>> {
         job::parse::<Untyped>(text)
     }

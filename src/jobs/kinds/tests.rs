@@ -133,3 +133,14 @@ fn a_suspended_job_loses_its_start_time_unless_it_needs_one_to_finish() {
     assert_eq!(unlock(None, "SuccessCriteriaMet"), Some(json!({"startTime": THEN})));
     assert_eq!([unlock(None, "Suspended"), unlock(Some(THEN), "SuccessCriteriaMet")], [None, None]);
 }
+
+#[test]
+fn an_indexed_job_is_credited_with_the_successes_that_it_missed() {
+    let credit = |mode: &str, indexes: &[u32]| {
+        let job =
+            json!({"spec": {"completions": 4, "completionMode": mode}, "status": {"completedIndexes": "0"}});
+        adapter("batch/v1", "Job").credit(&job, indexes)
+    };
+    assert_eq!(credit("Indexed", &[1, 3, 9]), Some(json!({"completedIndexes": "0-1,3", "succeeded": 3})));
+    assert_eq!([credit("Indexed", &[0, 9]), credit("NonIndexed", &[1])], [None, None]);
+}
