@@ -1,6 +1,6 @@
 # Three pods that train with train.py, and resume from its checkpoint after any fault.
 #
-#   kubectl create configmap train-code --from-file examples/train.py
+#   kubectl create configmap train-code --from-file examples/train.py --from-file python/muster_checkpoint.py
 #   kubectl apply -f examples/train.yaml
 #   kubectl logs -f train-master-0
 apiVersion: v1

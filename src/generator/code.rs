@@ -1,6 +1,6 @@
 //! A small folder of code, packed to travel inside the job as a ConfigMap.
 
-use base64::Engine;
+use base64::prelude::{BASE64_STANDARD, Engine};
 use flate2::Compression;
 use flate2::write::GzEncoder;
 use serde_json::{Value, json};
@@ -13,9 +13,15 @@ pub const MOST_PACKED: usize = 512 << 10;
 pub const MOST_UNPACKED: u64 = 8 << 20;
 pub const MOST_FILES: usize = 5000;
 
-pub const UNPACK: &str = r#"code=`mktemp -d` && tar -xzf "$MUSTER_CODE" -C "$code" && cd "$code" || exit"#;
+pub const UNPACK: &str = r#"code=`mktemp -d` && tar -xzf "$MUSTER_CODE" -C "$code" && cd "$code" || exit
+export PYTHONPATH="${PYTHONPATH:+$PYTHONPATH:}${MUSTER_CODE%/*}""#;
 const FOLDER: &str = "/muster/code";
 const ARCHIVE: &str = "code.tar.gz";
+/// muster's Python modules, which are mounted beside the archive.
+const HELPERS: [(&str, &str); 2] = [
+    ("muster_checkpoint.py", include_str!("../../python/muster_checkpoint.py")),
+    ("muster_transformers.py", include_str!("../../python/muster_transformers.py")),
+];
 
 pub struct File {
     /// Relative to the folder.
@@ -46,16 +52,19 @@ impl Code {
 
     pub const ADVICE: &str = "List what to leave out in .musterignore, and keep data on a volume.";
 
-    /// Mounts the archive in the pods, and returns the ConfigMap that holds it.
+    /// Mounts the archive and the helpers in the pods, and returns the ConfigMap that holds them.
     pub(super) fn attach(&self, settings: &mut Settings) -> Value {
         let name = format!("{}-muster-code", settings.name);
         settings.volumes.push(Volume::new("muster-code", json!({"configMap": {"name": name}}), FOLDER));
         settings.env.push(json!({"name": "MUSTER_CODE", "value": format!("{FOLDER}/{ARCHIVE}")}));
+        let helpers = HELPERS.map(|(name, text)| (name, text.as_bytes()));
+        let files = helpers.into_iter().chain([(ARCHIVE, self.0.as_slice())]);
+        let files: Value = files.map(|(name, bytes)| (name, BASE64_STANDARD.encode(bytes))).collect();
         json!({
             "apiVersion": "v1",
             "kind": "ConfigMap",
             "metadata": {"name": name},
-            "binaryData": {ARCHIVE: base64::engine::general_purpose::STANDARD.encode(&self.0)},
+            "binaryData": files,
         })
     }
 }

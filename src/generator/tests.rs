@@ -245,22 +245,25 @@ fn arguments_stay_data() {
 }
 
 #[test]
-fn shipped_code_is_unpacked_and_run() {
+fn shipped_code_is_unpacked_and_run_with_the_helper_on_its_path() {
     let file = |path: &str, content: &str| code::File {
         path: path.into(),
         executable: true,
         content: content.into(),
     };
-    let code = code::Code::pack(&[file("run.sh", "#!/bin/sh\ncat lib/note"), file("lib/note", "shipped")]);
+    let script = "#!/bin/sh\ntest -s \"${PYTHONPATH##*:}/muster_checkpoint.py\" && cat lib/note";
+    let code = code::Code::pack(&[file("run.sh", script), file("lib/note", "shipped")]);
     let wrapper =
         render(Request { code: code.ok(), words: vec!["./run.sh".into()], ..request(BASE) }).unwrap().wrapper;
     let config_map = &wrapper["spec"]["components"][0]["template"];
     assert_eq!(pod(&wrapper)["volumes"][0]["configMap"]["name"], config_map["metadata"]["name"]);
 
     let folder = tempfile::tempdir().unwrap();
-    let archive = folder.path().join("mounted");
-    let encoded = config_map["binaryData"]["code.tar.gz"].as_str().unwrap();
-    std::fs::write(&archive, base64::engine::general_purpose::STANDARD.decode(encoded).unwrap()).unwrap();
+    for (name, encoded) in config_map["binaryData"].as_object().unwrap() {
+        let content = base64::engine::general_purpose::STANDARD.decode(encoded.as_str().unwrap());
+        std::fs::write(folder.path().join(name), content.unwrap()).unwrap();
+    }
+    let archive = folder.path().join("code.tar.gz");
     assert_eq!(launch(&wrapper, folder.path(), &[("MUSTER_CODE", &archive)]), "shipped");
 }
 

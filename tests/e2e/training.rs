@@ -59,12 +59,28 @@ fn torchrun_reads_a_standalone_elastic_policy_whose_other_texts_are_empty() {
     assert_contains(team.logs("alone-worker-0"), &["rank 0 of 2", "rank 1 of 2"]);
 }
 
+#[test]
+#[ignore = "installs PyTorch and Transformers, and needs user namespaces"]
+fn the_python_helper_installs_with_pip_and_passes_its_tests() {
+    let (python, folder) = (tools::transformers().join("python"), scratch("helper"));
+    // pip builds in the folder that it is given.
+    run(command("cp").arg("-r").arg(repository("python")).arg(&folder), "").ok();
+    let install = ["-m", "pip", "install", "--no-deps", "--target=installed", "./python"];
+    run(command(&python).current_dir(&folder).args(install), "").ok();
+    for tests in ["test_checkpointer.py", "test_ranks.py"] {
+        let tests = repository("tests/python").join(tests);
+        run(command(&python).env("PYTHONPATH", folder.join("installed")).arg(tests), "").ok();
+    }
+}
+
 /// Submits examples/train.yaml for a new team, with changes to its AppWrapper.
 fn example(w: &World, team: &str, change: impl FnOnce(Value) -> Value) -> Team {
     let team = w.team(team, 24);
-    let [script, manifest] =
-        ["examples/train.py", "examples/train.yaml"].map(|path| repository(path).display().to_string());
-    w.kubectl(&["-n", &team.name, "create", "configmap", "train-code", "--from-file", &script]).ok();
+    let [script, helper, manifest] =
+        ["examples/train.py", "python/muster_checkpoint.py", "examples/train.yaml"]
+            .map(|path| repository(path).display().to_string());
+    let files = ["--from-file", &script, "--from-file", &helper];
+    w.kubectl(&[&["-n", &team.name, "create", "configmap", "train-code"], &files[..]].concat()).ok();
     let objects =
         w.kubectl(&["-n", &team.name, "create", "--dry-run=client", "-o=json", "-f", &manifest]).ok();
     let mut objects = serde_json::Deserializer::from_str(&objects).into_iter().flatten();
@@ -83,7 +99,9 @@ fn logged(team: &Team, prefix: &str) -> Option<String> {
 fn makes_progress(team: &Team, attempt: u32) -> u32 {
     within(SECONDS, &format!("attempt {attempt} has saved a checkpoint"), || {
         let start = logged(team, &format!("attempt {attempt}, starts after step "))?;
-        logged(team, "\nstep ").map(|_| start.parse().unwrap())
+        // It saves after every fifth step.
+        let (start, step): (u32, u32) = (start.parse().unwrap(), logged(team, "\nstep ")?.parse().ok()?);
+        (step > start / 5 * 5 + 5).then_some(start)
     })
 }
 

@@ -16,8 +16,12 @@ pub fn conda(name: &str, packages: &[&str]) -> PathBuf {
 
 /// The `bin` folder of a Python virtual environment with these PyPI packages. Needs `python3`.
 pub fn venv(name: &str, packages: &[&str]) -> PathBuf {
+    venv_from(Path::new("python3"), &[], name, packages)
+}
+
+fn venv_from(python: &Path, flags: &[&str], name: &str, packages: &[&str]) -> PathBuf {
     environment(name, packages, |folder| {
-        run(command("python3").args(["-m", "venv"]).arg(folder), "").ok();
+        run(command(python).args(["-m", "venv"]).args(flags).arg(folder), "").ok();
         run(command(folder.join("bin/pip")).args(["install", "--quiet"]).args(packages), "").ok();
     })
 }
@@ -43,6 +47,12 @@ pub fn debian(name: &str, packages: &[&str]) -> PathBuf {
 /// Has `python` and `torchrun`.
 pub fn pytorch() -> PathBuf {
     conda("pytorch", &["python=3.12", "pytorch-cpu"])
+}
+
+/// Has a `python` with [`pytorch`]'s packages and Hugging Face's.
+pub fn transformers() -> PathBuf {
+    let packages = ["transformers==5.27.1", "accelerate==1.16.0"];
+    venv_from(&pytorch().join("python"), &["--system-site-packages"], "transformers", &packages)
 }
 
 /// `PATH` with `folder` in front.
