@@ -50,6 +50,18 @@ pub const PLACEMENT: &str = "muster.dev/placement";
 pub const RESERVE_AFTER: &str = "muster.dev/reserve-after";
 /// On a ClusterQueue: a duration.
 pub const MIN_RUNTIME: &str = "muster.dev/min-runtime";
+/// On a ClusterQueue: the longest notice that its jobs get.
+pub const MAX_NOTICE: &str = "muster.dev/max-notice";
+/// On a job: how long before a planned stop it is told.
+pub const NOTICE: &str = "muster.dev/checkpoint-notice";
+/// On a job: how often it saves unasked.
+pub const CHECKPOINT_INTERVAL: &str = "muster.dev/checkpoint-interval";
+/// On a job: `"true"` sends it to the back of its queue at its time limit.
+pub const REQUEUE_AT_LIMIT: &str = "muster.dev/requeue-at-limit";
+/// On a pod that has been given notice: RFC 3339.
+pub const STOP_AT: &str = "muster.dev/stop-at";
+/// The variable that names the file in which a container finds `STOP_AT`.
+pub const STOP_FILE: &str = "MUSTER_STOP_FILE";
 /// On a job: `"true"`.
 pub const PREEMPTIBLE: &str = "muster.dev/preemptible";
 /// On a job: `"true"` stops it and keeps it out of its queue.
@@ -58,7 +70,7 @@ pub const HOLD: &str = "muster.dev/hold";
 pub const HANG_TIMEOUT: &str = "muster.dev/hang-timeout";
 /// On a job: how long ranks may run on after its master has succeeded.
 pub const SUCCESS_GRACE: &str = "muster.dev/success-grace-period";
-/// On a pod that its Job no longer counts, and that is about to be deleted.
+/// On a pod that its Job no longer counts, because it has notice or is about to be deleted.
 pub const UNTRACKED: &str = "muster.dev/untracked";
 /// On a Workload: the pod sets that the API server would change, as a dry run made their pods. JSON.
 pub const REAL_PODS: &str = "muster.dev/real-pods";

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::config::Config;
 use super::{duration, names};
-use crate::model::Span;
+use crate::model::{Checkpoints, Span};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Policy {
@@ -23,6 +23,8 @@ pub struct Policy {
     pub success_grace: Option<Span>,
     /// Pods are forced off a node that is out of reach even if they may still be writing.
     pub forces_unfenced: bool,
+    pub checkpoints: Checkpoints,
+    pub requeues_at_limit: bool,
 }
 
 impl Default for Policy {
@@ -41,6 +43,8 @@ impl Default for Policy {
             hang_timeout: None,
             success_grace: None,
             forces_unfenced: false,
+            checkpoints: Checkpoints::default(),
+            requeues_at_limit: false,
         }
     }
 }
@@ -82,13 +86,14 @@ impl Policy {
 
     /// Applies one annotation. One that is not about policy changes nothing.
     pub fn set(&mut self, key: &str, value: &str, config: &Config) -> Result<(), String> {
-        if key == names::HANG_TIMEOUT {
-            self.hang_timeout = Some(duration::parse(value)?).filter(|span| *span > Span::zero());
-            return Ok(());
-        }
-        if key == names::SUCCESS_GRACE {
-            self.success_grace = Some(duration::parse(value)?);
-            return Ok(());
+        let positive = || duration::parse(value).map(|span| Some(span).filter(|span| *span > Span::zero()));
+        match key {
+            names::HANG_TIMEOUT => self.hang_timeout = positive()?,
+            names::SUCCESS_GRACE => self.success_grace = Some(duration::parse(value)?),
+            names::NOTICE => self.checkpoints.notice = positive()?,
+            names::CHECKPOINT_INTERVAL => self.checkpoints.interval = positive()?,
+            names::REQUEUE_AT_LIMIT => self.requeues_at_limit = value == "true",
+            _ => {}
         }
         let grace =
             || duration::parse(value).map(|span| span.min(config.appwrapper.grace_maximum).max(Span::zero()));

@@ -18,7 +18,7 @@ pub enum Decision {
     Evict { workload: WorkloadId, why: Eviction },
     /// A waiting or `Placing` workload has its first blocker, or one of another kind.
     Wait { workload: WorkloadId, blocker: Blocker },
-    /// The estimated start of a workload with a reservation has changed.
+    /// The estimated start of a workload that has a reservation, or waits out a notice, has changed.
     Estimate { workload: WorkloadId, start: Option<Time> },
     /// Some of its unfilled slots can no longer be filled. See `Scheduler::broken_nodes`.
     Broken { workload: WorkloadId },

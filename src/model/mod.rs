@@ -5,6 +5,7 @@
 mod affinity;
 mod amount;
 mod blocker;
+mod checkpoints;
 mod decision;
 mod event;
 mod node;
@@ -21,6 +22,7 @@ mod workload;
 pub use affinity::*;
 pub use amount::*;
 pub use blocker::*;
+pub use checkpoints::*;
 pub use decision::*;
 pub use event::*;
 pub use node::*;

@@ -55,8 +55,12 @@ pub struct Pod {
     pub writes_shared: bool,
     /// How long it tolerates each `Loss`. `None` is not at all, and `Span::MAX` for ever.
     pub tolerates: [Option<Span>; 3],
+    /// The other NoExecute taints that it tolerates only for a time, by key. An empty key is any.
+    pub tolerates_briefly: Vec<(Name, Span)>,
+    /// When its notice ends, if it has been given one.
+    pub stop_at: Option<Time>,
     pub finalizers: Vec<Name>,
-    /// muster has taken it out of its Job's count, in order to delete it.
+    /// muster has taken it out of its Job's count, in order to give it notice or to delete it.
     pub is_untracked: bool,
     /// A container that has failed, and waits to be started again.
     pub crashed: Option<Name>,

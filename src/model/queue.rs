@@ -132,6 +132,8 @@ pub struct ClusterQueue {
     pub checks: Vec<CheckRule>,
     pub reserve_after: Option<Span>,
     pub min_runtime: Option<Span>,
+    /// `None` is `DEFAULT_MAX_NOTICE`.
+    pub max_notice: Option<Span>,
     /// Why its stored form makes no sense. Such a queue is inactive.
     pub invalid: Option<String>,
 }

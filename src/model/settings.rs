@@ -14,6 +14,8 @@ pub struct Settings {
     pub usage_decay: UsageDecay,
     /// How long past its stop grace a victim is waited for before its preemptor plans again.
     pub nomination_timeout: Span,
+    /// Among equals, the victim is the one that loses least. Without it, it is the newest.
+    pub least_loss: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -43,6 +45,7 @@ impl Default for Settings {
                 weights: BTreeMap::new(),
             },
             nomination_timeout: Span::minutes(2),
+            least_loss: true,
         }
     }
 }

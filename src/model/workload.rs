@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::{
-    Blocker, HostPort, Labels, LocalQueueId, Name, NodeTerm, PodIdentity, Resources, Span, Time, Toleration,
+    Blocker, Checkpoints, HostPort, Labels, LocalQueueId, Name, NodeTerm, PodIdentity, Resources, Span, Time,
+    Toleration,
 };
 
 /// `NAMESPACE/NAME` of the Workload, which is all that its pods know of it.
@@ -26,6 +27,9 @@ pub struct Workload {
     pub time_limit: Option<Span>,
     /// How long its pods may take to stop.
     pub stop_grace: Span,
+    pub checkpoints: Checkpoints,
+    /// When its last attempt ended. If that is after its admission, its present run counts from then.
+    pub restarted_at: Option<Time>,
     /// It may use reserved room, and is evicted when the holder can start.
     pub preemptible: bool,
     /// Nodes to use only when there is no other room.
@@ -132,6 +136,7 @@ pub enum Stage {
     Placing,
     /// Admitted at this time, from which its time limit counts.
     Admitted(Time),
-    /// Evicted or finished at this time, with pods that may still run.
+    /// Evicted or finished, with pods that may still run. They are told to stop at this time, which
+    /// during a notice is yet to come.
     Draining(Time),
 }

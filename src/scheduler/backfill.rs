@@ -9,7 +9,8 @@ use super::explain::Explainer;
 use super::flavors::Choice;
 use super::placement::Placer;
 use super::quota::Booked;
-use crate::model::Time;
+use super::workloads::Held;
+use crate::model::{Stage, Time};
 
 const PLANNING: View = View::new(Tense::Later, Stay::Planning);
 const ON_EMPTY_NODES: View = View::new(Tense::Empty, Stay::Planning);
@@ -152,11 +153,20 @@ fn is_in_the_way(cache: &Cache, key: WorkloadKey, choice: &Choice) -> bool {
     cache.nodes_of(key).iter().any(usable)
 }
 
+/// When a preemptor starts at the latest, if it has a notice to wait out.
+pub fn start_after_notices(cache: &Cache, plan: &Plan) -> Option<Time> {
+    let has_notice = |held: &Held| matches!(held.allocation.stage, Stage::Draining(at) if at > cache.now());
+    leavers_in_tree(cache, plan.queue).any(has_notice).then(|| leavers_gone_at(cache, plan))
+}
+
+fn leavers_in_tree(cache: &Cache, queue: OwnerId) -> impl Iterator<Item = &Held> {
+    let leavers = cache.holders().leaving.iter().filter_map(|leaver| cache[leaver.1].held.as_deref());
+    leavers.filter(move |held| cache.ledger()[held.queue].root == cache.ledger()[queue].root)
+}
+
 /// *Later* leaves draining workloads out, but they take time to go.
 fn leavers_gone_at(cache: &Cache, plan: &Plan) -> Time {
     let on_nodes = plan.nodes().flat_map(|node| &cache.nodes()[node].sets).map(|set| set.outlook);
-    let leavers = cache.holders().leaving.iter().filter_map(|leaver| cache[leaver.1].held.as_ref());
-    let in_tree = leavers.filter(|held| cache.ledger()[held.queue].root == cache.ledger()[plan.queue].root);
-    let outlooks = on_nodes.chain(in_tree.map(|held| held.outlook));
+    let outlooks = on_nodes.chain(leavers_in_tree(cache, plan.queue).map(|held| held.outlook));
     outlooks.filter(|outlook| outlook.leaving).map(|outlook| outlook.until).fold(cache.now(), Time::max)
 }

@@ -189,7 +189,7 @@ impl Scheduler {
     }
 
     fn evict(&mut self, key: WorkloadKey, why: Eviction) {
-        let stage = Stage::Draining(self.cache.now());
+        let stage = Stage::Draining(self.cache[key].stop_time(self.cache.config(), self.cache.now()));
         self.cache.revise_allocation(key, |allocation| allocation.stage = stage);
         self.decisions.push(Decision::Evict { workload: self.id_of(key), why });
     }
@@ -214,7 +214,8 @@ impl Scheduler {
             }
         }
         self.give_up_promises(key);
-        self.cache.nominate(key, plan, stopping.max(1));
+        let start = backfill::start_after_notices(&self.cache, &plan);
+        self.cache.nominate(key, plan, stopping.max(1), start);
         self.reclassify(key);
     }
 

@@ -13,8 +13,8 @@ use super::config::Config;
 use super::flavors::PodSets;
 use super::nodes::Outlook;
 use crate::model::{
-    Allocation, Amount, Assignment, Blocker, Eviction, Name, NodeAssignment, Placement, PodIdentity,
-    QueueOrder, Span, Stage, StopPolicy, Time, WorkloadId, after,
+    Allocation, Amount, Assignment, Blocker, Checkpoints, Eviction, Name, NodeAssignment, Placement,
+    PodIdentity, QueueOrder, Span, Stage, StopPolicy, Time, WorkloadId, after,
 };
 
 /// A workload's place in its queue. Smaller goes first.
@@ -36,6 +36,8 @@ pub struct Spec {
     /// The longest that it can stay once admitted, the time to stop included.
     pub span: Option<Span>,
     pub stop_grace: Span,
+    pub checkpoints: Checkpoints,
+    pub restarted_at: Option<Time>,
     pub preemptible: bool,
     pub avoid: Box<[Name]>,
     pub obstacle: Option<Box<Blocker>>,
@@ -99,6 +101,27 @@ impl WorkloadInfo {
         }
         let local = config.locals()[self.local].spec.as_ref()?;
         (local.stop == StopPolicy::HoldAndDrain).then_some(Eviction::LocalQueueStopped)
+    }
+
+    /// When its pods are told to stop if it is evicted now. No notice outlasts its time limit.
+    pub fn stop_time(&self, config: &Config, now: Time) -> Time {
+        let Some((at, notice)) = self.running(config) else { return now };
+        let limit = self.span.map_or(Time::MAX_UTC, |span| after(at, span - self.stop_grace));
+        after(now, notice).min(limit).max(now)
+    }
+
+    /// How much of its run is lost if it is evicted now.
+    pub fn unsaved(&self, config: &Config, now: Time) -> Span {
+        let unwarned = self.running(config).filter(|(_, notice)| notice.is_zero());
+        let started = unwarned.map(|(at, _)| self.restarted_at.map_or(at, |restarted| restarted.max(at)));
+        started.map_or(Span::zero(), |started| self.checkpoints.unsaved(now - started))
+    }
+
+    /// When it was admitted, and the notice that it gets.
+    fn running(&self, config: &Config) -> Option<(Time, Span)> {
+        let held = self.held.as_ref()?;
+        let Stage::Admitted(at) = held.allocation.stage else { return None };
+        Some((at, self.checkpoints.notice_in(config.queues()[held.queue].spec.max_notice)))
     }
 
     /// Works out what it is charged, and for how long.

@@ -34,6 +34,7 @@ pub fn settings(config: &Config) -> Settings {
         fair_min_runtime: config.fair_min_runtime,
         usage_decay: config.admission_fair_sharing.clone(),
         nomination_timeout: config.nomination_timeout,
+        least_loss: true,
     }
 }
 

@@ -54,6 +54,8 @@ partial! {
         pods_per_job: Word,
         #[serde(rename = "muster.dev/untracked")]
         untracked: Word,
+        #[serde(rename = "muster.dev/stop-at")]
+        stop_at: Word,
     }
 
     struct Spec {
@@ -161,6 +163,8 @@ impl From<RawPod> for Pod {
                 spec.containers.iter().chain(&*spec.init_containers),
             ),
             tolerates: pod_loss::tolerated(&spec.tolerations),
+            tolerates_briefly: pod_loss::tolerated_briefly(&spec.tolerations),
+            stop_at: annotations.stop_at.parse().ok(),
             finalizers: metadata.finalizers.0.into_iter().map(|name| name.0).collect(),
             crashed: crashed.map(|c| c.name.0.clone()),
             uid: metadata.uid,

@@ -5,7 +5,7 @@ use serde::de::IgnoredAny;
 use super::fields::{List, OrEmpty, Word, partial};
 use super::requests::Container;
 use crate::api::kueue::Workload;
-use crate::model::{Loss, Span};
+use crate::model::{Loss, Name, Span};
 
 partial! {
     pub struct Toleration {
@@ -46,6 +46,14 @@ pub fn tolerated(tolerations: &[Toleration]) -> [Option<Span>; 3] {
         })?;
         Some(found.toleration_seconds.and_then(Span::try_seconds).unwrap_or(Span::MAX))
     })
+}
+
+/// The keys of the other taints that are tolerated only for a time, each with that time.
+pub fn tolerated_briefly(tolerations: &[Toleration]) -> Vec<(Name, Span)> {
+    let others = tolerations.iter().filter(|each| Loss::ALL.iter().all(|loss| loss.taint() != &*each.key));
+    others
+        .filter_map(|each| Some((each.key.0.clone(), Span::try_seconds(each.toleration_seconds?)?)))
+        .collect()
 }
 
 /// A `hostPath` counts, because that is how many clusters mount their parallel file system.

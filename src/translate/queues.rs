@@ -77,8 +77,13 @@ pub fn cluster_queue(queue: &kueue::ClusterQueue) -> ClusterQueue {
             .collect(),
         reserve_after: or_note(span(metadata, names::RESERVE_AFTER), &mut invalid),
         min_runtime: or_note(span(metadata, names::MIN_RUNTIME), &mut invalid),
+        max_notice: or_note(max_notice(queue), &mut invalid),
         invalid,
     }
+}
+
+pub fn max_notice(queue: &kueue::ClusterQueue) -> Result<Option<Span>, String> {
+    span(&queue.metadata, names::MAX_NOTICE)
 }
 
 pub fn local_queue(queue: &kueue::LocalQueue) -> LocalQueue {

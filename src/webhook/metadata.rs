@@ -22,10 +22,14 @@ const TOPOLOGY_PREFIX: &str = "kueue.x-k8s.io/podset-";
 type Check = fn(&str) -> Result<(), String>;
 
 /// Each of muster's annotations, the kinds that it means something on, and what it may be.
-const OWN: [(&str, &[&str], Check); 8] = [
+const OWN: &[(&str, &[&str], Check)] = &[
     (names::PLACEMENT, &["ResourceFlavor"], |value| syntax::one_of(value, &["nodes", "quota-only"])),
     (names::RESERVE_AFTER, &["ClusterQueue"], span),
     (names::MIN_RUNTIME, &["ClusterQueue"], span),
+    (names::MAX_NOTICE, &["ClusterQueue"], span),
+    (names::NOTICE, JOBS, span),
+    (names::CHECKPOINT_INTERVAL, JOBS, period),
+    (names::REQUEUE_AT_LIMIT, JOBS, |value| syntax::one_of(value, &["true", "false"])),
     (names::PREEMPTIBLE, JOBS, |value| syntax::one_of(value, &["true", "false"])),
     (names::HOLD, JOBS, |value| syntax::one_of(value, &["true", "false"])),
     (names::HANG_TIMEOUT, &["AppWrapper"], span),
@@ -43,6 +47,10 @@ const FOR_BARE_JOBS: [&str; 4] = [
 
 fn span(value: &str) -> Result<(), String> {
     if duration::parse(value)? < Span::zero() { Err(format!("{value:?} is negative")) } else { Ok(()) }
+}
+
+fn period(value: &str) -> Result<(), String> {
+    if duration::parse(value)? > Span::zero() { Ok(()) } else { Err(format!("{value:?} is not above zero")) }
 }
 
 fn entries<'a>(object: &'a Value, field: &str) -> impl Iterator<Item = (&'a str, &'a str)> + use<'a> {
@@ -68,7 +76,8 @@ pub fn check_own(object: &Value, errors: &mut FieldErrors) {
                 errors.warn(annotation_path(key), format!("has an effect only on: {}", kinds.join(", ")))
             }
             None => {
-                let hint = did_you_mean(name, OWN.map(|(known, ..)| known.trim_start_matches("muster.dev/")));
+                let hint =
+                    did_you_mean(name, OWN.iter().map(|(known, ..)| known.trim_start_matches("muster.dev/")));
                 if !hint.is_empty() {
                     errors.warn(annotation_path(key), format!("muster does not know it{hint}"));
                 }

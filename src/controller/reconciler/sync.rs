@@ -332,6 +332,8 @@ impl Reconciler<'_> {
             pod_sets: self.pod_sets(workload),
             time_limit: workload::time_left(workload),
             stop_grace: translation.map(|translation| translation.stop_grace).unwrap_or_default(),
+            checkpoints: self.policy.checkpoints,
+            restarted_at: self.objects.attempts().last().map(|last| time::to_model(&last.ended_at)),
             preemptible: [meta.annotations.as_ref(), meta.labels.as_ref(), Some(workload.annotations())]
                 .into_iter()
                 .any(|marks| job::is_flagged(marks, names::PREEMPTIBLE)),

@@ -27,6 +27,8 @@ impl Cache {
             names: pod_sets.into_iter().map(|set| set.name).collect(),
             span: workload.time_limit.and_then(|limit| limit.max(Span::zero()).checked_add(&stop_grace)),
             stop_grace,
+            checkpoints: workload.checkpoints,
+            restarted_at: workload.restarted_at,
             preemptible: workload.preemptible,
             avoid: workload.avoid.into(),
             obstacle: workload.obstacle.map(Box::new),

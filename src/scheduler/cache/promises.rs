@@ -20,6 +20,8 @@ use crate::scheduler::quota::Booked;
 pub struct Nomination {
     pub plan: Plan,
     pub victims: usize,
+    /// Its estimate, if it waits out a notice.
+    start: Option<Time>,
     /// Its quota is free already, so room on any node may let it land.
     has_quota: bool,
 }
@@ -137,18 +139,25 @@ impl Reservations {
 }
 
 impl Cache {
-    pub fn nominate(&mut self, key: WorkloadKey, plan: Plan, victims: usize) {
+    pub fn nominate(&mut self, key: WorkloadKey, plan: Plan, victims: usize, start: Option<Time>) {
+        if start.is_some() {
+            self.reservations.estimates.entry(key).or_insert(None);
+        }
         self.due.taken.insert(plan.queue);
         self.due.nominations.insert(key);
         self.nominations.by_queue[plan.queue].insert(key);
-        self.nominations.all.insert(key, Nomination { plan, victims, has_quota: false });
+        self.nominations.all.insert(key, Nomination { plan, victims, start, has_quota: false });
         self.count_nomination(key, Ledgers::BOTH, Change::Add);
     }
 
     /// Returns whether it had a nomination or a reservation. It never has both.
     pub fn drop_promise(&mut self, key: WorkloadKey) -> bool {
         self.count_nomination(key, Ledgers::BOTH, Change::Remove);
-        let nominated = self.nominations.all.remove(&key).map(|nomination| nomination.plan);
+        let nomination = self.nominations.all.remove(&key);
+        if let Some(start) = nomination.as_ref().and_then(|nomination| nomination.start) {
+            self.reservations.estimates.entry(key).or_insert(Some(start));
+        }
+        let nominated = nomination.map(|nomination| nomination.plan);
         let Some(plan) = nominated.or_else(|| Some(self.unbook(key)?.0.plan)) else { return false };
         self.nominations.by_queue[plan.queue].remove(&key);
         self.end_promise(&plan);
@@ -290,7 +299,8 @@ impl Cache {
     /// The estimates that differ from those that the caller knows.
     pub fn take_estimates(&mut self) -> impl Iterator<Item = Decision> {
         take(&mut self.reservations.estimates).into_iter().filter_map(|(key, known)| {
-            let start = self.reservations.of(key).and_then(|reservation| reservation.start);
+            let reserved = self.reservations.of(key).and_then(|reservation| reservation.start);
+            let start = reserved.or_else(|| self.nominations.of(key)?.start);
             (start != known).then(|| Decision::Estimate { workload: self.workloads.key(key).clone(), start })
         })
     }

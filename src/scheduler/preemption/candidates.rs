@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use super::preemptor::{Candidate, Preemptor, Relation};
-use crate::model::{Stage, Time, Victims, after};
+use crate::model::{Amount, Stage, Time, Victims, after};
 use crate::scheduler::base::{Charge, OwnerId, WorkloadKey};
 use crate::scheduler::cache::{Cache, Request};
 use crate::scheduler::queue::Queues;
@@ -117,7 +117,7 @@ impl Candidates {
         }
     }
 
-    pub fn sort(&mut self, cache: &Cache, queues: &Queues) {
+    pub fn sort(&mut self, cache: &Cache, queues: &Queues, wanted: &Charge) {
         let list = &mut self.list;
         let past_usage = |one: &Candidate| Reverse(queues.place_in_line(cache, one.queue, one.workload).0);
         list.sort_by_cached_key(|one| {
@@ -128,7 +128,8 @@ impl Candidates {
                 Relation::Own => (2, Some(past_usage(one))),
             };
             let since = workload.held.as_ref().map(|held| held.allocation.since);
-            (since.is_some(), group, usage, workload.priority(), Reverse((since, workload.turn)))
+            let loss = cache.config().settings().least_loss.then(|| loss(cache, one.workload, wanted));
+            (since.is_some(), group, usage, workload.priority(), loss, Reverse((since, workload.turn)))
         });
         // Past usage compares only within a queue, so a neighbour's workloads trade places among themselves.
         let mut places = BTreeMap::<OwnerId, Vec<usize>>::new();
@@ -145,4 +146,15 @@ impl Candidates {
         }
         list.iter_mut().zip(0..).for_each(|(one, position)| one.position = position);
     }
+}
+
+/// The GPU time that evicting a workload throws away, for each GPU of it that the preemptor can use.
+/// By their totals alone, eight old jobs of one GPU would go in place of one young job of eight.
+fn loss(cache: &Cache, key: WorkloadKey, wanted: &Charge) -> i128 {
+    let gpus = |charge: &Charge| {
+        charge.iter().filter(|(cell, _)| cell.resource.is_gpu()).map(|entry| entry.1).sum::<Amount>().millis()
+    };
+    let held = cache[key].held.as_ref().map_or(0, |held| gpus(&held.charge));
+    let unsaved = cache[key].unsaved(cache.config(), cache.now());
+    held.saturating_mul(unsaved.num_milliseconds().into()) / held.min(gpus(wanted)).max(1)
 }

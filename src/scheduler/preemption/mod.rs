@@ -77,7 +77,7 @@ pub fn find_targets(
         conditions.extend([usage, WakeCondition::Nodes]);
         return None;
     }
-    candidates.sort(cache, queues);
+    candidates.sort(cache, queues, &choice.charge);
     match find_victims(cache, &preemptor, candidates.list) {
         Ok(targets) if !targets.victims.is_empty() => return Some(targets),
         Ok(targets) if candidates.leaving > 0 => {

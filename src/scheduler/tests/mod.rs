@@ -2,6 +2,7 @@
 
 mod backfill;
 mod build;
+mod notice;
 mod oracle;
 mod placing;
 mod preempting;

@@ -144,6 +144,10 @@ impl Chaos {
             job.preemptible = self.one_in(8);
         }
         if self.mix.trimmings {
+            job.checkpoints = Checkpoints {
+                notice: self.made.is_multiple_of(3).then(|| seconds(25)),
+                interval: self.made.is_multiple_of(4).then(|| seconds(10)),
+            };
             let app = ["red", "blue"][self.made as usize % 2];
             match self.random.u8(..8) {
                 0 => job.pod_sets.push(pod_set("other", self.pick(&[1, 2]), self.pick(&[0, 1, 4]), 1)),

@@ -134,10 +134,21 @@ impl World {
             }
             Decision::Evict { workload, .. } => {
                 assert!(!self.is_draining(&workload), "{workload:?} is evicted twice");
-                self.allocations.get_mut(&workload).unwrap().stage = Stage::Draining(self.now);
+                let stage = Stage::Draining(self.end_of_notice(&workload));
+                self.allocations.get_mut(&workload).unwrap().stage = stage;
             }
             _ => {}
         }
+    }
+
+    fn end_of_notice(&self, id: &WorkloadId) -> Time {
+        let (Allocation { admission, stage, .. }, workload) = (&self.allocations[id], &self.workloads[id]);
+        let (Stage::Admitted(at), Some(asked)) = (*stage, workload.checkpoints.notice) else {
+            return self.now;
+        };
+        let most = self.queues.get(&admission.cluster_queue).and_then(|queue| queue.max_notice);
+        let end = self.now + asked.min(most.unwrap_or(seconds(300)));
+        workload.time_limit.map_or(end, |limit| end.min(at + limit)).max(self.now)
     }
 
     /// Moves the clock, stopping wherever the scheduler asks to be woken.
