@@ -107,7 +107,9 @@ class Ranks(unittest.TestCase):
             rendezvous = f"--rdzv-conf=is_host={is_host},last_call_timeout=1,keep_alive_interval=2"
             flags = ["--nnodes=1:2", "--max-restarts=9", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:29400"]
             program = ["loop.py", str(self.folder), "1000000"]
-            return self.start(["-m", "torch.distributed.run", *flags, rendezvous, "--local-addr=127.0.0.1", *program])
+            arguments = ["-m", "torch.distributed.run", *flags, rendezvous, "--local-addr=127.0.0.1", *program]
+            # With a shared store, the agents wait for each other for ever when one joins late.
+            return self.start(arguments, TORCH_DISABLE_SHARE_RDZV_TCP_STORE="1")
 
         host = torchrun(is_host=True)
         host.until(lambda: host.sizes() == [1])
