@@ -32,12 +32,12 @@ spec:
           args:
             - run
             - --config=/etc/muster/config.yaml
-            - --metrics-bind-address=:8080
+            - --metrics-bind-address=:8443
             - --health-probe-bind-address=:8081
             - --webhook-bind-address=:9443
             - --log-format=json
           ports:
-            - {name: metrics, containerPort: 8080}
+            - {name: metrics, containerPort: 8443}
             - {name: health, containerPort: 8081}
             - {name: webhook, containerPort: 9443}
           livenessProbe:
@@ -85,4 +85,4 @@ spec:
   clusterIP: None
   selector: {app.kubernetes.io/name: muster}
   ports:
-    - {name: metrics, port: 8080, targetPort: metrics}
+    - {name: metrics, port: 8443, targetPort: metrics}

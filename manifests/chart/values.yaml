@@ -23,6 +23,11 @@ extraArgs: []
 #   - {apiGroups: [leaderworkerset.x-k8s.io], resources: [leaderworkersets]}
 extraWrappedKinds: []
 
+# Needs the Prometheus operator. The labels are for its serviceMonitorSelector.
+serviceMonitor:
+  enabled: false
+  labels: {}
+
 resources:
   requests: {cpu: 100m, memory: 128Mi}
   limits: {memory: 2Gi}

@@ -4,5 +4,6 @@ resources:
   - controller.yaml
   - job-kinds.yaml
   - kept-logs.yaml
+  - metrics.yaml
   - people.yaml
   - wrapped-kinds.yaml

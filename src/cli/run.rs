@@ -22,7 +22,7 @@ use crate::model::PlacementMode;
 use crate::runtime::{self, Lines};
 use crate::server::probes::Readiness;
 use crate::server::visibility::registration::{self, Registration};
-use crate::server::{self, Mode, probes};
+use crate::server::{self, Mode, probes, scrapers};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -44,9 +44,12 @@ pub struct Args {
     /// Where the lease and the webhooks' Service and Secret are [default: the pod's or the context's]
     #[arg(long, env = "KUBEFLOW_NAMESPACE")]
     namespace: Option<String>,
-    /// Serves /metrics; 0 turns it off [default: :8080]
+    /// Serves /metrics; 0 turns it off [default: :8443, but :8080 in plain HTTP]
     #[arg(long, value_name = "[HOST]:PORT")]
     metrics_bind_address: Option<String>,
+    /// Serve /metrics over TLS, and only to authorised scrapers [default: true, but false with --local]
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    metrics_secure: Option<bool>,
     /// Serves /healthz and /readyz; 0 turns it off [default: :8081]
     #[arg(long, value_name = "[HOST]:PORT")]
     health_probe_bind_address: Option<String>,
@@ -198,14 +201,20 @@ impl Replica {
         let metrics = args.metrics_bind_address.as_ref().or(addresses.metrics.as_ref());
         let webhook = args.webhook_bind_address.as_ref().or(addresses.webhook.as_ref());
         let health = listen("health-probe-bind-address", health, 8081, args.local).await?;
-        let metrics = listen("metrics-bind-address", metrics, 8080, args.local).await?;
+        let is_secure = args.metrics_secure.unwrap_or(!args.local);
+        let port = if is_secure { 8443 } else { 8080 };
+        let mut metrics = listen("metrics-bind-address", metrics, port, args.local).await?;
         let webhook =
             listen("webhook-bind-address", webhook, 9443, args.local && args.webhook_url.is_none()).await?;
 
         let (readiness, ready) = watch::channel(Readiness::Starting);
         let (scrape, scrapes) = mpsc::channel(4);
         health.into_iter().for_each(|listener| probes::serve_health(listener, ready.clone()));
-        metrics.into_iter().for_each(|listener| probes::serve_metrics(listener, scrape.clone()));
+        let routes = probes::metrics(scrape.clone());
+        if let Some(listener) = metrics.take_if(|_| !is_secure) {
+            tokio::spawn(axum::serve(listener, routes.clone()).into_future());
+        }
+        let client = connect_for_lookups(cluster.clone())?;
         let (questions, asked) = mpsc::channel(256);
         let mode = match args.local {
             true => Mode::Local { url: args.webhook_url.clone(), take_over: args.take_over_crds },
@@ -213,7 +222,8 @@ impl Replica {
         };
         let listener = webhook.context("the webhooks cannot be turned off")?;
         let visibility = server::start(server::Options {
-            client: connect_for_lookups(cluster.clone())?,
+            metrics: metrics.map(|listener| (listener, scrapers::guard(routes, client.clone()))),
+            client,
             lists: args.visibility_api.then(|| connect(cluster.clone())).transpose()?,
             config: config.clone(),
             listener,

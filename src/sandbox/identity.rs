@@ -30,9 +30,9 @@ impl Authority {
         Ok(Self(CertifiedIssuer::self_signed(params, KeyPair::generate()?)?))
     }
 
-    /// A certificate for an administrator called `user`, which can also serve on loopback.
+    /// A certificate for an administrator called `user`, which can also serve as the API server.
     fn issue(&self, user: &str) -> Result<(Certificate, KeyPair)> {
-        let mut params = CertificateParams::new(["127.0.0.1".to_owned()])?;
+        let mut params = CertificateParams::new(["127.0.0.1", "kubernetes.default.svc"].map(String::from))?;
         params.distinguished_name.push(DnType::CommonName, user);
         params.distinguished_name.push(DnType::OrganizationName, "system:masters");
         params.use_authority_key_identifier_extension = true;

@@ -22,26 +22,57 @@ struct Package<'a> {
     programs: &'a [&'a str],
 }
 
-const PACKAGES: [Package; 3] = [
-    Package {
-        file: "etcd-3.4.16-ha8f183a_0.tar.bz2",
-        sha256: "0ecaf7feef2caa0eb0d9f7fb5054c40a54d269167020ec870f8697617361e8a4",
-        bytes: 23_939_076,
-        programs: &["etcd"],
-    },
-    Package {
-        file: "kubernetes-server-1.34.3-h6950dcc_0.conda",
-        sha256: "631a0431adb3dde7c9599b4dc0f8b8b2c53d2c7bb3b1dc558f66adef0024c907",
-        bytes: 62_080_794,
-        programs: &["kube-apiserver", "kube-controller-manager", "kube-scheduler"],
-    },
-    Package {
-        file: "kubernetes-client-1.34.3-h6950dcc_0.conda",
-        sha256: "1d64241b9bc5bd6513094543b98e19ce80918b9df392cee6e001aebaafadcc8e",
-        bytes: 26_335_888,
-        programs: &["kubectl"],
-    },
-];
+const ETCD: Package = Package {
+    file: "etcd-3.4.16-ha8f183a_0.tar.bz2",
+    sha256: "0ecaf7feef2caa0eb0d9f7fb5054c40a54d269167020ec870f8697617361e8a4",
+    bytes: 23_939_076,
+    programs: &["etcd"],
+};
+const SERVERS: &[&str] = &["kube-apiserver", "kube-controller-manager", "kube-scheduler"];
+
+/// The oldest and the newest release of Kubernetes that muster supports.
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub enum Version {
+    #[value(name = "1.30")]
+    V1_30,
+    #[value(name = "1.34")]
+    V1_34,
+}
+
+impl Version {
+    fn packages(self) -> [Package<'static>; 2] {
+        match self {
+            Self::V1_30 => [
+                Package {
+                    file: "kubernetes-server-1.30.3-haa56f51_0.conda",
+                    sha256: "f56586392571c56af013cdf364167ae8dc7d7ab93acc06bab90d5133f62a60f6",
+                    bytes: 70_107_619,
+                    programs: SERVERS,
+                },
+                Package {
+                    file: "kubernetes-client-1.30.3-haa56f51_0.conda",
+                    sha256: "88b0ac855600f255ae60a4c58a11ceee2258e520e3f9d2a90dead86ffe89f1a5",
+                    bytes: 22_671_601,
+                    programs: &["kubectl"],
+                },
+            ],
+            Self::V1_34 => [
+                Package {
+                    file: "kubernetes-server-1.34.3-h6950dcc_0.conda",
+                    sha256: "631a0431adb3dde7c9599b4dc0f8b8b2c53d2c7bb3b1dc558f66adef0024c907",
+                    bytes: 62_080_794,
+                    programs: SERVERS,
+                },
+                Package {
+                    file: "kubernetes-client-1.34.3-h6950dcc_0.conda",
+                    sha256: "1d64241b9bc5bd6513094543b98e19ce80918b9df392cee6e001aebaafadcc8e",
+                    bytes: 26_335_888,
+                    programs: &["kubectl"],
+                },
+            ],
+        }
+    }
+}
 
 /// Where each program of the control plane is, by name.
 pub type Programs = HashMap<&'static str, PathBuf>;
@@ -53,13 +84,13 @@ pub fn cache() -> Result<PathBuf> {
 }
 
 /// Takes each program from `KUBEBUILDER_ASSETS` if it is there, and otherwise from the cache.
-pub fn programs() -> Result<Programs> {
+pub fn programs(version: Version) -> Result<Programs> {
     let assets = setting("KUBEBUILDER_ASSETS").map(std::path::absolute).transpose()?;
     if let Some(assets) = &assets {
         ensure!(assets.is_dir(), "KUBEBUILDER_ASSETS is {}, which is not a folder", assets.display());
     }
     let mut programs = Programs::new();
-    for package in &PACKAGES {
+    for package in version.packages().iter().chain([&ETCD]) {
         for &name in package.programs {
             let given = assets.as_ref().map(|folder| folder.join(name)).filter(|given| given.is_file());
             programs.insert(name, given.map_or_else(|| cached(package, name), Ok)?);

@@ -39,6 +39,9 @@ SIGUSR1 restarts the API server.")]
 pub struct Options {
     #[command(flatten)]
     pub nodes: objects::Nodes,
+    /// The release of Kubernetes
+    #[arg(long, value_name = "VERSION", env = "MUSTER_KUBERNETES", default_value = "1.34")]
+    pub kubernetes: install::Version,
     /// Run each pod's command as a local process, with your rights; images are not used
     #[arg(long)]
     pub exec: bool,
@@ -76,7 +79,7 @@ impl Sandbox {
     pub fn run<T>(options: &Options, work: impl AsyncFnOnce(&mut Self) -> Result<T>) -> Result<Option<T>> {
         let muster = std::env::current_exe()?;
         let folder = Folder::take(options.dir.as_deref())?;
-        let programs = install::programs()?;
+        let programs = install::programs(options.kubernetes)?;
         tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()?.block_on(async {
             let mut interrupt = signal(SignalKind::interrupt())?;
             let mut terminate = signal(SignalKind::terminate())?;

@@ -5,8 +5,8 @@ use anyhow::{Context as _, Result};
 use futures::future::try_join_all;
 use k8s_openapi::api::authentication::v1::UserInfo;
 use k8s_openapi::api::authorization::v1::{
-    ResourceAttributes, SelfSubjectAccessReview, SelfSubjectAccessReviewSpec, SubjectAccessReview,
-    SubjectAccessReviewSpec,
+    NonResourceAttributes, ResourceAttributes, SelfSubjectAccessReview, SelfSubjectAccessReviewSpec,
+    SubjectAccessReview, SubjectAccessReviewSpec,
 };
 use kube::api::PostParams;
 use kube::{Api, Client};
@@ -113,6 +113,18 @@ pub(super) async fn may(context: &Context, request: &Request, action: ResourceAt
 }
 
 pub async fn allows(client: &Client, user: UserInfo, action: ResourceAttributes) -> Result<bool> {
+    let action = SubjectAccessReviewSpec { resource_attributes: Some(action), ..Default::default() };
+    review(client, user, action).await
+}
+
+/// For an address that is no resource's.
+pub(super) async fn allows_get(client: &Client, user: UserInfo, path: &str) -> Result<bool> {
+    let get = NonResourceAttributes { verb: Some("get".into()), path: Some(path.into()) };
+    let action = SubjectAccessReviewSpec { non_resource_attributes: Some(get), ..Default::default() };
+    review(client, user, action).await
+}
+
+async fn review(client: &Client, user: UserInfo, action: SubjectAccessReviewSpec) -> Result<bool> {
     // The API server lets this group do everything before it asks any authorizer.
     if user.groups.iter().flatten().any(|group| group == "system:masters") {
         return Ok(true);
@@ -122,8 +134,7 @@ pub async fn allows(client: &Client, user: UserInfo, action: ResourceAttributes)
         uid: user.uid,
         groups: user.groups,
         extra: user.extra,
-        resource_attributes: Some(action),
-        non_resource_attributes: None,
+        ..action
     };
     let review = SubjectAccessReview { spec, ..SubjectAccessReview::default() };
     let answer = Api::all(client.clone()).create(&PostParams::default(), &review).await;

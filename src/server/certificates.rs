@@ -12,6 +12,8 @@ use rcgen::{CertificateParams, DnType, ExtendedKeyUsagePurpose, KeyPair};
 
 use crate::model::{Span, Time};
 
+/// Where a scraper of the metrics finds what to trust.
+pub const BUNDLE_KEY: &str = "ca.crt";
 const PERIOD: Span = Span::days(90);
 /// Room for one period as the next, one as the current, and two of rotating late.
 const LIFETIME: Span = Span::days(365);
@@ -71,6 +73,7 @@ impl Ring {
 
     pub fn to_data(&self) -> BTreeMap<String, ByteString> {
         let entries = [
+            (BUNDLE_KEY, &self.bundle()),
             ("previous.crt", &self.previous),
             ("tls.crt", &self.current.certificate),
             ("tls.key", &self.current.key),

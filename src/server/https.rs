@@ -95,14 +95,14 @@ impl ClientCertVerifier for AnyKeyHolder {
 pub struct Server(RwLock<Option<Arc<CertifiedKey>>>);
 
 impl Server {
-    pub fn spawn(listener: TcpListener, router: Router) -> anyhow::Result<Arc<Self>> {
-        let server = Arc::new(Self::default());
+    /// Serves these routes on one more port.
+    pub fn listen(self: &Arc<Self>, listener: TcpListener, router: Router) -> anyhow::Result<()> {
         let tls = ServerConfig::builder_with_provider(crypto())
             .with_safe_default_protocol_versions()?
             .with_client_cert_verifier(Arc::new(AnyKeyHolder(crypto().signature_verification_algorithms)))
-            .with_cert_resolver(server.clone());
+            .with_cert_resolver(self.clone());
         tokio::spawn(serve(listener, tls, router));
-        Ok(server)
+        Ok(())
     }
 
     /// New connections get this certificate. Open ones are left alone.

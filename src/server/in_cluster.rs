@@ -13,7 +13,7 @@ use kube::Api;
 use kube::api::PostParams;
 use kube::api::entry::CommitError;
 
-use super::certificates::Ring;
+use super::certificates::{BUNDLE_KEY, Ring};
 use super::https::Server;
 use super::{Context, webhooks};
 use crate::cluster::install;
@@ -67,16 +67,20 @@ async fn load_ring(secrets: &Api<Secret>, hosts: &[String]) -> Result<Ring> {
     for _ in 0..TRIES {
         let entry =
             secrets.entry(SECRET).await.with_context(|| format!("cannot read the Secret {SECRET}"))?;
-        let stored = entry.get().and_then(|secret| Ring::from_data(secret.data.as_ref()?));
+        let data = entry.get().and_then(|secret| secret.data.as_ref());
+        let stored = data.and_then(Ring::from_data);
         let ring = Ring::at(stored.as_ref(), hosts, SystemTime::now().into())?;
-        if stored.as_ref() == Some(&ring) {
+        let is_new = stored.as_ref() != Some(&ring);
+        if !is_new && data.is_some_and(|data| data.contains_key(BUNDLE_KEY)) {
             return Ok(ring);
         }
         let mut secret = entry.or_insert(Secret::default);
         secret.get_mut().data = Some(ring.to_data());
         match secret.commit(&params).await {
             Ok(()) => {
-                tracing::info!("issued a new webhook certificate");
+                if is_new {
+                    tracing::info!("issued a new webhook certificate");
+                }
                 return Ok(ring);
             }
             Err(CommitError::Save(kube::Error::Api(status))) if status.code == 409 => {}

@@ -1,4 +1,4 @@
-//! The HTTPS server for the admission and conversion webhooks and the visibility API, and its registration.
+//! The HTTPS server for the admission and conversion webhooks, the visibility API and the metrics, and its registration.
 //!
 //! It keeps no cache and needs no lease, so every replica serves from the moment it starts.
 
@@ -13,6 +13,7 @@ mod in_use;
 mod local;
 mod lookups;
 pub mod probes;
+pub mod scrapers;
 mod slim;
 pub mod visibility;
 pub mod webhooks;
@@ -45,6 +46,8 @@ pub struct Options {
     pub lists: Option<kube::Client>,
     pub config: Arc<Config>,
     pub listener: TcpListener,
+    /// Served on a port of their own, with the same certificate.
+    pub metrics: Option<(TcpListener, Router)>,
     pub mode: Mode,
     pub questions: mpsc::Sender<Question>,
 }
@@ -75,7 +78,7 @@ struct Context {
 
 /// Returns once the CRDs are served. The server and its upkeep run on in the background.
 pub async fn start(options: Options) -> anyhow::Result<Option<Registration>> {
-    let Options { client, lists, config, listener, mode, questions } = options;
+    let Options { client, lists, config, listener, metrics, mode, questions } = options;
     let username = install::username(&client).await?;
     let review_bytes = Semaphore::new(admission::BYTES_AT_ONCE);
     let visibility = lists.map(|lists| Visibility::new(client.clone(), lists, config.clone()));
@@ -91,7 +94,10 @@ pub async fn start(options: Options) -> anyhow::Result<Option<Registration>> {
         .with_state(context.clone())
         .merge(visibility.clone().map(Visibility::routes).unwrap_or_default());
     let address = listener.local_addr()?;
-    let server = https::Server::spawn(listener, router)?;
+    let server = Arc::<https::Server>::default();
+    for (listener, routes) in metrics.into_iter().chain([(listener, router)]) {
+        server.listen(listener, routes)?;
+    }
     let local = match mode {
         Mode::Local { url, take_over } => {
             Some(local::start(context, &server, address, url, take_over).await?)

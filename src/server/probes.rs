@@ -1,4 +1,4 @@
-//! `/healthz`, `/readyz` and `/metrics`, in plain HTTP.
+//! `/healthz` and `/readyz`, in plain HTTP, and the route of `/metrics`.
 
 use std::time::Duration;
 
@@ -17,6 +17,7 @@ pub use crate::controller::Readiness;
 /// Asks the controller for its metrics.
 pub type Scrape = oneshot::Sender<Vec<MetricFamily>>;
 
+pub const METRICS_PATH: &str = "/metrics";
 const SCRAPE_DEADLINE: Duration = Duration::from_secs(8);
 
 /// The pod's own probe asks for `/readyz?exclude=scheduling`. A pod that is not ready gets no webhook
@@ -33,13 +34,14 @@ pub fn serve_health(listener: TcpListener, readiness: watch::Receiver<Readiness>
     tokio::spawn(axum::serve(listener, router).into_future());
 }
 
-pub fn serve_metrics(listener: TcpListener, scrapes: mpsc::Sender<Scrape>) {
+/// Answers anyone.
+pub fn metrics(scrapes: mpsc::Sender<Scrape>) -> Router {
     let metrics = async move || {
         let text = timeout(SCRAPE_DEADLINE, scrape(&scrapes)).await.ok().flatten();
         let unanswered = (StatusCode::SERVICE_UNAVAILABLE, "the controller did not answer");
         text.map(|text| ([(header::CONTENT_TYPE, TEXT_FORMAT)], text)).ok_or(unanswered)
     };
-    tokio::spawn(axum::serve(listener, Router::new().route("/metrics", get(metrics))).into_future());
+    Router::new().route(METRICS_PATH, get(metrics))
 }
 
 async fn scrape(scrapes: &mpsc::Sender<Scrape>) -> Option<String> {

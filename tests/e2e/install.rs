@@ -179,6 +179,11 @@ fn the_chart_renders_what_kustomize_does() {
         assert_eq!(Vec::from_iter(rendered.keys()), Vec::from_iter(built.keys()));
         rendered.iter().for_each(|(name, object)| assert_eq!(object, &built[name], "{name} in {folder}"));
     }
+    let with_monitor =
+        ["template", &chart, "--namespace", MUSTER_NAMESPACE, "--set=serviceMonitor.enabled=true"];
+    let monitor =
+        |objects: Vec<Value>| objects.into_iter().find(|it| it["kind"] == "ServiceMonitor").unwrap();
+    assert_eq!(monitor(documents(&helm(&w, &with_monitor))), monitor(w.kustomize("monitoring")));
 }
 
 #[test]

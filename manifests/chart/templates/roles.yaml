@@ -1,4 +1,4 @@
-{{- range list "controller" "job-kinds" "people" "wrapped-kinds" }}
+{{- range list "controller" "job-kinds" "metrics" "people" "wrapped-kinds" }}
 ---
 {{ $.Files.Get (printf "files/roles/%s.yaml" .) }}
 {{- end }}

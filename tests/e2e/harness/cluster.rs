@@ -12,6 +12,8 @@ use super::*;
 
 /// A control plane takes most of a core while it starts.
 const MOST_PRIVATE: usize = 2;
+/// Without this flag, a test's controller serves its metrics in plain HTTP.
+pub const SECURE_METRICS: &str = "--metrics-secure";
 const NO_ELECTION: &str = "--leader-elect=false";
 
 /// Leave to run one more control plane beside the shared one.
@@ -175,18 +177,23 @@ impl Cluster {
         path.to_str().unwrap().to_owned()
     }
 
-    /// A kubeconfig with only the rights of a service account, which is created if need be.
+    /// A token of a service account, which is created if need be.
     #[track_caller]
-    pub fn kubeconfig_of(&self, namespace: &str, account: &str) -> String {
+    pub fn token_of(&self, namespace: &str, account: &str) -> String {
         let api = self.in_namespace(namespace);
         api.try_create(object("ServiceAccount", account, Value::Null));
         let request = object("TokenRequest", account, json!({"expirationSeconds": 86_400}))
             .with(json!({"apiVersion": "authentication.k8s.io/v1"}));
-        let token =
-            api.send("POST", &api.path("ServiceAccount", &format!("{account}/token")), &request).object();
+        let path = api.path("ServiceAccount", &format!("{account}/token"));
+        api.send("POST", &path, &request).object().text("/status/token").to_owned()
+    }
+
+    /// A kubeconfig with only the rights of a service account.
+    #[track_caller]
+    pub fn kubeconfig_of(&self, namespace: &str, account: &str) -> String {
         let mut config: Value =
             serde_json::from_slice(&fs::read(self.folder.join("kubeconfig")).unwrap()).unwrap();
-        config["users"][0]["user"] = json!({"token": token["status"]["token"]});
+        config["users"][0]["user"] = json!({"token": self.token_of(namespace, account)});
         config["contexts"][0]["context"]["namespace"] = namespace.into();
         self.file("kubeconfig", config.to_string())
     }
@@ -220,6 +227,9 @@ impl Controller {
             ("health-probe", self.health_port),
             ("webhook", self.webhook_port),
         ];
+        if !self.flags.iter().any(|flag| flag == SECURE_METRICS || flag == "--local") {
+            muster.arg("--metrics-secure=false");
+        }
         muster.args(ports.map(|(server, port)| format!("--{server}-bind-address=127.0.0.1:{port}")));
         let mut process = lock(&self.process);
         *process = None;

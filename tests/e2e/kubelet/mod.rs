@@ -1,5 +1,6 @@
-//! Real PyTorch in real containers, whose ranks find each other through cluster DNS.
+//! Real containers on a real kubelet: PyTorch, whose ranks find each other through cluster DNS, and muster itself.
 
+mod image;
 mod node;
 
 use std::path::Path;
@@ -15,8 +16,13 @@ const INSIDE: &str = "MUSTER_TEST_NODE";
 #[test]
 #[ignore = "needs root, Debian and cgroup v1; installs PyTorch, a kubelet and containerd"]
 fn a_gloo_job_loses_a_rank_and_then_all_reduces_on_a_real_kubelet() {
+    isolated(train);
+}
+
+/// Runs the current test again under isolate.sh, where it calls `test` with a folder for the node's files.
+fn isolated(test: fn(&Path)) {
     if let Some(folder) = std::env::var_os(INSIDE) {
-        return train(folder.as_ref());
+        return test(folder.as_ref());
     }
     let (kubernetes, runtime, _) = (node::kubernetes(), node::runtime(), tools::pytorch());
     let path = ["usr/bin", "usr/sbin", "bin"].map(|bin| runtime.join(bin).display().to_string()).join(":");

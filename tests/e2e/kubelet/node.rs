@@ -12,7 +12,7 @@ use crate::harness::*;
 pub const IMAGE: &str = "localhost/base:1";
 const SUBNET: &str = "10.88.0.0/24";
 /// The node's address on the pods' bridge, where CoreDNS listens.
-const GATEWAY: &str = "10.88.0.1";
+pub const GATEWAY: &str = "10.88.0.1";
 const SOCKET: &str = "/run/containerd/containerd.sock";
 
 /// Has the control plane's programs too, since nothing can be fetched under isolate.sh.
@@ -39,11 +39,7 @@ impl Node {
         let start =
             |name: &str, program| Background::start(program, &w.folder.join(format!("logs/{name}.log")));
         let mut daemons = vec![start("containerd", containerd(folder))];
-        let archive = image(folder);
-        until("containerd has the image", || {
-            run(command("ctr").args(["--namespace=k8s.io", "images", "import"]).arg(&archive), "").code
-                == Some(0)
-        });
+        import(&image(folder));
 
         // The sandbox's certificate is for loopback, so that is where the API server must ask for logs.
         let addresses = json!({"status": {"addresses": [{"type": "InternalIP", "address": "127.0.0.1"}]}});
@@ -63,6 +59,12 @@ impl Node {
         );
         Self { _daemons: daemons }
     }
+}
+
+pub fn import(archive: &Path) {
+    until("containerd has the image", || {
+        run(command("ctr").args(["--namespace=k8s.io", "images", "import"]).arg(archive), "").code == Some(0)
+    });
 }
 
 fn containerd(folder: &Path) -> Command {

@@ -1,6 +1,10 @@
 //! What is in manifests/monitoring, under a real Prometheus.
 
+pub mod scraper;
+
 use std::path::PathBuf;
+
+use scraper::Scraper;
 
 use crate::harness::*;
 
@@ -30,7 +34,7 @@ struct Prometheus {
 
 impl Prometheus {
     /// Scrapes every controller as the ServiceMonitor would have it, but more often.
-    fn start(w: &World) -> Self {
+    fn start(w: &World, scraper: &Scraper) -> Self {
         let (monitor, rules) = (shipped(w, "ServiceMonitor"), shipped(w, "PrometheusRule"));
         let endpoint = &monitor["spec"]["endpoints"][0];
         let service = w.in_namespace(monitor.text("/metadata/namespace")).get("Service", "muster-metrics");
@@ -45,6 +49,9 @@ impl Prometheus {
             "scrape_configs": [{
                 "job_name": "muster",
                 "metrics_path": endpoint["path"],
+                "scheme": endpoint["scheme"],
+                "bearer_token": scraper.token,
+                "tls_config": {"ca_file": scraper.ca_file, "server_name": scraper.server_name},
                 "honor_labels": endpoint["honorLabels"],
                 "static_configs": [{"targets": targets, "labels": {"namespace": MUSTER_NAMESPACE}}],
             }],
@@ -83,8 +90,10 @@ impl Prometheus {
 fn every_shipped_query_gets_data_from_two_replicas() {
     let w = World::without_controller();
     let settings = w.file("config.yaml", "faults: {setAside: {afterJobs: 1, maxPercent: 50}}");
-    let replicas = [(); 2].map(|()| w.add_controller(&["--leader-elect", "--config", &settings]));
-    let prometheus = Prometheus::start(&w);
+    let replicas =
+        [(); 2].map(|()| w.add_controller(&["--leader-elect", SECURE_METRICS, "--config", &settings]));
+    let scraper = Scraper::new(&w);
+    let prometheus = Prometheus::start(&w, &scraper);
     prometheus.shows("sum(up)", 2.0);
     prometheus.shows("sum(muster_scheduling)", 1.0);
     assert!(prometheus.query("ALERTS{alertstate='firing'}").is_empty());
@@ -132,7 +141,8 @@ fn every_shipped_query_gets_data_from_two_replicas() {
 
     assert!(prometheus.query("ALERTS{alertname='MusterNoLeader', alertstate='firing'}").is_empty());
     for replica in replicas {
-        run(command(self::prometheus("promtool")).args(["check", "metrics"]), &replica.metrics()).ok();
+        let metrics = scraper.scrape(&format!("127.0.0.1:{}", replica.metrics_port), &scraper.token).ok();
+        run(command(self::prometheus("promtool")).args(["check", "metrics"]), &metrics).ok();
         replica.kill();
     }
     prometheus.raises("MusterNoLeader", "");
