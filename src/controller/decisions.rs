@@ -31,6 +31,8 @@ impl Controller {
         let (Decision::Admit { workload: id, .. }
         | Decision::Place { workload: id, .. }
         | Decision::Evict { workload: id, .. }
+        | Decision::Grow { workload: id, .. }
+        | Decision::Shrink { workload: id, .. }
         | Decision::Wait { workload: id, .. }
         | Decision::Estimate { workload: id, .. }
         | Decision::Broken { workload: id }) = &decision;
@@ -73,7 +75,7 @@ impl Controller {
                 state.waiting = Some(stored.unwrap_or(fresh));
             }
             Decision::Estimate { start, .. } => state.estimate = start,
-            Decision::Broken { .. } => {}
+            Decision::Broken { .. } | Decision::Grow { .. } | Decision::Shrink { .. } => {}
         }
         Some(objects.id.clone())
     }

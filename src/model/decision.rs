@@ -16,6 +16,10 @@ pub enum Decision {
     Place { workload: WorkloadId, admission: Admission },
     /// It is now `Draining`, and stays charged until `Event::Released`.
     Evict { workload: WorkloadId, why: Eviction },
+    /// An elastic gang that runs now holds this, which has more pods.
+    Grow { workload: WorkloadId, admission: Admission },
+    /// So many more pods of an elastic gang, on these nodes, are now `Leaving`.
+    Shrink { workload: WorkloadId, by: WorkloadId, pods: Vec<Option<Name>> },
     /// A waiting or `Placing` workload has its first blocker, or one of another kind.
     Wait { workload: WorkloadId, blocker: Blocker },
     /// The estimated start of a workload that has a reservation, or waits out a notice, has changed.

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::{
-    Blocker, Checkpoints, HostPort, Labels, LocalQueueId, Name, NodeTerm, PodIdentity, Resources, Span, Time,
-    Toleration,
+    Blocker, Checkpoints, Elastic, HostPort, Labels, Leaving, LocalQueueId, Name, NodeTerm, PodIdentity,
+    Resources, Span, Time, Toleration,
 };
 
 /// `NAMESPACE/NAME` of the Workload, which is all that its pods know of it.
@@ -23,6 +23,7 @@ pub struct Workload {
     /// Breaks ties in `queued_at`, which has whole seconds. Lower goes first.
     pub arrival: u64,
     pub pod_sets: Vec<PodSet>,
+    pub elastic: Option<Elastic>,
     /// What is left of its enforced run time, counted from its admission.
     pub time_limit: Option<Span>,
     /// How long its pods may take to stop.
@@ -126,6 +127,8 @@ pub struct Allocation {
     /// When its quota was reserved.
     pub since: Time,
     pub stage: Stage,
+    /// The pods that an elastic gang is giving up.
+    pub leaving: Vec<Leaving>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -156,7 +156,9 @@ fn is_in_the_way(cache: &Cache, key: WorkloadKey, choice: &Choice) -> bool {
 /// When a preemptor starts at the latest, if it has a notice to wait out.
 pub fn start_after_notices(cache: &Cache, plan: &Plan) -> Option<Time> {
     let has_notice = |held: &Held| matches!(held.allocation.stage, Stage::Draining(at) if at > cache.now());
-    leavers_in_tree(cache, plan.queue).any(has_notice).then(|| leavers_gone_at(cache, plan))
+    let is_noticed = leavers_in_tree(cache, plan.queue).any(has_notice)
+        || cache.pods_leaving_beside(plan.queue).any(|(until, _)| until > cache.now());
+    is_noticed.then(|| leavers_gone_at(cache, plan))
 }
 
 fn leavers_in_tree(cache: &Cache, queue: OwnerId) -> impl Iterator<Item = &Held> {
@@ -168,5 +170,6 @@ fn leavers_in_tree(cache: &Cache, queue: OwnerId) -> impl Iterator<Item = &Held>
 fn leavers_gone_at(cache: &Cache, plan: &Plan) -> Time {
     let on_nodes = plan.nodes().flat_map(|node| &cache.nodes()[node].sets).map(|set| set.outlook);
     let outlooks = on_nodes.chain(leavers_in_tree(cache, plan.queue).map(|held| held.outlook));
-    outlooks.filter(|outlook| outlook.leaving).map(|outlook| outlook.until).fold(cache.now(), Time::max)
+    let ends = outlooks.filter(|outlook| outlook.leaving).map(|outlook| outlook.until);
+    ends.chain(cache.pods_leaving_beside(plan.queue).map(|(_, gone)| gone)).fold(cache.now(), Time::max)
 }

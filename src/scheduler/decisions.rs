@@ -9,7 +9,7 @@ use std::mem::take;
 
 use super::base::WorkloadKey;
 use super::workloads::Workloads;
-use crate::model::{Decision, Eviction, Stage, WorkloadId};
+use crate::model::{Admission, Decision, Eviction, Stage, WorkloadId};
 
 pub struct UnsentEviction {
     pub victim: WorkloadKey,
@@ -46,10 +46,33 @@ impl Decisions {
         self.evictions.get(&key).map(Vec::as_slice)
     }
 
+    pub fn admits(&self, id: &WorkloadId) -> bool {
+        self.list.iter().any(|one| matches!(one, Decision::Admit { workload, .. } if workload == id))
+    }
+
+    /// Whatever is unsent about the gang's size is amended, so that it is resized once, or not at all.
+    pub fn grow(&mut self, id: WorkloadId, larger: Admission, borrows: bool) {
+        for decision in &mut self.list {
+            match decision {
+                Decision::Admit { workload, admission, borrowing, .. } if *workload == id => {
+                    (*admission, *borrowing) = (larger, borrows);
+                    return;
+                }
+                Decision::Grow { workload, admission } if *workload == id => return *admission = larger,
+                _ => {}
+            }
+        }
+        self.list.push(Decision::Grow { workload: id, admission: larger });
+    }
+
     /// Returns whether its admission was still unsent.
     pub fn retract_admission(&mut self, id: &WorkloadId) -> bool {
         let is_it = |one: &mut Decision| matches!(one, Decision::Admit { workload, .. } if workload == id);
-        self.list.extract_if(.., is_it).count() > 0
+        let was_unsent = self.list.extract_if(.., is_it).count() > 0;
+        if was_unsent {
+            self.list.retain(|one| !matches!(one, Decision::Shrink { workload, .. } if workload == id));
+        }
+        was_unsent
     }
 
     /// Returns the evictions for this workload that were still unsent.

@@ -11,8 +11,8 @@
 //! 3. `config`, `flavors`, `workloads`: what is configured, how a workload can start, and what it holds.
 //! 4. `cache`: owns all of the above and keeps it in step, with the nominations and reservations.
 //! 5. `explain`, `decisions`, `queue`: why a workload waits, what a pass has decided, and who waits for what.
-//! 6. `preemption`, `backfill`, `repair`, `offer`: searches over those parts.
-//! 7. This module, `pass` and `reports`: `Scheduler`, which joins the parts.
+//! 6. `preemption`, `resize`, `backfill`, `repair`, `offer`: searches over those parts.
+//! 7. This module, `pass`, `resizing` and `reports`: `Scheduler`, which joins the parts.
 
 mod backfill;
 mod base;
@@ -30,6 +30,8 @@ mod queue;
 mod quota;
 mod repair;
 mod reports;
+mod resize;
+mod resizing;
 #[cfg(test)]
 mod tests;
 mod workloads;

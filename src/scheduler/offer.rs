@@ -3,8 +3,9 @@
 use super::base::{Charge, ClassId, OwnerId, WorkloadKey};
 use super::cache::{Cache, Plan, Request};
 use super::explain::Explainer;
-use super::preemption::{History, Targets, find_targets};
+use super::preemption::{History, Targets};
 use super::queue::{Conditions, Queues, Rank, Timer, WakeCondition};
+use super::resize::find_targets;
 use super::workloads::Turn;
 use crate::model::{Span, Strategy, Victims, after};
 
@@ -78,9 +79,12 @@ impl Offers<'_> {
         self.queues.place_in_line(self.cache, self.queue, key)
     }
 
-    /// With partial admission, it is the offer for the most pods that have one.
+    /// With partial admission, it is the offer for the most pods that have one. An elastic gang asks for its fewest.
     pub fn of(&mut self, key: WorkloadKey) -> Result<Offer, Refusal> {
         let (mut too_few, mut enough) = (0, self.cache[key].pod_sets.spare_pods());
+        if self.cache[key].elastic.is_some() {
+            return self.without(key, enough);
+        }
         let whole = match self.without(key, 0) {
             Err(refusal) if enough > 0 => refusal,
             settled => return settled,

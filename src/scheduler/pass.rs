@@ -51,6 +51,7 @@ impl Scheduler {
             match timer {
                 Timer::Queue(queue) => self.queues.wake_queue(queue),
                 Timer::Notice(class) => self.queues.notice_class(class),
+                Timer::Growth => self.cache.consider_growth(),
                 Timer::Sample => self.queues.sample_usage(&self.cache),
                 Timer::Backoff => self.history.end_backoffs(&mut self.queues, |_, it| it.until <= now),
             }
@@ -78,6 +79,9 @@ impl Scheduler {
         if let Some(queue) = cache.due().freed.pop_first() {
             queues.quota_freed(cache, queue);
             cache.doubt_nominations_beside(queue);
+            cache.consider_growth();
+        } else if take(&mut cache.due().gangs) {
+            self.offer_spare_pods();
         } else if let Some(nodes) = cache.take_grown() {
             queues.room_freed(cache, &nodes);
         } else if !cache.due().nominations.is_empty() {
@@ -96,6 +100,8 @@ impl Scheduler {
             }
         } else if let Some(queue) = cache.due().taken.pop_first() {
             queues.quota_taken(cache, queue);
+        } else if take(&mut cache.due().growth) {
+            self.grow_gangs();
         } else if let Some(class) = queues.next_to_notify() {
             queues.notify(class, cache, explainer, decisions);
         } else {
@@ -181,7 +187,10 @@ impl Scheduler {
         let (now, admission) = (self.cache.now(), plan.admission(&self.cache, key));
         let checks = sorted(plan.choice.checks(self.cache.queue(plan.queue)).cloned());
         let stage = if checks.is_empty() { Stage::Admitted(now) } else { Stage::Checking };
-        self.set_allocation(key, Allocation { admission: admission.clone(), since: now, stage });
+        self.set_allocation(
+            key,
+            Allocation { admission: admission.clone(), since: now, stage, leaving: Vec::new() },
+        );
         self.queues.count_admission(&self.cache, key);
         self.admissions_left = self.admissions_left.map(|left| left.saturating_sub(1));
         let borrowing = self.is_borrowing(self.cache.workloads().key(key));
@@ -194,8 +203,13 @@ impl Scheduler {
         self.decisions.push(Decision::Evict { workload: self.id_of(key), why });
     }
 
-    fn preempt(&mut self, key: WorkloadKey, Targets { victims, already_leaving, plan, .. }: Targets) {
-        let mut stopping = already_leaving;
+    fn preempt(
+        &mut self,
+        key: WorkloadKey,
+        Targets { victims, shrinks, already_leaving, plan, .. }: Targets,
+    ) {
+        let mut stopping = already_leaving + shrinks.len();
+        shrinks.into_iter().for_each(|(gang, pods)| self.shrink(gang, pods, key));
         for (victim, reason) in victims {
             if self.cache.reservations().of(victim).is_none() {
                 self.history.count(victim, self.cache.ledger()[plan.queue].root);
@@ -244,7 +258,7 @@ impl Scheduler {
         self.give_up_promises(key);
     }
 
-    fn id_of(&self, key: WorkloadKey) -> WorkloadId {
+    pub(super) fn id_of(&self, key: WorkloadKey) -> WorkloadId {
         self.cache.workloads().key(key).clone()
     }
 }

@@ -13,7 +13,7 @@ use super::config::Config;
 use super::flavors::PodSets;
 use super::nodes::Outlook;
 use crate::model::{
-    Allocation, Amount, Assignment, Blocker, Checkpoints, Eviction, Name, NodeAssignment, Placement,
+    Allocation, Amount, Assignment, Blocker, Checkpoints, Elastic, Eviction, Name, NodeAssignment, Placement,
     PodIdentity, QueueOrder, Span, Stage, StopPolicy, Time, WorkloadId, after,
 };
 
@@ -29,6 +29,7 @@ pub struct Spec {
     pub local: LocalId,
     pub turn: Turn,
     pub pod_sets: PodSets,
+    pub elastic: Option<Box<Elastic>>,
     /// Of the pod sets.
     pub names: Box<[Name]>,
     /// The same, or empty if none has one.

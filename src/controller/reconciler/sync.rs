@@ -330,6 +330,7 @@ impl Reconciler<'_> {
             queued_at: eviction::requeued_at(workload, self.config).unwrap_or(created),
             arrival: workload::arrival(workload).unwrap_or(self.state.arrival),
             pod_sets: self.pod_sets(workload),
+            elastic: None,
             time_limit: workload::time_left(workload),
             stop_grace: translation.map(|translation| translation.stop_grace).unwrap_or_default(),
             checkpoints: self.policy.checkpoints,
@@ -396,6 +397,7 @@ impl Reconciler<'_> {
             admission: admission.inspect_err(unreadable).ok()?,
             since: conditions::since(workload.conditions(), QUOTA_RESERVED).unwrap_or(Time::UNIX_EPOCH),
             stage: workload::stage(workload),
+            leaving: Vec::new(),
         })
     }
 }

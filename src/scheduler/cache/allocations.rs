@@ -4,7 +4,7 @@
 use std::cmp::Reverse;
 use std::sync::Arc;
 
-use super::Cache;
+use super::{Cache, Ledgers};
 use crate::model::{
     Allocation, PodIdentity, PodSet, QueueOrder, Span, Stage, Time, Workload, WorkloadId, after,
 };
@@ -23,6 +23,7 @@ impl Cache {
             local: self.config.local_named(&workload.queue),
             turn: Turn { order, workload: self.workloads.find(&id).unwrap_or(self.workloads.next_id()) },
             pod_sets: self.pod_sets_of(&pod_sets),
+            elastic: workload.elastic.map(Box::new),
             identities: identities_of(&pod_sets),
             names: pod_sets.into_iter().map(|set| set.name).collect(),
             span: workload.time_limit.and_then(|limit| limit.max(Span::zero()).checked_add(&stop_grace)),
@@ -88,9 +89,9 @@ impl Cache {
     /// Changes a workload, other than in its admission.
     pub(super) fn revise(&mut self, key: WorkloadKey, edit: impl FnOnce(&mut WorkloadInfo)) {
         let facts = |workload: &WorkloadInfo| {
-            let Held { queue, usage_id, charge, outlook, .. } = workload.held.as_deref()?;
+            let Held { queue, usage_id, charge, outlook, allocation, .. } = workload.held.as_deref()?;
             let asks = (workload.priority(), workload.pod_sets.clone());
-            Some((*queue, *usage_id, charge.clone(), *outlook, asks))
+            Some((*queue, *usage_id, charge.clone(), *outlook, allocation.leaving.len(), asks))
         };
         let before = facts(&self[key]);
         self.recharge(key, edit);
@@ -106,12 +107,15 @@ impl Cache {
     }
 
     fn recharge(&mut self, key: WorkloadKey, edit: impl FnOnce(&mut WorkloadInfo)) {
+        self.exclude_leaving(key, Ledgers::BOTH, Change::Remove);
         self.charge_quota(key, Change::Remove);
         self.workloads.edit(key, |workload| {
             edit(workload);
             workload.appraise(&self.config, &mut self.units, self.now);
         });
         self.charge_quota(key, Change::Add);
+        self.read_gang(key);
+        self.exclude_leaving(key, Ledgers::BOTH, Change::Add);
         let Some(held) = &self.workloads[key].held else { return };
         self.nodes.set_outlook(held.usage_id, held.outlook);
         // With the first preemptible workload, those with reservations gain someone to evict.

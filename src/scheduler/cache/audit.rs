@@ -42,6 +42,9 @@ fn audit_nodes(cache: &Cache) -> Result<(), String> {
     for Slots { node, pod, count } in cache.nominations.plans().flat_map(Plan::slots) {
         pod.iter().for_each(|(resource, each)| used.entry((node, resource)).or_default().1 += each * count);
     }
+    for Slots { node, pod, .. } in cache.gangs().flat_map(|(_, gang)| gang.leaving_slots()) {
+        pod.iter().for_each(|(resource, each)| used.entry((node, resource)).or_default().1 -= each);
+    }
     let mut booked = cache.reservations.plans().flat_map(Plan::slots).count() as i64;
     for (id, name, info) in cache.nodes.iter() {
         booked -= info.bookings.iter().filter(|booking| !booking.suspended).count() as i64;
@@ -74,6 +77,11 @@ fn audit_quota(cache: &Cache) -> Result<(), String> {
         for (cell, amount) in charge.iter() {
             let sum = used.entry((queue, cell)).or_default();
             *sum = (sum.0 + amount * u32::from(now), sum.1 + amount * u32::from(later));
+        }
+    }
+    for (gang, held) in cache.gangs().filter_map(|(key, gang)| Some((gang, cache[key].held.as_ref()?))) {
+        for (cell, amount) in gang.charge(gang.leaving.len() as u32).iter() {
+            used.entry((held.queue, cell)).or_default().1 -= amount;
         }
     }
     for (id, owner) in (0..).map(OwnerId::new).map_while(|id| Some((id, cache.ledger.get(id)?))) {

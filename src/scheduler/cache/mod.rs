@@ -5,18 +5,20 @@
 
 mod allocations;
 mod audit;
+mod gangs;
 mod promises;
 mod request;
 mod slots;
 mod trial;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Index;
 use std::sync::Arc;
 
 use rustc_hash::FxHashSet;
 
 pub use self::audit::ensure;
+use self::gangs::Gang;
 pub use self::promises::Reservation;
 use self::promises::{Nominations, Reservations};
 pub use self::request::{Plan, Request};
@@ -45,6 +47,10 @@ pub struct Due {
     pub nodes: bool,
     pub drains: bool,
     pub placing: bool,
+    /// An elastic gang may have new spare pods.
+    pub gangs: bool,
+    /// One may be able to grow.
+    pub growth: bool,
     pub reports: Touched,
 }
 
@@ -70,6 +76,7 @@ pub struct Cache {
     workloads: Workloads,
     nominations: Nominations,
     reservations: Reservations,
+    gangs: BTreeMap<WorkloadKey, Gang>,
     due: Due,
 }
 
@@ -134,8 +141,9 @@ impl Cache {
     }
 
     pub fn is_busy(&self) -> bool {
-        let Due { freed, taken, nominations, retries, nodes, drains, placing, reports: _ } = &self.due;
-        (*nodes || *drains || *placing)
+        let Due { freed, taken, nominations, retries, nodes, drains, placing, gangs, growth, reports: _ } =
+            &self.due;
+        (*nodes || *drains || *placing || *gangs || *growth)
             || !(freed.is_empty() && taken.is_empty() && nominations.is_empty() && retries.is_empty())
             || self.config.is_stale()
             || self.terms.is_outdated()
@@ -238,7 +246,10 @@ impl Cache {
             }
         }
         self.ledger = self.config.refresh(&mut self.units);
-        holders.into_iter().for_each(|key| self.charge_quota(key, Change::Add));
+        for key in holders {
+            self.charge_quota(key, Change::Add);
+            self.exclude_leaving(key, Ledgers::QUOTA, Change::Add);
+        }
         (self.due.drains, self.due.reports.everything) = (true, true);
         self.recharge_promises()
     }

@@ -192,6 +192,7 @@ impl Cache {
         self.reservations.to_review.extend(bookings.map(|booking| booking.seniority));
         self.due.nominations.extend(self.nominations.affected_by(&grown));
         self.due.placing = true;
+        self.consider_growth();
         Some(grown)
     }
 
@@ -225,6 +226,7 @@ impl Cache {
         self.reservations.review_all();
         self.due.nominations.extend(self.nominations.all.keys());
         self.due.retries.clear();
+        self.consider_growth();
         self.due.placing = true;
     }
 

@@ -1,9 +1,11 @@
 //! What-ifs. A trial lifts workloads out of *later*, and puts them back when it is dropped.
 
 use std::borrow::Cow;
+use std::collections::BTreeMap;
 use std::ops::Deref;
 
 use super::Cache;
+use super::gangs::Gang;
 use super::request::Plan;
 use crate::model::{Amount, Time};
 use crate::scheduler::base::{
@@ -28,6 +30,8 @@ impl Ledgers {
 pub struct Trial<'a> {
     pub(super) cache: &'a mut Cache,
     lifted: Vec<(WorkloadKey, Ledgers)>,
+    /// The elastic gangs of which single pods have been lifted, as they were before.
+    gangs: BTreeMap<WorkloadKey, Gang>,
     gauges: Vec<Gauge>,
 }
 
@@ -50,6 +54,7 @@ impl Drop for Trial<'_> {
         while let Some((key, ledgers)) = self.lifted.pop() {
             self.count_later(key, ledgers, Change::Add);
         }
+        std::mem::take(&mut self.gangs).into_iter().for_each(|(key, was)| self.cache.restore_gang(key, was));
         self.cache.ledger.end_what_if();
     }
 }
@@ -118,6 +123,22 @@ impl Trial<'_> {
         }
     }
 
+    /// Lifts a spare pod of an elastic gang that is not lifted itself.
+    pub fn lift_pod(&mut self, key: WorkloadKey, node: Option<NodeId>) {
+        let Some(gang) = self.cache.gang(key) else { return };
+        self.gangs.entry(key).or_insert_with(|| gang.clone());
+        self.cache.shift_pod(key, node, Change::Remove);
+    }
+
+    pub fn put_back_pod(&mut self, key: WorkloadKey, node: Option<NodeId>) {
+        self.cache.shift_pod(key, node, Change::Add);
+    }
+
+    /// Runs a search that makes trials of its own, and leaves the ledgers as it finds them.
+    pub fn nested<T>(&mut self, search: impl FnOnce(&mut Cache) -> T) -> T {
+        search(self.cache)
+    }
+
     fn shift(&mut self, key: WorkloadKey, ledgers: Ledgers, change: Change) {
         self.read_gauges(key, ledgers, 1);
         self.count_later(key, ledgers, change);
@@ -144,13 +165,14 @@ impl Trial<'_> {
         if ledgers.room {
             cache.nodes.set_outlook(held.usage_id, Outlook { leaving, ..held.outlook });
         }
+        cache.exclude_leaving(key, ledgers, change);
     }
 }
 
 impl Cache {
     pub fn trial(&mut self) -> Trial<'_> {
         self.ledger.begin_what_if();
-        Trial { cache: self, lifted: Vec::new(), gauges: Vec::new() }
+        Trial { cache: self, lifted: Vec::new(), gangs: BTreeMap::new(), gauges: Vec::new() }
     }
 
     /// The quota, and perhaps the nodes, of a plan as they will be at `time`, or else in the end.

@@ -14,7 +14,7 @@ use std::collections::{BTreeMap, VecDeque};
 use self::candidates::Candidates;
 pub use self::history::{Backoff, History};
 use self::preemptor::{Candidate, KnownShares, Preemptor, Relation};
-use crate::model::{Amount, FairStrategy, PreemptionReason, Victims};
+use crate::model::{Amount, FairStrategy, Name, PreemptionReason, Victims};
 use crate::scheduler::base::{Cell, Charge, OwnerId, Tense, View, WorkloadKey};
 use crate::scheduler::cache::{Cache, Ledgers, Plan, Request, Trial};
 use crate::scheduler::explain::Explainer;
@@ -23,6 +23,8 @@ use crate::scheduler::queue::{Conditions, Queues, Rank, Timer, WakeCondition};
 
 pub struct Targets {
     pub victims: Vec<(WorkloadKey, PreemptionReason)>,
+    /// The elastic gangs that give up pods, and the node of each pod.
+    pub shrinks: BTreeMap<WorkloadKey, Vec<Option<Name>>>,
     /// If it needs no victims, how many workloads that are leaving already it waits for.
     pub already_leaving: usize,
     pub plan: Plan,
@@ -201,6 +203,7 @@ impl<'a> Search<'a> {
         self.check_rights()?;
         Ok(Targets {
             victims: self.lifted.iter().map(|(victim, reason)| (victim.workload, *reason)).collect(),
+            shrinks: BTreeMap::new(),
             already_leaving: 0,
             plan: self.preemptor.plan(self.slots.take().ok_or(Failure::Room)?),
             rank: Rank::of(&self.trial, self.preemptor),

@@ -68,6 +68,8 @@ pub enum Timer {
     Notice(ClassId),
     Sample,
     Backoff,
+    /// An elastic gang may grow again.
+    Growth,
 }
 
 #[derive(Default)]

@@ -163,8 +163,8 @@ pub struct Ledger {
     awaited: BTreeMap<OwnerId, Charge>,
     /// The cohort that was last asked for its top share, and the answer, until usage changes.
     top_share: std::cell::Cell<Option<(OwnerId, u64)>>,
-    /// During a what-if, the changes to credit that putting a workload back does not undo.
-    drift: Option<Vec<(OwnerId, Cell, Seniority, Amount)>>,
+    /// For each what-if under way, the changes to credit that putting a workload back does not undo.
+    drift: Vec<Vec<(OwnerId, Cell, Seniority, Amount)>>,
 }
 
 impl Index<OwnerId> for Ledger {
@@ -185,11 +185,11 @@ impl Ledger {
     }
 
     pub fn begin_what_if(&mut self) {
-        self.drift = Some(Vec::new());
+        self.drift.push(Vec::new());
     }
 
     pub fn end_what_if(&mut self) {
-        for (owner, cell, seniority, change) in self.drift.take().into_iter().flatten() {
+        for (owner, cell, seniority, change) in self.drift.pop().into_iter().flatten() {
             let own = self.owners[owner.index()].open(cell).booking(seniority);
             own.into_iter().for_each(|booking| booking.credit -= change);
         }
@@ -223,7 +223,7 @@ impl Ledger {
 
     /// `until` is when the workload is certain to be gone, which reservations may count on.
     pub fn change(&mut self, queue: OwnerId, charge: &Charge, change: Change, at: Presence, until: Time) {
-        if self.drift.is_none() {
+        if self.drift.is_empty() {
             self.top_share.take();
         }
         for (cell, amount) in charge.iter() {
@@ -237,7 +237,7 @@ impl Ledger {
                         if exact { booking.start.is_some_and(|start| until <= start) } else { later < ZERO };
                     if counts {
                         booking.credit += later;
-                        if !exact && let Some(drift) = &mut self.drift {
+                        if !exact && let Some(drift) = self.drift.last_mut() {
                             drift.push((id, cell, booking.seniority, later));
                         }
                     }

@@ -37,7 +37,7 @@ impl Ledger {
 
     /// The most that a member of the cohort can have. A reservation may take one to any share.
     pub fn top_share_in(&self, cohort: OwnerId) -> u64 {
-        let is_real = self.drift.is_none();
+        let is_real = self.drift.is_empty();
         if let Some((_, top)) = self.top_share.get().filter(|known| is_real && known.0 == cohort) {
             return top;
         }

@@ -126,6 +126,8 @@ pub trait Tweaks {
     fn app(self, app: &str, avoids: Option<&str>) -> Self;
     fn priority(self, priority: i32) -> Self;
     fn limit(self, limit: i64) -> Self;
+    /// Its first pod set is resized, from this many pods to its count, whenever it can be.
+    fn elastic(self, least: u32) -> Self;
     fn shaped(self, edit: impl Fn(&mut Shape)) -> Self;
 }
 
@@ -142,6 +144,13 @@ impl Tweaks for Workload {
 
     fn limit(self, limit: i64) -> Self {
         Self { time_limit: Some(seconds(limit)), ..self }
+    }
+
+    fn elastic(mut self, least: u32) -> Self {
+        let (set, grows) = (&mut self.pod_sets[0], Some(Time::UNIX_EPOCH..Time::MAX_UTC));
+        set.min_count = Some(least);
+        self.elastic = Some(Elastic { pod_set: set.name.clone(), most: set.count, grows, shun: Vec::new() });
+        self
     }
 
     fn shaped(mut self, edit: impl Fn(&mut Shape)) -> Self {

@@ -10,5 +10,6 @@ mod properties;
 mod queueing;
 mod random;
 mod repelling;
+mod resizing;
 mod sharing;
 mod world;

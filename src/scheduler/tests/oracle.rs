@@ -156,6 +156,26 @@ impl World {
         }
     }
 
+    /// For pods that join a gang, whose other nodes may have changed since it was placed.
+    pub fn assert_room_on(&self, id: &WorkloadId, nodes: &[Option<Name>]) {
+        let (set, assignment) =
+            (&self.workloads[id].pod_sets[0], &self.allocations[id].admission.assignments[0]);
+        for node in nodes.iter().flatten().map(|name| &self.nodes[name]) {
+            let is_free = |(resource, _): (&Name, _)| self.free_on(node, resource, &[]) >= Amount::ZERO;
+            let accepts = assignment.flavors.values().all(|flavor| self.accepts(node, flavor));
+            assert!(
+                accepts && set.shape.requests.iter().all(is_free),
+                "{id:?} may not grow onto {}",
+                node.name
+            );
+            if let Some(own) = &set.identity {
+                let repelled =
+                    self.identities_on(&node.name).iter().filter(|other| repel(own, other)).count();
+                assert_eq!(repelled, usize::from(repel(own, own)), "{id:?} is repelled on {}", node.name);
+            }
+        }
+    }
+
     /// Of every slot on a node, and every pod that is in none.
     fn identities_on(&self, node: &Name) -> Vec<Arc<PodIdentity>> {
         let strangers = self.pods.values().filter(|pod| pod.node == *node && pod.member_of.is_none());

@@ -9,11 +9,18 @@ use crate::model::*;
 use crate::scheduler::Scheduler;
 
 const STEPS: usize = 60;
-const EVERYTHING: Mix = Mix { preemption: true, reservations: true, trimmings: true };
+const EVERYTHING: Mix = Mix { preemption: true, reservations: true, trimmings: true, elastic: false };
 
 fn acts(decisions: &[Decision]) -> Vec<&Decision> {
     let acts = |decision: &&Decision| {
-        matches!(decision, Decision::Admit { .. } | Decision::Place { .. } | Decision::Evict { .. })
+        matches!(
+            decision,
+            Decision::Admit { .. }
+                | Decision::Place { .. }
+                | Decision::Evict { .. }
+                | Decision::Grow { .. }
+                | Decision::Shrink { .. }
+        )
     };
     decisions.iter().filter(acts).collect()
 }
@@ -92,7 +99,7 @@ fn a_sweep_finds_no_missed_wake_up() {
     // In the last three, a sweep forgets a term of anti-affinity that selects a preemptor.
     for_seeds((0..120).chain([2436, 4348, 7608]), |seed| {
         let mut chaos =
-            Chaos::new(seed, Mix { preemption: seed % 2 == 0, trimmings: true, reservations: false });
+            Chaos::new(seed, Mix { preemption: seed % 2 == 0, trimmings: true, ..Mix::default() });
         for step in 0..STEPS {
             chaos.step();
             if step % 4 == 0 {
@@ -260,4 +267,28 @@ fn a_younger_reservation_changes_nothing_for_an_older_one_under_lending_limits()
 #[test]
 fn a_reservation_that_is_booked_again_under_lending_limits_delays_no_younger_one() {
     assert!(estimates_hold(7692).0 > 0);
+}
+
+#[test]
+fn elastic_gangs_keep_the_ledgers_miss_no_wake_up_and_come_to_rest() {
+    for_seeds(0..90, |seed| {
+        let reservations = seed % 3 == 0;
+        let mut chaos = Chaos::new(seed, Mix { elastic: true, reservations, ..EVERYTHING });
+        for step in 0..STEPS {
+            chaos.step();
+            if step % 6 == 0 {
+                let mut rebuilt = chaos.world.rebuilt(&mut chaos.random);
+                assert_eq!(ledgers(&mut rebuilt), ledgers(&mut chaos.world.scheduler));
+                assert_eq!(rebuilt.audit(), Ok(()));
+                chaos.world.scheduler.sweep();
+                let decisions = chaos.world.settle();
+                assert!(reservations || acts(&decisions).is_empty(), "a sweep found {decisions:?}");
+            }
+        }
+        let calm = (0..60).any(|_| {
+            chaos.world.wait(30);
+            chaos.world.let_spare_pods_go() + chaos.world.let_victims_go() == 0
+        });
+        assert!(calm, "still shrinking or evicting");
+    });
 }

@@ -15,6 +15,7 @@ pub struct Mix {
     pub reservations: bool,
     /// Mixed pod sets, topology requests, anti-affinity, partial admission, strict queues and admission checks.
     pub trimmings: bool,
+    pub elastic: bool,
 }
 
 pub struct Chaos {
@@ -158,6 +159,10 @@ impl Chaos {
                 _ => {}
             }
         }
+        if self.mix.elastic && self.one_in(3) {
+            job.pod_sets[0].count += self.random.u32(1..5);
+            job = job.elastic(pods);
+        }
         self.world.stamp(job)
     }
 
@@ -202,6 +207,7 @@ impl Chaos {
                 Event::Holds(id, Allocation { stage: Stage::Placing, ..allocation })
             }
             Some(Allocation { stage: Stage::Draining(_), .. }) => Event::Released(id),
+            Some(Allocation { ref leaving, .. }) if !leaving.is_empty() => return world.drop_leaving(&id),
             Some(_) if self.random.u8(..3) == 0 => return world.start_pods(&id),
             Some(allocation) if self.random.u8(..4) == 0 => {
                 Event::Holds(id, Allocation { stage: Stage::Draining(world.now), ..allocation })

@@ -120,9 +120,10 @@ impl World {
         match decision {
             Decision::Admit { workload, admission, checks, .. } => {
                 let stage = if checks.is_empty() { Stage::Admitted(self.now) } else { Stage::Checking };
-                let earlier = self
-                    .allocations
-                    .insert(workload.clone(), Allocation { admission, since: self.now, stage });
+                let earlier = self.allocations.insert(
+                    workload.clone(),
+                    Allocation { admission, since: self.now, stage, leaving: Vec::new() },
+                );
                 assert_eq!(earlier, None, "{workload:?} is admitted twice");
                 self.assert_within_quota(&workload);
                 self.assert_within_nodes(&workload);
@@ -131,6 +132,29 @@ impl World {
                 let allocation = self.allocations.get_mut(&workload).unwrap();
                 (allocation.admission, allocation.stage) = (admission, Stage::Admitted(self.now));
                 self.assert_within_nodes(&workload);
+            }
+            Decision::Grow { workload, admission } => {
+                let before =
+                    std::mem::replace(&mut self.allocations.get_mut(&workload).unwrap().admission, admission);
+                let after = &self.allocations[&workload].admission.assignments[0];
+                assert!(
+                    after.pod_nodes().starts_with(&before.assignments[0].pod_nodes()),
+                    "{workload:?} has moved"
+                );
+                assert!(
+                    after.count <= self.workloads[&workload].pod_sets[0].count,
+                    "{workload:?} is too large"
+                );
+                self.assert_within_quota(&workload);
+                self.assert_room_on(&workload, &after.pod_nodes()[before.assignments[0].count as usize..]);
+            }
+            Decision::Shrink { workload, pods, .. } => {
+                let (until, least) =
+                    (self.end_of_notice(&workload), self.workloads[&workload].pod_sets[0].min_count);
+                let Allocation { admission, leaving, .. } = self.allocations.get_mut(&workload).unwrap();
+                leaving.extend(pods.into_iter().map(|node| Leaving { node, until }));
+                let left = admission.assignments[0].count - leaving.len() as u32;
+                assert!(left >= least.unwrap(), "{workload:?} is too small");
             }
             Decision::Evict { workload, .. } => {
                 assert!(!self.is_draining(&workload), "{workload:?} is evicted twice");
