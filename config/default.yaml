@@ -93,10 +93,10 @@ appwrapper:
     admissionGracePeriod: 1m
     # For every pod to run.
     warmupGracePeriod: 5m
-    # From a pod's failure to the reset.
-    failureGracePeriod: 1m
-    # From the reset to the retry.
-    resetPause: 90s
+    # From a pod's failure, or a node's loss, to the reset. Unset, it is 1m for a pod and 15s for a node.
+    # failureGracePeriod: 1m
+    # From the reset to the retry. Unset, the first retry has none, and quick repeats back off up to 90s.
+    # resetPause: 90s
     retryLimit: 3
     # Before pods that will not stop are forced out.
     deletionGracePeriod: 10m

@@ -66,8 +66,10 @@ records! {
     pub struct AppWrapperStatus {
         #[schemars(with = "Option<String>")]
         pub phase: Option<Phase>,
-        /// The retries spent so far.
+        /// The retries spent so far, less those earned back.
         pub resetting_count: Option<i32>,
+        /// What counts towards earning a retry back, besides the time for which PodsReady has been true.
+        pub healthy_seconds: Option<i64>,
         #[schemars(transform = keyed(&["type"]))]
         pub conditions: Vec<Condition>,
         pub component_status: Vec<ComponentStatus>,

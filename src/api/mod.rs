@@ -9,6 +9,7 @@ pub mod conditions;
 pub mod config;
 pub mod crds;
 pub mod duration;
+pub mod gpu_time;
 pub mod indexes;
 mod json;
 pub mod kueue;

@@ -11,7 +11,10 @@ pub struct Policy {
     pub admission_grace: Span,
     pub warmup_grace: Span,
     pub failure_grace: Span,
-    pub retry_pause: Span,
+    /// How long a lost node is put up with. It is the failure grace, if anyone has set that.
+    pub node_grace: Span,
+    /// `None` backs off only when faults follow each other quickly.
+    pub retry_pause: Option<Span>,
     pub forceful_deletion_grace: Span,
     pub deletion_on_failure_grace: Span,
     pub success_ttl: Span,
@@ -33,7 +36,8 @@ impl Default for Policy {
             admission_grace: Span::minutes(1),
             warmup_grace: Span::minutes(5),
             failure_grace: Span::minutes(1),
-            retry_pause: Span::seconds(90),
+            node_grace: Span::seconds(15),
+            retry_pause: None,
             forceful_deletion_grace: Span::minutes(10),
             deletion_on_failure_grace: Span::zero(),
             success_ttl: Span::days(7),
@@ -100,8 +104,8 @@ impl Policy {
         match key.strip_prefix(names::POLICY_PREFIX).unwrap_or_default() {
             "admissionGracePeriodDuration" => self.admission_grace = grace()?,
             "warmupGracePeriodDuration" => self.warmup_grace = grace()?,
-            "failureGracePeriodDuration" => self.failure_grace = grace()?,
-            "retryPausePeriodDuration" => self.retry_pause = grace()?,
+            "failureGracePeriodDuration" => (self.failure_grace, self.node_grace) = (grace()?, grace()?),
+            "retryPausePeriodDuration" => self.retry_pause = Some(grace()?),
             "forcefulDeletionGracePeriodDuration" => {
                 (self.forceful_deletion_grace, self.forces_unfenced) = (grace()?, true)
             }
@@ -148,7 +152,7 @@ mod tests {
     fn grace_periods_stay_between_zero_and_the_maximum() {
         let (policy, problems) =
             policy(&[("warmupGracePeriodDuration", "3d"), ("retryPausePeriodDuration", "-1s")]);
-        assert_eq!((policy.warmup_grace, policy.retry_pause), (Span::hours(24), Span::zero()));
+        assert_eq!((policy.warmup_grace, policy.retry_pause), (Span::hours(24), Some(Span::zero())));
         assert!(problems.is_empty());
     }
 

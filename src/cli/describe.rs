@@ -4,8 +4,8 @@ use std::io::{self, Write};
 
 use console::Style;
 use k8s_openapi::api::core::v1::Event;
-use kube::Api;
 use kube::api::ListParams;
+use kube::{Api, Client};
 use serde_json::json;
 
 use super::connection::answered;
@@ -14,20 +14,21 @@ use super::terminal::{self, Cell, Table};
 use super::{list, logs, why};
 use crate::api::time::to_model;
 use crate::model::{Pod, Span, Time};
-use crate::view::{self, JobView, brief, counted, stamp};
+use crate::view::{self, GpuSeconds, JobView, Scope, brief, counted, stamp};
 
 const MOST_EVENTS: usize = 20;
 
 pub fn run(args: why::Args) -> anyhow::Result<()> {
     args.connection.run(async |client| {
         let mut target = Target::find(&client, &args.job).await?.with_pods().await?;
-        let surroundings = why::surroundings(&client, &mut target).await?;
+        let mut surroundings = why::surroundings(&client, &mut target).await?;
         let (job, timeline) = (&target.job, target.job.timeline());
         let mut data = json!(job);
         data["timeline"] = timeline.iter().map(|(time, text)| json!({"time": time, "event": text})).collect();
         if terminal::print_data(args.output, &data)? {
             return Ok(());
         }
+        surroundings.extend(gpu_time(&client, job).await?);
         facts(job, surroundings).print()?;
         section(
             "Timeline",
@@ -46,6 +47,18 @@ pub fn run(args: why::Args) -> anyhow::Result<()> {
         }
         Ok(())
     })
+}
+
+/// The job's, and that of all the jobs in its LocalQueue.
+async fn gpu_time(client: &Client, job: &JobView) -> anyhow::Result<Vec<(&'static str, String)>> {
+    let Some(own) = job.gpu_seconds else { return Ok(Vec::new()) };
+    let (_, cache) = list::read(client, Scope::Own).await?;
+    let sums = GpuSeconds::by_queue(&cache.jobs(view::now()));
+    let of_queue = job
+        .local_queue()
+        .and_then(|queue| sums.get(&queue))
+        .map(|sum| ("Queue's GPU time:", sum.to_string()));
+    Ok([("GPU time:", own.to_string())].into_iter().chain(of_queue).collect())
 }
 
 fn facts(job: &JobView, surroundings: Vec<(&'static str, String)>) -> Table {

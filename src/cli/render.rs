@@ -58,6 +58,15 @@ pub struct JobFlags {
     /// Stop the job once it has run this long, such as 2h. Jobs with a limit can be backfilled
     #[arg(long, value_name = "DURATION", value_parser = seconds)]
     time: Option<i32>,
+    /// At the time limit, go to the back of the queue and run again with a fresh limit
+    #[arg(long, requires = "time")]
+    requeue: bool,
+    /// Tell the pods this long before a planned stop, in the file $MUSTER_STOP_FILE, so that they can save
+    #[arg(long, value_name = "DURATION", value_parser = length)]
+    notice: Option<String>,
+    /// How often the program saves by itself. Among equals, the job that would lose least is preempted
+    #[arg(long, value_name = "DURATION", value_parser = length)]
+    checkpoint_interval: Option<String>,
     /// Ship this folder, less what git ignores, and run in it; at most 512 KiB once compressed
     #[arg(long, value_name = "DIR")]
     code: Option<PathBuf>,
@@ -149,6 +158,9 @@ impl JobFlags {
         ];
         let annotations = [
             (names::HANG_TIMEOUT, self.hang_timeout),
+            (names::NOTICE, self.notice),
+            (names::CHECKPOINT_INTERVAL, self.checkpoint_interval),
+            (names::REQUEUE_AT_LIMIT, self.requeue.then(|| "true".into())),
             (names::PREEMPTIBLE, self.preemptible.then(|| "true".into())),
         ];
         let mut words = self.words;
@@ -193,6 +205,10 @@ fn fresh_name(words: &[String]) -> Option<String> {
 fn seconds(text: &str) -> Result<i32, String> {
     let seconds = i32::try_from(scalars::span(text)?.num_seconds()).ok().filter(|seconds| *seconds > 0);
     seconds.ok_or("must be between one second and 68 years".into())
+}
+
+fn length(text: &str) -> Result<String, String> {
+    seconds(text).and_then(|_| scalars::period(text))
 }
 
 fn variable(text: &str) -> Result<(String, String), String> {

@@ -147,6 +147,16 @@ pub fn details(job: &JobView, now: Time) -> Vec<(&'static str, String)> {
         ));
         lines.extend(why.advice.clone().map(|advice| ("What would help:", advice)));
     }
+    if let Some(stop_at) = job.stop_at {
+        let text =
+            format!("its pods have until {} (in {}) to save and exit", stamp(stop_at), brief(stop_at - now));
+        lines.push(("Notice:", text));
+    }
+    if let Some(preemption) = &job.preemption {
+        let is_said = job.why.as_ref().is_some_and(|why| why.message == preemption.message);
+        lines.extend((!is_said).then(|| ("Last stop:", preemption.message.clone())));
+        lines.extend(preemption.loss().map(|loss| ("Its cost:", loss)));
+    }
     if job.state == State::Waiting {
         lines.push(("Has waited:", brief(Span::seconds(job.wait_seconds))));
         let start = job.estimated_start.or(job.retry_at).zip(job.starts_in(now));

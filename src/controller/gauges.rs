@@ -3,6 +3,7 @@
 use prometheus::proto::MetricFamily;
 
 use super::Controller;
+use super::entry::JobEntry;
 use super::halt::Halt;
 use super::setup_cache::SetupCache;
 use super::work_queue::Key;
@@ -110,6 +111,7 @@ impl Controller {
                     1.0,
                 );
             }
+            gpu_time(registry, entry, now);
             let unfinished =
                 objects.wrapper().filter(|w| !matches!(w.phase(), Some(Phase::Succeeded | Phase::Failed)));
             let attempts = unfinished
@@ -138,6 +140,21 @@ impl Controller {
             registry.add(&names::UNQUEUED_GPUS, &[("namespace", namespace)], gpus);
         }
         self.suspects.aside().for_each(|node| registry.add(&names::SET_ASIDE, &[("node", node)], 1.0));
+    }
+}
+
+fn gpu_time(registry: &mut Registry, JobEntry { objects, state }: &JobEntry, now: Time) {
+    let workload = objects.workload.as_deref().filter(|workload| !workload::holds(workload, FINISHED));
+    let (Some(job), Some(workload)) = (objects.job(), workload) else { return };
+    let record = state.meter.gpu_time.as_ref().or_else(|| workload.status.as_ref()?.gpu_time.as_ref());
+    for (state, seconds) in record.iter().flat_map(|record| record.at(now).totals()) {
+        let labels = [
+            ("namespace", &*objects.namespace),
+            ("kind", job.info().name),
+            ("name", job.name()),
+            ("state", state),
+        ];
+        registry.add(&names::JOB_GPU_SECONDS, &labels, seconds as f64);
     }
 }
 

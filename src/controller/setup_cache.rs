@@ -12,6 +12,7 @@ use crate::api::config::Config;
 use crate::api::kueue::{AdmissionCheck, ClusterQueue, Cohort, LocalQueue, ResourceFlavor, Topology};
 use crate::api::watch::Change;
 use crate::lifecycle::loss::{NodeHealth, Nodes};
+use crate::lifecycle::notice;
 use crate::model::{self, Effect, Event, HOSTNAME, LocalQueueId, Name, Time};
 use crate::scheduler::Scheduler;
 use crate::translate::node::NodeState;
@@ -70,7 +71,7 @@ impl SetupCache {
         let mut sync_scheduler = |event| scheduler.apply(event, now);
         let environment = &mut self.environment;
         match change {
-            Setup::Node(change) => self.node(change, config, sync_scheduler),
+            Setup::Node(change) => self.node(change, config, now, sync_scheduler),
             Setup::Namespace(Change::Set(id, namespace)) => {
                 let labels = namespace.metadata.labels;
                 let managed =
@@ -154,6 +155,7 @@ impl SetupCache {
         &mut self,
         change: Change<NodeState>,
         config: &Config,
+        now: Time,
         mut sync_scheduler: impl FnMut(Event),
     ) -> Affected {
         let name = name(&change);
@@ -171,8 +173,9 @@ impl SetupCache {
             sync_scheduler(Event::NodeGone(name.clone()));
             return Affected::Node(name);
         };
-        let health =
-            NodeHealth { not_ready_since, lost, fenced, cordoned, failing: failing_resources(&node, config) };
+        let omens = notice::omens(&node.taints, old_health.as_ref().map_or(&[], |old| &old.omens), now);
+        let failing = failing_resources(&node, config);
+        let health = NodeHealth { not_ready_since, lost, fenced, cordoned, failing, omens };
         let same = old_health.as_ref() == Some(&health)
             && old.is_some_and(|old| old.set_aside_until == set_aside_until);
         let hostname = node.labels.get(HOSTNAME).cloned();

@@ -141,6 +141,10 @@ pub fn job_page(snapshot: &Snapshot, choices: &Choices) -> Option<Markup> {
         ("Wait", Some(brief(Span::seconds(job.wait_seconds)))),
         ("Earliest start", job.estimated_start.or(job.retry_at).map(stamp)),
         ("Time limit", job.time_limit_seconds.map(|seconds| brief(Span::seconds(seconds.into())))),
+        ("Notice ends", job.stop_at.map(stamp)),
+        ("Last stop", job.preemption.as_ref().map(|preemption| preemption.message.clone())),
+        ("Its cost", job.preemption.as_ref().and_then(|preemption| preemption.loss())),
+        ("GPU time", job.gpu_seconds.map(|seconds| seconds.to_string())),
         ("Attempt", job.attempt.map(|attempt| attempt.to_string())),
         ("Nodes", (!nodes.is_empty()).then(|| nodes.join(", "))),
     ];

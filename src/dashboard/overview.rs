@@ -5,7 +5,7 @@ use maud::{Markup, html};
 use super::frame::{Choices, notice};
 use super::{Snapshot, gpus, jobs};
 use crate::model::{Amount, Span};
-use crate::view::{Branch, Level, Share, State, Subject, Unqueued, brief, counted, figure};
+use crate::view::{Branch, GpuSeconds, Level, Share, State, Subject, Unqueued, brief, counted, figure};
 
 const MOST_BRANCHES: usize = 500;
 const MOST_NODES: usize = 64;
@@ -34,6 +34,7 @@ pub fn page(snapshot: &Snapshot, choices: &Choices) -> Option<Markup> {
             h2 { "Jobs" @if all_jobs.len() > MOST_JOBS { a href=(choices.fresh().link("/jobs")) { "All " (all_jobs.len()) " jobs →" } } }
             (jobs::table(snapshot, choices, &some_jobs))
         }
+        (gpu_time(snapshot))
     })
 }
 
@@ -84,6 +85,26 @@ fn tiles(snapshot: &Snapshot) -> Markup {
     html! {
         div.tiles {
             @for (title, figure, detail) in tiles { section { h2 { (title) } b { (figure) } span.faint { (detail) } } }
+        }
+    }
+}
+
+fn gpu_time(snapshot: &Snapshot) -> Markup {
+    let sums = GpuSeconds::by_queue(&snapshot.jobs);
+    html! {
+        @if !sums.is_empty() {
+            section {
+                h2 { "GPU time" }
+                table {
+                    thead { tr { th { "Queue" } @for title in GpuSeconds::TITLES { th.number { (title) } } th.number { "Goodput" } } }
+                    tbody { @for (queue, sum) in sums.iter().take(MOST_BRANCHES) { tr {
+                        td { (queue) }
+                        @for figure in sum.figures() { td.number { (figure) } }
+                        td.number { (sum.goodput().unwrap_or_default()) }
+                    } } }
+                }
+                (notice("Of the jobs that still exist. What was lost is the part of running that was not saved."))
+            }
         }
     }
 }

@@ -210,6 +210,9 @@ pub fn build(wrapper: &AppWrapper, index: usize, attempt: u32, config: &Config) 
             env.push(json!({"name": "MUSTER_ATTEMPT", "value": attempt}));
         }
     }
+    if wrapper.annotations().contains_key(names::NOTICE) {
+        kinds::of(&Kind::of_object(&object)).add_stop_file(&mut object);
+    }
     adopt(&mut object, wrapper).map_err(within)?;
     template::set_labels(&mut object, [(INDEX, index.to_string().as_str()), (ATTEMPT, &attempt)]);
     Ok(object)

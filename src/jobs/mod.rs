@@ -12,6 +12,7 @@ pub mod kinds;
 pub mod ownership;
 pub mod references;
 pub mod roles;
+pub mod stop_file;
 mod template;
 #[cfg(test)]
 mod tests;

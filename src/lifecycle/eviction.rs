@@ -3,8 +3,9 @@
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 
 use super::growth;
+use super::notice::{self, Departure};
 use super::pods::{Fault, NODE_REJECTED};
-use super::request::{Clock, STEADY_RUN, repeat_pause};
+use super::request::{Clock, STEADY_RUN, fault_pause, repeat_pause};
 use super::workload::{self, ADMITTED, DEACTIVATION, EVICTED, Owner, PODS_READY, PREEMPTED, REQUEUED, Seen};
 use crate::api::attempt::Attempt;
 use crate::api::config::Config;
@@ -14,6 +15,8 @@ use crate::model::{Eviction, Name, PreemptionReason, Span, Time, after};
 
 pub const DEACTIVATED: &str = "Deactivated";
 pub const INACTIVE: &str = "the workload is deactivated";
+/// The reason with which a job goes to the back of its queue at its time limit.
+pub const SLOT_OVER: &str = "TimeLimit";
 const NODE_FAILURES: &str = "NodeFailures";
 const READY_TIMEOUT: &str = "PodsReadyTimeout";
 const CHECK: &str = "AdmissionCheck";
@@ -33,6 +36,10 @@ pub struct Evict {
     pub node: Option<Name>,
     /// What went wrong with a bare job's pods.
     pub fault: Option<Fault>,
+    /// The job could go on for a while, so it gets the notice that it asks for.
+    pub is_planned: bool,
+    /// That notice ends by then.
+    pub deadline: Option<Time>,
 }
 
 impl Evict {
@@ -40,14 +47,18 @@ impl Evict {
         Self { reason, underlying, message: message.into(), ..Self::default() }
     }
 
+    fn planned(reason: &'static str, underlying: &'static str, message: impl Into<String>) -> Self {
+        Self { is_planned: true, ..Self::new(reason, underlying, message) }
+    }
+
     /// `preemptor` is how the victim may know the job that takes its place.
     pub fn decided(why: &Eviction, preemptor: &str) -> Self {
         let reason = match why {
             Eviction::ClusterQueueStopped => {
-                return Self::new("ClusterQueueStopped", "", "its ClusterQueue is being drained");
+                return Self::planned("ClusterQueueStopped", "", "its ClusterQueue is being drained");
             }
             Eviction::LocalQueueStopped => {
-                return Self::new("LocalQueueStopped", "", "its LocalQueue is being drained");
+                return Self::planned("LocalQueueStopped", "", "its LocalQueue is being drained");
             }
             Eviction::Preempted { reason, .. } => *reason,
         };
@@ -62,7 +73,7 @@ impl Evict {
         };
         Self {
             preemption: Some(reason),
-            ..Self::new(PREEMPTED, "", format!("preempted by {preemptor}, {because}"))
+            ..Self::planned(PREEMPTED, "", format!("preempted by {preemptor}, {because}"))
         }
     }
 
@@ -76,6 +87,10 @@ impl Evict {
         let reason = if fault.cluster { NODE_FAILURES } else { READY_TIMEOUT };
         let node = fault.node.clone().filter(|_| !fault.cluster || fault.cause == NODE_REJECTED);
         Self { node, fault: Some(fault.clone()), ..Self::new(reason, fault.cause, fault.message) }
+    }
+
+    pub fn departing(node: Option<Name>, Departure { message, deadline }: Departure) -> Self {
+        Self { node, deadline, ..Self::planned(NODE_FAILURES, "NodeLeaving", message) }
     }
 
     pub fn unbindable(node: &Name, message: String) -> Self {
@@ -114,10 +129,10 @@ pub fn due_for(workload: &Workload, owner: &Owner, config: &Config, clock: &mut 
         return Some(Evict::new(DEACTIVATED, "Deleted", "its Workload was deleted"));
     }
     if !workload::is_active(workload) {
-        return Some(Evict::new(DEACTIVATED, "", INACTIVE));
+        return Some(Evict::planned(DEACTIVATED, "", INACTIVE));
     }
     if matches!(owner, Owner::Job(job) if job.held) {
-        return Some(Evict::new(DEACTIVATED, "Held", "the job was put on hold"));
+        return Some(Evict::planned(DEACTIVATED, "Held", "the job was put on hold"));
     }
     let checks = || workload.status.iter().flat_map(|status| &status.admission_checks);
     if let Some(check) = checks().find(|check| check.state == CheckState::Rejected) {
@@ -133,11 +148,53 @@ pub fn due_for(workload: &Workload, owner: &Owner, config: &Config, clock: &mut 
     }
     let admitted_at =
         conditions::since(workload.conditions(), ADMITTED).filter(|_| workload::may_run(workload))?;
-    if workload::time_left(workload).is_some_and(|left| clock.elapsed(admitted_at, left)) {
-        let limit = duration::format(Span::seconds(workload.spec.maximum_execution_time_seconds?.into()));
-        return Some(Evict::new(DEACTIVATED, OUT_OF_TIME, format!("it reached its time limit of {limit}")));
+    out_of_time(workload, owner, admitted_at, clock)
+        .or_else(|| not_ready_in_time(workload, owner, config, admitted_at, clock))
+}
+
+/// The notice lies within the limit, which others count on.
+fn out_of_time(workload: &Workload, owner: &Owner, admitted_at: Time, clock: &mut Clock) -> Option<Evict> {
+    let left = workload::time_left(workload)?;
+    let (notice, requeues) = match owner {
+        Owner::Job(job) => (job.notice, job.requeues_at_limit),
+        _ => (Span::zero(), false),
+    };
+    if !clock.elapsed(admitted_at, left - notice::lead(notice, left)) {
+        return None;
     }
-    not_ready_in_time(workload, owner, config, admitted_at, clock)
+    let limit = duration::format(Span::seconds(workload.spec.maximum_execution_time_seconds?.into()));
+    let message = format!("it reached its time limit of {limit}");
+    Some(match requeues {
+        true => Evict::planned(SLOT_OVER, "", format!("{message}, and goes to the back of its queue")),
+        false => Evict::planned(DEACTIVATED, OUT_OF_TIME, message),
+    })
+}
+
+/// When the notice ends that a job gets if it is evicted now. `None` if it gets none.
+pub fn end_of_notice(seen: &Seen, evict: &Evict, now: Time) -> Option<Time> {
+    let Owner::Job(job) = seen.owner else { return None };
+    let admitted_at = conditions::since(seen.workload.conditions(), ADMITTED)
+        .filter(|_| evict.is_planned && workload::may_run(seen.workload))?;
+    // The stored time of its admission has lost its fraction of a second.
+    let limit = workload::time_left(seen.workload).map(|left| after(admitted_at, left + Span::seconds(1)));
+    let end = limit.into_iter().chain(evict.deadline).fold(after(now, job.notice), Time::min);
+    (end.timestamp() > now.timestamp()).then_some(end)
+}
+
+/// When the pods of an evicted workload are, or were, told to stop.
+pub fn stop_time(workload: &Workload) -> Option<Time> {
+    let evicted =
+        conditions::since(workload.conditions(), EVICTED).filter(|_| workload::holds(workload, EVICTED))?;
+    Some(workload.status.as_ref()?.stop_at.as_ref().map_or(evicted, time::to_model))
+}
+
+/// When the notice of a workload that has yet to give back its quota was given, and when it ends.
+pub fn notice(workload: &Workload) -> Option<(Time, Time)> {
+    let stop_at = workload.status.as_ref()?.stop_at.as_ref().map(time::to_model)?;
+    let is_current = workload::is_reserved(workload)
+        && workload::holds(workload, EVICTED)
+        && !workload::holds(workload, workload::FINISHED);
+    Some((conditions::since(workload.conditions(), EVICTED).filter(|_| is_current)?, stop_at))
 }
 
 fn not_ready_in_time(
@@ -220,7 +277,7 @@ fn back_off(status: &mut WorkloadStatus, reason: &str, config: &Config, now: Tim
         count.unsigned_abs()
     };
     match (reason, &config.wait_for_pods_ready) {
-        (NODE_FAILURES, _) => Some(repeat_pause(count(ran_steadily))),
+        (NODE_FAILURES, _) => Some(fault_pause(count(ran_steadily))),
         (FAILED_TO_START, _) | (READY_TIMEOUT, None) => Some(repeat_pause(count(false).saturating_add(2))),
         (READY_TIMEOUT, Some(limits)) => {
             let doubled = limits.backoff_base.checked_mul(1 << (count(false) - 1).min(30));
@@ -264,8 +321,9 @@ pub fn requeued_at(workload: &Workload, config: &Config) -> Option<Time> {
     let evicted =
         conditions::find(workload.conditions(), EVICTED).filter(|evicted| evicted.status == "True")?;
     let keeps_place = config.wait_for_pods_ready.as_ref().is_some_and(|limits| limits.requeue_by_creation);
-    let goes_back = evicted.reason == CHECK || (evicted.reason == READY_TIMEOUT && !keeps_place);
-    goes_back.then(|| time::to_model(&evicted.last_transition_time))
+    let goes_back =
+        [CHECK, SLOT_OVER].contains(&&*evicted.reason) || (evicted.reason == READY_TIMEOUT && !keeps_place);
+    goes_back.then(|| stop_time(workload))?
 }
 
 /// Whether kube-scheduler has refused so many placements that it should choose the nodes itself.
@@ -279,7 +337,8 @@ pub fn has_struck_out(workload: &Workload) -> bool {
 /// How the attempt of an evicted workload's job ends.
 pub fn ending(all: &[Condition]) -> Option<Fault> {
     let evicted = conditions::find(all, EVICTED).filter(|evicted| evicted.status == "True")?;
-    let is_out_of_time = conditions::find(all, DEACTIVATION).is_some_and(|c| c.reason == OUT_OF_TIME);
+    let is_out_of_time = evicted.reason == SLOT_OVER
+        || conditions::find(all, DEACTIVATION).is_some_and(|c| c.reason == OUT_OF_TIME);
     let cause = if is_out_of_time { Attempt::TIME_LIMIT } else { Attempt::SUSPENDED };
     Some(Fault { cluster: !is_out_of_time, ..Fault::of_job(cause, &evicted.message) })
 }

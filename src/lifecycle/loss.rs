@@ -16,6 +16,8 @@ use crate::model::{Cause, Loss, Name, Pod, PodPhase, Span, Time, after};
 
 /// How long past its termination grace a pod on a dead node keeps its job's quota.
 const ABANDON_AFTER: Span = Span::seconds(30);
+/// How long a pod on a lost node is given to stop, where forcing it out is safe. Its kubelet cannot hear.
+const LOST_POD_GRACE: Span = Span::seconds(5);
 /// The toleration that the API server gives a pod which has none.
 const DEFAULT_TOLERATION: Span = Span::seconds(300);
 
@@ -27,6 +29,8 @@ pub struct NodeHealth {
     pub cordoned: bool,
     /// Resources whose users Autopilot's labels tell to leave.
     pub failing: Vec<Name>,
+    /// See `notice::omens`.
+    pub omens: Vec<(Name, Time)>,
 }
 
 pub type Nodes = BTreeMap<Name, NodeHealth>;
@@ -46,7 +50,7 @@ impl LossPolicy {
     pub fn new(policy: &Policy, config: &Config, has_own_tolerations: bool) -> Self {
         let forces = config.faults.force_delete_on_lost_nodes != Some(false);
         Self {
-            grace: policy.failure_grace,
+            grace: policy.node_grace,
             stop_within: forces.then_some(policy.forceful_deletion_grace),
             forces_unfenced: policy.forces_unfenced,
             has_own_tolerations,
@@ -162,6 +166,12 @@ impl<'a> Group<'a> {
             else {
                 return false;
             };
+            let is_lost = gang.node_of(pod).is_none_or(|node| node.lost.is_some());
+            let stop_within = if is_lost && !gang.policy.forces_unfenced {
+                stop_within.min(LOST_POD_GRACE)
+            } else {
+                stop_within
+            };
             let asked = Span::try_seconds(grace).and_then(|grace| deleted_by.checked_sub_signed(grace));
             let due = asked.map_or(deleted_by, |asked| after(asked, stop_within).min(deleted_by));
             !unfenced.contains(&pod.uid)
@@ -231,7 +241,7 @@ mod tests {
         nodes.get_mut("a").unwrap().not_ready_since = Some(at(0));
         assert_eq!(lost_at(&nodes, DEFAULT_TOLERATION, false), None);
         lose(&mut nodes, "a");
-        assert_eq!(lost_at(&nodes, DEFAULT_TOLERATION, false), Some(at(61)));
+        assert_eq!(lost_at(&nodes, DEFAULT_TOLERATION, false), Some(at(16)));
         assert_eq!(lost_at(&nodes, DEFAULT_TOLERATION, true), Some(at(301)));
         assert_eq!(lost_at(&nodes, Span::MAX, true), Some(Time::MAX_UTC));
     }
@@ -243,12 +253,25 @@ mod tests {
         let due = |nodes: &Nodes, sooner| {
             let (mut group, mut clock) = (ranks(1, &pods, nodes), Clock::new(at(100)));
             group.pods.policy.stop_within = Some(Span::seconds(sooner));
+            group.pods.policy.forces_unfenced = true;
             assert_eq!(group.force_out(&mut clock), []);
             clock.wake_at
         };
         assert_eq!(due(&nodes, 5), None, "a healthy node's kubelet is waited for");
         lose(&mut nodes, "a");
         assert_eq!((due(&nodes, 5), due(&nodes, 600)), (Some(at(105)), Some(at(130))));
+    }
+
+    #[test]
+    fn by_default_a_gang_is_off_a_lost_node_well_within_half_a_minute() {
+        let mut nodes = healthy(&["b"]);
+        lose(&mut nodes, "a");
+        let (pods, mut clock) = ([running("rank", "a"), running("peer", "b")], Clock::new(at(0)));
+        assert_eq!(gang(&pods, &nodes).lost_node(&mut clock), None);
+        let deleted = clock.wake_at.unwrap();
+        let left = [Pod { deleted_by: Some(deleted + Span::seconds(30)), ..stopping("rank", "a") }];
+        let forced = |second| ranks(2, &left, &nodes).force_out(&mut Clock::new(at(second))).len();
+        assert_eq!((forced(20), forced(21)), (0, 1));
     }
 
     #[test]

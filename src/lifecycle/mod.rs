@@ -2,11 +2,13 @@
 
 pub mod attempts;
 pub mod eviction;
+pub mod gpu_time;
 pub mod group;
 pub mod growth;
 pub mod job;
 pub mod layout;
 pub mod loss;
+pub mod notice;
 pub mod pods;
 pub mod request;
 #[cfg(test)]

@@ -119,9 +119,11 @@ impl<'a> JobPods<'a> {
         Some(Fault { exit_code: Some(exit.code), log: Some(log), ..Fault::of_job(cause, message).at(pod) })
     }
 
-    /// The non-zero exits of regular containers in pods that failed by themselves.
+    /// The non-zero exits of regular containers in pods that failed by themselves, with no notice.
     pub fn exit_codes(&self) -> impl Iterator<Item = i32> {
-        let failed = self.everyone().filter(|pod| pod.phase == PodPhase::Failed && !pod.was_interrupted());
+        let failed = self
+            .everyone()
+            .filter(|pod| pod.phase == PodPhase::Failed && !pod.was_interrupted() && pod.stop_at.is_none());
         failed.flat_map(|pod| &pod.exits).filter(|exit| !exit.init && exit.code != 0).map(|exit| exit.code)
     }
 

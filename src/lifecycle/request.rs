@@ -119,5 +119,18 @@ pub fn repeat_pause(in_a_row: u32) -> Span {
     }
 }
 
+/// The longest that GPUs are left idle after a fault, unless someone asks for it.
+const LONGEST_FAULT_PAUSE: Span = Span::seconds(90);
+
+/// After so many faults in a row that spend no retry.
+pub fn fault_pause(in_a_row: u32) -> Span {
+    repeat_pause(in_a_row).min(LONGEST_FAULT_PAUSE)
+}
+
+/// After so many of a job's own faults in a row: nothing for the first, then ten seconds, doubling.
+pub fn retry_pause(in_a_row: u32) -> Span {
+    fault_pause(in_a_row.saturating_add(1))
+}
+
 /// A run that lasted this long ends a series of repeated faults.
 pub const STEADY_RUN: Span = Span::minutes(10);

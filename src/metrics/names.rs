@@ -58,7 +58,8 @@ metrics! {
     RESERVED_GPUS: Gauge, "muster_gpus_reserved_idle", "Free GPUs that are kept for a reservation";
     FRAGMENTED_GPUS: Gauge, "muster_gpus_fragmented", "Free GPUs in pieces too small for any waiting pod";
     UNQUEUED_GPUS: Gauge, "muster_gpus_unqueued", "GPUs held by pods that no queue has admitted";
-    GPU_SECONDS: Counter, "muster_gpu_seconds_total", "GPU time held by gangs: running whole, or lost to starts, faults and stops";
+    GPU_SECONDS: Counter, "muster_gpu_seconds_total", "GPU time held: running, starting or restarting, and the part of running that was lost";
+    JOB_GPU_SECONDS: Gauge, "muster_job_gpu_seconds", "The same for each unfinished job, over its whole life";
     RETRIES: Counter, "muster_retries_total", "Restarts of an AppWrapper's gang";
     RECENT_RETRIES: Gauge, "muster_job_recent_retries", "An unfinished AppWrapper's restarts in the last hour, if it had any";
     RECOVERY: Histogram(WAITS), "muster_recovery_seconds", "From the end of a failed attempt to every pod running again";

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Serialize;
 
+use super::gpu_time::{GpuSeconds, Preemption};
 use super::records::{JobRecord, Kind, Member, WorkloadRecord};
 use super::standing::Standing;
 use super::{Cache, Why, brief, counted, whole};
@@ -64,6 +65,10 @@ pub struct JobView {
     pub admitted: Option<Time>,
     pub finished: Option<Time>,
     pub why: Option<Why>,
+    /// When its notice ends.
+    pub stop_at: Option<Time>,
+    pub preemption: Option<Preemption>,
+    pub gpu_seconds: Option<GpuSeconds>,
     /// It is past its queue, and `why` says what some of its pods still wait for.
     #[serde(skip)]
     pub has_pods_waiting: bool,
@@ -131,6 +136,7 @@ impl Cache {
                 let mut job = JobView::of(submitted, workload, standing.copied().unwrap_or_default(), now);
                 let route = routes.cluster_queue(&job.namespace, job.queue.as_deref()).map(Into::into);
                 job.cluster_queue = job.cluster_queue.or(route);
+                job.gpu_seconds = GpuSeconds::of(&all, now);
                 all.retain(|workload| workload.own.outcome.is_none());
                 // A job may be admitted in part, and gives back the quota of pods that it no longer needs.
                 if let [only] = all[..]
@@ -270,6 +276,9 @@ impl JobView {
             admitted,
             finished: finished.filter(|_| state.is_over()),
             why: Why::of(state, job, workload),
+            stop_at: workload.and_then(|workload| workload.stop_at).filter(|at| *at > now),
+            preemption: workload.and_then(Preemption::of),
+            gpu_seconds: None,
             has_pods_waiting: Why::of_pods(state, job, workload).is_some(),
             attempt: history.attempt,
             attempts: history.attempts.clone(),
@@ -290,6 +299,11 @@ impl JobView {
             (0, _) => State::Starting,
             _ => State::Retrying,
         };
+    }
+
+    /// `NAMESPACE/QUEUE`.
+    pub fn local_queue(&self) -> Option<String> {
+        Some(format!("{}/{}", self.namespace, self.queue.as_ref()?))
     }
 
     pub fn cause(&self) -> &str {

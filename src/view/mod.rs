@@ -5,6 +5,7 @@
 
 mod cache;
 mod capacity;
+mod gpu_time;
 mod gpus;
 mod jobs;
 mod link;
@@ -20,6 +21,7 @@ mod why;
 pub use crate::model::counted;
 pub use cache::Cache;
 pub use capacity::{Closed, Unqueued};
+pub use gpu_time::GpuSeconds;
 pub use gpus::{GpuMap, NodeGpus};
 pub use jobs::{JobView, State};
 pub use link::Gap;

@@ -9,11 +9,12 @@ use super::{Share, Subject};
 use crate::api::appwrapper::{AppWrapper, Phase};
 use crate::api::attempt::Attempt;
 use crate::api::config::Config;
+use crate::api::gpu_time::GpuTime;
 use crate::api::kueue::Workload;
 use crate::api::{conditions, names, time};
 use crate::jobs::kinds::{self, Adapter, Hold, KindInfo, Origin, Workloads, appwrapper};
 use crate::jobs::{self, Job, ownership};
-use crate::lifecycle::attempts;
+use crate::lifecycle::{attempts, eviction};
 use crate::model::{Amount, Pod, Time};
 use crate::server::visibility::line::Ticket;
 use crate::translate::pod::RawPod;
@@ -237,6 +238,9 @@ pub struct WorkloadRecord {
     pub ticket: Ticket,
     /// The quota that it holds.
     pub usage: Vec<Share>,
+    pub gpu_time: Option<GpuTime>,
+    /// When its notice ends.
+    pub stop_at: Option<Time>,
 }
 
 impl WorkloadRecord {
@@ -265,6 +269,8 @@ impl WorkloadRecord {
             admitted_to: workload.admission().map(|admission| admission.cluster_queue.clone()),
             ticket: Ticket::of(workload, config),
             usage: usage(workload),
+            gpu_time: workload.status.as_ref().and_then(|status| status.gpu_time.clone()),
+            stop_at: eviction::notice(workload).map(|(_, stop_at)| stop_at),
         }
     }
 

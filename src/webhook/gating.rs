@@ -14,7 +14,7 @@ use crate::validation::syntax::{annotation, label};
 pub fn mark_templates(kind: &KindInfo, job: &mut Value, old: Option<&Value>) {
     let paths: Vec<String> =
         templates("spec", &job["spec"]).into_iter().map(|(path, _)| pointer(&path)).collect();
-    let own = job["metadata"]["labels"].clone();
+    let [own, annotations] = ["labels", "annotations"].map(|field| job["metadata"][field].clone());
     // A change to a template replaces its pods, so those that share the job's Workloads get no labels.
     for path in paths {
         let Some(template) = job.pointer_mut(&path) else { continue };
@@ -26,6 +26,13 @@ pub fn mark_templates(kind: &KindInfo, job: &mut Value, old: Option<&Value>) {
             let is_or_was_set = own[key].is_string() || old.is_some_and(|old| label(old, key).is_some());
             if kind.queues_pod_by_pod && is_or_was_set {
                 json_patch::merge(template, &json!({"metadata": {"labels": {key: own[key]}}}));
+            }
+        }
+        for key in [names::NOTICE, names::CHECKPOINT_INTERVAL] {
+            let is_or_was_set =
+                annotations[key].is_string() || old.is_some_and(|old| annotation(old, key).is_some());
+            if kind.queues_pod_by_pod && is_or_was_set {
+                json_patch::merge(template, &json!({"metadata": {"annotations": {key: annotations[key]}}}));
             }
         }
     }

@@ -6,6 +6,7 @@
 mod footprint;
 mod gating;
 mod metadata;
+mod notice;
 mod options;
 mod queueing;
 mod queues;
@@ -52,6 +53,9 @@ pub fn admit_job(
         }
     }
     if is_queued(kind, job, around, config) {
+        if !kind.is_wrapper() {
+            notice::provide(adapter, job, old, &mut errors);
+        }
         workload::check_admission_gates(job, old, &mut errors);
         old.into_iter().for_each(|old| options::update(adapter, job, old, &mut errors));
     }

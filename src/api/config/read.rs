@@ -257,24 +257,25 @@ impl AppWrapperConfig {
             policy.hang_timeout = Some(timeout).filter(|timeout| !timeout.is_zero());
         }
         from.set_span(&path("gracePeriodCeiling"), &mut self.grace_maximum)?;
-        for (name, setting) in [
-            ("admissionGracePeriod", &mut policy.admission_grace),
-            ("warmupGracePeriod", &mut policy.warmup_grace),
-            ("failureGracePeriod", &mut policy.failure_grace),
-            ("resetPause", &mut policy.retry_pause),
-            ("deletionGracePeriod", &mut policy.forceful_deletion_grace),
-            ("deletionOnFailureGracePeriod", &mut policy.deletion_on_failure_grace),
-        ] {
-            match from.span(&path(name))? {
-                Some(span) if span > self.grace_maximum => {
-                    let [span, most] = [span, self.grace_maximum].map(duration::format);
-                    return Err(format!(
-                        "{}: {span} is above gracePeriodCeiling, which is {most}",
-                        path(name)
-                    ));
-                }
-                span => *setting = span.unwrap_or(*setting).min(self.grace_maximum),
+        let most = self.grace_maximum;
+        let mut period = |name| match from.span(&path(name))? {
+            Some(span) if span > most => {
+                let [span, most] = [span, most].map(duration::format);
+                Err(format!("{}: {span} is above gracePeriodCeiling, which is {most}", path(name)))
             }
+            span => Ok(span),
+        };
+        let failure_grace = period("failureGracePeriod")?;
+        policy.retry_pause = period("resetPause")?.or(policy.retry_pause).map(|pause| pause.min(most));
+        for (given, setting) in [
+            (period("admissionGracePeriod")?, &mut policy.admission_grace),
+            (period("warmupGracePeriod")?, &mut policy.warmup_grace),
+            (failure_grace, &mut policy.failure_grace),
+            (failure_grace, &mut policy.node_grace),
+            (period("deletionGracePeriod")?, &mut policy.forceful_deletion_grace),
+            (period("deletionOnFailureGracePeriod")?, &mut policy.deletion_on_failure_grace),
+        ] {
+            *setting = given.unwrap_or(*setting).min(most);
         }
         Ok(())
     }

@@ -53,7 +53,7 @@ data:
     let AppWrapperConfig { user_rbac_admission_check, policy, .. } = config.appwrapper;
     assert_eq!(
         (user_rbac_admission_check, policy.retry_pause, policy.warmup_grace),
-        (false, Span::seconds(5), Span::hours(1))
+        (false, Some(Span::seconds(5)), Span::hours(1))
     );
 }
 

@@ -6,6 +6,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
 
 use super::{Admission, AdmissionCheckState};
 use crate::api::attempt::Attempt;
+use crate::api::gpu_time::GpuTime;
 use crate::api::record::{choices, keyed, kind, records};
 use crate::api::{Json, Quantity};
 
@@ -102,6 +103,9 @@ records! {
         pub preemption_gates: Vec<PreemptionGateState>,
         /// The last ten attempts that ended, of a job that is not an AppWrapper.
         pub attempts: Vec<Attempt>,
+        /// When the notice of its latest eviction ends, or ended.
+        pub stop_at: Option<Time>,
+        pub gpu_time: Option<GpuTime>,
     }
 
     pub struct RequeueState {

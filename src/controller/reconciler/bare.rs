@@ -106,8 +106,13 @@ impl Reconciler<'_> {
         if self.state.assumed.evict.is_some() && self.state.attempt.verdict_awaited_since.is_none() {
             return;
         }
+        let leeway = match !job.is_suspended() && self.has_notice(job) {
+            true if self.seems_to_fail() => return,
+            true => Leeway::Report,
+            false => Leeway::All,
+        };
         let pod_sets = self.workload().into_iter().flat_map(|workload| &workload.spec.pod_sets);
         let roles: Roles = pod_sets.map(|set| (set.name.clone(), set.name.as_str())).collect();
-        self.run_torch_job(job, Some(&roles), waiting, Leeway::All, free);
+        self.run_torch_job(job, Some(&roles), waiting, leeway, free);
     }
 }

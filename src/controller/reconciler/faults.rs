@@ -11,13 +11,11 @@ use crate::jobs::Job;
 use crate::jobs::kinds::Completion;
 use crate::lifecycle::eviction::{self, Evict};
 use crate::lifecycle::group::{Group, Shortfall, VERDICT_WAIT, Verdict};
+use crate::lifecycle::notice::JOB_TRACKING;
 use crate::lifecycle::request::{Request, Waiting, pod_as_seen, pod_target};
 use crate::lifecycle::workload::Owner;
 use crate::lifecycle::{attempts, loss, workload};
 use crate::model::{Cause, Pod, PodPhase, after};
-
-/// Kubernetes' Job controller counts a pod's end only while the pod has this finalizer.
-const JOB_TRACKING: &str = "batch.kubernetes.io/job-tracking";
 
 fn untrack(pod: &Pod) -> Option<Write> {
     let others: Vec<_> = pod.finalizers.iter().filter(|name| &***name != JOB_TRACKING).collect();
@@ -37,6 +35,8 @@ impl Reconciler<'_> {
     /// Returns what holds the job up, if a fault does.
     pub(super) fn handle_faults(&mut self, job: &Job) -> Option<Waiting> {
         let (is_wrapped, is_queued) = (self.objects.wrapper().is_some(), self.workload().is_some());
+        self.leave_departing_nodes(job);
+        self.count_late_successes();
         if !is_wrapped {
             self.judge_bare(job);
         }
@@ -100,7 +100,7 @@ impl Reconciler<'_> {
             let unfenced = if gates { Vec::new() } else { group.unfenced() };
             let must_leave = |pod: &&Pod| {
                 // If the delete of an untracked pod was lost, its work would count for nothing.
-                pod.is_untracked
+                (pod.is_untracked && pod.stop_at.is_none())
                     || group.pods.is_lost(pod, &mut self.clock)
                     || (heeds_autopilot && group.pods.is_on_failing_node(pod))
             };

@@ -9,6 +9,7 @@ mod faults;
 mod gated;
 mod groups;
 mod meter;
+mod notice;
 mod placement;
 mod prebuilt;
 mod pytorch;
@@ -298,6 +299,8 @@ impl<'a> Reconciler<'a> {
                     ready: self.config.wait_for_pods_ready.is_some() && self.is_ready(job, workload),
                     is_wrapped: wrapper.is_some(),
                     failure: self.failure(job),
+                    notice: self.useful_notice(job),
+                    requeues_at_limit: self.policy.requeues_at_limit,
                     reclaimable: match wrapper {
                         _ if job.is_elastic() && workload::may_run(workload) => {
                             elastic::reclaimable(workload)

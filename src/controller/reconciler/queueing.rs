@@ -110,10 +110,12 @@ impl Reconciler<'_> {
         let live_job = job.filter(|job| !job.is_deleted() && job.outcome().is_none());
         let copy = live_job.and_then(|job| self.copy_references(job));
         let drift = live_job.filter(|_| copy.is_none()).map_or(Drift::None, |job| self.drift(job, workload));
-        let awaits_verdict = live_job.is_some_and(|job| self.awaits_verdict(job, workload, &owner));
+        let is_under_notice = live_job.is_some_and(|job| self.is_under_notice(job, workload));
+        let awaits_verdict =
+            !is_under_notice && live_job.is_some_and(|job| self.awaits_verdict(job, workload, &owner));
         let is_matched = drift == Drift::None && copy.is_none();
         let job_write = live_job
-            .filter(|_| !awaits_verdict)
+            .filter(|_| !awaits_verdict && !is_under_notice)
             .and_then(|job| self.start_or_stop(job, workload, is_matched))
             .or(copy);
         let has_ended = job.is_some_and(|job| job.outcome().is_some());
@@ -162,7 +164,10 @@ impl Reconciler<'_> {
         });
         // No pod is released into a slot that this same batch gives back.
         let gives_back = matches!(&owner, Owner::Job(job) if job.reclaimable != workload.reclaimable_pods());
-        let permit = if awaits_verdict {
+        let runs_on = is_under_notice || awaits_verdict || workload::may_run(workload);
+        let permit = if runs_on && live_job.is_some_and(|job| self.has_notice(job)) {
+            Permit::Notice
+        } else if awaits_verdict {
             Permit::Hold
         } else if !workload::may_run(workload) || job.is_some_and(|job| job.is_suspended()) {
             Permit::Stop
@@ -317,7 +322,7 @@ impl Reconciler<'_> {
         owner: &Owner,
         waiting: Option<&Waiting>,
     ) -> Option<Write> {
-        let has_pods = self.has_pods();
+        let (has_pods, is_gpu_time_due) = (self.has_pods(), self.is_gpu_time_due(workload));
         let (checked, writes) = self.checks.reconcile(workload, &self.setup_cache.checks, &mut self.clock);
         self.send(writes);
         let requests = || {
@@ -346,6 +351,8 @@ impl Reconciler<'_> {
             requests: &requests,
             requires: &requires,
             checked: &checked,
+            gpu_time: self.state.meter.gpu_time.as_ref(),
+            is_gpu_time_due,
             config,
         };
         let write = workload::step(&seen, &mut self.clock)?;

@@ -80,6 +80,8 @@ impl Reconciler<'_> {
         // The AppWrapper judges first, since a PyTorchJob deletes the pods that are the evidence.
         let leeway = match wrapper.phase() {
             _ if wrapper.metadata.deletion_timestamp.is_some() => return,
+            _ if standing.permit == Permit::Notice && (is_changing || self.seems_to_fail()) => return,
+            _ if standing.permit == Permit::Notice => Leeway::Report,
             Some(Phase::Resuming) if standing.permit != Permit::Stop => Leeway::Run,
             _ if is_changing => return,
             Some(Phase::Running) => Leeway::Run,

@@ -98,6 +98,11 @@ pub trait Adapter: Sync {
     /// Gives a started job that is edited what `fold` had put in it.
     fn keep_folded(&self, _object: &mut Value, _old: &Value) {}
 
+    /// Has its containers told of a notice.
+    fn add_stop_file(&self, object: &mut Value) {
+        super::stop_file::add(object);
+    }
+
     /// Makes the object fit to run in an AppWrapper, beyond unsuspending it.
     fn wrap(&self, _object: &mut Value) {}
 

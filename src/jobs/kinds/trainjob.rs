@@ -9,7 +9,7 @@ use super::jobset::JobSet;
 use super::{Adapter, Completion, Coupling, KindInfo, PodSetSpec, Report, Traits};
 use crate::jobs::references::{COPY, Reference};
 use crate::jobs::template::{difference, remove_from};
-use crate::jobs::{items, list, section};
+use crate::jobs::{items, list, section, stop_file};
 use crate::validation::syntax::{annotation, label};
 
 const VERSION: &str = "trainer.kubeflow.org/v1alpha1";
@@ -106,12 +106,20 @@ fn as_job_sets(status: &Value) -> Value {
 }
 
 /// The patch that turns the pod template of one replicated job into that of another.
-fn patch_between(old: &Value, new: &Value) -> Value {
+fn patch_between(old: &Value, new: &Value, has_stop_file: bool) -> Value {
     let changed = difference(&old["template"]["spec"]["template"], &new["template"]["spec"]["template"]);
     let mut pod = json!({});
     for (part, keys) in PATCHABLE {
         let fields = keys.iter().filter_map(|key| Some((key.to_string(), changed[part].get(key)?.clone())));
         section(&mut pod, &[part]).extend(fields);
+    }
+    let containers = items(&new["template"]["spec"]["template"]["spec"]["containers"]);
+    if has_stop_file && containers.iter().any(|it| it["name"] == NODE) {
+        let mounts = json!([{"name": NODE, "volumeMounts": [stop_file::mount()]}]);
+        json_patch::merge(
+            &mut pod,
+            &json!({"spec": {"volumes": [stop_file::volume()], "containers": mounts}}),
+        );
     }
     json!({"name": old["name"], "template": {"spec": {"template": pod}}})
 }
@@ -155,9 +163,15 @@ impl Adapter for TrainJob {
         remove_from(object, "/spec/runtimePatches", |_, patch| patch["manager"] == MANAGER);
         let (Some(new), Ok(old)) = (unfolded, job_set(object)) else { return };
         let pairs = items(&old["spec"]["replicatedJobs"]).iter().zip(items(&new["replicatedJobs"]));
-        let jobs: Vec<_> = pairs.map(|(old, new)| patch_between(old, new)).collect();
+        let has_stop_file = stop_file::is_named_in(&object["spec"]["trainer"]);
+        let jobs: Vec<_> = pairs.map(|(old, new)| patch_between(old, new, has_stop_file)).collect();
         let patch = json!({"manager": MANAGER, "trainingRuntimeSpec": {"template": {"spec": {"replicatedJobs": jobs}}}});
         list(object, &["spec"], "runtimePatches").push(patch);
+    }
+
+    /// A patch may not set a variable of the training container. `fold` adds the volume.
+    fn add_stop_file(&self, object: &mut Value) {
+        stop_file::name_in(section(object, &["spec"]).entry("trainer").or_insert(Value::Null));
     }
 
     fn keep_folded(&self, object: &mut Value, old: &Value) {

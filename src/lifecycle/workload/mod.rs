@@ -20,12 +20,13 @@ use super::eviction::{self, Evict};
 use super::pods::Fault;
 use super::request::{Clock, Waiting};
 use crate::api::config::Config;
+use crate::api::gpu_time::GpuTime;
 use crate::api::kueue::{
     Admission, AdmissionCheckState, CheckState, DelayedTopologyRequest, PodSetRequest, ReclaimablePod,
     Workload, WorkloadStatus,
 };
 use crate::api::write::{Target, Write, set_finalizer};
-use crate::api::{conditions, names};
+use crate::api::{conditions, names, time};
 use crate::jobs::kinds::Outcome;
 use crate::model::{Cause, Name, Span, Stage, Time};
 
@@ -87,6 +88,9 @@ pub struct JobState {
     /// What a bare job that has failed did so of.
     pub failure: Option<Fault>,
     pub reclaimable: Vec<ReclaimablePod>,
+    /// The notice that it gets if it is evicted now. Zero is none.
+    pub notice: Span,
+    pub requeues_at_limit: bool,
 }
 
 pub struct Seen<'a> {
@@ -103,6 +107,9 @@ pub struct Seen<'a> {
     pub requires: &'a RequiredChecks,
     /// What the admission checks that muster serves say now.
     pub checked: &'a [AdmissionCheckState],
+    /// It is stored with any other change to the status, and by itself only if it is due.
+    pub gpu_time: Option<&'a GpuTime>,
+    pub is_gpu_time_due: bool,
     pub config: &'a Config,
 }
 
@@ -130,7 +137,7 @@ pub fn is_active(workload: &Workload) -> bool {
 /// How far a reserved workload has come.
 pub fn stage(workload: &Workload) -> Stage {
     let since = |kind| conditions::since(workload.conditions(), kind).filter(|_| holds(workload, kind));
-    match (since(EVICTED).or(since(FINISHED)), since(ADMITTED)) {
+    match (eviction::stop_time(workload).into_iter().chain(since(FINISHED)).min(), since(ADMITTED)) {
         (Some(at), _) => Stage::Draining(at),
         (None, Some(at)) => Stage::Admitted(at),
         _ if workload.status.as_ref().is_some_and(checks_are_ready) => Stage::Placing,
@@ -195,6 +202,11 @@ pub fn step(seen: &Seen, clock: &mut Clock) -> Option<Write> {
     let stored = workload.status.clone().unwrap_or_default();
     let mut status = stored.clone();
     advance(seen, &mut status, clock);
+    let is_over = status.admission.is_none() || conditions::holds(&status.conditions, FINISHED);
+    if status != stored || seen.is_gpu_time_due {
+        let record = seen.gpu_time.cloned().or(status.gpu_time.take());
+        status.gpu_time = record.map(|record| if is_over { record.closed(clock.now) } else { record });
+    }
     conditions::observe(&mut status.conditions, &stored.conditions, workload.metadata.generation);
     (status != stored).then(|| Target::of(workload).put_status(&status))
 }
@@ -237,6 +249,7 @@ fn advance(seen: &Seen, status: &mut WorkloadStatus, clock: &mut Clock) {
         seen.assumed.evict.clone().or_else(|| same_checks.then(|| eviction::due(seen, clock))?)
     {
         nodes::list(status, seen.workload.admission(), &[], seen.node_of);
+        status.stop_at = eviction::end_of_notice(seen, &evict, now).map(time::from_model);
         eviction::record(status, &evict, seen.config, now);
         let fault = evict.fault.or_else(|| eviction::ending(&status.conditions));
         return end_attempt(seen, status, fault.as_ref(), now);
@@ -325,6 +338,7 @@ fn reserve(status: &mut WorkloadStatus, grant: &Grant, now: Time) {
     status.admission_checks = grant.checks.iter().map(|name| pending_check(name, &earlier, now)).collect();
     status.admission = Some(grant.admission.clone());
     status.resource_requests.clear();
+    status.stop_at = None;
     if let Some(state) = &mut status.requeue_state {
         state.requeue_at = None;
     }
@@ -355,14 +369,21 @@ fn release(seen: &Seen, status: &mut WorkloadStatus, now: Time) {
     let evicted = conditions::find(&status.conditions, EVICTED).cloned();
     let admitted_at =
         conditions::since(&status.conditions, ADMITTED).filter(|_| holds(seen.workload, ADMITTED));
+    let until = eviction::stop_time(seen.workload).map_or(now, |stop_at| stop_at.min(now));
+    // The job ran on through its notice, or as much of it as it needed.
+    if let Some(stop_at) = &mut status.stop_at {
+        *stop_at = time::from_model(until);
+        status.attempts.last_mut().into_iter().for_each(|last| last.ended_at = stop_at.clone());
+    }
     if let (Some(from), Some(_)) = (admitted_at, seen.workload.spec.maximum_execution_time_seconds) {
-        let until = conditions::since(&status.conditions, EVICTED).unwrap_or(now);
         let ran = i32::try_from((until - from).num_seconds().max(0)).unwrap_or(i32::MAX);
         let total = status.accumulated_past_execution_time_seconds.get_or_insert(0);
         *total = total.saturating_add(ran);
     }
-    // Whoever reactivates a workload gives it a fresh start.
-    if holds(seen.workload, DEACTIVATION) {
+    // Whoever reactivates a workload gives it a fresh start, and so does a new slot.
+    if holds(seen.workload, DEACTIVATION)
+        || evicted.as_ref().is_some_and(|it| it.reason == eviction::SLOT_OVER)
+    {
         status.accumulated_past_execution_time_seconds = None;
         status.requeue_state = None;
     }

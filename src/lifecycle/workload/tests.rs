@@ -51,6 +51,8 @@ impl Story {
                 requests: &Vec::new,
                 requires: &self.required,
                 checked: &self.checked,
+                gpu_time: None,
+                is_gpu_time_due: false,
                 config: &Config::default(),
             };
             let write = step(&seen, &mut clock);
@@ -108,6 +110,55 @@ fn a_time_limit_counts_every_admission_and_then_deactivates() {
     story.settle(1041);
     assert!(!is_active(&story.workload) && !is_reserved(&story.workload));
     assert_eq!(time_left(&story.workload), Some(Span::seconds(100)), "reactivation starts afresh");
+}
+
+#[test]
+fn only_a_planned_stop_has_notice_and_the_time_used_of_it_counts() {
+    let mut story = Story::granted(&[]);
+    story.workload.spec.maximum_execution_time_seconds = Some(1000);
+    story.job.notice = Span::seconds(60);
+    story.assumed.evict = Some(Evict::decided(&Eviction::LocalQueueStopped, ""));
+    story.settle(100);
+    story.job.notice = Span::seconds(5);
+    story.settle(110);
+    assert_eq!(eviction::notice(&story.workload), Some((at(100), at(160))), "the deadline stands");
+    assert_eq!(stage(&story.workload), Stage::Draining(at(160)));
+    story.job.stopped = true;
+    story.settle(120);
+    assert_eq!(time_left(&story.workload), Some(Span::seconds(880)));
+    assert_eq!(attempts::of(&story.workload)[0].ended_at, time::from_model(at(120)));
+    story.job.stopped = false;
+    story.grant(&[], 200);
+    story.assumed.evict = Some(Evict::displaced("NodeLost", String::new()));
+    story.settle(210);
+    assert_eq!((eviction::notice(&story.workload), stage(&story.workload)), (None, Stage::Draining(at(210))));
+}
+
+#[test]
+fn the_notice_of_a_time_limit_ends_at_the_limit_and_leaves_time_to_work() {
+    for (notice, given) in [(30, 71), (100, 51), (300, 51)] {
+        let mut story = Story::granted(&[]);
+        story.workload.spec.maximum_execution_time_seconds = Some(100);
+        story.job.notice = Span::seconds(notice);
+        story.settle(1);
+        assert_eq!(story.wake_at, Some(at(given)));
+        story.settle(given);
+        assert_eq!(eviction::notice(&story.workload), Some((at(given), at(101))));
+    }
+}
+
+#[test]
+fn a_job_that_requeues_at_its_limit_goes_to_the_back_with_a_fresh_one() {
+    let mut story = Story::granted(&[]);
+    story.workload.spec.maximum_execution_time_seconds = Some(100);
+    (story.job.notice, story.job.requeues_at_limit) = (Span::seconds(30), true);
+    story.settle(71);
+    story.job.stopped = true;
+    story.settle(80);
+    assert!(is_active(&story.workload) && !is_reserved(&story.workload));
+    assert_eq!(time_left(&story.workload), Some(Span::seconds(100)));
+    assert_eq!(queue_order(&story.workload, &Config::default()).queued_at, at(80));
+    assert_eq!(attempts::of(&story.workload)[0].cause, "TimeLimit");
 }
 
 #[test]

@@ -2,7 +2,7 @@
 //! cluster, a missing or failed component, a failed pod, a slow start, a hang.
 
 use super::status::{Draft, PODS_READY, UNHEALTHY, has_started};
-use super::{Permit, Seen, deploy, retry};
+use super::{Permit, Seen, deploy, retries, retry};
 use crate::api::appwrapper::Phase;
 use crate::api::duration;
 use crate::lifecycle::group::{Group, Verdict};
@@ -48,6 +48,7 @@ pub fn succeed(seen: &Seen, draft: &mut Draft, clock: &mut Clock) -> bool {
 }
 
 pub fn check(seen: &Seen, draft: &mut Draft, clock: &mut Clock) -> Sequence {
+    retries::earn_back(draft, clock);
     let mut open = verdicts(seen, clock);
     open.retain(|(_, _, verdict)| !matches!(verdict, Verdict::Succeeded { .. }));
     let by_the_cluster = open.iter().find_map(|(_, group, verdict)| {
@@ -101,7 +102,7 @@ fn pods(seen: &Seen, draft: &mut Draft, groups: &[&Group], clock: &mut Clock) ->
         return hang(seen, draft, clock);
     };
     if draft.holds(PODS_READY) {
-        draft.set(PODS_READY, false, "InsufficientPodsReady", "");
+        draft.not_ready("InsufficientPodsReady");
     }
     // Counted from the deployment, or from when a gang that had been whole lost a pod.
     let removed_at = seen.observed.removed_at.filter(|_| shortfall.lacks_pods());

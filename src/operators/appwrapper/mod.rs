@@ -5,6 +5,7 @@
 
 mod deploy;
 mod health;
+mod retries;
 mod status;
 mod teardown;
 #[cfg(test)]
@@ -14,10 +15,10 @@ use std::sync::Arc;
 
 pub use self::deploy::reclaim;
 pub use self::health::Logs;
+use self::retries::retry;
 use self::status::{DELETING, DEPLOYED, Draft, QUOTA_RESERVED, UNHEALTHY};
 pub use self::status::{PODS_READY, has_started, is_component_done};
 use crate::api::appwrapper::{AppWrapper, Phase};
-use crate::api::attempt::Attempt;
 use crate::api::config::Config;
 use crate::api::policy::Policy;
 use crate::api::write::{Target, set_finalizer};
@@ -27,7 +28,7 @@ use crate::jobs::kinds::Report;
 use crate::lifecycle::group::Group;
 use crate::lifecycle::layout::Layout;
 use crate::lifecycle::pods::{Fault, JobPods};
-use crate::lifecycle::request::{Clock, Request, STEADY_RUN, Sequence, Waiting, repeat_pause};
+use crate::lifecycle::request::{Clock, Request, Sequence, Waiting};
 use crate::model::Time;
 
 /// An object that the AppWrapper controls.
@@ -70,6 +71,8 @@ pub enum Permit {
     Stop,
     /// Admitted, with a placement that is being changed.
     Hold,
+    /// Evicted, with time to save. Whatever becomes of its pods meanwhile is no fault.
+    Notice,
     Run,
 }
 
@@ -125,6 +128,7 @@ pub fn step(seen: &Seen, clock: &mut Clock) -> Sequence {
             draft.suspend(seen);
             Vec::new()
         }
+        Some(Phase::Resuming | Phase::Running) if seen.permit == Permit::Notice => Vec::new(),
         Some(Phase::Resuming) => deploy::resume(seen, &mut draft, clock),
         Some(Phase::Running) => health::check(seen, &mut draft, clock),
         Some(Phase::Resetting) => resetting(seen, &mut draft, clock),
@@ -145,7 +149,7 @@ fn suspended(seen: &Seen, draft: &mut Draft, clock: &mut Clock) -> Sequence {
     }
     match seen.permit {
         Permit::Run => draft.resume(seen.layout),
-        Permit::Hold => {}
+        Permit::Hold | Permit::Notice => {}
         // Nobody has looked at it yet, and it may be admitted before there is anything to say.
         Permit::Stop if seen.queued && seen.waiting.is_none() => {}
         Permit::Stop => draft.rest(seen.waiting),
@@ -171,44 +175,11 @@ fn resetting(seen: &Seen, draft: &mut Draft, clock: &mut Clock) -> Sequence {
         return teardown::remove(seen, draft.since(DELETING), clock);
     }
     draft.undeployed("Resetting");
-    let pause = match draft.status.attempts.last() {
-        Some(last) if last.cluster_fault => repeat_pause(cluster_faults_in_a_row(&draft.status.attempts)),
-        _ => seen.policy.retry_pause,
-    };
+    let pause = retries::pause(&draft.status.attempts, seen.policy);
     if clock.elapsed(draft.since(UNHEALTHY), pause) && seen.permit == Permit::Run {
         draft.resume(seen.layout);
     }
     Vec::new()
-}
-
-fn cluster_faults_in_a_row(attempts: &[Attempt]) -> u32 {
-    let was_short = |attempt: &Attempt| {
-        let lasted = attempt
-            .started_at
-            .as_ref()
-            .map(|start| time::to_model(&attempt.ended_at) - time::to_model(start));
-        lasted.is_none_or(|lasted| lasted < STEADY_RUN)
-    };
-    let faults = attempts.iter().rev().filter(|attempt| attempt.is_fault());
-    faults.take_while(|attempt| attempt.cluster_fault && was_short(attempt)).count() as u32
-}
-
-/// Ends the attempt, and resets the gang or gives up.
-fn retry(seen: &Seen, draft: &mut Draft, condition: &str, fault: &Fault) {
-    let policy = seen.policy;
-    // A rank that dies because a peer did exits with 1, which says nothing about the cause.
-    let is_own = |code: &i32| *code != 1 || fault.exit_code.is_none_or(|first| first == 1);
-    let spent = draft.status.resetting_count.unwrap_or(0);
-    if fault.cluster {
-        draft.reset(seen, condition, fault);
-    } else if let Some(code) = seen.pods.exit_codes().filter(is_own).find(|code| policy.is_terminal(*code)) {
-        draft.fail(seen, condition, fault, &format!("exit code {code} is not retried"));
-    } else if i64::from(spent) >= i64::from(policy.retry_limit) {
-        draft.fail(seen, condition, fault, &format!("the retry limit of {} is reached", policy.retry_limit));
-    } else {
-        draft.status.resetting_count = Some(spent + 1);
-        draft.reset(seen, condition, fault);
-    }
 }
 
 fn failed(seen: &Seen, draft: &mut Draft, clock: &mut Clock) -> Sequence {

@@ -76,6 +76,16 @@ impl<'a> Draft<'a> {
         conditions::since(&self.status.conditions, kind).unwrap_or(self.now)
     }
 
+    /// The time for which it was ready still counts towards earning a retry back.
+    pub fn not_ready(&mut self, reason: &str) {
+        if self.holds(PODS_READY) && self.status.resetting_count > Some(0) {
+            let lasted = (self.now - self.since(PODS_READY)).num_seconds().max(0);
+            self.status.healthy_seconds =
+                Some(self.status.healthy_seconds.unwrap_or(0).saturating_add(lasted));
+        }
+        self.set(PODS_READY, false, reason, "");
+    }
+
     /// Sets a condition whose time must be now, even if its status stays the same.
     fn restart(&mut self, kind: &str, status: bool, reason: &str, message: &str) {
         self.status.conditions.retain(|condition| condition.type_ != kind);
@@ -205,7 +215,7 @@ impl<'a> Draft<'a> {
             self.end_attempt(seen, &seen.eviction.clone().unwrap_or_else(by_hand));
         }
         self.status.phase = Some(Phase::Suspending);
-        self.set(PODS_READY, false, "Suspended", "");
+        self.not_ready("Suspended");
         self.set(UNHEALTHY, false, "Suspended", "");
         self.start_deleting();
         workload::show(&mut self.status.conditions, seen.stall.or(seen.waiting), self.now);
@@ -215,7 +225,7 @@ impl<'a> Draft<'a> {
         self.end_attempt(seen, fault);
         self.status.phase = Some(Phase::Resetting);
         self.set(UNHEALTHY, true, condition, &fault.message);
-        self.set(PODS_READY, false, "Resetting", "");
+        self.not_ready("Resetting");
         self.start_deleting();
         let cost = match fault.cluster {
             true => "no retry is spent".to_owned(),

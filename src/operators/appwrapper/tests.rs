@@ -107,6 +107,19 @@ impl Story {
         (self.parts, self.pods) = (Vec::new(), Vec::new());
     }
 
+    /// Fails the job, starts it again as soon as it may, and returns the pause.
+    fn crash(&mut self, second: i64) -> i64 {
+        self.end_job(false, second);
+        assert_eq!(self.phase_at(second), Phase::Resetting);
+        self.clear_away();
+        let before = self.wrapper.clone();
+        self.step(second);
+        self.wrapper = before;
+        let again = self.wake_at.map_or(second, |wake| (wake - at(0)).num_seconds());
+        self.deploy(again);
+        (again - second - 1).max(0)
+    }
+
     fn retries(&self) -> i32 {
         self.wrapper.status.as_ref().unwrap().resetting_count.unwrap_or(0)
     }
@@ -115,6 +128,7 @@ impl Story {
 #[test]
 fn a_failed_pod_gets_its_grace_and_the_retry_its_pause_counted_from_stored_times() {
     let mut story = Story::running();
+    story.policy.retry_pause = Some(Span::seconds(90));
     story.pods[1] = failed("worker", "b", 1, 10);
     assert_eq!((story.phase_at(10), story.wake_at), (Phase::Running, Some(at(71))));
     assert!(matches!(story.step(71)[..], [Request::KeepLog { attempt: 1, .. }, Request::Note(_)]));
@@ -125,9 +139,53 @@ fn a_failed_pod_gets_its_grace_and_the_retry_its_pause_counted_from_stored_times
 }
 
 #[test]
+fn only_faults_in_quick_succession_back_off() {
+    let mut story = Story::running();
+    story.policy.retry_limit = 20;
+    let pauses = [100, 200, 300, 400, 500, 600, 700, 5000, 5100].map(|second| story.crash(second));
+    assert_eq!(pauses, [0, 10, 20, 40, 80, 90, 90, 0, 10]);
+}
+
+#[test]
+fn each_healthy_day_earns_a_retry_back_even_in_short_slots() {
+    const DAY: i64 = 86_400;
+    let mut story = Story::running();
+    [1000, 2000, 3000].into_iter().for_each(|second| assert_eq!(story.crash(second), 0));
+    assert_eq!(
+        (story.retries(), story.phase_at(3001), story.wake_at),
+        (3, Phase::Running, Some(at(3000 + DAY)))
+    );
+    story.step(3000 + DAY);
+    story.step(3000 + DAY + 1);
+    assert_eq!(story.retries(), 2);
+
+    story.permit = Permit::Stop;
+    story.step(3000 + DAY + DAY / 2);
+    story.clear_away();
+    story.step(3000 + DAY + DAY / 2);
+    story.permit = Permit::Run;
+    story.deploy(5 * DAY);
+    assert_eq!((story.phase_at(5 * DAY), story.wake_at), (Phase::Running, Some(at(5 * DAY + DAY / 2))));
+    story.crash(30 * DAY);
+    assert_eq!(story.retries(), 1, "none is saved up");
+}
+
+#[test]
+fn during_a_notice_no_exit_is_a_fault_and_only_every_ranks_success_is_one() {
+    for (worker, phase) in
+        [(failed("worker", "b", 75, 5), Phase::Running), (succeeded("worker", "b"), Phase::Succeeded)]
+    {
+        let mut story = Story::running();
+        story.permit = Permit::Notice;
+        story.pods = vec![succeeded("master", "a"), worker];
+        assert_eq!((story.phase_at(5), story.phase_at(500), story.retries()), (phase, phase, 0));
+    }
+}
+
+#[test]
 fn the_last_retry_fails_the_job_and_the_history_stays_bounded() {
     let mut story = Story::running();
-    story.policy = Policy { retry_limit: 12, retry_pause: Span::zero(), ..Policy::default() };
+    story.policy = Policy { retry_limit: 12, retry_pause: Some(Span::zero()), ..Policy::default() };
     for _ in 0..12 {
         story.end_job(false, 0);
         assert_eq!(story.phase_at(0), Phase::Resetting);

@@ -170,9 +170,12 @@ impl<'a> Census<'a> {
     }
 
     /// Container failures in the pods that are not being replaced, one that awaits its restart included.
+    /// A pod that has notice is expected to exit.
     pub fn restarts(&self) -> u32 {
         let in_place = self.members.iter().filter(|((role, _), member)| {
-            self.blueprint.roles[*role].restart != Some(Restart::Never) && member.state != State::Replaceable
+            self.blueprint.roles[*role].restart != Some(Restart::Never)
+                && member.state != State::Replaceable
+                && member.pod.stop_at.is_none()
         });
         let failures = |pod: &Pod| {
             pod.restarts.saturating_add((pod.waiting.as_deref() == Some("CrashLoopBackOff")).into())

@@ -11,7 +11,7 @@ use super::conditions::{self, CREATED, FAILED, RESTARTING, RUNNING, SUCCEEDED, S
 use super::{NewPod, Note, Plan, Seen};
 use crate::api::pytorchjob::JobStatus;
 use crate::api::time;
-use crate::lifecycle::request::{STEADY_RUN, repeat_pause};
+use crate::lifecycle::request::{STEADY_RUN, fault_pause};
 use crate::model::{Name, Pod, Span, Time, after};
 
 /// How long a report waits for the rest of the pods to start or end, counted from a stored time.
@@ -220,7 +220,7 @@ impl<'a> Step<'a> {
         }
         let earlier = self.status.failures_in_a_row.filter(|_| self.now - failed.created < STEADY_RUN);
         self.status.failures_in_a_row = add(earlier, 1);
-        let pause = repeat_pause(self.status.failures_in_a_row.unwrap_or(0));
+        let pause = fault_pause(self.status.failures_in_a_row.unwrap_or(0));
         self.status.retry_time = Some(time::from_model(after(self.now, pause)));
         true
     }

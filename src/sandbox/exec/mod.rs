@@ -52,6 +52,13 @@ pub struct PodSpace {
     volumes: HashMap<String, volumes::Volume>,
 }
 
+impl PodSpace {
+    /// Brings the pod's downward API files up to date.
+    pub fn refresh(&self, client: &Client, pod: &Pod) -> Result<()> {
+        volumes::refresh(&environment::Facts::new(client, pod, self.address), &self.volumes)
+    }
+}
+
 /// A running container. Dropping it kills all its processes.
 pub struct Process(mpsc::UnboundedSender<Message>);
 

@@ -1,4 +1,4 @@
-//! A pod's volumes, as folders on this machine. Their contents are read once, when the pod starts.
+//! A pod's volumes, as folders on this machine. Only what they show of the pod itself is kept up to date.
 
 use std::collections::HashMap;
 use std::fs::{self, File, Permissions};
@@ -67,6 +67,23 @@ async fn make(facts: &Facts<'_>, volume: &core::Volume, folder: PathBuf, claims:
     Ok(Volume { path: folder, read_only: true })
 }
 
+/// Writes again the files that show the pod's own fields.
+pub fn refresh(facts: &Facts, volumes: &HashMap<String, Volume>) -> Result<()> {
+    for volume in facts.pod.spec.iter().flat_map(|spec| &spec.volumes).flatten() {
+        let Some(Volume { path, .. }) = volumes.get(&volume.name) else { continue };
+        let projected = volume.projected.iter().flat_map(|projected| {
+            let sources =
+                projected.sources.iter().flatten().filter_map(|source| source.downward_api.as_ref());
+            sources.map(|downward| (&downward.items, projected.default_mode))
+        });
+        let own = volume.downward_api.iter().map(|downward| (&downward.items, downward.default_mode));
+        for (items, mode) in own.chain(projected) {
+            write(path, fields(facts, items)?, &None, mode)?;
+        }
+    }
+    Ok(())
+}
+
 fn fields(facts: &Facts, items: &Option<Vec<DownwardAPIVolumeFile>>) -> Result<Files> {
     let file = |item: &DownwardAPIVolumeFile| {
         let text = match (&item.field_ref, &item.resource_field_ref) {
@@ -90,12 +107,16 @@ fn write(
     for item in items.clone().filter(|items| !items.is_empty()).unwrap_or_else(all) {
         let Some(contents) = files.get(&item.key) else { continue };
         let path = below(folder, &item.path)?;
-        fs::create_dir_all(path.parent().unwrap_or(folder))?;
-        fs::write(&path, contents)?;
+        let parent = path.parent().unwrap_or(folder);
+        fs::create_dir_all(parent)?;
+        // A reader sees the old contents or the new, never a part.
+        let file = tempfile::NamedTempFile::new_in(parent)?;
+        fs::write(&file, contents)?;
         fs::set_permissions(
-            path,
+            &file,
             Permissions::from_mode(item.mode.or(default_mode).unwrap_or(0o644).unsigned_abs()),
         )?;
+        file.persist(path)?;
     }
     Ok(())
 }

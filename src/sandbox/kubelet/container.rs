@@ -38,6 +38,8 @@ pub struct Run {
     /// Dropping it kills the process.
     pub process: Option<Process>,
     pub steps_logged: u32,
+    /// When a simulated container saw its notice.
+    pub told_at: Option<Instant>,
 }
 
 #[derive(Clone)]
@@ -81,8 +83,21 @@ impl Container {
     pub fn begin(&mut self, log: Log, process: Option<Process>) {
         self.restarts += u32::from(self.last_end.is_some());
         self.log = log;
-        self.state =
-            State::Running(Run { since: Instant::now(), started_at: timestamp(), process, steps_logged: 0 });
+        self.state = State::Running(Run {
+            since: Instant::now(),
+            started_at: timestamp(),
+            process,
+            steps_logged: 0,
+            told_at: None,
+        });
+    }
+
+    /// Has a simulated container go on as if it had run for so long already.
+    pub fn resume(&mut self, done: Duration, log_every: Option<Duration>) {
+        let State::Running(run) = &mut self.state else { return };
+        run.since = run.since.checked_sub(done).unwrap_or(run.since);
+        run.steps_logged = log_every.map_or(0, |period| done.div_duration_f64(period) as u32);
+        self.log.write(format!("resuming from the checkpoint of step {}", run.steps_logged));
     }
 
     /// Ends this run, if there is one, and waits to restart if the pod's `policy` says so.

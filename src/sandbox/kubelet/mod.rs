@@ -2,6 +2,7 @@
 //!
 //! It watches nodes and pods, and gives each of them a task that lives as long as the object.
 
+mod checkpoints;
 mod container;
 pub mod logs;
 mod node;
@@ -33,6 +34,7 @@ struct Kubelet {
     /// Present under `--exec`.
     runner: Option<Runner>,
     logs: logs::Store,
+    checkpoints: checkpoints::Checkpoints,
 }
 
 /// Dropping it stops the kubelet and every pod.
@@ -48,7 +50,14 @@ pub async fn start(
 ) -> Result<Running> {
     let listener = tokio::net::TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
     let port = listener.local_addr()?.port();
-    let kubelet = Arc::new(Kubelet { client, port, script, runner, logs: Default::default() });
+    let kubelet = Arc::new(Kubelet {
+        client,
+        port,
+        script,
+        runner,
+        logs: Default::default(),
+        checkpoints: Default::default(),
+    });
     let mut tasks = JoinSet::new();
     tasks.spawn(logs::serve(listener, tls, kubelet.logs.clone()));
     tasks.spawn(super::claims::provision(kubelet.client.clone()));

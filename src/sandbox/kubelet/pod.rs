@@ -14,8 +14,11 @@ use super::container::{Container, Role, State};
 use super::logs::Log;
 use super::script::{NodeState, Order, Script, Wait, annotation};
 use super::{Kubelet, RETRY, patch_params, timestamp};
+use crate::api::names;
 use crate::sandbox::exec::{self, PodSpace, Process};
 
+/// As the Python helper exits once it has saved.
+const SAVED: u8 = 75;
 const KILLED: u8 = 137;
 const TERMINATED: u8 = 143;
 
@@ -89,6 +92,12 @@ impl Life {
 
     fn update(&mut self, pod: Arc<Pod>) {
         let old = std::mem::replace(&mut self.pod, pod.clone());
+        let has_news = (old.annotations(), old.labels()) != (pod.annotations(), pod.labels());
+        if let Some(Err(error)) =
+            self.space.as_ref().filter(|_| has_news).map(|it| it.refresh(&self.kubelet.client, &pod))
+        {
+            tracing::warn!(pod = pod.name_any(), "its downward API files are out of date: {error:#}");
+        }
         let Some(text) = annotation(&pod.metadata, "order") else { return };
         if annotation(&old.metadata, "order") == Some(text) {
             return;
@@ -184,6 +193,27 @@ impl Life {
                 self.containers[index].log.write(format!("exiting with code {}", script.exit_code));
                 self.end(index, script.exit_code, None);
             }
+            self.answer_notice(index, script);
+        }
+    }
+
+    /// A simulated container saves and exits, as a training loop with the Python helper does.
+    fn answer_notice(&mut self, index: usize, script: &Script) {
+        let Some(stop_at) = self.pod.annotations().get(names::STOP_AT) else { return };
+        let Container { state: State::Running(run), log, .. } = &mut self.containers[index] else { return };
+        let (since, told_at) = (
+            run.since,
+            *run.told_at.get_or_insert_with(|| {
+                let answer =
+                    if script.save_time == Wait::FOREVER { "ignoring it" } else { "saving a checkpoint" };
+                log.write(format!("notice: this pod is stopped at {stop_at}; {answer}"));
+                Instant::now()
+            }),
+        );
+        if self.is_due(script.save_time.after(told_at)) {
+            self.kubelet.checkpoints.save(&self.pod, since.elapsed());
+            self.containers[index].log.write(format!("checkpoint saved; exiting with code {SAVED}"));
+            self.end(index, SAVED, None);
         }
     }
 
@@ -235,9 +265,11 @@ impl Life {
             container.log.write(format!("simulating {} in {}", container.spec.name, self.pod.name_any()));
             if container.role == Role::Init {
                 self.end(index, 0, None);
+            } else if let Some(done) = self.kubelet.checkpoints.load(&self.pod) {
+                container.resume(done, script.log_every.0);
             }
-            let timers = [script.run_time, script.log_every].map(|wait| wait.after(Instant::now()));
-            self.wake_at = timers.into_iter().chain([self.wake_at]).flatten().min();
+            // The next step sets its timers.
+            self.wake_at = Some(Instant::now());
         }
     }
 

@@ -57,6 +57,9 @@ pub struct Script {
     /// How long a deleted pod runs on before it is told to stop, or `forever`
     #[arg(long, value_name = "DURATION", default_value = "0s")]
     pub stop_delay: Wait,
+    /// How long a simulated container takes to save once it has notice, or `forever` to ignore it
+    #[arg(long, value_name = "DURATION", default_value = "3s")]
+    pub save_time: Wait,
 }
 
 impl Script {
@@ -73,6 +76,7 @@ impl Script {
             take(object, "log-every", &mut self.log_every),
             take(object, "start-delay", &mut self.start_delay),
             take(object, "stop-delay", &mut self.stop_delay),
+            take(object, "save-time", &mut self.save_time),
         ];
         complaints.into_iter().flatten().collect()
     }
@@ -143,8 +147,14 @@ mod tests {
             [("run-time", "1m30s"), ("stop-delay", "Forever"), ("exit-code", "300"), ("start-delay", "-1s")];
         let annotations = given.iter().map(|(name, value)| (format!("{PREFIX}{name}"), value.to_string()));
         let none = Wait(Some(Duration::ZERO));
-        let flags =
-            Script { run_time: none, exit_code: 7, log_every: none, start_delay: none, stop_delay: none };
+        let flags = Script {
+            run_time: none,
+            exit_code: 7,
+            log_every: none,
+            start_delay: none,
+            stop_delay: none,
+            save_time: none,
+        };
         let mut script = flags;
         let complaints =
             script.read(&ObjectMeta { annotations: Some(annotations.collect()), ..Default::default() });
