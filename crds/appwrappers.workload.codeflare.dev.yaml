@@ -273,10 +273,16 @@ spec:
                 x-kubernetes-list-map-keys:
                 - type
                 x-kubernetes-list-type: map
+              healthySeconds:
+                description: >-
+                  What counts towards earning a retry back, besides the time for which PodsReady
+                  has been true.
+                format: int64
+                type: integer
               phase:
                 type: string
               resettingCount:
-                description: The retries spent so far.
+                description: The retries spent so far, less those earned back.
                 format: int32
                 type: integer
             type: object

@@ -391,6 +391,46 @@ spec:
                 x-kubernetes-list-map-keys:
                 - type
                 x-kubernetes-list-type: map
+              gpuTime:
+                description: Totals in GPU-seconds, up to the time in `since`.
+                properties:
+                  activity:
+                    description: What it has been doing with `gpus` since then. Absent while it holds none.
+                    enum:
+                    - Starting
+                    - Running
+                    - Restarting
+                    type: string
+                  gpus:
+                    format: int32
+                    minimum: 0.0
+                    type: integer
+                  lastLost:
+                    description: What was lost with the last run of the latest admission.
+                    format: int64
+                    type: integer
+                  lost:
+                    description: The part of `running` whose work was not saved.
+                    format: int64
+                    type: integer
+                  restarting:
+                    description: Idle, from the end of a run to the next start or the return of the quota.
+                    format: int64
+                    type: integer
+                  runSeconds:
+                    description: How long the present run had lasted, in seconds.
+                    format: int64
+                    type: integer
+                  running:
+                    format: int64
+                    type: integer
+                  since:
+                    format: date-time
+                    type: string
+                  starting:
+                    format: int64
+                    type: integer
+                type: object
               nominatedClusterNames:
                 items:
                   type: string
@@ -463,6 +503,9 @@ spec:
                       type: object
                     type: array
                 type: object
+              stopAt:
+                format: date-time
+                type: string
               unhealthyNodes:
                 items:
                   properties:
@@ -832,6 +875,46 @@ spec:
                 x-kubernetes-list-map-keys:
                 - type
                 x-kubernetes-list-type: map
+              gpuTime:
+                description: Totals in GPU-seconds, up to the time in `since`.
+                properties:
+                  activity:
+                    description: What it has been doing with `gpus` since then. Absent while it holds none.
+                    enum:
+                    - Starting
+                    - Running
+                    - Restarting
+                    type: string
+                  gpus:
+                    format: int32
+                    minimum: 0.0
+                    type: integer
+                  lastLost:
+                    description: What was lost with the last run of the latest admission.
+                    format: int64
+                    type: integer
+                  lost:
+                    description: The part of `running` whose work was not saved.
+                    format: int64
+                    type: integer
+                  restarting:
+                    description: Idle, from the end of a run to the next start or the return of the quota.
+                    format: int64
+                    type: integer
+                  runSeconds:
+                    description: How long the present run had lasted, in seconds.
+                    format: int64
+                    type: integer
+                  running:
+                    format: int64
+                    type: integer
+                  since:
+                    format: date-time
+                    type: string
+                  starting:
+                    format: int64
+                    type: integer
+                type: object
               nominatedClusterNames:
                 items:
                   type: string
@@ -904,6 +987,9 @@ spec:
                       type: object
                     type: array
                 type: object
+              stopAt:
+                format: date-time
+                type: string
               unhealthyNodes:
                 items:
                   properties:
