@@ -3,13 +3,20 @@
 apiVersion: muster.dev/v1
 kind: Configuration
 
-# `nodes` admits a job only when each of its pods has a node. `quota-only` skips that check, for
-# pools that scale from zero. The annotation muster.dev/placement on a ResourceFlavor overrides this.
+# `nodes` admits a job only when each of its pods has a node. `quota-only` skips that check.
+# The annotation muster.dev/placement on a ResourceFlavor overrides this.
 defaultPlacement: nodes
 # How long a pod that is pinned to its node may stay unbound before its job is placed again.
 bindDeadline: 60s
 # How long past its termination grace a victim is waited for before its preemptor plans again.
 claimTimeout: 2m
+
+# For flavors whose nodes Cluster Autoscaler or Karpenter adds.
+autoscaling:
+  # How long a gang waits for them. muster.dev/autoscale-timeout on a ResourceFlavor overrides this.
+  timeout: 15m
+  # For the pods that show the demand. It must idle, and run as any user.
+  placeholderImage: registry.k8s.io/pause:3.10
 
 # Jobs are queued only in these namespaces.
 managedJobsNamespaceSelector:

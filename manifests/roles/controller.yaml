@@ -34,7 +34,7 @@ rules:
 
   # Queues. Patches add and remove the in-use finalizer.
   - apiGroups: [kueue.x-k8s.io]
-    resources: [admissionchecks, cohorts, workloadpriorityclasses]
+    resources: [admissionchecks, cohorts, provisioningrequestconfigs, workloadpriorityclasses]
     verbs: [list, watch]
   - apiGroups: [kueue.x-k8s.io]
     resources: [clusterqueues, localqueues]
@@ -46,7 +46,7 @@ rules:
     resources: [workloads]
     verbs: [get, list, watch, create, patch, delete]
   - apiGroups: [kueue.x-k8s.io]
-    resources: [clusterqueues/status, cohorts/status, localqueues/status, workloads/status]
+    resources: [admissionchecks/status, clusterqueues/status, cohorts/status, localqueues/status, workloads/status]
     verbs: [update]
 
   # Which operators' kinds of job exist. The rights to the jobs are in job-kinds.yaml.
@@ -70,6 +70,22 @@ rules:
   - apiGroups: [""]
     resources: [events]
     verbs: [create]
+
+  # Asking an autoscaler for nodes: whether there is one, the placeholder pods' class, and provisioning requests.
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [cluster-autoscaler-status]
+    verbs: [list, watch]
+  - apiGroups: [scheduling.k8s.io]
+    resources: [priorityclasses]
+    resourceNames: [muster-placeholder]
+    verbs: [create, patch]
+  - apiGroups: [autoscaling.x-k8s.io]
+    resources: [provisioningrequests]
+    verbs: [get, list, watch, create, delete]
+  - apiGroups: [""]
+    resources: [podtemplates]
+    verbs: [get, list, watch, create, patch, delete]
 
   # Whether a submitter may create what an AppWrapper wraps, and a user may see a queue.
   - apiGroups: [authorization.k8s.io]
@@ -117,6 +133,7 @@ rules:
       - admissionchecks.kueue.x-k8s.io
       - appwrappers.workload.codeflare.dev
       - cohorts.kueue.x-k8s.io
+      - provisioningrequestconfigs.kueue.x-k8s.io
       - pytorchjobs.kubeflow.org
       - resourceflavors.kueue.x-k8s.io
       - topologies.kueue.x-k8s.io

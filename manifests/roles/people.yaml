@@ -70,6 +70,7 @@ rules:
       - clusterqueues
       - cohorts
       - localqueues
+      - provisioningrequestconfigs
       - resourceflavors
       - topologies
       - workloadpriorityclasses

@@ -11,8 +11,8 @@ use serde_json::{Map, Value, json};
 
 use super::appwrapper::AppWrapper;
 use super::kueue::{
-    self, AdmissionCheck, ClusterQueue, Cohort, LocalQueue, ResourceFlavor, Topology, Workload,
-    WorkloadPriorityClass,
+    self, AdmissionCheck, ClusterQueue, Cohort, LocalQueue, ProvisioningRequestConfig, ResourceFlavor,
+    Topology, Workload, WorkloadPriorityClass,
 };
 use super::names;
 use super::pytorchjob::PyTorchJob;
@@ -31,6 +31,7 @@ pub fn all() -> Vec<CustomResourceDefinition> {
         cluster_queues(),
         define::<Cohort>(&["co"], Vec::new()),
         local_queues(),
+        define::<ProvisioningRequestConfig>(&["prc"], Vec::new()),
         pytorch_jobs(),
         define::<ResourceFlavor>(&["flavor", "flavors", "rf"], Vec::new()),
         define::<Topology>(&["topo"], Vec::new()),

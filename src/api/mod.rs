@@ -15,6 +15,7 @@ mod json;
 pub mod kueue;
 pub mod names;
 pub mod policy;
+pub mod provisioning_request;
 pub mod pytorchjob;
 pub mod quantity;
 mod record;

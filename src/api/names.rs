@@ -46,6 +46,15 @@ pub const INIT_CONTAINER: &str = "init-pytorch";
 
 /// On a ResourceFlavor: `nodes` or `quota-only`.
 pub const PLACEMENT: &str = "muster.dev/placement";
+/// On a ResourceFlavor: whether an autoscaler adds its nodes, `"true"` or `"false"`.
+pub const AUTOSCALE: &str = "muster.dev/autoscale";
+/// On a ResourceFlavor: how long a gang waits for those nodes.
+pub const AUTOSCALE_TIMEOUT: &str = "muster.dev/autoscale-timeout";
+/// Starts the name of each pod that shows a gang's demand to an autoscaler.
+pub const PLACEHOLDER_PREFIX: &str = "muster-placeholder-";
+/// With these annotations, neither autoscaler takes a pod's node away. A pod's own values stand.
+pub const KEEP_NODE: [(&str, &str); 2] =
+    [("cluster-autoscaler.kubernetes.io/safe-to-evict", "false"), ("karpenter.sh/do-not-disrupt", "true")];
 /// On a ClusterQueue: a duration.
 pub const RESERVE_AFTER: &str = "muster.dev/reserve-after";
 /// On a ClusterQueue: a duration.

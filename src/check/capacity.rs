@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use fixedbitset::FixedBitSet;
 
 use super::{Problem, Report, Setup};
-use crate::model::{Amount, Name, PlacementMode, Resources, Selector, is_gpu};
+use crate::model::{Amount, Flavor, Name, PlacementMode, Resources, Selector, autoscales, is_gpu};
 use crate::view::figure;
 
 struct Pool<'a> {
@@ -17,7 +17,9 @@ struct Pool<'a> {
 pub fn check(setup: &Setup, default: PlacementMode, report: &mut Report) {
     let nodes: Vec<_> = setup.nodes.values().collect();
     let (mut quotas, mut pools) = (quotas(setup), Vec::new());
-    for flavor in setup.flavors.values().filter(|f| f.placement.unwrap_or(default) == PlacementMode::Nodes) {
+    let is_fixed =
+        |it: &&Flavor| it.placement.unwrap_or(default) == PlacementMode::Nodes && !autoscales([*it], false);
+    for flavor in setup.flavors.values().filter(is_fixed) {
         let selector = Selector::exactly(&flavor.node_labels);
         let members: FixedBitSet =
             (0..nodes.len()).filter(|&at| selector.matches(&nodes[at].labels)).collect();
@@ -26,7 +28,7 @@ pub fn check(setup: &Setup, default: PlacementMode, report: &mut Report) {
                 flavor.node_labels.iter().map(|(key, value)| format!("{key}={value}")).collect();
             let message = format!(
                 "matches no node (nodeLabels: {}). Correct the labels or, for a pool that scales from zero, \
-                 annotate it with muster.dev/placement: quota-only.",
+                 annotate it with muster.dev/autoscale: \"true\".",
                 if labels.is_empty() { "none".into() } else { labels.join(", ") }
             );
             report.add(Problem::FlavorWithoutNodes, format!("ResourceFlavor {}", flavor.name), message);

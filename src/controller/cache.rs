@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::dependents::Dependents;
 use super::entry::{self, AttemptState, JobEntry, Objects, ReconcileState, entry_id, group_id, workload_id};
+use super::placeholders::Placeholders;
 use super::pod_index::{PodIndex, Tie, ties};
 use super::reconciler::{DryRuns, Promises};
 use super::watches::Outline;
@@ -53,6 +54,7 @@ pub struct Related {
 pub struct Cache {
     pub jobs: HashMap<Name, Box<JobEntry>>,
     pub pods: PodIndex,
+    pub placeholders: Placeholders,
     pub services: Dependents,
     pub autoscalers: Dependents,
     pub by_workload: HashMap<WorkloadId, Name>,
@@ -304,6 +306,10 @@ impl Cache {
 
     pub fn entry_of(&mut self, workload: &WorkloadId) -> Option<&mut JobEntry> {
         Some(self.jobs.get_mut(self.by_workload.get(workload)?)?)
+    }
+
+    pub fn touch(&mut self, workloads: impl IntoIterator<Item = WorkloadId>) {
+        self.touched.extend(workloads.into_iter().filter_map(|id| self.by_workload.get(&id).cloned()));
     }
 
     pub fn service(&mut self, change: Change<Outline>) {

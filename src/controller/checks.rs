@@ -2,104 +2,96 @@
 
 use std::collections::BTreeMap;
 
-use crate::api::kueue::{AdmissionCheck, AdmissionCheckState, Workload};
+use super::Controller;
+use super::provisioning::Provisioning;
+use super::work_queue::Key;
+use crate::api::kueue::{AdmissionCheck, AdmissionCheckState};
 use crate::api::time;
 use crate::api::write::Write;
-use crate::lifecycle::request::Clock;
+use crate::lifecycle::provisioning::Subject;
 use crate::lifecycle::workload::{self, EVICTED, FINISHED};
-use crate::model::Name;
+use crate::model::{Name, Time, WorkloadId};
 
-/// Answers for the AdmissionChecks that name it as their controller.
-pub trait CheckController: Send {
-    fn controller_name(&self) -> &'static str;
+/// An AdmissionCheck, and what it says of one Workload.
+pub type Served<'a> = (&'a AdmissionCheck, AdmissionCheckState);
 
-    /// Called whenever a Workload that holds quota is reconciled. It changes `state`, which is then
-    /// stored, and returns its other writes. A deadline that it asks the clock about has it called again.
-    fn reconcile(
-        &self,
-        check: &AdmissionCheck,
-        workload: &Workload,
-        state: &mut AdmissionCheckState,
-        clock: &mut Clock,
-    ) -> Vec<Write>;
+/// Whether a check can be answered. A queue that names one that cannot admits nothing.
+pub enum Activity {
+    Active,
+    Inactive {
+        reason: &'static str,
+        message: String,
+    },
+    /// What is stored stands.
+    Unknown,
 }
 
-/// With none, every check belongs to a controller outside muster.
+/// Answers for the AdmissionChecks that name it as their controller.
+pub trait CheckController {
+    fn controller_name(&self) -> &'static str;
+
+    fn activity(&self, check: &AdmissionCheck) -> Activity;
+
+    /// Called whenever a Workload is reconciled. It changes the states, which are then stored, and returns its
+    /// other writes. A Workload that holds no quota has no `checks`, and what was made for it can go.
+    fn reconcile(&self, id: &WorkloadId, subject: &Subject, checks: &mut [Served]) -> Vec<Write>;
+}
+
+/// Every other check belongs to a controller outside muster.
 #[derive(Default)]
-pub struct Checks(pub Vec<Box<dyn CheckController>>);
+pub struct Checks {
+    pub provisioning: Provisioning,
+}
 
 impl Checks {
+    fn controllers(&self) -> [&dyn CheckController; 1] {
+        [&self.provisioning]
+    }
+
     pub fn serving(&self, check: &AdmissionCheck) -> Option<&dyn CheckController> {
-        self.0.iter().map(AsRef::as_ref).find(|it| it.controller_name() == check.spec.controller_name)
+        self.controllers().into_iter().find(|it| it.controller_name() == check.spec.controller_name)
     }
 
     /// The states of the Workload's checks that are served here, and what else they ask for.
     pub fn reconcile(
         &self,
-        workload: &Workload,
+        id: &WorkloadId,
+        subject: &Subject,
         all: &BTreeMap<Name, AdmissionCheck>,
-        clock: &mut Clock,
+        now: Time,
     ) -> (Vec<AdmissionCheckState>, Vec<Write>) {
+        let workload = subject.workload;
         let is_held = workload::is_reserved(workload)
             && ![EVICTED, FINISHED].iter().any(|end| workload::holds(workload, end));
+        let stored = workload.status.as_ref().filter(|_| is_held).map_or(&[][..], |it| &it.admission_checks);
         let (mut states, mut writes) = (Vec::new(), Vec::new());
-        for stored in workload.status.iter().filter(|_| is_held).flat_map(|status| &status.admission_checks) {
-            let Some(check) = all.get(&*stored.name) else { continue };
-            let Some(controller) = self.serving(check) else { continue };
-            let mut state = stored.clone();
-            writes.extend(controller.reconcile(check, workload, &mut state, clock));
-            if state.state != stored.state {
-                state.last_transition_time = Some(time::from_model(clock.now));
+        for controller in self.controllers() {
+            let known = stored.iter().filter_map(|state| Some((all.get(&*state.name)?, state.clone())));
+            let mut own: Vec<Served> = known
+                .filter(|(check, _)| check.spec.controller_name == controller.controller_name())
+                .collect();
+            writes.extend(controller.reconcile(id, subject, &mut own));
+            states.extend(own.into_iter().map(|(_, state)| state));
+        }
+        for state in &mut states {
+            if stored.iter().any(|before| before.name == state.name && before.state != state.state) {
+                state.last_transition_time = Some(time::from_model(now));
             }
-            states.push(state);
         }
         (states, writes)
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use serde_json::json;
-
-    use super::*;
-    use crate::api::kueue::CheckState;
-    use crate::lifecycle::samples::at;
-
-    struct ReadyAt(i64);
-
-    impl CheckController for ReadyAt {
-        fn controller_name(&self) -> &'static str {
-            "example.com/clock"
-        }
-
-        fn reconcile(
-            &self,
-            _: &AdmissionCheck,
-            _: &Workload,
-            state: &mut AdmissionCheckState,
-            clock: &mut Clock,
-        ) -> Vec<Write> {
-            state.state = if clock.reached(at(self.0)) { CheckState::Ready } else { CheckState::Pending };
-            Vec::new()
-        }
-    }
-
-    #[test]
-    fn a_served_check_answers_only_for_itself_and_may_ask_to_be_woken() {
-        let check =
-            |controller| serde_json::from_value(json!({"spec": {"controllerName": controller}})).unwrap();
-        let all =
-            [("ours".into(), check("example.com/clock")), ("theirs".into(), check("example.com/other"))]
-                .into();
-        let status = json!({"admission": {}, "admissionChecks": [{"name": "theirs"}, {"name": "ours"}]});
-        let workload = serde_json::from_value(json!({"status": status})).unwrap();
-        for (second, expected, wake_at) in
-            [(0, CheckState::Pending, Some(at(9))), (9, CheckState::Ready, None)]
-        {
-            let mut clock = Clock::new(at(second));
-            let (states, _) = Checks(vec![Box::new(ReadyAt(9))]).reconcile(&workload, &all, &mut clock);
-            let states: Vec<_> = states.iter().map(|it| (&*it.name, it.state)).collect();
-            assert_eq!((states, clock.wake_at), (vec![("ours", expected)], wake_at));
-        }
+impl Controller {
+    /// Something that the served checks depend on has changed.
+    pub(super) fn review_checks(&mut self) {
+        self.checks.provisioning.follow_watch(self.watches.of_provisioning_requests());
+        let keys: Vec<Key> = self.setup_cache.checks.keys().cloned().map(Key::Check).collect();
+        keys.into_iter().for_each(|key| self.add_setup(key));
+        let checked = self.cache.jobs.iter().filter(|(_, entry)| {
+            let status = entry.objects.workload.as_ref().and_then(|workload| workload.status.as_ref());
+            status.is_some_and(|status| !status.admission_checks.is_empty())
+        });
+        self.cache.touched.extend(checked.map(|(id, _)| id.clone()));
     }
 }

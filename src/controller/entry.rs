@@ -11,7 +11,7 @@ use super::reconciler::{Answered, Layouts, Meter};
 use crate::api::appwrapper::AppWrapper;
 use crate::api::attempt::Attempt;
 use crate::api::config::Config;
-use crate::api::kueue::{Admission, ReclaimablePod, Workload};
+use crate::api::kueue::{Admission, PodSetUpdate, ReclaimablePod, Workload};
 use crate::api::names;
 use crate::api::watch::Identity;
 use crate::api::write::Kind;
@@ -57,6 +57,10 @@ pub struct ReconcileState {
     pub attempt: AttemptState,
     /// Why the API server refused to create the Workload, or to start the job.
     pub job_refusal: Option<String>,
+    /// Why it refused a placeholder or a ProvisioningRequest.
+    pub demand_refusal: Option<String>,
+    /// When a placeholder last gave its node up to another job's pod.
+    pub yielded_at: Option<Time>,
     /// Why the job, as it is now, could have no Workload.
     pub flaw: Option<String>,
     /// The scheduler's reason for not admitting it.
@@ -154,6 +158,9 @@ pub struct TranslationSource {
     pub has_struck_out: bool,
     /// A digest of the real pods.
     pub real_pods: u64,
+    pub exhausted: Vec<Name>,
+    /// What its admission checks add to its pods.
+    pub updates: Vec<PodSetUpdate>,
 }
 
 impl Objects {

@@ -6,11 +6,13 @@ use std::sync::Arc;
 use serde_json::value::RawValue;
 
 use super::entry::{JobEntry, workload_id};
+use super::provisioning::ProvisioningEvent;
 use super::setup_cache::Affected;
 use super::watches::{Setup, WatchEvent};
 use super::work_queue::Key;
 use super::{Controller, counters};
 use crate::api::names;
+use crate::api::provisioning_request::ProvisioningRequest;
 use crate::api::watch::{Change, News, Update};
 use crate::api::write::Kind;
 use crate::jobs::{Job, kinds};
@@ -27,6 +29,10 @@ pub struct AffectedJobs {
     priority_classes: BTreeSet<Name>,
     /// The kinds whose watch has come or gone.
     kinds: BTreeSet<Kind>,
+    /// An AdmissionCheck, or its settings.
+    pub checks: bool,
+    /// Whether a flavor is autoscaled, or for how long gangs wait for its nodes.
+    scale_ups: bool,
 }
 
 impl Controller {
@@ -46,6 +52,8 @@ impl Controller {
         match event {
             WatchEvent::Setup(change) => self.ingest_setup(*change, now),
             WatchEvent::Pod(change) => {
+                let (change, workloads) = self.cache.placeholders.sift(change);
+                self.cache.touch(workloads);
                 self.gpu_pods.observe(&change);
                 self.scheduler.apply(occupancy(&change), now);
                 self.cache.pod(change, now);
@@ -62,6 +70,9 @@ impl Controller {
                 if let Some(gone) =
                     self.watches.define(&id.name, exists.is_some(), self.started.then_some(now))
                 {
+                    if gone == Kind::of::<ProvisioningRequest>() {
+                        self.checks.provisioning.forget_requests();
+                    }
                     self.cache.forget_kind(&gone);
                     self.setup_cache.referents.forget_kind(&gone);
                     self.affected.kinds.insert(gone);
@@ -79,6 +90,10 @@ impl Controller {
             WatchEvent::Component(change) => self.cache.part(self.watches.kind(watch), change),
             WatchEvent::Service(change) => self.cache.service(change),
             WatchEvent::Autoscaler(change) => self.cache.autoscaler(change),
+            WatchEvent::Provisioning(event) => {
+                self.affected.checks |= matches!(*event, ProvisioningEvent::Config(_));
+                self.cache.touch(self.checks.provisioning.observe(*event));
+            }
             WatchEvent::Predecessor(change) => self.predecessors.observe(change, now),
         }
     }
@@ -108,6 +123,7 @@ impl Controller {
     }
 
     fn ingest_setup(&mut self, change: Setup, now: Time) {
+        self.affected.scale_ups |= matches!(change, Setup::Flavor(_) | Setup::Autoscaler(_));
         let affected = self.setup_cache.apply(change, &self.config, &mut self.scheduler, now);
         match affected {
             _ if !self.leads => {}
@@ -133,7 +149,14 @@ impl Controller {
     }
 
     pub(super) fn enqueue_affected(&mut self) {
-        let AffectedJobs { nodes, namespaces, priority_classes, kinds } = std::mem::take(&mut self.affected);
+        let AffectedJobs { nodes, namespaces, priority_classes, kinds, checks, scale_ups } =
+            std::mem::take(&mut self.affected);
+        if checks || kinds.contains(&Kind::of::<ProvisioningRequest>()) {
+            self.review_checks();
+        }
+        if scale_ups {
+            self.cache.touch(self.scheduler.placing());
+        }
         if !nodes.is_empty() {
             self.cache.touch_pods_on(&nodes);
         }

@@ -4,6 +4,7 @@ use super::Controller;
 use super::batch::{Report, Response};
 use super::entry::JobEntry;
 use super::work_queue::Key;
+use crate::api::names::PLACEHOLDER_PREFIX;
 use crate::api::write::{Outcome, Target, Verb};
 use crate::lifecycle::eviction::Evict;
 use crate::lifecycle::workload;
@@ -63,6 +64,14 @@ fn learn(entry: &mut JobEntry, result: Response, now: Time) {
             attempt.observed.component_refusal = component_refusal(&target, outcome, &entry.objects.id);
         }
         (Verb::Patch, _) if is_component => attempt.observed.missing |= outcome == Outcome::Outdated,
+        (Verb::Create | Verb::Apply, "PodTemplate" | "ProvisioningRequest" | "PriorityClass")
+            if !is_component =>
+        {
+            entry.state.demand_refusal = refusal;
+        }
+        (Verb::Create, "Pod") if target.name.starts_with(PLACEHOLDER_PREFIX) => {
+            entry.state.demand_refusal = refusal
+        }
         (Verb::Create, "Pod" | "Service") => match outcome {
             Outcome::Refused { message, .. } => attempt.observed.pod_refusal = Some(message),
             Outcome::Taken { controller: None } if target.kind.name == "Pod" => {

@@ -7,6 +7,7 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::Controller;
+use super::checks::Activity;
 use super::work_queue::{Key, Lane};
 use crate::api::kueue::ClusterQueue;
 use crate::api::write::{Kind, Target, Write, set_finalizer};
@@ -54,6 +55,9 @@ impl Controller {
                 })
             });
             self.cache.touched.extend(checking.map(|(id, _)| id.clone()));
+        }
+        if let Key::Check(_) = &key {
+            self.affected.checks = true;
         }
         if let Key::Flavor(_) = &key {
             let leaving =
@@ -142,9 +146,14 @@ impl Controller {
     }
 
     fn activate_check(&self, name: &Name, now: Time) -> Option<Write> {
-        let check = self.setup_cache.checks.get(name).filter(|check| self.checks.serving(check).is_some())?;
+        let check = self.setup_cache.checks.get(name)?;
+        let (is_active, reason, message) = match self.checks.serving(check)?.activity(check) {
+            Activity::Active => (true, "Active", "muster serves this check".to_owned()),
+            Activity::Inactive { reason, message } => (false, reason, message),
+            Activity::Unknown => return None,
+        };
         let mut status = check.status.clone().unwrap_or_default();
-        conditions::set(&mut status.conditions, "Active", true, "Active", "muster serves this check", now);
+        conditions::set(&mut status.conditions, "Active", is_active, reason, &message, now);
         conditions::observe(&mut status.conditions, &[], check.metadata.generation);
         put(check, &check.status, status)
     }

@@ -55,6 +55,8 @@ pub struct SetupCache {
     pub local_queues: BTreeMap<LocalQueueId, LocalQueue>,
     pub nodes: BTreeMap<Name, NodeRecord>,
     pub health: Nodes,
+    /// The names of the objects by which node autoscalers show.
+    pub autoscalers: BTreeSet<Name>,
     /// Whether each namespace's jobs may be queued.
     pub managed: BTreeMap<Name, bool>,
     by_hostname: BTreeMap<String, BTreeSet<Name>>,
@@ -104,6 +106,14 @@ impl SetupCache {
                     Event::FlavorGone,
                 ));
                 keep(&mut self.flavors, name(&change), change, Key::Flavor)
+            }
+            Setup::Autoscaler(change) => {
+                match change {
+                    Change::Set(id, _) => self.autoscalers.insert(id.name),
+                    Change::Gone(id) => self.autoscalers.remove(&id.name),
+                };
+                sync_scheduler(Event::Autoscaler(!self.autoscalers.is_empty()));
+                Affected::None
             }
             Setup::Cohort(change) => {
                 sync_scheduler(event(

@@ -12,15 +12,18 @@ use serde_json::value::RawValue;
 
 use super::Effect;
 use super::predecessors::{self, Evidence};
+use super::provisioning::ProvisioningEvent;
 use crate::api::config::Config;
 use crate::api::kueue::{
-    AdmissionCheck, ClusterQueue, Cohort, LocalQueue, ResourceFlavor, Topology, Workload,
-    WorkloadPriorityClass,
+    AdmissionCheck, ClusterQueue, Cohort, LocalQueue, ProvisioningRequestConfig, ResourceFlavor, Topology,
+    Workload, WorkloadPriorityClass,
 };
 use crate::api::names;
+use crate::api::provisioning_request::{self, ProvisioningRequest};
 use crate::api::watch::{Change, Decode, Health, Source, drop_bookkeeping};
 use crate::api::write::Kind;
 use crate::jobs::kinds::{self, Adapter, Hold, Origin};
+use crate::lifecycle::provisioning::template_kind;
 use crate::model::{Labels, Pod, Span, Time};
 use crate::translate::node::{NodeState, RawNode};
 use crate::translate::pod::RawPod;
@@ -63,6 +66,8 @@ pub enum Setup {
     Flavor(Change<ResourceFlavor>),
     Topology(Change<Topology>),
     Check(Change<AdmissionCheck>),
+    /// An object by which a node autoscaler shows.
+    Autoscaler(Change<IgnoredAny>),
     Cohort(Change<Cohort>),
     ClusterQueue(Change<ClusterQueue>),
     LocalQueue(Change<LocalQueue>),
@@ -90,6 +95,7 @@ pub enum WatchEvent {
     Component(Change<Outline>),
     Service(Change<Outline>),
     Autoscaler(Change<Outline>),
+    Provisioning(Box<ProvisioningEvent>),
     Predecessor(Evidence),
 }
 
@@ -114,6 +120,17 @@ fn without_bulk(source: Source) -> Source {
 
 fn setup(change: Setup) -> serde_json::Result<WatchEvent> {
     Ok(WatchEvent::Setup(Box::new(change)))
+}
+
+fn provisioning(event: ProvisioningEvent) -> serde_json::Result<WatchEvent> {
+    Ok(WatchEvent::Provisioning(Box::new(event)))
+}
+
+fn definitions() -> Source {
+    Source {
+        metadata_only: true,
+        ..Source::all(Kind::new("apiextensions.k8s.io/v1", "CustomResourceDefinition"))
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -144,7 +161,7 @@ enum Purpose {
 struct Watch {
     kind: Kind,
     purpose: Purpose,
-    /// For a watch of jobs: the label that they must have.
+    /// For a watch of only some objects of its kind: the label or the name that they must have.
     label: Option<&'static str>,
     state: State,
     /// Why it was last down.
@@ -167,6 +184,7 @@ pub struct Watches {
     /// The watches of jobs, and of what they refer to.
     jobs: BTreeMap<Kind, usize>,
     components: BTreeMap<Kind, usize>,
+    provisioning_requests: Option<usize>,
     /// The watches to start and stop.
     pub effects: Vec<Effect>,
 }
@@ -199,6 +217,38 @@ impl Watches {
         self.follow(all("v1", "ResourceQuota"), |c| setup(Setup::ResourceQuota(c.parse()?)));
         self.follow(all("v1", "PersistentVolumeClaim"), |c| setup(Setup::Claim(c.parse()?)));
         self.follow(all("v1", "PersistentVolume"), |c| setup(Setup::Volume(c.parse()?)));
+        self.follow_autoscalers();
+    }
+
+    /// Cluster Autoscaler shows by its status, and Karpenter by a CRD. A team could make the status in any
+    /// namespace but kube-system.
+    fn follow_autoscalers(&mut self) {
+        let maps = Source {
+            namespace: "kube-system".into(),
+            metadata_only: true,
+            ..Source::all(Kind::new("v1", "ConfigMap"))
+        };
+        for (source, name) in [(maps, "cluster-autoscaler-status"), (definitions(), "nodepools.karpenter.sh")]
+        {
+            let source = Source { fields: Some(format!("metadata.name={name}")), ..source };
+            let at = self.add(source.kind.clone(), Purpose::Essential);
+            self.watches[at].label = Some(name);
+            self.start(at, source, |c| setup(Setup::Autoscaler(c.parse()?)));
+        }
+    }
+
+    fn follow_provisioning(&mut self) {
+        self.follow(optional::<ProvisioningRequestConfig>(), |c| {
+            provisioning(ProvisioningEvent::Config(c.parse()?))
+        });
+        self.follow(Source::labelled(template_kind(), names::MANAGED), |c| {
+            provisioning(ProvisioningEvent::Template(c.parse()?))
+        });
+        self.provisioning_requests = Some(self.add(Kind::of::<ProvisioningRequest>(), Purpose::Operator));
+    }
+
+    pub fn of_provisioning_requests(&self) -> State {
+        self.provisioning_requests.map_or(State::Absent, |at| self.watches[at].state.clone())
     }
 
     pub fn follow_jobs(&mut self, config: &Config) {
@@ -224,8 +274,8 @@ impl Watches {
                 }
             }
         }
-        let definitions = Source::all(Kind::new("apiextensions.k8s.io/v1", "CustomResourceDefinition"));
-        self.follow(Source { metadata_only: true, ..definitions }, |c| c.parse().map(WatchEvent::Definition));
+        self.follow(definitions(), |c| c.parse().map(WatchEvent::Definition));
+        self.follow_provisioning();
         self.follow(without_bulk(Source::all(Kind::of::<Workload>())), |c| {
             Ok(WatchEvent::Workload(c.parse()?.map(boxed)))
         });
@@ -276,18 +326,21 @@ impl Watches {
         let Watch { kind, label, .. } = &self.watches[at];
         let source = Source { optional, labels: label.map(String::from), ..Source::all(kind.clone()) };
         match kinds::known(kind) {
+            _ if Some(at) == self.provisioning_requests => {
+                self.start(at, source, |c| provisioning(ProvisioningEvent::Request(c.parse()?.map(lean))))
+            }
             Some(_) => self.start(at, without_bulk(source), |change| change.parse().map(WatchEvent::Job)),
             None => self.start(at, source, |change| change.parse().map(WatchEvent::Referent)),
         }
     }
 
-    /// Starts or stops the watch of the jobs that a CRD defines. Returns their kind if it has gone.
+    /// Starts or stops the watch of the objects that a CRD defines. Returns their kind if it has gone.
     pub fn define(&mut self, crd: &str, exists: bool, seen_at: Option<Time>) -> Option<Kind> {
-        let kind = kinds::queueable()
-            .map(Adapter::info)
-            .chain(kinds::referents())
-            .find(|it| crd == format!("{}.{}", it.plural(), it.group()))?;
-        let at = *self.jobs.get(&kind.kind()).filter(|_| kind.origin == Origin::Operator)?;
+        let mut kinds = kinds::queueable().map(Adapter::info).chain(kinds::referents());
+        let at = match kinds.find(|it| crd == format!("{}.{}", it.plural(), it.group())) {
+            Some(kind) => *self.jobs.get(&kind.kind()).filter(|_| kind.origin == Origin::Operator)?,
+            None => self.provisioning_requests.filter(|_| crd == provisioning_request::CRD)?,
+        };
         if !exists {
             self.watches[at].state = State::Absent;
             self.effects.push(Effect::Unwatch(at));
@@ -295,7 +348,7 @@ impl Watches {
             self.watches[at].defined_at = seen_at;
             self.start_jobs(at, false);
         }
-        (!exists).then(|| kind.kind())
+        (!exists).then(|| self.watches[at].kind.clone())
     }
 
     /// What it delivered before it was stopped may still arrive.

@@ -20,4 +20,4 @@ mod topology;
 
 pub use draft::{draft_workload, same_pod_sets};
 pub use job::{Job, Start, owner_reference};
-pub use template::{cut_down, items, list, pointer, section, templates};
+pub use template::{REQUIRED, annotations_for, cut_down, items, list, pointer, section, templates};

@@ -4,6 +4,7 @@ use serde_json::{Map, Value, json};
 
 use crate::api::appwrapper::PodSetInfo;
 use crate::api::config::Autopilot;
+use crate::api::names;
 use crate::model::{Amount, Effect, Labels};
 use crate::translate::quantity;
 use crate::validation::join;
@@ -72,11 +73,22 @@ pub fn set_labels<'a>(object: &mut Value, labels: impl IntoIterator<Item = (&'a 
     all.extend(labels.into_iter().map(|(key, value)| (key.into(), value.into())));
 }
 
+/// Those of admission's annotations that a pod or a template gets. It may say itself whether its node can go.
+pub fn annotations_for(pod: &Value, info: &PodSetInfo) -> Labels {
+    let is_overruled = |key: &str| {
+        names::KEEP_NODE.iter().any(|mark| mark.0 == key) && pod["metadata"]["annotations"][key].is_string()
+    };
+    let mut annotations = info.annotations.clone();
+    annotations.retain(|key, _| !is_overruled(key));
+    annotations
+}
+
 /// Adds what admission asks for, and returns the part that was not there already.
 pub fn merge(template: &mut Value, info: &PodSetInfo) -> Result<PodSetInfo, String> {
+    let annotations = annotations_for(template, info);
     let mut added = PodSetInfo {
         labels: merge_map(template, ["metadata", "labels"], &info.labels)?,
-        annotations: merge_map(template, ["metadata", "annotations"], &info.annotations)?,
+        annotations: merge_map(template, ["metadata", "annotations"], &annotations)?,
         node_selector: merge_map(template, ["spec", "nodeSelector"], &info.node_selector)?,
         ..PodSetInfo::default()
     };

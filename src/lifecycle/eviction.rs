@@ -2,11 +2,11 @@
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 
-use super::growth;
 use super::notice::{self, Departure};
 use super::pods::{Fault, NODE_REJECTED};
 use super::request::{Clock, STEADY_RUN, fault_pause, repeat_pause};
 use super::workload::{self, ADMITTED, DEACTIVATION, EVICTED, Owner, PODS_READY, PREEMPTED, REQUEUED, Seen};
+use super::{growth, scale_up};
 use crate::api::attempt::Attempt;
 use crate::api::config::Config;
 use crate::api::kueue::{CheckState, EvictionCount, UnhealthyNode, Workload, WorkloadStatus};
@@ -20,6 +20,8 @@ pub const SLOT_OVER: &str = "TimeLimit";
 const NODE_FAILURES: &str = "NodeFailures";
 const READY_TIMEOUT: &str = "PodsReadyTimeout";
 const CHECK: &str = "AdmissionCheck";
+const SCALE_UP: &str = "ScaleUpFailed";
+const TIMEOUT: &str = "Timeout";
 const FAILED_TO_START: &str = "FailedToStart";
 const OUT_OF_TIME: &str = "MaximumExecutionTimeExceeded";
 const UNSCHEDULABLE: &str = "Unschedulable";
@@ -103,6 +105,14 @@ impl Evict {
 
     pub fn failed_to_start(why: &str) -> Self {
         Self::new(FAILED_TO_START, "", format!("it could not be started: {why}"))
+    }
+
+    pub fn scale_up_timeout(message: String) -> Self {
+        Self::new(SCALE_UP, TIMEOUT, message)
+    }
+
+    pub fn no_longer_autoscaled() -> Self {
+        Self::new(SCALE_UP, "NotAutoscaled", "it waited for nodes, and its flavor is no longer autoscaled")
     }
 
     pub fn changed() -> Self {
@@ -242,6 +252,9 @@ pub fn record(status: &mut WorkloadStatus, evict: &Evict, config: &Config, now: 
     }
     if evict.is_final() {
         conditions::set(&mut status.conditions, DEACTIVATION, true, evict.underlying, &evict.message, now);
+    }
+    if (evict.reason, evict.underlying) == (SCALE_UP, TIMEOUT) {
+        scale_up::note_timeout(status, now);
     }
     if let Some(node) = &evict.node {
         status.unhealthy_nodes.retain(|known| known.name != **node);

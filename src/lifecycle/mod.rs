@@ -9,10 +9,13 @@ pub mod job;
 pub mod layout;
 pub mod loss;
 pub mod notice;
+pub mod placeholder;
 pub mod pods;
+pub mod provisioning;
 pub mod request;
 #[cfg(test)]
 pub mod samples;
+pub mod scale_up;
 pub mod slots;
 pub mod suspects;
 pub mod workload;

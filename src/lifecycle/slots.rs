@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use crate::api::appwrapper::PodSetInfo;
 use crate::api::names;
-use crate::jobs::items;
+use crate::jobs::{annotations_for, items};
 use crate::model::{Kept, Name, NodeSlots, Pod, PodSetSlots};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -169,7 +169,7 @@ pub fn release_patch(mut pod: Value, slot: &Slot, admission: Option<&PodSetInfo>
         let new: Vec<_> =
             info.tolerations.iter().map(|it| json!(it)).filter(|it| !tolerations.contains(it)).collect();
         tolerations.extend(new);
-        patch["metadata"] = json!({"labels": info.labels, "annotations": info.annotations});
+        patch["metadata"] = json!({"labels": info.labels, "annotations": annotations_for(&pod, info)});
         (patch["spec"]["nodeSelector"], patch["spec"]["tolerations"]) =
             (json!(info.node_selector), tolerations.into());
     }

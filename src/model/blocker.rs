@@ -3,7 +3,7 @@
 mod messages;
 
 pub use self::messages::counted;
-use super::{Amount, Name, Taint};
+use super::{Amount, Name, ScaleUp, Taint};
 
 /// The kind of a blocker. Its name is the reason of the `muster.dev/Waiting` condition.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -14,6 +14,8 @@ pub enum Cause {
     Capacity,
     /// The nodes have enough room in all, in pieces that are too small.
     Fragmentation,
+    /// It holds quota, and an autoscaler has yet to add its nodes.
+    ScalingUp,
     /// A job ahead of it, or a reservation, comes first.
     JobAhead,
     /// It waits for its victims to stop.
@@ -101,6 +103,7 @@ pub enum Blocker {
         short_by: Amount,
     },
     Room(Box<Shortage>),
+    ScalingUp(Box<ScaleUp>),
     /// It is not first in a `StrictFIFO` queue.
     Behind {
         queue: Name,
@@ -191,6 +194,7 @@ impl Blocker {
             Self::Quota { .. } => Cause::Quota,
             Self::Room(shortage) if shortage.is_fragmented() => Cause::Fragmentation,
             Self::Room(_) => Cause::Capacity,
+            Self::ScalingUp(_) => Cause::ScalingUp,
             Self::Behind { .. } | Self::Reserved | Self::Nominated | Self::NotLent => Cause::JobAhead,
             Self::Preempting { .. } => Cause::Preempting,
             Self::Flavors(each) => each.first().map_or(Cause::Never, |(_, blocker)| blocker.cause()),
@@ -236,6 +240,10 @@ impl Blocker {
             Self::PodTooLarge { .. } => "Split the work into more and smaller pods, or add larger nodes.",
             Self::Quota { .. } => "Wait for running jobs to end, ask for less, or use a higher priority.",
             Self::Room(shortage) => shortage.advice(),
+            Self::ScalingUp(_) => {
+                "Nothing; it starts once all its pods fit. The events of its placeholder pods show what the \
+                 autoscaler does."
+            }
             Self::Behind { .. } => "Wait for the jobs ahead to start, or use a higher priority.",
             Self::Reserved => {
                 "A kueue.x-k8s.io/max-exec-time-seconds label that ends before the reserved start, or the \

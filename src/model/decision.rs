@@ -4,7 +4,7 @@ use super::{Admission, Blocker, Name, Time, WorkloadId};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Decision {
-    /// It now holds this: in stage `Checking` if there are checks, else `Admitted`.
+    /// It now holds this: in the stage that `Stage::first` gives.
     Admit {
         workload: WorkloadId,
         admission: Admission,

@@ -17,6 +17,8 @@ pub enum Event {
     NamespaceGone(Name),
     Flavor(Flavor),
     FlavorGone(Name),
+    /// Whether the cluster has a node autoscaler.
+    Autoscaler(bool),
     Topology(Topology),
     TopologyGone(Name),
     /// An admission check, and whether it is active.

@@ -19,6 +19,8 @@ pub struct Flavor {
     pub topology: Option<Name>,
     /// Overrides the default mode.
     pub placement: Option<PlacementMode>,
+    /// Whether an autoscaler adds its nodes. `None` is if the cluster has one.
+    pub autoscale: Option<bool>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

@@ -62,6 +62,8 @@ pub struct Shape {
     pub zero_requests: Vec<Name>,
     /// The only flavors that it may get, because it joins pods that have them. Empty for any.
     pub flavors: Vec<Name>,
+    /// The flavors in which it asks no autoscaler for nodes, as when none came the last time.
+    pub exhausted: Vec<Name>,
     /// `preemptionPolicy: Never`.
     pub never_preempts: bool,
     pub node_selector: Labels,
@@ -115,7 +117,7 @@ pub struct Assignment {
 pub enum NodeAssignment {
     #[default]
     QuotaOnly,
-    /// To be placed once the admission checks are ready.
+    /// To be placed once the admission checks are ready, and an autoscaler has added any nodes that it lacks.
     Delayed,
     Placed(Placement),
 }
@@ -142,4 +144,15 @@ pub enum Stage {
     /// Evicted or finished, with pods that may still run. They are told to stop at this time, which
     /// during a notice is yet to come.
     Draining(Time),
+}
+
+impl Stage {
+    /// That of a workload whose quota has just been reserved.
+    pub fn first(admission: &Admission, checks: &[Name], now: Time) -> Self {
+        match admission.assignments.iter().any(|one| one.node_assignment == NodeAssignment::Delayed) {
+            _ if !checks.is_empty() => Self::Checking,
+            true => Self::Placing,
+            false => Self::Admitted(now),
+        }
+    }
 }

@@ -88,6 +88,8 @@ async fn ungate(writer: &Writer, target: &Target, slot: &Slot, admission: Option
         Ok(_) => return Outcome::Outdated,
         Err(outcome) => return outcome,
     };
-    let Some(patch) = slots::release_patch(pod.data, slot, admission) else { return Outcome::Outdated };
+    let mut stored = pod.data;
+    stored["metadata"] = serde_json::json!({"annotations": pod.metadata.annotations});
+    let Some(patch) = slots::release_patch(stored, slot, admission) else { return Outcome::Outdated };
     writer.send(&Target::new(target.kind.clone(), &pod.metadata).patch(patch)).await
 }

@@ -73,7 +73,7 @@ fn forecast(
     let mut to_beat = to_beat.map(|old| old.start.unwrap_or(Time::MAX_UTC));
     let mut best = None;
     for choice in &cache.smallest_choices(queue, key).list {
-        let request = Request::new(cache, key, queue, choice).in_view(PLANNING);
+        let request = Request::before_scale_up(cache, key, queue, choice).in_view(PLANNING);
         // A reservation lets its holder pass what others withhold, so none is made on that.
         let takes_withheld = home.is_none() && request.is_withheld(cache);
         if takes_withheld || !explainer.could_ever_fit(cache, queue, choice) {

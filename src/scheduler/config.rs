@@ -38,6 +38,7 @@ pub struct Config {
     checks: BTreeMap<Name, bool>,
     cohorts: Hierarchy,
     namespaces: Namespaces,
+    has_autoscaler: bool,
     queues: Table<OwnerId, Name, ClusterQueueInfo>,
     locals: Table<LocalId, LocalQueueId, LocalQueueInfo>,
     stale: bool,
@@ -102,6 +103,16 @@ impl Config {
         let changed = put(&mut self.flavors, name, flavor);
         self.stale |= changed;
         changed
+    }
+
+    pub fn set_autoscaler(&mut self, exists: bool) -> bool {
+        let changed = std::mem::replace(&mut self.has_autoscaler, exists) != exists;
+        self.stale |= changed;
+        changed
+    }
+
+    pub fn has_autoscaler(&self) -> bool {
+        self.has_autoscaler
     }
 
     pub fn set_check(&mut self, name: &Name, active: Option<bool>) {

@@ -65,6 +65,19 @@ impl Decisions {
         self.list.push(Decision::Grow { workload: id, admission: larger });
     }
 
+    /// A workload that finds room in the pass that gave it quota is admitted with that room.
+    pub fn place(&mut self, id: WorkloadId, placed: Admission) {
+        self.list.retain(|one| !matches!(one, Decision::Wait { workload, .. } if *workload == id));
+        let unsent = self.list.iter_mut().find_map(|one| match one {
+            Decision::Admit { workload, admission, .. } if *workload == id => Some(admission),
+            _ => None,
+        });
+        match unsent {
+            Some(admission) => *admission = placed,
+            None => self.list.push(Decision::Place { workload: id, admission: placed }),
+        }
+    }
+
     /// Returns whether its admission was still unsent.
     pub fn retract_admission(&mut self, id: &WorkloadId) -> bool {
         let is_it = |one: &mut Decision| matches!(one, Decision::Admit { workload, .. } if workload == id);

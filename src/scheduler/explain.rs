@@ -62,7 +62,8 @@ impl Explainer {
         let found = in_every_flavor(cache, queue, &choices, |choice| {
             let lasting = self.when_empty(cache, queue, choice).filter(|why| why.cause() == Cause::Never);
             lasting.or_else(|| {
-                has_turn.then(|| self.at_present(cache, &Request::new(cache, key, queue, choice)))?
+                has_turn
+                    .then(|| self.at_present(cache, &Request::before_scale_up(cache, key, queue, choice)))?
             })
         });
         found.or_else(|| (!has_turn).then(|| Blocker::Behind { queue: cache.queue(queue).name.clone() }))
@@ -88,7 +89,7 @@ impl Explainer {
     }
 
     fn on_empty_nodes(&mut self, cache: &Cache, queue: OwnerId, choice: &Choice) -> Option<&Blocker> {
-        let parts = Some(choice.parts_in(cache.queue(queue))).filter(|parts| !parts.is_empty())?;
+        let parts = Some(choice.fixed_parts_in(cache.queue(queue))).filter(|parts| !parts.is_empty())?;
         let find = || no_node_for(cache, choice).or_else(|| lack_of_room(cache, parts, EMPTY, true));
         self.when_empty.entry(choice.serial).or_insert_with(find).as_ref()
     }
@@ -167,10 +168,10 @@ pub fn unplaced(cache: &Cache, parts: &[Part], beyond_cluster: bool) -> Option<B
     })
 }
 
-/// Whether some pod has no node at all, even among the closed ones.
+/// Whether some pod has no node at all, even among the closed ones, and no autoscaler to add one.
 pub fn no_node_for(cache: &Cache, choice: &Choice) -> Option<Blocker> {
     let nodes = cache.nodes();
-    choice.parts.iter().find_map(|part| {
+    choice.parts[..choice.fixed_parts].iter().find_map(|part| {
         let Demand { ref pod, pool, .. } = part.demand;
         if nodes.in_pool(pool).any(|info| info.is_large_enough(pod)) {
             return None;

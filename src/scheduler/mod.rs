@@ -11,7 +11,7 @@
 //! 3. `config`, `flavors`, `workloads`: what is configured, how a workload can start, and what it holds.
 //! 4. `cache`: owns all of the above and keeps it in step, with the nominations and reservations.
 //! 5. `explain`, `decisions`, `queue`: why a workload waits, what a pass has decided, and who waits for what.
-//! 6. `preemption`, `resize`, `backfill`, `repair`, `offer`: searches over those parts.
+//! 6. `preemption`, `resize`, `backfill`, `repair`, `scale_up`, `offer`: searches over those parts.
 //! 7. This module, `pass`, `resizing` and `reports`: `Scheduler`, which joins the parts.
 
 mod backfill;
@@ -32,6 +32,7 @@ mod repair;
 mod reports;
 mod resize;
 mod resizing;
+mod scale_up;
 #[cfg(test)]
 mod tests;
 mod workloads;
@@ -45,7 +46,7 @@ use self::queue::Queues;
 pub use self::reports::Changed;
 use crate::model::{
     Admission, Allocation, Blocker, Cause, Event, Kept, Labels, LocalQueue, Name, PodSetSlots, Resources,
-    Settings, Stage, Time, Workload, WorkloadId,
+    ScaleUp, Settings, Stage, Time, Workload, WorkloadId,
 };
 
 #[derive(Default)]
@@ -137,7 +138,9 @@ impl Scheduler {
 
     /// What a workload waits for. `None` if it does not wait, or the next pass will start it.
     pub fn blocker(&mut self, id: &WorkloadId) -> Option<Blocker> {
-        self.refresh();
+        if let Some(scale_up) = self.scale_up(id) {
+            return Some(Blocker::ScalingUp(Box::new(scale_up)));
+        }
         let (key, cache) = (self.find(id)?, &mut self.cache);
         let open_to = cache.config().locals()[cache[key].local].open_to;
         let has_turn =
@@ -154,6 +157,19 @@ impl Scheduler {
                 })
             }),
         }
+    }
+
+    /// The workloads that hold quota and wait for room.
+    pub fn placing(&self) -> impl Iterator<Item = WorkloadId> {
+        self.cache.holders().placing.iter().map(|turn| self.cache.workloads().key(turn.workload).clone())
+    }
+
+    /// How far a workload has come that holds quota and waits for an autoscaler.
+    pub fn scale_up(&mut self, id: &WorkloadId) -> Option<ScaleUp> {
+        self.refresh();
+        let key = self.find(id)?;
+        let choice = scale_up::choice_of(&mut self.cache, key)?;
+        Some(scale_up::progress(&self.cache, key, &choice))
     }
 
     /// Why a workload could not start even if nothing else ran and no queue or node were held.

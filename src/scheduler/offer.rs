@@ -105,22 +105,30 @@ impl Offers<'_> {
     }
 
     /// Leaves out `fewer` pods, and goes through the flavors as the queue's `flavorFungibility` says.
+    ///
+    /// Nodes that are there come before nodes that an autoscaler would add, and those before preemption.
     fn without(&mut self, key: WorkloadKey, fewer: u64) -> Result<Offer, Refusal> {
         let choices = self.cache.choices(self.queue, &self.cache[key].pod_sets.clone(), fewer);
-        let rules = self.cache.queue(self.queue).fungibility;
+        let (queue, rules) = (self.queue, self.cache.queue(self.queue).fungibility);
         let (mut conditions, mut unfit) = (Vec::new(), Vec::new());
         let (mut borrowing, mut by_both) = (Vec::new(), None);
-        for choice in &choices.list {
-            let request = Request::new(self.cache, key, self.queue, choice);
+        let scaling = choices.list.iter().filter(|choice| choice.scales()).map(|choice| (choice, true));
+        for (choice, scales_up) in choices.list.iter().map(|choice| (choice, false)).chain(scaling) {
+            let request = match scales_up {
+                true => Request::before_scale_up(self.cache, key, queue, choice),
+                false => Request::new(self.cache, key, queue, choice),
+            };
             let offer = match request.fit(self.cache) {
                 Some(slots) => Some(self.offer(&request, Act::Admit(request.plan(slots)))),
+                None if choice.scales() && !scales_up && request.has_quota(self.cache) => None,
                 None if rules.preempt_before_trying_next => self.preemption(&request, &mut conditions),
                 None => None,
             };
             match offer {
                 Some(offer) if !(offer.rank.borrows && rules.try_next_before_borrowing) => return Ok(offer),
-                Some(offer @ Offer { act: Act::Admit(_), .. }) => borrowing
-                    .push((self.cache.ledger().borrowing_distance(self.queue, &choice.charge), offer)),
+                Some(offer @ Offer { act: Act::Admit(_), .. }) => {
+                    borrowing.push((self.cache.ledger().borrowing_distance(queue, &choice.charge), offer))
+                }
                 Some(offer) => by_both = by_both.or(Some(offer)),
                 None => unfit.push(request),
             }

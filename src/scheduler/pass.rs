@@ -9,8 +9,8 @@ use super::decisions::UnsentEviction;
 use super::offer::{Act, Offer, Offers};
 use super::preemption::{Fate, Targets, review_nomination};
 use super::queue::{Item, Timer};
-use super::{Scheduler, backfill, repair};
-use crate::model::{Allocation, Decision, Eviction, Preemption, Stage, Time, WorkloadId};
+use super::{Scheduler, backfill, repair, scale_up};
+use crate::model::{Allocation, Blocker, Decision, Eviction, Preemption, Stage, Time, WorkloadId};
 
 /// The steps of one pass. It bounds how long events have to wait.
 const STEPS: usize = 4096;
@@ -127,7 +127,14 @@ impl Scheduler {
     }
 
     fn place_delayed(&mut self) {
-        for key in Vec::from_iter(self.cache.holders().placing.iter().map(|turn| turn.workload)) {
+        let keys = Vec::from_iter(self.cache.holders().placing.iter().map(|turn| turn.workload));
+        let mut placing =
+            Vec::from_iter(keys.into_iter().map(|key| (key, scale_up::choice_of(&mut self.cache, key))));
+        // New nodes go to the gang that asked first, so that two gangs do not each get half. Stored times are in seconds.
+        placing.sort_by_key(|(key, scaling)| {
+            scaling.as_ref().and(self.cache[*key].held.as_ref()).map(|held| held.allocation.since.timestamp())
+        });
+        for (key, scaling) in placing {
             match repair::place_again(&mut self.cache, key, &[], &[]) {
                 Ok(allocation) => {
                     let admission = allocation.admission.clone();
@@ -135,7 +142,14 @@ impl Scheduler {
                         key,
                         Allocation { stage: Stage::Admitted(self.cache.now()), ..allocation },
                     );
-                    self.decisions.push(Decision::Place { workload: self.id_of(key), admission });
+                    self.decisions.place(self.id_of(key), admission);
+                }
+                Err(_) if let Some(choice) = scaling => {
+                    let has_changed = scale_up::keep_room(&mut self.cache, key, &choice);
+                    let blocker = Blocker::ScalingUp(Box::new(scale_up::progress(&self.cache, key, &choice)));
+                    if has_changed || self.queues.is_news(key, &blocker) {
+                        self.queues.tell(&self.cache, key, blocker, &mut self.decisions);
+                    }
                 }
                 Err(blocker) if !self.queues.is_news(key, &blocker) => {}
                 Err(blocker) => self.queues.tell(&self.cache, key, blocker, &mut self.decisions),
@@ -186,7 +200,7 @@ impl Scheduler {
     fn admit(&mut self, key: WorkloadKey, plan: &Plan) {
         let (now, admission) = (self.cache.now(), plan.admission(&self.cache, key));
         let checks = sorted(plan.choice.checks(self.cache.queue(plan.queue)).cloned());
-        let stage = if checks.is_empty() { Stage::Admitted(now) } else { Stage::Checking };
+        let stage = Stage::first(&admission, &checks, now);
         self.set_allocation(
             key,
             Allocation { admission: admission.clone(), since: now, stage, leaving: Vec::new() },

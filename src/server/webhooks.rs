@@ -47,6 +47,7 @@ pub fn configurations(
         "clusterqueues",
         "cohorts",
         "localqueues",
+        "provisioningrequestconfigs",
         "resourceflavors",
         "topologies",
         "workloads",

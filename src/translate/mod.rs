@@ -20,7 +20,7 @@ pub mod workload;
 
 pub use environment::*;
 pub use limit_range::LimitRange;
-pub use matching::selector;
+pub use matching::{selector, toleration};
 pub use resource_quota::ResourceQuota;
 
 use crate::api::config::Config;

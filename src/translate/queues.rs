@@ -29,7 +29,12 @@ pub fn flavor(flavor: &kueue::ResourceFlavor) -> Flavor {
             Some("quota-only") => Some(PlacementMode::QuotaOnly),
             _ => None,
         },
+        autoscale: annotation(&flavor.metadata, names::AUTOSCALE).and_then(|text| text.parse().ok()),
     }
+}
+
+pub fn autoscale_timeout(flavor: &kueue::ResourceFlavor) -> Option<Span> {
+    span(&flavor.metadata, names::AUTOSCALE_TIMEOUT).ok()?.filter(|timeout| !timeout.is_zero())
 }
 
 pub fn topology(topology: &kueue::Topology) -> Topology {

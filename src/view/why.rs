@@ -166,6 +166,7 @@ impl Why {
             "Quota" => "its queue's quota is in use",
             "Capacity" => "the nodes have too little room",
             "Fragmentation" => "of fragmentation: the free room is in pieces too small for it",
+            "ScalingUp" => "the autoscaler has yet to add all its nodes",
             "JobAhead" => "a job ahead of it comes first",
             "Preempting" => "it is preempting other jobs, which are still stopping",
             "Preempted" => "it was preempted",

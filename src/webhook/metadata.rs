@@ -24,6 +24,11 @@ type Check = fn(&str) -> Result<(), String>;
 /// Each of muster's annotations, the kinds that it means something on, and what it may be.
 const OWN: &[(&str, &[&str], Check)] = &[
     (names::PLACEMENT, &["ResourceFlavor"], |value| syntax::one_of(value, &["nodes", "quota-only"])),
+    (names::AUTOSCALE, &["ResourceFlavor"], |value| syntax::one_of(value, &["true", "false"])),
+    (names::AUTOSCALE_TIMEOUT, &["ResourceFlavor"], |value| match duration::parse(value)? > Span::zero() {
+        true => Ok(()),
+        false => Err(format!("{value:?} must be longer than 0s")),
+    }),
     (names::RESERVE_AFTER, &["ClusterQueue"], span),
     (names::MIN_RUNTIME, &["ClusterQueue"], span),
     (names::MAX_NOTICE, &["ClusterQueue"], span),

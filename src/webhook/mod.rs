@@ -8,6 +8,7 @@ mod gating;
 mod metadata;
 mod notice;
 mod options;
+mod provisioning;
 mod queueing;
 mod queues;
 mod reapply;
@@ -89,6 +90,7 @@ fn check_job(
     }
     if is_queued {
         options::check(adapter, job, errors);
+        provisioning::job(job, errors);
     }
     // Whatever else would keep it from having a Workload, such as a bad topology annotation.
     if is_queued && errors.is_clean() && adapter.references(job).is_empty() {
@@ -143,6 +145,7 @@ fn check_kueue_spec(object: &Value, config: &Config, errors: &mut FieldErrors) -
         "ClusterQueue" => queues::cluster_queue(&spec(object, errors)?, config, errors),
         "Cohort" => queues::cohort(&spec(object, errors)?, config, errors),
         "LocalQueue" => queues::local_queue(&spec(object, errors)?, errors),
+        "ProvisioningRequestConfig" => provisioning::config(&spec(object, errors)?, errors),
         "ResourceFlavor" => queues::flavor(&spec(object, errors)?, errors),
         "Topology" => queues::topology(&spec(object, errors)?, errors),
         "Workload" => workload::check(&spec(object, errors)?, errors),

@@ -12,7 +12,8 @@ use super::{FieldErrors, pod, resources, syntax};
 use crate::api::config::Config;
 use crate::api::kueue::{
     AdmissionCheckSpec, ClusterQueueSpec, CohortSpec, FairSharing, FlavorQuotas, FungibilityPolicy,
-    LocalQueueSpec, PreemptionPolicy, ResourceFlavorSpec, ResourceGroup, ResourceQuota, TopologySpec,
+    LocalQueueSpec, PROVISIONING_CONTROLLER, PreemptionPolicy, ResourceFlavorSpec, ResourceGroup,
+    ResourceQuota, TopologySpec,
 };
 use crate::api::{Quantity, quantity};
 use crate::model::{Amount, HOSTNAME};
@@ -117,7 +118,11 @@ pub fn admission_check(spec: &AdmissionCheckSpec, written: &Value, errors: &mut 
     if spec.controller_name.is_empty() {
         errors.refuse("spec.controllerName", "is required");
     }
-    if spec.controller_name.starts_with("kueue.x-k8s.io/") {
+    if spec.controller_name == PROVISIONING_CONTROLLER {
+        if !spec.parameters.as_ref().is_some_and(|it| it.is_provisioning_config()) {
+            errors.warn("spec.parameters", "names no ProvisioningRequestConfig, so the check stays inactive");
+        }
+    } else if spec.controller_name.starts_with("kueue.x-k8s.io/") {
         let concern = format!(
             "muster does not include {}, so something else must answer this check",
             spec.controller_name

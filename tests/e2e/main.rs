@@ -1,6 +1,7 @@
 //! End-to-end tests: the built `muster` against a real control plane. docs/testing.md has a tour.
 
 mod api_model;
+mod autoscaling;
 mod chaos;
 mod cli;
 mod clients;

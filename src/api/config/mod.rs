@@ -49,6 +49,7 @@ sections! {
         pub bind_deadline: Span = Span::seconds(60),
         pub wait_for_pods_ready: Option<WaitForPodsReady>,
         pub appwrapper: AppWrapperConfig,
+        pub autoscaling: Autoscaling,
         pub faults: Faults,
         pub pytorch: PyTorchConfig,
         pub listen: Listen,
@@ -94,6 +95,13 @@ sections! {
         /// For each resource, the node labels that say it is unwell.
         pub resources: BTreeMap<String, Vec<HealthLabel>> = [("nvidia.com/gpu".into(), gpu_health())].into(),
         pub prefer_no_schedule_weight: i32 = 50,
+    }
+
+    pub struct Autoscaling {
+        /// How long a gang waits for new nodes. Cluster Autoscaler gives a node as long.
+        pub timeout: Span = Span::minutes(15),
+        /// That of placeholder pods.
+        pub image: String = "registry.k8s.io/pause:3.10".into(),
     }
 
     pub struct Faults {

@@ -67,6 +67,7 @@ impl Config {
         self.read_resources(&mut from)?;
         self.read_sharing(&mut from, dialect)?;
         self.read_wait_for_pods_ready(&mut from, dialect)?;
+        self.read_autoscaling(&mut from)?;
         self.read_faults(&mut from)?;
         self.read_pytorch(&mut from)?;
         self.read_addresses(&mut from)?;
@@ -180,6 +181,15 @@ impl Config {
             self.wait_for_pods_ready = enabled.then_some(wait);
         }
         Ok(())
+    }
+
+    fn read_autoscaling(&mut self, from: &mut Document) -> Result<(), String> {
+        from.set_positive_span("autoscaling.timeout", &mut self.autoscaling.timeout)?;
+        from.set("autoscaling.placeholderImage", &mut self.autoscaling.image)?;
+        match self.autoscaling.image.trim() {
+            "" => Err("autoscaling.placeholderImage: must name an image".to_owned()),
+            _ => Ok(()),
+        }
     }
 
     fn read_faults(&mut self, from: &mut Document) -> Result<(), String> {

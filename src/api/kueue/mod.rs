@@ -3,12 +3,14 @@
 mod admission;
 mod classes;
 mod convert;
+mod provisioning;
 mod queues;
 mod workload;
 
 pub use admission::*;
 pub use classes::*;
 pub use convert::*;
+pub use provisioning::*;
 pub use queues::*;
 pub use workload::*;
 

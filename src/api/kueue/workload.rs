@@ -92,6 +92,8 @@ records! {
         #[schemars(transform = keyed(&["name"]))]
         pub admission_checks: Vec<AdmissionCheckState>,
         pub requeue_state: Option<RequeueState>,
+        /// Set when an autoscaler has not added its nodes in time, until it is admitted.
+        pub scale_up_backoff: Option<ScaleUpBackoff>,
         #[schemars(transform = keyed(&["name"]))]
         pub reclaimable_pods: Vec<ReclaimablePod>,
         pub resource_requests: Vec<PodSetRequest>,
@@ -106,6 +108,14 @@ records! {
         /// When the notice of its latest eviction ends, or ended.
         pub stop_at: Option<Time>,
         pub gpu_time: Option<GpuTime>,
+    }
+
+    pub struct ScaleUpBackoff {
+        /// The flavors in which it asks for no nodes until retryAt.
+        pub flavors: Vec<String>,
+        pub retry_at: Option<Time>,
+        /// The timeouts in a row.
+        pub count: i32,
     }
 
     pub struct RequeueState {

@@ -8,7 +8,7 @@ use crate::api::appwrapper::PodSetInfo;
 use crate::api::names;
 use crate::jobs::Job;
 use crate::lifecycle::request::{Request, pod_as_seen};
-use crate::lifecycle::{job, slots, workload};
+use crate::lifecycle::{slots, workload};
 use crate::model::Pod;
 use crate::operators::appwrapper::Permit;
 use crate::translate::count;
@@ -86,7 +86,7 @@ impl Reconciler<'_> {
             .workload()
             .filter(|_| pod.is_queued_itself || self.objects.job().is_some_and(Job::is_elastic))?;
         let at = workload.spec.pod_sets.iter().position(|set| pod.pod_set.as_deref() == Some(&set.name))?;
-        Some(Box::new(job::starts(workload, &self.setup_cache.flavors).into_iter().nth(at)?.info))
+        Some(Box::new(self.starts(workload).into_iter().nth(at)?.info))
     }
 
     /// Kueue keeps its pods until it has seen them end, and is no longer there to let them go.

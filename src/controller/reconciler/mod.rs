@@ -2,6 +2,7 @@
 //!
 //! It writes each object at most once, because every write is conditional on the version seen.
 
+mod autoscaling;
 mod bare;
 mod dry_runs;
 mod elastic;
@@ -29,6 +30,7 @@ use super::cache::{Related, Shapes};
 use super::checks::Checks;
 use super::dependents::Dependents;
 use super::entry::{self, JobEntry, Objects, ReconcileState};
+use super::placeholders::Placeholders;
 use super::setup_cache::SetupCache;
 use super::watches::Watches;
 use super::work_queue::Key;
@@ -64,6 +66,8 @@ struct Reconciler<'a> {
     /// See `Objects::related`.
     related: Option<&'a Related>,
     pods: &'a JobPods<'a>,
+    placeholders: &'a [&'a Pod],
+    all_placeholders: &'a Placeholders,
     /// Empty while the job waits.
     layout: &'a [Layout],
     /// One for each of `layout`.
@@ -126,6 +130,8 @@ impl Controller {
             objects,
             state,
             pods: &gang,
+            placeholders: &self.cache.placeholders.of(|| objects.workload_id()),
+            all_placeholders: &self.cache.placeholders,
             layout,
             groups: &groups::groups(objects, layout, &gang),
             policy: &policy,
@@ -204,6 +210,7 @@ impl<'a> Reconciler<'a> {
         self.drop_kueues_finalizers();
         self.assign_roles();
         self.delete_surplus();
+        self.tend_scale_up();
         let job = self.objects.job();
         let of_faults = job.and_then(|job| self.handle_faults(job));
         let of_size = job.and_then(|job| self.resize(job));
@@ -279,6 +286,9 @@ impl<'a> Reconciler<'a> {
         // Its Workload may have been removed while pods were being started.
         if self.is_behind && self.state.deleted_workload.is_some() {
             self.clock.reached(after(self.clock.now, Span::seconds(1)));
+            return true;
+        }
+        if !self.placeholders.is_empty() {
             return true;
         }
         let has_job = self.objects.job().is_some_and(|job| job.outcome().is_none() && !job.is_gated());

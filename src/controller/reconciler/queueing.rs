@@ -17,6 +17,7 @@ use crate::jobs::{Job, ownership};
 use crate::lifecycle::eviction::Evict;
 use crate::lifecycle::job::{self, Drift};
 use crate::lifecycle::request::{Request, Waiting, pod_as_seen};
+use crate::lifecycle::scale_up;
 use crate::lifecycle::workload::{self, FINISHED, Owner};
 use crate::model::{Cause, Pod};
 use crate::operators::appwrapper::Permit;
@@ -231,7 +232,7 @@ impl Reconciler<'_> {
         if self.state.waiting.is_none() && !synced.is_charged && !self.scheduler.is_busy() {
             self.state.waiting = self.scheduler.blocker(&synced.workload.id).as_ref().map(Waiting::from);
         }
-        self.state.waiting.clone()
+        self.state.waiting.clone().map(|waiting| scale_up::explain(waiting, workload, &mut self.clock))
     }
 
     fn drift(&mut self, job: &Job, workload: &Workload) -> Drift {
@@ -304,8 +305,7 @@ impl Reconciler<'_> {
             return unlock;
         }
         let refusal = self.state.job_refusal.take();
-        let started = refusal
-            .map_or_else(|| job.start(&job::starts(workload, &self.setup_cache.flavors), workload), Err);
+        let started = refusal.map_or_else(|| job.start(&self.starts(workload), workload), Err);
         let mut patch = started.map_err(|why| self.evict(Evict::failed_to_start(&why))).ok()?;
         let is_our_wrapper = job.info().is_wrapper() && job.is_ours();
         if let Some(all) =
@@ -323,8 +323,14 @@ impl Reconciler<'_> {
         waiting: Option<&Waiting>,
     ) -> Option<Write> {
         let (has_pods, is_gpu_time_due) = (self.has_pods(), self.is_gpu_time_due(workload));
-        let (checked, writes) = self.checks.reconcile(workload, &self.setup_cache.checks, &mut self.clock);
-        self.send(writes);
+        let checked = self.answer_checks(workload);
+        // Its own pods come only once the placeholders have made room for them.
+        if self.state.assumed.moved.is_some()
+            && self.state.assumed.evict.is_none()
+            && !self.placeholders.is_empty()
+        {
+            return None;
+        }
         let requests = || {
             let pod_sets =
                 self.state.translation.iter().flat_map(|translation| &translation.pod_sets).flatten();

@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use super::Reconciler;
 use crate::api::kueue::{Admission, Workload};
 use crate::controller::commit::{Awaited, Commit};
-use crate::lifecycle::workload;
+use crate::lifecycle::{placeholder, workload};
 use crate::model::{Blocker, Cause, Name, Span, after};
 use crate::translate::count;
 use crate::translate::resource_quota::{self, Demand, Extent, Shortage};
@@ -63,6 +63,8 @@ impl Reconciler<'_> {
         let sets = pods.iter().zip(&workload.spec.pod_sets).zip(counts).map(|((pod, set), promised)| {
             let existing =
                 self.pods.unfinished().filter(|pod| pod.pod_set.as_deref() == Some(&set.name)).count();
+            let existing = existing
+                + self.placeholders.iter().filter(|pod| placeholder::stands_for(pod, &set.name)).count();
             Demand { pod: pod.clone(), promised: *promised, existing: existing as u32 }
         });
         sets.collect()

@@ -19,7 +19,7 @@ use crate::controller::{Controller, feasibility};
 use crate::lifecycle::request::Waiting;
 use crate::lifecycle::suspects::{Evidence, Progress};
 use crate::lifecycle::workload::{self, EVICTED, FINISHED, Owner, QUOTA_RESERVED};
-use crate::lifecycle::{eviction, growth, job, loss, suspects};
+use crate::lifecycle::{eviction, growth, job, loss, scale_up, suspects};
 use crate::model::{self, Allocation, Blocker, Cause, Event, LocalQueueId, Name, PodPhase, PodSet, Time};
 use crate::operators::appwrapper::PODS_READY;
 use crate::translate::{self, admission, real_pods};
@@ -181,7 +181,12 @@ impl Reconciler<'_> {
     fn translate(&mut self, workload: &Workload) {
         let reclaimable = workload.status.as_ref().map(|status| status.reclaimable_pods.clone());
         let struck_out = eviction::has_struck_out(workload);
+        let exhausted = scale_up::exhausted(workload, &mut self.clock);
+        let checks = workload.status.iter().flat_map(|status| &status.admission_checks);
+        let updates: Vec<_> = checks.flat_map(|check| check.pod_set_updates.clone()).collect();
         let source = Some(TranslationSource {
+            exhausted: exhausted.clone(),
+            updates: updates.clone(),
             generation: workload.metadata.generation,
             reclaimable: reclaimable.unwrap_or_default(),
             has_struck_out: struck_out,
@@ -209,6 +214,14 @@ impl Reconciler<'_> {
         let mut pod_sets = real_pods::pod_sets(workload, covers, &self.setup_cache.environment, self.config);
         for pod_set in pod_sets.iter_mut().flatten().filter(|_| struck_out) {
             std::sync::Arc::make_mut(&mut pod_set.shape).unmodelled.get_or_insert_with(|| STRUCK_OUT.into());
+        }
+        for pod_set in pod_sets.iter_mut().flatten() {
+            let shape = std::sync::Arc::make_mut(&mut pod_set.shape);
+            shape.exhausted.extend(exhausted.iter().cloned());
+            for update in updates.iter().filter(|update| *update.name == *pod_set.name) {
+                shape.node_selector.extend(update.node_selector.clone());
+                shape.tolerations.extend(update.tolerations.iter().filter_map(translate::toleration));
+            }
         }
         let base = self.related.filter(|_| growth::base_of(workload).is_some());
         for held in base.and_then(|it| it.workload.admission()).iter().flat_map(|it| &it.pod_set_assignments)

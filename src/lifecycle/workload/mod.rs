@@ -177,8 +177,11 @@ pub fn own_reason(workload: &Workload, owner: &Owner) -> Option<Waiting> {
         ))
     } else if stage(workload) == Stage::Checking {
         let checks = workload.status.iter().flat_map(|status| &status.admission_checks);
-        let pending: Vec<_> =
-            checks.filter(|c| c.state != CheckState::Ready).map(|c| c.name.as_str()).collect();
+        let describe = |check: &AdmissionCheckState| match check.message.as_str() {
+            "" => check.name.clone(),
+            message => format!("{} ({message})", check.name),
+        };
+        let pending: Vec<_> = checks.filter(|c| c.state != CheckState::Ready).map(describe).collect();
         let what =
             format!("quota is reserved, and these admission checks are not ready: {}", pending.join(", "));
         Some(Waiting::new(Cause::Checks, &what, "their controllers say more in the Workload's status."))
@@ -354,13 +357,12 @@ fn admit_if_ready(status: &mut WorkloadStatus, now: Time) {
     let unplaced = assignments.any(|a| a.delayed_topology_request == Some(DelayedTopologyRequest::Pending));
     let (admitted, reason, message) = match (checks_are_ready(status), unplaced) {
         (false, _) => (false, "UnsatisfiedAdmissionChecks", "Not all admission checks are ready"),
-        (true, true) => {
-            (false, "PendingDelayedTopologyRequests", "The checks are ready, and the pods need nodes")
-        }
+        (true, true) => (false, "PendingDelayedTopologyRequests", "The pods need nodes"),
         (true, false) => (true, ADMITTED, "The workload is admitted"),
     };
     conditions::set(&mut status.conditions, ADMITTED, admitted, reason, message, now);
     if admitted {
+        status.scale_up_backoff = None;
         show(&mut status.conditions, None, now);
     }
 }
@@ -386,6 +388,7 @@ fn release(seen: &Seen, status: &mut WorkloadStatus, now: Time) {
     {
         status.accumulated_past_execution_time_seconds = None;
         status.requeue_state = None;
+        status.admission_checks.iter_mut().for_each(|check| check.retry_count = None);
     }
     status.admission = None;
     let checks = std::mem::take(&mut status.admission_checks);

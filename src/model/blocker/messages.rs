@@ -60,6 +60,7 @@ impl fmt::Display for Blocker {
                 )
             }
             Self::Room(shortage) => shortage.fmt(f),
+            Self::ScalingUp(scale_up) => scale_up.fmt(f),
             Self::Behind { queue } => {
                 write!(f, "A job ahead of it in the StrictFIFO queue {queue} goes first.")
             }
@@ -90,7 +91,7 @@ fn no_nodes(f: &mut fmt::Formatter<'_>, flavor: Option<&Name>, flavor_nodes: usi
         (_, 0) => write!(f, "No node matches {of}.")?,
         _ => write!(f, "No node of {of} matches the pods' nodeSelector and affinity.")?,
     }
-    f.write_str(" A pool that scales from zero needs muster.dev/placement: quota-only on its ResourceFlavor.")
+    f.write_str(" A pool that scales from zero needs muster.dev/autoscale: \"true\" on its ResourceFlavor.")
 }
 
 impl fmt::Display for Mismatch {

@@ -170,6 +170,11 @@ impl Cache {
             Event::NamespaceGone(name) => self.set_namespace(&name, None),
             Event::Flavor(flavor) => self.set_flavor(&flavor.name.clone(), Some(flavor)),
             Event::FlavorGone(name) => self.set_flavor(&name, None),
+            Event::Autoscaler(exists) => {
+                if self.config.set_autoscaler(exists) {
+                    self.assigner.forget_choices();
+                }
+            }
             Event::Topology(topology) => self.set_topology(&topology.name, Some(topology.levels.into())),
             Event::TopologyGone(name) => self.set_topology(&name, None),
             Event::Check(name, active) => self.config.set_check(&name, Some(active)),

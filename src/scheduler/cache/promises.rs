@@ -205,7 +205,9 @@ impl Cache {
     /// Whether the configuration still allows a plan that was made for a waiting workload.
     pub fn is_current(&mut self, key: WorkloadKey, Plan { queue, choice, slots }: &Plan) -> bool {
         self.config.locals()[self[key].local].open_to == Some(*queue)
-            && choice.parts_in(self.queue(*queue)).len() == slots.len()
+            && [choice.parts_in(self.queue(*queue)), choice.fixed_parts_in(self.queue(*queue))]
+                .iter()
+                .any(|parts| parts.len() == slots.len())
             && self.choices(*queue, &choice.pod_sets, 0).list.iter().any(|it| it.serial == choice.serial)
     }
 

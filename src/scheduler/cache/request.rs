@@ -16,7 +16,7 @@ use crate::scheduler::quota::Short;
 pub struct Plan {
     pub queue: OwnerId,
     pub choice: Arc<Choice>,
-    /// Empty if admission checks come first.
+    /// Empty if admission checks come first, and without the parts that wait for an autoscaler.
     pub slots: GangSlots,
 }
 
@@ -78,16 +78,37 @@ pub struct Request<'a> {
 
 impl<'a> Request<'a> {
     pub fn new(cache: &Cache, workload: WorkloadKey, queue: OwnerId, choice: &'a Arc<Choice>) -> Self {
+        Self::for_parts(cache, workload, queue, choice, choice.parts_in(cache.queue(queue)))
+    }
+
+    /// The request for no more than it must have before an autoscaler adds nodes.
+    pub fn before_scale_up(
+        cache: &Cache,
+        workload: WorkloadKey,
+        queue: OwnerId,
+        choice: &'a Arc<Choice>,
+    ) -> Self {
+        Self::for_parts(cache, workload, queue, choice, choice.fixed_parts_in(cache.queue(queue)))
+    }
+
+    fn for_parts(
+        cache: &Cache,
+        workload: WorkloadKey,
+        queue: OwnerId,
+        choice: &'a Arc<Choice>,
+        parts: &'a [Part],
+    ) -> Self {
         let (info, spec) = (&cache[workload], cache.queue(queue));
-        // A time limit counts from admission, and nobody knows how long the checks take.
-        let span = info.span.filter(|_| choice.checks(spec).next().is_none()).unwrap_or(Span::MAX);
+        // A time limit counts from admission, and nobody knows how long the checks or the nodes take.
+        let starts_at_once = parts.len() == choice.parts.len() && choice.checks(spec).next().is_none();
+        let span = info.span.filter(|_| starts_at_once).unwrap_or(Span::MAX);
         let planned_stay = match info.preemptible {
             true => PlannedStay::Preemptible(spec.min_runtime.unwrap_or_default().min(span)),
             false => PlannedStay::For(span),
         };
         let own = cache.reservations.of(workload).map(|reservation| reservation.seniority);
         let view = View { own, ..View::new(Tense::Both, planned_stay.from(cache.now)) };
-        Self { workload, queue, choice, parts: choice.parts_in(spec), planned_stay, view }
+        Self { workload, queue, choice, parts, planned_stay, view }
     }
 
     pub fn in_view(&self, view: View) -> Self {

@@ -74,6 +74,33 @@ impl Cache {
         sets.collect()
     }
 
+    /// How many slots it has, unless some are broken or are not of the present size of its pods.
+    pub fn sound_slots(&self, key: WorkloadKey) -> Option<u32> {
+        let (workload, usage_id) = (&self[key], self[key].held.as_ref()?.usage_id);
+        let on_node = |&node: &NodeId| {
+            let own =
+                self.nodes[node].sets.iter().filter(|set| set.usage_id() == Some(usage_id) && set.slots > 0);
+            let slots = own.map(|set| workload.pod_sets.pods.contains(&set.slot).then_some(set.slots));
+            slots.sum::<Option<u32>>().filter(|_| !self.is_broken(key, node))
+        };
+        self.nodes.used_by(usage_id).iter().map(on_node).sum()
+    }
+
+    /// Gives a workload that has no placement yet these slots, by pod set and node, in place of any others.
+    pub fn keep_slots(&mut self, key: WorkloadKey, slots: &BTreeMap<(usize, NodeId), u32>) {
+        let (workload, nodes) = (&self.workloads[key], &mut self.nodes);
+        let Some(&Held { usage_id, queue, .. }) = workload.held.as_deref() else { return };
+        let before = nodes.used_by(usage_id).to_vec();
+        let closed =
+            before.iter().flat_map(|&node| (0..workload.names.len()).map(move |set| ((set, node), 0)));
+        for ((set, node), count) in closed.chain(slots.iter().map(|(slot, count)| (*slot, *count))) {
+            let pod = workload.pod_sets.pods[set].clone();
+            nodes.set_slots(usage_id, &workload.names[set], Slots { node, pod, count });
+        }
+        nodes.note_grown(before);
+        self.due.taken.insert(queue);
+    }
+
     /// Which slots a shrunk workload keeps depends on where its pods are.
     pub(super) fn follow_pods(&mut self, id: &WorkloadId) {
         let shrunk = |&key: &WorkloadKey| self[key].held.as_ref().is_some_and(|held| held.shrunk);

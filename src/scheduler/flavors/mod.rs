@@ -13,12 +13,12 @@ use self::pod_sets::{PodSetInfo, bit};
 pub use self::pod_sets::{PodSets, PodSetsCache};
 use crate::model::{
     Amount, CheckRule, ClusterQueue, Flavor, Level, Mismatch, Name, PODS, PlacementMode, ResourceGroup,
-    Resources, Shape,
+    Resources, Shape, autoscales,
 };
 use crate::scheduler::base::{Charge, Column, GroupsId, OwnerId, PoolId, Table, Units, sorted};
 use crate::scheduler::config::Config;
 use crate::scheduler::nodes::{Filter, Nodes};
-use crate::scheduler::placement::{Demand, Part, Spread};
+use crate::scheduler::placement::{Demand, Part, SetMask, Spread};
 
 /// Combinations of flavors beyond this many are tried only where all pod sets agree.
 const MOST_COMBINATIONS: usize = 128;
@@ -36,8 +36,12 @@ pub struct Choice {
     pub pod_sets: PodSets,
     pub sets: Vec<Chosen>,
     pub charge: Charge,
-    /// What needs nodes, hardest first.
+    /// What needs nodes, hardest first, except that those for which an autoscaler adds nodes come last.
     pub parts: Vec<Part>,
+    /// How many of the parts must make do with the nodes that there are.
+    pub fixed_parts: usize,
+    /// It asks no autoscaler for a flavor's nodes, because none came the last time.
+    is_exhausted: bool,
 }
 
 #[derive(Debug)]
@@ -63,9 +67,19 @@ impl Choice {
         queue.checks.iter().filter(applies).map(|rule| &rule.check)
     }
 
-    /// What must have nodes before a queue reserves quota: nothing, if admission checks come first.
+    /// What is given nodes as a queue reserves quota: nothing, if admission checks come first.
     pub fn parts_in(&self, queue: &ClusterQueue) -> &[Part] {
-        if self.checks(queue).next().is_some() { &[] } else { &self.parts }
+        if self.checks(queue).next().is_some() && !self.is_exhausted { &[] } else { &self.parts }
+    }
+
+    /// Those of them that cannot wait for an autoscaler.
+    pub fn fixed_parts_in(&self, queue: &ClusterQueue) -> &[Part] {
+        self.parts_in(queue).get(..self.fixed_parts).unwrap_or_default()
+    }
+
+    /// Whether an autoscaler can add nodes for some of its pods.
+    pub fn scales(&self) -> bool {
+        self.fixed_parts < self.parts.len()
     }
 }
 
@@ -97,6 +111,10 @@ impl FlavorAssigner {
         let flavors = |group: &ResourceGroup| group.flavors.iter().map(|f| f.flavor.clone()).collect();
         let groups = queue.groups.iter().map(|group| (group.resources.clone(), flavors(group))).collect();
         self.by_queue[id] = Some(self.groups.intern(&groups, || ()));
+    }
+
+    pub fn forget_choices(&mut self) {
+        self.known.clear();
     }
 
     pub fn forget_flavor(&mut self, flavor: &Name) {
@@ -159,12 +177,36 @@ impl Chooser<'_> {
             }
             sets.push(Chosen { flavors, usage, placed });
         }
+        let (scaling, is_exhausted) = self.scaling(pod_sets, &sets);
         parts.sort_by_cached_key(|part| {
             let pod = &part.demand.pod;
-            std::cmp::Reverse((pod.gpus, pod.iter().map(|(_, amount)| amount).max(), part.count))
+            let size = (pod.gpus, pod.iter().map(|(_, amount)| amount).max(), part.count);
+            (part.mask & scaling != 0, std::cmp::Reverse(size))
         });
+        let fixed_parts = parts.partition_point(|part| part.mask & scaling == 0);
         *self.serial += 1;
-        Ok(Arc::new(Choice { serial: *self.serial, pod_sets: pod_sets.clone(), sets, charge, parts }))
+        let (serial, pod_sets) = (*self.serial, pod_sets.clone());
+        Ok(Arc::new(Choice { serial, pod_sets, sets, charge, parts, fixed_parts, is_exhausted }))
+    }
+
+    /// The pod sets for which an autoscaler adds nodes, and whether it has failed to for another.
+    fn scaling(&self, pod_sets: &PodSets, chosen: &[Chosen]) -> (SetMask, bool) {
+        let (mut scaling, mut flavorless, mut is_exhausted) = (0, 0, false);
+        for (at, (set, Chosen { flavors, placed, .. })) in pod_sets.sets.iter().zip(chosen).enumerate() {
+            if flavors.is_empty() {
+                flavorless |= bit(at);
+            } else if *placed
+                && set.count > 0
+                && autoscales(self.config.flavors_of(flavors.values()), self.config.has_autoscaler())
+            {
+                match flavors.values().all(|flavor| set.shape.exhausted.contains(flavor)) {
+                    true => is_exhausted = true,
+                    false => scaling |= bit(at),
+                }
+            }
+        }
+        // Pods that request nothing have no flavor to say, and go with the others.
+        (if scaling == 0 { 0 } else { scaling | flavorless }, is_exhausted)
     }
 
     fn places(&self, shape: &Shape, flavors: &[&Flavor]) -> bool {

@@ -11,5 +11,6 @@ mod queueing;
 mod random;
 mod repelling;
 mod resizing;
+mod scaling;
 mod sharing;
 mod world;

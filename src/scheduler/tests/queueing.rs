@@ -162,7 +162,7 @@ fn never_is_told_apart_from_not_yet() {
         (job("a/job", 1, 1).shaped(fpga), "no quota for example.com/fpga; it covers nvidia.com/gpu, cpu"),
         (job("a/job", 5, 8), "8 more than the 32"),
         (job("a/job", 1, 9), "the largest node has 8"),
-        (job("a/job", 1, 1).shaped(elsewhere), "muster.dev/placement: quota-only"),
+        (job("a/job", 1, 1).shaped(elsewhere), "muster.dev/autoscale"),
         (job("a/job", 3, 8), "even if the usable nodes were empty"),
         (job("a/job", u32::MAX, i64::MAX), "can ever give"),
     ] {

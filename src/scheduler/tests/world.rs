@@ -119,7 +119,7 @@ impl World {
         self.heard.push(decision.clone());
         match decision {
             Decision::Admit { workload, admission, checks, .. } => {
-                let stage = if checks.is_empty() { Stage::Admitted(self.now) } else { Stage::Checking };
+                let stage = Stage::first(&admission, &checks, self.now);
                 let earlier = self.allocations.insert(
                     workload.clone(),
                     Allocation { admission, since: self.now, stage, leaving: Vec::new() },

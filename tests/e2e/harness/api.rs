@@ -22,7 +22,7 @@ const KINDS: [(&str, &str); 18] = [
     ("workload.codeflare.dev/v1beta2", "AppWrapper"),
     ("kubeflow.org/v1", "PyTorchJob TFJob MPIJob"),
     ("kueue.x-k8s.io/v1beta2", "Workload LocalQueue *ClusterQueue *ResourceFlavor *Cohort *Topology"),
-    ("kueue.x-k8s.io/v1beta2", "*WorkloadPriorityClass *AdmissionCheck"),
+    ("kueue.x-k8s.io/v1beta2", "*WorkloadPriorityClass *AdmissionCheck *ProvisioningRequestConfig"),
     ("batch/v1", "Job CronJob"),
     ("apps/v1", "Deployment StatefulSet ReplicaSet DaemonSet"),
     ("autoscaling/v2", "HorizontalPodAutoscaler"),
