@@ -488,6 +488,22 @@ spec:
                       type: object
                   type: object
                 type: array
+              scaleUpBackoff:
+                description: Set when an autoscaler has not added its nodes in time, until it is admitted.
+                properties:
+                  count:
+                    description: The timeouts in a row.
+                    format: int32
+                    type: integer
+                  flavors:
+                    description: The flavors in which it asks for no nodes until retryAt.
+                    items:
+                      type: string
+                    type: array
+                  retryAt:
+                    format: date-time
+                    type: string
+                type: object
               schedulingStats:
                 properties:
                   evictions:
@@ -972,6 +988,22 @@ spec:
                       type: object
                   type: object
                 type: array
+              scaleUpBackoff:
+                description: Set when an autoscaler has not added its nodes in time, until it is admitted.
+                properties:
+                  count:
+                    description: The timeouts in a row.
+                    format: int32
+                    type: integer
+                  flavors:
+                    description: The flavors in which it asks for no nodes until retryAt.
+                    items:
+                      type: string
+                    type: array
+                  retryAt:
+                    format: date-time
+                    type: string
+                type: object
               schedulingStats:
                 properties:
                   evictions:
