@@ -17,14 +17,9 @@ use crate::training::succeeds;
 
 const API_SERVER: &str = "kubernetes.default.svc";
 
-fn buildah() -> PathBuf {
-    tools::debian("buildah", &["buildah", "libgpgme11", "libassuan0", "libdevmapper1.02.1"])
-}
-
 #[test]
-#[ignore = "needs root, Debian, binutils and cgroup v1; installs buildah, PyTorch, a kubelet and containerd"]
+#[ignore = "needs root, Debian, buildah, binutils and cgroup v1; installs PyTorch, a kubelet and containerd"]
 fn the_shipped_deployment_runs_the_image_and_a_job() {
-    buildah();
     super::isolated(deploy);
 }
 
@@ -46,7 +41,8 @@ fn deploy(folder: &Path) {
     });
     let address = |pod: &Value, port: u16| format!("{}:{port}", pod.text("/status/podIP"));
     let service = system.get("Service", "muster-webhook");
-    forward(&proxy, &format!("{}:443", service.text("/spec/clusterIP")), address(&pods[0], 9443));
+    let webhooks = format!("{}:{}", service.text("/spec/clusterIP"), service.number("/spec/ports/0/port"));
+    forward(&proxy, &webhooks, address(&pods[0], 9443));
     w.webhooks_answer();
 
     let team = w.team("a", 2);
@@ -72,15 +68,11 @@ fn build(folder: &Path, name: &str) -> PathBuf {
         .unwrap();
     fs::set_permissions(base.join("tools/cargo"), fs::Permissions::from_mode(0o755)).unwrap();
     fs::write(base.join("Dockerfile"), "FROM scratch\nCOPY . /\nENV PATH=/tools:/usr/bin\n").unwrap();
-    fs::write(folder.join("policy.json"), r#"{"default": [{"type": "insecureAcceptAnything"}]}"#).unwrap();
 
     let buildah = |action: &str, arguments: &[&str]| {
-        let mut command = command(buildah().join("usr/bin/buildah"));
-        let libraries =
-            ["usr/lib", "lib"].map(|lib| format!("{}/{lib}/x86_64-linux-gnu", buildah().display()));
-        command.current_dir(folder).env("LD_LIBRARY_PATH", libraries.join(":")).env("TMPDIR", folder);
-        command.args(["--storage-driver=vfs", action, "--signature-policy=policy.json"]).args(arguments);
-        run(&mut command, "").ok();
+        let mut command = command("buildah");
+        command.current_dir(folder).env("TMPDIR", folder).args(["--storage-driver=vfs", action]);
+        run(command.args(arguments), "").ok();
     };
     buildah("build", &["--tag=localhost/tools", "base"]);
     let binary = format!("--volume={MUSTER}:/built/muster:ro");
