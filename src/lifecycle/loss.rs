@@ -17,7 +17,7 @@ use crate::model::{Cause, Loss, Name, Pod, PodPhase, Span, Time, after};
 /// How long past its termination grace a pod on a dead node keeps its job's quota.
 const ABANDON_AFTER: Span = Span::seconds(30);
 /// How long a pod on a lost node is given to stop, where forcing it out is safe. Its kubelet cannot hear.
-const LOST_POD_GRACE: Span = Span::seconds(5);
+pub const LOST_POD_GRACE: Span = Span::seconds(5);
 /// The toleration that the API server gives a pod which has none.
 const DEFAULT_TOLERATION: Span = Span::seconds(300);
 

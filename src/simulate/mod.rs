@@ -3,6 +3,7 @@
 //! A [`Trace`] and a [`Scenario`] go into [`replay`], and a [`Summary`] comes out. Nothing here
 //! reads a file or a clock, so the same input always gives the same figures.
 
+mod goodput;
 mod page;
 mod plot;
 mod scenario;
@@ -11,6 +12,7 @@ mod summary;
 mod tests;
 mod text;
 mod trace;
+mod training;
 mod world;
 
 pub use page::page;
@@ -18,7 +20,10 @@ pub use scenario::{Blueprint, Delays, MadeUpNodes, Policy, Scenario};
 pub use summary::Summary;
 pub use text::sections;
 pub use trace::Trace;
+pub use training::{Elasticity, Faults, Training};
 pub use world::replay;
 
 /// A span, or a point on the trace's own clock.
 type Millis = i64;
+
+const MILLIS_PER_HOUR: f64 = 3_600_000.0;

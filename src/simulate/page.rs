@@ -35,10 +35,13 @@ pub fn page(trace_name: &str, runs: &[Summary]) -> String {
                     (timeline(runs, "GPUs running jobs (dashed: all GPUs)", |load| load.running_gpus, true))
                     (timeline(runs, "GPUs that queued jobs ask for", |load| load.waiting_gpus, false))
                     (wait_distribution(runs))
+                    (loss_bars(runs))
                     @if runs.iter().any(|run| run.by_queue.len() > 1) {
                         (wait_bars(runs, "Mean wait by queue", "queue", |run| &run.by_queue))
                     }
                 }
+                h2 { "Goodput" }
+                (table("figures", &text::losses(runs)))
                 h2 { "By job size" }
                 (table("figures", &text::groups(runs, "GPUs a job", |run| &run.by_size)))
                 h2 { "By queue" }
@@ -49,7 +52,8 @@ pub fn page(trace_name: &str, runs: &[Summary]) -> String {
                 }
                 footer {
                     "A job's wait is all the time from its submission to its end in which it did not run. "
-                    "Utilisation is the share of all GPUs that ran jobs."
+                    "Utilisation is the share of all GPUs that ran jobs. "
+                    "Goodput is the share of the GPU time that jobs held which was training that they kept."
                 }
             }
         }
@@ -106,6 +110,17 @@ fn wait_distribution(runs: &[Summary]) -> Markup {
         &series,
         &[],
     )
+}
+
+fn loss_bars(runs: &[Summary]) -> Markup {
+    let losses: Vec<_> = runs.iter().map(|run| run.gpu_hours_held.losses()).collect();
+    let bar = |hours: f64| Some((hours, format!("{} GPU-hours", text::number(hours, 1))));
+    let causes = losses.iter().take(1).flatten().enumerate();
+    let bars: Vec<_> = causes
+        .map(|(at, (cause, _))| (*cause, losses.iter().map(|run| bar(run[at].1.total())).collect()))
+        .collect();
+    let most = largest(losses.iter().flatten().map(|(_, cost)| cost.total()));
+    plot::bars("GPU time that was held and lost", "cause", &Axis::up_to(most, "GPU-hours"), &bars)
 }
 
 fn wait_bars(runs: &[Summary], caption: &str, x_title: &str, of: fn(&Summary) -> &Vec<Group>) -> Markup {

@@ -8,12 +8,15 @@ use std::sync::Arc;
 
 use super::Millis;
 use super::trace::TracedJob;
+use super::training::{Faults, Training};
 use crate::model::{
     Amount, ClusterQueue, Event, Flavor, FlavorQuotas, HOSTNAME, Labels, LocalQueue, LocalQueueId, Name,
     Node, PODS, PodSet, Quota, ResourceGroup, Resources, Selector, Settings, Shape, Span, Strategy,
-    Toleration, is_gpu,
+    Toleration, Victims, is_gpu,
 };
 
+/// The name of each gang's one pod set.
+pub(super) const POD_SET: &str = "main";
 const DEFAULT_GPU: &str = "nvidia.com/gpu";
 /// The name of the made-up flavor and queue.
 const ALL: &str = "all";
@@ -56,11 +59,26 @@ pub struct Blueprint {
     pub delays: Delays,
     /// Gives each job that has no time limit one of this many times its duration.
     pub limit_factor: Option<f64>,
+    /// The longest time limit, which jobs that have none get too.
+    pub max_time: Option<Span>,
+    /// In queues that preempt none of their own jobs, higher priorities preempt lower ones.
+    pub preempts: bool,
+    /// Of the jobs, whose priority is raised by one.
+    pub urgent_share: f64,
+    pub training: Training,
+    pub faults: Faults,
+    pub seed: u64,
 }
 
 pub struct Scenario {
     pub(super) settings: Settings,
     pub(super) delays: Delays,
+    pub(super) urgent_share: f64,
+    pub(super) training: Training,
+    pub(super) faults: Faults,
+    pub(super) seed: u64,
+    /// Those that are open, and so can fail. Never empty.
+    pub(super) nodes: Vec<Node>,
     /// Tell these to a new scheduler.
     pub(super) events: Vec<Event>,
     /// On open nodes. Never zero.
@@ -68,6 +86,7 @@ pub struct Scenario {
     /// Some queue makes reservations.
     pub(super) reserves: bool,
     limit_factor: Option<f64>,
+    max_time: Option<Span>,
     routes: Routes,
 }
 
@@ -76,6 +95,7 @@ pub struct Scenario {
 pub(super) struct Route {
     pub queue: LocalQueueId,
     pub cluster_queue: Name,
+    pub max_notice: Option<Span>,
     gpu: Name,
     gpus_per_node: u32,
 }
@@ -123,6 +143,9 @@ impl Scenario {
         for queue in objects.cluster_queues.values_mut() {
             queue.namespaces = Some(Selector::default());
             queue.checks.clear();
+            if blueprint.preempts && queue.preemption.within_queue == Victims::Never {
+                queue.preemption.within_queue = Victims::LowerPriority;
+            }
             if let Some(policy) = blueprint.policy {
                 (queue.strategy, queue.reserve_after) = match policy {
                     Policy::StrictFifo => (Strategy::StrictFifo, None),
@@ -134,9 +157,15 @@ impl Scenario {
         Ok(Self {
             settings: blueprint.settings,
             delays: blueprint.delays,
+            urgent_share: blueprint.urgent_share,
+            training: blueprint.training,
+            faults: blueprint.faults,
+            seed: blueprint.seed,
+            nodes: objects.open_nodes().cloned().collect(),
             gpus,
             reserves: objects.cluster_queues.values().any(|queue| queue.reserve_after.is_some()),
             limit_factor: blueprint.limit_factor,
+            max_time: blueprint.max_time,
             routes,
             events: objects.into_events(),
         })
@@ -176,21 +205,25 @@ impl Scenario {
     /// A limit counts from admission, so one that is made up leaves time to start.
     pub(super) fn time_limit(&self, job: &TracedJob) -> Option<Millis> {
         let made_up = |factor: f64| (job.duration as f64 * factor).ceil() as Millis;
-        job.time_limit
-            .or(self.limit_factor.map(|factor| made_up(factor) + self.delays.start.num_milliseconds()))
+        let made_up = self.limit_factor.map(|factor| made_up(factor) + self.delays.start.num_milliseconds());
+        job.time_limit.or(made_up).into_iter().chain(self.max_time.map(|most| most.num_milliseconds())).min()
     }
 }
 
 impl Route {
     /// One pod, or as many whole nodes as hold this many GPUs.
+    pub fn pods_for(&self, gpus: u32) -> u32 {
+        gpus.div_ceil(self.gpus_per_node).max(1)
+    }
+
     pub fn pod_set(&self, gpus: u32) -> PodSet {
         let each = Amount::from_units(gpus.min(self.gpus_per_node).into());
         let requests: Resources = [(self.gpu.clone(), each)].into_iter().collect();
         // Kubernetes' ExtendedResourceToleration plugin gives GPU pods this toleration.
         let tolerations = vec![Toleration { key: Some(self.gpu.to_string()), ..Toleration::default() }];
         PodSet {
-            name: "main".into(),
-            count: gpus.div_ceil(self.gpus_per_node).max(1),
+            name: POD_SET.into(),
+            count: self.pods_for(gpus),
             min_count: None,
             identity: None,
             shape: Arc::new(Shape { charge: requests.clone(), requests, tolerations, ..Shape::default() }),
@@ -317,7 +350,14 @@ impl Objects {
         let is_in_a_flavor = |node: &Node| selectors.iter().any(|selector| selector.matches(&node.labels));
         let sizes = self.open_nodes().map(|node| (is_in_a_flavor(node), whole(node.allocatable.get(&gpu))));
         let gpus_per_node = sizes.filter(|&(_, gpus)| gpus > 0).max().map_or(1, |(_, gpus)| gpus);
-        Route { queue: queue.id.clone(), cluster_queue: queue.cluster_queue.clone(), gpu, gpus_per_node }
+        let max_notice = self.cluster_queues.get(&queue.cluster_queue).and_then(|queue| queue.max_notice);
+        Route {
+            queue: queue.id.clone(),
+            cluster_queue: queue.cluster_queue.clone(),
+            max_notice,
+            gpu,
+            gpus_per_node,
+        }
     }
 }
 

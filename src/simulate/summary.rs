@@ -4,11 +4,10 @@ use std::collections::BTreeMap;
 
 use serde::{Serialize, Serializer};
 
-use super::Millis;
+use super::goodput::GpuHours;
 use super::scenario::Scenario;
-use super::world::{Ending, History, Load, Record, Sample};
-
-const MILLIS_PER_HOUR: f64 = 3_600_000.0;
+use super::world::{Counts, Ending, History, Load, Record, Sample};
+use super::{MILLIS_PER_HOUR, Millis};
 
 #[derive(Serialize)]
 pub struct Summary {
@@ -26,7 +25,12 @@ pub struct Summary {
     pub utilisation: f64,
     /// The same over the times when some job was queued, which is when an idle GPU is a loss.
     pub utilisation_while_jobs_wait: Option<f64>,
-    pub preemptions: u64,
+    /// The share of the GPU time that jobs held which was training that they kept.
+    pub goodput: Option<f64>,
+    pub gpu_hours_lost: f64,
+    pub gpu_hours_held: GpuHours,
+    #[serde(flatten)]
+    pub counts: Counts,
     pub timed_out: usize,
     pub by_queue: Vec<Group>,
     pub by_size: Vec<Group>,
@@ -90,7 +94,7 @@ impl Serialize for Seconds {
 
 impl Summary {
     pub fn new(configuration: String, scenario: &Scenario, history: History<'_>) -> Self {
-        let History { records, samples } = history;
+        let History { records, samples, books, counts } = history;
         let started: Vec<_> = records.iter().filter(|record| end_of(record).is_some()).collect();
         let first = samples.first().map_or(0, |sample| sample.at);
         let makespan = started.iter().filter_map(|record| end_of(record)).max().unwrap_or(first) - first;
@@ -113,7 +117,10 @@ impl Summary {
             utilisation: all.utilisation,
             utilisation_while_jobs_wait: running_while_jobs_wait(&samples)
                 .map(|gpus| gpus / scenario.gpus as f64),
-            preemptions: records.iter().map(|record| u64::from(record.evictions)).sum(),
+            goodput: books.goodput(),
+            gpu_hours_lost: books.lost(),
+            gpu_hours_held: books,
+            counts,
             timed_out: records
                 .iter()
                 .filter(|record| matches!(record.ending, Some(Ending::TimedOut(_))))
@@ -148,9 +155,7 @@ impl Summary {
 impl Group {
     fn new(name: String, members: &[&Record<'_>], capacity_gpu_hours: f64) -> Self {
         let waits = sorted_waits(members);
-        let work: i128 =
-            members.iter().map(|record| i128::from(record.ran) * i128::from(record.job.gpus)).sum();
-        let gpu_hours = work as f64 / MILLIS_PER_HOUR;
+        let gpu_hours = members.iter().fold(0.0, |sum, record| sum + record.gpu_millis) / MILLIS_PER_HOUR;
         let total: i128 = waits.iter().copied().map(i128::from).sum();
         Self {
             name,

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 
+use super::goodput::Cost;
 use super::summary::{Group, Seconds, Summary};
 
 /// How many jobs that never start are listed. The JSON output has them all.
@@ -24,7 +25,8 @@ pub fn sections(runs: &[Summary]) -> Vec<(String, Table)> {
     }
     let by_queue = groups(runs, "Queue", |run| &run.by_queue);
     let by_size = groups(runs, "GPUs a job", |run| &run.by_size);
-    let untitled = [legend, overview(runs), by_queue, by_size].map(|table| (String::new(), table));
+    let untitled =
+        [legend, overview(runs), losses(runs), by_queue, by_size].map(|table| (String::new(), table));
     untitled.into_iter().chain(stranded(runs)).collect()
 }
 
@@ -41,13 +43,49 @@ pub(super) fn overview(runs: &[Summary]) -> Table {
         row("First submission to last end", |run| span(run.makespan_seconds)),
         row("Utilisation", |run| percent(run.utilisation)),
         row("Utilisation while jobs wait", |run| run.utilisation_while_jobs_wait.map_or("-".into(), percent)),
+        row("Goodput", |run| run.goodput.map_or("-".into(), percent)),
         row("Total wait", |run| format!("{} s", number(run.waits.total_wait_seconds.as_f64(), 0))),
         row("Mean wait", |run| span(run.waits.mean_wait_seconds)),
         row("95th percentile wait", |run| span(run.waits.p95_wait_seconds)),
-        row("Preemptions", |run| number(run.preemptions as f64, 0)),
+        row("Preemptions", |run| number(run.counts.preemptions as f64, 0)),
+        row("Shrinks / growths", |run| pair(run.counts.shrinks, run.counts.growths)),
+        row("Node failures / crashes", |run| pair(run.counts.node_failures, run.counts.crashes)),
         row("Stopped at their time limit", |run| number(run.timed_out as f64, 0)),
         row("Never started", |run| number(run.never_started.len() as f64, 0)),
     ]
+}
+
+fn pair(first: u64, second: u64) -> String {
+    format!("{} / {}", number(first as f64, 0), number(second as f64, 0))
+}
+
+/// The GPU-hours that were held and are not useful, by cause. With two runs, each cause has two rows.
+pub(super) fn losses(runs: &[Summary]) -> Table {
+    let with_sum = |run: &Summary| {
+        let losses = run.gpu_hours_held.losses();
+        let sum = |part: fn(&Cost) -> f64| losses.iter().map(|(_, cost)| part(cost)).sum();
+        let all = Cost { discarded: sum(|cost| cost.discarded), idle: sum(|cost| cost.idle) };
+        losses.into_iter().chain([("All", all)])
+    };
+    let mut rows = Vec::new();
+    for (index, run) in runs.iter().enumerate() {
+        for (place, (cause, cost)) in with_sum(run).enumerate() {
+            let names = [if index == 0 { cause.to_owned() } else { String::new() }, letter(index).into()];
+            let figures = [cost.discarded, cost.idle, cost.total()].map(|hours| number(hours, 1));
+            rows.push((place, [&names[..], &figures].concat()));
+        }
+    }
+    rows.sort_by_key(|(place, _)| *place);
+    let headings = ["GPU-hours lost to", "", "Work discarded", "Idle", "Total"].map(str::to_owned).to_vec();
+    lettered(runs, [headings].into_iter().chain(rows.into_iter().map(|(_, row)| row)).collect())
+}
+
+/// A table whose second column is the run's letter, which one run does not need.
+fn lettered(runs: &[Summary], mut table: Table) -> Table {
+    if runs.len() == 1 {
+        table.iter_mut().for_each(|row| drop(row.remove(1)));
+    }
+    table
 }
 
 /// The names that any run has, in the runs' own order, each with its group in every run.
@@ -87,10 +125,7 @@ pub(super) fn groups(runs: &[Summary], heading: &str, of: fn(&Summary) -> &Vec<G
             ]);
         }
     }
-    if runs.len() == 1 {
-        table.iter_mut().for_each(|row| drop(row.remove(1)));
-    }
-    table
+    lettered(runs, table)
 }
 
 /// A titled table for each run in which some jobs never start.

@@ -37,6 +37,9 @@ pub struct TracedJob {
     pub priority: i32,
     pub time_limit: Option<Millis>,
     pub preemptible: bool,
+    /// Zero is never.
+    pub checkpoint_interval: Option<Millis>,
+    pub notice: Option<Millis>,
 }
 
 impl Trace {
@@ -126,6 +129,8 @@ fn column_named(heading: &str) -> Option<&'static str> {
         "priority" => "priority",
         "timelimit" => "time_limit",
         "preemptible" => "preemptible",
+        "checkpointinterval" => "checkpoint_interval",
+        "notice" => "notice",
         _ => return None,
     })
 }
@@ -179,7 +184,15 @@ impl Header {
     }
 
     fn numeric_columns(&self) -> Vec<usize> {
-        let names = ["submission_time", "duration", "num_gpu", "priority", "time_limit"];
+        let names = [
+            "submission_time",
+            "duration",
+            "num_gpu",
+            "priority",
+            "time_limit",
+            "checkpoint_interval",
+            "notice",
+        ];
         names.into_iter().filter_map(|name| self.position(name)).collect()
     }
 
@@ -232,6 +245,8 @@ impl Header {
             priority: self.optional(row, "priority", priority)?.unwrap_or(0) as i32,
             time_limit: self.optional(row, "time_limit", |text| numbers.limit(text))?.flatten(),
             preemptible: self.optional(row, "preemptible", cell::flag)?.unwrap_or(false),
+            checkpoint_interval: self.optional(row, "checkpoint_interval", |text| numbers.span(text))?,
+            notice: self.optional(row, "notice", |text| numbers.span(text))?,
         })
     }
 }

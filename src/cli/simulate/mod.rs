@@ -1,5 +1,7 @@
 //! `muster simulate`: reads the files, replays each configuration and writes the results.
 
+mod training;
+
 use std::fs;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
@@ -22,10 +24,11 @@ const STOP_DELAY: Span = Span::seconds(5);
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   muster simulate --trace jobs.csv --nodes 64 --gpus-per-node 8 --strategy backfill --time-limit-factor 2
-  muster simulate --trace jobs.csv -f today.yaml --compare '-f proposed.yaml' --report report.html")]
+  muster simulate --trace jobs.csv -f today.yaml --compare '-f proposed.yaml' --report report.html
+  muster simulate --trace jobs.csv --nodes 64 --preempt --urgent 0.2 --checkpoint-cost 20s --compare '--notice 5m'")]
 pub struct Args {
     /// The job log: CSV with job_id, submission_time, duration and num_gpu, and optionally queue,
-    /// priority, time_limit and preemptible. `-` is standard input
+    /// priority, time_limit, preemptible, checkpoint_interval and notice. `-` is standard input
     #[arg(long, value_name = "FILE")]
     trace: PathBuf,
     /// Replay a second time with these configuration options changed, and show both
@@ -64,7 +67,7 @@ struct Configuration {
     /// The queue, among those in the files, of jobs that name none
     #[arg(long, value_name = "NAME")]
     queue: Option<String>,
-    /// The controller's configuration, for fair sharing
+    /// The controller's configuration, for fair sharing and the pauses after faults
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
     /// From admission until the pods run [default: 10s]
@@ -76,6 +79,8 @@ struct Configuration {
     /// Start and stop jobs at once
     #[arg(long, conflicts_with_all = ["start_delay", "stop_delay"])]
     no_delays: bool,
+    #[command(flatten)]
+    training: training::Options,
 }
 
 /// The words of `--compare`.
@@ -173,6 +178,7 @@ impl Configuration {
             start_delay: new_start.or(old_start),
             stop_delay: new_stop.or(old_stop),
             no_delays: false,
+            training: new.training.or(old.training),
         })
     }
 
@@ -206,9 +212,9 @@ impl Configuration {
                 Strategy::Backfill => Policy::Backfill(self.reserve_after.unwrap_or_default()),
             }),
             default_queue: self.queue.clone(),
-            settings: translate::settings(&config),
             delays: Delays { start: start.unwrap_or(START_DELAY), stop: stop.unwrap_or(STOP_DELAY) },
             limit_factor: self.time_limit_factor,
+            ..self.training.blueprint(&config)
         };
         Scenario::new(blueprint).map_err(Error::msg)
     }
@@ -232,7 +238,8 @@ impl Configuration {
         ];
         let files = self.files.iter().map(|file| ("-f", Some(path(file))));
         let given = files.chain(options).filter_map(|(option, value)| Some(format!("{option} {}", value?)));
-        given.chain((!has_delays).then(|| "--no-delays".into())).collect::<Vec<_>>().join(" ")
+        let given = given.chain((!has_delays).then(|| "--no-delays".into()));
+        given.chain(self.training.words()).collect::<Vec<_>>().join(" ")
     }
 }
 

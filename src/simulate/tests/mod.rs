@@ -1,11 +1,13 @@
 //! Small traces whose outcome can be worked out by hand, through the real scheduler.
 
+mod goodput;
+
 use super::summary::Seconds;
 use super::*;
 use crate::model::Span;
 use crate::{translate, yaml};
 
-const COLUMNS: &str = "job_id,submission_time,duration,num_gpu,queue,priority,time_limit";
+const COLUMNS: &str = "job_id,submission_time,duration,num_gpu,queue,priority,time_limit,preemptible,checkpoint_interval,notice";
 
 fn cluster(count: u32, gpus_each: u32, policy: Policy) -> Blueprint {
     Blueprint { nodes: Some(MadeUpNodes { count, gpus_each }), policy: Some(policy), ..Blueprint::default() }
@@ -132,10 +134,10 @@ fn a_job_that_can_never_start_is_reported_and_holds_up_nobody() {
 }
 
 #[test]
-fn a_borrower_is_preempted_and_resumes_where_it_stopped() {
-    let summary = run(two_teams(), "borrower,0,100,16,red owner,40,30,8,blue/main");
+fn a_borrower_is_preempted_with_notice_and_resumes_where_it_stopped() {
+    let summary = run(two_teams(), "borrower,0,100,16,red,,,,,60 owner,40,30,8,blue/main");
     assert_eq!(total_waits(&summary.by_queue), [("blue-quota", 0.0), ("red-quota", 30.0)]);
-    assert_eq!((summary.preemptions, summary.makespan_seconds), (1, Seconds(130_000)));
+    assert_eq!((summary.counts.preemptions, summary.makespan_seconds), (1, Seconds(130_000)));
 }
 
 #[test]
