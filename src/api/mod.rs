@@ -19,6 +19,7 @@ pub mod provisioning_request;
 pub mod pytorchjob;
 pub mod quantity;
 mod record;
+pub mod resize;
 pub mod syntax;
 pub mod time;
 pub mod watch;

@@ -75,6 +75,10 @@ pub const STOP_FILE: &str = "MUSTER_STOP_FILE";
 pub const PREEMPTIBLE: &str = "muster.dev/preemptible";
 /// On a job: `"true"` stops it and keeps it out of its queue.
 pub const HOLD: &str = "muster.dev/hold";
+/// On a PyTorchJob with an `elasticPolicy`, or on its AppWrapper: `"true"` makes it an elastic gang.
+pub const RESIZE: &str = "muster.dev/resize";
+/// On such a job: a duration.
+pub const RESIZE_INTERVAL: &str = "muster.dev/resize-interval";
 /// On an AppWrapper: a duration.
 pub const HANG_TIMEOUT: &str = "muster.dev/hang-timeout";
 /// On a job: how long ranks may run on after its master has succeeded.

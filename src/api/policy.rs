@@ -26,6 +26,8 @@ pub struct Policy {
     pub success_grace: Option<Span>,
     /// Pods are forced off a node that is out of reach even if they may still be writing.
     pub forces_unfenced: bool,
+    /// How long an elastic gang runs at one size before it may grow.
+    pub resize_interval: Span,
     pub checkpoints: Checkpoints,
     pub requeues_at_limit: bool,
 }
@@ -47,6 +49,7 @@ impl Default for Policy {
             hang_timeout: None,
             success_grace: None,
             forces_unfenced: false,
+            resize_interval: crate::model::RESIZE_INTERVAL,
             checkpoints: Checkpoints::default(),
             requeues_at_limit: false,
         }
@@ -96,6 +99,7 @@ impl Policy {
             names::SUCCESS_GRACE => self.success_grace = Some(duration::parse(value)?),
             names::NOTICE => self.checkpoints.notice = positive()?,
             names::CHECKPOINT_INTERVAL => self.checkpoints.interval = positive()?,
+            names::RESIZE_INTERVAL => self.resize_interval = positive()?.unwrap_or_default(),
             names::REQUEUE_AT_LIMIT => self.requeues_at_limit = value == "true",
             _ => {}
         }

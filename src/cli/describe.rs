@@ -14,7 +14,7 @@ use super::terminal::{self, Cell, Table};
 use super::{list, logs, why};
 use crate::api::time::to_model;
 use crate::model::{Pod, Span, Time};
-use crate::view::{self, GpuSeconds, JobView, Scope, brief, counted, stamp};
+use crate::view::{self, GpuSeconds, JobView, Scope, brief, stamp};
 
 const MOST_EVENTS: usize = 20;
 
@@ -72,7 +72,7 @@ fn facts(job: &JobView, surroundings: Vec<(&'static str, String)>) -> Table {
         ("Queue:", job.queue.clone()),
         ("ClusterQueue:", job.cluster_queue.as_ref().map(|name| format!("{name}{borrowing}"))),
         ("Priority:", job.priority.map(|priority| priority.to_string())),
-        ("Size:", Some(format!("{}, {}", counted(job.pods, "pod"), counted(job.gpus, "GPU")))),
+        ("Size:", Some(job.size())),
         ("Time limit:", job.time_limit_seconds.map(|seconds| brief(Span::seconds(seconds.into())))),
         ("Attempt:", job.attempt.map(|attempt| attempt.to_string())),
         ("Retries:", Some(job.retries.to_string())),

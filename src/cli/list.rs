@@ -126,8 +126,9 @@ async fn watch(
     mut cache: Cache,
     mut table: Table,
 ) -> anyhow::Result<ExitCode> {
-    let essence =
-        |job: &JobView| (job.state, job.place(), job.retries, job.estimated_start, job.cause().to_owned());
+    let essence = |job: &JobView| {
+        (job.state, job.place(), job.gpus, job.retries, job.estimated_start, job.cause().to_owned())
+    };
     let mut shown: BTreeMap<String, JobView> = BTreeMap::new();
     let mut blindness = Blindness::default();
     loop {
@@ -214,8 +215,9 @@ impl Args {
             Cell::or_dash(cause),
         ]);
         if self.output == Some(Format::Wide) {
+            let bounds = job.elastic.as_ref().map(|it| format!("({}:{})", it.min_pods, it.max_pods));
             row.extend([
-                job.pods.to_string().into(),
+                format!("{}{}", job.pods, bounds.unwrap_or_default()).into(),
                 Cell::or_dash(job.priority),
                 Cell::or_dash(job.cluster_queue.as_ref()),
                 Cell::or_dash(job.user.as_ref()),

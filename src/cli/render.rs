@@ -43,9 +43,9 @@ pub struct JobFlags {
     /// The LocalQueue [default: the cluster's default queue]
     #[arg(short, long, value_parser = scalars::label_value)]
     queue: Option<String>,
-    /// The number of pods [default: 1]
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(i32).range(1..))]
-    pods: Option<i32>,
+    /// The number of pods, or MIN:MAX for a job that grows into idle room and shrinks for others [default: 1]
+    #[arg(long, value_name = "N", value_parser = pods)]
+    pods: Option<(Option<i32>, i32)>,
     /// GPUs for each pod [default: 0]
     #[arg(long, value_name = "N", value_parser = scalars::count)]
     gpus: Option<u32>,
@@ -145,7 +145,7 @@ impl JobFlags {
             ("jobName", json!(self.name)),
             ("containerImage", json!(self.image)),
             ("queueName", json!(self.queue)),
-            ("numPods", json!(self.pods)),
+            ("numPods", json!(self.pods.map(|(_, most)| most))),
             ("numGpusPerPod", json!(self.gpus)),
             ("numCpusPerPod", json!(self.cpus.as_ref().map(|size| &size.text))),
             ("totalMemoryPerPod", json!(self.memory.as_ref().map(|size| &size.text))),
@@ -170,6 +170,7 @@ impl JobFlags {
             flags: flags.into_iter().filter(|(_, v)| !v.is_null()).map(|(key, v)| (key.into(), v)).collect(),
             fallback_name: fresh_name(&words),
             priority: self.priority,
+            fewest_pods: self.pods.and_then(|(fewest, _)| fewest).map(i32::unsigned_abs),
             variables: self.env,
             claims: self.volumes,
             labels: labels.into_iter().filter_map(given).collect(),
@@ -209,6 +210,20 @@ fn seconds(text: &str) -> Result<i32, String> {
 
 fn length(text: &str) -> Result<String, String> {
     seconds(text).and_then(|_| scalars::period(text))
+}
+
+/// The fewest, if a range is given, and the most.
+fn pods(text: &str) -> Result<(Option<i32>, i32), String> {
+    let count = |text: &str| {
+        text.parse().ok().filter(|pods| *pods > 0).ok_or("expected a number from 1, or MIN:MAX such as 2:8")
+    };
+    let Some((fewest, most)) = text.split_once(':') else { return Ok((None, count(text)?)) };
+    match (count(fewest)?, count(most)?) {
+        (fewest, most) if fewest > most => {
+            Err(format!("the minimum, {fewest}, is above the maximum, {most}"))
+        }
+        (fewest, most) => Ok((Some(fewest), most)),
+    }
 }
 
 fn variable(text: &str) -> Result<(String, String), String> {

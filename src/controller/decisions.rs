@@ -28,6 +28,14 @@ impl Controller {
     }
 
     fn note(&mut self, decision: Decision, now: Time) -> Option<Name> {
+        match &decision {
+            Decision::Grow { workload, admission } => return self.note_growth(workload, admission, now),
+            Decision::Shrink { workload, by, pods } => {
+                let taker = self.title_for(workload, by);
+                return self.note_shrink(workload, pods, &taker, now);
+            }
+            _ => {}
+        }
         let (Decision::Admit { workload: id, .. }
         | Decision::Place { workload: id, .. }
         | Decision::Evict { workload: id, .. }
@@ -38,7 +46,8 @@ impl Controller {
         | Decision::Broken { workload: id }) = &decision;
         let preemptor = match &decision {
             Decision::Evict { why: Eviction::Preempted { by, reason }, .. } => {
-                self.preempted(id, by, *reason)
+                self.count_preemption(by, *reason);
+                self.title_for(id, by)
             }
             _ => String::new(),
         };
@@ -80,18 +89,24 @@ impl Controller {
         Some(objects.id.clone())
     }
 
-    /// Counts a preemption, and says how the victim may know the job that takes its place: by name
-    /// only within its own namespace.
-    fn preempted(&mut self, victim: &WorkloadId, by: &WorkloadId, reason: PreemptionReason) -> String {
+    fn count_preemption(&mut self, by: &WorkloadId, reason: PreemptionReason) {
+        let Some(synced) = self.cache.entry_of(by).and_then(|entry| entry.state.synced.as_ref()) else {
+            return;
+        };
+        let queue = self.setup_cache.cluster_queue_of(&synced.workload.queue);
+        let labels =
+            [("preempting_cluster_queue", queue.unwrap_or_default()), ("reason", &format!("{reason:?}"))];
+        self.counters.add(&names::PREEMPTIONS, &labels, 1.0);
+    }
+
+    /// How a victim may know the job that takes its place: by name only within its own namespace.
+    fn title_for(&mut self, victim: &WorkloadId, by: &WorkloadId) -> String {
         let namespace = self.cache.entry_of(victim).map(|entry| entry.objects.namespace.clone());
         let Some(synced) = self.cache.entry_of(by).and_then(|entry| entry.state.synced.as_ref()) else {
             return "another job".into();
         };
         let preemptor = &synced.workload;
         let queue = self.setup_cache.cluster_queue_of(&preemptor.queue);
-        let labels =
-            [("preempting_cluster_queue", queue.unwrap_or_default()), ("reason", &format!("{reason:?}"))];
-        self.counters.add(&names::PREEMPTIONS, &labels, 1.0);
         match queue {
             _ if Some(&preemptor.queue.namespace) == namespace.as_ref() => preemptor.title.to_string(),
             Some(queue) => format!("a job of ClusterQueue {queue}"),

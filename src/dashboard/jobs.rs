@@ -8,7 +8,7 @@ use super::Snapshot;
 use super::frame::{Choices, notice};
 use crate::api::time::to_model;
 use crate::model::Span;
-use crate::view::{JobView, State, Subject, blame, brief, counted, stamp};
+use crate::view::{JobView, State, Subject, blame, brief, stamp};
 
 const PAGE: usize = 100;
 
@@ -102,6 +102,7 @@ pub fn table(snapshot: &Snapshot, choices: &Choices, jobs: &[&JobView]) -> Marku
                     } @else if let Some(last) = job.attempts.last() {
                         span.faint { "Attempt " (last.number) " ended: " (last.message) }
                     }
+                    @if let Some(it) = &job.elastic { span.tag { "elastic " (it.min_pods) ":" (it.max_pods) } }
                     @if let Some(loan) = job.loan() { span.tag.warm[job.borrowing.is_some()] { (loan) } }
                     @if let Some(start) = job.starts_in(snapshot.now) { span.tag { "starts " (start) } }
                 }
@@ -132,7 +133,7 @@ pub fn job_page(snapshot: &Snapshot, choices: &Choices) -> Option<Markup> {
         .collect();
     let facts = [
         ("Kind", Some(format!("{:?}", job.kind))),
-        ("Size", Some(format!("{}, {}", counted(job.pods, "pod"), counted(job.gpus, "GPU")))),
+        ("Size", Some(job.size())),
         ("Queue", job.queue.clone()),
         ("ClusterQueue", job.cluster_queue.clone()),
         ("Position", job.place()),

@@ -28,10 +28,14 @@ pub fn command(settings: &Settings, program: &Program, has_code: bool) -> [Strin
         lines.push(super::ffdl::PRELUDE.into());
     }
     lines.extend(settings.setup.iter().map(|line| line.trim_end().to_owned()));
-    let torchrun = format!(
-        r#"torchrun --nnodes="$WORLD_SIZE" --node_rank="$RANK" --nproc_per_node={} --master_addr="$MASTER_ADDR" --master_port="$MASTER_PORT""#,
-        settings.needs.gpus.max(1)
-    );
+    let processes = settings.needs.gpus.max(1);
+    let torchrun = match settings.fewest_pods {
+        // It reads its bounds and its rendezvous from the `PET_` variables.
+        Some(_) => format!("torchrun --nproc_per_node={processes}"),
+        None => format!(
+            r#"torchrun --nnodes="$WORLD_SIZE" --node_rank="$RANK" --nproc_per_node={processes} --master_addr="$MASTER_ADDR" --master_port="$MASTER_PORT""#
+        ),
+    };
     lines.extend(match program {
         Program::Main => settings.main_program.as_deref().map(str::trim).map(|main| {
             // With `exec`, the pod's SIGTERM reaches torchrun. But it would drop any later command.

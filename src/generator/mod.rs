@@ -36,6 +36,8 @@ pub struct Request {
     pub fallback_name: Option<String>,
     /// Any PriorityClass, where the chart's `priority` takes three.
     pub priority: Option<String>,
+    /// Makes it an elastic gang, of which `numPods` is the most.
+    pub fewest_pods: Option<u32>,
     pub variables: Vec<(String, String)>,
     /// Claims and where to mount them.
     pub claims: Vec<(String, String)>,
@@ -71,6 +73,7 @@ pub fn render(request: Request) -> Result<Rendered, String> {
     let (values, mut manifest) = layer(&request)?;
     let mut settings = fields::read(&values, Settings::read)?;
     settings.priority = request.priority.or(settings.priority);
+    settings.fewest_pods = request.fewest_pods;
     let variables = request.variables.iter();
     settings.env.extend(variables.map(|(name, value)| serde_json::json!({"name": name, "value": value})));
     for (claim, path) in &request.claims {
@@ -86,6 +89,9 @@ pub fn render(request: Request) -> Result<Rendered, String> {
         Some(manifest) if settings.main_program.is_none() => Program::Learner(manifest.command.clone()),
         _ => Program::Main,
     };
+    if settings.fewest_pods.is_some() && matches!(program, Program::Learner(_)) {
+        return Err("--pods: an FfDL command cannot be resized; name a program for torchrun after --".into());
+    }
     let mut wrapper = wrapper::build(&settings, &launch::command(&settings, &program, code.is_some()), code)?;
     for (place, entries) in [("labels", request.labels), ("annotations", request.annotations)] {
         for (key, value) in entries {

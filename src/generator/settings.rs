@@ -31,6 +31,8 @@ pub struct Settings {
     /// The AppWrapper's fault-tolerance annotations.
     pub policy: BTreeMap<String, String>,
     pub pods: u32,
+    /// For an elastic gang. The chart has no such setting.
+    pub fewest_pods: Option<u32>,
     pub image: String,
     pub pull_policy: String,
     pub pull_secrets: Vec<String>,
@@ -117,6 +119,7 @@ impl Settings {
             labels: fields.mappings("customLabels", label).into_iter().collect(),
             policy: policy(fields),
             pods: fields.optional("numPods", scalars::count).unwrap_or(1),
+            fewest_pods: None,
             image: fields.required("containerImage", scalars::word),
             pull_policy: fields
                 .optional("imagePullPolicy", |v| scalars::one_of(v, &["IfNotPresent", "Always", "Never"]))

@@ -15,14 +15,22 @@ const TOPOLOGY_FOLDER: &str = "/var/run/nvidia-topologyd";
 pub fn build(settings: &Settings, command: &[String], before: Option<Value>) -> Result<Value, String> {
     let template = pod_template(settings, command)?;
     let role = |replicas: u32| json!({"replicas": replicas, "restartPolicy": settings.restart_policy, "template": template});
+    let (mut annotations, pods) = (settings.policy.clone(), settings.pods);
+    annotations.extend(settings.fewest_pods.map(|_| (names::RESIZE.into(), "true".into())));
+    let spec = match settings.fewest_pods {
+        Some(fewest) => json!({
+            "elasticPolicy": {"rdzvBackend": "c10d", "minReplicas": fewest, "maxReplicas": pods},
+            "pytorchReplicaSpecs": {"Worker": role(pods)},
+        }),
+        None => {
+            json!({"pytorchReplicaSpecs": {"Master": role(1), "Worker": (pods > 1).then(|| role(pods - 1))}})
+        }
+    };
     let job = json!({
         "apiVersion": "kubeflow.org/v1",
         "kind": "PyTorchJob",
         "metadata": {"name": settings.name, "labels": settings.labels},
-        "spec": {"pytorchReplicaSpecs": {
-            "Master": role(1),
-            "Worker": (settings.pods > 1).then(|| role(settings.pods - 1)),
-        }},
+        "spec": spec,
     });
     let mut labels = settings.labels.clone();
     labels.extend(settings.queue.clone().map(|queue| (names::QUEUE.into(), queue)));
@@ -35,7 +43,7 @@ pub fn build(settings: &Settings, command: &[String], before: Option<Value>) -> 
             "name": settings.name,
             "namespace": settings.namespace,
             "labels": labels,
-            "annotations": settings.policy,
+            "annotations": annotations,
         },
         "spec": {"components": components},
     });

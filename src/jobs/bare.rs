@@ -111,13 +111,14 @@ pub fn drafts(job: &Job, config: &Config) -> Result<Vec<PodSetDraft>, String> {
         let mut template = own.pointer(&set.pointer()).cloned().unwrap_or_default();
         PodSetDraft::anticipate(&mut template, job.adapter, &own, &set, config);
         let topology = topology::request(&topology::annotations(&template), set.pods_per_job);
-        Ok(PodSetDraft {
+        let draft = PodSetDraft {
             topology: topology.map_err(|why| format!("{}: {why}", set.path))?,
             min_count: fewest.map(|fewest| fewest.min(set.replicas)).filter(|fewest| *fewest > 0),
             count: if job.info().queues_pod_by_pod { 1 } else { set.replicas },
-            name: set.name,
+            name: set.name.clone(),
             template,
-        })
+        };
+        Ok(draft.with_bounds(job, &own, &set.name, config))
     };
     sets.into_iter().map(draft).collect()
 }

@@ -11,6 +11,7 @@ mod job;
 pub mod kinds;
 pub mod ownership;
 pub mod references;
+pub mod resize;
 pub mod roles;
 pub mod stop_file;
 mod template;

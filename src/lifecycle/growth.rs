@@ -1,4 +1,4 @@
-//! How the admission of an elastic job follows its size, with no pod restarted.
+//! Workload slices: how the admission of a job that its owner scales follows its size, with no pod restarted.
 //!
 //! To grow, it gets a second Workload for the extra pods alone, which queues like any other. Once that is
 //! admitted, one write adds its admission to the job's own. From that write on it no longer `extends` the
@@ -15,7 +15,7 @@ use crate::api::kueue::{PodSet, Workload, WorkloadSpec};
 use crate::api::write::Kind;
 use crate::api::{Json, conditions, names};
 use crate::jobs::{cut_down, owner_reference};
-use crate::model::{Admission, Amount, Assignment, Name, NodeAssignment, Placement};
+use crate::model::{Admission, Assignment, Name, NodeAssignment, Placement};
 use crate::translate::stored;
 
 /// On a growth Workload: which admission it adds to.
@@ -118,10 +118,7 @@ pub fn shrink<'a>(assignment: &mut Assignment, count: u32, occupied: impl Iterat
     if count >= assignment.count {
         return;
     }
-    let share =
-        |amount: Amount| Amount::from_millis((amount * count).millis() / i128::from(assignment.count));
-    assignment.usage = assignment.usage.iter().map(|(name, amount)| (name.clone(), share(amount))).collect();
-    assignment.count = count;
+    assignment.scale_to(count);
     let NodeAssignment::Placed(placement) = &mut assignment.node_assignment else { return };
     let (mut pods, mut left) = (BTreeMap::<&Name, u32>::new(), count);
     occupied.for_each(|node| *pods.entry(node).or_default() += 1);
@@ -143,6 +140,7 @@ pub fn shrink<'a>(assignment: &mut Assignment, count: u32, occupied: impl Iterat
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::model::Amount;
 
     fn admission(nodes: Placement) -> Admission {
         let count: u32 = nodes.iter().map(|(_, pods)| pods).sum();

@@ -13,6 +13,7 @@ pub mod placeholder;
 pub mod pods;
 pub mod provisioning;
 pub mod request;
+pub mod resize;
 #[cfg(test)]
 pub mod samples;
 pub mod scale_up;

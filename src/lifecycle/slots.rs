@@ -89,6 +89,13 @@ impl FreeSlots {
             .any(|run| run.slots.slots > 0 && !run.slots.broken)
     }
 
+    /// The node of each slot that no pod owns and none can fill.
+    pub fn broken(&self, pod_set: &str) -> impl Iterator<Item = Name> {
+        let runs = self.0.get(pod_set).into_iter().flat_map(|row| row.runs.iter().flatten());
+        let broken = runs.filter(|run| run.slots.broken);
+        broken.flat_map(|run| std::iter::repeat_n(run.slots.node.clone(), run.free as usize))
+    }
+
     /// Whether the pod set has as many pods as it may.
     pub fn is_full(&self, pod_set: &str) -> bool {
         self.0.get(pod_set).is_none_or(|row| row.left == 0)

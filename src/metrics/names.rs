@@ -51,6 +51,7 @@ metrics! {
     HALTED: Gauge, "muster_halted", "1 for the cause for which this replica decides nothing";
     HALTS: Counter, "muster_halts_total", "Times that it stopped deciding, by cause";
     WRITES: Counter, "muster_api_writes_total", "Writes to the API server, by how they ended";
+    RESIZES: Counter, "muster_resizes_total", "Times that an elastic gang grew or shrank, by cause";
     OLDEST_WAIT: Gauge, "muster_oldest_waiting_seconds", "How long a queue's oldest waiting workload has waited";
     WAITING_GPUS: Gauge, "muster_waiting_gpus", "GPUs that waiting workloads ask for, by what is in their way";
     GPUS: Gauge, "muster_gpus_allocatable", "GPUs on nodes that take new pods";

@@ -8,7 +8,7 @@ use serde::Serialize;
 use super::gpu_time::{GpuSeconds, Preemption};
 use super::records::{JobRecord, Kind, Member, WorkloadRecord};
 use super::standing::Standing;
-use super::{Cache, Why, brief, counted, whole};
+use super::{Cache, ElasticView, Why, brief, counted, whole};
 use crate::api::appwrapper::Phase;
 use crate::api::attempt::Attempt;
 use crate::api::{names, time};
@@ -51,6 +51,8 @@ pub struct JobView {
     pub priority: Option<i32>,
     pub pods: u32,
     pub gpus: i64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub elastic: Option<Box<ElasticView>>,
     pub retries: u32,
     /// Whether a part of what its ClusterQueue now borrows is laid on it, if that can be known.
     pub borrowing: Option<bool>,
@@ -177,6 +179,9 @@ impl Cache {
                 if job.state == State::Running && job.why.is_none() && outlasting.contains(&job.uid) {
                     job.why = Some(Why::outlasting_ranks());
                 }
+                if job.state == State::Running && job.why.is_none() {
+                    job.why = job.elastic.as_ref().and_then(|elastic| elastic.why(job.pods));
+                }
                 (job, workload.map(|workload| workload.ticket.order))
             })
             .collect();
@@ -262,6 +267,7 @@ impl JobView {
             priority: workload.map(|workload| workload.priority),
             pods: job.pods,
             gpus: i64::try_from(job.gpus.millis() / 1000).unwrap_or(i64::MAX),
+            elastic: workload.and_then(|workload| workload.elastic.clone()),
             retries: job.retries,
             borrowing: standing.borrowing,
             borrowed_gpus: whole(standing.borrowed_gpus),
@@ -310,6 +316,13 @@ impl JobView {
         self.why.as_ref().map_or("", |why| &why.cause)
     }
 
+    /// `3 pods, 24 GPUs`, and the bounds of an elastic gang.
+    pub fn size(&self) -> String {
+        let bounds =
+            self.elastic.as_ref().map(|it| format!(" (elastic: {} to {} pods)", it.min_pods, it.max_pods));
+        format!("{}, {}{}", counted(self.pods, "pod"), counted(self.gpus, "GPU"), bounds.unwrap_or_default())
+    }
+
     /// `3`, or `≥3` if hidden jobs may be ahead of it.
     pub fn place(&self) -> Option<String> {
         let at_least = self.position_in_namespace.map(|position| format!("≥{position}"));
@@ -347,6 +360,8 @@ impl JobView {
             timeline.push((time::to_model(&attempt.ended_at), text));
         }
         timeline.extend(self.moments.iter().filter(|(time, _)| !is_first(time)).cloned());
+        let resizes = self.elastic.iter().flat_map(|elastic| &elastic.resizes);
+        timeline.extend(resizes.filter_map(|it| Some((time::to_model(it.at.as_ref()?), it.sentence()))));
         timeline.extend(self.finished.map(|time| (time, format!("{:?}", self.state))));
         timeline.sort_by_key(|(time, _)| *time);
         timeline

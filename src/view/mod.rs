@@ -5,6 +5,7 @@
 
 mod cache;
 mod capacity;
+mod elastic;
 mod gpu_time;
 mod gpus;
 mod jobs;
@@ -21,6 +22,7 @@ mod why;
 pub use crate::model::counted;
 pub use cache::Cache;
 pub use capacity::{Closed, Unqueued};
+pub use elastic::ElasticView;
 pub use gpu_time::GpuSeconds;
 pub use gpus::{GpuMap, NodeGpus};
 pub use jobs::{JobView, State};

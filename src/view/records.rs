@@ -5,7 +5,7 @@ use std::fmt;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, ObjectMeta};
 use serde::{Deserialize, Serialize};
 
-use super::{Share, Subject};
+use super::{ElasticView, Share, Subject};
 use crate::api::appwrapper::{AppWrapper, Phase};
 use crate::api::attempt::Attempt;
 use crate::api::config::Config;
@@ -14,7 +14,7 @@ use crate::api::kueue::Workload;
 use crate::api::{conditions, names, time};
 use crate::jobs::kinds::{self, Adapter, Hold, KindInfo, Origin, Workloads, appwrapper};
 use crate::jobs::{self, Job, ownership};
-use crate::lifecycle::{attempts, eviction};
+use crate::lifecycle::{attempts, eviction, resize};
 use crate::model::{Amount, Pod, Time};
 use crate::server::visibility::line::Ticket;
 use crate::translate::pod::RawPod;
@@ -238,6 +238,7 @@ pub struct WorkloadRecord {
     pub ticket: Ticket,
     /// The quota that it holds.
     pub usage: Vec<Share>,
+    pub elastic: Option<Box<ElasticView>>,
     pub gpu_time: Option<GpuTime>,
     /// When its notice ends.
     pub stop_at: Option<Time>,
@@ -269,6 +270,7 @@ impl WorkloadRecord {
             admitted_to: workload.admission().map(|admission| admission.cluster_queue.clone()),
             ticket: Ticket::of(workload, config),
             usage: usage(workload),
+            elastic: ElasticView::of(workload).map(Box::new),
             gpu_time: workload.status.as_ref().and_then(|status| status.gpu_time.clone()),
             stop_at: eviction::notice(workload).map(|(_, stop_at)| stop_at),
         }
@@ -309,7 +311,7 @@ fn usage(workload: &Workload) -> Vec<Share> {
     usage
 }
 
-/// Pods and GPUs in all, as far as they are admitted if they are.
+/// Pods and GPUs in all, as far as they are admitted if they are. An elastic gang waits for its fewest.
 fn size(workload: &Workload, config: &Config) -> (u32, Amount) {
     let sets = translate::workload::pod_sets(workload, &Environment::default(), config).unwrap_or_default();
     let assignments = || workload.admission().into_iter().flat_map(|it| &it.pod_set_assignments);
@@ -317,6 +319,7 @@ fn size(workload: &Workload, config: &Config) -> (u32, Amount) {
     sets.fold((0_u32, Amount::ZERO), |(pods, gpus), (set, declared)| {
         let count = match assignments().find(|it| it.name == declared.name).and_then(|it| it.count) {
             Some(grown) if grown > declared.count => translate::count(grown),
+            None if resize::pod_set(workload).is_some() => set.min_count.unwrap_or(set.count),
             admitted => set.count.min(admitted.map_or(u32::MAX, translate::count)),
         };
         (pods.saturating_add(count), gpus + set.shape.requests.gpus() * count)

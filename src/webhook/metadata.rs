@@ -37,6 +37,8 @@ const OWN: &[(&str, &[&str], Check)] = &[
     (names::REQUEUE_AT_LIMIT, JOBS, |value| syntax::one_of(value, &["true", "false"])),
     (names::PREEMPTIBLE, JOBS, |value| syntax::one_of(value, &["true", "false"])),
     (names::HOLD, JOBS, |value| syntax::one_of(value, &["true", "false"])),
+    (names::RESIZE, JOBS, |value| syntax::one_of(value, &["true", "false"])),
+    (names::RESIZE_INTERVAL, &["AppWrapper", "PyTorchJob"], span),
     (names::HANG_TIMEOUT, &["AppWrapper"], span),
     ("muster.dev/success-grace-period", JOBS, span),
     (names::ESTIMATED_START, JOBS, |_| Ok(())),

@@ -89,7 +89,7 @@ fn check_job(
         }
     }
     if is_queued {
-        options::check(adapter, job, errors);
+        options::check(adapter, job, config, errors);
         provisioning::job(job, errors);
     }
     // Whatever else would keep it from having a Workload, such as a bad topology annotation.

@@ -1,4 +1,4 @@
-//! The marks that change how a job is queued: a prebuilt Workload, elasticity, and muster's copy of what
+//! The marks that change how a job is queued: a prebuilt Workload, workload slices, resizing, and muster's copy of what
 //! the job refers to.
 
 use serde_json::Value;
@@ -7,8 +7,10 @@ use super::FieldErrors;
 use super::metadata::annotation_path;
 use super::queueing::label_path;
 use super::syntax::{self, annotation, label};
+use crate::api::config::Config;
 use crate::api::names;
 use crate::jobs::kinds::{Adapter, Workloads};
+use crate::jobs::resize;
 
 /// The path and the value of the name of its prebuilt Workload.
 fn prebuilt(job: &Value) -> Option<(String, &str)> {
@@ -17,8 +19,9 @@ fn prebuilt(job: &Value) -> Option<(String, &str)> {
     [said, labelled].into_iter().flatten().find(|(_, name)| !name.is_empty())
 }
 
-pub fn check(adapter: &dyn Adapter, job: &Value, errors: &mut FieldErrors) {
+pub fn check(adapter: &dyn Adapter, job: &Value, config: &Config, errors: &mut FieldErrors) {
     let kind = adapter.info();
+    resize::check(job, prebuilt(job).is_some(), config, errors);
     if let Some((path, name)) = prebuilt(job) {
         errors.require(&path, syntax::object_name(name));
         match adapter.workloads(job) {
@@ -50,6 +53,7 @@ pub fn update(adapter: &dyn Adapter, job: &mut Value, old: &Value, errors: &mut 
     if kind.is_elastic(job) != kind.is_elastic(old) && !kind.is_suspended(old) {
         errors.refuse(annotation_path(names::ELASTIC), "cannot be changed while the job is not suspended");
     }
+    resize::check_update(job, old, errors);
     // A file that is applied again knows nothing of these.
     if !kind.is_suspended(old) {
         adapter.keep_folded(job, old);

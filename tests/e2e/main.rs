@@ -25,6 +25,7 @@ mod monitoring;
 mod placement;
 mod pytorchjob;
 mod quota;
+mod resizing;
 mod sandbox;
 mod sharing;
 mod showing;

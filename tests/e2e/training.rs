@@ -1,5 +1,7 @@
 //! Real PyTorch, started by a real `torchrun` in each pod.
 
+mod goodput;
+
 use crate::harness::*;
 
 /// Importing PyTorch in several pods at once is slow on a small machine.

@@ -8,6 +8,7 @@ use super::{Admission, AdmissionCheckState};
 use crate::api::attempt::Attempt;
 use crate::api::gpu_time::GpuTime;
 use crate::api::record::{choices, keyed, kind, records};
+use crate::api::resize::ResizeStatus;
 use crate::api::{Json, Quantity};
 
 kind! {
@@ -105,6 +106,8 @@ records! {
         pub preemption_gates: Vec<PreemptionGateState>,
         /// The last ten attempts that ended, of a job that is not an AppWrapper.
         pub attempts: Vec<Attempt>,
+        /// The Workers and the resizes of an elastic gang.
+        pub resize: Option<ResizeStatus>,
         /// When the notice of its latest eviction ends, or ended.
         pub stop_at: Option<Time>,
         pub gpu_time: Option<GpuTime>,

@@ -27,7 +27,7 @@ fn untrack(pod: &Pod) -> Option<Write> {
 
 impl Reconciler<'_> {
     /// Whether the job has been started, and has neither ended nor begun to stop.
-    fn is_running(&self, job: &Job) -> bool {
+    pub(super) fn is_running(&self, job: &Job) -> bool {
         let is_deployed = self.objects.wrapper().is_none_or(|it| it.phase() == Some(Phase::Running));
         is_deployed && !job.is_suspended() && job.outcome().is_none() && !job.is_deleted()
     }

@@ -9,6 +9,7 @@ use crate::jobs::kinds::Report;
 use crate::lifecycle::group::Group;
 use crate::lifecycle::layout::{self, Layout};
 use crate::lifecycle::pods::JobPods;
+use crate::lifecycle::resize::Size;
 use crate::lifecycle::workload::{ADMITTED, is_reserved};
 use crate::model::Pod;
 use crate::operators::appwrapper;
@@ -40,7 +41,25 @@ pub fn policy(objects: &Objects, config: &Config) -> Policy {
     Policy::of(annotations.unwrap_or(&Default::default()), config).0
 }
 
-pub fn groups<'a>(objects: &Objects, layout: &[Layout], pods: &JobPods<'a>) -> Vec<Group<'a>> {
+pub fn groups<'a>(
+    objects: &Objects,
+    layout: &[Layout],
+    pods: &JobPods<'a>,
+    size: Option<&Size>,
+) -> Vec<Group<'a>> {
+    let mut groups = as_declared(objects, layout, pods);
+    if let Some((size, at)) =
+        size.and_then(|size| Some((size, layout::position(layout, Some(&size.pod_set))?)))
+    {
+        // Its Workers are its last pod set, and it may have a Master before them.
+        let (group, masters) = (&mut groups[at], layout[at].pod_sets.len() as u32 - 1);
+        [group.size, group.early, group.due] = [size.admitted() + masters; 3];
+        group.pods = group.pods.only(|pod| !(pod.is_finished() && size.has_given_up(pod)));
+    }
+    groups
+}
+
+fn as_declared<'a>(objects: &Objects, layout: &[Layout], pods: &JobPods<'a>) -> Vec<Group<'a>> {
     let group = |each: &Layout, most: u32, pods| Group {
         traits: each.traits,
         size: each.replicas().min(most),

@@ -89,14 +89,15 @@ impl Reconciler<'_> {
                 conditions::since(workload.conditions(), ADMITTED).unwrap_or(now),
             );
         }
+        let lost_to_resize = self.note_resize(&mut record, gpus);
         let activity = self.activity(job, workload, is_whole, record.activity);
         // The pods know when they started, even if no leader saw it.
         let has_just_started = record.activity == Some(Activity::Starting) && activity == Activity::Running;
         let started = self.pods.all.iter().filter_map(|pod| pod.started).max().filter(|_| has_just_started);
         record.switch(activity, gpus, started.map_or(now, |started| started.min(now)));
         let lost = match activity != Activity::Running && !self.may_go_on(job, workload) {
-            true => record.end_run(|ran| self.unsaved(workload, ran)),
-            false => 0,
+            true => lost_to_resize + record.end_run(|ran| self.unsaved(workload, ran)),
+            false => lost_to_resize,
         };
         let meter = &mut self.state.meter;
         if lost > 0 || meter.held.as_ref().is_none_or(|held| (held.1, held.2) != (activity, gpus)) {
@@ -105,6 +106,14 @@ impl Reconciler<'_> {
             meter.held = Some((queue, activity, gpus, now));
         }
         meter.gpu_time = Some(record);
+    }
+
+    /// A resize restarts every rank of an elastic gang. Returns the GPU-seconds that are lost with that.
+    fn note_resize(&self, record: &mut GpuTime, gpus: u32) -> i64 {
+        let Some(size) = self.size.filter(|_| record.gpus != gpus) else { return 0 };
+        let has_saved = !self.notice().is_zero() && !size.has_lost_a_node();
+        *record = record.at(self.clock.now);
+        record.end_run(|ran| if has_saved { Span::zero() } else { self.policy.checkpoints.unsaved(ran) })
     }
 
     fn is_whole(&mut self) -> bool {

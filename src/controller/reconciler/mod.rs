@@ -15,6 +15,7 @@ mod placement;
 mod prebuilt;
 mod pytorch;
 mod queueing;
+mod resize;
 mod resource_quotas;
 mod sync;
 mod wrapped;
@@ -47,6 +48,7 @@ use crate::lifecycle::layout::Layout;
 use crate::lifecycle::loss::LossPolicy;
 use crate::lifecycle::pods::{Fault, JobPods};
 use crate::lifecycle::request::{Clock, Request, Sequence, Waiting};
+use crate::lifecycle::resize::Size;
 use crate::lifecycle::slots;
 use crate::lifecycle::workload::{self, EVICTED, JobState, Owner};
 use crate::metrics::Registry;
@@ -72,6 +74,8 @@ struct Reconciler<'a> {
     layout: &'a [Layout],
     /// One for each of `layout`.
     groups: &'a [Group<'a>],
+    /// As it is stored, for an elastic gang that holds quota.
+    size: Option<&'a Size>,
     policy: &'a Policy,
     setup_cache: &'a SetupCache,
     config: &'a Config,
@@ -115,7 +119,9 @@ impl Controller {
         let related = self.cache.related(id);
         let JobEntry { objects, state } = &mut **self.cache.jobs.get_mut(id)?;
         let pods = self.cache.pods.of(objects);
-        let departed = std::mem::take(&mut state.attempt.departed);
+        let size = objects.workload.as_deref().and_then(Size::stored);
+        let mut departed = std::mem::take(&mut state.attempt.departed);
+        departed.retain(|pod| !size.as_ref().is_some_and(|size| size.has_given_up(pod)));
         let layouts = groups::layouts(objects, !pods.is_empty(), state.layouts.take());
         let layout = layouts.as_ref().map_or(&[][..], |(_, layout)| layout);
         let policy = groups::policy(objects, &self.config);
@@ -133,7 +139,8 @@ impl Controller {
             placeholders: &self.cache.placeholders.of(|| objects.workload_id()),
             all_placeholders: &self.cache.placeholders,
             layout,
-            groups: &groups::groups(objects, layout, &gang),
+            groups: &groups::groups(objects, layout, &gang, size.as_ref()),
+            size: size.as_ref(),
             policy: &policy,
             setup_cache: &self.setup_cache,
             config: &self.config,
@@ -214,6 +221,7 @@ impl<'a> Reconciler<'a> {
         let job = self.objects.job();
         let of_faults = job.and_then(|job| self.handle_faults(job));
         let of_size = job.and_then(|job| self.resize(job));
+        job.and_then(|job| self.see_off_workers(job));
         let (mut slots, of_placement) = self.tend_placement();
         let Some(standing) = self.queue(job, slots.is_some()) else { return };
         slots.take_if(|_| standing.permit != Permit::Run);
@@ -397,7 +405,9 @@ impl<'a> Reconciler<'a> {
         let admitted: i64 = assignments.filter_map(|assignment| assignment.count).map(i64::from).sum();
         // Pods that wait for others to be done may take any time.
         let due = self.groups.first().filter(|group| group.due < group.size).map(|group| group.due);
-        let wanted = due.or(job.pods()).map_or(admitted, |pods| admitted.min(pods.into()));
+        // An elastic gang is ready while the pods by which it grows are still starting.
+        let fewest = self.size.map(|size| size.pods() - size.spare() as u32);
+        let wanted = fewest.or(due).or(job.pods()).map_or(admitted, |pods| admitted.min(pods.into()));
         let ready = self.pods.unfinished().filter(|pod| pod.ready).count() as i64;
         let succeeded: i64 = self.groups.iter().map(|group| i64::from(group.succeeded())).sum();
         !job.is_suspended() && ready + succeeded >= wanted

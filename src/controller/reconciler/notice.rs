@@ -76,7 +76,7 @@ impl Reconciler<'_> {
         self.send(gang.all.iter().copied().filter_map(notice::track_again));
     }
 
-    /// A gang goes back to its queue with notice. An independent pod gets its own, and is made again.
+    /// A gang goes back to its queue with notice, unless it can shrink. An independent pod gets its own, and is made again.
     pub(super) fn leave_departing_nodes(&mut self, job: &Job) {
         let notice = self.notice();
         if notice.is_zero() || !self.is_deployed(job) || !self.workload().is_some_and(workload::may_run) {
@@ -89,6 +89,7 @@ impl Reconciler<'_> {
                     self.see_off(pod, departure, notice);
                 } else if let Some(departure) = departure.or_else(|| self.failing_node(group, pod))
                     && group.can_save()
+                    && !self.shrink_off(pod, &departure)
                 {
                     return self.evict(Evict::departing(pod.node.clone(), departure));
                 }

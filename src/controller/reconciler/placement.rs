@@ -191,6 +191,9 @@ impl<'a> Reconciler<'a> {
         if one.is_some_and(|one| self.replace(id, admission, &one.kept).is_ok()) {
             return None;
         }
+        if self.shrink_for_lack_of_room(free, &moving) {
+            return None;
+        }
         self.clock.reached(after(self.clock.now, SEEK_EVERY));
         // Waiting for room is no slow start of the job's.
         self.state.attempt.observed.timed_from = Some(self.clock.now);
@@ -199,9 +202,14 @@ impl<'a> Reconciler<'a> {
         Some(Waiting::new(Cause::Capacity, &what, "nothing: they start once a node has room."))
     }
 
-    fn replace(&mut self, id: &WorkloadId, old: &Admission, kept: &[Kept]) -> Result<(), Blocker> {
+    pub(super) fn nodes_to_shun(&mut self) -> Vec<Name> {
         let mut shun: Vec<Name> = self.refusing_nodes().into_iter().collect();
         shun.extend(self.setup_cache.health.keys().filter(|node| self.is_failing(node)).cloned());
+        shun
+    }
+
+    fn replace(&mut self, id: &WorkloadId, old: &Admission, kept: &[Kept]) -> Result<(), Blocker> {
+        let shun = self.nodes_to_shun();
         let new = self.scheduler.replace(id, kept, &shun, self.clock.now)?;
         if new != *old {
             tracing::info!(workload = %id.0, "moving its placement");

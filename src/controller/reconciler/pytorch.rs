@@ -51,7 +51,14 @@ impl Reconciler<'_> {
         let Some(job) = whole.typed::<PyTorchJob>() else { return };
         let uid = job.metadata.uid.as_deref().unwrap_or_default();
         let is_own = |pod: &&Pod| pod.owner.as_ref().is_some_and(|owner| *owner.uid == *uid);
-        let pods: Vec<&Pod> = self.pods.all.iter().copied().filter(is_own).collect();
+        let size =
+            self.size.filter(|size| roles.is_some_and(|all| all.values().any(|it| **it == *size.pod_set)));
+        let is_leaving = |pod: &&Pod| self.is_running(whole) && size.is_some_and(|size| size.is_leaving(pod));
+        // They have notice, and `see_off_workers` deletes them.
+        let (leaving, pods): (Vec<&Pod>, Vec<&Pod>) =
+            self.pods.all.iter().copied().filter(is_own).partition(is_leaving);
+        let mut services = self.services.of(uid);
+        services.retain(|name| leaving.iter().all(|pod| pod.name != *name));
         let collected: Vec<&Pod> = self.pods.departed.iter().copied().filter(is_own).collect();
         let admitted = roles.map(|roles| self.admitted(roles));
         let seen = pytorch::Seen {
@@ -60,9 +67,10 @@ impl Reconciler<'_> {
             collected: &collected,
             displaced: &self.state.attempt.displaced,
             success_grace: self.policy.success_grace,
-            services: &self.services.of(uid),
+            services: &services,
             has_autoscaler: !self.autoscalers.of(uid).is_empty(),
             admitted: admitted.as_ref(),
+            workers: size.map(|size| &size.workers),
         };
         let now = self.clock.now;
         let mut plan = if self.operates(whole) && !whole.is_deleted() {

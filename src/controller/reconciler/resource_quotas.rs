@@ -6,9 +6,9 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use super::Reconciler;
-use crate::api::kueue::{Admission, Workload};
+use crate::api::kueue::{Admission, PodSet, Workload};
 use crate::controller::commit::{Awaited, Commit};
-use crate::lifecycle::{placeholder, workload};
+use crate::lifecycle::{placeholder, resize, workload};
 use crate::model::{Blocker, Cause, Name, Span, after};
 use crate::translate::count;
 use crate::translate::resource_quota::{self, Demand, Extent, Shortage};
@@ -102,6 +102,19 @@ impl Reconciler<'_> {
         sets.collect()
     }
 
+    /// The most pods that the elastic pod set may have, in a namespace that has a ResourceQuota.
+    pub(super) fn most_within_resource_quotas(&mut self, workload: &Workload, set: &PodSet) -> Option<u32> {
+        let at =
+            workload.spec.pod_sets.iter().position(|it| it.name == set.name).filter(|_| self.is_capped())?;
+        let mut counts = self.counts(workload, workload.admission());
+        let held = *counts.get(at)?;
+        let more = Vec::from_iter(held + 1..=count(set.count)).partition_point(|pods| {
+            counts[at] = *pods;
+            self.shortage(workload, &counts).is_none()
+        });
+        Some(held + more as u32)
+    }
+
     /// Holds back or withdraws an admission that has not been sent, and records what is promised.
     pub(super) fn check_resource_quotas(&mut self, workload: &Workload) {
         let now = self.clock.now;
@@ -119,7 +132,9 @@ impl Reconciler<'_> {
                 it.extent != Extent::ByStatus || self.clock.reached(after(since, STATUS_LAG))
             }) {
                 self.state.withdraw_grant();
-                self.state.capped = Some(counts);
+                // An elastic gang is tried again with fewer pods, if its fewest fit.
+                self.state.capped =
+                    Some(resize::pod_set(workload).map_or(counts, |_| self.counts(workload, None)));
             }
         }
         let (id, namespace) = (&self.objects.id, &self.objects.namespace);

@@ -17,6 +17,7 @@ use crate::controller::entry::{Synced, Translation, TranslationSource};
 use crate::controller::work_queue::{Key, Lane};
 use crate::controller::{Controller, feasibility};
 use crate::lifecycle::request::Waiting;
+use crate::lifecycle::resize::Size;
 use crate::lifecycle::suspects::{Evidence, Progress};
 use crate::lifecycle::workload::{self, EVICTED, FINISHED, Owner, QUOTA_RESERVED};
 use crate::lifecycle::{eviction, growth, job, loss, scale_up, suspects};
@@ -173,8 +174,12 @@ impl Reconciler<'_> {
         if has_ended || state.assumed.moved.as_ref() == workload.admission() {
             state.assumed.moved = None;
         }
+        if state.assumed.resize.as_ref() == workload.status.as_ref().and_then(|status| status.resize.as_ref())
+        {
+            state.assumed.resize = None;
+        }
         if has_ended && state.assumed.grant.is_none() {
-            state.assumed.evict = None;
+            (state.assumed.evict, state.assumed.resize) = (None, None);
         }
     }
 
@@ -300,7 +305,8 @@ impl Reconciler<'_> {
     }
 
     fn sync_scheduler(&mut self, workload: &Workload, obstacle: Option<Blocker>) {
-        let (now, new) = (self.clock.now, self.model(workload, obstacle));
+        let elastic = self.elastic(workload);
+        let (now, new) = (self.clock.now, model::Workload { elastic, ..self.model(workload, obstacle) });
         let old = self.state.synced.take();
         if old.as_ref().map_or(&None, |old| &old.workload.obstacle) != &new.obstacle {
             self.state.waiting = new.obstacle.as_ref().map(Waiting::from);
@@ -410,7 +416,7 @@ impl Reconciler<'_> {
             admission: admission.inspect_err(unreadable).ok()?,
             since: conditions::since(workload.conditions(), QUOTA_RESERVED).unwrap_or(Time::UNIX_EPOCH),
             stage: workload::stage(workload),
-            leaving: Vec::new(),
+            leaving: self.size.map(Size::leaving_slots).unwrap_or_default(),
         })
     }
 }

@@ -117,13 +117,19 @@ impl Adapter for AppWrapper {
                 }
                 let pods_per_job = set.spec.as_ref().and_then(|spec| spec.pods_per_job);
                 let topology = topology::request(&set.topology_annotations(&template), pods_per_job);
-                drafts.push(PodSetDraft {
+                let draft = PodSetDraft {
                     name: pod_set_name(job.name(), drafts.len()),
                     count: set.replicas,
                     min_count: None,
                     topology: topology.map_err(|why| within(format!("{}: {why}", set.path)))?,
                     template,
-                });
+                };
+                drafts.push(draft.with_bounds(
+                    job,
+                    &object,
+                    set.spec.as_ref().map_or("", |it| &it.name),
+                    config,
+                ));
             }
         }
         Ok(drafts)

@@ -15,16 +15,17 @@ pub use self::annotations::{annotations, gated, sync_annotations};
 pub use self::checks::RequiredChecks;
 use self::checks::pending_check;
 pub use self::order::{arrival, queue_order};
-use super::attempts;
 use super::eviction::{self, Evict};
 use super::pods::Fault;
 use super::request::{Clock, Waiting};
+use super::{attempts, resize};
 use crate::api::config::Config;
 use crate::api::gpu_time::GpuTime;
 use crate::api::kueue::{
     Admission, AdmissionCheckState, CheckState, DelayedTopologyRequest, PodSetRequest, ReclaimablePod,
     Workload, WorkloadStatus,
 };
+use crate::api::resize::ResizeStatus;
 use crate::api::write::{Target, Write, set_finalizer};
 use crate::api::{conditions, names, time};
 use crate::jobs::kinds::Outcome;
@@ -46,14 +47,16 @@ const UNOWNED_GRACE: Span = Span::seconds(5);
 #[derive(Clone, Debug, Default)]
 pub struct Assumed {
     pub grant: Option<Grant>,
-    /// The same admission with another placement.
+    /// The same admission with another placement, or size.
     pub moved: Option<Admission>,
+    /// What an elastic gang stores together with that.
+    pub resize: Option<ResizeStatus>,
     pub evict: Option<Evict>,
 }
 
 impl Assumed {
     pub fn is_empty(&self) -> bool {
-        self.grant.is_none() && self.moved.is_none() && self.evict.is_none()
+        self.grant.is_none() && self.moved.is_none() && self.resize.is_none() && self.evict.is_none()
     }
 }
 
@@ -260,6 +263,9 @@ fn advance(seen: &Seen, status: &mut WorkloadStatus, clock: &mut Clock) {
     if let Some(moved) = &seen.assumed.moved {
         status.admission = Some(moved.clone());
     }
+    if let Some(resize) = &seen.assumed.resize {
+        status.resize = Some(resize.clone());
+    }
     nodes::list(status, seen.workload.admission(), seen.silent_nodes, seen.node_of);
     if !holds(seen.workload, ADMITTED) {
         show(&mut status.conditions, seen.waiting, now);
@@ -340,6 +346,7 @@ fn reserve(status: &mut WorkloadStatus, grant: &Grant, now: Time) {
     let earlier = std::mem::take(&mut status.admission_checks);
     status.admission_checks = grant.checks.iter().map(|name| pending_check(name, &earlier, now)).collect();
     status.admission = Some(grant.admission.clone());
+    resize::forget_workers(status);
     status.resource_requests.clear();
     status.stop_at = None;
     if let Some(state) = &mut status.requeue_state {
@@ -391,6 +398,7 @@ fn release(seen: &Seen, status: &mut WorkloadStatus, now: Time) {
         status.admission_checks.iter_mut().for_each(|check| check.retry_count = None);
     }
     status.admission = None;
+    resize::forget_workers(status);
     let checks = std::mem::take(&mut status.admission_checks);
     status.admission_checks = checks.iter().map(|check| pending_check(&check.name, &checks, now)).collect();
     let all = &mut status.conditions;

@@ -46,6 +46,8 @@ pub struct Role {
     /// In lower case, as labels and pod names spell it.
     pub name: String,
     pub replicas: u32,
+    /// Which they are, where they need not be the first so many.
+    pub chosen: Option<BTreeSet<u32>>,
     /// `None` for a policy that does not exist.
     pub restart: Option<Restart>,
     pub template: Value,
@@ -81,6 +83,15 @@ impl Restart {
 }
 
 impl Role {
+    pub fn has(&self, index: u32) -> bool {
+        self.chosen.as_ref().map_or(index < self.replicas, |chosen| chosen.contains(&index))
+    }
+
+    /// One more than its highest index.
+    pub fn end(&self) -> u32 {
+        self.chosen.as_ref().and_then(BTreeSet::last).map_or(self.replicas, |last| last + 1)
+    }
+
     pub fn pod_restart_policy(&self) -> &'static str {
         match self.restart {
             Some(Restart::Always) => "Always",
@@ -100,7 +111,7 @@ impl Blueprint<'_> {
     pub fn replica(&self, name: &str) -> Option<(usize, u32)> {
         let (role, index) = name.strip_prefix(&self.owner.name)?.strip_prefix('-')?.rsplit_once('-')?;
         let (at, index) = (self.roles.iter().position(|each| each.name == role)?, index.parse().ok()?);
-        (index < self.roles[at].replicas).then_some((at, index))
+        self.roles[at].has(index).then_some((at, index))
     }
 
     pub fn is_wrapped(&self) -> bool {
@@ -114,7 +125,7 @@ impl Blueprint<'_> {
             && name.bytes().all(|byte| byte.is_ascii_lowercase() || byte.is_ascii_digit() || byte == b'-');
         let of_role = |role: &Role| {
             let containers = role.template["spec"]["containers"].as_array();
-            if !is_label || self.replica_name(role, role.replicas.saturating_sub(1)).len() > 63 {
+            if !is_label || self.replica_name(role, role.end().saturating_sub(1)).len() > 63 {
                 Some(format!("the name {name:?} does not make valid names for the {} Services", role.title))
             } else if role.restart.is_none() {
                 Some(format!(

@@ -42,7 +42,8 @@ impl<'a> Census<'a> {
             let text =
                 status.replica_statuses.get(&role.title).and_then(|role| role.completed_indexes.as_deref());
             let runs = indexes::parse(text.unwrap_or_default());
-            runs.flat_map(|run| run.take_while(|index| *index < role.replicas)).map(move |index| (at, index))
+            let indexes = runs.flat_map(|run| run.take_while(|index| *index < role.end()));
+            indexes.filter(|index| role.has(*index)).map(move |index| (at, index))
         });
         let counted: BTreeSet<&str> = status.counted_pods.iter().map(String::as_str).collect();
         let succeeded = seen
@@ -220,5 +221,7 @@ impl<'a> Census<'a> {
 
 /// Each role's place in the blueprint, with each of its indexes.
 pub fn replicas(blueprint: &Blueprint) -> impl Iterator<Item = (usize, u32)> {
-    blueprint.roles.iter().enumerate().flat_map(|(at, role)| (0..role.replicas).map(move |index| (at, index)))
+    let roles = blueprint.roles.iter().enumerate();
+    roles
+        .flat_map(|(at, role)| (0..role.end()).filter(|index| role.has(*index)).map(move |index| (at, index)))
 }

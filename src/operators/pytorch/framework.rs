@@ -1,25 +1,20 @@
 //! PyTorch's part: its two roles, the variables that `torch.distributed` and `torchrun` read, and
 //! when a job has succeeded.
 
-use std::collections::BTreeMap;
-
 use kube::ResourceExt;
 
+use super::Seen;
 use super::blueprint::{Autoscaling, Blueprint, EventReasons, Restart, Role, Success};
 use crate::api::config::Config;
 use crate::api::pytorchjob::{ElasticPolicy, PyTorchJob};
 use crate::api::write::Kind;
 use crate::jobs::kinds::pytorchjob::{self, CONTAINER, MASTER, WORKER};
-use crate::jobs::owner_reference;
+use crate::jobs::{owner_reference, resize};
 use crate::translate::count;
 
 type Variables = Vec<(&'static str, String)>;
 
-pub fn blueprint<'a>(
-    job: &'a PyTorchJob,
-    admitted: Option<&BTreeMap<String, u32>>,
-    config: &Config,
-) -> Blueprint<'a> {
+pub fn blueprint<'a>(&Seen { job, admitted, workers, .. }: &Seen<'a>, config: &Config) -> Blueprint<'a> {
     let (name, specs) = (job.metadata.name.as_deref().unwrap_or_default(), &job.spec.pytorch_replica_specs);
     let has_master = specs.contains_key(MASTER);
     // With no admission it makes no pods, and those that it has are judged by its spec.
@@ -33,8 +28,11 @@ pub fn blueprint<'a>(
             pytorchjob::wait_for_master(&mut template, &format!("{name}-master-0"), config);
         }
         let policy = spec.restart_policy.as_deref().filter(|policy| !policy.is_empty());
+        let chosen = workers.filter(|_| title == WORKER);
+        let declared = spec.replicas.map_or(1, count).min(most(&title.to_lowercase()));
         roles.push(Role {
-            replicas: spec.replicas.map_or(1, count).min(most(&title.to_lowercase())),
+            replicas: chosen.map_or(declared, |chosen| chosen.len() as u32),
+            chosen: chosen.cloned(),
             restart: policy.map_or(Some(Restart::OnFailure), Restart::parse),
             name: title.to_lowercase(),
             title: title.clone(),
@@ -44,6 +42,7 @@ pub fn blueprint<'a>(
     let world = World {
         job,
         has_master,
+        is_resized: workers.is_some(),
         nodes: roles.iter().map(|role| u64::from(role.replicas)).sum(),
         leader_port: ports.first().copied().unwrap_or_default(),
         worker_port: ports.last().copied().unwrap_or_default(),
@@ -96,6 +95,7 @@ fn bounds(policy: &ElasticPolicy, usual: u64) -> (u64, u64) {
 struct World<'a> {
     job: &'a PyTorchJob,
     has_master: bool,
+    is_resized: bool,
     nodes: u64,
     leader_port: u64,
     worker_port: u64,
@@ -146,6 +146,7 @@ impl World<'_> {
         let host = given(&policy.rdzv_host).unwrap_or_else(|| format!("{}-worker-0", self.job.name_any()));
         let port = policy.rdzv_port.map_or(self.worker_port, |port| count(port).into());
         let (min, max) = bounds(policy, self.nodes);
+        let restarts = policy.max_restarts.max(self.is_resized.then_some(resize::RESTARTS));
         let pairs = policy
             .rdzv_conf
             .iter()
@@ -154,7 +155,9 @@ impl World<'_> {
             ("PET_RDZV_ENDPOINT", Some(format!("{host}:{port}"))),
             ("PET_RDZV_BACKEND", Some(given(&policy.rdzv_backend).unwrap_or_else(|| "c10d".into()))),
             ("PET_NNODES", Some(format!("{min}:{max}"))),
-            ("PET_MAX_RESTARTS", policy.max_restarts.map(|restarts| restarts.to_string())),
+            ("PET_MAX_RESTARTS", restarts.map(|restarts| restarts.to_string())),
+            // With the shared store, the agents deadlock when a node joins a job that runs.
+            ("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", self.is_resized.then(|| "1".into())),
             ("PET_NPROC_PER_NODE", policy.n_proc_per_node.map(|processes| processes.to_string())),
             ("PET_RDZV_ID", given(&policy.rdzv_id)),
             ("PET_RDZV_CONF", Some(pairs.collect::<Vec<_>>().join(",")).filter(|conf| !conf.is_empty())),

@@ -9,7 +9,7 @@ mod conditions;
 mod framework;
 mod progress;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::Value;
 
@@ -31,6 +31,8 @@ pub struct Seen<'a> {
     pub has_autoscaler: bool,
     /// For a queued job, the most pods that each role may have, by its name in lower case.
     pub admitted: Option<&'a BTreeMap<String, u32>>,
+    /// For an elastic gang, the indexes of its Workers, whatever its spec says.
+    pub workers: Option<&'a BTreeSet<u32>>,
     /// The limit on ranks that outlast the master, if one is set.
     pub success_grace: Option<Span>,
 }
@@ -76,7 +78,7 @@ pub fn is_suspended(job: &PyTorchJob) -> bool {
 }
 
 pub fn step(seen: &Seen, config: &Config, now: Time) -> Plan {
-    progress::step(&framework::blueprint(seen.job, seen.admitted, config), seen, now)
+    progress::step(&framework::blueprint(seen, config), seen, now)
 }
 
 #[cfg(test)]

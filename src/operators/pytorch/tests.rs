@@ -68,6 +68,7 @@ impl World {
             services: &services,
             has_autoscaler,
             admitted,
+            workers: None,
         };
         step(&seen, &Config::default(), self.now)
     }
