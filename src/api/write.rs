@@ -109,8 +109,13 @@ impl Target {
     }
 
     pub fn force_delete(self) -> Write {
+        self.delete_within(0)
+    }
+
+    /// It also shortens the grace of a pod that is stopping already.
+    pub fn delete_within(self, seconds: i64) -> Write {
         let mut write = self.delete();
-        write.body["gracePeriodSeconds"] = 0.into();
+        write.body["gracePeriodSeconds"] = seconds.into();
         write
     }
 

@@ -59,7 +59,7 @@ pub struct JobFlags {
     #[arg(long, value_name = "DURATION", value_parser = seconds)]
     time: Option<i32>,
     /// At the time limit, go to the back of the queue and run again with a fresh limit
-    #[arg(long, requires = "time")]
+    #[arg(long)]
     requeue: bool,
     /// Tell the pods this long before a planned stop, in the file $MUSTER_STOP_FILE, so that they can save
     #[arg(long, value_name = "DURATION", value_parser = length)]

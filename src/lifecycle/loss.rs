@@ -18,6 +18,8 @@ use crate::model::{Cause, Loss, Name, Pod, PodPhase, Span, Time, after};
 const ABANDON_AFTER: Span = Span::seconds(30);
 /// How long a pod on a lost node is given to stop, where forcing it out is safe. Its kubelet cannot hear.
 pub const LOST_POD_GRACE: Span = Span::seconds(5);
+/// The termination grace that the API server gives a pod which has none, in seconds.
+const DEFAULT_GRACE: i64 = 30;
 /// The toleration that the API server gives a pod which has none.
 const DEFAULT_TOLERATION: Span = Span::seconds(300);
 
@@ -180,6 +182,17 @@ impl<'a> Group<'a> {
         overdue.map(|pod| pod_target(pod).force_delete()).collect()
     }
 
+    /// Shortens the default grace of the ranks whose peer is lost. They may be stuck in a collective, deaf to SIGTERM.
+    pub fn hurry_survivors(&self, clock: &mut Clock) -> Vec<Write> {
+        let gang = &self.pods;
+        let is_slow = |pod: &&Pod| pod.deletion_grace == Some(DEFAULT_GRACE) && !gang.is_out_of_reach(pod);
+        let mut slow: Vec<&Pod> = gang.unfinished().filter(is_slow).collect();
+        if !slow.is_empty() && (!self.is_gang() || gang.lost_node(clock).is_none()) {
+            slow.clear();
+        }
+        slow.into_iter().map(|pod| pod_target(pod).delete_within(LOST_POD_GRACE.num_seconds())).collect()
+    }
+
     /// Forces out the pods that their kubelet has not stopped long after their own grace has passed.
     pub fn force_out_hung(&self, clock: &mut Clock) -> Vec<Write> {
         let mut is_hung = |pod: &&Pod| {
@@ -272,6 +285,15 @@ mod tests {
         let left = [Pod { deleted_by: Some(deleted + Span::seconds(30)), ..stopping("rank", "a") }];
         let forced = |second| ranks(2, &left, &nodes).force_out(&mut Clock::new(at(second))).len();
         assert_eq!((forced(20), forced(21)), (0, 1));
+
+        let hurried = |grace| {
+            let pods = [stopping("rank", "a"), Pod { deletion_grace: Some(grace), ..stopping("peer", "b") }];
+            let writes = ranks(2, &pods, &nodes).hurry_survivors(&mut Clock::new(at(16)));
+            Vec::from_iter(
+                writes.into_iter().map(|it| (it.target.name, it.body["gracePeriodSeconds"].as_i64())),
+            )
+        };
+        assert_eq!([hurried(30), hurried(300)], [vec![("peer".into(), Some(5))], vec![]]);
     }
 
     #[test]

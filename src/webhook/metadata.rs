@@ -112,6 +112,12 @@ pub fn check_job(kind: &KindInfo, job: &Value, config: &Config, errors: &mut Fie
             format!("{seconds:?} is not a whole number of seconds from 1 to {}", i32::MAX),
         );
     }
+    if syntax::annotation(job, names::REQUEUE_AT_LIMIT) == Some("true")
+        && label(job, names::MAX_EXEC_TIME).is_none()
+    {
+        let concern = format!("has no effect without a time limit: the label {}", names::MAX_EXEC_TIME);
+        errors.warn(annotation_path(names::REQUEUE_AT_LIMIT), concern);
+    }
     for (key, value) in entries(job, "annotations") {
         if [names::QUEUE, names::PRIORITY_CLASS, names::MAX_EXEC_TIME].contains(&key)
             && label(job, key).is_none()

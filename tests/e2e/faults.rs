@@ -39,7 +39,7 @@ fn a_crash_is_recorded_with_its_log_and_the_retry_avoids_its_node() {
     until("the recovery is timed", || {
         metric("muster_recovery_seconds_count", &[("namespace", &*team.name)]) == 1.0
     });
-    for state in ["running", "lost"] {
+    for state in ["running", "starting", "restarting"] {
         assert!(
             metric("muster_gpu_seconds_total", &[("cluster_queue", &*team.name), ("state", state)]) > 0.0
         );

@@ -14,6 +14,7 @@ mod elastic;
 mod faults;
 mod gang;
 mod gated;
+mod goodput;
 mod harness;
 mod independent;
 mod install;

@@ -52,6 +52,9 @@ impl Reconciler<'_> {
         if is_running || !is_wrapped {
             self.force_out();
         }
+        let writes: Vec<_> =
+            self.groups.iter().flat_map(|group| group.hurry_survivors(&mut self.clock)).collect();
+        self.send(writes);
         if !is_wrapped && is_queued {
             let writes: Vec<_> =
                 self.groups.iter().flat_map(|group| group.force_out_hung(&mut self.clock)).collect();

@@ -16,7 +16,7 @@ use super::{Action, Actor, Situation, World};
 use crate::model::{Span, Time};
 
 /// How long after a cause muster may act on it: the longest outage, a silent watch, and a grace.
-const REACTION: Span = Span::seconds(200);
+pub const REACTION: Span = Span::seconds(200);
 /// The warm-up grace, with time to act on it.
 const HALF_GANG_LIMIT: Span = Span::seconds(300 + 90);
 /// How long a leader may take to put a pod's end on record, with a lease that lapses meanwhile.
@@ -50,6 +50,8 @@ pub struct Record {
     /// The faults that may spend a retry or fail it.
     own_faults: u32,
     excused_at: Option<Time>,
+    /// When something last happened to it that was not planned.
+    pub upset_at: Option<Time>,
     /// The ranks whose pods have shown success, since its gang was last made.
     shown: BTreeSet<u32>,
     /// The ranks whose latest pods have succeeded.
@@ -128,6 +130,9 @@ impl World {
         let record = &mut self.checker.jobs[job];
         record.own_faults +=
             u32::from(matches!(reason, Reason::Crashed | Reason::Stalled | Reason::Tampered));
+        if !matches!(reason, Reason::Asked | Reason::Preempted) {
+            record.upset_at = Some(self.api.now);
+        }
         // Independent pods go on when one of them fails.
         if self.plans[job].is_gang() || matches!(reason, Reason::Asked | Reason::Tampered | Reason::Preempted)
         {

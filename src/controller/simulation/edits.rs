@@ -91,6 +91,7 @@ impl World {
             (Edit::DrainQueue, _) => self.drain_queue(plan.team),
             (Edit::Suspend(is_suspended), _) if !plan.is_gated() => {
                 if is_suspended {
+                    self.checker.jobs[job].upset_at = Some(self.api.now);
                     self.excuse(job, Reason::Asked);
                 }
                 self.try_patch(&plan.key(), suspension(&plan.key().0, is_suspended));

@@ -18,6 +18,7 @@ pub enum Fault {
     /// Every node turns NotReady with no taint, or Ready again.
     Heartbeats(bool),
     Cordon(String),
+    MarkForRemoval(String),
     Drain(String),
     Break(String, Machine),
     /// Kubernetes notices a silent node, and later evicts its pods.
@@ -50,6 +51,7 @@ impl World {
             3 => Fault::ExpireWatches,
             4 => Fault::SilenceWatches,
             5 => Fault::Heartbeats(false),
+            6 | 8 if self.has_notices && self.random.bool() => Fault::MarkForRemoval(node),
             6 => Fault::Cordon(node),
             7 | 8 => Fault::Drain(node),
             9 => Fault::Break(node, Machine::Off),
@@ -85,6 +87,7 @@ impl World {
                 self.act(Verb::Patch, &node_key(&node), json!({"spec": {"unschedulable": true}}));
                 later(self, 300, Fault::Repair(node));
             }
+            Fault::MarkForRemoval(node) => self.mark_for_removal(node),
             Fault::Drain(node) => {
                 self.strike(Fault::Cordon(node.clone()));
                 self.pods_on(&node).iter().for_each(|pod| self.evict(pod, "EvictionByEvictionAPI"));

@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 
 use super::api_server::Key;
 use super::checker::Record;
+use super::notices::Habits;
 use super::objects::{GPU, OWNER_UID, Object, object};
 use super::setup::{APPS, LEVELS, TEAMS};
 use super::{Action, STORM, World};
@@ -50,6 +51,8 @@ pub struct Plan {
     pub stalls: u32,
     /// For a pod group: all its pods are to go, and to be made again.
     pub starts_over: bool,
+    /// `None` if it takes no notice.
+    pub habits: Option<Habits>,
 }
 
 impl Plan {
@@ -79,6 +82,7 @@ impl Plan {
             traps_signals: plan.traps_signals && kind == Kind::Deployment,
             crashes: if kind == Kind::Deployment { 0 } else { plan.crashes },
             stalls: 0,
+            habits: plan.habits.filter(|_| kind == Kind::Deployment),
             ..plan
         }
     }
@@ -150,6 +154,7 @@ impl World {
     }
 
     fn random_plan(&mut self, name: String, is_small: bool) -> Plan {
+        let habits = self.random_habits();
         let random = &mut self.random;
         let (is_gang, width) = (random.u8(..3) > 0, random.u32(1..=if is_small { 2 } else { 4 }));
         let gpus = [2, 4, 8][random.usize(..if width > 2 || is_small { 2 } else { 3 })];
@@ -180,6 +185,7 @@ impl World {
             },
             stalls: u32::from(is_gang && width > 1 && !is_small && random.u8(..10) == 0),
             starts_over: false,
+            habits,
         }
     }
 
@@ -257,7 +263,10 @@ impl World {
             let components = json!({"components": [{"template": made}]});
             made = object("workload.codeflare.dev/v1beta2", "AppWrapper", Some(namespace), name, components);
         }
-        json_patch::merge(&mut made, &json!({"metadata": {"labels": labels}}));
+        json_patch::merge(
+            &mut made,
+            &json!({"metadata": {"labels": labels, "annotations": plan.annotations()}}),
+        );
         self.checker.jobs[job].submitted = Some(self.api.now);
         self.create(made);
         self.plans[job].uid = self.api.get(key).map_or("", |made| made.uid()).into();

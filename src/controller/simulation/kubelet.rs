@@ -5,6 +5,7 @@ use serde_json::{Value, json};
 use super::api_server::{Key, Verb, is_finished, key_of, stamp};
 use super::checker::Reason;
 use super::jobs::{Kind, rank_of};
+use super::notices::SAVED;
 use super::objects::{GPU, Object};
 use super::{Action, Duty, World};
 use crate::model::Time;
@@ -204,7 +205,7 @@ impl World {
         process.ended = Some((code, self.api.now));
         let (job, pod) = (process.job, process.pod.clone());
         let has_worked = process.did_its_work();
-        if code != 0 && !process.was_told_to_stop {
+        if ![0, SAVED].contains(&code) && !process.was_told_to_stop {
             self.excuse(job, Reason::Crashed);
         }
         let slowest = if self.random.bool() { 40 } else { 1000 };

@@ -13,6 +13,7 @@ mod kubernetes;
 mod leader;
 mod ledger;
 mod moments;
+mod notices;
 mod objects;
 mod requests;
 mod setup;
@@ -87,11 +88,17 @@ enum Situation {
     NoLeaderSeesADrain,
     EvictionMeetsSuccess,
     TwoLeadersWrite,
+    NoticeIsAnswered,
 }
 
 impl Situation {
-    const ALL: [Self; 4] =
-        [Self::DeleteIsLost, Self::NoLeaderSeesADrain, Self::EvictionMeetsSuccess, Self::TwoLeadersWrite];
+    const ALL: [Self; 5] = [
+        Self::DeleteIsLost,
+        Self::NoLeaderSeesADrain,
+        Self::EvictionMeetsSuccess,
+        Self::TwoLeadersWrite,
+        Self::NoticeIsAnswered,
+    ];
 }
 
 struct World {
@@ -110,6 +117,8 @@ struct World {
     is_stormy: bool,
     /// Half of its jobs are Deployments and pod groups.
     has_gated_kinds: bool,
+    /// Most of its jobs take notice.
+    has_notices: bool,
     plans: Vec<Plan>,
     /// The objects as the admins want them.
     set_up: BTreeMap<Key, Value>,
@@ -136,6 +145,7 @@ impl World {
             leaders: 0,
             is_stormy: true,
             has_gated_kinds: seed % 5 == 2,
+            has_notices: seed % 3 == 1,
             plans: Vec::new(),
             set_up: BTreeMap::new(),
             machines: BTreeMap::new(),
@@ -252,6 +262,7 @@ impl World {
         }
         for change in std::mem::take(&mut self.api.changes) {
             self.check(actor, &change);
+            self.follow_notices(actor, &change);
             self.watch_for_moments(&change);
             self.notify_kubernetes(&change);
             self.notify_makers(&change);
