@@ -53,7 +53,7 @@ fn deploy(folder: &Path) {
 
     let scraper = Scraper::new(&w);
     let metrics = pods.iter().map(|pod| scraper.scrape(&address(pod, 8443), &scraper.token).ok());
-    assert_eq!(metrics.filter(|text| text.contains("muster_leader 1")).count(), 1);
+    assert_eq!(metrics.filter(|text| text.contains("\nmuster_leader 1")).count(), 1);
     assert!(system.list("Pod").iter().all(|pod| pod["status"]["containerStatuses"][0]["restartCount"] == 0));
 }
 

@@ -47,7 +47,7 @@ fn metrics_are_served_over_tls_and_only_to_readers() {
     let replica = w.add_controller(&["--leader-elect", SECURE_METRICS]);
     let (scraper, address) = (Scraper::new(&w), format!("127.0.0.1:{}", replica.metrics_port));
     until("a reader gets them", || {
-        scraper.scrape(&address, &scraper.token).stdout.contains("muster_leader 1")
+        scraper.scrape(&address, &scraper.token).stdout.contains("\nmuster_leader 1")
     });
 
     assert_eq!(http_get(&format!("http://{address}/metrics")), None);
