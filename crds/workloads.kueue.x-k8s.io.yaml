@@ -477,6 +477,56 @@ spec:
                     format: date-time
                     type: string
                 type: object
+              resize:
+                description: The Workers and the resizes of an elastic gang.
+                properties:
+                  history:
+                    description: The last ten resizes, oldest first.
+                    items:
+                      properties:
+                        at:
+                          format: date-time
+                          type: string
+                        cause:
+                          description: Idle, GaveWay, NodeLeaving or NodeLost.
+                          type: string
+                        from:
+                          description: The job's pods, before and after.
+                          format: int32
+                          minimum: 0.0
+                          type: integer
+                        message:
+                          type: string
+                        to:
+                          format: int32
+                          minimum: 0.0
+                          type: integer
+                      type: object
+                    type: array
+                  leaving:
+                    description: >-
+                      The Workers that it is giving up. They are in its admission until their pods
+                      are gone.
+                    items:
+                      properties:
+                        index:
+                          format: int32
+                          minimum: 0.0
+                          type: integer
+                        node:
+                          description: Where its slot is.
+                          type: string
+                        until:
+                          format: date-time
+                          type: string
+                      type: object
+                    type: array
+                  workers:
+                    description: >-
+                      The indexes of the Workers that stay, such as 0-2,5. If more are admitted, the
+                      lowest free ones join them.
+                    type: string
+                type: object
               resourceRequests:
                 items:
                   properties:
@@ -975,6 +1025,56 @@ spec:
                     type: integer
                   requeueAt:
                     format: date-time
+                    type: string
+                type: object
+              resize:
+                description: The Workers and the resizes of an elastic gang.
+                properties:
+                  history:
+                    description: The last ten resizes, oldest first.
+                    items:
+                      properties:
+                        at:
+                          format: date-time
+                          type: string
+                        cause:
+                          description: Idle, GaveWay, NodeLeaving or NodeLost.
+                          type: string
+                        from:
+                          description: The job's pods, before and after.
+                          format: int32
+                          minimum: 0.0
+                          type: integer
+                        message:
+                          type: string
+                        to:
+                          format: int32
+                          minimum: 0.0
+                          type: integer
+                      type: object
+                    type: array
+                  leaving:
+                    description: >-
+                      The Workers that it is giving up. They are in its admission until their pods
+                      are gone.
+                    items:
+                      properties:
+                        index:
+                          format: int32
+                          minimum: 0.0
+                          type: integer
+                        node:
+                          description: Where its slot is.
+                          type: string
+                        until:
+                          format: date-time
+                          type: string
+                      type: object
+                    type: array
+                  workers:
+                    description: >-
+                      The indexes of the Workers that stay, such as 0-2,5. If more are admitted, the
+                      lowest free ones join them.
                     type: string
                 type: object
               resourceRequests:
