@@ -22,7 +22,7 @@ const MAX_READ_VARIABLES: usize = 32;
 const LISTS: [&str; 4] = ["env", "envFrom", "args", "command"];
 const MAPS: [&str; 3] = ["data", "binaryData", "stringData"];
 /// Long texts under these keys are read, or are copied to the Workload.
-const READ_KEYS: [&str; 5] = ["status", "affinity", "nodeSelector", "tolerations", "volumes"];
+const READ_KEYS: [&str; 6] = ["status", "affinity", "nodeSelector", "selectors", "tolerations", "volumes"];
 const READ_DOMAINS: [&str; 3] = ["muster.dev/", "codeflare.dev", "kueue.x-k8s.io/"];
 
 /// Opens every reference. It is secret, so that a job cannot name a piece of someone else's.

@@ -37,10 +37,14 @@ impl Paths {
         Ok(format!("{}/{name}", self.collection(kind, namespace).await?))
     }
 
-    /// Whether no CRD serves the kind. A 404 alone may come from an API server that is still starting.
+    /// Whether neither Kubernetes nor a CRD serves the kind. A 404 for a custom kind may come from an API
+    /// server that is still starting.
     pub async fn is_undefined(&self, kind: &Kind) -> kube::Result<bool> {
         let Some((group, version)) = kind.api_version.split_once('/') else { return Ok(false) };
-        let name = format!("{}.{group}", self.plural(kind).await?);
+        let name = match self.plural(kind).await {
+            Err(kube::Error::Api(status)) if status.code == 404 => return Ok(true),
+            plural => format!("{}.{group}", plural?),
+        };
         let found = Api::<CustomResourceDefinition>::all(self.client.clone()).get_opt(&name).await?;
         Ok(found.is_none_or(|crd| !crd.spec.versions.iter().any(|it| it.served && it.name == version)))
     }

@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use crate::api::config::Config;
 use crate::api::kueue::Workload;
-use crate::model::{self, Effect, LocalQueueId, PodSet, Toleration};
+use crate::jobs::Job;
+use crate::model::{self, Awaited, Cause, Effect, LocalQueueId, PodSet, Toleration};
 use crate::scheduler::Scheduler;
 use crate::translate::{self, Environment};
 
@@ -20,6 +21,13 @@ pub(super) fn priority(workload: &Workload, known: &Environment) -> Result<i32, 
     let name = Some(class.name.as_str());
     let (for_workloads, for_pods) = if class.is_workload_class() { (name, None) } else { (None, name) };
     translate::priority(for_workloads, for_pods, known).map(|(value, _)| value)
+}
+
+/// A claim of its pods that is missing, or that muster cannot judge.
+pub fn missing_claim(workload: &Workload, job: &Job, known: &Environment, config: &Config) -> Option<String> {
+    let sets =
+        translate::workload::pod_sets_with(workload, &|kind, name| job.component(kind, name), known, config);
+    Some(Awaited::of(&sets.ok()?).filter(|why| why.cause() == Cause::Never)?.to_string())
 }
 
 /// Why its pods could never be admitted.

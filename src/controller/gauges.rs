@@ -136,7 +136,7 @@ impl Controller {
         registry.add(&names::FREE_GPUS, &[], gpus.free.as_f64());
         registry.add(&names::RESERVED_GPUS, &[], gpus.reserved_idle.as_f64());
         registry.add(&names::FRAGMENTED_GPUS, &[], gpus.fragmented.as_f64());
-        for (namespace, gpus) in self.gpu_pods.unqueued(&self.cache) {
+        for (namespace, gpus) in self.gpu_pods.unqueued(&self.cache, &self.scheduler) {
             registry.add(&names::UNQUEUED_GPUS, &[("namespace", namespace)], gpus);
         }
         self.suspects.aside().for_each(|node| registry.add(&names::SET_ASIDE, &[("node", node)], 1.0));

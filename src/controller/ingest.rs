@@ -16,9 +16,10 @@ use crate::api::provisioning_request::ProvisioningRequest;
 use crate::api::watch::{Change, News, Update};
 use crate::api::write::Kind;
 use crate::jobs::{Job, kinds};
-use crate::lifecycle::workload::is_reserved;
+use crate::lifecycle::workload::{ADMITTED, holds};
 use crate::model::{Event, Name, Occupant, Pod, Time};
 use crate::operators::appwrapper::is_deployed;
+use crate::translate::workload::has_claims;
 
 /// Changes that concern many jobs, gathered so that a burst of them costs one reconcile of each job.
 #[derive(Default)]
@@ -26,6 +27,8 @@ pub struct AffectedJobs {
     nodes: BTreeSet<Name>,
     /// `None` stands for every namespace.
     namespaces: BTreeSet<Option<Name>>,
+    /// The same, for the jobs that have claims.
+    claims: BTreeSet<Option<Name>>,
     priority_classes: BTreeSet<Name>,
     /// The kinds whose watch has come or gone.
     kinds: BTreeSet<Kind>,
@@ -57,6 +60,10 @@ impl Controller {
                 self.gpu_pods.observe(&change);
                 self.scheduler.apply(occupancy(&change), now);
                 self.cache.pod(change, now);
+            }
+            WatchEvent::DeviceClaim(change) => {
+                let (id, claim) = change.split();
+                self.scheduler.apply(Event::DeviceClaim(id.uid, claim.flatten()), now);
             }
             WatchEvent::Job(change) => self.ingest_job(watch, change, now),
             WatchEvent::Referent(change) => {
@@ -139,6 +146,7 @@ impl Controller {
                 self.affected.nodes.insert(name);
             }
             Affected::Jobs(namespace) => drop(self.affected.namespaces.insert(namespace)),
+            Affected::Claims(namespace) => drop(self.affected.claims.insert(namespace)),
             Affected::Priority(class) if self.started => drop(self.affected.priority_classes.insert(class)),
             Affected::ResourceQuota(namespace) => {
                 self.cache.promises.wake(&namespace);
@@ -149,7 +157,8 @@ impl Controller {
     }
 
     pub(super) fn enqueue_affected(&mut self) {
-        let AffectedJobs { nodes, namespaces, priority_classes, kinds, checks, scale_ups } =
+        self.affected.claims.extend(std::mem::take(&mut self.setup_cache.has_new_quotas).then_some(None));
+        let AffectedJobs { nodes, namespaces, claims, priority_classes, kinds, checks, scale_ups } =
             std::mem::take(&mut self.affected);
         if checks || kinds.contains(&Kind::of::<ProvisioningRequest>()) {
             self.review_checks();
@@ -160,7 +169,7 @@ impl Controller {
         if !nodes.is_empty() {
             self.cache.touch_pods_on(&nodes);
         }
-        if namespaces.is_empty() && priority_classes.is_empty() && kinds.is_empty() {
+        if namespaces.is_empty() && claims.is_empty() && priority_classes.is_empty() && kinds.is_empty() {
             return;
         }
         let is_reshaped =
@@ -180,14 +189,19 @@ impl Controller {
             if repriced || reshaped {
                 state.matched = None;
             }
-            if let Some(translation) = state.translation.as_mut().filter(|_| reshaped) {
+            let has_other_claims = (claims.contains(&None)
+                || claims.contains(&Some(objects.namespace.clone())))
+                && workload.is_some_and(has_claims);
+            if let Some(translation) = state.translation.as_mut().filter(|_| reshaped || has_other_claims) {
                 translation.source = None;
             }
+            let is_replanned =
+                (reshaped || has_other_claims) && !workload.is_some_and(|it| holds(it, ADMITTED));
             let awaits_watch = !kinds.is_empty()
                 && (objects.wrapper().is_some_and(|wrapper| is_deployed(wrapper) || state.layouts.is_some())
                     || objects.job().is_some_and(Job::has_references)
                     || objects.kind().is_some_and(|kind| kinds.contains(&kind)));
-            if repriced || awaits_watch || (reshaped && !workload.is_some_and(is_reserved)) {
+            if repriced || awaits_watch || is_replanned {
                 self.cache.touched.insert(id.clone());
             }
         }

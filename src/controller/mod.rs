@@ -7,6 +7,7 @@
 mod batch;
 mod cache;
 mod checks;
+mod claims;
 mod commit;
 mod counters;
 mod decisions;
@@ -202,6 +203,7 @@ impl Controller {
             |flaw| vec![flaw],
             |draft| {
                 let misfit = feasibility::misfit(&draft, known, config, &mut self.scheduler);
+                let misfit = feasibility::missing_claim(&draft, &job, known, config).or(misfit);
                 feasibility::missing_class(&draft, known).into_iter().chain(misfit).collect()
             },
         ))

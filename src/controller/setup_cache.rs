@@ -15,6 +15,7 @@ use crate::lifecycle::loss::{NodeHealth, Nodes};
 use crate::lifecycle::notice;
 use crate::model::{self, Effect, Event, HOSTNAME, LocalQueueId, Name, Time};
 use crate::scheduler::Scheduler;
+use crate::translate::devices::Slices;
 use crate::translate::node::NodeState;
 use crate::translate::{self, Environment, queues};
 
@@ -31,6 +32,8 @@ pub enum Affected {
     Node(Name),
     /// What jobs request, or whether they are queued: in one namespace, or in all.
     Jobs(Option<Name>),
+    /// The same, for the jobs that have claims of volumes or devices.
+    Claims(Option<Name>),
     /// What the ResourceQuotas of this namespace have left.
     ResourceQuota(Name),
     /// The value of this WorkloadPriorityClass.
@@ -47,6 +50,9 @@ pub struct NodeRecord {
 pub struct SetupCache {
     pub environment: Environment,
     pub referents: Referents,
+    pub slices: Slices,
+    /// Quota has come or gone by which a DeviceClass may be charged.
+    pub has_new_quotas: bool,
     pub flavors: BTreeMap<Name, ResourceFlavor>,
     pub topologies: BTreeMap<Name, Topology>,
     pub checks: BTreeMap<Name, AdmissionCheck>,
@@ -129,7 +135,11 @@ impl SetupCache {
                     |queue| Event::ClusterQueue(queues::cluster_queue(queue)),
                     Event::ClusterQueueGone,
                 ));
-                keep(&mut self.cluster_queues, name(&change), change, Key::ClusterQueue)
+                let affected = keep(&mut self.cluster_queues, name(&change), change, Key::ClusterQueue);
+                if matches!(affected, Affected::Object { edited: true, .. }) {
+                    self.has_new_quotas |= self.follow_quotas(config, sync_scheduler);
+                }
+                affected
             }
             Setup::LocalQueue(change) => {
                 let (namespace, name) = namespaced(&change);
@@ -149,7 +159,6 @@ impl SetupCache {
             }
             Setup::PriorityClass(change) => everywhere(&mut environment.priority_classes, change),
             Setup::RuntimeClass(change) => everywhere(&mut environment.runtime_classes, change),
-            Setup::Volume(change) => everywhere(&mut environment.volumes, change),
             Setup::LimitRange(change) => in_its_namespace(&mut environment.limit_ranges, change),
             Setup::ResourceQuota(change) => {
                 match in_its_namespace(&mut environment.resource_quotas, change) {
@@ -157,7 +166,7 @@ impl SetupCache {
                     unchanged => unchanged,
                 }
             }
-            Setup::Claim(change) => in_its_namespace(&mut environment.claims, change),
+            Setup::Claimable(change) => self.claimable(change, config, sync_scheduler),
         }
     }
 
@@ -227,12 +236,12 @@ fn failing_resources(node: &model::Node, config: &Config) -> Vec<Name> {
     failing.filter(|_| autopilot.monitor_nodes).map(|(resource, _)| resource.as_str().into()).collect()
 }
 
-fn namespaced<T>(change: &Change<T>) -> (Name, Name) {
+pub fn namespaced<T>(change: &Change<T>) -> (Name, Name) {
     let (Change::Set(id, _) | Change::Gone(id)) = change;
     (id.namespace.clone(), id.name.clone())
 }
 
-fn name<T>(change: &Change<T>) -> Name {
+pub fn name<T>(change: &Change<T>) -> Name {
     namespaced(change).1
 }
 
@@ -244,7 +253,7 @@ fn event<T>(change: &Change<T>, set: impl FnOnce(&T) -> Event, gone: impl FnOnce
 }
 
 /// Whether that changed anything.
-fn replace<K: Ord, T: PartialEq>(all: &mut BTreeMap<K, T>, key: K, change: Change<T>) -> bool {
+pub fn replace<K: Ord, T: PartialEq>(all: &mut BTreeMap<K, T>, key: K, change: Change<T>) -> bool {
     let (_, new) = change.split();
     let changed = all.get(&key) != new.as_ref();
     match new {

@@ -6,6 +6,7 @@ use super::cache::Cache;
 use crate::api::watch::Change;
 use crate::lifecycle::workload;
 use crate::model::{Amount, Name, Pod};
+use crate::scheduler::Scheduler;
 
 /// The namespace and the GPUs of every pod that holds some, by UID. The store has only the pods of jobs.
 #[derive(Default)]
@@ -24,13 +25,15 @@ impl GpuPods {
     }
 
     /// By namespace, those of the pods that belong to no Workload with quota.
-    pub fn unqueued(&self, cache: &Cache) -> BTreeMap<&Name, f64> {
+    pub fn unqueued<'a>(&'a self, cache: &Cache, scheduler: &'a Scheduler) -> BTreeMap<&'a Name, f64> {
         let jobs = cache.jobs.values().map(|entry| &entry.objects);
         let charged = jobs.filter(|objects| objects.workload.as_deref().is_some_and(workload::is_reserved));
         let queued: HashSet<&Name> =
             charged.flat_map(|objects| cache.pods.of(objects)).map(|pod| &pod.uid).collect();
         let mut sums = BTreeMap::new();
-        for (_, (namespace, gpus)) in self.0.iter().filter(|(uid, _)| !queued.contains(uid)) {
+        let requested = self.0.iter().map(|(uid, (namespace, gpus))| (uid, namespace, *gpus));
+        let claimed = scheduler.claimed_gpus().filter(|(uid, ..)| !self.0.contains_key(*uid));
+        for (_, namespace, gpus) in requested.chain(claimed).filter(|(uid, ..)| !queued.contains(uid)) {
             *sums.entry(namespace).or_default() += gpus.as_f64();
         }
         sums

@@ -11,6 +11,7 @@ use serde::de::IgnoredAny;
 use serde_json::value::RawValue;
 
 use super::Effect;
+use super::claims::{self, Claimable};
 use super::predecessors::{self, Evidence};
 use super::provisioning::ProvisioningEvent;
 use crate::api::config::Config;
@@ -24,10 +25,11 @@ use crate::api::watch::{Change, Decode, Health, Source, drop_bookkeeping};
 use crate::api::write::Kind;
 use crate::jobs::kinds::{self, Adapter, Hold, Origin};
 use crate::lifecycle::provisioning::template_kind;
-use crate::model::{Labels, Pod, Span, Time};
+use crate::model::{DeviceClaim, Labels, Pod, Span, Time};
+use crate::translate::devices::RawClaim;
 use crate::translate::node::{NodeState, RawNode};
 use crate::translate::pod::RawPod;
-use crate::translate::{Claim, LimitRange, PriorityClass, ResourceQuota, RuntimeClass, Volume};
+use crate::translate::{LimitRange, PriorityClass, ResourceQuota, RuntimeClass};
 
 const REPLICA_LABEL: &str = "training.kubeflow.org/operator-name";
 /// How long a kind may take to be served once its CRD exists.
@@ -76,14 +78,15 @@ pub enum Setup {
     RuntimeClass(Change<RuntimeClass>),
     LimitRange(Change<LimitRange>),
     ResourceQuota(Change<ResourceQuota>),
-    Claim(Change<Claim>),
-    Volume(Change<Volume>),
+    Claimable(Claimable),
 }
 
 #[derive(Debug)]
 pub enum WatchEvent {
     Setup(Box<Setup>),
     Pod(Change<Box<Pod>>),
+    /// A ResourceClaim, with its devices if it has any.
+    DeviceClaim(Change<Option<DeviceClaim>>),
     /// An object of the watch's kind, which its adapter has yet to read.
     Job(Change<Box<RawValue>>),
     /// An object of the watch's kind, from which jobs take their pod templates.
@@ -118,7 +121,7 @@ fn without_bulk(source: Source) -> Source {
     Source { without_bulk: true, ..source }
 }
 
-fn setup(change: Setup) -> serde_json::Result<WatchEvent> {
+pub fn setup(change: Setup) -> serde_json::Result<WatchEvent> {
     Ok(WatchEvent::Setup(Box::new(change)))
 }
 
@@ -215,8 +218,7 @@ impl Watches {
         self.follow(all("node.k8s.io/v1", "RuntimeClass"), |c| setup(Setup::RuntimeClass(c.parse()?)));
         self.follow(all("v1", "LimitRange"), |c| setup(Setup::LimitRange(c.parse()?)));
         self.follow(all("v1", "ResourceQuota"), |c| setup(Setup::ResourceQuota(c.parse()?)));
-        self.follow(all("v1", "PersistentVolumeClaim"), |c| setup(Setup::Claim(c.parse()?)));
-        self.follow(all("v1", "PersistentVolume"), |c| setup(Setup::Volume(c.parse()?)));
+        claims::watches().into_iter().for_each(|(source, decode)| self.follow(source, decode));
         self.follow_autoscalers();
     }
 
@@ -254,6 +256,9 @@ impl Watches {
     pub fn follow_jobs(&mut self, config: &Config) {
         self.follow(Source::all(Kind::pod()), |c| {
             Ok(WatchEvent::Pod(c.parse::<RawPod>()?.map(|pod| Box::new(pod.into()))))
+        });
+        self.follow(claims::of_devices("ResourceClaim"), |c| {
+            Ok(WatchEvent::DeviceClaim(c.parse()?.map(RawClaim::allocated)))
         });
         for kind in kinds::referents() {
             let at = self.add(kind.kind(), Purpose::Operator);

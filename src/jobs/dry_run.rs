@@ -63,9 +63,10 @@ fn pod(mut template: Value, job: &str) -> Value {
             container.entry("image").or_insert(STAND_IN.into());
         }
     }
-    for volume in
-        list(&mut template, &["spec"], "volumes").iter_mut().filter(|it| it["ephemeral"] == json!({}))
-    {
+    // These stand for a StatefulSet's claims, and no real pod has them.
+    let is_anticipated =
+        |it: &&mut Value| it["ephemeral"]["volumeClaimTemplate"]["metadata"]["generateName"].is_string();
+    for volume in list(&mut template, &["spec"], "volumes").iter_mut().filter(is_anticipated) {
         *volume = json!({"name": volume["name"], "emptyDir": {}});
     }
     let [labels, annotations] = ["labels", "annotations"].map(|key| &template["metadata"][key]);

@@ -207,6 +207,13 @@ impl Job {
         &self.workloads
     }
 
+    /// The object of this kind and name that it makes as it starts.
+    pub fn component(&self, kind: &str, name: &str) -> Option<Value> {
+        let components = &self.typed::<crate::api::appwrapper::AppWrapper>()?.spec.components;
+        let likely = components.iter().filter(|it| it.template.text().contains(kind));
+        likely.map(|it| it.template.value()).find(|it| it["kind"] == kind && it["metadata"]["name"] == name)
+    }
+
     pub fn is_deleted(&self) -> bool {
         self.meta().deletion_timestamp.is_some()
     }

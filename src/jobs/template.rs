@@ -251,6 +251,9 @@ pub fn cut_down(template: &Value) -> Value {
             spec["affinity"][kind][REQUIRED] = required.clone();
         }
     }
+    if let preferred @ [_, ..] = items(&own["affinity"]["nodeAffinity"][PREFERRED]) {
+        spec["affinity"]["nodeAffinity"][PREFERRED] = preferred.into();
+    }
     section(&mut spec, &[]).retain(|_, value| *value != json!([]) && *value != json!({}));
     let mut cut = json!({"spec": spec});
     // Another job's anti-affinity may select them.

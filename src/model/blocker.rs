@@ -31,6 +31,8 @@ pub enum Cause {
     ResourceQuota,
     /// An earlier pod may still be writing, on a node that is out of reach.
     Fencing,
+    /// A volume claim that it mounts is not bound yet.
+    Volume,
     /// It cannot start until someone changes it, its queue or the cluster.
     Never,
 }
@@ -165,6 +167,8 @@ pub struct Shortage {
     pub closed_nodes: u32,
     /// Nodes with room, where another pod and these may not be together.
     pub repelling_nodes: u32,
+    /// What else rules out nodes that have room, as a sentence.
+    pub hindrance: Option<String>,
     pub tainted: Option<Tainted>,
     /// The gang would not fit even if the open nodes were empty.
     pub beyond_cluster: bool,
@@ -172,7 +176,7 @@ pub struct Shortage {
 
 impl Shortage {
     fn is_fragmented(&self) -> bool {
-        self.repelling_nodes == 0 && self.free >= self.each * self.pods
+        self.repelling_nodes == 0 && self.hindrance.is_none() && self.free >= self.each * self.pods
     }
 }
 
@@ -269,7 +273,7 @@ impl Mismatch {
                 "Require a level of the flavor's Topology, or ask an admin to set its topologyName."
             }
             Self::QuotaOnly => "Prefer the topology instead of requiring it, or use another queue.",
-            Self::Unmodelled(_) => "Remove that constraint, or prefer the topology instead of requiring it.",
+            Self::Unmodelled(_) => "Change that, or prefer the topology instead of requiring it.",
         }
     }
 }
@@ -280,6 +284,8 @@ impl Shortage {
             "Use fewer or smaller pods, or ask an admin for more nodes: no job's end makes enough room."
         } else if self.repelling_nodes > 0 {
             "Wait for those pods to end, or change the labels or the anti-affinity."
+        } else if self.hindrance.is_some() {
+            "Wait for running jobs to end, or loosen that constraint."
         } else if self.level.is_some() {
             "Wait for one domain to clear, or prefer the topology instead of requiring it."
         } else if self.is_fragmented() {

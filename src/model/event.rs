@@ -2,14 +2,22 @@
 //! one changes nothing.
 
 use super::{
-    Allocation, ClusterQueue, Cohort, Flavor, Labels, LocalQueue, LocalQueueId, Name, Node, Occupant,
-    Topology, Workload, WorkloadId,
+    Allocation, ClusterQueue, Cohort, DeviceClaim, Flavor, Labels, LocalQueue, LocalQueueId, Name, Node,
+    NodeDevice, Occupant, Topology, Workload, WorkloadId,
 };
 
 #[derive(Clone, Debug)]
 pub enum Event {
     Node(Node),
     NodeGone(Name),
+    /// All the devices of a node.
+    Devices(Name, Vec<NodeDevice>),
+    /// What the ResourceClaim with this UID has been given, if anything.
+    DeviceClaim(Name, Option<DeviceClaim>),
+    /// How many volumes each CSI driver can attach to a node.
+    AttachLimits(Name, Vec<(Name, u32)>),
+    /// The CSI driver of the volume that a claim, by `claim_key`, is bound to.
+    Volume(Name, Option<Name>),
     Occupant(Occupant),
     /// The pod with this UID has finished or is gone.
     OccupantGone(Name),

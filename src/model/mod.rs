@@ -7,6 +7,7 @@ mod amount;
 mod blocker;
 mod checkpoints;
 mod decision;
+mod device;
 mod elastic;
 mod event;
 mod node;
@@ -19,6 +20,7 @@ mod scale_up;
 mod selector;
 mod settings;
 mod slots;
+mod volume;
 mod workload;
 
 pub use affinity::*;
@@ -26,6 +28,7 @@ pub use amount::*;
 pub use blocker::*;
 pub use checkpoints::*;
 pub use decision::*;
+pub use device::*;
 pub use elastic::*;
 pub use event::*;
 pub use node::*;
@@ -38,6 +41,7 @@ pub use scale_up::*;
 pub use selector::*;
 pub use settings::*;
 pub use slots::*;
+pub use volume::*;
 pub use workload::*;
 
 /// A name that is cheap to clone.

@@ -42,12 +42,17 @@ pub struct Occupant {
     /// The workload and pod set whose slot on this node the pod fills, if they have one there.
     pub member_of: Option<(WorkloadId, Name)>,
     pub identity: Option<Arc<PodIdentity>>,
+    /// The negative priority of a pod that only keeps its node warm. kube-scheduler evicts it for a higher one.
+    pub spare: Option<i32>,
 }
 
 impl Occupant {
     pub fn of(pod: &Pod, node: Name, member_of: Option<(WorkloadId, Name)>) -> Self {
         let Pod { uid, requests, host_ports, .. } = pod;
+        // kube-scheduler evicts no pod for its devices.
+        let is_spare = pod.priority < 0 && pod.workload.is_none() && !pod.has_device_claims;
         Self {
+            spare: is_spare.then_some(pod.priority),
             uid: uid.clone(),
             node,
             requests: requests.clone(),

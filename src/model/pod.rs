@@ -38,6 +38,8 @@ pub struct Pod {
     /// As kube-scheduler counts them, without `pods`.
     pub requests: Resources,
     pub host_ports: Vec<HostPort>,
+    pub has_device_claims: bool,
+    pub priority: i32,
     pub phase: PodPhase,
     pub ready: bool,
     /// When the first regular container started.

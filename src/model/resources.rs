@@ -4,6 +4,8 @@ use super::{Amount, Name};
 
 /// The resource that counts pods, on nodes and in quota.
 pub const PODS: &str = "pods";
+/// The resource that counts a node's GPUs that are devices of any class. No quota names it.
+pub const DEVICE_GPUS: &str = "resource.k8s.io/gpu";
 
 /// Sorted by name, with no zero entries, so that equal requests compare equal.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::{
-    Blocker, Checkpoints, Elastic, HostPort, Labels, Leaving, LocalQueueId, Name, NodeTerm, PodIdentity,
-    Resources, Span, Time, Toleration,
+    Blocker, Cause, Checkpoints, DeviceNeeds, Elastic, HostPort, Labels, Leaving, LocalQueueId, Name,
+    NodeTerm, PodIdentity, Resources, Span, Time, Toleration, VolumeNeeds,
 };
 
 /// `NAMESPACE/NAME` of the Workload, which is all that its pods know of it.
@@ -69,11 +69,34 @@ pub struct Shape {
     pub node_selector: Labels,
     /// The pod's required affinity and its volumes'. A node must match one term of every list.
     pub affinity: Vec<Vec<NodeTerm>>,
+    /// Its preferred node affinity, with the weight of each term.
+    pub preferences: Vec<(i32, NodeTerm)>,
     pub tolerations: Vec<Toleration>,
     pub host_ports: Vec<HostPort>,
+    pub devices: Option<Arc<DeviceNeeds>>,
+    pub volumes: VolumeNeeds,
+    /// Its pods take the room of spare pods whose priority is below this.
+    pub displaces_below: i32,
     pub topology: TopologyRequest,
-    /// A constraint that the node model does not understand. The pod set is then quota-only.
+    /// Why muster does not choose its nodes. The pod set is then quota-only.
     pub unmodelled: Option<String>,
+    pub awaits: Option<Awaited>,
+}
+
+/// A claim that is missing or not ready, or that muster cannot judge. The workload waits for it.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Awaited {
+    pub cause: Cause,
+    pub message: String,
+    pub advice: &'static str,
+}
+
+impl Awaited {
+    pub fn of(pod_sets: &[PodSet]) -> Option<Blocker> {
+        let all = pod_sets.iter().filter(|set| set.count > 0).filter_map(|set| set.shape.awaits.as_ref());
+        let Self { cause, message, advice } = all.min_by_key(|it| it.cause != Cause::Never)?.clone();
+        Some(Blocker::Outside { cause, message, advice: advice.into() })
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]

@@ -1,5 +1,7 @@
 //! Why a workload waits: the first thing in its way, lasting causes before passing ones.
 
+mod claims;
+
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
@@ -11,7 +13,7 @@ use super::flavors::{Choice, Choices};
 use super::nodes::{NodeInfo, Nodes};
 use super::placement::{Demand, Part, Placer};
 use super::quota::Short;
-use crate::model::{Amount, Blocker, Cause, Selector, Shortage, Tainted, Workload};
+use crate::model::{Amount, Blocker, Cause, Name, Selector, Shortage, Tainted, Workload};
 
 const EMPTY: View = View::exempt(Tense::Empty);
 const FREE: View = View::exempt(Tense::Both);
@@ -173,13 +175,18 @@ pub fn no_node_for(cache: &Cache, choice: &Choice) -> Option<Blocker> {
     let nodes = cache.nodes();
     choice.parts[..choice.fixed_parts].iter().find_map(|part| {
         let Demand { ref pod, pool, .. } = part.demand;
-        if nodes.in_pool(pool).any(|info| info.is_large_enough(pod)) {
+        let is_empty = nodes.in_pool(pool).next().is_none();
+        let lacks_devices =
+            pod.claims().filter(|_| !is_empty).and_then(|it| claims::no_devices(nodes, pool, it));
+        if lacks_devices.is_none() && nodes.in_pool(pool).any(|info| info.is_large_enough(pod)) {
             return None;
         }
-        let is_empty = nodes.in_pool(pool).next().is_none();
         let of_any_size = || is_empty.then(|| commonest_taint(nodes, pool, &Footprint::default()))?;
         if let Some(tainted) = commonest_taint(nodes, pool, pod).or_else(of_any_size) {
             return Some(Blocker::Tainted(tainted));
+        }
+        if lacks_devices.is_some() {
+            return lacks_devices;
         }
         if is_empty {
             let flavors = cache.config().flavors_of(choice.sets[part.sets.first()?.0].flavors.values());
@@ -193,9 +200,17 @@ pub fn no_node_for(cache: &Cache, choice: &Choice) -> Option<Blocker> {
         let sizes = |resource| nodes.in_pool(pool).map(move |info| info.resource_of(resource).allocatable);
         let largest = |resource| sizes(resource).max().unwrap_or_default();
         let (lacking, needed) = pod.iter().find(|entry| entry.1 > largest(entry.0)).or(pod.iter().next())?;
-        let resource = cache.units().resource_name(lacking);
-        Some(Blocker::PodTooLarge { resource, needed, largest: largest(lacking) })
+        Some(Blocker::PodTooLarge {
+            resource: name_of(cache, lacking, pod),
+            needed,
+            largest: largest(lacking),
+        })
     })
+}
+
+fn name_of(cache: &Cache, resource: Resource, pod: &Footprint) -> Name {
+    let claimed = claims::claimed_resource(cache.nodes(), pod).filter(|_| resource == Resource::DEVICE_GPUS);
+    claimed.unwrap_or_else(|| cache.units().resource_name(resource))
 }
 
 /// The taint that keeps the most nodes out of a pool, of those that are large enough for the pod.
@@ -216,11 +231,15 @@ fn lack_of_room(cache: &Cache, parts: &[Part], view: View, beyond_cluster: bool)
     }
     let counted = || parts.iter().map(|part| (part, placer.count(&part.demand, part.count)));
     let (part, found) = counted().find(|(part, found)| *found < part.count).or(counted().next())?;
-    Some(Blocker::Room(Box::new(shortage(cache, part, &view, found, beyond_cluster))))
+    let hindrance = claims::hindrance(&placer, part, found);
+    Some(Blocker::Room(Box::new(Shortage {
+        hindrance,
+        ..shortage(cache, part, &view, found, beyond_cluster)
+    })))
 }
 
 fn shortage(cache: &Cache, part: &Part, view: &View, found: u32, beyond_cluster: bool) -> Shortage {
-    let (nodes, Demand { pod, pool, one_per_node, topology }) = (cache.nodes(), &part.demand);
+    let (nodes, Demand { pod, pool, one_per_node, topology, .. }) = (cache.nodes(), &part.demand);
     // Nodes without a free GPU add nothing to the figures of a pod that needs some.
     let infos: Vec<_> =
         nodes.with_gpus(*pool, pod.gpus.min(ONE), view.tense).map(|node| &nodes[node]).collect();
@@ -229,7 +248,7 @@ fn shortage(cache: &Cache, part: &Part, view: &View, found: u32, beyond_cluster:
         pieces(resource).map(|free| u64::from(times_in(free, each))).sum::<u64>().min(part.count.into())
     };
     let lacks_gpus = pod.iter().find(|entry| entry.0.is_gpu() && slots(entry) < part.count.into());
-    let scarcest = lacks_gpus.or_else(|| pod.iter().min_by_key(slots));
+    let scarcest = lacks_gpus.or_else(|| pod.iter().filter(|entry| entry.0.is_limited()).min_by_key(slots));
     let (resource, each) = scarcest.unwrap_or((Resource::default(), ONE));
     let scraps = || pieces(resource).filter(|piece| *piece > Amount::ZERO && *piece < each);
     let takes_two = |info: &NodeInfo| times_in(info.resource_of(resource).allocatable, each) > 1;
@@ -241,7 +260,8 @@ fn shortage(cache: &Cache, part: &Part, view: &View, found: u32, beyond_cluster:
     Shortage {
         pods: part.count,
         found,
-        resource: cache.units().resource_name(resource),
+        resource: name_of(cache, resource, pod),
+        hindrance: None,
         each,
         free: pieces(resource).sum(),
         scattered: (scraps().sum(), scraps().count() as u32),

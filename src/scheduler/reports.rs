@@ -128,15 +128,19 @@ impl Scheduler {
         backlog
     }
 
+    /// The pods that have GPUs through claims: the UID, the namespace and how many.
+    pub fn claimed_gpus(&self) -> impl Iterator<Item = (&Name, &Name, Amount)> {
+        self.cache.nodes().claimed_gpus()
+    }
+
     pub fn gpus(&self) -> GpuReport {
         let waiting = self.queues.classes().iter().filter(|(.., class)| self.queues.lacks_room(class));
         let pods = waiting.flat_map(|(_, alike, _)| alike.pod_sets.pods.iter().map(|pod| pod.gpus));
         let smallest = pods.filter(|gpus| *gpus > Amount::ZERO).min().unwrap_or_default();
         let mut report = GpuReport::default();
         for (.., info) in self.cache.nodes().iter().filter(|(.., info)| info.open) {
-            let gpus = || info.resources.iter().filter(|entry| entry.resource.is_gpu());
-            let free: Amount = gpus().map(|entry| entry.now.max(Amount::ZERO)).sum();
-            report.total += gpus().map(|entry| entry.allocatable).sum();
+            let free: Amount = info.gpu_resources().map(|entry| entry.now.max(Amount::ZERO)).sum();
+            report.total += info.gpu_resources().map(|entry| entry.allocatable).sum();
             report.free += free;
             report.reserved_idle += free.min(info.bookings.iter().map(|it| it.slot.gpus * it.slots).sum());
             report.fragmented += if free < smallest { free } else { Amount::ZERO };

@@ -2,11 +2,15 @@
 
 use std::collections::BTreeMap;
 
-use k8s_openapi::api::core::v1::{Toleration, VolumeNodeAffinity};
+use k8s_openapi::api::core::v1::Toleration;
+use serde_json::Value;
 
+use super::devices::{ClaimTemplate, Classes};
 use super::fields::{List, OrEmpty, Quantities, partial};
 use super::limit_range::LimitRange;
 use super::resource_quota::ResourceQuota;
+use super::storage::Storage;
+use crate::api::config::Config;
 use crate::api::kueue::PriorityClassRef;
 use crate::model::{Labels, Name};
 
@@ -16,10 +20,22 @@ pub struct Environment {
     pub runtime_classes: BTreeMap<Name, RuntimeClass>,
     pub limit_ranges: BTreeMap<(Name, Name), LimitRange>,
     pub resource_quotas: BTreeMap<(Name, Name), ResourceQuota>,
-    pub claims: BTreeMap<(Name, Name), Claim>,
-    pub volumes: BTreeMap<Name, Volume>,
+    pub storage: Storage,
+    pub device_classes: Classes,
+    pub claim_templates: BTreeMap<(Name, Name), ClaimTemplate>,
     pub priority_classes: BTreeMap<Name, PriorityClass>,
     pub workload_priorities: BTreeMap<Name, i32>,
+}
+
+/// The object of this kind and name that a job makes as it starts.
+pub type Components<'a> = &'a dyn Fn(&str, &str) -> Option<Value>;
+
+/// Where a workload's claims are looked up.
+pub(super) struct Surroundings<'a> {
+    pub namespace: &'a str,
+    pub component: Components<'a>,
+    pub environment: &'a Environment,
+    pub config: &'a Config,
 }
 
 partial! {
@@ -37,24 +53,6 @@ partial! {
         pub tolerations: List<Toleration>,
     }
 
-    /// A PersistentVolumeClaim.
-    pub struct Claim {
-        pub(super) spec: ClaimSpec,
-    }
-
-    pub(super) struct ClaimSpec {
-        pub volume_name: Option<Name>,
-    }
-
-    /// A PersistentVolume.
-    pub struct Volume {
-        pub(super) spec: VolumeSpec,
-    }
-
-    pub(super) struct VolumeSpec {
-        pub node_affinity: Option<VolumeNodeAffinity>,
-    }
-
     pub struct PriorityClass {
         pub value: i32,
         pub global_default: bool,
@@ -63,6 +61,12 @@ partial! {
 }
 
 impl Environment {
+    /// For no name, the default one.
+    pub(super) fn priority_class(&self, name: &str) -> Option<&PriorityClass> {
+        let (_, class) = priority(None, Some(name), self).ok()?;
+        self.priority_classes.get(class?.name.as_str())
+    }
+
     pub(super) fn limit_ranges_in(&self, namespace: &str) -> Vec<(&Name, &LimitRange)> {
         within(&self.limit_ranges, namespace)
     }

@@ -15,20 +15,21 @@ pub fn selector(selector: &LabelSelector) -> Result<Selector, String> {
     Ok(all)
 }
 
-/// The terms that can match a node. Kubernetes lets an empty term match none.
+/// The terms that can match a node.
 pub fn node_terms(selector: &core::NodeSelector) -> Result<Vec<NodeTerm>, String> {
+    selector.node_selector_terms.iter().filter_map(|term| node_term(term).transpose()).collect()
+}
+
+/// `None` for an empty term, which Kubernetes lets match no node.
+pub fn node_term(term: &core::NodeSelectorTerm) -> Result<Option<NodeTerm>, String> {
     let tests = |requirements: &Option<Vec<core::NodeSelectorRequirement>>| {
         let each = requirements.iter().flatten();
         each.map(|r| Ok((r.key.clone(), test(&r.key, &r.operator, &r.values)?)))
             .collect::<Result<Vec<_>, String>>()
     };
-    let mut terms = Vec::new();
-    for term in &selector.node_selector_terms {
-        let name = tests(&term.match_fields)?.into_iter().map(|(_, test)| test).collect();
-        terms.push(NodeTerm { labels: Selector(tests(&term.match_expressions)?), name });
-    }
-    terms.retain(|term| *term != NodeTerm::default());
-    Ok(terms)
+    let name = tests(&term.match_fields)?.into_iter().map(|(_, test)| test).collect();
+    let term = NodeTerm { labels: Selector(tests(&term.match_expressions)?), name };
+    Ok(Some(term).filter(|term| *term != NodeTerm::default()))
 }
 
 fn test(key: &str, operator: &str, values: &Option<Vec<String>>) -> Result<Test, String> {

@@ -2,6 +2,7 @@
 
 pub mod admission;
 mod constraints;
+pub mod devices;
 mod environment;
 mod fields;
 mod limit_range;
@@ -15,6 +16,7 @@ pub mod real_pods;
 mod requests;
 pub mod resource_quota;
 pub mod status;
+pub mod storage;
 pub mod template;
 pub mod workload;
 

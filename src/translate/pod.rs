@@ -5,7 +5,9 @@
 
 use std::collections::BTreeMap;
 
-use super::constraints::anti_affinity::{self, PodAntiAffinity};
+use serde::de::IgnoredAny;
+
+use super::constraints::inter_pod::PodAntiAffinity;
 use super::fields::{Condition, Conditions, List, OrEmpty, Quantities, Word, partial};
 use super::pod_loss::{self, Toleration, Volume};
 use super::requests::{self, Container, Requirements};
@@ -68,6 +70,8 @@ partial! {
         affinity: OrEmpty<Affinity>,
         tolerations: List<Toleration>,
         volumes: List<Volume>,
+        resource_claims: List<IgnoredAny>,
+        priority: OrEmpty<i32>,
     }
 
     struct SchedulingGate {
@@ -134,8 +138,14 @@ impl From<RawPod> for Pod {
     fn from(RawPod { metadata, spec, status }: RawPod) -> Self {
         let annotations = metadata.annotations.0;
         let labels = metadata.labels.0.into_iter().map(|(key, value)| (key.0, value.0)).collect();
-        let identity =
-            anti_affinity::identity(metadata.namespace.0.clone(), labels, &spec.affinity.pod_anti_affinity);
+        let mut identity = PodIdentity {
+            namespace: metadata.namespace.0.clone(),
+            labels,
+            claims: spec.volumes.iter().filter_map(|volume| volume.claim(&metadata.name)).collect(),
+            is_terminating: metadata.deletion_timestamp.is_some(),
+            terms: Vec::new(),
+        };
+        identity.terms = spec.affinity.pod_anti_affinity.terms(&identity);
         let label = |key| identity.label(key).filter(|value| !value.is_empty()).cloned();
         let [wrapper, pod_set, role] =
             [names::WRAPPER, names::POD_SET, "training.kubeflow.org/replica-type"].map(label);
@@ -182,7 +192,9 @@ impl From<RawPod> for Pod {
             is_queued_itself,
             pod_set,
             role,
-            identity,
+            identity: identity.into(),
+            has_device_claims: !spec.resource_claims.is_empty(),
+            priority: *spec.priority,
             gates: spec.scheduling_gates.iter().map(|gate| gate.name.0.clone()).collect(),
             pinned_to: pin(&spec.affinity.node_affinity.required.node_selector_terms),
             requests: requests_of(&spec, &status),

@@ -18,13 +18,15 @@ partial! {
     pub struct Volume {
         name: Word,
         #[serde(alias = "configMap", alias = "secret", alias = "downwardAPI", alias = "projected")]
-        #[serde(alias = "ephemeral", alias = "image", alias = "gitRepo")]
+        #[serde(alias = "image", alias = "gitRepo")]
         empty_dir: Option<IgnoredAny>,
+        ephemeral: Option<IgnoredAny>,
         #[serde(alias = "nfs", alias = "csi", alias = "cephfs", alias = "glusterfs", alias = "azureFile")]
         persistent_volume_claim: Option<Access>,
     }
 
     struct Access {
+        claim_name: Word,
         read_only: OrEmpty<bool>,
     }
 
@@ -35,6 +37,14 @@ partial! {
     struct Spec {
         tolerations: List<Toleration>,
         termination_grace_period_seconds: Option<i64>,
+    }
+}
+
+impl Volume {
+    /// The PersistentVolumeClaim that it is in this pod.
+    pub fn claim(&self, pod: &str) -> Option<Name> {
+        let own = self.ephemeral.map(|_| format!("{pod}-{}", &*self.name).into());
+        own.or_else(|| self.persistent_volume_claim.as_ref()?.claim_name.clone().if_set())
     }
 }
 
@@ -59,7 +69,9 @@ pub fn tolerated_briefly(tolerations: &[Toleration]) -> Vec<(Name, Span)> {
 /// A `hostPath` counts, because that is how many clusters mount their parallel file system.
 pub fn writes_shared<'a>(volumes: &[Volume], containers: impl Iterator<Item = &'a Container>) -> bool {
     let is_shared = |volume: &&Volume| {
-        volume.empty_dir.is_none() && !volume.persistent_volume_claim.as_ref().is_some_and(|it| *it.read_only)
+        volume.empty_dir.is_none()
+            && volume.ephemeral.is_none()
+            && !volume.persistent_volume_claim.as_ref().is_some_and(|it| *it.read_only)
     };
     let shared: std::collections::BTreeSet<&str> =
         volumes.iter().filter(is_shared).map(|it| &*it.name).collect();

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use serde_json::{Value, json};
 
-use super::{Environment, workload};
+use super::{Components, Environment, workload};
 use crate::api::config::Config;
 use crate::api::kueue::Workload;
 use crate::api::{Json, names};
@@ -57,12 +57,13 @@ pub fn annotation(
 pub fn pod_sets(
     workload: &Workload,
     covers: impl Fn(&str) -> bool,
+    component: Components,
     environment: &Environment,
     config: &Config,
 ) -> Result<Vec<PodSet>, String> {
-    let declared = workload::pod_sets(workload, environment, config)?;
+    let declared = workload::pod_sets_with(workload, component, environment, config)?;
     let Cow::Owned(real) = of(workload) else { return Ok(declared) };
-    let mut sets = workload::pod_sets(&real, environment, config)?;
+    let mut sets = workload::pod_sets_with(&real, component, environment, config)?;
     for (set, declared) in sets.iter_mut().zip(&declared) {
         let is_charged =
             |name: &Name| covers(name) || declared.shape.charge.iter().any(|(own, _)| own == name);
@@ -97,7 +98,8 @@ mod tests {
         let tolerations = json!([{"key": "nvidia.com/gpu", "operator": "Exists"}]);
         let text = annotation(json!({"containers": [main, proxy], "tolerations": tolerations})).unwrap();
         workload.metadata.annotations = Some([(names::REAL_PODS.into(), text)].into());
-        let shape = &pod_sets(&workload, |name| name == "cpu", &environment, &config).unwrap()[0].shape;
+        let shape =
+            &pod_sets(&workload, |name| name == "cpu", &|_, _| None, &environment, &config).unwrap()[0].shape;
         assert_eq!((shape.tolerations.len(), shape.requests.get("memory")), (1, Amount::from_units(1 << 20)));
         assert_eq!(
             ["cpu", "memory"].map(|name| shape.charge.get(name)),

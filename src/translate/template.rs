@@ -1,12 +1,12 @@
 //! A pod template as scheduling reads it, and the pod that the API server will make of it.
 
-use k8s_openapi::api::core::v1::{Affinity, Toleration};
-use serde::de::IgnoredAny;
+use k8s_openapi::api::core::v1::{Affinity, Toleration, TopologySpreadConstraint};
 
 use super::environment::{Environment, unknown};
 use super::fields::{List, OrEmpty, Quantities, Word, partial};
 use super::limit_range::LimitRange;
 use super::requests::{self, Container, Requirements};
+use super::storage::Claim;
 use crate::model::{Labels, Name, Resources};
 
 partial! {
@@ -33,21 +33,25 @@ partial! {
         pub node_selector: OrEmpty<Labels>,
         pub affinity: OrEmpty<Affinity>,
         pub tolerations: List<Toleration>,
-        pub topology_spread_constraints: List<Spread>,
+        pub topology_spread_constraints: List<TopologySpreadConstraint>,
         pub host_network: OrEmpty<bool>,
         pub volumes: List<Volume>,
-        pub resource_claims: List<IgnoredAny>,
+        pub resource_claims: List<PodClaim>,
     }
 
-    pub struct Spread {
-        pub topology_key: Word,
-        pub when_unsatisfiable: Word,
+    pub struct PodClaim {
+        pub name: Word,
+        pub resource_claim_template_name: Word,
     }
 
     pub struct Volume {
         pub name: Word,
         pub persistent_volume_claim: Option<ClaimName>,
-        pub ephemeral: Option<IgnoredAny>,
+        pub ephemeral: Option<Ephemeral>,
+    }
+
+    pub struct Ephemeral {
+        pub volume_claim_template: OrEmpty<Claim>,
     }
 
     pub struct ClaimName {

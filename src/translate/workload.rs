@@ -3,8 +3,9 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use super::constraints::anti_affinity;
-use super::environment::Environment;
+use super::constraints::{inter_pod, volumes};
+use super::devices::{self, Asked};
+use super::environment::{Components, Environment, Surroundings};
 pub use super::pod_loss::stop_grace;
 use super::template::Template;
 use super::{constraints, count, quantity, requests};
@@ -17,6 +18,16 @@ use crate::model::{Amount, Level, Name, PODS, PodSet, Resources, Shape, Topology
 /// running workload, when a LimitRange or a RuntimeClass changes under it.
 pub fn pod_sets(
     workload: &Workload,
+    environment: &Environment,
+    config: &Config,
+) -> Result<Vec<PodSet>, String> {
+    pod_sets_with(workload, &|_, _| None, environment, config)
+}
+
+/// The same for the Workload of a job that may make some of its claims itself.
+pub fn pod_sets_with(
+    workload: &Workload,
+    component: Components,
     environment: &Environment,
     config: &Config,
 ) -> Result<Vec<PodSet>, String> {
@@ -33,18 +44,24 @@ pub fn pod_sets(
     }
     let name = workload.metadata.name.as_deref().unwrap_or_default();
     let own_class = workload.spec.priority_class_ref.as_ref().filter(|class| !class.is_workload_class());
-    let class_never_preempts = own_class.is_some_and(|class| is_patient(&class.name, environment));
+    let own_class = own_class.and_then(|class| environment.priority_class(&class.name));
+    let class_never_preempts = own_class.is_some_and(|it| it.preemption_policy.as_deref() == Some("Never"));
+    let around = Surroundings { namespace, component, environment, config };
     let reclaimable = workload.status.iter().flat_map(|status| &status.reclaimable_pods);
     let pod_set = |set: &kueue::PodSet, template: &Template| -> Result<PodSet, String> {
-        let shape = constraints::shape(&template.spec, namespace, environment)?;
-        let (identity, unmodelled) = anti_affinity::of_template(template, &gang, namespace, name);
-        let charge = charge(&chargeable(template), config)?;
+        let mut shape = constraints::shape(&template.spec, environment)?;
+        let mut identity = inter_pod::of_template(template, &gang, (namespace, name), &shape.affinity)?;
+        let awaited_volume = volumes::add(&template.spec, &around, &mut shape, &mut identity).err();
+        let Asked { needs, chargeable, awaits } =
+            devices::asked(&template.spec, chargeable(template), &around);
+        let charge = charge(&chargeable, config)?;
         let shape = Shape {
             zero_requests: zero_requests(template, &charge, config),
             charge,
-            never_preempts: class_never_preempts || never_preempts(template, environment),
+            never_preempts: class_never_preempts || shape.never_preempts,
+            devices: (!needs.requests.is_empty()).then(|| needs.into()),
+            awaits: awaits.or(awaited_volume),
             topology: topology(set)?,
-            unmodelled: shape.unmodelled.or(unmodelled),
             ..shape
         };
         let done = reclaimable.clone().find(|pods| pods.name == set.name).map_or(0, |pods| count(pods.count));
@@ -54,23 +71,17 @@ pub fn pod_sets(
             count: needed,
             min_count: set.min_count.map(|fewest| count(fewest).max(1)).filter(|fewest| *fewest < needed),
             shape: Arc::new(shape),
-            identity: Some(identity),
+            identity: Some(identity.into()),
         })
     };
     let sets = declared.iter().zip(&gang);
     sets.map(|(set, template)| pod_set(set, template).map_err(|why| within(set, why))).collect()
 }
 
-/// The pods' own policy counts, whatever class gives the job its priority.
-fn never_preempts(Template { spec, .. }: &Template, environment: &Environment) -> bool {
-    &*spec.preemption_policy == "Never" || is_patient(&spec.priority_class_name, environment)
-}
-
-/// Whether a PriorityClass, or for no name the default one, has `preemptionPolicy: Never`.
-fn is_patient(name: &str, environment: &Environment) -> bool {
-    let class = super::priority(None, Some(name), environment).ok().and_then(|(_, class)| class);
-    let class = class.and_then(|class| environment.priority_classes.get(class.name.as_str()));
-    class.is_some_and(|class| class.preemption_policy.as_deref() == Some("Never"))
+/// Whether its pod sets may change with volumes, devices and their claims.
+pub fn has_claims(workload: &Workload) -> bool {
+    let names_any = |text: &str| text.contains("\"volumes\"") || text.contains("\"resourceClaims\"");
+    workload.spec.pod_sets.iter().any(|set| names_any(set.template.text()))
 }
 
 fn is_excluded(resource: &str, config: &Config) -> bool {

@@ -43,6 +43,8 @@ sections! {
         pub managed_namespaces: LabelSelector = all_but_kube_system(),
         pub excluded_resource_prefixes: Vec<String>,
         pub transformations: Vec<Transformation>,
+        /// By DeviceClass.
+        pub device_class_mappings: BTreeMap<String, DeviceClassMapping>,
         /// The kinds that are queued bare. `None` is all that can be.
         pub frameworks: Option<Vec<String>>,
         /// How long a pinned pod may stay unbound.
@@ -63,6 +65,13 @@ sections! {
         /// A resource whose requested amount multiplies the input first.
         pub multiply_by: Option<String>,
         pub outputs: BTreeMap<String, Quantity>,
+    }
+
+    pub struct DeviceClassMapping {
+        /// What quota calls the devices.
+        pub resource: String,
+        /// It is to be charged by counters or capacity, which muster does not do.
+        pub has_sources: bool,
     }
 
     pub struct WaitForPodsReady {

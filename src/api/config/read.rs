@@ -8,8 +8,10 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::document::{Document, choose};
-use super::{AppWrapperConfig, Autopilot, Config, HealthLabel, Transformation, WaitForPodsReady};
-use crate::api::syntax::EFFECTS;
+use super::{
+    AppWrapperConfig, Autopilot, Config, DeviceClassMapping, HealthLabel, Transformation, WaitForPodsReady,
+};
+use crate::api::syntax::{self, EFFECTS};
 use crate::api::{Quantity, duration, quantity};
 use crate::model::{Amount, FairStrategy, PlacementMode, Span};
 use crate::yaml;
@@ -67,6 +69,7 @@ impl Config {
         self.read_resources(&mut from)?;
         self.read_sharing(&mut from, dialect)?;
         self.read_wait_for_pods_ready(&mut from, dialect)?;
+        self.read_device_classes(&mut from)?;
         self.read_autoscaling(&mut from)?;
         self.read_faults(&mut from)?;
         self.read_pytorch(&mut from)?;
@@ -115,6 +118,28 @@ impl Config {
             let replace = choose(&format!("{path}.strategy"), strategy, &strategies)?;
             let WrittenTransformation { input, multiply_by, outputs, .. } = written;
             self.transformations.push(Transformation { input, replace, multiply_by, outputs });
+        }
+        Ok(())
+    }
+
+    fn read_device_classes(&mut self, from: &mut Document) -> Result<(), String> {
+        let Some(written) = from.take::<Vec<WrittenMapping>>("resources.deviceClassMappings")? else {
+            return Ok(());
+        };
+        self.device_class_mappings.clear();
+        for (index, WrittenMapping { name, device_class_names, sources }) in written.into_iter().enumerate() {
+            let path = format!("resources.deviceClassMappings[{index}]");
+            syntax::qualified_name(&name).map_err(|why| format!("{path}.name: {why}"))?;
+            if !sources.is_empty() {
+                from.warnings
+                    .push(format!("{path}.sources is not supported, so jobs that claim {name} wait"));
+            }
+            for class in device_class_names {
+                let mapping = DeviceClassMapping { resource: name.clone(), has_sources: !sources.is_empty() };
+                if self.device_class_mappings.insert(class.clone(), mapping).is_some() {
+                    return Err(format!("{path}.deviceClassNames: {class:?} is mapped twice"));
+                }
+            }
         }
         Ok(())
     }
@@ -322,6 +347,15 @@ struct WrittenTransformation {
     multiply_by: Option<String>,
     #[serde(default)]
     outputs: BTreeMap<String, Quantity>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct WrittenMapping {
+    name: String,
+    device_class_names: Vec<String>,
+    #[serde(default)]
+    sources: Vec<Value>,
 }
 
 /// What the document says of a feature, if anything. Its section turns it on unless `enable` says

@@ -221,7 +221,8 @@ impl<'a> Reconciler<'a> {
     /// kube-scheduler knows constraints that muster does not.
     fn enforce_bind_deadline(&mut self, free: &FreeSlots) {
         let deadline = self.config.bind_deadline;
-        for pod in self.pods.live().filter(|pod| pod.node.is_none()) {
+        // A nominated pod only waits for a spare one to stop.
+        for pod in self.pods.live().filter(|pod| pod.node.is_none() && pod.nominated_node.is_none()) {
             let (Some(node), Some((since, why))) = (&pod.pinned_to, &pod.unschedulable) else { continue };
             if !self.clock.elapsed(*since, deadline) {
                 continue;

@@ -21,7 +21,9 @@ use crate::lifecycle::resize::Size;
 use crate::lifecycle::suspects::{Evidence, Progress};
 use crate::lifecycle::workload::{self, EVICTED, FINISHED, Owner, QUOTA_RESERVED};
 use crate::lifecycle::{eviction, growth, job, loss, scale_up, suspects};
-use crate::model::{self, Allocation, Blocker, Cause, Event, LocalQueueId, Name, PodPhase, PodSet, Time};
+use crate::model::{
+    self, Allocation, Awaited, Blocker, Cause, Event, LocalQueueId, Name, PodPhase, PodSet, Time,
+};
 use crate::operators::appwrapper::PODS_READY;
 use crate::translate::{self, admission, real_pods};
 
@@ -216,7 +218,9 @@ impl Reconciler<'_> {
                 .flatten()
                 .any(|group| group.covered_resources.iter().any(|name| name == resource))
         };
-        let mut pod_sets = real_pods::pod_sets(workload, covers, &self.setup_cache.environment, self.config);
+        let component = |kind: &str, name: &str| self.objects.job()?.component(kind, name);
+        let environment = &self.setup_cache.environment;
+        let mut pod_sets = real_pods::pod_sets(workload, covers, &component, environment, self.config);
         for pod_set in pod_sets.iter_mut().flatten().filter(|_| struck_out) {
             std::sync::Arc::make_mut(&mut pod_set.shape).unmodelled.get_or_insert_with(|| STRUCK_OUT.into());
         }
@@ -301,7 +305,8 @@ impl Reconciler<'_> {
                 "nothing: it is tried once they have.",
             );
         }
-        self.resource_quota_obstacle(workload)
+        let pod_sets = self.state.translation.as_ref().and_then(|it| it.pod_sets.as_deref().ok());
+        pod_sets.and_then(Awaited::of).or_else(|| self.resource_quota_obstacle(workload))
     }
 
     fn sync_scheduler(&mut self, workload: &Workload, obstacle: Option<Blocker>) {

@@ -34,9 +34,10 @@ pub fn name_of(pod: &Value) -> Option<&str> {
     label(pod, names::POD_GROUP).or(annotation(pod, names::POD_GROUP)).filter(|name| !name.is_empty())
 }
 
-/// The same for pods that scheduling cannot tell apart.
+/// The same for pods that fit on the same nodes.
 pub fn role_of(pod: &Value) -> String {
     let mut spec = template::cut_down(pod)["spec"].take();
+    template::remove_from(&mut spec, "/affinity/nodeAffinity", |key, _| key != template::REQUIRED);
     for key in ["containers", "initContainers"] {
         template::list(&mut spec, &[], key).iter_mut().for_each(|container| container["name"] = Value::Null);
     }

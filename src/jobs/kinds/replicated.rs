@@ -5,7 +5,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::field::{Field, number, text};
+use super::field::{self, Field, number, text};
 use super::{Adapter, Context, Hold, KindInfo, Member, Origin, PodSetSpec, Report, Traits, Workloads};
 use crate::api::config::Config;
 use crate::jobs::{items, list, section};
@@ -147,8 +147,10 @@ impl Adapter for StatefulSet {
 
     fn anticipate(&self, template: &mut Value, object: &Value, _: &PodSetSpec, _: &Config) {
         for claim in items(&object["spec"]["volumeClaimTemplates"]) {
-            list(template, &["spec"], "volumes")
-                .push(json!({"name": claim["metadata"]["name"], "ephemeral": {}}));
+            let name = &claim["metadata"]["name"];
+            let metadata = json!({"generateName": format!("{}-{}-", text(name), field::name(object))});
+            let source = json!({"volumeClaimTemplate": {"metadata": metadata, "spec": claim["spec"]}});
+            list(template, &["spec"], "volumes").push(json!({"name": name, "ephemeral": source}));
         }
     }
 

@@ -160,6 +160,9 @@ impl fmt::Display for Shortage {
         if self.repelling_nodes > 0 {
             write!(f, " Anti-affinity with other pods rules out {}.", counted(self.repelling_nodes, "node"))?;
         }
+        if let Some(hindrance) = &self.hindrance {
+            write!(f, " {hindrance}")?;
+        }
         if let Some(tainted) = &self.tainted {
             write!(f, " {tainted}")?;
         }

@@ -5,8 +5,8 @@ mod units;
 mod view;
 
 pub use self::table::{
-    ClassId, Column, ConditionId, GroupsId, Id, LocalId, NodeId, OwnerId, PoolId, Table, TermId, UsageId,
-    WorkloadKey, sorted,
+    ClaimsId, ClassId, Column, ConditionId, DeviceId, GroupsId, Id, LocalId, NodeId, OwnerId, PoolId,
+    SourceId, Table, TermId, UsageId, VolumeId, WorkloadKey, connected, sorted,
 };
 pub use self::units::{Cell, Charge, Footprint, ONE, Resource, Units, demand, supply, times_in};
 pub use self::view::{Change, PlannedStay, Presence, Seniority, Stay, Tense, View};

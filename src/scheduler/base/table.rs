@@ -33,9 +33,13 @@ macro_rules! ids {
 
 ids! {
     WorkloadKey, ClassId, LocalId, NodeId, UsageId, PoolId, GroupsId,
-    ConditionId, FlavorId, ResourceId, PortId, TermId,
+    ConditionId, FlavorId, ResourceId, PortId, TermId, ClaimsId, DeviceId, VolumeId, SourceId,
     /// A ClusterQueue, or a cohort where the text says so. Both own quota.
     OwnerId,
+}
+
+impl ResourceId {
+    pub const FIRST: Self = Self(0);
 }
 
 /// Values that are found by key once and by index from then on.
@@ -154,4 +158,17 @@ pub fn sorted<T: Ord>(values: impl IntoIterator<Item = T>) -> Vec<T> {
     values.sort_unstable();
     values.dedup();
     values
+}
+
+/// The groups that ties make of these positions, in the order of their first members.
+pub fn connected(mut rest: Vec<usize>, tied: impl Fn(usize, usize) -> bool) -> Vec<Vec<usize>> {
+    let mut groups = Vec::new();
+    while !rest.is_empty() {
+        let mut group = vec![rest.remove(0)];
+        while let Some(at) = rest.iter().position(|&other| group.iter().any(|&member| tied(member, other))) {
+            group.push(rest.remove(at));
+        }
+        groups.push(group);
+    }
+    groups
 }

@@ -3,8 +3,10 @@
 //! Amounts are clamped on the way in, so that no sum in a ledger saturates and every charge can
 //! be taken back exactly.
 
-use super::table::{FlavorId, PortId, ResourceId, Table, TermId, sorted};
-use crate::model::{Amount, HostPort, Name, PODS, Resources, is_gpu};
+use super::table::{
+    ClaimsId, DeviceId, FlavorId, PortId, ResourceId, SourceId, Table, TermId, VolumeId, sorted,
+};
+use crate::model::{Amount, DEVICE_GPUS, HostPort, Name, PODS, Resources, is_gpu};
 
 /// Far above anything that Kubernetes accepts, and small enough to be summed billions of times.
 const MOST: Amount = Amount::from_millis(1 << 88);
@@ -39,10 +41,21 @@ pub enum Resource {
     Gpu(ResourceId),
     Plain(ResourceId),
     Port(PortId),
-    /// The pod has this anti-affinity term.
+    /// The pod has this term of anti-affinity by node.
     Avoids(TermId),
-    /// This term selects the pod.
+    /// Such a term selects the pod.
     Selected(TermId),
+    /// These two are the same for any other term.
+    Owns(TermId),
+    Matches(TermId),
+    /// The pod has yet to be given devices for these needs.
+    Claims(ClaimsId),
+    /// It has been given this device of its node.
+    Device(DeviceId),
+    /// It mounts this claim.
+    Volume(VolumeId),
+    /// It will come with volumes of its own from this source.
+    NewVolumes(SourceId),
 }
 
 impl Default for Resource {
@@ -52,6 +65,27 @@ impl Default for Resource {
 }
 
 impl Resource {
+    pub const DEVICE_GPUS: Self = Self::Gpu(ResourceId::FIRST);
+
+    /// Whether a node has an amount of it. The others only record what is there.
+    pub fn is_limited(self) -> bool {
+        matches!(self, Self::Gpu(_) | Self::Plain(_) | Self::Port(_))
+    }
+
+    pub fn is_mark(self) -> bool {
+        matches!(self, Self::Avoids(_) | Self::Selected(_) | Self::Owns(_) | Self::Matches(_))
+    }
+
+    /// Whether it is about devices or volumes.
+    pub fn is_claim(self) -> bool {
+        !self.is_limited() && !self.is_mark()
+    }
+
+    /// Whether a pod has it by its ResourceClaims.
+    pub fn is_device(self) -> bool {
+        matches!(self, Self::Device(_)) || self == Self::DEVICE_GPUS
+    }
+
     pub fn is_gpu(self) -> bool {
         matches!(self, Self::Gpu(_))
     }
@@ -116,12 +150,34 @@ impl Footprint {
     }
 
     pub fn marks(&self) -> impl Iterator<Item = Resource> {
-        self.iter().map(|entry| entry.0).filter(|resource| resource.opposite().is_some())
+        self.iter().map(|entry| entry.0).filter(|resource| resource.is_mark())
     }
 
     pub fn with_marks(&self, marks: &[Resource]) -> Self {
-        let unmarked = self.iter().filter(|entry| entry.0.opposite().is_none());
-        Self { amounts: unmarked.chain(marks.iter().map(|&mark| (mark, ONE))).collect(), gpus: self.gpus }
+        self.replacing(Resource::is_mark, marks.iter().map(|&mark| (mark, ONE)))
+    }
+
+    /// The same without the resources that are `old`, and with those that are `new`.
+    pub fn replacing(
+        &self,
+        old: impl Fn(Resource) -> bool,
+        new: impl IntoIterator<Item = (Resource, Amount)>,
+    ) -> Self {
+        self.iter().filter(|entry| !old(entry.0)).chain(new).collect()
+    }
+
+    /// Whether it has or needs devices or volumes. Those sort last.
+    pub fn has_claims(&self) -> bool {
+        self.amounts.last().is_some_and(|entry| entry.0.is_claim())
+    }
+
+    /// The devices that it has yet to be given.
+    pub fn claims(&self) -> Option<ClaimsId> {
+        self.iter().find_map(|entry| if let Resource::Claims(id) = entry.0 { Some(id) } else { None })
+    }
+
+    pub fn devices(&self) -> impl Iterator<Item = Resource> {
+        self.iter().map(|entry| entry.0).filter(|resource| matches!(resource, Resource::Device(_)))
     }
 
     /// Whether anti-affinity keeps the two pods off one node.
@@ -141,11 +197,26 @@ impl Footprint {
     }
 }
 
-#[derive(Default)]
+impl FromIterator<(Resource, Amount)> for Footprint {
+    fn from_iter<I: IntoIterator<Item = (Resource, Amount)>>(entries: I) -> Self {
+        let amounts = sorted(entries.into_iter().filter(|entry| entry.1 > Amount::ZERO));
+        let gpus = amounts.iter().filter(|entry| entry.0.is_gpu()).map(|entry| entry.1).sum();
+        Self { amounts, gpus }
+    }
+}
+
 pub struct Units {
     resources: Table<ResourceId, Name, ()>,
     flavors: Table<FlavorId, Name, ()>,
     ports: Table<PortId, HostPort, ()>,
+}
+
+impl Default for Units {
+    fn default() -> Self {
+        let (mut resources, flavors, ports) = (Table::default(), Table::default(), Table::default());
+        resources.intern(&Name::from(DEVICE_GPUS), || ());
+        Self { resources, flavors, ports }
+    }
 }
 
 impl Units {
@@ -165,15 +236,16 @@ impl Units {
         amounts.push((self.resource(PODS), ONE));
         amounts.extend(ports.iter().map(|port| (Resource::Port(self.ports.intern(port, || ())), ONE)));
         amounts.extend(marks.iter().map(|&mark| (mark, ONE)));
-        let amounts = sorted(amounts);
-        let gpus = amounts.iter().filter(|entry| entry.0.is_gpu()).map(|entry| entry.1).sum();
-        Footprint { amounts, gpus }
+        amounts.into_iter().collect()
     }
 
     pub fn resource_name(&self, resource: Resource) -> Name {
         match resource {
             Resource::Gpu(id) | Resource::Plain(id) => self.resources.key(id).clone(),
             Resource::Avoids(_) | Resource::Selected(_) => "pod anti-affinity".into(),
+            Resource::Owns(_) | Resource::Matches(_) => "pod affinity".into(),
+            Resource::Claims(_) | Resource::Device(_) => "devices".into(),
+            Resource::Volume(_) | Resource::NewVolumes(_) => "volumes".into(),
             Resource::Port(id) => {
                 let HostPort { protocol, number } = self.ports.key(id);
                 format!("host port {number}/{}", format!("{protocol:?}").to_uppercase()).into()

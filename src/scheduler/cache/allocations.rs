@@ -148,10 +148,10 @@ impl Cache {
 
     pub fn pod_sets_of(&mut self, pod_sets: &[PodSet]) -> PodSets {
         let marks = self.terms.mark(&identities_of(pod_sets), self.config.namespaces());
-        self.pod_sets.of(pod_sets, &marks, &mut self.units)
+        self.pod_sets.of(pod_sets, &marks, &mut self.units, &mut self.nodes)
     }
 
-    /// Lays the nodes out again, and gives pods the marks of the anti-affinity terms that came, or went,
+    /// Lays the nodes out again, and gives pods the marks of the terms that came, or went,
     /// after them. Returns the workloads that need other marks too.
     pub fn refresh_nodes(&mut self) -> Vec<(WorkloadKey, Vec<Marks>)> {
         self.nodes.refresh_layouts();
@@ -193,6 +193,8 @@ impl Cache {
             self.workloads.iter().flat_map(|(.., workload)| workload.identities.iter().flatten());
         let of_pods = self.nodes.identities().map(|(_, pod)| pod);
         self.terms.forget_unused(of_workloads.map(|pod| &**pod).chain(of_pods));
+        // A choice has the rules of its marks, whose indexes other terms may now take.
+        self.assigner.forget_rules(|id| !self.terms.knows(id));
     }
 }
 

@@ -48,6 +48,12 @@ fn audit_nodes(cache: &Cache) -> Result<(), String> {
     let mut booked = cache.reservations.plans().flat_map(Plan::slots).count() as i64;
     for (id, name, info) in cache.nodes.iter() {
         booked -= info.bookings.iter().filter(|booking| !booking.suspended).count() as i64;
+        for (claim, at) in info.devices.iter().flat_map(|devices| &devices.unowned) {
+            for (resource, amount) in claim.iter() {
+                let (now, later) = used.entry((id, resource)).or_default();
+                (*now, *later) = (*now + amount, *later + amount * u32::from(at.later));
+            }
+        }
         for set in &info.sets {
             let outlook = cache.holder_of(set).map(|(_, held)| held.outlook);
             let is_current =
@@ -64,7 +70,9 @@ fn audit_nodes(cache: &Cache) -> Result<(), String> {
             ensure(agrees, || format!("node {name} has miscounted {}", cache.units.resource_name(resource)))?;
         }
     }
-    ensure(used.is_empty(), || "a node's ledger lacks a resource that is in use".into())?;
+    ensure(used.values().all(|sums| *sums == Default::default()), || {
+        "a node's ledger lacks a resource that is in use".into()
+    })?;
     ensure(booked == 0, || "the nodes' bookings are not those of the reservations".into())
 }
 

@@ -162,6 +162,14 @@ impl Cache {
                 self.due.nodes |= self.nodes.set_node(&node.name.clone(), Some(node), &mut self.units)
             }
             Event::NodeGone(name) => self.due.nodes |= self.nodes.set_node(&name, None, &mut self.units),
+            Event::Devices(node, list) => {
+                self.due.nodes |= self.nodes.set_devices(&node, list, &mut self.units)
+            }
+            Event::DeviceClaim(uid, claim) => self.nodes.set_claim(&uid, claim),
+            Event::AttachLimits(node, limits) => {
+                self.due.nodes |= self.nodes.set_attach_limits(&node, limits)
+            }
+            Event::Volume(claim, driver) => self.nodes.set_volume(&claim, driver),
             Event::Occupant(pod) => self.add_pod(&pod),
             Event::OccupantGone(uid) => {
                 self.nodes.remove_pod(&uid).iter().for_each(|id| self.follow_pods(id))
@@ -228,8 +236,8 @@ impl Cache {
         used.extend(promised.iter().map(|choice| &choice.pod_sets));
         let mut pools = self.assigner.retain(&used, &self.config);
         pools.extend(promised.iter().flat_map(|choice| choice.pools()));
-        self.nodes.forget_unused(&pools);
         self.pod_sets.forget_unused();
+        self.nodes.forget_unused(&pools, self.pod_sets.footprints());
         let (holders, Due { freed, taken, .. }) = (self.workloads.holders(), &self.due);
         let uses_queue = |queue| {
             holders.of(queue).chain(self.nominations.in_queue(queue)).next().is_some()
@@ -261,9 +269,9 @@ impl Cache {
 
     /// The choices with about `fewer` pods left out.
     pub fn choices(&mut self, queue: OwnerId, pod_sets: &PodSets, fewer: u64) -> Arc<Choices> {
-        let Self { config, units, nodes, last_choice: serial, .. } = self;
+        let Self { config, units, nodes, terms, last_choice: serial, .. } = self;
         let pod_sets = self.pod_sets.reduced(pod_sets, fewer, units);
-        self.assigner.choices(queue, pod_sets, &mut Chooser { config, units, nodes, serial })
+        self.assigner.choices(queue, pod_sets, &mut Chooser { config, units, nodes, terms, serial })
     }
 
     /// The choices of a workload with the fewest pods that it can start with.
@@ -273,12 +281,12 @@ impl Cache {
 
     /// The choice that a workload's assignments stand for. There is an entry for each pod set.
     pub fn choice_of(&mut self, key: WorkloadKey, sets: &[Assignment]) -> Result<Arc<Choice>, Mismatch> {
-        let Self { config, units, nodes, workloads, last_choice: serial, .. } = self;
+        let Self { config, units, nodes, terms, workloads, last_choice: serial, .. } = self;
         let counts = Vec::from_iter(sets.iter().map(|set| workloads[key].needs(set).1));
         let pod_sets = self.pod_sets.resized(&workloads[key].pod_sets, &counts, units);
         let flavors = sets.iter().map(|set| set.flavors.clone()).collect();
         let placed = |at: usize| Some(sets[at].node_assignment != NodeAssignment::QuotaOnly);
-        Chooser { config, units, nodes, serial }.choose(&pod_sets, flavors, placed)
+        Chooser { config, units, nodes, terms, serial }.choose(&pod_sets, flavors, placed)
     }
 
     /// Keeps this much of a queue's unused quota from borrowers.

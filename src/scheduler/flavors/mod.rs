@@ -3,6 +3,7 @@
 //! Queues with the same groups and flavors share the answer.
 
 mod pod_sets;
+mod rules;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -15,9 +16,11 @@ use crate::model::{
     Amount, CheckRule, ClusterQueue, Flavor, Level, Mismatch, Name, PODS, PlacementMode, ResourceGroup,
     Resources, Shape, autoscales,
 };
-use crate::scheduler::base::{Charge, Column, GroupsId, OwnerId, PoolId, Table, Units, sorted};
+use crate::scheduler::base::{
+    Charge, Column, GroupsId, OwnerId, PoolId, Resource, Table, TermId, Units, sorted,
+};
 use crate::scheduler::config::Config;
-use crate::scheduler::nodes::{Filter, Nodes};
+use crate::scheduler::nodes::{Filter, Nodes, Terms};
 use crate::scheduler::placement::{Demand, Part, SetMask, Spread};
 
 /// Combinations of flavors beyond this many are tried only where all pod sets agree.
@@ -57,7 +60,7 @@ impl Choice {
     }
 
     pub fn pools(&self) -> impl Iterator<Item = PoolId> {
-        self.parts.iter().map(|part| part.demand.pool)
+        self.parts.iter().flat_map(|part| part.demand.pools())
     }
 
     /// The admission checks that apply to it in a queue.
@@ -117,6 +120,13 @@ impl FlavorAssigner {
         self.known.clear();
     }
 
+    /// Forgets the choices of the pod sets that have the mark of a term that `is_gone`.
+    pub fn forget_rules(&mut self, is_gone: impl Fn(TermId) -> bool) {
+        let is_stale =
+            |mark: &Resource| matches!(*mark, Resource::Owns(id) | Resource::Matches(id) if is_gone(id));
+        self.known.retain(|(_, pod_sets), _| !pod_sets.sets.iter().flat_map(|set| &set.marks).any(is_stale));
+    }
+
     pub fn forget_flavor(&mut self, flavor: &Name) {
         self.known.retain(|(id, _), _| self.groups.key(*id).iter().all(|group| !group.1.contains(flavor)));
     }
@@ -145,6 +155,7 @@ pub struct Chooser<'a> {
     pub config: &'a Config,
     pub units: &'a mut Units,
     pub nodes: &'a mut Nodes,
+    pub terms: &'a Terms,
     /// That of the last choice.
     pub serial: &'a mut u64,
 }
@@ -170,10 +181,17 @@ impl Chooser<'_> {
             let placed = placed(at).unwrap_or_else(|| self.places(&set.shape, &specs));
             let topology = self.spread(&set.shape, &specs, placed)?;
             if placed && set.count > 0 {
-                let levels = topology.as_ref().map(|spread| &spread.levels);
-                let pool = self.nodes.pool_for(Filter::new(&set.shape, &specs), levels);
+                let (rules, displaces_below) = (self.rules(set, &specs), set.shape.displaces_below);
+                let layouts = topology.iter().map(|it| &it.levels).chain(rules.iter().map(|rule| &rule.key));
+                let pool =
+                    self.nodes.pool_for(Filter::for_placing(&set.shape, &specs, layouts.cloned().collect()));
                 let (pod, one_per_node) = (pod_sets.pods[at].clone(), set.apart & bit(at) != 0);
-                add_part(&mut parts, at, set, Demand { pod, pool, one_per_node, topology });
+                add_part(
+                    &mut parts,
+                    at,
+                    set,
+                    Demand { pod, pool, one_per_node, displaces_below, topology, rules },
+                );
             }
             sets.push(Chosen { flavors, usage, placed });
         }

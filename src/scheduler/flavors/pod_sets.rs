@@ -6,8 +6,8 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 use crate::model::{Amount, PodSet, Shape};
-use crate::scheduler::base::{Footprint, Units};
-use crate::scheduler::nodes::Marks;
+use crate::scheduler::base::{Footprint, Resource, Units};
+use crate::scheduler::nodes::{Marks, Nodes};
 use crate::scheduler::placement::SetMask;
 
 pub fn bit(set: usize) -> SetMask {
@@ -22,6 +22,8 @@ pub struct PodSetInfo {
     /// Without the topology group, which is a name.
     pub shape: Arc<Shape>,
     pub marks: Marks,
+    /// What stands for its devices and volumes in a footprint.
+    claims: Vec<(Resource, Amount)>,
     /// The pod sets that it may not share a node with, whichever of the two said so.
     pub apart: SetMask,
     /// The first pod set of its topology group.
@@ -69,7 +71,13 @@ pub struct PodSetsCache {
 
 impl PodSetsCache {
     /// `marks` has an entry for each pod set, or none at all.
-    pub fn of(&mut self, pod_sets: &[PodSet], marks: &[Marks], units: &mut Units) -> PodSets {
+    pub fn of(
+        &mut self,
+        pod_sets: &[PodSet],
+        marks: &[Marks],
+        units: &mut Units,
+        nodes: &mut Nodes,
+    ) -> PodSets {
         let sets = pod_sets.iter().map(|set| {
             let group = &set.shape.topology.group;
             let mut shape = set.shape.clone();
@@ -79,7 +87,9 @@ impl PodSetsCache {
             let least = set.min_count.map_or(set.count, |least| least.max(1).min(set.count));
             let group =
                 pod_sets.iter().position(|other| group.is_some() && other.shape.topology.group == *group);
-            PodSetInfo { count: set.count, least, shape, marks: Marks::new(), apart: 0, group }
+            let mut claims = nodes.ask_for_volumes(&shape.volumes);
+            claims.extend(shape.devices.iter().flat_map(|needs| nodes.ask_for_devices(needs)));
+            PodSetInfo { count: set.count, least, shape, marks: Marks::new(), claims, apart: 0, group }
         });
         self.intern(with_marks(sets.collect(), marks), units)
     }
@@ -107,11 +117,16 @@ impl PodSetsCache {
         self.known.retain(|_, pod_sets| Arc::strong_count(pod_sets) > 1);
     }
 
+    pub fn footprints(&self) -> impl Iterator<Item = &Footprint> {
+        self.known.values().flat_map(|pod_sets| &pod_sets.pods).map(|pod| &**pod)
+    }
+
     fn intern(&mut self, sets: Vec<PodSetInfo>, units: &mut Units) -> PodSets {
         let pod_sets = self.known.entry(sets).or_insert_with_key(|sets| {
             self.made += 1;
             let pod = |set: &PodSetInfo| {
-                Arc::new(units.footprint(&set.shape.requests, &set.shape.host_ports, &set.marks))
+                let plain = units.footprint(&set.shape.requests, &set.shape.host_ports, &set.marks);
+                Arc::new(plain.iter().chain(set.claims.iter().copied()).collect::<Footprint>())
             };
             let pods: Vec<_> = sets.iter().map(pod).collect();
             let gpus = sets.iter().zip(&pods).map(|(set, pod)| pod.gpus * set.count).sum();

@@ -2,10 +2,14 @@
 //!
 //! Pods, slots and nodes may arrive in any order. The ledgers depend only on which of them exist.
 
-mod anti_affinity;
+mod capacity;
+mod claims;
+mod devices;
 mod gpu_index;
 mod node_info;
 mod pools;
+mod terms;
+mod volumes;
 
 use std::collections::BTreeSet;
 use std::mem::take;
@@ -15,13 +19,16 @@ use std::sync::Arc;
 use fixedbitset::FixedBitSet;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-pub use self::anti_affinity::{Marks, Namespaces, Terms};
+pub use self::capacity::Seeker;
+use self::claims::Claims;
 use self::gpu_index::FreeGpuIndex;
 pub use self::gpu_index::{NO_GPUS, buckets_holding, partly_used_buckets, untouched_buckets};
 pub use self::node_info::{Booking, FreeResource, NodeInfo, Outlook, PodSetUsage};
-use self::node_info::{Member, NodeTable, charge_resource};
+use self::node_info::{Member, NodeTable, Spare, charge_resource};
 use self::pools::Pools;
 pub use self::pools::{Filter, Layout, Levels};
+pub use self::terms::{Marks, Namespaces, Terms};
+use self::volumes::Volumes;
 use crate::model::{Amount, Name, Node, Occupant, PodIdentity, WorkloadId};
 use crate::scheduler::base::{
     Change, Footprint, Id, NodeId, PoolId, Presence, Resource, Table, Tense, Units, UsageId, sorted, supply,
@@ -58,6 +65,10 @@ pub struct Nodes {
     workloads: Table<UsageId, WorkloadId, WorkloadUsage>,
     pods: FxHashMap<Name, PodInfo>,
     pools: Pools,
+    claims: Claims,
+    volumes: Volumes,
+    /// How many of the pods are spare.
+    spares: usize,
     by_free: FreeGpuIndex,
     by_size: FreeGpuIndex,
     /// Nodes that exist and take no new pods.
@@ -86,6 +97,10 @@ impl Nodes {
     pub fn with_gpus(&self, pool: PoolId, gpus: Amount, tense: Tense) -> impl Iterator<Item = NodeId> {
         let (gpu_index, pool) = (self.gpu_index(tense), self.pool(pool));
         buckets_holding(gpus).flat_map(move |bucket| gpu_index.nodes(bucket, pool))
+    }
+
+    pub fn has_spares(&self) -> bool {
+        self.spares > 0
     }
 
     pub fn closed_in(&self, pool: PoolId) -> u32 {
@@ -144,8 +159,21 @@ impl Nodes {
             return false;
         }
         self.pools.update(id, info.spec.as_deref(), node.as_ref());
-        let listed = node.iter().flat_map(|node| node.allocatable.iter());
-        let full = listed.map(|(name, all)| FreeResource::full(units.resource(name), supply(all)));
+        info.open = node.as_ref().is_some_and(|node| node.open);
+        self.closed.grow(id.index() + 1);
+        self.closed.set(id.index(), node.is_some() && !info.open);
+        info.spec = node.map(Box::new);
+        self.recount(id, units);
+        true
+    }
+
+    /// Gives a node's ledger what its spec and its devices now offer.
+    fn recount(&mut self, id: NodeId, units: &mut Units) {
+        let of_devices = self.match_devices(id, units);
+        let info = &mut self.infos[id];
+        let listed = info.spec.iter().flat_map(|node| node.allocatable.iter());
+        let all = listed.map(|(name, all)| (units.resource(name), all)).chain(of_devices);
+        let full = all.map(|(resource, all)| FreeResource::full(resource, supply(all)));
         let mut resources: Vec<_> = full.filter(|it| *it != FreeResource::unlisted(it.resource)).collect();
         resources.sort_unstable_by_key(|entry| entry.resource);
         for old in &info.resources {
@@ -154,24 +182,30 @@ impl Nodes {
             charge_resource(&mut resources, old.resource, old.allocatable - old.later, Presence::LATER);
         }
         info.resources = resources;
-        info.open = node.as_ref().is_some_and(|node| node.open);
-        self.closed.grow(id.index() + 1);
-        self.closed.set(id.index(), node.is_some() && !info.open);
-        info.spec = node.map(Box::new);
         let (gpus, _) = info.gpus();
         self.by_size.file(id, info.open.then_some((gpus, gpus)));
         self.refile(id);
         self.grown.push(id);
         self.disturbed.push(id);
-        true
     }
 
-    /// Forgets all other pools, and the nodes that are gone and that nothing names any more.
-    pub fn forget_unused(&mut self, pools: &FxHashSet<PoolId>) {
-        self.pools.members.retain(|pool, _| pools.contains(&pool));
+    /// Forgets all other pools, the claims that no `slots` or pods have, and the nodes that are gone and that
+    /// nothing names any more.
+    pub fn forget_unused<'a>(
+        &mut self,
+        pools: &FxHashSet<PoolId>,
+        slots: impl Iterator<Item = &'a Footprint>,
+    ) {
+        self.pools.retain(pools);
         self.refresh_layouts();
-        self.infos.retain(|_, NodeInfo { spec, resources, sets, bookings, .. }| {
-            !(spec.is_none() && resources.is_empty() && sets.is_empty() && bookings.is_empty())
+        let on_nodes = self.infos.iter().flat_map(|(.., info)| &info.resources).map(|entry| entry.resource);
+        let used = slots.flat_map(Footprint::iter).map(|entry| entry.0).chain(on_nodes);
+        let used: FxHashSet<_> = used.filter(|resource| resource.is_claim()).collect();
+        self.forget_needs(|resource| used.contains(&resource));
+        self.forget_volumes(|resource| used.contains(&resource));
+        self.infos.retain(|_, NodeInfo { spec, resources, sets, bookings, devices, attach_limits, .. }| {
+            let is_described = spec.is_some() || devices.is_some() || !attach_limits.is_empty();
+            is_described || !(resources.is_empty() && sets.is_empty() && bookings.is_empty())
         });
         let Self { infos, grown, disturbed, .. } = self;
         [grown, disturbed].into_iter().for_each(|nodes| nodes.retain(|&node| infos.get(node).is_some()));
@@ -180,12 +214,15 @@ impl Nodes {
     /// The ledgers do not change when a pod just fills its slot.
     pub fn add_pod(&mut self, pod: &Occupant, footprint: Footprint) {
         let node = self.intern(&pod.node);
+        let footprint = self.with_volumes(footprint, pod.identity.as_deref());
+        let (footprint, spare) = split(pod, self.with_devices(node, &pod.uid, footprint));
         let member_of = |nodes: &mut Self| {
             let (id, set) = pod.member_of.as_ref()?;
             Some((nodes.workloads.intern(id, WorkloadUsage::default), set.clone()))
         };
         let member = member_of(self);
         if self.infos[node].pods_of(&member).iter().any(|(uid, had)| *uid == pod.uid && *had == footprint)
+            && self.infos[node].spares.iter().find(|it| it.uid == pod.uid) == spare.as_ref()
             && let Some(known) = self.pods.get_mut(&pod.uid)
         {
             return known.identity.clone_from(&pod.identity);
@@ -194,6 +231,8 @@ impl Nodes {
         // Removing the pod's earlier record may have removed its workload's usage.
         let member = member_of(self);
         let identity = pod.identity.clone();
+        self.spares += usize::from(spare.is_some());
+        self.infos[node].spares.extend(spare);
         self.pods.insert(pod.uid.clone(), PodInfo { node, member: member.clone(), identity });
         let changed = self.edit(node, member, |set| {
             let at = set.pods.partition_point(|(uid, _)| *uid < pod.uid);
@@ -201,6 +240,7 @@ impl Nodes {
             set.pods.insert(at, (pod.uid.clone(), footprint));
             !fills
         });
+        self.recharge_unowned(node);
         self.grown.extend(changed.then_some(node));
         self.disturbed.push(node);
     }
@@ -210,11 +250,23 @@ impl Nodes {
     }
 
     pub fn mark_pod(&mut self, uid: &Name, marks: &[Resource]) {
+        let Some(node) = self.pods.get(uid).map(|pod| pod.node) else { return };
+        let mut marks = marks.to_vec();
+        if let Some(spare) = self.infos[node].spares.iter_mut().find(|spare| spare.uid == *uid) {
+            spare.pod = spare.pod.with_marks(&Vec::from_iter(marks.extract_if(.., |mark| gives_way(*mark))));
+            self.version += 1;
+            self.grown.push(node);
+        }
+        self.edit_pod(uid, |pod| pod.with_marks(&marks));
+    }
+
+    fn edit_pod(&mut self, uid: &Name, edit: impl FnOnce(&Footprint) -> Footprint) {
         let Some(PodInfo { node, member, .. }) = self.pods.get(uid) else { return };
         let (node, pods) = (*node, self.infos[*node].pods_of(member));
         let Ok(at) = pods.binary_search_by(|pod| pod.0.cmp(uid)) else { return };
-        if !pods[at].1.marks().eq(marks.iter().copied()) {
-            self.edit(node, member.clone(), |set| set.pods[at].1 = set.pods[at].1.with_marks(marks));
+        let new = edit(&pods[at].1);
+        if new != pods[at].1 {
+            self.edit(node, member.clone(), |set| set.pods[at].1 = new);
             self.grown.push(node);
             self.disturbed.push(node);
         }
@@ -229,6 +281,8 @@ impl Nodes {
             let (_, footprint) = set.pods.remove(at);
             set.unfilled() == 0 || !set.slot.covers(&footprint)
         });
+        self.spares -= self.infos[node].spares.extract_if(.., |spare| spare.uid == *uid).count();
+        self.recharge_unowned(node);
         self.grown.extend(changed.then_some(node));
         self.disturbed.push(node);
         workload
@@ -342,4 +396,17 @@ impl Nodes {
         self.by_free.file(node, info.open.then(|| info.gpus()));
         self.version += 1;
     }
+}
+
+/// Whether kube-scheduler evicts a spare pod for this. It does only on the node that it is looking at.
+fn gives_way(resource: Resource) -> bool {
+    resource.is_limited() || resource.opposite().is_some()
+}
+
+/// What a pod is charged, and what it holds only until a gang needs it.
+fn split(pod: &Occupant, whole: Footprint) -> (Footprint, Option<Spare>) {
+    let Some(priority) = pod.spare else { return (whole, None) };
+    let yielded = |resource: Resource| gives_way(resource) && !resource.is_device();
+    let spare = Spare { uid: pod.uid.clone(), priority, pod: whole.replacing(|it| !yielded(it), []) };
+    (whole.replacing(yielded, []), Some(spare))
 }

@@ -2,13 +2,14 @@
 
 use std::sync::Arc;
 
+use super::devices::Devices;
 use crate::model::{Amount, Name, Node, Time};
 use crate::scheduler::base::{
     Change, Footprint, NodeId, ONE, Presence, Resource, Seniority, Stay, Table, Tense, UsageId, View,
     times_in,
 };
 
-/// What a node has of each mark of anti-affinity: more than its pods can ever take.
+/// What a node has of each resource that is not limited: more than its pods can ever take.
 const MARKS: Amount = Amount::from_units(1 << 60);
 
 pub type NodeTable = Table<NodeId, Name, NodeInfo>;
@@ -22,6 +23,18 @@ pub struct NodeInfo {
     pub sets: Vec<PodSetUsage>,
     pub open: bool,
     pub spec: Option<Box<Node>>,
+    pub devices: Option<Box<Devices>>,
+    /// By CSI driver.
+    pub attach_limits: Box<[(Name, u32)]>,
+    pub spares: Vec<Spare>,
+}
+
+/// What a pod that only keeps the node warm would give up. It is in no figure of the ledger.
+#[derive(PartialEq)]
+pub struct Spare {
+    pub uid: Name,
+    pub priority: i32,
+    pub pod: Footprint,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -79,18 +92,33 @@ impl PodSetUsage {
         self.slots.saturating_sub(self.pods.len() as u32)
     }
 
+    /// The slots that are charged for a resource. One that stands for what a pod will be given is charged
+    /// only until the pod has it.
+    pub fn charged_slots(&self, resource: Resource) -> u32 {
+        match resource {
+            Resource::Claims(_) => {
+                let served = self.pods.iter().filter(|(_, pod)| pod.devices().next().is_some());
+                self.slots.saturating_sub(served.count() as u32)
+            }
+            Resource::NewVolumes(_) => self.unfilled(),
+            _ => self.slots,
+        }
+    }
+
     /// A pod in a slot is charged the larger of the two.
     pub fn charge(&self, resource: Resource) -> Amount {
         let slot = self.slot.get(resource);
         let covered = |at: usize| if at < self.slots as usize { slot } else { Amount::ZERO };
         let beyond = self.pods.iter().enumerate().map(|(at, (_, pod))| pod.get(resource) - covered(at));
-        slot * self.slots + beyond.map(|amount| amount.max(Amount::ZERO)).sum()
+        slot * self.charged_slots(resource) + beyond.map(|amount| amount.max(Amount::ZERO)).sum()
     }
 
     /// The same for each resource, in pieces.
     pub fn charges(&self, mut charge: impl FnMut(Resource, Amount)) {
-        if self.slots > 0 {
-            self.slot.iter().for_each(|(resource, amount)| charge(resource, amount * self.slots));
+        for (resource, amount) in self.slot.iter() {
+            if let slots @ 1.. = self.charged_slots(resource) {
+                charge(resource, amount * slots);
+            }
         }
         for (at, (_, pod)) in self.pods.iter().enumerate() {
             for (resource, amount) in pod.iter() {
@@ -112,7 +140,7 @@ impl FreeResource {
         let allocatable = match resource {
             Resource::Gpu(_) | Resource::Plain(_) => Amount::ZERO,
             Resource::Port(_) => ONE,
-            Resource::Avoids(_) | Resource::Selected(_) => MARKS,
+            _ => MARKS,
         };
         Self::full(resource, allocatable)
     }
@@ -178,23 +206,34 @@ impl NodeInfo {
 
     pub fn free(&self, resource: Resource, view: &View) -> Amount {
         let resources = self.resource_of(resource);
+        let reserved = || self.booked(resource, view).max(Amount::ZERO);
         let later = || {
             let unreserved = self.bookings.is_empty() || !view.heeds_reservations();
-            if unreserved { resources.later } else { resources.later - self.reserved(resource, view) }
+            if unreserved { resources.later } else { resources.later - reserved() }
         };
         match view.tense {
             Tense::Both => resources.now.min(later()),
             Tense::Later => later(),
             Tense::Now => resources.now,
-            Tense::Empty if view.stay == Stay::Planning => {
-                resources.allocatable - self.reserved(resource, view)
-            }
+            Tense::Empty if view.stay == Stay::Planning => resources.allocatable - reserved(),
             Tense::Empty => resources.allocatable,
         }
     }
 
+    /// How many pods with a mark are sure to be here, and how many may be.
+    pub fn marked(&self, mark: Resource, view: &View) -> (u32, u32) {
+        let FreeResource { now, later, .. } = self.resource_of(mark);
+        let untaken = match view.tense {
+            Tense::Both => now.max(later),
+            Tense::Later => later,
+            Tense::Now => now,
+            Tense::Empty => MARKS,
+        };
+        (times_in(MARKS - untaken, ONE), times_in(MARKS - self.free(mark, view), ONE))
+    }
+
     /// What reservations need of the free room: all they keep, less what ends before they start.
-    fn reserved(&self, resource: Resource, view: &View) -> Amount {
+    pub(super) fn booked(&self, resource: Resource, view: &View) -> Amount {
         let counts =
             |booking: &&Booking| !booking.suspended && !view.ignores(booking.seniority, view.as_reserved);
         let counted = || self.bookings.iter().filter(counts);
@@ -209,18 +248,18 @@ impl NodeInfo {
                 kept -= set.charge(resource);
             }
         }
-        kept.max(Amount::ZERO)
+        kept
     }
 
-    /// How many such pods fit, beside `taken` of each resource.
+    /// How many such pods fit, beside `taken` of each resource, if they needed no devices or volumes.
     pub fn capacity(&self, pod: &Footprint, view: &View, taken: impl Fn(Resource) -> Amount) -> u32 {
         let mut pods = if self.open { u32::MAX } else { 0 };
         for (resource, each) in pod.iter() {
             if pods == 0 {
                 break;
             }
-            if let Some(opposite) = resource.opposite() {
-                if self.free(opposite, view) - taken(opposite) < MARKS {
+            if !resource.is_limited() {
+                if resource.opposite().is_some_and(|mark| self.free(mark, view) - taken(mark) < MARKS) {
                     return 0;
                 }
                 continue;
@@ -233,29 +272,41 @@ impl NodeInfo {
         pods
     }
 
+    /// Those that count its GPUs, each GPU once.
+    pub fn gpu_resources(&self) -> impl Iterator<Item = &FreeResource> {
+        let aliases = self.devices.as_ref().map_or(&[][..], |devices| &devices.stand_for);
+        self.resources.iter().filter(|entry| entry.resource.is_gpu() && !aliases.contains(&entry.resource))
+    }
+
     /// Its GPUs: all of them, and those that are free later.
     pub fn gpus(&self) -> (Amount, Amount) {
-        let gpus = self.resources.iter().filter(|entry| entry.resource.is_gpu());
-        gpus.fold((Amount::ZERO, Amount::ZERO), |(all, free), entry| {
+        self.gpu_resources().fold((Amount::ZERO, Amount::ZERO), |(all, free), entry| {
             (all + entry.allocatable, free + entry.later.max(Amount::ZERO))
         })
     }
 
-    /// The pod sets whose unfilled slots must yield, to a pod that repels them or because the node is
-    /// overbooked. There the newest yields first.
+    /// The pod sets whose unfilled slots must yield: to a pod that repels them or has their devices, or
+    /// because the node is overbooked. There the newest yields first.
     pub fn crowded_out(&self) -> Vec<usize> {
         let is_repelled = |&index: &usize| {
             let set = &self.sets[index];
             let others = self.sets.iter().filter(|other| other.usage_id() != set.usage_id());
+            let mut repelling = others.flat_map(|other| &other.pods).map(|(_, pod)| set.slot.repels(pod));
             set.unfilled() > 0
-                && set.slot.marks().next().is_some()
-                && others.flat_map(|other| &other.pods).any(|(_, pod)| set.slot.repels(pod))
+                && ((set.slot.marks().next().is_some() && repelling.any(|repels| repels))
+                    || self.lacks_devices(&set.slot, set.unfilled()))
         };
         let mut yielding: Vec<_> = (0..self.sets.len()).filter(is_repelled).collect();
         if self.resources.iter().all(|entry| entry.now >= Amount::ZERO) {
             return yielding;
         }
         let mut resources = self.resources.clone();
+        // Such a claim may be that of a slot's own pod, which is about to be bound.
+        for (claim, at) in self.devices.iter().flat_map(|devices| &devices.unowned) {
+            claim
+                .iter()
+                .for_each(|(it, amount)| charge_resource(&mut resources, it, Change::Remove.of(amount), *at));
+        }
         for (index, set) in self.sets.iter().enumerate().rev() {
             let over = |entry: &FreeResource| {
                 entry.now < Amount::ZERO && set.slot.get(entry.resource) > Amount::ZERO

@@ -1,15 +1,21 @@
 //! Which nodes a pod may use, worked out once for each distinct set of constraints, and how the
 //! nodes are arranged in each topology.
 
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
 use std::mem::take;
 use std::ops::Range;
 use std::sync::Arc;
 
 use fixedbitset::FixedBitSet;
+use rustc_hash::FxHashSet;
 
 use super::Nodes;
 use super::node_info::{NodeInfo, NodeTable};
-use crate::model::{Flavor, HOSTNAME, Labels, Node, NodeTerm, Selector, Shape, Taint, Toleration};
+use crate::model::{
+    Flavor, HOSTNAME, Labels, LocalVolumes, Node, NodeTerm, Selector, Shape, SpreadConstraint, Taint, Test,
+    Toleration, WHOLE_CLUSTER,
+};
 use crate::scheduler::base::{Column, Id, NodeId, PoolId, Table};
 
 /// A pod's constraints together with those that its flavors add.
@@ -18,6 +24,12 @@ pub struct Filter {
     selector: Selector,
     affinity: Vec<Vec<NodeTerm>>,
     tolerations: Vec<Toleration>,
+    /// The taints that a node has for being closed rule it out too.
+    heeds_closure: bool,
+    preferences: Vec<(i32, NodeTerm)>,
+    local_volumes: Vec<LocalVolumes>,
+    /// The nodes are laid out by each of these for as long as it has a pool.
+    layouts: Vec<Levels>,
 }
 
 impl Filter {
@@ -28,7 +40,38 @@ impl Filter {
             selector.0.extend(Selector::exactly(&flavor.node_labels).0);
             tolerations.extend(flavor.tolerations.iter().cloned());
         }
-        Self { selector, affinity: shape.affinity.clone(), tolerations }
+        Self { selector, affinity: shape.affinity.clone(), tolerations, ..Self::default() }
+    }
+
+    /// The same for pods that have no nodes yet.
+    pub fn for_placing(shape: &Shape, flavors: &[&Flavor], layouts: Vec<Levels>) -> Self {
+        let (preferences, local_volumes) = (shape.preferences.clone(), shape.volumes.local.clone());
+        let mut filter = Self { preferences, local_volumes, layouts, ..Self::new(shape, flavors) };
+        filter.affinity.extend(shape.volumes.supply.iter().cloned());
+        filter
+    }
+
+    /// The nodes whose pods a spread constraint counts.
+    pub fn for_spread(shape: &Shape, flavors: &[&Flavor], spread: &SpreadConstraint) -> Self {
+        let own = Self::new(shape, flavors);
+        let mut selector = if spread.node_affinity.is_some() { own.selector } else { Selector::default() };
+        selector.0.extend(spread.all_keys.iter().map(|key| (key.clone(), Test::Exists)));
+        Self {
+            selector,
+            affinity: spread.node_affinity.clone().unwrap_or_default(),
+            tolerations: if spread.heeds_taints { own.tolerations } else { vec![Toleration::default()] },
+            heeds_closure: true,
+            ..Self::default()
+        }
+    }
+
+    pub fn local_volumes(&self) -> &[LocalVolumes] {
+        &self.local_volumes
+    }
+
+    fn liking(&self, node: &Node) -> i64 {
+        let met = self.preferences.iter().filter(|(_, term)| term.matches(&node.name, &node.labels));
+        met.map(|(weight, _)| i64::from(*weight)).sum()
     }
 
     pub fn accepts(&self, node: &Node) -> bool {
@@ -42,8 +85,9 @@ impl Filter {
 
     /// A closed node's own taints are left out, so that it reads as closed, not as a mismatch.
     pub fn untolerated<'a>(&self, node: &'a Node) -> Option<&'a Taint> {
-        let mut taints =
-            node.taints.iter().filter(|t| node.open || !t.key.starts_with("node.kubernetes.io/"));
+        let counts =
+            |t: &&Taint| node.open || self.heeds_closure || !t.key.starts_with("node.kubernetes.io/");
+        let mut taints = node.taints.iter().filter(counts);
         taints.find(|taint| taint.repels(&self.tolerations))
     }
 }
@@ -114,13 +158,38 @@ impl Layout {
 }
 
 fn domain_name<'a>(labels: &'a Labels, node: &'a str, level: &str) -> Option<&'a str> {
-    labels.get(level).map(String::as_str).or((level == HOSTNAME).then_some(node))
+    let implied = match level {
+        HOSTNAME => Some(node),
+        WHOLE_CLUSTER => Some(""),
+        _ => None,
+    };
+    labels.get(level).map(String::as_str).or(implied)
+}
+
+/// The nodes that a filter accepts, open and closed alike.
+#[derive(Default)]
+struct Pool {
+    all: FixedBitSet,
+    /// The same, best liked first, if it has preferences.
+    tiers: BTreeMap<Reverse<i64>, FixedBitSet>,
+}
+
+impl Pool {
+    fn update(&mut self, filter: &Filter, id: NodeId, node: Option<&Node>) {
+        for nodes in self.tiers.values_mut().chain([&mut self.all]).filter(|it| it.contains(id.index())) {
+            nodes.remove(id.index());
+        }
+        let Some(node) = node.filter(|node| filter.accepts(node)) else { return };
+        self.all.grow_and_insert(id.index());
+        if !filter.preferences.is_empty() {
+            self.tiers.entry(Reverse(filter.liking(node))).or_default().grow_and_insert(id.index());
+        }
+    }
 }
 
 #[derive(Default)]
 pub(super) struct Pools {
-    /// Open and closed nodes alike.
-    pub members: Table<PoolId, Arc<Filter>, FixedBitSet>,
+    members: Table<PoolId, Arc<Filter>, Pool>,
     layouts: Vec<(Levels, Layout)>,
     /// A node's labels have changed since the layouts were made.
     stale: bool,
@@ -128,17 +197,35 @@ pub(super) struct Pools {
 
 impl Pools {
     pub(super) fn update(&mut self, id: NodeId, old: Option<&Node>, new: Option<&Node>) {
-        for (_, filter, members) in self.members.iter_mut() {
-            members.grow(id.index() + 1);
-            members.set(id.index(), new.is_some_and(|node| filter.accepts(node)));
-        }
+        self.members.iter_mut().for_each(|(_, filter, pool)| pool.update(filter, id, new));
         self.stale |= old.map(|node| &node.labels) != new.map(|node| &node.labels);
+    }
+
+    pub(super) fn retain(&mut self, pools: &FxHashSet<PoolId>) {
+        let Self { members, layouts, .. } = self;
+        members.retain(|pool, _| pools.contains(&pool));
+        layouts.retain(|(levels, _)| members.iter().any(|(_, filter, _)| filter.layouts.contains(levels)));
     }
 }
 
 impl Nodes {
     pub fn pool(&self, id: PoolId) -> &FixedBitSet {
-        &self.pools.members[id]
+        &self.pools.members[id].all
+    }
+
+    /// The same, in parts from the best liked to the least.
+    pub fn tiers(&self, id: PoolId) -> impl Iterator<Item = &FixedBitSet> + Clone {
+        let Pool { all, tiers } = &self.pools.members[id];
+        tiers.values().chain(tiers.is_empty().then_some(all))
+    }
+
+    /// How well the pool's pods like these nodes, on average.
+    pub fn liking(&self, id: PoolId, nodes: impl Iterator<Item = NodeId>) -> i64 {
+        let tiers = &self.pools.members[id].tiers;
+        let of = |node: NodeId| Some(tiers.iter().find(|tier| tier.1.contains(node.index()))?.0.0 * 1000);
+        let liked = nodes.take_while(|_| !tiers.is_empty()).filter_map(of);
+        let (sum, count) = liked.fold((0, 0), |(sum, count), liking| (sum + liking, count + 1));
+        sum / count.max(1)
     }
 
     pub fn in_pool(&self, id: PoolId) -> impl Iterator<Item = &NodeInfo> {
@@ -153,15 +240,18 @@ impl Nodes {
         self.pools.layouts.iter().find(|(known, _)| known == levels).map(|(_, layout)| layout)
     }
 
-    /// The pool of a filter. The nodes are laid out by `levels` too from now on.
-    pub fn pool_for(&mut self, filter: Filter, levels: Option<&Levels>) -> PoolId {
-        if let Some(levels) = levels.filter(|levels| self.layout(levels).is_none()) {
-            self.pools.layouts.push((levels.clone(), Layout::new(levels, &self.infos)));
+    pub fn pool_for(&mut self, filter: Filter) -> PoolId {
+        for levels in &filter.layouts {
+            if self.layout(levels).is_none() {
+                self.pools.layouts.push((levels.clone(), Layout::new(levels, &self.infos)));
+            }
         }
-        let filter = Arc::new(filter);
-        let accepts = |info: &NodeInfo| info.spec.as_ref().is_some_and(|node| filter.accepts(node));
-        let members = self.infos.iter().filter(|(.., info)| accepts(info)).map(|(id, ..)| id.index());
-        self.pools.members.intern(&filter, || members.collect())
+        let (filter, infos) = (Arc::new(filter), &self.infos);
+        self.pools.members.intern(&filter, || {
+            let mut pool = Pool::default();
+            infos.iter().for_each(|(id, _, info)| pool.update(&filter, id, info.spec.as_deref()));
+            pool
+        })
     }
 
     pub fn refresh_layouts(&mut self) {

@@ -1,18 +1,22 @@
 //! Finds a node for every pod of a gang, or for none. It reads the ledgers and changes nothing.
 //!
 //! Packing keeps whole nodes free first and uses few nodes second. For pods of one shape it finds
-//! a placement whenever there is one. For mixed shapes it is a heuristic.
+//! a placement whenever there is one. For mixed shapes it is a heuristic. Among nodes that pack alike, those
+//! that the pods prefer come first.
 
+mod constrained;
+mod rules;
 mod topology;
 
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
+pub use self::rules::{Rule, RuleTest};
 use crate::model::{Amount, Placement};
-use crate::scheduler::base::{Footprint, Id, NodeId, PoolId, Resource, View};
+use crate::scheduler::base::{Footprint, Id, NodeId, PoolId, View};
 use crate::scheduler::nodes::{
-    Levels, NO_GPUS, Nodes, buckets_holding, partly_used_buckets, untouched_buckets,
+    Levels, NO_GPUS, Nodes, Seeker, buckets_holding, partly_used_buckets, untouched_buckets,
 };
 
 /// A set of pod sets, by position. Kueue allows 18 pod sets.
@@ -36,7 +40,11 @@ pub struct Demand {
     pub pod: Arc<Footprint>,
     pub pool: PoolId,
     pub one_per_node: bool,
+    /// It takes the room of spare pods whose priority is below this.
+    pub displaces_below: i32,
     pub topology: Option<Spread>,
+    /// Counts of slots leave these out, and so are upper bounds.
+    pub rules: Arc<[Rule]>,
 }
 
 /// A topology request, with levels as depths in the flavor's topology.
@@ -54,6 +62,13 @@ impl Demand {
         Self { topology: None, ..self.clone() }
     }
 
+    /// Its own, and those of its rules.
+    pub fn pools(&self) -> impl Iterator<Item = PoolId> {
+        let of_rule =
+            |rule: &Rule| if let RuleTest::Even { among, .. } = rule.test { Some(among) } else { None };
+        self.rules.iter().filter_map(of_rule).chain([self.pool])
+    }
+
     pub fn is_sliced(&self) -> bool {
         self.topology.as_ref().is_some_and(|spread| !spread.slices.is_empty())
     }
@@ -64,6 +79,7 @@ pub type Run = Vec<(NodeId, u32)>;
 /// A run for each part.
 pub type GangSlots = Vec<Run>;
 
+#[derive(Clone, Copy)]
 pub struct Placer<'a> {
     pub nodes: &'a Nodes,
     pub parts: &'a [Part],
@@ -72,6 +88,8 @@ pub struct Placer<'a> {
     pub shun: &'a dyn Fn(NodeId) -> bool,
     /// Nodes to use only when the others do not suffice.
     pub avoid: Option<&'a dyn Fn(NodeId) -> bool>,
+    /// Whether the room of spare pods counts as free.
+    pub displaces: bool,
 }
 
 /// A placement under way.
@@ -94,7 +112,7 @@ impl Draft {
 
 impl<'a> Placer<'a> {
     pub fn new(nodes: &'a Nodes, parts: &'a [Part], view: View) -> Self {
-        Self { nodes, parts, view, shun: &|_| false, avoid: None }
+        Self { nodes, parts, view, shun: &|_| false, avoid: None, displaces: true }
     }
 
     /// One that only counts.
@@ -112,6 +130,13 @@ impl<'a> Placer<'a> {
 
     /// Places the pods that `start` has not. The new slots follow the old in each run.
     pub fn complete(&self, start: &Draft) -> Option<GangSlots> {
+        // A spare pod takes its time to stop, so room that is free already comes first.
+        let gently =
+            (self.displaces && self.nodes.has_spares()).then_some(Self { displaces: false, ..*self });
+        gently.iter().chain([self]).find_map(|placer| placer.in_some_order(start))
+    }
+
+    fn in_some_order(&self, start: &Draft) -> Option<GangSlots> {
         let mut order: Vec<usize> = (0..self.parts.len()).collect();
         let mut slots = self.in_order(start, &order);
         let could_fit = |&part: &usize| {
@@ -131,7 +156,14 @@ impl<'a> Placer<'a> {
         slots
     }
 
+    fn has_rules(&self) -> bool {
+        self.parts.iter().any(|part| !part.demand.rules.is_empty())
+    }
+
     fn in_order(&self, start: &Draft, order: &[usize]) -> Option<GangSlots> {
+        if self.has_rules() {
+            return self.in_order_by_rules(start, order);
+        }
         let mut draft = start.clone();
         let mut rest = order.to_vec();
         while let Some(&first) = rest.first() {
@@ -156,14 +188,15 @@ impl<'a> Placer<'a> {
     /// Whether these exact slots fit.
     pub fn holds(&self, slots: &GangSlots) -> bool {
         let mut draft = self.draft();
-        slots.iter().enumerate().all(|(part, run)| {
+        let has_room = slots.iter().enumerate().all(|(part, run)| {
             let fits = run.iter().all(|&(node, count)| self.capacity(&draft, part, node) >= count);
             if fits && part + 1 < slots.len() {
                 draft.slots[part].clone_from(run);
                 draft.commit(part, 0);
             }
             fits
-        })
+        });
+        has_room && (!self.has_rules() || self.binds(&self.draft().slots, slots))
     }
 
     /// How many more pods of `part` the node takes.
@@ -174,21 +207,22 @@ impl<'a> Placer<'a> {
         }
         let Some(taken) = draft.taken.get(&node) else { return self.capacity_alone(demand, node) };
         let keeps_off = taken.iter().any(|&(other, _)| self.parts[other].mask & apart != 0);
-        let used =
-            |resource| taken.iter().map(|&(other, n)| self.parts[other].demand.pod.get(resource) * n).sum();
-        if keeps_off { 0 } else { self.capacity_beside(demand, node, used) }
+        if keeps_off { 0 } else { self.capacity_beside(demand, node, taken) }
     }
 
     pub fn capacity_alone(&self, demand: &Demand, node: NodeId) -> u32 {
         let has_gpus = self.nodes.gpu_index(self.view.tense).gpus_of(node) >= Some(demand.pod.gpus);
-        if has_gpus { self.capacity_beside(demand, node, |_| Amount::ZERO) } else { 0 }
+        if has_gpus { self.capacity_beside(demand, node, &[]) } else { 0 }
     }
 
-    fn capacity_beside(&self, demand: &Demand, node: NodeId, used: impl Fn(Resource) -> Amount) -> u32 {
+    fn capacity_beside(&self, demand: &Demand, node: NodeId, taken: &[(usize, u32)]) -> u32 {
         if !self.nodes.pool(demand.pool).contains(node.index()) {
             return 0;
         }
-        let pods = self.nodes[node].capacity(&demand.pod, &self.view, used);
+        let displaces_below = if self.displaces { demand.displaces_below } else { i32::MIN };
+        let seeker = Seeker { pod: &demand.pod, pool: demand.pool, displaces_below, view: &self.view };
+        let beside = taken.iter().map(|&(other, pods)| (&*self.parts[other].demand.pod, pods));
+        let pods = self.nodes.capacity(node, seeker, beside);
         if demand.one_per_node { pods.min(1) } else { pods }
     }
 
@@ -280,10 +314,11 @@ impl<'a> Placer<'a> {
         part: usize,
         order: impl Iterator<Item = usize>,
     ) -> impl Iterator<Item = (usize, NodeId, u32)> {
-        let (gpu_index, pool) =
-            (self.nodes.gpu_index(self.view.tense), self.nodes.pool(self.parts[part].demand.pool));
-        let nodes =
-            order.flat_map(move |bucket| gpu_index.nodes(bucket, pool).map(move |node| (bucket, node)));
+        let (gpu_index, tiers) =
+            (self.nodes.gpu_index(self.view.tense), self.nodes.tiers(self.parts[part].demand.pool));
+        let order = order.flat_map(move |bucket| tiers.clone().map(move |tier| (bucket, tier)));
+        let nodes = order
+            .flat_map(move |(bucket, tier)| gpu_index.nodes(bucket, tier).map(move |node| (bucket, node)));
         let slots = nodes.map(move |(bucket, node)| (bucket, node, self.capacity(draft, part, node)));
         slots.filter(|found| found.2 > 0)
     }

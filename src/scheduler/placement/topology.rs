@@ -1,6 +1,7 @@
 //! Placement under a topology request: the tightest domain that holds the pods, and as few
 //! domains as will do at each level below it. Ranks follow the order of the domains.
 
+use std::cmp::Reverse;
 use std::ops::Range;
 
 use super::{Demand, Draft, Placer, Run, Spread};
@@ -22,6 +23,7 @@ struct Survey<'a> {
     offset: usize,
     /// The pods that fit before each position.
     sums: Vec<u64>,
+    liking: &'a dyn Fn(&Domain) -> i64,
 }
 
 impl Survey<'_> {
@@ -53,7 +55,7 @@ impl Survey<'_> {
             return slots.push((self.layout.order[run.start], u32::try_from(left).unwrap_or(u32::MAX)));
         }
         let mut children: Vec<_> = self.children(run, below).filter(|child| child.1 > 0).collect();
-        children.sort_by_key(|child| std::cmp::Reverse(child.1));
+        children.sort_by_cached_key(|child| Reverse((child.1, (self.liking)(&child.0))));
         let mut shares = Vec::new();
         for (at, (child, pods)) in children.iter().enumerate() {
             if *pods >= left {
@@ -98,12 +100,16 @@ impl Placer<'_> {
             let holds_placed = |run: &Domain| placed.iter().all(|at| at.is_some_and(|at| run.contains(&at)));
             let mut domains = sum_by_domain(&free, &layout.domains[level]);
             domains.retain(|(run, pods)| *pods >= wanted && holds_placed(run));
-            domains.sort_by_key(|domain| domain.1);
+            domains.sort_by_cached_key(|domain| (domain.1, Reverse(self.liking(main, layout, domain.0))));
             if let Some(draft) = domains.iter().find_map(|(run, _)| arrange_in(run)) {
                 return Some(draft);
             }
         }
         (!spread.required).then(|| arrange_in(&(0..layout.order.len())))?
+    }
+
+    fn liking(&self, part: usize, layout: &Layout, domain: &Domain) -> i64 {
+        self.nodes.liking(self.parts[part].demand.pool, layout.order[domain.clone()].iter().copied())
     }
 
     /// The positions of nodes with slots for a part, in order, and the most that each may have.
@@ -134,7 +140,8 @@ impl Placer<'_> {
             for (at, &node) in layout.order[domain.clone()].iter().enumerate() {
                 sums[at + 1] = sums[at] + u64::from(self.capacity(&draft, part, node));
             }
-            let survey = Survey { layout, slices, offset: domain.start, sums };
+            let liking = &|domain: &Domain| self.liking(part, layout, domain);
+            let survey = Survey { layout, slices, offset: domain.start, sums, liking };
             // Levels above the domain do not divide it.
             let is_inside = |inner: &Domain| domain.start <= inner.start && inner.end <= domain.end;
             let below = layout.domains.iter().take_while(|level| !level.iter().any(is_inside)).count();
@@ -172,7 +179,7 @@ impl Placer<'_> {
             let is_sliced = self.parts[pair[1]].demand.is_sliced();
             if let Some(&(last, _)) = draft.slots[pair[0]].last().filter(|_| !is_sliced) {
                 let shared = |node| domains(node).zip(domains(last)).take_while(|(a, b)| a == b).count();
-                draft.slots[pair[1]].sort_by_cached_key(|slot| std::cmp::Reverse(shared(slot.0)));
+                draft.slots[pair[1]].sort_by_cached_key(|slot| Reverse(shared(slot.0)));
             }
         }
     }

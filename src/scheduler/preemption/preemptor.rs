@@ -207,8 +207,11 @@ impl<'a> Preemptor<'a> {
     pub fn gains_from(&self, cache: &Cache, candidate: &Candidate) -> bool {
         let uses = |charge: &Charge| self.short.iter().any(|&cell| charge.get(cell) > Amount::ZERO);
         let same_tree = cache.ledger()[candidate.queue].root == cache.ledger()[self.queue].root;
-        let pools = || self.choice.pools().map(|pool| cache.nodes().pool(pool));
-        let in_the_way = |node: &NodeId| pools().any(|pool| pool.contains(node.index()));
+        let pools = || self.choice.parts.iter().map(|part| cache.nodes().pool(part.demand.pool));
+        // A rule reaches beyond the nodes that the gang may use.
+        let rules = || self.choice.parts.iter().flat_map(|part| part.demand.rules.iter());
+        let is_marked = |node| rules().any(|rule| cache.nodes()[node].marked(rule.mark, &self.view).1 > 0);
+        let in_the_way = |node: &NodeId| pools().any(|pool| pool.contains(node.index())) || is_marked(*node);
         // Its own queue's workloads may have to go so that it stays within its nominal quota.
         candidate.relation == Relation::Own
             || (same_tree && candidate.charge(cache).is_some_and(uses))

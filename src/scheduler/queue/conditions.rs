@@ -58,6 +58,10 @@ impl WakeCondition {
                 // Its own reservation would let it pass, once that has room.
                 conditions.extend(has_reserved.then_some(Self::Nodes));
             }
+            // The pods that it must be near, or that even out its spread, may come with any admission.
+            None if request.parts.iter().any(|part| !part.demand.rules.is_empty()) => {
+                conditions.extend([Self::Nodes, Self::Taken])
+            }
             None => conditions.push(Self::for_holder(cache, request).unwrap_or(Self::Nodes)),
         }
     }
@@ -77,7 +81,9 @@ impl WakeCondition {
     /// Counting slots tells whether a gang fits only if its pods are alike.
     pub fn loss_of_room(request: &Request) -> Self {
         match request.parts {
-            [part] if request.view.own.is_none() && !part.demand.is_sliced() => {
+            [part]
+                if request.view.own.is_none() && !part.demand.is_sliced() && part.demand.rules.is_empty() =>
+            {
                 Self::Scarce { demand: part.demand.clone(), pods: part.count }
             }
             _ => Self::Taken,

@@ -41,6 +41,7 @@ pub fn stranger(uid: &str, node: &str, gpus: i64) -> Occupant {
         host_ports: vec![],
         member_of: None,
         identity: None,
+        spare: None,
     }
 }
 
@@ -113,13 +114,18 @@ pub fn on(node: &str) -> impl Fn(&mut Shape) {
 
 /// A pod with the label `app`, which may keep the pods of an app in its namespace off its node.
 pub fn identity(namespace: &str, app: &str, avoids: Option<&str>) -> Option<Arc<PodIdentity>> {
-    let term = |app| AntiAffinityTerm {
-        selector: Selector::exactly(&labels(&[("app", app)])),
-        namespaces: vec![namespace.into()],
-        namespace_selector: None,
-    };
-    let (labels, anti_affinity) = (vec![("app".into(), app.into())], avoids.map(term).into_iter().collect());
-    Some(Arc::new(PodIdentity { namespace: namespace.into(), labels, anti_affinity }))
+    let terms = avoids.map(|app| term(namespace, app, PodRule::Apart(HOSTNAME.into()))).into_iter().collect();
+    let labels = vec![("app".into(), app.into())];
+    Some(Arc::new(PodIdentity { namespace: namespace.into(), labels, terms, ..PodIdentity::default() }))
+}
+
+/// A rule about the pods of an app in a namespace.
+pub fn term(namespace: &str, app: &str, rule: PodRule) -> PodTerm {
+    let labels = Selector::exactly(&labels(&[("app", app)]));
+    PodTerm {
+        pods: vec![PodSelector { labels, namespaces: vec![namespace.into()], ..Default::default() }],
+        rule,
+    }
 }
 
 pub trait Tweaks {

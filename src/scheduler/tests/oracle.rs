@@ -27,10 +27,8 @@ pub struct Ask<'a> {
 fn repel(one: &PodIdentity, other: &PodIdentity) -> bool {
     [(one, other), (other, one)].into_iter().any(|(owner, pod)| {
         let labels = pod.labels.iter().map(|(key, value)| (key.to_string(), value.to_string())).collect();
-        owner
-            .anti_affinity
-            .iter()
-            .any(|term| term.namespaces.contains(&pod.namespace) && term.selector.matches(&labels))
+        let mut by_node = owner.terms.iter().filter(|term| term.is_by_node()).flat_map(|term| &term.pods);
+        by_node.any(|pods| pods.namespaces.contains(&pod.namespace) && pods.labels.matches(&labels))
     })
 }
 

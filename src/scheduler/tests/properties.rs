@@ -32,7 +32,7 @@ fn ledgers(scheduler: &mut Scheduler) -> BTreeMap<String, Amount> {
     for (_, node, info) in cache.nodes().iter() {
         let name = |resource| format!("{node} {}", cache.units().resource_name(resource));
         // Which terms of anti-affinity are still remembered depends on the past.
-        let resources = info.resources.iter().filter(|entry| entry.resource.opposite().is_none());
+        let resources = info.resources.iter().filter(|entry| !entry.resource.is_mark());
         ledgers.extend(resources.map(|entry| (name(entry.resource), entry.allocatable - entry.now)));
     }
     let queues = cache.config().queues().iter().map(|(id, name, _)| (name, id));

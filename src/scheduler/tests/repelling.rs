@@ -57,7 +57,7 @@ fn a_term_reaches_the_namespaces_that_it_selects() {
     world.tell(Event::Namespace("b".into(), labels(&[("noisy", "yes")])));
     let mut far = job("a/far", 1, 1).app("train", Some("web"));
     let identity = Arc::make_mut(far.pod_sets[0].identity.as_mut().unwrap());
-    identity.anti_affinity[0].namespace_selector = Some(Selector::exactly(&labels(&[("noisy", "yes")])));
+    identity.terms[0].pods[0].namespace_selector = Some(Selector::exactly(&labels(&[("noisy", "yes")])));
     world.submit(far);
     assert_eq!(world.running(), "a/near b/web");
     world.tell(Event::Namespace("b".into(), labels(&[])));

@@ -216,6 +216,7 @@ impl World {
                     host_ports: set.shape.host_ports.clone(),
                     member_of: Some((id.clone(), set.name.clone())),
                     identity: set.identity.clone(),
+                    spare: None,
                 }));
             }
         }

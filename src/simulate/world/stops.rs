@@ -213,6 +213,7 @@ impl World<'_> {
             host_ports: Vec::new(),
             member_of: Some((id_of(index), pod_set.name.clone())),
             identity: None,
+            spare: None,
         };
         let pods: Vec<_> = self.records[index].nodes.iter().flatten().enumerate().map(pod).collect();
         pods.iter().for_each(|pod| self.tell(Event::Occupant(pod.clone())));

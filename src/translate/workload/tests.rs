@@ -173,16 +173,16 @@ fn anti_affinity_selects_the_pods_of_any_job() {
         assert_eq!(set.shape.unmodelled, None);
         set.identity.unwrap()
     };
-    let term = &identity("one", "a", avoiding("b", HOSTNAME)).anti_affinity[0];
-    let selected = ["a", "b"].map(|role| identity("other", role, json!({})).has_labels(&term.selector));
+    let term = &identity("one", "a", avoiding("b", HOSTNAME)).terms[0].pods[0];
+    let selected = ["a", "b"].map(|role| identity("other", role, json!({})).has_labels(&term.labels));
     assert_eq!((selected, &term.namespaces[..]), ([false, true], &["team".into()][..]));
 
-    let everywhere = &identity("one", "a", with_term(json!({"namespaceSelector": {}}))).anti_affinity[0];
+    let everywhere = &identity("one", "a", with_term(json!({"namespaceSelector": {}}))).terms[0].pods[0];
     assert!(everywhere.namespaces.is_empty() && everywhere.namespace_selector.is_some());
 
     let [one, other] =
         ["one", "other"].map(|job| identity(job, "b", with_term(json!({"matchLabelKeys": ["job-name"]}))));
-    assert_eq!([&one, &other].map(|pod| pod.has_labels(&one.anti_affinity[0].selector)), [true, false]);
+    assert_eq!([&one, &other].map(|pod| pod.has_labels(&one.terms[0].pods[0].labels)), [true, false]);
 }
 
 #[test]
@@ -214,38 +214,12 @@ fn a_request_of_zero_is_remembered_unless_another_container_asks_for_more() {
 }
 
 #[test]
-fn what_the_node_model_cannot_express_is_named() {
-    let spread =
-        |when| json!({"topologySpreadConstraints": [{"topologyKey": "zone", "whenUnsatisfiable": when}]});
-    for (spec, expected) in [
-        (with_term(json!({"labelSelector": {"matchLabels": {"job-name": "a"}}})), "label job-name"),
-        (avoiding("a", "zone"), "anti-affinity over zone"),
-        (spread("DoNotSchedule"), "spread constraint over zone"),
-        (json!({"schedulerName": "volcano"}), "volcano"),
-        (json!({"resourceClaims": [{"name": "gpu"}]}), "dynamic resource allocation"),
-        (
-            json!({"volumes": [{"persistentVolumeClaim": {"claimName": "data"}}]}),
-            "\"data\" does not exist yet",
-        ),
-    ] {
-        assert!(shape(spec).unmodelled.as_ref().unwrap().contains(expected), "{expected}");
+fn only_another_scheduler_makes_a_pod_set_quota_only() {
+    let spread = json!({"topologyKey": "zone", "maxSkew": 1, "whenUnsatisfiable": "DoNotSchedule"});
+    for spec in [avoiding("a", "zone"), json!({"topologySpreadConstraints": [spread]})] {
+        assert_eq!(shape(spec).unmodelled, None);
     }
-    assert_eq!(shape(spread("ScheduleAnyway")).unmodelled, None);
-}
-
-#[test]
-fn a_bound_volume_brings_its_node_affinity() {
-    let spec = json!({"volumes": [{"persistentVolumeClaim": {"claimName": "data"}}, {"emptyDir": {}}]});
-    let mut environment = Environment::default();
-    environment.claims.insert(("team".into(), "data".into()), read(json!({"spec": {"volumeName": "disk"}})));
-    assert!(shape_in(&environment, spec.clone()).unwrap().unmodelled.as_ref().unwrap().contains("not bound"));
-
-    let term = json!({"matchExpressions": [{"key": "zone", "operator": "In", "values": ["b"]}]});
-    let volume = read(json!({"spec": {"nodeAffinity": {"required": {"nodeSelectorTerms": [term]}}}}));
-    environment.volumes.insert("disk".into(), volume);
-    let shape = shape_in(&environment, spec).unwrap();
-    let reaches = |zone: &str| shape.affinity[0][0].matches("node", &[("zone".into(), zone.into())].into());
-    assert_eq!((reaches("a"), reaches("b"), &shape.unmodelled), (false, true, &None));
+    assert!(shape(json!({"schedulerName": "volcano"})).unmodelled.as_ref().unwrap().contains("volcano"));
 }
 
 #[test]
