@@ -7,6 +7,7 @@ use serde_json::Value;
 
 use super::admission::MESH;
 use super::api_server::{Change, is_finished};
+use super::autoscaler::{DEMAND_KINDS, is_placeholder};
 use super::jobs::{Kind, Plan, rank_of};
 use super::kubelet::Process;
 use super::ledger::{LAG, Quotas};
@@ -174,6 +175,7 @@ impl World {
         let is_set_up = self.plans.is_empty();
         let differs = |part: fn(&Value) -> &Value| before.map(part) != after.map(part);
         match key.0.as_str() {
+            "Pod" if is_placeholder(object) => {}
             "Pod" => self.check_pod(actor, before, after),
             "ClusterQueue" if differs(|queue| &queue["spec"]) => self.note_quotas(),
             _ if is_set_up => {}
@@ -475,7 +477,7 @@ impl World {
 
     pub(super) fn check_nothing_is_left(&self) -> Result<(), String> {
         let kinds = ["AppWrapper", "Job", "Pod", "PyTorchJob", "ReplicaSet", "Service", "Workload"];
-        let left = kinds.into_iter().flat_map(|kind| self.api.list(kind)).next();
+        let left = kinds.into_iter().chain(DEMAND_KINDS).flat_map(|kind| self.api.list(kind)).next();
         left.map_or(Ok(()), |left| Err(format!("{} {} is left behind", left["kind"], left.name())))
     }
 }

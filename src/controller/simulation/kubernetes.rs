@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 
 use super::admission::gpus_in;
 use super::api_server::{Change, Key, Verb, is_finished, key_of, stamp};
+use super::autoscaler::DEMAND_KINDS;
 use super::kubelet::Process;
 use super::objects::{GPU, OWNER_UID, Object, controlled_by};
 use super::{Action, Actor, Duty, World};
@@ -64,7 +65,7 @@ impl World {
         }
         let orphans: Vec<Key> = match (before, after) {
             (_, None) if key.0 != "Pod" || self.gated_pods.contains_key(object.uid()) => {
-                let owned = OWNED_KINDS.iter().flat_map(|kind| self.api.list(kind));
+                let owned = OWNED_KINDS.iter().chain(&DEMAND_KINDS).flat_map(|kind| self.api.list(kind));
                 let is_its = |it: &&Rc<Value>| {
                     it.items("/metadata/ownerReferences").iter().any(|owner| owner["uid"] == object.uid())
                 };

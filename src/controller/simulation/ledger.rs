@@ -4,6 +4,7 @@ use serde_json::Value;
 
 use super::World;
 use super::api_server::is_finished;
+use super::autoscaler::is_placeholder;
 use super::jobs::rank_of;
 use super::kubelet::ROOM;
 use super::objects::{GPU, Object};
@@ -75,6 +76,7 @@ impl World {
     pub(super) fn check_room(&mut self, pod: &Value) {
         let since = pod.time("/metadata/creationTimestamp").map(|created| created - LAG);
         let is_known = |other: &Value| match other.pin() {
+            "" if is_placeholder(other) => false,
             "" => rank_of(other).is_none() && other.time("/metadata/creationTimestamp") < since,
             _ => !self.checker.unfenced.contains(other.uid()),
         };

@@ -3,6 +3,7 @@
 
 mod admission;
 mod api_server;
+mod autoscaler;
 mod checker;
 mod edits;
 mod faults;
@@ -66,6 +67,7 @@ enum Duty {
     MakePods,
     CollectGarbage,
     CountQuota,
+    ScaleUp,
 }
 
 /// Who made a request.
@@ -85,6 +87,7 @@ enum Actor {
 enum Situation {
     /// muster has taken a pod out of its Job's count, and the delete that follows never arrives.
     DeleteIsLost,
+    NodesComeTooLate,
     NoLeaderSeesADrain,
     EvictionMeetsSuccess,
     TwoLeadersWrite,
@@ -92,8 +95,9 @@ enum Situation {
 }
 
 impl Situation {
-    const ALL: [Self; 5] = [
+    const ALL: [Self; 6] = [
         Self::DeleteIsLost,
+        Self::NodesComeTooLate,
         Self::NoLeaderSeesADrain,
         Self::EvictionMeetsSuccess,
         Self::TwoLeadersWrite,
@@ -117,6 +121,7 @@ struct World {
     is_stormy: bool,
     /// Half of its jobs are Deployments and pod groups.
     has_gated_kinds: bool,
+    is_autoscaled: bool,
     /// Most of its jobs take notice.
     has_notices: bool,
     plans: Vec<Plan>,
@@ -146,6 +151,7 @@ impl World {
             is_stormy: true,
             has_gated_kinds: seed % 5 == 2,
             has_notices: seed % 3 == 1,
+            is_autoscaled: seed % 7 == 5,
             plans: Vec::new(),
             set_up: BTreeMap::new(),
             machines: BTreeMap::new(),
@@ -239,6 +245,7 @@ impl World {
             Duty::RunJob => self.sync_job(&entry.1),
             Duty::MakePods => self.make_pods(&entry.1),
             Duty::CollectGarbage => self.collect_garbage(&entry.1),
+            Duty::ScaleUp => self.scale_up(&entry.1),
             Duty::CountQuota => self.count_quota(&entry.1),
         }
     }
@@ -262,10 +269,12 @@ impl World {
         }
         for change in std::mem::take(&mut self.api.changes) {
             self.check(actor, &change);
+            self.check_demand(actor, &change);
             self.follow_notices(actor, &change);
             self.watch_for_moments(&change);
             self.notify_kubernetes(&change);
             self.notify_makers(&change);
+            self.notify_autoscaler(&change);
             self.notify_leader(&change);
             if let Some(history) = &mut self.history {
                 history.push((self.leader.as_ref().map(|_| self.leaders), actor, change));

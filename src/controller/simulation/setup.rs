@@ -47,7 +47,8 @@ pub fn cluster_key(kind: &str, name: &str) -> Key {
 
 impl World {
     pub(super) fn set_up(&mut self) {
-        (0..self.random.u32(4..7)).for_each(|number| self.add_node(&format!("node-{number}")));
+        let nodes = if self.is_autoscaled { 1 } else { self.random.u32(4..7) };
+        (0..nodes).for_each(|number| self.add_node(&format!("node-{number}")));
         let mut objects = vec![kueue("ResourceFlavor", None, "gpus", json!({}))];
         for value in 0..LEVELS {
             let mut class = kueue("WorkloadPriorityClass", None, &format!("level-{value}"), Value::Null);
@@ -74,6 +75,9 @@ impl World {
         if self.has_gated_kinds {
             objects.push(namespace(APPS, self.random.bool()));
             objects.extend(local_queues(APPS));
+        }
+        if self.is_autoscaled {
+            super::autoscaler::autoscale(&mut objects);
         }
         self.set_up = objects.iter().map(|object| (key_of(object), object.clone())).collect();
         objects.into_iter().for_each(|object| self.create(object));

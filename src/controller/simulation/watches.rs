@@ -48,6 +48,8 @@ impl Watch {
         let Subscription { watch, source, decode } = &self.subscription;
         let is_selected =
             |it: &&Rc<Value>| source.labels.iter().all(|label| it["metadata"]["labels"][label].is_string());
+        let name = source.fields.as_ref().and_then(|fields| fields.strip_prefix("metadata.name="));
+        let object = object.filter(|it| name.is_none_or(|name| it.name() == name));
         let new = object.filter(is_selected).map(|object| (identity(object), object));
         let old = match &new {
             Some((identity, _)) => self.known.insert(key.clone(), identity.clone()),
