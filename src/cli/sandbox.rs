@@ -50,6 +50,13 @@ fn introduce(sandbox: &Sandbox, options: &Options) -> Result<()> {
         "Nodes:     {}, with {} GPUs each; pods {pods}.",
         options.nodes.count, options.nodes.gpus_per_node
     )?;
+    if options.autoscaled_nodes > 0 && !options.no_queue && !options.no_controller {
+        writeln!(
+            out,
+            "           Up to {} more come for jobs in the queue `autoscaled`.",
+            options.autoscaled_nodes
+        )?;
+    }
     writeln!(out, "Logs:      {}", sandbox.path("logs").display())?;
     let quoted = |name| shlex::try_quote(&sandbox.path(name).to_string_lossy()).map(String::from);
     writeln!(out, "\nIn another terminal:\n")?;

@@ -2,6 +2,7 @@
 //!
 //! Whatever the sandbox starts ends with it, however it ends.
 
+mod autoscaler;
 mod changes;
 mod claims;
 mod control_plane;
@@ -42,6 +43,9 @@ pub struct Options {
     /// The release of Kubernetes
     #[arg(long, value_name = "VERSION", env = "MUSTER_KUBERNETES", default_value = "1.34")]
     pub kubernetes: install::Version,
+    /// The most nodes of the autoscaled pool, which starts with none; 0 leaves it out
+    #[arg(long, value_name = "N", default_value_t = 4, value_parser = clap::value_parser!(u32).range(..=5000))]
+    pub autoscaled_nodes: u32,
     /// Run each pod's command as a local process, with your rights; images are not used
     #[arg(long)]
     pub exec: bool,
@@ -126,6 +130,8 @@ impl Sandbox {
         if !options.no_queue && !options.no_controller {
             let queues = objects::queues("default", &options.nodes.room(options.nodes.count));
             objects::create(&client, objects::flavor().into_iter().chain(queues)).await?;
+            let pool = autoscaler::pool(options.nodes, options.autoscaled_nodes);
+            objects::create(&client, pool.into_iter().filter(|_| options.autoscaled_nodes > 0)).await?;
         }
         Ok(Self { _kubelet: kubelet, plane, metrics_address })
     }

@@ -61,6 +61,7 @@ pub async fn start(
     let mut tasks = JoinSet::new();
     tasks.spawn(logs::serve(listener, tls, kubelet.logs.clone()));
     tasks.spawn(super::claims::provision(kubelet.client.clone()));
+    tasks.spawn(super::autoscaler::run(kubelet.client.clone()));
     tasks.spawn(dispatch(kubelet));
     Ok(Running { _tasks: tasks })
 }
