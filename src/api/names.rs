@@ -50,6 +50,10 @@ pub const PLACEMENT: &str = "muster.dev/placement";
 pub const AUTOSCALE: &str = "muster.dev/autoscale";
 /// On a ResourceFlavor: how long a gang waits for those nodes.
 pub const AUTOSCALE_TIMEOUT: &str = "muster.dev/autoscale-timeout";
+/// The ConfigMap in kube-system by which Cluster Autoscaler shows.
+pub const CLUSTER_AUTOSCALER_STATUS: &str = "cluster-autoscaler-status";
+/// The CRD by which Karpenter shows.
+pub const KARPENTER_CRD: &str = "nodepools.karpenter.sh";
 /// Starts the name of each pod that shows a gang's demand to an autoscaler.
 pub const PLACEHOLDER_PREFIX: &str = "muster-placeholder-";
 /// With these annotations, neither autoscaler takes a pod's node away. A pod's own values stand.

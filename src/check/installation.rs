@@ -1,6 +1,7 @@
 //! Faults in how muster is installed, which only a running cluster shows.
 
 use k8s_openapi::api::authentication::v1::UserInfo;
+use k8s_openapi::api::core::v1::ConfigMap;
 use k8s_openapi::api::rbac::v1::ClusterRoleBinding;
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use k8s_openapi::kube_aggregator::pkg::apis::apiregistration::v1::APIService;
@@ -8,6 +9,7 @@ use kube::{Api, Client};
 
 use super::{Finding, Problem};
 use crate::api::config::Config;
+use crate::api::names;
 use crate::jobs::kinds::{KindInfo, Origin};
 use crate::server::access;
 use crate::server::visibility::{GROUP, VERSIONS, registration};
@@ -41,6 +43,13 @@ pub async fn check(client: &Client, watches: &Watches, config: &Config) -> Vec<F
         }));
     }
     findings
+}
+
+pub async fn has_autoscaler(client: &Client) -> bool {
+    let maps = Api::<ConfigMap>::namespaced(client.clone(), "kube-system");
+    let definitions = Api::<CustomResourceDefinition>::all(client.clone());
+    maps.get_metadata(names::CLUSTER_AUTOSCALER_STATUS).await.is_ok()
+        || definitions.get_metadata(names::KARPENTER_CRD).await.is_ok()
 }
 
 /// The installed controller's service account.

@@ -26,7 +26,7 @@ fn waits_for<'a>(job: &'a Value, cause: &str) -> Option<&'a str> {
 pub fn check(setup: &Setup, origin: Origin, config: &Config, scheduler: &mut Scheduler, report: &mut Report) {
     let known = &setup.environment;
     let has_no_classes = known.priority_classes.is_empty() && known.workload_priorities.is_empty();
-    let checks_classes = origin == Origin::Cluster || !has_no_classes;
+    let checks_classes = origin != Origin::Files || !has_no_classes;
     let mut has_skipped = false;
     for object in &setup.jobs {
         if let Some(why) = waits_for(object, "Fencing") {
@@ -72,9 +72,7 @@ pub fn check(setup: &Setup, origin: Origin, config: &Config, scheduler: &mut Sch
                     missing.filter(|_| checks_classes).or_else(|| misfit(&draft, known, config, scheduler))
                 });
                 // Only the controller knows the pods as the cluster makes them. Files may hold the remedy.
-                why.or_else(|| {
-                    waits_for(object, "Never").filter(|_| origin == Origin::Cluster).map(Into::into)
-                })
+                why.or_else(|| waits_for(object, "Never").filter(|_| origin != Origin::Files).map(Into::into))
             }
         };
         if let Some(why) = why {

@@ -66,6 +66,8 @@ impl Report {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Origin {
     Cluster,
+    /// A cluster that has an autoscaler.
+    AutoscaledCluster,
     Files,
 }
 
@@ -96,6 +98,9 @@ pub fn check(objects: Vec<Value>, origin: Origin, config: &Config) -> Report {
         report.not_checked.push("The files hold no Node, so capacity and the fit of pods are not checked.");
         settings.default_placement = PlacementMode::QuotaOnly;
         setup.flavors.values_mut().for_each(|flavor| flavor.placement = None);
+    }
+    if origin == Origin::AutoscaledCluster {
+        setup.flavors.values_mut().for_each(|flavor| _ = flavor.autoscale.get_or_insert(true));
     }
     setup.assume_missing_namespaces(&mut report);
     capacity::check(&setup, settings.default_placement, &mut report);
@@ -153,6 +158,7 @@ impl Setup {
             "LimitRange" => {
                 drop(known.limit_ranges.insert((namespace(&object).into(), name), read(&object)?))
             }
+            "ProvisioningRequestConfig" => {}
             "WorkloadPriorityClass" => {
                 known
                     .workload_priorities

@@ -104,7 +104,9 @@ async fn of_cluster(client: &Client, jobs: Scope, config: &Config) -> Result<(Re
         Ok(object)
     });
     let objects = typed.collect::<serde_json::Result<_>>().context("cannot read an object")?;
-    let mut report = check(objects, Origin::Cluster, config);
+    let origin =
+        if installation::has_autoscaler(client).await { Origin::AutoscaledCluster } else { Origin::Cluster };
+    let mut report = check(objects, origin, config);
     report.findings.extend(installation::check(client, &watches, config).await);
     if !pods.is_empty() {
         report.not_checked.push("You may not list all pods, so GPU jobs outside every queue may be missed.");

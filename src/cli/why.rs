@@ -62,7 +62,10 @@ pub async fn surroundings(
         let ranks = super::logs::in_rank_order(&target.cache).into_iter().filter(|pod| !pod.is_finished());
         lines.push(("Still running:", listed(&ranks.map(|pod| &pod.name).collect::<Vec<_>>())));
     }
-    if matches!(job.cause(), "Quota" | "Capacity" | "Fragmentation" | "JobAhead" | "Backoff" | "Never") {
+    if matches!(
+        job.cause(),
+        "Quota" | "Capacity" | "Fragmentation" | "JobAhead" | "ScalingUp" | "Backoff" | "Never"
+    ) {
         watches.add(&[Subject::Node, Subject::ResourceFlavor], Scope::Widest);
         watches.settle(|subject, change| cache.apply(subject, change)).await?;
         let closed = cache.closed(job.cluster_queue.as_deref());

@@ -237,7 +237,10 @@ impl Objects {
         for event in events {
             match event {
                 Event::Node(node) => drop(all.nodes.insert(node.name.clone(), node)),
-                Event::Flavor(flavor) => drop(all.flavors.insert(flavor.name.clone(), flavor)),
+                Event::Flavor(flavor) => {
+                    // No node comes that the scenario does not have.
+                    all.flavors.insert(flavor.name.clone(), Flavor { autoscale: Some(false), ..flavor });
+                }
                 Event::ClusterQueue(queue) => drop(all.cluster_queues.insert(queue.name.clone(), queue)),
                 Event::LocalQueue(queue) => {
                     // Stored usage belongs to the real clock, not to the trace's.

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 
 use super::{Cache, counted, listed, stamp, whole};
-use crate::lifecycle::slots;
+use crate::lifecycle::{placeholder, slots};
 use crate::model::{Amount, Name, Pod, Selector, Time, is_gpu};
 use crate::translate::node::NodeState;
 use crate::translate::{quantity, queues};
@@ -188,6 +188,7 @@ impl Cache {
         let has_quota = |pod: &Pod| {
             pod.workload.as_deref().is_some_and(|name| workloads.contains(&(&*pod.namespace, name)))
                 || pod.owner.as_ref().is_some_and(|owner| owners.contains(&*owner.uid))
+                || placeholder::owner(pod).is_some_and(|name| workloads.contains(&(&*pod.namespace, name)))
         };
         let is_judged = |pod: &Pod| self.shows(&pod.namespace) && self.reach.covers(&pod.namespace);
         let mut found = BTreeMap::new();
@@ -257,6 +258,8 @@ mod tests {
         let owner = json!({"kind": "Job", "name": "rogue", "uid": "1", "controller": true});
         cache.add_pod("lab", "queued-0", marked.clone());
         cache.add_pod("other", "copy", marked);
+        let workload = json!({"kind": "Workload", "name": "queued", "uid": "2", "controller": true});
+        cache.add_pod("lab", "muster-placeholder-0", json!({"metadata": {"ownerReferences": [workload]}}));
         cache.add_pod("lab", "done", json!({"status": {"phase": "Succeeded"}}));
         cache.add_pod("lab", "rogue-0", json!({"metadata": {"ownerReferences": [owner]}}));
         cache.add_pod(
