@@ -39,6 +39,10 @@ resources:
   #     strategy: Replace        # or Retain, which charges the input as well
   #     outputs: {example.com/gpu-memory: 5Gi}
   transformations: []
+  # What quota calls the devices of DeviceClasses. For example:
+  #   - name: nvidia.com/gpu
+  #     deviceClassNames: [gpu.nvidia.com]
+  deviceClassMappings: []
 
 # Shares a cohort's spare quota among its queues by weight.
 fairSharing:

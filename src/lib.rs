@@ -1,7 +1,7 @@
 //! Batch queueing and gang scheduling for Kubernetes.
 //!
 //! The product is the `muster` binary, and [`main`] is all that this library promises. The hidden
-//! modules are public only for the benchmarks.
+//! items are public only for the benchmarks.
 
 mod api;
 mod check;
@@ -30,3 +30,5 @@ mod webhook;
 mod yaml;
 
 pub use cli::main;
+#[doc(hidden)]
+pub use translate::devices::compile as device_selector;

@@ -8,6 +8,9 @@ use muster::model::*;
 const GPU: &str = "nvidia.com/gpu";
 const BLOCK: &str = "example.com/block";
 const RACK: &str = "example.com/rack";
+const DRIVER: &str = "gpu.example.com";
+const MODEL: &str = "gpu.example.com/model";
+const ROOT: &str = "gpu.example.com/root";
 const NODES_IN_RACK: usize = 16;
 const NODES_IN_BLOCK: usize = 1280;
 const QUEUES_IN_COHORT: usize = 20;
@@ -110,6 +113,55 @@ fn pod_set(name: &str, count: u32, gpus: i64, cpus_per_gpu: i64, level: Level) -
 pub fn giant() -> Workload {
     let pod_sets = vec![pod_set("main", 1024, 8, 8, Level::Required(BLOCK.into()))];
     Workload { id: WorkloadId("team-0/giant".into()), queue: local_queue(0), pod_sets, ..Workload::default() }
+}
+
+/// The large cluster's GPUs as devices, of which every fourth rack has an older model.
+pub fn as_devices(nodes: usize) -> Vec<Event> {
+    let events = (0..nodes).flat_map(|at| {
+        let mut node = node(at);
+        node.allocatable.set(&GPU.into(), Amount::ZERO);
+        let model =
+            Attribute::Text(if (at / NODES_IN_RACK).is_multiple_of(4) { "a100" } else { "h100" }.into());
+        let device = |index: i64| {
+            let attributes = vec![(MODEL.into(), model.clone()), (ROOT.into(), Attribute::Int(index / 4))];
+            let (pool, name) = ((DRIVER.into(), node.name.clone()), format!("gpu-{index}").into());
+            let device = Device { pool, name, attributes, ..Device::default() }.into();
+            NodeDevice { device, is_gpu: true, extended: Vec::new() }
+        };
+        [Event::Devices(node.name.clone(), (0..8).map(device).collect()), Event::Node(node)]
+    });
+    events.collect()
+}
+
+/// 1,024 pods that each claim four devices of one model and root, spread evenly over the blocks. Each
+/// `round` has a selector and labels of its own, so nothing that was worked out for an earlier one helps.
+pub fn giant_with_devices(round: usize) -> Workload {
+    let selector = format!("device.attributes['{DRIVER}'].model in ['h100', '{round}']");
+    let selectors = vec![muster::device_selector(selector.into())];
+    let request = DeviceRequest { resource: GPU.into(), count: 4, selectors, is_gpu: true, extended: None };
+    let constraints = vec![MatchAttribute { attribute: ROOT.into(), requests: vec![0] }];
+    let mut set = pod_set("main", 1024, 4, 8, Level::Unconstrained);
+    let shape = Arc::make_mut(&mut set.shape);
+    shape.requests.set(&GPU.into(), Amount::ZERO);
+    shape.devices = Some(DeviceNeeds { requests: vec![request], constraints }.into());
+
+    let (namespace, label) = (local_queue(0).namespace, ("job".to_owned(), round.to_string()));
+    let labels = Selector::exactly(&[label.clone()].into());
+    let pods = vec![PodSelector { labels, namespaces: vec![namespace.clone()], ..PodSelector::default() }];
+    let spread = SpreadConstraint {
+        key: BLOCK.into(),
+        max_skew: 1,
+        min_domains: 1,
+        all_keys: vec![BLOCK.into()],
+        node_affinity: Some(Vec::new()),
+        heeds_taints: false,
+    };
+    let (labels, terms) = (
+        vec![(label.0.into(), label.1.into())],
+        vec![PodTerm { pods, rule: PodRule::Spread(spread.into()) }],
+    );
+    set.identity = Some(PodIdentity { namespace, labels, terms, ..PodIdentity::default() }.into());
+    Workload { pod_sets: vec![set], ..giant() }
 }
 
 /// An endless supply of jobs of 24 shapes, from one GPU to eight nodes.

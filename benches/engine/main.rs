@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use cluster::{Jobs, Policy, Size};
-use muster::model::{Decision, Event, Span, Stage, Time, WorkloadId};
+use muster::model::{Decision, Event, Span, Stage, Time, Workload, WorkloadId};
 use muster::scheduler::Scheduler;
 use rustix::time::{ClockId, clock_gettime};
 
@@ -172,15 +172,16 @@ fn steady(size: Size, policy: Policy) -> String {
     )
 }
 
-/// Admits one gang of 1,024 nodes within a block, time after time.
-fn giant() -> String {
+/// Admits one large gang time after time, once the cluster has had these changes.
+fn giant(changes: Vec<Event>, gang: impl Fn(usize) -> Workload) -> String {
     let mut run = Run::new(Size { queues: 1, waiting: 0, ..LARGE }, Policy::Plain);
+    changes.into_iter().for_each(|event| run.scheduler.apply(event, run.now));
     run.settle();
-    let mut times = [(); 21].map(|()| {
+    let mut times: [_; 21] = std::array::from_fn(|round| {
         run.scheduler.apply(Event::WorkloadGone(cluster::giant().id), run.now);
         run.settle();
         timed(|| {
-            run.scheduler.apply(Event::Workload(cluster::giant()), run.now);
+            run.scheduler.apply(Event::Workload(gang(round)), run.now);
             run.settle();
         })
     });
@@ -206,7 +207,10 @@ fn main() {
     for (name, size) in sizes {
         row(format!("burst, {name}"), &|| burst(size));
     }
-    row("giant gang".into(), &giant);
+    row("giant gang".into(), &|| giant(Vec::new(), |_| cluster::giant()));
+    row("giant gang, devices".into(), &|| {
+        giant(cluster::as_devices(LARGE.nodes), cluster::giant_with_devices)
+    });
     let policies = [
         ("plain", Policy::Plain),
         ("preemption", Policy::Preemption),

@@ -38,6 +38,9 @@ rules:
   - apiGroups: [""]
     resources: [pods/log]
     verbs: [get]
+  - apiGroups: [resource.k8s.io]
+    resources: [resourceclaims, resourceclaimtemplates]
+    verbs: [get, list, watch]
 ---
 # No right to write a Workload, a queue or a status is here: each would be a way round quota.
 apiVersion: rbac.authorization.k8s.io/v1
@@ -51,6 +54,10 @@ rules:
   # `muster submit --code` wraps a ConfigMap, and Kubeflow's SDK makes claims.
   - apiGroups: [""]
     resources: [configmaps, persistentvolumeclaims]
+    verbs: [create, update, patch, delete]
+  # A ResourceClaim itself would take devices with no quota.
+  - apiGroups: [resource.k8s.io]
+    resources: [resourceclaimtemplates]
     verbs: [create, update, patch, delete]
   # The logs of earlier attempts. Whoever can run a job can mount any Secret of its namespace anyway.
   - apiGroups: [""]
@@ -82,6 +89,9 @@ rules:
     verbs: [get, list, watch]
   - apiGroups: [scheduling.k8s.io]
     resources: [priorityclasses]
+    verbs: [get, list, watch]
+  - apiGroups: [resource.k8s.io]
+    resources: [deviceclasses, resourceslices]
     verbs: [get, list, watch]
   - apiGroups: [node.k8s.io]
     resources: [runtimeclasses]

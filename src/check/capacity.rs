@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use fixedbitset::FixedBitSet;
 
 use super::{Problem, Report, Setup};
+use crate::api::config::Config;
 use crate::model::{Amount, Flavor, Name, PlacementMode, Resources, Selector, autoscales, is_gpu};
 use crate::view::figure;
 
@@ -14,8 +15,15 @@ struct Pool<'a> {
     quota: Resources,
 }
 
-pub fn check(setup: &Setup, default: PlacementMode, report: &mut Report) {
-    let nodes: Vec<_> = setup.nodes.values().collect();
+pub fn check(setup: &Setup, default: PlacementMode, config: &Config, report: &mut Report) {
+    let mut nodes: Vec<_> = setup.nodes.values().cloned().collect();
+    for node in &mut nodes {
+        node.allocatable.raise_to(&setup.slices.resources_on(
+            &node.name,
+            &setup.environment.device_classes,
+            config,
+        ));
+    }
     let (mut quotas, mut pools) = (quotas(setup), Vec::new());
     let is_fixed =
         |it: &&Flavor| it.placement.unwrap_or(default) == PlacementMode::Nodes && !autoscales([*it], false);

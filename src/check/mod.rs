@@ -22,6 +22,7 @@ use crate::model::{
     is_gpu,
 };
 use crate::scheduler::Scheduler;
+use crate::translate::devices::Slices;
 use crate::translate::{self, Environment, manifests};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -79,6 +80,7 @@ struct Setup {
     cohorts: BTreeMap<Name, Cohort>,
     cluster_queues: BTreeMap<Name, ClusterQueue>,
     local_queues: Vec<LocalQueue>,
+    slices: Slices,
     others: Vec<Event>,
     environment: Environment,
     jobs: Vec<Value>,
@@ -103,7 +105,8 @@ pub fn check(objects: Vec<Value>, origin: Origin, config: &Config) -> Report {
         setup.flavors.values_mut().for_each(|flavor| _ = flavor.autoscale.get_or_insert(true));
     }
     setup.assume_missing_namespaces(&mut report);
-    capacity::check(&setup, settings.default_placement, &mut report);
+    setup.add_devices(config);
+    capacity::check(&setup, settings.default_placement, config, &mut report);
 
     let mut scheduler = Scheduler::new(settings);
     setup.events().for_each(|event| scheduler.apply(event, Time::UNIX_EPOCH));
@@ -158,6 +161,11 @@ impl Setup {
             "LimitRange" => {
                 drop(known.limit_ranges.insert((namespace(&object).into(), name), read(&object)?))
             }
+            "DeviceClass" => drop(known.device_classes.all.insert(name, read(&object)?)),
+            "ResourceSlice" => drop(self.slices.set(&name, Some(read(&object)?))),
+            "ResourceClaimTemplate" => {
+                drop(known.claim_templates.insert((namespace(&object).into(), name), read(&object)?))
+            }
             "ProvisioningRequestConfig" => {}
             "WorkloadPriorityClass" => {
                 known
@@ -178,6 +186,14 @@ impl Setup {
             },
         }
         refusal.flatten().map_or(Ok(true), Err)
+    }
+
+    fn add_devices(&mut self, config: &Config) {
+        let groups = self.cluster_queues.values().flat_map(|queue| &queue.groups);
+        let classes = &mut self.environment.device_classes;
+        classes.set_covered(groups.flat_map(|group| &group.resources).map(|name| &**name));
+        let on = |node: &Name| Event::Devices(node.clone(), self.slices.on(node, classes, config));
+        self.others.extend(self.slices.nodes().map(on));
     }
 
     /// A queue that serves a namespace whose labels are unknown is taken to admit it.

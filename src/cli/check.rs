@@ -72,11 +72,13 @@ async fn of_cluster(client: &Client, jobs: Scope, config: &Config) -> Result<(Re
     watches.add_unfinished_pods(jobs);
     watches
         .settle(|subject, change| {
-            if matches!(subject, Subject::Node | Subject::Pod | Subject::Workload) {
+            if matches!(subject, Subject::Node | Subject::Pod | Subject::Workload)
+                || Subject::DEVICES.contains(&subject)
+            {
                 cache.take_in(subject, &change);
             }
             match change {
-                _ if subject == Subject::Pod => {}
+                _ if matches!(subject, Subject::Pod | Subject::ResourceClaim) => {}
                 Change::Set(id, object) => drop(objects.insert((subject, id.namespace, id.name), object)),
                 Change::Gone(id) => drop(objects.remove(&(subject, id.namespace, id.name))),
             }

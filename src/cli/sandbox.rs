@@ -57,6 +57,13 @@ fn introduce(sandbox: &Sandbox, options: &Options) -> Result<()> {
             options.autoscaled_nodes
         )?;
     }
+    if options.dra_nodes > 0 {
+        writeln!(
+            out,
+            "           {} more, in the queue `dra`, have their GPUs as devices.",
+            options.dra_nodes
+        )?;
+    }
     writeln!(out, "Logs:      {}", sandbox.path("logs").display())?;
     let quoted = |name| shlex::try_quote(&sandbox.path(name).to_string_lossy()).map(String::from);
     writeln!(out, "\nIn another terminal:\n")?;

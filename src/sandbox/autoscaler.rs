@@ -42,17 +42,8 @@ pub fn pool(nodes: Nodes, most: u32) -> Vec<Value> {
         "metadata": {"name": POOL, "namespace": "kube-system", "labels": {GROUP: POOL}},
         "data": {"node": node.to_string(), "max-size": most.to_string(), "boot-time": "10s", "unneeded-time": "30s"},
     });
-    let flavor = json!({
-        "apiVersion": crate::api::kueue::V1BETA2,
-        "kind": "ResourceFlavor",
-        "metadata": {"name": POOL, "annotations": {names::AUTOSCALE: "true"}},
-        "spec": {"nodeLabels": {GROUP: POOL}, "tolerations": [taint]},
-    });
-    let [mut cluster_queue, mut local_queue] = objects::queues("default", &nodes.room(most));
-    cluster_queue["metadata"]["name"] = POOL.into();
-    cluster_queue["spec"]["resourceGroups"][0]["flavors"][0]["name"] = POOL.into();
-    local_queue["metadata"] = json!({"name": POOL, "namespace": "default"});
-    local_queue["spec"]["clusterQueue"] = POOL.into();
+    let [mut flavor, cluster_queue, local_queue] = objects::tainted_pool(GROUP, POOL, &nodes.room(most));
+    flavor["metadata"]["annotations"] = json!({names::AUTOSCALE: "true"});
     vec![group, flavor, cluster_queue, local_queue]
 }
 

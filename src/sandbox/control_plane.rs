@@ -21,7 +21,8 @@ const START_LIMIT: Duration = Duration::from_secs(240);
 /// The node lifecycle controller is left out: the stand-in kubelet says when a node is lost.
 const CONTROLLERS: &str = "garbagecollector,namespace,job,deployment,replicaset,statefulset,daemonset,podgc,\
     serviceaccount,resourcequota,clusterrole-aggregation,disruption,ttl-after-finished,\
-    taint-eviction-controller,persistentvolume-binder,pvc-protection,pv-protection";
+    taint-eviction-controller,persistentvolume-binder,pvc-protection,pv-protection,\
+    ephemeral-volume-controller,resourceclaim-controller";
 
 pub struct ControlPlane {
     pub client: Client,

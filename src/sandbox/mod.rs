@@ -7,6 +7,7 @@ mod changes;
 mod claims;
 mod control_plane;
 mod daemon;
+mod devices;
 mod exec;
 mod folder;
 mod helper;
@@ -46,6 +47,10 @@ pub struct Options {
     /// The most nodes of the autoscaled pool, which starts with none; 0 leaves it out
     #[arg(long, value_name = "N", default_value_t = 4, value_parser = clap::value_parser!(u32).range(..=5000))]
     pub autoscaled_nodes: u32,
+    /// More nodes, whose GPUs are devices of dynamic resource allocation
+    #[arg(long, value_name = "N", default_value_t = 0, value_parser = clap::value_parser!(u32).range(..=5000))]
+    #[arg(conflicts_with_all = ["no_queue", "no_controller"])]
+    pub dra_nodes: u32,
     /// Run each pod's command as a local process, with your rights; images are not used
     #[arg(long)]
     pub exec: bool,
@@ -81,6 +86,8 @@ pub struct Sandbox {
 impl Sandbox {
     /// Starts a sandbox and runs `work` in it. Returns `None` if a signal asked it to stop first.
     pub fn run<T>(options: &Options, work: impl AsyncFnOnce(&mut Self) -> Result<T>) -> Result<Option<T>> {
+        let has_devices = options.kubernetes != install::Version::V1_30;
+        anyhow::ensure!(has_devices || options.dra_nodes == 0, "--dra-nodes needs Kubernetes 1.34");
         let muster = std::env::current_exe()?;
         let folder = Folder::take(options.dir.as_deref())?;
         let programs = install::programs(options.kubernetes)?;
@@ -132,6 +139,9 @@ impl Sandbox {
             objects::create(&client, objects::flavor().into_iter().chain(queues)).await?;
             let pool = autoscaler::pool(options.nodes, options.autoscaled_nodes);
             objects::create(&client, pool.into_iter().filter(|_| options.autoscaled_nodes > 0)).await?;
+        }
+        if options.dra_nodes > 0 {
+            objects::create(&client, devices::pool(options.nodes, options.dra_nodes)).await?;
         }
         Ok(Self { _kubelet: kubelet, plane, metrics_address })
     }

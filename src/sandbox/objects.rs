@@ -105,6 +105,20 @@ pub fn queues(namespace: &str, quota: &[(&str, String)]) -> [Value; 2] {
     ]
 }
 
+/// A flavor for the nodes that have `label=name` as a label and a taint, and queues of that name.
+pub fn tainted_pool(label: &str, name: &str, quota: &[(&str, String)]) -> [Value; 3] {
+    let taint = json!({"key": label, "value": name, "effect": "NoSchedule"});
+    let spec = json!({"nodeLabels": {label: name}, "tolerations": [taint]});
+    let flavor =
+        json!({"apiVersion": KUEUE, "kind": "ResourceFlavor", "metadata": {"name": name}, "spec": spec});
+    let [mut cluster_queue, mut local_queue] = queues("default", quota);
+    cluster_queue["metadata"]["name"] = name.into();
+    cluster_queue["spec"]["resourceGroups"][0]["flavors"][0]["name"] = name.into();
+    local_queue["metadata"] = json!({"name": name, "namespace": "default"});
+    local_queue["spec"]["clusterQueue"] = name.into();
+    [flavor, cluster_queue, local_queue]
+}
+
 pub async fn create(client: &Client, objects: impl IntoIterator<Item = Value>) -> Result<()> {
     use kube::api::{Api, ApiResource, DynamicObject, GroupVersionKind, PostParams};
     let params = PostParams { field_manager: Some(super::FIELD_MANAGER.into()), ..Default::default() };

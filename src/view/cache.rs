@@ -8,6 +8,7 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::capacity::Machine;
+use super::devices::Devices;
 use super::records::{JobRecord, Member, WorkloadRecord, is_a_jobs_pod};
 use super::visibility::Told;
 use super::watches::RawChange;
@@ -19,6 +20,7 @@ use crate::api::watch::Change;
 use crate::jobs::kinds::{Workloads, pod_group};
 use crate::jobs::{Job, kinds, ownership};
 use crate::model::{Name, Pod};
+use crate::translate::devices::RawClaim;
 use crate::translate::node::RawNode;
 use crate::translate::pod::RawPod;
 use crate::validation::syntax::to_label_value;
@@ -38,6 +40,7 @@ pub struct Cache {
     pub(super) topologies: BTreeMap<Name, Topology>,
     pub(super) nodes: BTreeMap<Name, Machine>,
     pub(super) flavors: BTreeMap<Name, ResourceFlavor>,
+    pub(super) devices: Devices,
     pub pods: BTreeMap<Name, Pod>,
     /// Keep only the pods that have GPUs, as a view of a whole cluster should.
     pub gpu_pods_only: bool,
@@ -64,6 +67,11 @@ impl Cache {
                 Some("Node") => Subject::Node,
                 Some("Pod") => Subject::Pod,
                 Some("Workload") => Subject::Workload,
+                Some(kind)
+                    if let Some(of_devices) = Subject::DEVICES.iter().find(|it| it.to_string() == kind) =>
+                {
+                    *of_devices
+                }
                 _ => continue,
             };
             // An object that no cluster has stored has no state to show.
@@ -136,6 +144,14 @@ impl Cache {
             Subject::Cohort => store(&mut self.cohorts, uid, decode(text)),
             Subject::Topology => store(&mut self.topologies, uid, decode(text)),
             Subject::ResourceFlavor => store(&mut self.flavors, uid, decode(text)),
+            Subject::DeviceClass => {
+                let name = decode(text).and_then(|outline: Outline| outline.metadata.name);
+                store(&mut self.devices.classes, uid, name.map(Name::from).zip(decode(text)));
+            }
+            Subject::ResourceSlice => drop(self.devices.slices.set(uid, decode(text))),
+            Subject::ResourceClaim => {
+                store(&mut self.devices.claims, uid, decode(text).and_then(RawClaim::allocated));
+            }
             Subject::Node => {
                 let node = decode(text).map(|node: RawNode| {
                     Machine::of(node.into(), decode(text).unwrap_or_default(), self.nodes.get(uid))
@@ -147,7 +163,7 @@ impl Cache {
                     self.workloads.values().any(|it| pod.workload.as_deref() == Some(&it.own.name))
                 };
                 let wanted = |pod: &Pod| {
-                    (!self.gpu_pods_only || pod.requests.gpus().millis() > 0)
+                    (!self.gpu_pods_only || pod.requests.gpus().millis() > 0 || pod.has_device_claims)
                         && (!self.pods_of_workloads_only || is_of_a_workload(pod))
                 };
                 let pod = decode::<RawPod>(text).map(Pod::from).filter(wanted);

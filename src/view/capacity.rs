@@ -142,14 +142,14 @@ impl Cache {
     /// Among the nodes of one ClusterQueue's flavors, if it is named and they can be read, or else among all.
     pub fn closed(&self, cluster_queue: Option<&str>) -> Vec<Closed> {
         let pools = cluster_queue.and_then(|name| self.pools_of(name));
-        let mut groups = BTreeMap::new();
+        let (mut groups, devices) = (BTreeMap::new(), self.device_gpus());
         for machine in self.nodes.values() {
             let node = &machine.state.node;
             let (reason, gpus) = match machine.closure() {
                 _ if pools.as_ref().is_some_and(|pools| !pools.iter().any(|p| p.matches(&node.labels))) => {
                     continue;
                 }
-                Some(closure) => (closure, machine.gpus),
+                Some(closure) => (closure, machine.gpus.max(devices.on(&node.name))),
                 None if machine.offered() < machine.gpus => {
                     (Closure::Unhealthy, machine.gpus - machine.offered())
                 }
@@ -191,9 +191,9 @@ impl Cache {
                 || placeholder::owner(pod).is_some_and(|name| workloads.contains(&(&*pod.namespace, name)))
         };
         let is_judged = |pod: &Pod| self.shows(&pod.namespace) && self.reach.covers(&pod.namespace);
-        let mut found = BTreeMap::new();
+        let (mut found, devices) = (BTreeMap::new(), self.device_gpus());
         for pod in self.pods.values().filter(|pod| !pod.is_finished() && !pod.is_terminating()) {
-            let gpus = u64::from(whole(pod.requests.gpus()));
+            let gpus = u64::from(devices.of(pod));
             let waits_for_quota = pod.is_queued_itself && slots::is_gated(pod);
             if gpus == 0 || waits_for_quota || !is_judged(pod) || has_quota(pod) {
                 continue;

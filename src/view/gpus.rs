@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use super::Cache;
 use super::capacity::{Closure, Machine};
-use super::{Cache, whole};
 use crate::model::{HOSTNAME, Name};
 
 const ZONE: &str = "topology.kubernetes.io/zone";
@@ -40,10 +40,12 @@ impl NodeGpus {
 impl Cache {
     /// A node that cannot be read still appears if a pod that can be read is on it.
     pub fn gpu_map(&self) -> GpuMap {
-        let rack_label = self.rack_label();
+        let (rack_label, devices) = (self.rack_label(), self.device_gpus());
         let mut nodes = BTreeMap::new();
         let has_gpus = |machine: &&Machine| {
-            machine.gpus > 0 || (machine.has_had_gpus && machine.state.not_ready_since.is_some())
+            machine.gpus > 0
+                || devices.on(&machine.state.node.name) > 0
+                || (machine.has_had_gpus && machine.state.not_ready_since.is_some())
         };
         for machine in self.nodes.values().filter(has_gpus) {
             let node = &machine.state.node;
@@ -54,14 +56,14 @@ impl Cache {
                     .and_then(|label| node.labels.get(label))
                     .cloned()
                     .unwrap_or_default(),
-                total: machine.gpus,
-                offered: machine.offered(),
+                total: machine.gpus.max(devices.on(&node.name)),
+                offered: machine.offered().max(devices.on(&node.name)),
                 closed: machine.closure().map(Closure::words),
                 users: BTreeMap::new(),
             };
             nodes.insert(node.name.clone(), gpus);
         }
-        for pod in self.pods.values().filter(|pod| !pod.is_finished() && whole(pod.requests.gpus()) > 0) {
+        for pod in self.pods.values().filter(|pod| !pod.is_finished() && devices.of(pod) > 0) {
             let Some(name) = &pod.node else { continue };
             let node = nodes
                 .entry(name.clone())
@@ -69,7 +71,7 @@ impl Cache {
             let job =
                 pod.wrapper.as_ref().or(pod.owner.as_ref().map(|owner| &owner.name)).unwrap_or(&pod.name);
             let held = node.users.entry((pod.namespace.clone(), job.clone())).or_default();
-            *held = held.saturating_add(whole(pod.requests.gpus()));
+            *held = held.saturating_add(devices.of(pod));
         }
         let mut nodes: Vec<_> = nodes.into_values().collect();
         // A node that has stopped reporting its GPUs has at least those that its pods were given.

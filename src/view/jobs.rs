@@ -266,7 +266,11 @@ impl JobView {
             position_in_namespace: standing.position_in_namespace.filter(|_| state == State::Waiting),
             priority: workload.map(|workload| workload.priority),
             pods: job.pods,
-            gpus: i64::try_from(job.gpus.millis() / 1000).unwrap_or(i64::MAX),
+            // A job's own spec does not show the GPUs that it claims.
+            gpus: i64::try_from(
+                workload.filter(|_| job.gpus.millis() == 0).map_or(job, |it| &it.own).gpus.millis() / 1000,
+            )
+            .unwrap_or(i64::MAX),
             elastic: workload.and_then(|workload| workload.elastic.clone()),
             retries: job.retries,
             borrowing: standing.borrowing,

@@ -5,6 +5,7 @@
 
 mod cache;
 mod capacity;
+mod devices;
 mod elastic;
 mod gpu_time;
 mod gpus;

@@ -15,7 +15,7 @@ use crate::api::{conditions, names, time};
 use crate::jobs::kinds::{self, Adapter, Hold, KindInfo, Origin, Workloads, appwrapper};
 use crate::jobs::{self, Job, ownership};
 use crate::lifecycle::{attempts, eviction, resize};
-use crate::model::{Amount, Pod, Time};
+use crate::model::{Amount, Pod, Time, is_gpu};
 use crate::server::visibility::line::Ticket;
 use crate::translate::pod::RawPod;
 use crate::translate::{self, Environment, quantity};
@@ -257,6 +257,9 @@ impl WorkloadRecord {
         if workload.admission().is_some() || owner.is_none_or(|kind| kind.subject().is_optional()) {
             (own.pods, own.gpus) = size(workload, config);
         }
+        if own.gpus == Amount::ZERO && translate::workload::has_claims(workload) {
+            own.gpus = charged_gpus(workload);
+        }
         let stats = workload.status.iter().flat_map(|status| &status.scheduling_stats);
         let timed_out = stats
             .flat_map(|stats| &stats.evictions)
@@ -309,6 +312,14 @@ fn usage(workload: &Workload) -> Vec<Share> {
         }
     }
     usage
+}
+
+/// As the controller counts them, which alone knows what a pod's claims come to.
+fn charged_gpus(workload: &Workload) -> Amount {
+    let granted = usage(workload).into_iter().filter(|it| is_gpu(&it.resource)).map(|it| it.used);
+    let requests = workload.status.iter().flat_map(|status| &status.resource_requests);
+    let asked = requests.filter_map(|set| quantity::parse_all(&set.resources.parse().ok()?).ok());
+    granted.sum::<Amount>().max(asked.map(|all| all.gpus()).sum())
 }
 
 /// Pods and GPUs in all, as far as they are admitted if they are. An elastic gang waits for its fewest.

@@ -19,6 +19,7 @@ use crate::cluster::paths::Paths;
 use crate::cluster::watch::Watch;
 use crate::jobs::kinds::{Hold, Origin};
 use crate::model::{Name, Time};
+use crate::translate::devices;
 
 pub type RawChange = Change<Box<RawValue>>;
 
@@ -28,6 +29,7 @@ pub enum Subject {
     Workload,
     LocalQueue,
     Pod,
+    ResourceClaim,
     LimitRange,
     ClusterQueue,
     Cohort,
@@ -39,6 +41,8 @@ pub enum Subject {
     RuntimeClass,
     Node,
     Namespace,
+    DeviceClass,
+    ResourceSlice,
 }
 
 impl Subject {
@@ -59,12 +63,16 @@ impl Subject {
         Self::Namespace,
     ];
 
+    /// What tells of GPUs that are devices.
+    pub const DEVICES: [Self; 3] = [Self::DeviceClass, Self::ResourceSlice, Self::ResourceClaim];
+
     pub fn kind(self) -> Kind {
         let api_version = match self {
             Self::Job(kind) => return kind.0.kind(),
             Self::Pod | Self::LimitRange | Self::Node | Self::Namespace => "v1",
             Self::PriorityClass => "scheduling.k8s.io/v1",
             Self::RuntimeClass => "node.k8s.io/v1",
+            Self::DeviceClass | Self::ResourceSlice | Self::ResourceClaim => devices::API_VERSION,
             _ => "kueue.x-k8s.io/v1beta2",
         };
         Kind::new(api_version, &format!("{self:?}"))
@@ -78,7 +86,8 @@ impl Subject {
     /// A kind that many clusters lack, or hide from researchers. If its jobs cannot be read, their
     /// Workloads are shown instead.
     pub fn is_optional(self) -> bool {
-        matches!(self, Self::Job(kind) if kind.0.origin == Origin::Operator || kind.0.hold == Hold::Gate)
+        Self::DEVICES.contains(&self)
+            || matches!(self, Self::Job(kind) if kind.0.origin == Origin::Operator || kind.0.hold == Hold::Gate)
     }
 
     fn is_namespaced(self) -> bool {
@@ -182,8 +191,9 @@ impl Watches {
         self.add(&[Subject::Workload, Subject::LocalQueue, Subject::ClusterQueue], Scope::Widest);
     }
 
-    /// The pods that have or want room on a node.
+    /// The pods that have or want room on a node, and their devices.
     pub fn add_unfinished_pods(&mut self, scope: Scope) {
+        self.add(&Subject::DEVICES, scope);
         self.add_where(
             Subject::Pod,
             scope,

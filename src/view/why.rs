@@ -174,6 +174,7 @@ impl Why {
             "Backoff" => "it is in back-off",
             "Held" => "it or its queue is held",
             "Checks" => "its admission checks are not ready",
+            "Volume" => "a volume that it mounts is not ready",
             "ResourceQuota" => "its namespace's ResourceQuota has no room for all of its pods",
             "Fencing" => "a pod on a lost node may still be writing, and the node must be fenced first",
             "TimeLimit" => "it reached its time limit",

@@ -47,16 +47,16 @@ fn reserving(w: &World) -> Team {
 #[test]
 fn a_gang_that_kube_scheduler_will_not_bind_is_placed_elsewhere_after_the_bind_deadline() {
     let w = World::configured("bindDeadline: 2s");
-    let nodes = ["east", "west"].map(|zone| w.node_with(8, json!({}).label("example.com/zone", zone)));
+    let nodes = w.nodes([4, 8]);
     let team = w.team("a", 8);
-    // Only kube-scheduler knows of another pod's anti-affinity over a zone. The pod also makes its node the tighter.
-    let term = json!({"topologyKey": "example.com/zone", "labelSelector": {"matchLabels": {"app": "train"}}});
-    let affinity = json!({"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [term]}});
-    team.create(pod("stranger", 1).pod_specs(json!({"nodeName": nodes[0], "affinity": affinity})));
+    // Only kube-scheduler knows that two pods cannot write to one iSCSI disk. The first node is the tighter.
+    let disk = json!({"targetPortal": "127.0.0.1:3260", "iqn": "iqn.2001-04.com.example:disk", "lun": 0});
+    let mounting = json!({"volumes": [{"name": "disk", "iscsi": disk}]});
+    team.create(pod("stranger", 1).pod_specs(mounting.clone()).pod_specs(json!({"nodeName": nodes[0]})));
     until("the stranger runs", || team.get("Pod", "stranger").phase() == "Running");
 
-    let pods = team.start(job("job", 2, 1).templates(json!({"metadata": {"labels": {"app": "train"}}})));
-    assert_eq!(nodes_of(&pods), [&nodes[1]; 2]);
+    let pods = team.start(job("job", 1, 1).pod_specs(mounting));
+    assert_eq!(nodes_of(&pods), [&nodes[1]]);
     assert_eq!(team.workload("job").number("/status/schedulingStats/evictions/0/count"), 1);
     assert_eq!(team.retries("job"), 0);
 }
@@ -147,20 +147,20 @@ fn a_job_goes_where_its_volume_is_even_if_it_brings_the_claim_itself() {
     );
 
     w.let_muster_wrap("", "persistentvolumeclaims");
-    assert_eq!(team.start(wrap([claim("own"), mounting("unplaced", "own")]))[0].node(), near);
-    assert_contains(team.workload("unplaced").message("muster.dev/Placed"), &["\"own\""]);
+    assert_eq!(team.start(wrap([claim("own"), mounting("bringer", "own")]))[0].node(), near);
+    assert!(team.workload("bringer").holds("muster.dev/Placed"));
 }
 
 #[test]
-fn a_constraint_beyond_the_model_is_quota_only_unless_a_topology_is_required() {
+fn pods_of_another_scheduler_are_quota_only_unless_a_topology_is_required() {
     let w = World::new();
     let team = racks(&w, [1, 1]);
-    let spread = json!([{"maxSkew": 1, "topologyKey": RACK, "whenUnsatisfiable": "DoNotSchedule", "labelSelector": {"matchLabels": {WRAPPER: "loose"}}}]);
-    let spread = |name| job(name, 2, 1).pod_specs(json!({"topologySpreadConstraints": spread}));
-    assert_eq!(distinct_nodes(&team.start(spread("loose"))), 2);
-    assert_contains(team.workload("loose").message("muster.dev/Placed"), &["spread constraint"]);
-    team.submit(asking(spread("strict"), &[("required-topology", RACK)]));
-    team.is_told("strict", "spread constraint");
+    let foreign = |name| job(name, 2, 1).pod_specs(json!({"schedulerName": "another"}));
+    team.submit(foreign("loose"));
+    until("its pods are made", || team.pods("loose").len() == 2);
+    assert_contains(team.workload("loose").message("muster.dev/Placed"), &["\"another\""]);
+    team.submit(asking(foreign("strict"), &[("required-topology", RACK)]));
+    team.is_told("strict", "\"another\"");
 }
 
 #[test]

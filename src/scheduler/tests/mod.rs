@@ -2,6 +2,8 @@
 
 mod backfill;
 mod build;
+mod constraints;
+mod devices;
 mod notice;
 mod oracle;
 mod placing;

@@ -10,6 +10,7 @@ mod tests;
 pub(super) use self::claims::{Asked, asked};
 pub use self::claims::{ClaimTemplate, RawClaim};
 pub use self::classes::{Classes, DeviceClass};
+pub use self::selector::compile;
 pub use self::slices::{Slice, Slices};
 
 pub const API_VERSION: &str = "resource.k8s.io/v1";

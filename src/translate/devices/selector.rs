@@ -67,7 +67,7 @@ struct Read {
     name: Option<String>,
 }
 
-fn compile(expression: Name) -> DeviceSelector {
+pub fn compile(expression: Name) -> DeviceSelector {
     let (program, reads) = (LANGUAGE.compile(&expression).map_err(|why| why.to_string()), reads(&expression));
     let answers = Mutex::new(HashMap::new());
     let test = move |device: &Device| {

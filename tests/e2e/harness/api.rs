@@ -17,7 +17,7 @@ pub(super) static RUNTIME: LazyLock<Runtime> =
     LazyLock::new(|| Builder::new_multi_thread().worker_threads(2).enable_all().build().unwrap());
 
 /// Each API version with its kinds. `*` marks those that belong to no namespace; the rest are `v1`.
-const KINDS: [(&str, &str); 18] = [
+const KINDS: [(&str, &str); 19] = [
     ("v1", "*Namespace *Node *PersistentVolume"),
     ("workload.codeflare.dev/v1beta2", "AppWrapper"),
     ("kubeflow.org/v1", "PyTorchJob TFJob MPIJob"),
@@ -32,7 +32,8 @@ const KINDS: [(&str, &str); 18] = [
     ("coordination.k8s.io/v1", "Lease"),
     ("scheduling.k8s.io/v1", "*PriorityClass"),
     ("node.k8s.io/v1", "*RuntimeClass"),
-    ("storage.k8s.io/v1", "*StorageClass"),
+    ("storage.k8s.io/v1", "*StorageClass *CSIDriver *CSINode"),
+    ("resource.k8s.io/v1", "ResourceClaim ResourceClaimTemplate *DeviceClass *ResourceSlice"),
     ("apiextensions.k8s.io/v1", "*CustomResourceDefinition"),
     ("rbac.authorization.k8s.io/v1", "Role RoleBinding *ClusterRole *ClusterRoleBinding"),
     ("admissionregistration.k8s.io/v1", "*ValidatingWebhookConfiguration *MutatingWebhookConfiguration"),
