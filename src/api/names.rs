@@ -85,6 +85,13 @@ pub const RESIZE: &str = "muster.dev/resize";
 pub const RESIZE_INTERVAL: &str = "muster.dev/resize-interval";
 /// On an AppWrapper: a duration.
 pub const HANG_TIMEOUT: &str = "muster.dev/hang-timeout";
+/// A label of a pod template: words from the name or the node labels of the flavors that may give it GPUs.
+pub const GPU_TYPE: &str = "muster.dev/gpu-type";
+/// A label of the job that `muster shell` makes, and of its pods: `"true"`.
+pub const SHELL: &str = "muster.dev/shell";
+/// On an AppWrapper: a duration. It is deleted once `HEARTBEAT` has not changed for so long.
+pub const KEEP_ALIVE: &str = "muster.dev/keep-alive";
+pub const HEARTBEAT: &str = "muster.dev/heartbeat";
 /// On a job: how long ranks may run on after its master has succeeded.
 pub const SUCCESS_GRACE: &str = "muster.dev/success-grace-period";
 /// On a pod that its Job no longer counts, because it has notice or is about to be deleted.

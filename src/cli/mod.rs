@@ -9,6 +9,7 @@ mod dashboard;
 mod demo;
 mod describe;
 mod files;
+mod job_flags;
 mod list;
 mod logs;
 mod queues;
@@ -23,6 +24,7 @@ mod steer;
 mod submit;
 mod target;
 mod terminal;
+mod typed;
 mod why;
 
 use std::io::{self, Write};

@@ -81,7 +81,12 @@ impl Manifest {
         let (data, results): (Vec<_>, Vec<_>) =
             fields.mappings("data_stores", data_store).into_iter().unzip();
         let mut warnings = Vec::new();
-        for key in ["gpu_type", "storage", "evaluation_metrics"] {
+        warnings.extend(
+            fields
+                .raw("gpu_type")
+                .map(|_| "gpu_type is left out; name this cluster's with --gpu-type".to_owned()),
+        );
+        for key in ["storage", "evaluation_metrics"] {
             warnings
                 .extend(fields.raw(key).map(|_| format!("{key} has no counterpart here and is left out")));
         }
@@ -198,13 +203,7 @@ fn dashed(text: &str, longest: usize) -> String {
     name.trim_end_matches('-').into()
 }
 
-/// FfDL's units ignore case: `16Gb` is 16 gigabytes and `1000MiB` is 1,000 mebibytes.
+/// FfDL's units ignore case, so to it `512m` is megabytes.
 fn memory(text: &str) -> Result<String, String> {
-    let number = text.trim().trim_end_matches(char::is_alphabetic);
-    let unit = text.trim()[number.len()..].to_uppercase();
-    let quantity = format!("{}{}", number.trim(), unit.trim_end_matches('B').replace('I', "i"));
-    if number.trim().parse::<f64>().is_err() || !unit.starts_with(['M', 'G', 'T']) {
-        return Err(format!("{text:?} is not a size such as 16GB or 512MiB"));
-    }
-    Ok(scalars::bytes(&quantity)?.text)
+    Ok(scalars::bytes(&text.replace('m', "M"))?.text)
 }

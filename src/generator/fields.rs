@@ -8,7 +8,7 @@ use std::fmt::Display;
 
 use serde_json::{Map, Value};
 
-use crate::api::syntax::did_you_mean;
+use super::keys::suggestion;
 
 /// Turns one scalar into a value, or says what is wrong with it.
 pub type Rule<T> = fn(&str) -> Result<T, String>;
@@ -38,10 +38,7 @@ impl<'a> Fields<'a> {
     fn run<T>(mut self, reader: impl FnOnce(&mut Fields) -> T) -> T {
         let value = reader(&mut self);
         for key in self.map.keys().filter(|key| !self.asked.contains(&key.as_str())) {
-            // People also shorten a key to its main word, as in `gpus` or `image`.
-            let longer = self.asked.iter().filter(|known| known.to_lowercase().contains(&key.to_lowercase()));
-            let guess = longer.min_by_key(|known| known.len()).map_or(key.as_str(), |known| known);
-            self.refuse(key, format_args!("unknown key{}", did_you_mean(guess, self.asked.iter().copied())));
+            self.refuse(key, format_args!("unknown key{}", suggestion(key, &self.asked)));
         }
         value
     }

@@ -14,9 +14,16 @@ pub enum Program {
     Words(Vec<String>),
     /// An FfDL command, which starts its own processes.
     Learner(String),
+    /// A shell for a person.
+    Interactive,
 }
 
-pub fn command(settings: &Settings, program: &Program, has_code: bool) -> [String; 3] {
+/// A script that starts the best shell that the image has.
+pub const INTERACTIVE: &str = "command -v bash >/dev/null && exec bash\nexec sh";
+/// What the pods of `muster shell` run. As a container's first process, it has to ask for SIGTERM.
+pub const IDLE: &str = "trap 'exit 0' TERM INT\nwhile :; do sleep 3600 & wait $!; done\n";
+
+pub fn command(settings: &Settings, program: &Program, has_code: bool) -> Vec<String> {
     let mut lines: Vec<String> = Vec::new();
     if settings.scheduler.as_deref() == Some("sakkara") {
         lines.push(r#"export RANK="$SAKKARA_RANK""#.into());
@@ -48,10 +55,11 @@ pub fn command(settings: &Settings, program: &Program, has_code: bool) -> [Strin
             Some(if is_python { format!("exec {torchrun} {quoted}") } else { format!("exec {quoted}") })
         }
         Program::Learner(command) => Some(command.trim().to_owned()),
+        Program::Interactive => Some(INTERACTIVE.into()),
     });
     // FfDL's commands are written for bash: `. env_file` finds nothing in a POSIX shell.
     let shell = if let Program::Learner(_) = program { "bash" } else { "sh" };
-    [shell.into(), "-c".into(), lines.join("\n") + "\n"]
+    vec![shell.into(), "-c".into(), lines.join("\n") + "\n"]
 }
 
 /// One shell word that means exactly `word`.

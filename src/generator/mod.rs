@@ -6,15 +6,20 @@
 pub mod code;
 mod ffdl;
 mod fields;
+pub mod keys;
 mod launch;
+pub mod log_dir;
 mod overrides;
+#[cfg(test)]
+mod own_settings_tests;
+pub mod placing;
+mod queueing;
 pub mod scalars;
 mod settings;
+mod slips;
 #[cfg(test)]
 mod tests;
 mod wrapper;
-
-use std::collections::BTreeMap;
 
 use serde_json::{Map, Value};
 
@@ -22,6 +27,7 @@ use self::ffdl::Manifest;
 pub use self::ffdl::job_name;
 use self::launch::Program;
 use self::settings::{Settings, Volume};
+use crate::api::names;
 
 pub type Values = Map<String, Value>;
 
@@ -30,29 +36,28 @@ pub struct Request {
     pub files: Vec<Values>,
     /// The text of each `--set`.
     pub sets: Vec<String>,
-    /// Chart settings that were given as flags.
+    /// Settings that were given as flags.
     pub flags: Values,
     /// Used if nothing else names the job.
     pub fallback_name: Option<String>,
-    /// Any PriorityClass, where the chart's `priority` takes three.
-    pub priority: Option<String>,
-    /// Makes it an elastic gang, of which `numPods` is the most.
     pub fewest_pods: Option<u32>,
     pub variables: Vec<(String, String)>,
     /// Claims and where to mount them.
     pub claims: Vec<(String, String)>,
-    /// For the AppWrapper alone.
-    pub labels: BTreeMap<&'static str, String>,
-    pub annotations: BTreeMap<&'static str, String>,
     /// The program and its arguments, in place of the file's.
     pub words: Vec<String>,
+    /// What `to_ship` named.
     pub code: Option<code::Code>,
+    /// The pods only wait for someone to enter them.
+    pub is_shell: bool,
 }
 
 #[derive(Debug)]
 pub struct Rendered {
     pub wrapper: Value,
     pub warnings: Vec<String>,
+    /// The setup commands and the program. For a shell they are left for whoever enters.
+    pub command: Vec<String>,
 }
 
 /// The one mapping in a settings file or manifest.
@@ -68,39 +73,62 @@ pub fn parse(text: &str) -> Result<Values, String> {
     }
 }
 
+/// The folder of code that the settings name, if they do, and the program that is to run in it.
+pub fn to_ship(request: &Request) -> Result<Option<(String, Vec<String>)>, String> {
+    let (settings, _) = settings(request)?;
+    Ok(settings.code_dir.map(|folder| (folder, settings.words)))
+}
+
 /// The error has one line for each problem.
 pub fn render(request: Request) -> Result<Rendered, String> {
-    let (values, mut manifest) = layer(&request)?;
-    let mut settings = fields::read(&values, Settings::read)?;
-    settings.priority = request.priority.or(settings.priority);
-    settings.fewest_pods = request.fewest_pods;
-    let variables = request.variables.iter();
-    settings.env.extend(variables.map(|(name, value)| serde_json::json!({"name": name, "value": value})));
-    for (claim, path) in &request.claims {
-        let first = request.claims.iter().take_while(|(other, _)| other != claim).count();
-        settings.volumes.push(Volume::claim(&format!("claim-{first}"), claim, path));
-    }
+    let (mut settings, mut manifest) = settings(&request)?;
     if let Some(manifest) = &mut manifest {
         manifest.furnish(&mut settings);
     }
     let code = request.code.map(|code| code.attach(&mut settings));
     let program = match &manifest {
-        _ if !request.words.is_empty() => Program::Words(request.words),
+        _ if !settings.words.is_empty() => Program::Words(settings.words.clone()),
+        _ if request.is_shell => Program::Interactive,
         Some(manifest) if settings.main_program.is_none() => Program::Learner(manifest.command.clone()),
         _ => Program::Main,
     };
     if settings.fewest_pods.is_some() && matches!(program, Program::Learner(_)) {
         return Err("--pods: an FfDL command cannot be resized; name a program for torchrun after --".into());
     }
-    let mut wrapper = wrapper::build(&settings, &launch::command(&settings, &program, code.is_some()), code)?;
-    for (place, entries) in [("labels", request.labels), ("annotations", request.annotations)] {
-        for (key, value) in entries {
-            wrapper["metadata"][place][key] = value.into();
-        }
-    }
-    let mut warnings = slips(&settings, &program);
+    let command = launch::command(&settings, &program, code.is_some());
+    let of_pods = match settings.log_dir.take() {
+        _ if request.is_shell => ["sh", "-c", launch::IDLE].map(String::from).into(),
+        Some(folder) => folder.attach(&mut settings, command.clone())?,
+        None => command.clone(),
+    };
+    let wrapper = wrapper::build(&settings, &of_pods, code)?;
+    let mut warnings = slips::slips(&settings, &program);
     warnings.extend(manifest.into_iter().flat_map(|manifest| manifest.warnings));
-    Ok(Rendered { wrapper, warnings })
+    Ok(Rendered { wrapper, warnings, command })
+}
+
+fn settings(request: &Request) -> Result<(Settings, Option<Manifest>), String> {
+    let (mut values, manifest) = layer(request)?;
+    if request.is_shell {
+        // The same file may describe the training, whose program and restarts are nothing to a shell.
+        for key in ["mainProgram", "command", "minPods", "hangTimeout", "requeueAtLimit"] {
+            values.remove(key);
+        }
+        values.insert("retryLimit".into(), 0.into());
+    }
+    let mut settings = fields::read(&values, Settings::read)?;
+    settings.fewest_pods = request.fewest_pods.or(settings.fewest_pods);
+    settings.labels.extend(request.is_shell.then(|| (names::SHELL.into(), "true".into())));
+    if !request.words.is_empty() {
+        settings.words.clone_from(&request.words);
+    }
+    let variables = request.variables.iter();
+    settings.env.extend(variables.map(|(name, value)| serde_json::json!({"name": name, "value": value})));
+    for (claim, path) in &request.claims {
+        let first = request.claims.iter().take_while(|(other, _)| other != claim).count();
+        settings.volumes.push(Volume::claim(&format!("claim-{first}"), claim, path));
+    }
+    Ok((settings, manifest))
 }
 
 /// All the layers as one set of chart settings, and the FfDL manifest if the first file is one.
@@ -130,23 +158,4 @@ fn layer(request: &Request) -> Result<(Values, Option<Manifest>), String> {
     sets.iter().try_for_each(|set| set.apply(&mut values))?;
     overrides::merge(&mut values, request.flags.clone());
     Ok((values, manifest))
-}
-
-/// What the chart accepts but is unlikely to be meant.
-fn slips(settings: &Settings, program: &Program) -> Vec<String> {
-    let needs = &settings.needs;
-    let idle =
-        matches!(program, Program::Main) && settings.main_program.is_none() && settings.setup.is_empty();
-    let checks = [
-        (idle, "the job runs nothing: it has no mainProgram and no setupCommands".into()),
-        (
-            needs.gpu_limit != needs.gpus,
-            "Kubernetes refuses pods whose limitGpusPerPod differs from numGpusPerPod".into(),
-        ),
-        (
-            needs.cpu_limit.amount < needs.cpus.amount || needs.memory_limit.amount < needs.memory.amount,
-            "Kubernetes refuses pods whose limitCpusPerPod or limitMemoryPerPod is below the request".into(),
-        ),
-    ];
-    checks.into_iter().filter(|(applies, _)| *applies).map(|(_, warning)| warning).collect()
 }

@@ -1,6 +1,6 @@
 //! What each kind of single value may look like. Every function is a `fields::Rule`.
 
-use crate::api::{duration, quantity, syntax};
+use crate::api::{duration, quantity, size, syntax};
 use crate::model::{Amount, Span};
 
 /// Leaves room for `-worker-NNNNN` in a pod's name of 63 characters.
@@ -79,39 +79,44 @@ pub struct Size {
 }
 
 pub fn cpus(value: &str) -> Result<Size, String> {
-    let cpus = size(value).filter(|size| matches!(unit(&size.text), "" | "m"));
+    let cpus =
+        measured(value.trim()).filter(|_| !value.trim().trim_end_matches('m').ends_with(char::is_alphabetic));
     cpus.ok_or_else(|| format!("{value:?} is not a number of CPUs such as 4 or 500m"))
 }
 
 /// Memory or storage. Kubernetes accepts sizes in which nothing can run, so they are stopped here.
 pub fn bytes(value: &str) -> Result<Size, String> {
-    let size = size(value).filter(|size| !unit(&size.text).is_empty());
-    let size = size.ok_or_else(|| format!("{value:?} is not a size such as 16Gi, 16G or 512Mi"))?;
-    if let Some(number) = size.text.strip_suffix('m') {
-        return Err(format!(
-            "{value:?} is in thousandths of a byte; for megabytes write {number}Mi or {number}M"
-        ));
-    }
-    if size.amount > Amount::ZERO && size.amount < Amount::from_units(1_000_000) {
-        return Err(format!("{value:?} is less than a megabyte; the usual units are Mi and Gi"));
-    }
-    Ok(size)
+    let is_usable = |size: &Size| size.amount == Amount::ZERO || size.amount >= Amount::from_units(1_000_000);
+    let size = measured(&size::parse(value)?).filter(is_usable);
+    size.ok_or_else(|| format!("{value:?} is less than a megabyte; the usual units are Mi and Gi"))
 }
 
-fn unit(quantity: &str) -> &str {
-    &quantity[quantity.trim_end_matches(char::is_alphabetic).len()..]
-}
-
-fn size(value: &str) -> Option<Size> {
-    Some(Size { text: value.trim().into(), amount: quantity::parse(value).ok()? })
+fn measured(text: &str) -> Option<Size> {
+    Some(Size { text: text.into(), amount: quantity::parse(text).ok()? })
 }
 
 pub fn span(value: &str) -> Result<Span, String> {
-    let span = duration::parse(value.trim()).ok().filter(|span| *span >= Span::zero());
-    span.ok_or_else(|| format!("{value:?} is not a duration such as 90s, 10m, 2h or 1d"))
+    Some(duration::parse(value)?)
+        .filter(|span| *span >= Span::zero())
+        .ok_or_else(|| format!("{value:?} is negative"))
 }
 
-/// A duration, kept as written.
+/// A duration as it is stored: as written if that is Go's syntax, and else in its shortest spelling.
 pub fn period(value: &str) -> Result<String, String> {
-    span(value).map(|_| value.trim().into())
+    let (span, value) = (span(value)?, value.trim());
+    let is_plain = value.parse::<kube::core::Duration>().is_ok();
+    Ok(if is_plain { value.into() } else { duration::format(span) })
+}
+
+/// A duration above zero, in whole seconds.
+pub fn seconds(value: &str) -> Result<String, String> {
+    let seconds = i32::try_from(span(value)?.num_seconds()).ok().filter(|seconds| *seconds > 0);
+    seconds
+        .map(|seconds| seconds.to_string())
+        .ok_or_else(|| format!("{value:?} is not between one second and 68 years"))
+}
+
+/// A `period` of a second or more.
+pub fn length(value: &str) -> Result<String, String> {
+    seconds(value).and_then(|_| period(value))
 }

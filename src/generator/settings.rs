@@ -1,10 +1,13 @@
-//! The settings of MLBatch's `pytorchjob-generator` chart, checked and with its defaults filled in.
+//! The settings of MLBatch's `pytorchjob-generator` chart and muster's own, checked and with defaults filled in.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::{Value, json};
 
 use super::fields::Fields;
+use super::log_dir::{self, LogDir};
+use super::placing::Placing;
+use super::queueing::Queueing;
 use super::scalars::{self, Size};
 use crate::api::names;
 use crate::model::Amount;
@@ -31,8 +34,10 @@ pub struct Settings {
     /// The AppWrapper's fault-tolerance annotations.
     pub policy: BTreeMap<String, String>,
     pub pods: u32,
-    /// For an elastic gang. The chart has no such setting.
+    /// Makes it an elastic gang, of which `pods` is the most.
     pub fewest_pods: Option<u32>,
+    pub queueing: Queueing,
+    pub placing: Placing,
     pub image: String,
     pub pull_policy: String,
     pub pull_secrets: Vec<String>,
@@ -43,6 +48,11 @@ pub struct Settings {
     pub init_containers: Vec<Value>,
     pub setup: Vec<String>,
     pub main_program: Option<String>,
+    /// A program and its arguments, in place of `main_program`.
+    pub words: Vec<String>,
+    /// A folder on the submitter's machine.
+    pub code_dir: Option<String>,
+    pub log_dir: Option<LogDir>,
     pub volumes: Vec<Volume>,
     pub git: Option<GitAccess>,
     pub scratch: Option<Scratch>,
@@ -92,6 +102,10 @@ impl Volume {
     pub fn claim(name: &str, claim: &str, path: &str) -> Self {
         Self::new(name, json!({"persistentVolumeClaim": {"claimName": claim}}), path)
     }
+
+    pub fn claim_name(&self) -> Option<&str> {
+        self.source["persistentVolumeClaim"]["claimName"].as_str()
+    }
 }
 
 pub struct GitAccess {
@@ -114,12 +128,13 @@ impl Settings {
             namespace: fields.optional("namespace", scalars::short_name),
             queue: (fields.optional("queueName", scalars::label_value))
                 .or_else(|| unless_blanked(fields, "queueName", "default-queue")),
-            priority: (fields.optional("priority", |v| scalars::one_of(v, &PRIORITIES)))
-                .or_else(|| unless_blanked(fields, "priority", PRIORITIES[0])),
+            priority: priority(fields),
             labels: fields.mappings("customLabels", label).into_iter().collect(),
             policy: policy(fields),
             pods: fields.optional("numPods", scalars::count).unwrap_or(1),
-            fewest_pods: None,
+            fewest_pods: fields.optional("minPods", scalars::count),
+            queueing: Queueing::read(fields),
+            placing: Placing::read(fields),
             image: fields.required("containerImage", scalars::word),
             pull_policy: fields
                 .optional("imagePullPolicy", |v| scalars::one_of(v, &["IfNotPresent", "Always", "Never"]))
@@ -131,6 +146,9 @@ impl Settings {
             init_containers: fields.mappings("initContainers", init_container),
             setup: fields.scalars("setupCommands", scalars::text),
             main_program: fields.optional("mainProgram", scalars::text),
+            words: fields.scalars("command", scalars::text),
+            code_dir: fields.optional("codeDir", scalars::text),
+            log_dir: fields.optional("logDir", log_dir::parse),
             volumes: fields.mappings("volumes", volume),
             git: fields.mapping("sshGitCloneConfig", git_access),
             scratch: fields.mapping("mountNVMe", scratch),
@@ -156,6 +174,15 @@ impl Settings {
         if self.pods == 0 {
             fields.refuse("numPods", "must be at least 1");
         }
+        if self.fewest_pods.is_some_and(|fewest| !(1..=self.pods).contains(&fewest)) {
+            fields.refuse("minPods", format_args!("must be from 1 to numPods, which is {}", self.pods));
+        }
+        if self.main_program.is_some() && !self.words.is_empty() {
+            fields.refuse("command", "cannot be given together with mainProgram");
+        }
+        if self.placing.gpu_type.is_some() && self.needs.gpus == 0 {
+            fields.refuse("gpuType", "the job asks for no GPUs; add --gpus, or numGpusPerPod");
+        }
         if self.user == Some(0) {
             fields.refuse("runAsUser", "must not be 0, which is root");
         }
@@ -178,6 +205,15 @@ impl Settings {
 /// As in Helm, a key that is written with no value takes its default away.
 fn unless_blanked(fields: &Fields, key: &str, default: &str) -> Option<String> {
     (!fields.mentions(key)).then(|| default.into())
+}
+
+/// The chart's `priority` takes three classes, and `priorityClassName` any.
+fn priority(fields: &mut Fields) -> Option<String> {
+    let of_chart = fields.optional("priority", |value| {
+        scalars::one_of(value, &PRIORITIES).map_err(|why| format!("{why}; priorityClassName takes any class"))
+    });
+    let own = fields.optional("priorityClassName", scalars::name);
+    own.or(of_chart).or_else(|| unless_blanked(fields, "priority", PRIORITIES[0]))
 }
 
 fn policy(fields: &mut Fields) -> BTreeMap<String, String> {

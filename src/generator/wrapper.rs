@@ -32,7 +32,10 @@ pub fn build(settings: &Settings, command: &[String], before: Option<Value>) -> 
         "metadata": {"name": settings.name, "labels": settings.labels},
         "spec": spec,
     });
+    let owned = |(key, value): (&&str, &String)| (key.to_string(), value.clone());
+    annotations.extend(settings.queueing.annotations.iter().map(owned));
     let mut labels = settings.labels.clone();
+    labels.extend(settings.queueing.labels.iter().map(owned));
     labels.extend(settings.queue.clone().map(|queue| (names::QUEUE.into(), queue)));
     let components: Vec<_> =
         before.into_iter().chain([job]).map(|object| json!({"template": object})).collect();
@@ -85,6 +88,7 @@ fn pod_template(settings: &Settings, command: &[String]) -> Result<Value, String
             "containers": [container],
         },
     });
+    settings.placing.apply(&mut template, settings.pods > 1 && settings.fewest_pods.is_none());
     if let Some(user) = settings.user {
         restrict(&mut template["spec"], user);
     }

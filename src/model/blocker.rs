@@ -129,6 +129,8 @@ pub enum Mismatch {
     Taint(Taint),
     /// The pods' selector or affinity rejects the flavor's node labels.
     Labels,
+    /// The pods ask for this type of GPU, which neither the flavor's name nor its node labels mention.
+    GpuType(String),
     /// The pods require this topology level, and the flavor has no topology with it.
     NoLevel(String),
     /// The pods require a topology, and the flavor is quota-only.
@@ -269,6 +271,7 @@ impl Mismatch {
             Self::Labels | Self::NothingInCommon => {
                 "Change the pods' nodeSelector or affinity, or use another queue."
             }
+            Self::GpuType(_) => "Ask for a type that one of the queue's flavors has, or use another queue.",
             Self::NoLevel(_) => {
                 "Require a level of the flavor's Topology, or ask an admin to set its topologyName."
             }

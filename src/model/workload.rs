@@ -62,6 +62,8 @@ pub struct Shape {
     pub zero_requests: Vec<Name>,
     /// The only flavors that it may get, because it joins pods that have them. Empty for any.
     pub flavors: Vec<Name>,
+    /// Words that the flavor of its GPUs must have in its name or its node labels.
+    pub gpu_type: Option<String>,
     /// The flavors in which it asks no autoscaler for nodes, as when none came the last time.
     pub exhausted: Vec<Name>,
     /// `preemptionPolicy: Never`.

@@ -62,6 +62,7 @@ pub fn pod_sets_with(
             devices: (!needs.requests.is_empty()).then(|| needs.into()),
             awaits: awaits.or(awaited_volume),
             topology: topology(set)?,
+            gpu_type: template.metadata.labels.get(names::GPU_TYPE).cloned(),
             ..shape
         };
         let done = reclaimable.clone().find(|pods| pods.name == set.name).map_or(0, |pods| count(pods.count));

@@ -99,6 +99,9 @@ impl fmt::Display for Mismatch {
         match self {
             Self::Taint(taint) => write!(f, "the pods do not tolerate its taint {taint}"),
             Self::Labels => f.write_str("the pods' nodeSelector or affinity rules out its nodeLabels"),
+            Self::GpuType(wanted) => {
+                write!(f, "neither its name nor its nodeLabels have the GPU type {wanted}")
+            }
             Self::NoLevel(level) => write!(f, "the pods require the topology level {level}, which it lacks"),
             Self::QuotaOnly => f.write_str("the pods require a topology and the flavor is quota-only"),
             Self::Unmodelled(what) => {

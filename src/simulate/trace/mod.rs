@@ -1,12 +1,14 @@
 //! Reads a job log from CSV, as a program writes it or a spreadsheet saves it.
 
 mod cell;
+mod clock;
 #[cfg(test)]
 mod tests;
 
 use csv::{ReaderBuilder, StringRecord, Trim};
 
-use self::cell::{Clock, Numbers};
+use self::cell::Numbers;
+use self::clock::{Clock, Unit};
 use super::Millis;
 use crate::api::syntax::quoted;
 
@@ -14,8 +16,6 @@ const SEPARATORS: [u8; 4] = [b',', b';', b'\t', b'|'];
 /// How many rows of titles and notes may stand above the header.
 const ROWS_ABOVE_HEADER: usize = 50;
 const MAX_GPUS: i64 = 1_000_000;
-/// The years 2009 to 2064, as a spreadsheet writes dates that have lost their format.
-const SERIAL_DAYS: std::ops::Range<Millis> = 40_000..60_000;
 const REQUIRED: [&str; 4] = ["job_id", "submission_time", "duration", "num_gpu"];
 
 /// Jobs in the order of their submission, with ties in the order of the file. Never empty.
@@ -61,7 +61,9 @@ impl Trace {
         }
         let totals = body().last().filter(Row::is_of_totals).map(|row| row.line);
         warnings.extend(totals.map(|line| format!("line {line} holds totals, and is left out")));
-        let mut clock = None;
+        let at = header.position("submission_time").unwrap_or_default();
+        let times = body().filter(|row| Some(row.line) != totals).map(|row| row.cell(at).to_owned());
+        let mut clock = Clock::of(times, header.unit, numbers, &mut warnings)?;
         let mut jobs = body()
             .filter(|row| Some(row.line) != totals)
             .map(|row| {
@@ -72,11 +74,6 @@ impl Trace {
             return Err(format!("there is no job below the header on line {}", header.line));
         }
         jobs.sort_by_key(|job| job.submitted);
-        if jobs.iter().all(|job| SERIAL_DAYS.contains(&(job.submitted / 1000)))
-            && jobs.iter().any(|job| job.submitted % 1000 != 0)
-        {
-            warnings.push("submission_time is read as seconds, but looks like a spreadsheet's count of days; if it is, format that column as YYYY-MM-DD HH:MM:SS".into());
-        }
         Ok(Self { jobs, warnings })
     }
 }
@@ -117,12 +114,23 @@ fn rows(text: &str, separator: u8) -> impl Iterator<Item = Row> {
         .filter(|row| row.width() > 0)
 }
 
+fn letters(heading: &str) -> String {
+    heading.chars().filter(|c| c.is_alphanumeric()).collect::<String>().to_lowercase()
+}
+
+fn unit_named(heading: &str) -> Option<Unit> {
+    match letters(heading).as_str() {
+        "submissionseconds" => Some(Unit::Seconds),
+        "submissiondays" => Some(Unit::SerialDays),
+        _ => None,
+    }
+}
+
 /// The column that a heading names, whatever its case, spacing and punctuation.
 fn column_named(heading: &str) -> Option<&'static str> {
-    let letters: String = heading.chars().filter(|c| c.is_alphanumeric()).collect();
-    Some(match letters.to_lowercase().as_str() {
+    Some(match letters(heading).as_str() {
         "jobid" => "job_id",
-        "submissiontime" | "submittime" => "submission_time",
+        "submissiontime" | "submittime" | "submissionseconds" | "submissiondays" => "submission_time",
         "duration" => "duration",
         "numgpu" | "numgpus" => "num_gpu",
         "queue" | "queuename" => "queue",
@@ -140,6 +148,7 @@ struct Header {
     separator: u8,
     columns: Vec<Option<&'static str>>,
     ignored: Vec<String>,
+    unit: Option<Unit>,
 }
 
 impl Header {
@@ -171,6 +180,7 @@ impl Header {
             line: row.line,
             separator,
             columns: headings().map(column_named).collect(),
+            unit: headings().find_map(unit_named),
             ignored: unknown.map(str::to_owned).collect(),
         }
     }
@@ -222,7 +232,7 @@ impl Header {
         self.optional(row, name, read)?.ok_or_else(|| format!("{name} is empty"))
     }
 
-    fn job(&self, row: &Row, numbers: Numbers, clock: &mut Option<Clock>) -> Result<TracedJob, String> {
+    fn job(&self, row: &Row, numbers: Numbers, clock: &mut Clock) -> Result<TracedJob, String> {
         if row.width() > self.columns.len() {
             return Err(format!("the row has {} cells and the header {}", row.width(), self.columns.len()));
         }
@@ -238,7 +248,7 @@ impl Header {
         Ok(TracedJob {
             line: row.line,
             id: self.required(row, "job_id", |id| Ok(id.to_owned()))?,
-            submitted: self.required(row, "submission_time", |text| numbers.instant(text, clock))?,
+            submitted: self.required(row, "submission_time", |text| clock.instant(text))?,
             duration: self.required(row, "duration", |text| numbers.span(text))?,
             gpus: self.required(row, "num_gpu", |text| numbers.whole(text, 0, MAX_GPUS))? as u32,
             queue: self.optional(row, "queue", |name| Ok(name.to_lowercase()))?,

@@ -58,26 +58,51 @@ fn dates_may_be_written_in_any_way_that_has_one_meaning() {
 }
 
 #[test]
-fn a_row_of_totals_and_dates_saved_as_days_draw_warnings() {
-    let trace = Trace::parse(&format!("{HEADER}\na,45688.6041,1,1\nb,45689,1,1\nTotal,,2,2\n")).unwrap();
+fn one_date_that_has_one_meaning_shows_the_order_of_the_others() {
+    let times = |first, second| Trace::parse(&format!("{HEADER}\na,{first},1,1\nb,{second},1,1\n"));
+    let clean = times("2025-02-01 09:00", "2025-01-13 14:30");
+    assert_eq!(times("01/02/2025 09:00:00", "13/01/2025 14:30:00"), clean);
+    assert_eq!(times("2/1/25 9:00 AM", "1/13/25 2:30 PM"), clean);
+    let error = times("01/02/2025 09:00", "03/02/2025 09:00").unwrap_err();
+    assert!(error.starts_with("line 2:") && error.contains("could be 2025-02-01 or 2025-01-02"), "{error}");
+    assert!(times("13/01/2025 09:00", "01/13/2025 09:00").unwrap_err().contains("another order"));
+}
+
+#[test]
+fn a_spreadsheets_serial_dates_are_read_as_dates_or_refused() {
+    let trace = |heading, first, second| {
+        Trace::parse(&format!("job_id,{heading},duration,num_gpu\na,{first},1,1\nb,{second},1,1\n"))
+    };
+    let dates = trace("submission_time", "2025-01-31 14:30", "2025-02-01 12:00");
+    assert_eq!(trace("submission_time", "45688.6041666667", "45689.5"), dates);
+    assert_eq!(trace("submission_days", "45688.60417", "45689.5"), dates);
+    for number in ["45688.60417", "45688.1234567891"] {
+        assert!(trace("submission_time", number, "45689.5").unwrap_err().contains("count of days"));
+    }
+    assert_eq!(trace("submission_seconds", "45688.25", "45689.5").unwrap().jobs[0].submitted, 45_688_250);
+    assert_eq!(trace("submission_time", "45688.25", "0").unwrap().jobs[1].submitted, 45_688_250);
+}
+
+#[test]
+fn a_row_of_totals_is_left_out_with_a_warning() {
+    let trace = Trace::parse(&format!("{HEADER}\na,0,1,1\nb,1,1,1\nTotal,,2,2\n")).unwrap();
     assert_eq!(trace.jobs.len(), 2);
-    assert!(
-        trace.warnings[0].starts_with("line 4 holds totals") && trace.warnings[1].contains("count of days")
-    );
+    assert!(trace.warnings[0].starts_with("line 4 holds totals"));
 }
 
 #[test]
 fn a_bad_row_is_named_by_its_line_under_every_line_end() {
     for (row, expected) in [
-        ("b,1,soon,1", "duration \"soon\" is not a number"),
-        ("b,1,NaN,1", "duration \"NaN\" is not a number"),
+        ("b,1,soon,1", "duration \"soon\" is not a duration"),
+        ("b,1,NaN,1", "duration \"NaN\" is not a duration"),
+        ("b,1,2:30,1", "duration \"2:30\" could be hours or minutes"),
         ("b,1,-4,1", "duration \"-4\" is negative"),
         ("b,1,1e30,1", "duration \"1e30\" is more than ten years"),
         ("b,1,1,0.5", "num_gpu \"0.5\" is not a whole number"),
         ("b,1,1", "num_gpu is empty"),
         ("b,1,200,1,1", "the row has 5 cells and the header 4"),
         ("b,1700000000000,1,1", "submission_time \"1700000000000\" is too large"),
-        ("b,01/02/2024 10:00,1,1", "submission_time \"01/02/2024 10:00\" is not a number"),
+        ("b,01/02/2024 10:00,1,1", "submission_time \"01/02/2024 10:00\" could be 2024-02-01 or"),
         ("b,2024-02-01 10:00,1,1", "submission_time \"2024-02-01 10:00\" is not written like"),
         ("\"b,1,1,1", "a quotation mark is not closed"),
     ] {
