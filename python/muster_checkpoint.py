@@ -12,6 +12,7 @@ Every rank must make the same calls in the same order, after `init_process_group
 from __future__ import annotations
 
 import atexit
+import contextlib
 import glob
 import os
 import random
@@ -63,6 +64,15 @@ class Ranks:
 
     def barrier(self) -> None:
         self.highest(0)
+
+    def require_same_step(self, step: int, path: str | os.PathLike[str]) -> None:
+        """Raises on every rank unless all have found this step to resume after."""
+        latest, earliest_negated = self.highest(step, -step)
+        if latest != -earliest_negated:
+            raise RuntimeError(
+                f"some ranks find step {latest} in {path} and others step {-earliest_negated}: "
+                "it must be on a volume that all pods share"
+            )
 
     def gather(self, value: object) -> list[object]:
         """Every rank's value, on rank 0."""
@@ -215,12 +225,7 @@ class Checkpointer:
             if not isinstance(checkpoint, dict) or not {"step", "state", "ranks"} <= checkpoint.keys():
                 raise ValueError(f"{self.path} was not written by a Checkpointer")
             self.step = checkpoint["step"]
-        latest, earliest_negated = self._ranks.highest(self.step, -self.step)
-        if latest != -earliest_negated:
-            raise RuntimeError(
-                f"some ranks find step {latest} in {self.path} and others step {-earliest_negated}: "
-                "it must be on a volume that all pods share"
-            )
+        self._ranks.require_same_step(self.step, self.path)
         if checkpoint is None:
             return
         self._load(self._state, checkpoint["state"])
@@ -256,6 +261,13 @@ def write_atomically(path: Path, write: Callable[[BinaryIO], object]) -> None:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+    # The new name must outlast a node that is switched off next. Some file systems cannot sync a folder.
+    with contextlib.suppress(OSError):
+        folder = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
 
 
 def _remove_partial_writes(path: Path) -> None:

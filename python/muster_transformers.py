@@ -27,10 +27,13 @@ RECORD = "last-complete-step"
 def last_checkpoint(output_dir: str | os.PathLike[str]) -> str | None:
     """The newest complete checkpoint. In a folder that the callback has never seen, the newest of all."""
     folder = Path(output_dir)
-    if not (folder / RECORD).exists():
-        return get_last_checkpoint(str(folder)) if folder.is_dir() else None
-    step = int((folder / RECORD).read_text())
-    return str(folder / f"{PREFIX_CHECKPOINT_DIR}-{step}") if step else None
+    if (folder / RECORD).exists():
+        step = int((folder / RECORD).read_text())
+        recorded = folder / f"{PREFIX_CHECKPOINT_DIR}-{step}"
+        if step == 0 or recorded.is_dir():
+            return str(recorded) if step else None
+        # The Trainer has deleted it to keep a better one, which it does only once the next is written.
+    return get_last_checkpoint(str(folder)) if folder.is_dir() else None
 
 
 class NoticeCallback(TrainerCallback):  # type: ignore[misc]
@@ -46,6 +49,7 @@ class NoticeCallback(TrainerCallback):  # type: ignore[misc]
         if args.save_only_model:
             raise ValueError("save_only_model leaves out the optimizer, so the run could not resume")
         self._notice = Notice(catch_sigterm=self._catch_sigterm)
+        self._notice.ranks.require_same_step(state.global_step, args.output_dir)
         self._record(args, state)
         if state.global_step < state.max_steps and self._notice.is_given():
             self._notice.exit()
@@ -53,6 +57,8 @@ class NoticeCallback(TrainerCallback):  # type: ignore[misc]
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         if state.global_step < state.max_steps and self._notice.is_given():
             self._is_stopping = control.should_save = True
+            # An evaluation would come before the save, and might outlast the notice or call the save off.
+            control.should_evaluate = False
 
     def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         self._record(args, state)

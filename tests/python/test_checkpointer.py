@@ -10,6 +10,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 from muster_checkpoint import Checkpointer
+from muster_transformers import RECORD, last_checkpoint
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
@@ -65,6 +66,13 @@ class OneProcess(unittest.TestCase):
         torch.save(self.state["model"].state_dict(), self.path)
         with self.assertRaisesRegex(ValueError, "not written by a Checkpointer"):
             Checkpointer(self.path, self.state)
+
+    def test_the_trainer_resumes_from_the_next_checkpoint_if_it_has_deleted_the_one_on_record(self) -> None:
+        for step in [5, 20]:
+            (self.folder / f"checkpoint-{step}").mkdir()
+        for recorded, found in [(0, None), (5, "checkpoint-5"), (10, "checkpoint-20")]:
+            (self.folder / RECORD).write_text(f"{recorded}\n")
+            self.assertEqual(last_checkpoint(self.folder), found and str(self.folder / found))
 
     def test_a_sharded_model_is_refused(self) -> None:
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)

@@ -131,6 +131,9 @@ class Ranks(unittest.TestCase):
         self.assertEqual([pod.steps() for pod in warned + resumed], [list(range(7))] * 2 + [list(range(7, 12))] * 2)
         self.assertEqual(resumed[0].weights(), calm[0].weights())
 
+        for pod in self.attempt("trainer.py", ["shared", "its-own"], "", 1):
+            self.assertIn("a volume that all pods share", pod.log())
+
 
 if __name__ == "__main__":
     unittest.main()
