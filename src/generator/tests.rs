@@ -309,3 +309,15 @@ fn ffdl_values_are_read_as_ffdl_reads_them_or_refused() {
         assert!(render(request(&MANIFEST.replace(right, wrong))).unwrap_err().contains(expected), "{wrong}");
     }
 }
+
+#[test]
+fn a_range_of_pods_makes_an_elastic_gang_of_workers() {
+    let request =
+        Request { fewest_pods: Some(2), ..request(&format!("{BASE}numPods: 8\nmainProgram: train.py")) };
+    let wrapper = render(request).unwrap().wrapper;
+    let job = crate::jobs::Job::of_value(&wrapper).unwrap();
+    let [workers] = &job.pod_sets(&Default::default()).unwrap()[..] else { panic!("{wrapper}") };
+    assert_eq!((workers.min_count, workers.count), (Some(2), 8));
+    let script = &roles(&wrapper)["Worker"]["template"]["spec"]["containers"][0]["command"][2];
+    assert_eq!(script, "exec torchrun --nproc_per_node=1 train.py\n");
+}

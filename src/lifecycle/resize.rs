@@ -12,10 +12,8 @@ use crate::api::resize::{LeavingWorker, Resize, ResizeStatus};
 use crate::api::{indexes, time};
 use crate::jobs::kinds::{appwrapper, pytorchjob};
 use crate::jobs::ownership;
-use crate::model::{Assignment, Leaving, Name, Pod, Time};
+use crate::model::{Assignment, Leaving, Name, Pod, RESIZES_REMEMBERED, Time};
 use crate::translate::count;
-
-const MOST_REMEMBERED: usize = 10;
 
 /// The pod set that is resized. On any other kind, `minCount` asks for partial admission.
 pub fn pod_set(workload: &Workload) -> Option<&PodSet> {
@@ -97,6 +95,10 @@ impl Size {
         self.history.last()?.at.as_ref().map(time::to_model)
     }
 
+    pub fn growths(&self) -> impl Iterator<Item = Time> {
+        self.history.iter().filter(|it| it.to > it.from).filter_map(|it| it.at.as_ref().map(time::to_model))
+    }
+
     /// Whether its last resize came with no warning.
     pub fn has_lost_a_node(&self) -> bool {
         self.history.last().is_some_and(|last| last.cause == Resize::NODE_LOST)
@@ -129,7 +131,7 @@ impl Size {
         let earlier = self.history.pop_if(|last| (&last.at, &last.message) == (&at, &message));
         let from = earlier.map_or(from, |earlier| earlier.from);
         self.history.push(Resize { at, from, to: self.pods(), cause: cause.into(), message });
-        self.history.drain(..self.history.len().saturating_sub(MOST_REMEMBERED));
+        self.history.drain(..self.history.len().saturating_sub(RESIZES_REMEMBERED));
     }
 
     /// Marks a Worker as leaving for a slot on each of these nodes, as far as its minimum allows.
@@ -257,6 +259,11 @@ mod tests {
                 (0, (nodes.len() - given_up.len()).max(2)),
                 "seed {seed}"
             );
+            if workers.len() == nodes.len() {
+                // Nothing has left, so nothing is stored, and the slots keep their order.
+                assert_eq!(left, slots(&nodes), "seed {seed}");
+                continue;
+            }
             for (index, slot) in workers.into_iter().zip(left) {
                 let pod = pods[index as usize];
                 assert!(pod == '-' || slot == Some(pod.to_string().into()), "seed {seed}");

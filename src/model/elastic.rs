@@ -8,6 +8,17 @@ use super::{Allocation, Amount, Assignment, Name, NodeAssignment, Span, Time};
 /// How long after a start or a resize a gang may grow, unless its job says otherwise.
 pub const RESIZE_INTERVAL: Span = Span::seconds(60);
 
+/// How many of its resizes a gang keeps on record.
+pub const RESIZES_REMEMBERED: usize = 10;
+
+/// How long a gang must have run at one size before it grows. `growths` are the times at which it has.
+///
+/// Each growth restarts every rank, so one that keeps growing by a little is made to wait for more to come free.
+pub fn growth_wait(interval: Span, growths: impl Iterator<Item = Time>, resized_at: Time) -> Span {
+    let recent = growths.filter(|at| resized_at - *at < Span::hours(1)).count();
+    interval.checked_mul(1 << recent.saturating_sub(1).min(5)).unwrap_or(Span::MAX)
+}
+
 /// It queues for its pod set's `min_count` alone. The pods above that are *spare*: they use only what
 /// is idle, and give way.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -76,5 +87,23 @@ impl Allocation {
         for assignment in self.admission.assignments.iter_mut().filter(|it| *it.pod_set == *pod_set) {
             assignment.remove_pods(leaving.iter().map(|pod| pod.node.as_ref()));
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_wait_doubles_from_the_second_growth_within_an_hour() {
+        let now = Time::UNIX_EPOCH + Span::days(1);
+        let wait = |minutes_ago: &[i64]| {
+            growth_wait(RESIZE_INTERVAL, minutes_ago.iter().map(|ago| now - Span::minutes(*ago)), now)
+                .num_minutes()
+        };
+        assert_eq!(
+            [wait(&[]), wait(&[0]), wait(&[5, 0]), wait(&[70, 9, 5, 0]), wait(&[0; 10])],
+            [1, 1, 2, 4, 32]
+        );
     }
 }

@@ -17,7 +17,7 @@ use crate::lifecycle::resize::{self, Size};
 use crate::lifecycle::slots::FreeSlots;
 use crate::lifecycle::{layout, notice, workload};
 use crate::metrics::names;
-use crate::model::{Admission, Elastic, Name, Pod, PodPhase, Span, Time, WorkloadId, after};
+use crate::model::{Admission, Elastic, Name, Pod, PodPhase, Span, Time, WorkloadId, after, growth_wait};
 use crate::translate::admission::{from_api, to_api};
 use crate::translate::count;
 
@@ -206,7 +206,7 @@ impl<'a> Reconciler<'a> {
         // A node's clock may be far ahead.
         let starts = pods().filter_map(|pod| pod.started).filter(|at| *at <= self.clock.now);
         let settled = starts.chain(size.resized_at()).fold(admitted, Time::max);
-        let interval = self.policy.resize_interval;
+        let interval = growth_wait(self.policy.resize_interval, size.growths(), settled);
         let last =
             |left: Span| after(admitted, left.checked_sub(&interval).unwrap_or_default().max(Span::zero()));
         Some(after(settled, interval)..workload::time_left(workload).map_or(Time::MAX_UTC, last))

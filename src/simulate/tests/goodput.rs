@@ -101,6 +101,14 @@ fn an_elastic_gang_starts_small_grows_and_shrinks_for_a_newcomer() {
 }
 
 #[test]
+fn a_gang_that_keeps_growing_waits_for_more_to_come_free() {
+    // A node comes free every two minutes. The waits are 1, 1, 2, 4 and 8 minutes.
+    let others: String = (1..=8).map(|nth| format!("other,0,{},1,,1 ", nth * 120)).collect();
+    let summary = run(preempting(9, elastic(0.1, 1.0)), &format!("{others}gang,0,4h,9"));
+    assert_eq!(summary.counts.growths, 5);
+}
+
+#[test]
 fn a_crash_costs_its_pause_and_a_lost_node_the_time_to_notice_it() {
     let run_with = |faults| run(Blueprint { faults, ..preempting(9, saving(Some(1), None)) }, "a,0,100d,1");
     let crashes = Faults { crash_mtbf: Some(Span::days(2)), ..Faults::default() };

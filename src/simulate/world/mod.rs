@@ -209,8 +209,7 @@ impl<'a> World<'a> {
         let record = &self.records[index];
         let elastic =
             self.elastic_range(index).zip(self.scenario.training.elasticity).map(|((_, most), it)| {
-                let grows = after(time(record.resized_at), it.interval)..Time::MAX_UTC;
-                let grows = (record.state == State::Running).then_some(grows);
+                let grows = (record.state == State::Running).then(|| record.growth_window(it.interval));
                 Elastic { pod_set: POD_SET.into(), most, grows, ..Elastic::default() }
             });
         Workload {

@@ -1,7 +1,9 @@
 //! One job in the replay, and the books of its time.
 
-use super::World;
-use crate::model::{Name, Occupant};
+use std::ops::Range;
+
+use super::{World, time};
+use crate::model::{Name, Occupant, RESIZES_REMEMBERED, Span, Time, after, growth_wait};
 use crate::simulate::goodput::{GpuHours, Setback};
 use crate::simulate::scenario::{Route, Scenario};
 use crate::simulate::trace::TracedJob;
@@ -27,6 +29,7 @@ pub struct Record<'a> {
     pub(super) admitted_at: Millis,
     /// When it last started or changed its size.
     pub(super) resized_at: Millis,
+    pub(super) grown_at: Vec<Millis>,
     pub(super) restarted_at: Option<Millis>,
     /// Its time limit, less the time for which it has been admitted before.
     pub(super) limit: Option<Millis>,
@@ -102,6 +105,7 @@ impl<'a> Record<'a> {
             queued_at: job.submitted,
             admitted_at: job.submitted,
             resized_at: job.submitted,
+            grown_at: Vec::new(),
             restarted_at: None,
             limit: scenario.time_limit(job),
             size,
@@ -119,6 +123,15 @@ impl<'a> Record<'a> {
     /// Whether it is on its way out of its admission.
     pub(super) fn is_leaving(&self) -> bool {
         matches!(self.state, State::Saving { then, .. } | State::Stopping(then) if then != Sequel::Resize)
+    }
+
+    /// When it may grow, if it runs on as it does now.
+    pub(super) fn growth_window(&self, interval: Span) -> Range<Time> {
+        let settled = time(self.resized_at);
+        let latest = self.grown_at.iter().rev().take(RESIZES_REMEMBERED);
+        let wait = growth_wait(interval, latest.copied().map(time), settled);
+        let last = |limit: Millis| after(time(self.admitted_at + limit), -wait);
+        after(settled, wait)..self.limit.map_or(Time::MAX_UTC, last)
     }
 
     /// From its last checkpoint to its end, at its present size. Speed is in proportion to pods.

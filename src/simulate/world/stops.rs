@@ -124,6 +124,7 @@ impl World<'_> {
     /// A job that takes notice also saves on SIGTERM, if it is quick enough.
     pub(super) fn grow(&mut self, index: usize, admission: &Admission) {
         self.counts.growths += 1;
+        self.records[index].grown_at.push(self.now);
         let grace = if self.notice(index).is_zero() { Span::zero() } else { TORCHRUN_GRACE };
         self.interrupt(index, Setback::Growth, time(self.now) + grace, Sequel::Resize);
         self.records[index].nodes = pod_nodes(admission);
