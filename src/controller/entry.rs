@@ -117,8 +117,6 @@ impl ReconcileState {
 pub struct AttemptState {
     pub observed: Observed,
     pub departed: Vec<Pod>,
-    /// The UIDs of pods that muster removed from a lost or unwell node.
-    pub displaced: Vec<Name>,
     /// The nodes to which kube-scheduler would not bind an independent pod, and when that was.
     pub unbindable: Vec<(Name, Time)>,
     pub verdict_awaited_since: Option<Time>,

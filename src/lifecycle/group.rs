@@ -91,7 +91,14 @@ impl<'a> Group<'a> {
 
     /// Whether the pods leave no doubt of what the status is about to say.
     fn shows_success(&self) -> bool {
+        // One rank's success is an elastic job's, but after a notice it may only have saved.
+        let may_have_saved = || {
+            matches!(self.traits.coupling, Coupling::Elastic { .. })
+                && self.pods.everyone().all(|pod| pod.stop_at.is_some() || !pod.has_succeeded())
+        };
         let needed = match self.traits.completion {
+            Completion::After(_) if may_have_saved() && self.unreplaced().next().is_some() => return false,
+            Completion::After(_) if may_have_saved() => self.size,
             Completion::After(pods) => pods,
             Completion::EveryRank => self.size,
             Completion::Reported
@@ -291,6 +298,21 @@ mod tests {
         assert_eq!(verdict(&ranks(2, &pods, &nodes), None), SUCCESS);
         pods[1].told_to_stop = true;
         assert_eq!(verdict(&ranks(2, &pods, &nodes), None), Verdict::Open);
+    }
+
+    #[test]
+    fn after_a_notice_an_elastic_job_succeeds_only_with_all_its_ranks() {
+        let nodes = healthy(&["a", "b"]);
+        let told = |pod| Pod { stop_at: Some(at(400)), ..pod };
+        let with = |pods: [Pod; 2]| {
+            let mut group = ranks(2, &pods, &nodes);
+            group.traits = Traits::new(Coupling::Elastic { fewest: 1 }, Completion::After(1));
+            verdict(&group, None)
+        };
+        let (done, saved) = (succeeded("one", "a"), failed("two", "b", 75, 5));
+        assert_eq!(with([done.clone(), saved.clone()]), SUCCESS);
+        assert_eq!(with([told(done.clone()), told(saved)]), Verdict::Open);
+        assert_eq!(with([told(done), told(succeeded("two", "b"))]), SUCCESS);
     }
 
     #[test]

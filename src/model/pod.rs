@@ -62,7 +62,7 @@ pub struct Pod {
     /// When its notice ends, if it has been given one.
     pub stop_at: Option<Time>,
     pub finalizers: Vec<Name>,
-    /// muster has taken it out of its Job's count, in order to give it notice or to delete it.
+    /// muster has taken it out of its job's count, in order to give it notice or to delete it.
     pub is_untracked: bool,
     /// A container that has failed, and waits to be started again.
     pub crashed: Option<Name>,

@@ -57,7 +57,8 @@ fn a_lender_waits_out_the_notice_of_the_leaving_pods_across_a_restart() {
     let in_cohort = |queue: Value| queue.with(json!({"spec": {"cohortName": "lab"}}));
     let [team, lender] = [("a", 8), ("b", 16)].map(|(name, gpus)| w.team_with(name, gpus, in_cohort));
     let strict = json!({"spec": {"runPolicy": {"backoffLimit": 0}}});
-    team.create(gang("gang", 1, 3).with(strict).annotate("muster.dev/checkpoint-notice", "4m"));
+    let slow = gang("gang", 1, 3).with(strict).simulate("save-time", "forever");
+    team.create(slow.annotate("muster.dev/checkpoint-notice", "4m"));
     let pods = team.runs("gang", 3);
     lender.submit(job("owed", 2, 8));
     let deadlines = || Vec::from_iter(team.running("gang").iter().map(|pod| pod.text(STOP_AT).to_owned()));
@@ -80,11 +81,49 @@ fn a_lender_waits_out_the_notice_of_the_leaving_pods_across_a_restart() {
 }
 
 #[test]
+fn after_a_notice_a_gang_has_succeeded_only_if_every_rank_exits_with_0() {
+    let w = World::new();
+    w.nodes([8, 8, 8, 8]);
+    let team = w.team("a", 32);
+    for job in [gang("bare", 2, 2), wrapped(gang("wrapped", 2, 2)).policy("retryLimit", "0")] {
+        let job = job.annotate("muster.dev/checkpoint-notice", "4m").simulate("save-time", "forever");
+        let (name, mut pods) = (job.name(), team.start(job.clone()));
+        let hold = |held: Option<&str>| {
+            team.patch(
+                job.text("/kind"),
+                name,
+                json!({"metadata": {"annotations": {"muster.dev/hold": held}}}),
+            );
+        };
+        for code in [75, 0] {
+            until("it is seen to run", || team.workload(name).text("/status/gpuTime/activity") == "Running");
+            hold(Some("true"));
+            until("it has notice", || team.running(name).iter().all(|pod| !pod.text(STOP_AT).is_empty()));
+            team.exit(&pods[1], 0);
+            keeps("rank 0 goes on saving", || {
+                team.running(name).iter().any(|pod| pod.uid() == pods[0].uid())
+            });
+            team.exit(&pods[0], code);
+            if code != 0 {
+                team.is_told(name, "hold");
+                hold(None);
+                pods = team.reruns(name, &pods);
+            }
+        }
+        until("it has succeeded", || team.workload(name).reason("Finished") == "Succeeded");
+    }
+}
+
+#[test]
 fn a_gang_shrinks_as_it_loses_nodes_and_is_requeued_below_its_minimum() {
     let w = World::new();
     w.nodes([8, 8, 8, 8]);
     let team = w.team("a", 32);
-    team.create(wrapped(gang("gang", 2, 4)).policy("retryLimit", "0"));
+    team.create(
+        wrapped(gang("gang", 2, 4))
+            .policy("retryLimit", "0")
+            .pod_specs(json!({"terminationGracePeriodSeconds": 1})),
+    );
     let pods = team.runs("gang", 4);
     w.delete("Node", pods[1].node());
     until("its quota follows", || team.usage(GPU) == "24");
@@ -104,6 +143,26 @@ fn a_gang_shrinks_as_it_loses_nodes_and_is_requeued_below_its_minimum() {
     w.nodes([8, 8]);
     team.runs("gang", 3);
     assert_eq!(team.retries("gang"), 0);
+}
+
+#[test]
+fn a_new_leader_does_not_blame_a_gang_for_a_pod_that_waits_for_its_fence() {
+    let w = World::private(&[]);
+    w.nodes([8, 8, 8]);
+    let team = w.team("a", 24);
+    let shared = json!({"volumes": [{"name": "out", "nfs": {"server": "files.example.com", "path": "/"}}]});
+    let mount = json!({"volumeMounts": [{"name": "out", "mountPath": "/out"}]});
+    let pods = team.start(gang("gang", 2, 3).pod_specs(shared).containers(mount));
+    w.lose_node(pods[2].node());
+    until("its pod is deleted", || {
+        team.get("Pod", pods[2].name())["metadata"]["deletionTimestamp"].is_string()
+    });
+    w.controller().end(rustix::process::Signal::TERM);
+    w.controller().start();
+    w.kubectl(&["taint", "node", pods[2].node(), "node.kubernetes.io/out-of-service=nodeshutdown:NoExecute"])
+        .ok();
+    until("its quota follows", || team.usage(GPU) == "16");
+    team.undisturbed("gang", &pods[..2]);
 }
 
 #[test]

@@ -8,7 +8,7 @@ use crate::api::kueue::Workload;
 use crate::api::names;
 use crate::api::write::Write;
 use crate::jobs::Job;
-use crate::jobs::kinds::Completion;
+use crate::jobs::kinds::{Completion, Coupling};
 use crate::lifecycle::eviction::{self, Evict};
 use crate::lifecycle::group::{Group, Shortfall, VERDICT_WAIT, Verdict};
 use crate::lifecycle::notice::JOB_TRACKING;
@@ -95,8 +95,6 @@ impl Reconciler<'_> {
     /// Removes the independent pods that must leave their nodes, so that they are made again elsewhere.
     fn displace(&mut self, heeds_autopilot: bool) {
         let (groups, gates) = (self.groups, self.workload().is_some());
-        let displaced = &mut self.state.attempt.displaced;
-        displaced.retain(|uid| self.pods.all.iter().any(|pod| pod.uid == *uid));
         let mut leaving = Vec::new();
         for group in groups.iter().filter(|group| !group.is_gang()) {
             // Only a gate would keep the replacement of such a pod from starting beside it.
@@ -110,7 +108,6 @@ impl Reconciler<'_> {
             leaving.extend(group.pods.live().filter(must_leave).filter(|pod| !unfenced.contains(pod)));
         }
         for pod in leaving {
-            self.state.attempt.displaced.push(pod.uid.clone());
             self.remove_blamelessly(pod);
         }
     }
@@ -127,10 +124,18 @@ impl Reconciler<'_> {
         self.send(patches);
     }
 
-    /// Deletes a pod, as it was seen, without that counting against its Job's `backoffLimit`.
+    /// Deletes a pod, as it was seen, without that counting against its job.
     pub(super) fn remove_blamelessly(&mut self, pod: &Pod) {
         self.state.attempt.observed.removed_at = Some(self.clock.now);
-        let writes = match untrack(pod) {
+        // A pod may be terminating for long, and a new leader must know that its elastic job is not to blame.
+        let is_elastic = |group: &Group| {
+            matches!(group.traits.coupling, Coupling::Elastic { .. }) && group.pods.all.contains(&pod)
+        };
+        let mark =
+            (pod.node.is_some() && !pod.is_untracked && self.groups.iter().any(is_elastic)).then(|| {
+                pod_as_seen(pod).patch(json!({"metadata": {"annotations": {names::UNTRACKED: "true"}}}))
+            });
+        let writes = match untrack(pod).or(mark) {
             Some(patch) => vec![patch, pod_target(pod).delete()],
             None => vec![pod_as_seen(pod).delete()],
         };

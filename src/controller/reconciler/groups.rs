@@ -9,7 +9,7 @@ use crate::jobs::kinds::Report;
 use crate::lifecycle::group::Group;
 use crate::lifecycle::layout::{self, Layout};
 use crate::lifecycle::pods::JobPods;
-use crate::lifecycle::resize::Size;
+use crate::lifecycle::resize::{self, Size};
 use crate::lifecycle::workload::{ADMITTED, is_reserved};
 use crate::model::Pod;
 use crate::operators::appwrapper;
@@ -48,13 +48,16 @@ pub fn groups<'a>(
     size: Option<&Size>,
 ) -> Vec<Group<'a>> {
     let mut groups = as_declared(objects, layout, pods);
-    if let Some((size, at)) =
-        size.and_then(|size| Some((size, layout::position(layout, Some(&size.pod_set))?)))
+    if let Some(set) = objects.workload.as_deref().and_then(resize::pod_set)
+        && let Some(at) = layout::position(layout, Some(&set.name))
     {
         // Its Workers are its last pod set, and it may have a Master before them.
         let (group, masters) = (&mut groups[at], layout[at].pod_sets.len() as u32 - 1);
-        [group.size, group.early, group.due] = [size.admitted() + masters; 3];
-        group.pods = group.pods.only(|pod| !(pod.is_finished() && size.has_given_up(pod)));
+        // Once its admission is gone, it may have had as many as it can.
+        let workers = size.map_or(count(set.count), Size::admitted);
+        [group.size, group.early, group.due] = [workers.saturating_add(masters); 3];
+        group.pods =
+            group.pods.only(|pod| !(pod.is_finished() && size.is_some_and(|it| it.has_given_up(pod))));
     }
     groups
 }

@@ -65,7 +65,6 @@ impl Reconciler<'_> {
             job,
             pods: &pods,
             collected: &collected,
-            displaced: &self.state.attempt.displaced,
             success_grace: self.policy.success_grace,
             services: &services,
             has_autoscaler: !self.autoscalers.of(uid).is_empty(),

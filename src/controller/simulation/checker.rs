@@ -12,8 +12,10 @@ use super::jobs::{Kind, Plan, rank_of};
 use super::kubelet::Process;
 use super::ledger::{LAG, Quotas};
 use super::objects::{OWNER_UID, Object};
+use super::resizes::admitted;
 use super::setup::TEAMS;
 use super::{Action, Actor, Situation, World};
+use crate::api::names;
 use crate::model::{Span, Time};
 
 /// How long after a cause muster may act on it: the longest outage, a silent watch, and a grace.
@@ -83,7 +85,9 @@ pub struct Checker {
     /// The values that priority classes have had besides their levels.
     prices: Vec<(i32, i32)>,
     /// The UIDs of pods that lost their node.
-    disrupted: BTreeSet<String>,
+    pub disrupted: BTreeSet<String>,
+    /// Those of pods that an elastic gang has given up. How they end means nothing.
+    pub given_up: BTreeSet<String>,
     /// Those of pods that a write started after its leader had given up on it, or that a user forced out.
     pub unfenced: BTreeSet<String>,
     /// The UIDs of Jobs that such a write made. Their pods may wait at the gate of a job that has ended.
@@ -135,8 +139,9 @@ impl World {
             record.upset_at = Some(self.api.now);
         }
         // Independent pods go on when one of them fails.
-        if self.plans[job].is_gang() || matches!(reason, Reason::Asked | Reason::Tampered | Reason::Preempted)
-        {
+        let is_coupled =
+            self.plans[job].is_gang() || (self.plans[job].fewest.is_some() && reason != Reason::Disrupted);
+        if is_coupled || matches!(reason, Reason::Asked | Reason::Tampered | Reason::Preempted) {
             record.excused_at = Some(self.api.now);
         }
     }
@@ -146,6 +151,9 @@ impl World {
         if let Some((job, _)) = rank_of(pod).filter(|_| !is_finished(pod)) {
             self.checker.disrupted.insert(pod.uid().into());
             self.excuse(job, Reason::Disrupted);
+            if self.cannot_shrink_off(job) {
+                self.checker.jobs[job].excused_at = Some(self.api.now);
+            }
         }
     }
 
@@ -236,6 +244,10 @@ impl World {
                 .admissions
                 .insert(unit.into(), (queue, self.api.now, actor == Actor::Deposed));
         }
+        if (1..admitted(new)).contains(&admitted(old)) && self.plans[job].fewest.is_some() {
+            // It grows into the quota of now.
+            self.checker.jobs[job].admissions.values_mut().for_each(|(_, at, _)| *at = self.api.now);
+        }
         if new.holds("Preempted") && !old.holds("Preempted") {
             self.check_preemption(job, unit);
         }
@@ -250,10 +262,14 @@ impl World {
         let Some((job, rank)) = rank_of(pod) else {
             return self.checker.slot_trouble = Some(self.api.now);
         };
+        let is_given_up = self.checker.given_up.contains(pod.uid());
         let (now, record) = (self.api.now, &mut self.checker.jobs[job]);
         let was = |test: fn(&Value) -> bool| before.is_some_and(test);
-        let is_spared = !pod.is_terminating() && !pod.holds("DisruptionTarget");
-        if pod.phase() == "Succeeded" && !was(is_finished) && is_spared {
+        let is_spared = !pod.is_terminating() && !pod.holds("DisruptionTarget") && !is_given_up;
+        // After a notice, one Worker's success is no longer that of an elastic gang.
+        let is_told =
+            self.plans[job].fewest.is_some() && pod["metadata"]["annotations"][names::STOP_AT].is_string();
+        if pod.phase() == "Succeeded" && !was(is_finished) && is_spared && !is_told {
             record.shown.insert(rank);
             record.done.insert(rank);
         }
@@ -303,10 +319,11 @@ impl World {
             _ => self.api.list("Workload").find(|it| it.text(OWNER_UID) == unit),
         };
         let is_unadmitted = workload.is_some_and(|it| it["status"]["admission"].is_null());
+        let is_in_doubt = self.crash_came_first(job);
         let (plan, record) = (&self.plans[job], &mut self.checker.jobs[job]);
         let is_late = matches!(actor, Actor::Deposed | Actor::Cancelled);
-        let is_rerun = record.shown.len() as u32 == plan.ranks;
-        if plan.is_gang() || (plan.is_wrapped && record.shown.contains(&rank)) {
+        let is_rerun = record.shown.len() as u32 >= plan.ranks && !is_in_doubt;
+        if plan.kind == Kind::PyTorchJob || (plan.is_wrapped && record.shown.contains(&rank)) {
             record.shown.clear();
         }
         record.done.remove(&rank);
@@ -338,8 +355,8 @@ impl World {
             .processes
             .values()
             .filter(|it| it.job == job && it.started >= process.started - Span::seconds(30));
-        let is_starting =
-            self.api.now - process.started < LAG || (plan.is_gang() && (peers.count() as u32) < plan.ranks);
+        let is_starting = self.api.now - process.started < LAG
+            || (plan.kind == Kind::PyTorchJob && (peers.count() as u32) < plan.fewest.unwrap_or(plan.ranks));
         let may_lose_a_slot = self.checker.slot_trouble.is_some_and(|at| at >= since)
             || self.checker.cannot_know_pods
             || self.machines.values().any(|machine| *machine != Default::default())
@@ -349,6 +366,7 @@ impl World {
             self.checker.cannot_know_pods && record.sidecar_at.is_some_and(|at| self.api.now - at < REACTION);
         let is_excused = record.excused_at.is_some_and(|at| at >= since)
             || self.checker.disrupted.contains(pod.uid())
+            || self.checker.given_up.contains(pod.uid())
             || self.checker.unfenced.contains(pod.uid())
             || is_out_of_time
             || has_outgrown
@@ -402,12 +420,12 @@ impl World {
                 *known = if process.started > known.started { process } else { known };
             }
         }
-        latest.values().filter(|process| process.did_its_work()).count() as u32 == plan.ranks
+        latest.values().filter(|process| process.did_its_work()).count() as u32 >= plan.ranks
     }
 
     /// Whether the pods of all its ranks have shown success.
     fn shows_success(&self, job: usize) -> bool {
-        self.checker.jobs[job].shown.len() as u32 == self.plans[job].ranks
+        self.checker.jobs[job].shown.len() as u32 >= self.plans[job].ranks
     }
 
     pub(super) fn check_start(&mut self, uid: &str, new: &Process) {

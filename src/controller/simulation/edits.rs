@@ -149,6 +149,11 @@ impl World {
         if plan.is_gated() {
             self.try_patch(&plan.key(), json!({"spec": {"replicas": width}}));
             return;
+        } else if plan.fewest.is_some() {
+            // muster does not read it.
+            let workers = json!({"spec": {"pytorchReplicaSpecs": {"Worker": {"replicas": width}}}});
+            self.try_patch(&plan.inner_key(), workers);
+            return;
         } else if !plan.is_gang() {
             self.excuse(job, if plan.is_wrapped { Reason::Tampered } else { Reason::Asked });
             self.try_patch(&plan.inner_key(), json!({"spec": {"parallelism": width}}));

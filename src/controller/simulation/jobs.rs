@@ -39,6 +39,8 @@ pub struct Plan {
     /// The pods that must succeed, and how many of them run at once.
     pub ranks: u32,
     pub width: u32,
+    /// For an elastic gang, of which `width` is the most.
+    pub fewest: Option<u32>,
     pub gpus: u32,
     pub level: i32,
     pub seconds: i64,
@@ -57,7 +59,7 @@ pub struct Plan {
 
 impl Plan {
     pub fn is_gang(&self) -> bool {
-        self.kind == Kind::PyTorchJob
+        self.kind == Kind::PyTorchJob && self.fewest.is_none()
     }
 
     pub fn is_gated(&self) -> bool {
@@ -131,6 +133,9 @@ impl World {
             if self.has_gated_kinds && self.random.bool() {
                 plan = plan.of_kind(if self.random.bool() { Kind::Deployment } else { Kind::PodGroup });
             }
+            if self.has_elastic_gangs && plan.is_gang() && self.random.bool() {
+                plan = plan.elastic(self.random.u32(1..4));
+            }
             self.add_plan(plan, STORM.num_milliseconds() * 2 / 3);
         }
     }
@@ -172,6 +177,7 @@ impl World {
             kind: if is_gang { Kind::PyTorchJob } else { Kind::Job },
             ranks: if is_gang || is_small { width } else { width + random.u32(..3) },
             width,
+            fewest: None,
             gpus,
             level: random.i32(0..LEVELS),
             seconds: random.i64(seconds),
@@ -238,10 +244,9 @@ impl World {
                         || json!({"replicas": replicas, "restartPolicy": "Never", "template": template}),
                     )
                 };
-                (
-                    "kubeflow.org/v1",
-                    json!({"pytorchReplicaSpecs": {"Master": role(1), "Worker": role(plan.ranks - 1)}}),
-                )
+                let masters = u32::from(plan.is_gang());
+                let roles = json!({"Master": role(masters), "Worker": role(plan.ranks - masters)});
+                ("kubeflow.org/v1", json!({"pytorchReplicaSpecs": roles}))
             }
             Kind::Job => (
                 "batch/v1",
@@ -259,6 +264,7 @@ impl World {
             }
         };
         let mut made = object(version, &plan.inner_key().0, Some(namespace), name, spec);
+        json_patch::merge(&mut made, &plan.resizing());
         if plan.is_wrapped {
             let components = json!({"components": [{"template": made}]});
             made = object("workload.codeflare.dev/v1beta2", "AppWrapper", Some(namespace), name, components);

@@ -17,6 +17,7 @@ mod moments;
 mod notices;
 mod objects;
 mod requests;
+mod resizes;
 mod setup;
 mod tests;
 mod watches;
@@ -92,16 +93,20 @@ enum Situation {
     EvictionMeetsSuccess,
     TwoLeadersWrite,
     NoticeIsAnswered,
+    GangGrows,
+    GangGivesWay,
 }
 
 impl Situation {
-    const ALL: [Self; 6] = [
+    const ALL: [Self; 8] = [
         Self::DeleteIsLost,
         Self::NodesComeTooLate,
         Self::NoLeaderSeesADrain,
         Self::EvictionMeetsSuccess,
         Self::TwoLeadersWrite,
         Self::NoticeIsAnswered,
+        Self::GangGrows,
+        Self::GangGivesWay,
     ];
 }
 
@@ -124,6 +129,8 @@ struct World {
     is_autoscaled: bool,
     /// Most of its jobs take notice.
     has_notices: bool,
+    /// Half of its PyTorchJobs are elastic gangs.
+    has_elastic_gangs: bool,
     plans: Vec<Plan>,
     /// The objects as the admins want them.
     set_up: BTreeMap<Key, Value>,
@@ -151,6 +158,7 @@ impl World {
             is_stormy: true,
             has_gated_kinds: seed % 5 == 2,
             has_notices: seed % 3 == 1,
+            has_elastic_gangs: seed % 4 == 3,
             is_autoscaled: seed % 7 == 5,
             plans: Vec::new(),
             set_up: BTreeMap::new(),
@@ -268,6 +276,7 @@ impl World {
             self.excuse_refusal(&key.1, body);
         }
         for change in std::mem::take(&mut self.api.changes) {
+            self.follow_resizes(&change);
             self.check(actor, &change);
             self.check_demand(actor, &change);
             self.follow_notices(actor, &change);

@@ -7,6 +7,7 @@ use super::faults::Fault;
 use super::jobs::{Plan, rank_of};
 use super::ledger::LAG;
 use super::objects::{OWNER_UID, Object, node_key};
+use super::resizes::INTERVAL;
 use super::{Action, Actor, Situation, World};
 use crate::api::names;
 use crate::model::{Span, Time};
@@ -28,8 +29,11 @@ fn stop_at(pod: &Value) -> Option<Time> {
 
 impl Plan {
     pub fn annotations(&self) -> Value {
-        let Some(Habits { notice, requeues, .. }) = self.habits else { return Value::Null };
-        json!({names::NOTICE: format!("{notice}s"), names::REQUEUE_AT_LIMIT: requeues.to_string()})
+        json!({
+            names::NOTICE: self.habits.map(|it| format!("{}s", it.notice)),
+            names::REQUEUE_AT_LIMIT: self.habits.map(|it| it.requeues.to_string()),
+            names::RESIZE_INTERVAL: self.fewest.map(|_| format!("{}s", INTERVAL.num_seconds())),
+        })
     }
 }
 

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::Seen;
 use super::blueprint::{Blueprint, Restart, Role, Success};
+use super::conditions::{self, SUSPENDED};
 use crate::api::indexes;
 use crate::api::pytorchjob::{JobStatus, ReplicaStatus};
 use crate::model::{Exit, Pod, PodPhase, Time};
@@ -51,7 +52,17 @@ impl<'a> Census<'a> {
             .iter()
             .chain(seen.collected)
             .filter(|pod| pod.has_succeeded() && !counted.contains(&*pod.uid));
-        let completed = recorded.chain(succeeded.filter_map(|pod| blueprint.replica(&pod.name))).collect();
+        let (told, untold): (Vec<&Pod>, Vec<&Pod>) =
+            succeeded.copied().partition(|pod| pod.stop_at.is_some() && blueprint.success == Success::Any);
+        let replica_of = |pod: &Pod| blueprint.replica(&pod.name);
+        // One rank's success is an elastic job's, but after a notice it may only have saved.
+        let mut completed: BTreeSet<_> = told.into_iter().filter_map(replica_of).collect();
+        // A job that has been stopped no longer knows how many replicas it had.
+        let has_stopped = blueprint.run_policy.suspend == Some(true) || conditions::holds(status, SUSPENDED);
+        if !completed.is_empty() && (has_stopped || completed.len() < replicas(blueprint).count()) {
+            completed.clear();
+        }
+        completed.extend(recorded.chain(untold.into_iter().filter_map(replica_of)));
         let mut census = Self { blueprint, members: BTreeMap::new(), completed, surplus: Vec::new() };
         let is_too_late = blueprint.roles.len() > 1 && census.has_leader_succeeded();
         for &pod in seen.pods {
@@ -59,10 +70,10 @@ impl<'a> Census<'a> {
                 census.surplus.push(pod);
                 continue;
             };
-            let state = match census.judge(pod, &blueprint.roles[role], seen.displaced.contains(&pod.uid)) {
+            let state = match census.judge(pod, &blueprint.roles[role]) {
                 // However such a pod then ends, it was told to stop.
                 _ if counted.contains(&*pod.uid) => State::Replaceable,
-                _ if census.completed.contains(&replica) => State::Succeeded,
+                _ if census.completed.contains(&replica) || pod.has_succeeded() => State::Succeeded,
                 // A rank that starts again would find no master to join.
                 State::Replaceable if is_too_late => State::Fatal,
                 State::Running if is_too_late && pod.waiting.as_deref() == Some("CrashLoopBackOff") => {
@@ -75,10 +86,10 @@ impl<'a> Census<'a> {
         census
     }
 
-    fn judge(&self, pod: &Pod, role: &Role, is_displaced: bool) -> State {
+    fn judge(&self, pod: &Pod, role: &Role) -> State {
         let is_elastic = self.blueprint.success == Success::Any;
         let is_for_its_queue = self.blueprint.queued && (is_elastic || !self.blueprint.is_wrapped());
-        if is_displaced || (pod.disruption.is_some() && is_for_its_queue) {
+        if pod.is_untracked || (pod.disruption.is_some() && is_for_its_queue) {
             return State::Disrupted;
         }
         match (pod.phase, role.restart) {

@@ -25,8 +25,6 @@ pub struct Seen<'a> {
     pub pods: &'a [&'a Pod],
     /// Pods of its present run that succeeded and have since been deleted.
     pub collected: &'a [&'a Pod],
-    /// The UIDs of pods that are being removed because their node is lost or unwell.
-    pub displaced: &'a [Name],
     pub services: &'a [Name],
     pub has_autoscaler: bool,
     /// For a queued job, the most pods that each role may have, by its name in lower case.

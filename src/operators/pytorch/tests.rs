@@ -63,7 +63,6 @@ impl World {
             job: &self.job,
             pods: &pods,
             collected: &[],
-            displaced: &[],
             success_grace: self.success_grace,
             services: &services,
             has_autoscaler,
