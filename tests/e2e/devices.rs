@@ -50,7 +50,8 @@ fn claimed_gpus_are_charged_placed_shown_and_preempted_through_a_restart() {
             == [Some(16.0), Some(8.0)]
     });
     Dashboard::start(w.command(MUSTER)).shows("/gpus", &[&nodes[0], &format!("{}/low", team.name)]);
-    assert_contains(w.muster(&["check"]).ok(), &["0 problems"]);
+    let findings = w.muster(&["check"]).stdout;
+    assert!(findings.contains("quota of cpu") && !findings.contains(GPU), "{findings}");
 
     team.create(template("a100"));
     team.create(pod("rogue", 0).pod_specs(claims("a100")));

@@ -148,7 +148,7 @@ fn a_job_goes_where_its_volume_is_even_if_it_brings_the_claim_itself() {
 
     w.let_muster_wrap("", "persistentvolumeclaims");
     assert_eq!(team.start(wrap([claim("own"), mounting("bringer", "own")]))[0].node(), near);
-    assert!(team.workload("bringer").holds("muster.dev/Placed"));
+    assert!(team.workload("bringer").condition("muster.dev/Placed").is_null(), "it is quota-only");
 }
 
 #[test]

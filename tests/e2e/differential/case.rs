@@ -66,13 +66,13 @@ pub fn provisioned(claim: &Value, node: &Value) -> Value {
 impl Case {
     pub fn new(seed: u64) -> Self {
         let (name, mut random) = (format!("c{seed}"), Rng::with_seed(seed));
-        let pods = if random.bool() { 1 } else { random.u32(2..=5) };
+        let pods = if random.bool() { 1 } else { random.u32(2..=4) };
         let mut case =
             Self { seed, name, pods, random, nodes: Vec::new(), objects: Vec::new(), template: Value::Null };
         let (has_devices, has_volumes) = (case.one_in(3), case.one_in(3));
-        (0..case.random.usize(2..=5)).for_each(|at| case.add_node(at, has_devices, has_volumes));
+        (0..case.random.usize(3..=6)).for_each(|at| case.add_node(at, has_devices, has_volumes));
         (0..case.random.usize(..5)).for_each(|at| case.add_stranger(at, has_devices));
-        let gpus = if has_devices { 0 } else { case.pick(&[1, 2, 4, 8]) };
+        let gpus = if has_devices { 0 } else { case.pick(&[1, 1, 2, 4, 8]) };
         case.template = case.any_pod("gang", gpus);
         case.constrain();
         if has_devices {
@@ -105,7 +105,7 @@ impl Case {
     }
 
     fn any_app(&mut self) -> String {
-        self.pick(&["red", "blue"].map(|colour| self.named(colour)))
+        self.pick(&["red", "red", "red", "blue"].map(|colour| self.named(colour)))
     }
 
     fn any_node(&mut self) -> (String, Option<&'static str>) {
@@ -139,7 +139,8 @@ impl Case {
             self.objects.extend((!taken.is_empty()).then(|| foreign_claim(&name, &taken)));
         }
         if has_volumes {
-            let limit = self.pick(&[None, Some(1), Some(2), Some(3)]).map(|count| json!({"count": count}));
+            let limit =
+                self.pick(&[None, Some(1), Some(2), Some(3), Some(4)]).map(|count| json!({"count": count}));
             let driver = json!({"name": disk_driver(&self.name), "nodeID": name, "topologyKeys": [zone_key(&self.name)], "allocatable": limit});
             self.objects.push(object("CSINode", &name, json!({"drivers": [driver]})));
         }
@@ -149,7 +150,7 @@ impl Case {
     /// With a label, and perhaps a host port and anti-affinity.
     fn any_pod(&mut self, name: impl fmt::Display, gpus: u32) -> Value {
         let ports = self.one_in(8).then(|| json!([{"containerPort": 80, "hostPort": 80}]));
-        let apart = self.one_in(4).then(|| json!({"podAntiAffinity": {REQUIRED: [self.any_term()]}}));
+        let apart = self.one_in(6).then(|| json!({"podAntiAffinity": {REQUIRED: [self.any_term()]}}));
         (pod(&self.named(name), gpus).label("app", &self.any_app()))
             .containers(json!({"name": "pytorch", "ports": ports}))
             .pod_specs(json!({"affinity": apart, "terminationGracePeriodSeconds": 0}))
@@ -183,10 +184,10 @@ impl Case {
             let zones = [self.pick(&ZONES), self.pick(&ZONES)];
             spec["affinity"]["nodeAffinity"] = json!({REQUIRED: within(&zone_key(&self.name), &zones)});
         }
-        for _ in 0..self.pick(&[0, 0, 0, 0, 1, 1, 2]) {
+        for _ in 0..self.pick(&[0, 0, 0, 0, 0, 0, 1, 1, 2]) {
             push(&mut spec["affinity"]["podAffinity"][REQUIRED], self.any_term());
         }
-        let mut keys = Vec::from_iter((0..self.pick(&[0, 0, 1, 1, 2])).map(|_| self.any_key()));
+        let mut keys = Vec::from_iter((0..self.pick(&[0, 0, 0, 1, 1, 2])).map(|_| self.any_key()));
         keys.dedup();
         for key in keys {
             let app = if self.one_in(4) {
@@ -241,7 +242,7 @@ impl Case {
             "allowedTopologies": zones,
         })));
         let claim = |mode: &str| json!({"storageClassName": case, "accessModes": [mode], "resources": {"requests": {"storage": "1Gi"}}});
-        for at in 0..if is_static { self.random.u32(..6) } else { 0 } {
+        for at in 0..if is_static { self.random.u32(1..9) } else { 0 } {
             let node = self.any_node().0;
             self.objects.push(volume(
                 &self.named(format!("disk-{at}")),
@@ -267,8 +268,7 @@ impl Case {
             self.objects
                 .push(volume(&case, &case, &json!([mode]), (&zone_key(&case), zone.unwrap())).with(owner));
             shared["volumeName"] = case.as_str().into();
-            // kube-scheduler would bind a second node's pod for ReadWriteOnce, and it would never start.
-            if mode != "ReadWriteOnce" && self.one_in(3) {
+            if self.one_in(3) {
                 self.objects.push(in_team(
                     pod(&self.named("reader"), 0).pod_specs(json!({"nodeName": node, "volumes": [mount]})),
                 ));

@@ -5,7 +5,7 @@
 
 mod case;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use self::case::{Case, DEVICE_CLASS, DRIVER, OTHER, TEAM};
 use crate::harness::*;
@@ -22,8 +22,8 @@ fn kube_scheduler_binds_what_muster_places_and_refuses_what_it_refuses() {
     let mut tally = BTreeMap::<_, Vec<u64>>::new();
     for batch in seeds.chunks(BATCH) {
         compare(batch).into_iter().for_each(|(verdict, seed)| tally.entry(verdict).or_default().push(seed));
+        println!("{:?}", BTreeMap::from_iter(tally.iter().map(|(verdict, seeds)| (verdict, seeds.len()))));
     }
-    tally.iter().for_each(|(verdict, seeds)| println!("{verdict:?}: {}", seeds.len()));
     let faults = [Verdict::NotBound, Verdict::RoomWasMissed].map(|fault| tally.get(&fault));
     assert_eq!(faults, [None, None], "seeds that were not bound, and seeds whose room was missed");
     if seeds.len() >= BATCH {
@@ -39,6 +39,8 @@ enum Verdict {
     BothRefuse,
     /// It binds the pod to a node, and not once the pod is pinned to that node, as muster's are.
     RefusedOncePinned,
+    /// It binds the pod to a node to which its volumes cannot be attached.
+    CouldNotStart,
     NotBound,
     RoomWasMissed,
 }
@@ -66,8 +68,9 @@ fn compare(seeds: &[u64]) -> Vec<(Verdict, u64)> {
     let (mut verdicts, mut refused) = (Vec::new(), Vec::new());
     for case in &cases {
         let workload = &workloads[&case.name];
-        let was_placed =
-            workload.holds("muster.dev/Placed") && workload["status"]["schedulingStats"].is_null();
+        let sets = workload.items("/status/admission/podSetAssignments");
+        let was_placed = sets.iter().all(|set| set["topologyAssignment"].is_object())
+            && workload["status"]["schedulingStats"].is_null();
         match workload.holds(WAITING) && workload["status"]["schedulingStats"].is_null() {
             true if case.pods > 1 => verdicts.push((Verdict::GangWaits, case.seed)),
             true => refused.push(case),
@@ -88,6 +91,8 @@ fn compare(seeds: &[u64]) -> Vec<(Verdict, u64)> {
     for (case, node) in refused.iter().zip(nodes) {
         let verdict = if node.is_empty() {
             Verdict::BothRefuse
+        } else if cannot_attach(&w, &case.name, &node) {
+            Verdict::CouldNotStart
         } else if case.has_min_domains() && {
             team.delete("Pod", &case.name);
             schedule(&w, vec![case.pod(Some(&node))]) == [""]
@@ -100,6 +105,25 @@ fn compare(seeds: &[u64]) -> Vec<(Verdict, u64)> {
         verdicts.push((verdict, case.seed));
     }
     verdicts
+}
+
+/// Whether a bound pod takes its node past the attach limit, or has a volume that is another node's alone.
+fn cannot_attach(w: &World, pod: &str, node: &str) -> bool {
+    let team = w.in_namespace(TEAM);
+    let claims = |pod: &Value| {
+        let shared = |volume: &Value| volume["persistentVolumeClaim"]["claimName"].as_str().map(String::from);
+        Vec::from_iter(pod.items("/spec/volumes").iter().map(|it| shared(it).unwrap_or(pod.uid().into())))
+    };
+    let (here, elsewhere): (Vec<_>, Vec<_>) = team.list("Pod").into_iter().partition(|it| it.node() == node);
+    let attached = BTreeSet::from_iter(here.iter().flat_map(claims)).len() as u64;
+    let is_taken = |claim: &String| {
+        team.get("PersistentVolumeClaim", claim).text("/spec/accessModes/0") == "ReadWriteOnce"
+            && elsewhere.iter().any(|other| claims(other).contains(claim))
+    };
+    w.get("CSINode", node)["spec"]["drivers"][0]["allocatable"]["count"]
+        .as_u64()
+        .is_some_and(|most| attached > most)
+        || claims(&team.get("Pod", pod)).iter().any(is_taken)
 }
 
 /// With no kubelet, and no deadline that would hide a pod that is not bound.
