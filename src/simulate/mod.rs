@@ -3,6 +3,7 @@
 //! A [`Trace`] and a [`Scenario`] go into [`replay`], and a [`Summary`] comes out. Nothing here
 //! reads a file or a clock, so the same input always gives the same figures.
 
+mod figures;
 mod goodput;
 mod page;
 mod plot;

@@ -3,9 +3,10 @@
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
 use super::Millis;
+use super::figures::{self, Measure, unit_for};
 use super::plot::{self, Axis};
 use super::summary::{Group, Summary};
-use super::text::{self, Table, letter, unit_for};
+use super::text::{self, Breakdown, Table, letter};
 use super::world::Load;
 
 const POINTS_ON_A_LINE: usize = 240;
@@ -41,14 +42,14 @@ pub fn page(trace_name: &str, runs: &[Summary]) -> String {
                     }
                 }
                 h2 { "Goodput" }
-                (table("figures", &text::losses(runs)))
+                (breakdown(runs, &text::losses(runs)))
                 h2 { "By job size" }
-                (table("figures", &text::groups(runs, "GPUs a job", |run| &run.by_size)))
+                (breakdown(runs, &text::by_size(runs)))
                 h2 { "By queue" }
-                (table("figures", &text::groups(runs, "Queue", |run| &run.by_queue)))
+                (breakdown(runs, &text::by_queue(runs)))
                 @for (title, rows) in text::stranded(runs) {
                     h2 { (title) }
-                    (table("words", &rows))
+                    (table("words wide", &rows))
                 }
                 footer {
                     "A job's wait is all the time from its submission to its end in which it did not run. "
@@ -61,11 +62,33 @@ pub fn page(trace_name: &str, runs: &[Summary]) -> String {
     page.into_string()
 }
 
+/// Two runs get a small table for each part, so that a row is one figure in one unit.
+fn breakdown(runs: &[Summary], it: &Breakdown) -> Markup {
+    html! {
+        @if runs.len() == 1 { (table("figures wide", &it.wide(runs))) } @else {
+            div.parts {
+                @for (name, rows) in &it.parts {
+                    div { (table("figures", &text::tall(&format!("{}: {name}", it.heading), runs, rows))) }
+                }
+            }
+        }
+    }
+}
+
+/// Each cell knows its heading, which a narrow screen shows beside it.
 fn table(class: &str, rows: &Table) -> Markup {
+    let Some((headings, rows)) = rows.split_first() else { return html! {} };
     html! {
         table class=(class) {
-            @for headings in rows.iter().take(1) { tr { @for cell in headings { th { (cell) } } } }
-            @for row in rows.iter().skip(1) { tr { @for cell in row { td { (cell) } } } }
+            thead { tr { @for cell in headings { th { (cell) } } } }
+            tbody { @for row in rows { tr { @for (at, cell) in row.iter().enumerate() {
+                td data-label=[headings.get(at)] {
+                    @match cell.split_once(" (").filter(|_| at > 0 && class == "figures") {
+                        Some((difference, change)) => { (difference) " " small { "(" (change) } }
+                        None => (cell),
+                    }
+                }
+            } } } }
         }
     }
 }
@@ -114,7 +137,7 @@ fn wait_distribution(runs: &[Summary]) -> Markup {
 
 fn loss_bars(runs: &[Summary]) -> Markup {
     let losses: Vec<_> = runs.iter().map(|run| run.gpu_hours_held.losses()).collect();
-    let bar = |hours: f64| Some((hours, format!("{} GPU-hours", text::number(hours, 1))));
+    let bar = |hours: f64| Some((hours, format!("{} GPU-hours", figures::number(hours, 1))));
     let causes = losses.iter().take(1).flatten().enumerate();
     let bars: Vec<_> = causes
         .map(|(at, (cause, _))| (*cause, losses.iter().map(|run| bar(run[at].1.total())).collect()))
@@ -138,7 +161,7 @@ fn wait_bars(runs: &[Summary], caption: &str, x_title: &str, of: fn(&Summary) ->
     let (unit, length) = unit_for(longest);
     let bar = |group: &Option<&Group>| {
         let wait = (*group)?.waits.mean_wait_seconds;
-        Some((wait.as_f64() / length, text::span(wait)))
+        Some((wait.as_f64() / length, figures::cells(Measure::Seconds, &[Some(wait.as_f64())]).concat()))
     };
     let bars: Vec<_> =
         groups.iter().map(|(name, groups)| (*name, groups.iter().map(bar).collect())).collect();

@@ -2,7 +2,7 @@
 
 use maud::{Markup, html};
 
-use super::text::number;
+use super::figures::number;
 
 const WIDTH: f64 = 560.0;
 const HEIGHT: f64 = 270.0;
@@ -64,7 +64,8 @@ type Bar = (f64, String);
 /// For each name, one bar for each run that has a value.
 pub fn bars(caption: &str, x_title: &str, y: &Axis, groups: &[(&str, Vec<Option<Bar>>)]) -> Markup {
     let room = (RIGHT - LEFT) / groups.len().max(1) as f64;
-    let letters = (room / 7.0) as usize;
+    // On a phone, letters are half again as large.
+    let letters = (room / 10.0) as usize;
     let marks = html! {
         @for (nth, (name, values)) in groups.iter().enumerate() {
             @let middle = LEFT + room * (nth as f64 + 0.5);

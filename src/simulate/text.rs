@@ -2,14 +2,30 @@
 
 use std::collections::HashMap;
 
+use super::figures::{self, Measure};
 use super::goodput::Cost;
-use super::summary::{Group, Seconds, Summary};
+use super::summary::{Group, Summary};
 
 /// How many jobs that never start are listed. The JSON output has them all.
 const STRANDED_SHOWN: usize = 10;
 
 /// The first row is the headings.
 pub type Table = Vec<Vec<String>>;
+
+const DIFFERENCE: &str = "B - A";
+
+/// One figure of every run that has it.
+pub(super) struct Row {
+    name: &'static str,
+    measure: Measure,
+    values: Vec<Option<f64>>,
+}
+
+/// The same figures for each of several things.
+pub(super) struct Breakdown {
+    pub heading: &'static str,
+    pub parts: Vec<(String, Vec<Row>)>,
+}
 
 /// The letter by which a configuration goes when there are two.
 pub(super) fn letter(index: usize) -> char {
@@ -23,69 +39,104 @@ pub fn sections(runs: &[Summary]) -> Vec<(String, Table)> {
         let name = if runs.len() > 1 { format!("{}: ", letter(index)) } else { String::new() };
         legend.push(vec![format!("{name}{}", run.configuration)]);
     }
-    let by_queue = groups(runs, "Queue", |run| &run.by_queue);
-    let by_size = groups(runs, "GPUs a job", |run| &run.by_size);
-    let untitled =
-        [legend, overview(runs), losses(runs), by_queue, by_size].map(|table| (String::new(), table));
-    untitled.into_iter().chain(stranded(runs)).collect()
+    let breakdowns = [losses(runs), by_queue(runs), by_size(runs)].map(|it| it.wide(runs));
+    let untitled = [legend, overview(runs)].into_iter().chain(breakdowns).map(|table| (String::new(), table));
+    untitled.chain(stranded(runs)).collect()
+}
+
+/// What tells the columns of the runs apart. One run needs nothing.
+fn run_names(runs: &[Summary]) -> Vec<String> {
+    if runs.len() == 1 { Vec::new() } else { vec![letter(0).into(), letter(1).into(), DIFFERENCE.into()] }
+}
+
+/// A row for each figure, and a column for each run.
+pub(super) fn tall(heading: &str, runs: &[Summary], rows: &[Row]) -> Table {
+    let rows = rows.iter().map(|Row { name, measure, values }| {
+        let mut cells = figures::cells(*measure, values);
+        if let (Some(change), Some(last)) = (figures::change(*measure, values), cells.last_mut()) {
+            *last += &format!(" ({change})");
+        }
+        [vec![(*name).to_owned()], cells].concat()
+    });
+    [[vec![heading.to_owned()], run_names(runs)].concat()].into_iter().chain(rows).collect()
+}
+
+impl Breakdown {
+    /// A column for each figure. With two runs, each part has three rows.
+    pub(super) fn wide(&self, runs: &[Summary]) -> Table {
+        let (names, mut headings) = (run_names(runs), vec![self.heading.to_owned()]);
+        headings.extend(names.first().map(|_| String::new()));
+        headings.extend(self.parts.iter().take(1).flat_map(|(_, rows)| rows).map(|row| row.name.to_owned()));
+        let mut table = vec![headings];
+        for (part, rows) in &self.parts {
+            let columns = Vec::from_iter(rows.iter().map(|row| figures::cells(row.measure, &row.values)));
+            for nth in 0..names.len().max(1) {
+                let title = [if nth == 0 { part.clone() } else { String::new() }].into_iter();
+                let cells = columns.iter().map(|column| column[nth].clone());
+                table.push(title.chain(names.get(nth).cloned()).chain(cells).collect());
+            }
+        }
+        table
+    }
 }
 
 pub(super) fn overview(runs: &[Summary]) -> Table {
-    let row = |name: &str, figure: fn(&Summary) -> String| {
-        [name.to_owned()].into_iter().chain(runs.iter().map(figure)).collect()
+    use Measure::{Count, GpuHours, Seconds, Share};
+    let optional = |name, measure, of: fn(&Summary) -> Option<f64>| Row {
+        name,
+        measure,
+        values: runs.iter().map(of).collect(),
     };
-    let letters = (0..runs.len()).filter(|_| runs.len() > 1).map(|index| letter(index).into());
-    vec![
-        ["Whole cluster".into()].into_iter().chain(letters).collect(),
-        row("GPUs", |run| number(run.gpus as f64, 0)),
-        row("Jobs", |run| number(run.jobs as f64, 0)),
-        row("GPU-hours", |run| number(run.gpu_hours, 1)),
-        row("First submission to last end", |run| span(run.makespan_seconds)),
-        row("Utilisation", |run| percent(run.utilisation)),
-        row("Utilisation while jobs wait", |run| run.utilisation_while_jobs_wait.map_or("-".into(), percent)),
-        row("Goodput", |run| run.goodput.map_or("-".into(), percent)),
-        row("Total wait", |run| format!("{} s", number(run.waits.total_wait_seconds.as_f64(), 0))),
-        row("Mean wait", |run| span(run.waits.mean_wait_seconds)),
-        row("95th percentile wait", |run| span(run.waits.p95_wait_seconds)),
-        row("Preemptions", |run| number(run.counts.preemptions as f64, 0)),
-        row("Shrinks / growths", |run| pair(run.counts.shrinks, run.counts.growths)),
-        row("Node failures / crashes", |run| pair(run.counts.node_failures, run.counts.crashes)),
-        row("Stopped at their time limit", |run| number(run.timed_out as f64, 0)),
-        row("Never started", |run| number(run.never_started.len() as f64, 0)),
-    ]
+    let row = |name, measure, of: fn(&Summary) -> f64| Row {
+        name,
+        measure,
+        values: runs.iter().map(of).map(Some).collect(),
+    };
+    let rows = [
+        row("GPUs", Count, |run| run.gpus as f64),
+        row("Jobs", Count, |run| run.jobs as f64),
+        row("GPU-hours", GpuHours, |run| run.gpu_hours),
+        row("First submission to last end", Seconds, |run| run.makespan_seconds.as_f64()),
+        row("Utilisation", Share, |run| run.utilisation),
+        optional("Utilisation while jobs wait", Share, |run| run.utilisation_while_jobs_wait),
+        optional("Goodput", Share, |run| run.goodput),
+        row("Total wait", Seconds, |run| run.waits.total_wait_seconds.as_f64()),
+        row("Mean wait", Seconds, |run| run.waits.mean_wait_seconds.as_f64()),
+        row("95th percentile wait", Seconds, |run| run.waits.p95_wait_seconds.as_f64()),
+        row("Preemptions", Count, |run| run.counts.preemptions as f64),
+        row("Shrinks", Count, |run| run.counts.shrinks as f64),
+        row("Growths", Count, |run| run.counts.growths as f64),
+        row("Node failures", Count, |run| run.counts.node_failures as f64),
+        row("Crashes", Count, |run| run.counts.crashes as f64),
+        row("Stopped at their time limit", Count, |run| run.timed_out as f64),
+        row("Never started", Count, |run| run.never_started.len() as f64),
+    ];
+    tall("Whole cluster", runs, &rows)
 }
 
-fn pair(first: u64, second: u64) -> String {
-    format!("{} / {}", number(first as f64, 0), number(second as f64, 0))
-}
-
-/// The GPU-hours that were held and are not useful, by cause. With two runs, each cause has two rows.
-pub(super) fn losses(runs: &[Summary]) -> Table {
+/// The GPU-hours that were held and are not useful, by cause.
+pub(super) fn losses(runs: &[Summary]) -> Breakdown {
     let with_sum = |run: &Summary| {
         let losses = run.gpu_hours_held.losses();
         let sum = |part: fn(&Cost) -> f64| losses.iter().map(|(_, cost)| part(cost)).sum();
         let all = Cost { discarded: sum(|cost| cost.discarded), idle: sum(|cost| cost.idle) };
-        losses.into_iter().chain([("All", all)])
+        Vec::from_iter(losses.into_iter().chain([("All", all)]))
     };
-    let mut rows = Vec::new();
-    for (index, run) in runs.iter().enumerate() {
-        for (place, (cause, cost)) in with_sum(run).enumerate() {
-            let names = [if index == 0 { cause.to_owned() } else { String::new() }, letter(index).into()];
-            let figures = [cost.discarded, cost.idle, cost.total()].map(|hours| number(hours, 1));
-            rows.push((place, [&names[..], &figures].concat()));
-        }
-    }
-    rows.sort_by_key(|(place, _)| *place);
-    let headings = ["GPU-hours lost to", "", "Work discarded", "Idle", "Total"].map(str::to_owned).to_vec();
-    lettered(runs, [headings].into_iter().chain(rows.into_iter().map(|(_, row)| row)).collect())
-}
-
-/// A table whose second column is the run's letter, which one run does not need.
-fn lettered(runs: &[Summary], mut table: Table) -> Table {
-    if runs.len() == 1 {
-        table.iter_mut().for_each(|row| drop(row.remove(1)));
-    }
-    table
+    let losses = Vec::from_iter(runs.iter().map(with_sum));
+    let parts = losses.iter().take(1).flatten().enumerate().map(|(at, (cause, _))| {
+        let row = |name, of: fn(Cost) -> f64| Row {
+            name,
+            measure: Measure::GpuHours,
+            values: losses.iter().map(|run| Some(of(run[at].1))).collect(),
+        };
+        let rows = vec![
+            row("Work discarded", |it| it.discarded),
+            row("Idle", |it| it.idle),
+            row("Total", Cost::total),
+        ];
+        ((*cause).to_owned(), rows)
+    });
+    Breakdown { heading: "GPU-hours lost to", parts: parts.collect() }
 }
 
 /// The names that any run has, in the runs' own order, each with its group in every run.
@@ -104,28 +155,34 @@ pub(super) fn aligned(runs: &[Summary], of: fn(&Summary) -> &Vec<Group>) -> Vec<
     rows
 }
 
-/// With two runs, each group has two rows, one above the other.
-pub(super) fn groups(runs: &[Summary], heading: &str, of: fn(&Summary) -> &Vec<Group>) -> Table {
-    let headings =
-        [heading, "", "Jobs", "GPU-hours", "Utilisation", "Mean wait", "Median", "95th", "Longest"];
-    let mut table = vec![headings.map(str::to_owned).to_vec()];
-    for (name, groups) in aligned(runs, of) {
-        let present = groups.into_iter().enumerate().filter_map(|(index, group)| Some((index, group?)));
-        for (nth, (index, Group { jobs, gpu_hours, utilisation, waits, .. })) in present.enumerate() {
-            table.push(vec![
-                if nth == 0 { name.to_owned() } else { String::new() },
-                letter(index).into(),
-                number(*jobs as f64, 0),
-                number(*gpu_hours, 1),
-                percent(*utilisation),
-                span(waits.mean_wait_seconds),
-                span(waits.median_wait_seconds),
-                span(waits.p95_wait_seconds),
-                span(waits.max_wait_seconds),
-            ]);
-        }
-    }
-    lettered(runs, table)
+pub(super) fn by_queue(runs: &[Summary]) -> Breakdown {
+    groups(runs, "Queue", |run| &run.by_queue)
+}
+
+pub(super) fn by_size(runs: &[Summary]) -> Breakdown {
+    groups(runs, "GPUs a job", |run| &run.by_size)
+}
+
+fn groups(runs: &[Summary], heading: &'static str, of: fn(&Summary) -> &Vec<Group>) -> Breakdown {
+    use Measure::{Count, GpuHours, Seconds, Share};
+    let parts = aligned(runs, of).into_iter().map(|(part, groups)| {
+        let row = |name, measure, of: fn(&Group) -> f64| Row {
+            name,
+            measure,
+            values: groups.iter().map(|group| group.map(of)).collect(),
+        };
+        let rows = vec![
+            row("Jobs", Count, |it| it.jobs as f64),
+            row("GPU-hours", GpuHours, |it| it.gpu_hours),
+            row("Utilisation", Share, |it| it.utilisation),
+            row("Mean wait", Seconds, |it| it.waits.mean_wait_seconds.as_f64()),
+            row("Median", Seconds, |it| it.waits.median_wait_seconds.as_f64()),
+            row("95th", Seconds, |it| it.waits.p95_wait_seconds.as_f64()),
+            row("Longest", Seconds, |it| it.waits.max_wait_seconds.as_f64()),
+        ];
+        (part.to_owned(), rows)
+    });
+    Breakdown { heading, parts: parts.collect() }
 }
 
 /// A titled table for each run in which some jobs never start.
@@ -149,34 +206,4 @@ pub(super) fn stranded(runs: &[Summary]) -> impl Iterator<Item = (String, Table)
         }
         (title, table)
     })
-}
-
-/// With a comma between thousands. The value is not negative.
-pub(super) fn number(value: f64, decimals: usize) -> String {
-    let mut text = format!("{value:.decimals$}");
-    let mut at = text.find('.').unwrap_or(text.len());
-    while at > 3 {
-        at -= 3;
-        text.insert(at, ',');
-    }
-    text
-}
-
-fn percent(share: f64) -> String {
-    format!("{:.1}%", share * 100.0)
-}
-
-/// The unit in which a span of this many seconds reads best, and its length.
-pub(super) fn unit_for(seconds: f64) -> (&'static str, f64) {
-    match seconds {
-        ..120.0 => ("s", 1.0),
-        ..7200.0 => ("min", 60.0),
-        ..259_200.0 => ("h", 3600.0),
-        _ => ("d", 86_400.0),
-    }
-}
-
-pub(super) fn span(span: Seconds) -> String {
-    let (unit, length) = unit_for(span.as_f64());
-    format!("{} {unit}", number(span.as_f64() / length, usize::from(length > 1.0)))
 }

@@ -162,3 +162,14 @@ fn the_page_shows_both_runs_and_keeps_names_as_text() {
     );
     assert!(["<script", "<img", "<b>.csv", "NaN", "http"].iter().all(|text| !page.contains(text)));
 }
+
+#[test]
+fn two_runs_are_shown_with_their_difference() {
+    let runs = [1, 2].map(|nodes| run(cluster(nodes, 8, Policy::BestEffort), "a,0,7200,8,q b,0,72,8,q"));
+    let tables = sections(&runs);
+    let row = |name: &str| tables[1].1.iter().find(|row| row[0] == name).unwrap()[1..].join(" | ");
+    assert_eq!(row("Total wait"), "2.0 h | 0.0 h | -2.0 h (-100%)");
+    assert_eq!(row("Jobs"), "2 | 2 | same");
+    assert_eq!(tables[3].1[3][..3], ["", "B - A", "same"]);
+    assert!(page("", &runs).contains("-60.0 min <small>(-100%)</small>"));
+}
