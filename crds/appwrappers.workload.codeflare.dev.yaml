@@ -149,6 +149,9 @@ spec:
                 items:
                   description: An attempt that has ended.
                   properties:
+                    admittedAt:
+                      format: date-time
+                      type: string
                     cause:
                       type: string
                     clusterFault:

@@ -329,6 +329,9 @@ spec:
                 items:
                   description: An attempt that has ended.
                   properties:
+                    admittedAt:
+                      format: date-time
+                      type: string
                     cause:
                       type: string
                     clusterFault:
@@ -879,6 +882,9 @@ spec:
                 items:
                   description: An attempt that has ended.
                   properties:
+                    admittedAt:
+                      format: date-time
+                      type: string
                     cause:
                       type: string
                     clusterFault:

@@ -19,6 +19,9 @@ pub struct Attempt {
     pub node: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub exit_code: Option<i32>,
+    /// When an AppWrapper was given the quota that it ran on. Attempts of one admission share it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub admitted_at: Option<Time>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub started_at: Option<Time>,
     pub ended_at: Time,

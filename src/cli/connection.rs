@@ -42,6 +42,22 @@ impl Connection {
         runtime.block_on(async { work(crate::cluster::client::connect(self.config().await?)?).await })
     }
 
+    /// The flags with which another command reaches the same cluster as the same user, each after a space.
+    pub fn flags(&self) -> String {
+        let file = self.kubeconfig.as_ref().and_then(|file| std::path::absolute(file).ok());
+        let file = file.map(|file| file.display().to_string());
+        let groups = self.groups.iter().map(|group| ("--as-group", Some(group)));
+        let flags = [
+            ("--kubeconfig", file.as_ref()),
+            ("--context", self.context.as_ref()),
+            ("--as", self.user.as_ref()),
+        ];
+        let flags = flags.into_iter().chain(groups);
+        flags
+            .filter_map(|(flag, value)| Some(format!(" {flag} {}", shlex::try_quote(value?).ok()?)))
+            .collect()
+    }
+
     async fn config(&self) -> anyhow::Result<Config> {
         let options = KubeConfigOptions { context: self.context.clone(), ..KubeConfigOptions::default() };
         let mut config = match (&self.kubeconfig, &self.context) {

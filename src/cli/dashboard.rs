@@ -33,6 +33,6 @@ pub fn run(args: Args) -> anyhow::Result<()> {
             bound => bound.with_context(|| format!("cannot listen on port {port}"))?,
         };
         writeln!(io::stdout(), "Dashboard: http://{}/", listener.local_addr()?)?;
-        crate::dashboard::serve(scope, client, listener).await
+        crate::dashboard::serve(scope, client, args.connection.flags(), listener).await
     })
 }

@@ -20,9 +20,8 @@ use kube::{Api, Client};
 use super::connection::{Blindness, Connection, answered};
 use super::target::{JobName, Target};
 use super::terminal::{self, paint, plain};
-use crate::api::attempt::log_secret;
 use crate::model::{Pod, PodPhase};
-use crate::view::{Cache, JobView, Kind};
+use crate::view::{Cache, JobView, evidence, report};
 
 /// A longer line is printed in pieces.
 const LONGEST_LINE: u64 = 64 << 10;
@@ -69,7 +68,8 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         let mut target = Target::find(&client, &args.job).await?.with_pods().await?;
         let job = &target.job;
         let pods = args.choice.pods(&target.cache);
-        let tails = kept_tails(&client, job).await;
+        let tails =
+            answered(evidence::kept_tails(&client, job)).await.context("the logs of earlier attempts");
         let current = job.attempt.unwrap_or(1);
         let wants_current = !args.previous && args.attempt.is_none_or(|n| n == current);
         let mut tails = match tails {
@@ -103,7 +103,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
             if let Some(rank) = args.choice.rank.filter(|_| !target.cache.pods.is_empty()) {
                 bail!("{} has no started pod of rank {rank}", job.name);
             }
-            terminal::remark(&format!("{} It has no started pods.", super::why::headline(job)));
+            terminal::remark(&format!("{} It has no started pods.", report::headline(job)));
         }
         let mut code = ExitCode::SUCCESS;
         for (index, pod) in pods.into_iter().enumerate() {
@@ -163,7 +163,7 @@ pub async fn follow(
 /// The master first, then by role and index.
 pub fn in_rank_order(cache: &Cache) -> Vec<&Pod> {
     let mut pods: Vec<_> = cache.pods.values().collect();
-    pods.sort_by_key(|pod| (pod.role.as_deref() != Some("master"), &pod.role, pod.index, &pod.name));
+    pods.sort_by(|one, other| evidence::rank_order(one, other));
     pods
 }
 
@@ -257,25 +257,8 @@ fn label(pod: &str, job: &str, more: &str, colour: usize) -> String {
     paint(&format!("[{short}{more}]"), &Style::new().color256([6, 2, 5, 3, 4][colour % 5]))
 }
 
-/// Of a progress bar that redraws itself with carriage returns, the last drawing is printed.
 fn print_line(label: &str, line: &[u8]) -> io::Result<()> {
-    let line = String::from_utf8_lossy(line);
-    let last = line.trim_end_matches(['\r', '\n']).rsplit('\r').next().unwrap_or_default();
-    writeln!(io::stdout(), "{label} {}", plain(last))
-}
-
-async fn kept_tails(client: &Client, job: &JobView) -> anyhow::Result<BTreeMap<u32, Vec<u8>>> {
-    if job.kind == Kind::WORKLOAD || (job.kind == Kind::WRAPPER && job.attempt.is_none()) {
-        return Ok(BTreeMap::new());
-    }
-    let secrets = Api::<core::Secret>::default_namespaced(client.clone());
-    let secret =
-        answered(secrets.get_opt(&log_secret(&job.name))).await.context("the logs of earlier attempts")?;
-    let is_ours =
-        |secret: &core::Secret| secret.metadata.owner_references.iter().flatten().any(|o| o.uid == job.uid);
-    let entries = secret.filter(is_ours).and_then(|secret| secret.data).into_iter().flatten();
-    let number = |key: &str| key.strip_prefix("attempt-")?.strip_suffix(".log")?.parse().ok();
-    Ok(entries.filter_map(|(key, tail)| Some((number(&key)?, tail.0))).collect())
+    writeln!(io::stdout(), "{label} {}", plain(evidence::last_drawing(&String::from_utf8_lossy(line))))
 }
 
 fn print_tail(job: &JobView, number: u32, tail: &[u8], most_lines: Option<u32>) -> io::Result<()> {

@@ -24,7 +24,7 @@ pub fn run(options: Options) -> Result<()> {
 pub(super) async fn start_dashboard(sandbox: &Sandbox) -> Result<()> {
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
     writeln!(io::stdout(), "Dashboard: http://{}/", listener.local_addr()?)?;
-    let dashboard = crate::dashboard::serve(Scope::Widest, sandbox.client(), listener);
+    let dashboard = crate::dashboard::serve(Scope::Widest, sandbox.client(), String::new(), listener);
     tokio::spawn(dashboard.inspect_err(|error| eprintln!("The dashboard has stopped: {error:#}")));
     Ok(())
 }

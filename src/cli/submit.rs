@@ -10,10 +10,10 @@ use kube::{Client, Resource};
 use serde_json::Value;
 
 use super::connection::{Connection, answered, stored};
+use super::logs;
 use super::render::JobFlags;
 use super::target::{JobName, Target};
 use super::terminal::{self, Format};
-use super::{logs, why};
 use crate::api::appwrapper::AppWrapper;
 use crate::api::names;
 use crate::view::{JobView, Kind, State};
@@ -108,7 +108,7 @@ async fn wait(client: &Client, name: &str) -> anyhow::Result<ExitCode> {
         let news = Some((job.state, job.cause().to_owned()));
         if job.cause() != "Unseen" && last != news {
             let detail = job.why.as_ref().map(|why| format!(" {}", why.message)).unwrap_or_default();
-            terminal::remark(&format!("{}{detail}", why::headline(job)));
+            terminal::remark(&format!("{}{detail}", crate::view::report::headline(job)));
             last = news;
         }
     };

@@ -7,6 +7,7 @@ use std::collections::{BTreeMap, VecDeque};
 
 use maud::{Markup, html};
 
+use super::palette::Palette;
 use crate::model::{Span, Time};
 use crate::view::{JobView, State};
 
@@ -16,6 +17,7 @@ const POINTS: usize = 720;
 const LONGEST_HELD: usize = 2;
 const FEWEST_SHOWN: usize = 24;
 const MOST_BANDS: usize = 6;
+const OTHERS: &str = "all others";
 const WIDTH: f64 = 440.0;
 const HEIGHT: f64 = 170.0;
 
@@ -87,7 +89,7 @@ impl Depth {
             let others = bands.split_off(MOST_BANDS - 1);
             bands.sort();
             bands.push((
-                "others",
+                OTHERS,
                 (0..POINTS).map(|at| others.iter().map(|(_, counts)| counts[at]).sum()).collect(),
             ));
         }
@@ -95,7 +97,7 @@ impl Depth {
     }
 
     /// Bands stacked on each other, from just before the first job waited.
-    pub fn chart(&self) -> Markup {
+    pub fn chart(&self, palette: &Palette) -> Markup {
         let Some(now) = self.step.and_then(|step| Time::from_timestamp(step * STEP_SECONDS, 0)) else {
             return html! {};
         };
@@ -120,6 +122,7 @@ impl Depth {
             outlines.push((index, format!("M0 {HEIGHT}{steps}H{WIDTH}V{HEIGHT}Z")));
             heights.iter_mut().zip(counts).for_each(|(height, count)| *height -= count);
         }
+        let colour = |name: &str| if name == OTHERS { "others".into() } else { palette.of_queue(name) };
         let shown = Span::seconds((POINTS - first) as i64 * STEP_SECONDS);
         html! {
             svg.chart viewBox=(format!("-36 -10 {} {}", WIDTH + 40.0, HEIGHT + 32.0)) role="img" aria-label="Waiting jobs over time" {
@@ -127,7 +130,7 @@ impl Depth {
                     line x2=(WIDTH) y1=(y(count)) y2=(y(count)) {}
                     text x="-8" y=(y(count) + 4.0) text-anchor="end" { (count) }
                 }
-                @for (index, outline) in outlines { path class={ "hue" (index) } d=(outline) {} }
+                @for (index, outline) in outlines { path class=(colour(bands[index].0)) d=(outline) {} }
                 @for (halves, anchor) in [(0, "start"), (1, "middle"), (2, "end")] {
                     text x=(WIDTH * f64::from(halves) / 2.0) y=(HEIGHT + 18.0) text-anchor=(anchor) {
                         ((now - shown * (2 - halves) / 2).format("%H:%M:%S"))
@@ -135,8 +138,8 @@ impl Depth {
                 }
             }
             ul.legend {
-                @for (index, (name, counts)) in bands.iter().enumerate() {
-                    li { i class={ "hue" (index) } {} (name) " " b { (counts[POINTS - 1]) } }
+                @for (name, counts) in &bands {
+                    li { i class=(colour(name)) {} (name) " " b { (counts[POINTS - 1]) } }
                 }
                 @if bands.is_empty() { li { "Nothing waited in the hour before " (now.format("%H:%M")) "." } }
             }

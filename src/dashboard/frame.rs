@@ -1,101 +1,86 @@
-//! What every page has: the header, notices about missing rights, and links that keep the choices made.
+//! What every page has: the header, notices about missing rights, and the pieces that pages share.
 
+use axum::http::StatusCode;
 use maud::{DOCTYPE, Markup, html};
-use serde::{Deserialize, Serialize};
 
 use super::Snapshot;
 use crate::view::{Gap, State, Subject, brief};
 
-const REFRESH_SECONDS: u32 = 3;
+/// Only a browser that runs no script loads the page again.
+const RELOAD_SECONDS: u32 = 15;
+const TABS: [(&str, &str); 3] = [("/", "Overview"), ("/jobs", "Jobs"), ("/gpus", "GPUs")];
 
-/// The query string.
-#[derive(Clone, Default, Deserialize, Serialize)]
-pub struct Choices {
-    pub uid: Option<String>,
-    pub state: Option<String>,
-    pub find: Option<String>,
-    pub page: Option<usize>,
-    pub paused: Option<bool>,
-    /// The search box is open. A reload would lose what is being typed.
-    pub typing: Option<bool>,
+pub struct Page {
+    pub status: StatusCode,
+    /// What the tab says before the counts of jobs.
+    pub title: Option<String>,
+    pub body: Markup,
 }
 
-impl Choices {
-    pub fn link(&self, path: &str) -> String {
-        let query = serde_urlencoded::to_string(Self { typing: None, ..self.clone() }).unwrap_or_default();
-        if query.is_empty() { path.into() } else { format!("{path}?{query}") }
+impl Page {
+    pub fn new(title: impl Into<String>, body: Markup) -> Self {
+        Self { status: StatusCode::OK, title: Some(title.into()), body }
     }
 
-    /// The choices that carry over to another page.
-    pub fn fresh(&self) -> Self {
-        Self { paused: self.paused, ..Self::default() }
-    }
-
-    /// One page of `items`, and links to the pages beside it.
-    pub fn paginate<'a, T>(&self, path: &str, items: &'a [T], size: usize) -> (&'a [T], Markup) {
-        let pages = items.len().div_ceil(size).max(1);
-        let page = self.page.unwrap_or(1).clamp(1, pages);
-        let (first, end) = ((page - 1) * size, items.len().min(page * size));
-        let to = |page| Self { page: Some(page), ..self.clone() }.link(path);
-        let links = html! {
-            @if pages > 1 {
-                nav.pages {
-                    @if page > 1 { a href=(to(page - 1)) { "← Previous" } }
-                    span { (first + 1) "–" (end) " of " (items.len()) }
-                    @if page < pages { a href=(to(page + 1)) { "Next →" } }
-                }
-            }
-        };
-        (&items[first..end], links)
+    /// Says what is wrong, and where to go instead.
+    pub fn problem(status: StatusCode, title: &str, text: &str, (to, label): (&str, &str)) -> Self {
+        let body = html! { h1 { (title) } section { p { (text) } p { a.link href=(to) { (label) " →" } } } };
+        Self { status, ..Self::new(title, body) }
     }
 }
 
-pub fn page(path: &str, snapshot: &Snapshot, choices: &Choices, body: Markup) -> Markup {
-    let reloads = choices.paused != Some(true) && choices.typing != Some(true);
+pub fn around(path: &str, snapshot: &Snapshot, page: &Page) -> Markup {
     let is_blind = snapshot.is_blank() || snapshot.outage.is_some();
-    let time = snapshot.now.format("%H:%M:%S UTC");
-    let waiting = snapshot.jobs.iter().filter(|job| job.state == State::Waiting).count();
-    let (title, pulse) = match &snapshot.outage {
-        _ if snapshot.is_blank() => ("Not connected".into(), "Not connected".into()),
-        Some((_, now)) => ("Out of date".into(), format!("{} old · {time}", brief(*now - snapshot.now))),
-        None => (
-            format!("{} running, {waiting} waiting", snapshot.admitted),
-            format!("{} · {time}", if reloads { "Live" } else { "Paused" }),
-        ),
+    let waiting = snapshot.singly().filter(|job| job.state == State::Waiting).count();
+    let running = snapshot.singly().filter(|job| job.is_admitted).count();
+    let (warning, pulse) = match &snapshot.outage {
+        _ if snapshot.is_blank() => (Some("Not connected"), "Not connected".into()),
+        Some((_, now)) => (Some("Out of date"), format!("{} old", brief(*now - snapshot.now))),
+        None => (None, "Live".into()),
     };
-    let toggle = Choices { paused: reloads.then_some(true), ..choices.clone() }.link(path);
+    let counts =
+        (warning.is_none() && page.title.is_none()).then(|| format!("{running} running, {waiting} waiting"));
+    let title = [warning, page.title.as_deref(), counts.as_deref(), Some("muster")];
     html! {
         (DOCTYPE)
         html lang="en" {
             head {
                 meta charset="utf-8";
                 meta name="viewport" content="width=device-width, initial-scale=1";
-                @if reloads { meta http-equiv="refresh" content=(REFRESH_SECONDS); }
-                title { (title) " · muster" }
+                noscript { meta http-equiv="refresh" content=(RELOAD_SECONDS); }
+                title { (Vec::from_iter(title.into_iter().flatten()).join(" · ")) }
                 link rel="icon" href="/icon.svg";
                 link rel="stylesheet" href="/style.css";
+                script type="module" src="/update.js" {}
             }
             body {
                 header {
                     strong { img src="/icon.svg" alt="" width="20" height="20"; "muster" }
-                    nav {
-                        @for (to, title) in [("/", "Overview"), ("/jobs", "Jobs"), ("/gpus", "GPUs")] {
-                            a href=(choices.fresh().link(to)) aria-current=[(to == path).then_some("page")] { (title) }
+                    nav aria-label="Sections" {
+                        @for (to, title) in TABS {
+                            @let is_here = path == to || (to != "/" && path.starts_with(&format!("{to}/")));
+                            a href=(to) aria-current=[is_here.then_some("page")] { (title) }
                         }
                     }
-                    span.faint {
+                    span.scope.faint {
                         @match &snapshot.namespace {
                             Some(namespace) => { "Namespace " (namespace) }
                             None if snapshot.is_blank() => {}
                             None => "All namespaces",
                         }
                     }
-                    a.pulse.live[reloads && !is_blind].blind[is_blind] href=(toggle)
-                        title=(if reloads { "Pause" } else { "Resume" }) { (pulse) }
+                    span.pulse.blind[is_blind] {
+                        span.now { (pulse) }
+                        @if !snapshot.is_blank() { " " (snapshot.now.format("%H:%M:%S UTC")) }
+                    }
+                    label.faint { input #pause type="checkbox" autocomplete="off"; " Pause" }
                 }
                 main.stale[is_blind] {
-                    @if let Some(text) = trouble(snapshot) { p.trouble role="alert" { (text) } }
-                    (body)
+                    p #cut-off .trouble role="status" hidden {
+                        "This page is out of date: " code { "muster dashboard" } " does not answer. It will keep trying."
+                    }
+                    @if let Some(text) = trouble(snapshot) { p #trouble .trouble role="alert" { (text) } }
+                    (page.body)
                 }
             }
         }
@@ -103,7 +88,17 @@ pub fn page(path: &str, snapshot: &Snapshot, choices: &Choices, body: Markup) ->
 }
 
 pub fn notice(text: &str) -> Markup {
-    html! { p.notice { (text) } }
+    html! { p.notice { (with_commands(text)) } }
+}
+
+/// What stands between backticks can be selected with one click.
+pub fn with_commands(text: &str) -> Markup {
+    html! { @for (nth, part) in text.split('`').enumerate() { @if nth % 2 == 1 { code { (part) } } @else { (part) } } }
+}
+
+/// Labels and their texts.
+pub fn lines(lines: &[(&str, String)]) -> Markup {
+    html! { dl { @for (label, text) in lines { dt { (label) } dd { (with_commands(text)) } } } }
 }
 
 /// What spoils the whole page. Rights that a researcher usually lacks are mentioned where they matter.

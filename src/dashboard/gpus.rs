@@ -1,41 +1,69 @@
-//! The map of GPUs: a square for each, coloured by namespace, by node and rack.
+//! The map of GPUs: a square for each, by node and rack. Teams have colours, and are also named on each node.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::iter::repeat_n;
 
 use maud::{Markup, html};
 
 use super::Snapshot;
-use super::frame::{Choices, notice};
+use super::filter::{FREE, Filter};
+use super::frame::{Page, notice};
 use crate::view::{NodeGpus, counted};
 
 const PAGE: usize = 512;
-const HUES: usize = 8;
 /// A node that slices its GPUs can claim thousands.
 const MOST_SQUARES: usize = 64;
 
-pub fn page(snapshot: &Snapshot, choices: &Choices) -> Option<Markup> {
-    let (nodes, links) = choices.paginate("/gpus", &snapshot.gpus.nodes, PAGE);
-    Some(html! { section { h2 { "GPUs" } (map(snapshot, nodes)) (links) } })
+pub fn page(snapshot: &Snapshot, filter: &Filter) -> Page {
+    let find = filter.find.as_deref().unwrap_or_default().trim().to_lowercase();
+    let is_wanted = |node: &&NodeGpus| {
+        (!filter.is_only(FREE) || node.free() > 0)
+            && filter.node.as_ref().is_none_or(|name| **name == *node.name)
+            && filter.namespace.as_ref().is_none_or(|name| node.users.keys().any(|(it, _)| **it == **name))
+            && (node.name.contains(&find) || node.rack.to_lowercase().contains(&find))
+    };
+    let all = Vec::from_iter(snapshot.gpus.nodes.iter().filter(is_wanted));
+    let (nodes, links) = filter.paginate("/gpus", &all, PAGE);
+    let body = html! {
+        section #gpus {
+            div.toolbar {
+                h2 { @if snapshot.gpus.is_partial { "GPUs" } @else { (room(&all)) } }
+                (filter.controls("/gpus", "Find by node or rack", &[]))
+            }
+            (map(snapshot, filter, nodes))
+            (links)
+        }
+    };
+    Page::new("GPUs", body)
 }
 
-pub fn map(snapshot: &Snapshot, nodes: &[NodeGpus]) -> Markup {
+/// `13 GPUs free and usable, of 64; 1 whole node`.
+fn room(nodes: &[&NodeGpus]) -> String {
+    let free: u64 = nodes.iter().map(|node| u64::from(node.free())).sum();
+    let total: u64 = nodes.iter().map(|node| u64::from(node.total)).sum();
+    format!("{} free and usable, of {total}; {}", counted(free, "GPU"), pieces(nodes.iter().copied()))
+}
+
+/// How large a pod the free GPUs can take.
+pub fn pieces<'a>(nodes: impl Iterator<Item = &'a NodeGpus> + Clone) -> String {
+    match nodes.clone().filter(|node| node.total > 0 && node.free() == node.total).count() {
+        0 => format!("at most {} on a node", nodes.map(NodeGpus::free).max().unwrap_or(0)),
+        whole => counted(whole, "whole node"),
+    }
+}
+
+pub fn map(snapshot: &Snapshot, filter: &Filter, nodes: &[&NodeGpus]) -> Markup {
     let is_partial = snapshot.gpus.is_partial;
-    let in_use = || nodes.iter().flat_map(|node| node.users.keys()).map(|(namespace, _)| &**namespace);
-    // Teams that run nothing count too, so that a team keeps its colour.
-    let teams = snapshot.tree.iter().filter_map(|branch| branch.namespace.as_deref()).chain(in_use());
-    let teams = Vec::from_iter(teams.collect::<BTreeSet<_>>());
-    let hue = |namespace: &str| format!("hue{}", teams.binary_search(&namespace).unwrap_or(0) % HUES);
     html! {
-        div.racks {
+        div #racks .racks {
             @for rack in nodes.chunk_by(|a, b| a.rack == b.rack) {
-                div.rack {
+                div.rack id={ "rack-" (rack[0].rack) } {
                     @if snapshot.gpus.rack_label.is_some() {
                         h3 title=[&snapshot.gpus.rack_label] {
                             @if rack[0].rack.is_empty() { "No rack" } @else { (rack[0].rack) }
                         }
                     }
-                    div.nodes { @for gpus in rack { (node(gpus, is_partial, &hue)) } }
+                    div.nodes { @for gpus in rack { (node(snapshot, gpus)) } }
                 }
             }
         }
@@ -44,32 +72,51 @@ pub fn map(snapshot: &Snapshot, nodes: &[NodeGpus]) -> Markup {
         } @else if is_partial {
             (notice("Only your own pods' GPUs are shown: you are not allowed to read all nodes and pods."))
         } @else if nodes.is_empty() {
-            (notice("No node has GPUs."))
+            (notice(if snapshot.gpus.nodes.is_empty() { "No node has GPUs." } else { "None of the nodes matches." }))
         } @else {
-            ul.legend {
-                @for namespace in in_use().collect::<BTreeSet<_>>() { li { i class=(hue(namespace)) {} (namespace) } }
-                li { i {} "free" }
+            ul #teams .legend {
+                @for (team, gpus) in teams(nodes) {
+                    li id={ "team-" (team) } { a href=(filter.with("namespace", team).link("/gpus")) {
+                        i class=(snapshot.palette.of(team)) {} (team) " " b { (gpus) }
+                    } }
+                }
+                li { i.free {} "free" }
+                li { i.unusable {} "idle, but not usable" }
             }
         }
     }
 }
 
-fn node(node: &NodeGpus, is_partial: bool, hue: &impl Fn(&str) -> String) -> Markup {
-    let taken = node.users.iter().flat_map(|(job, gpus)| repeat_n(Some((job, *gpus)), *gpus as usize));
-    let idle = if is_partial { 0 } else { node.total.saturating_sub(node.used()) };
-    let free = idle.min(node.offered.saturating_sub(node.used()));
+/// How many GPUs each has on these nodes.
+fn teams<'a>(nodes: &[&'a NodeGpus]) -> BTreeMap<&'a str, u64> {
+    let mut teams = BTreeMap::new();
+    for ((namespace, _), gpus) in nodes.iter().flat_map(|node| &node.users) {
+        *teams.entry(&**namespace).or_default() += u64::from(*gpus);
+    }
+    teams
+}
+
+fn node(snapshot: &Snapshot, node: &NodeGpus) -> Markup {
+    let (idle, free) = match snapshot.gpus.is_partial {
+        true => (0, 0),
+        false => (node.total.saturating_sub(node.used()), node.free()),
+    };
+    let taken = node.users.iter().flat_map(|((namespace, job), gpus)| {
+        let title = format!("{namespace}/{job}: {}", counted(*gpus, "GPU"));
+        repeat_n((snapshot.palette.of(namespace), Some(title)), *gpus as usize)
+    });
+    let rest = [("free", free), ("unusable", idle.saturating_sub(free))];
+    let rest = rest.into_iter().flat_map(|(class, gpus)| repeat_n((class.to_owned(), None), gpus as usize));
     html! {
-        div.node.closed[node.closed.is_some()] {
-            div.caption {
-                span title=(node.name) { (node.name) }
-                span.faint { @if let Some(why) = node.closed { (why) } @else if free > 0 { (free) " free" } @else if idle > 0 { (idle) " unhealthy" } }
-            }
-            div.squares {
-                @for square in taken.chain(repeat_n(None, idle as usize)).take(MOST_SQUARES) {
-                    @if let Some(((namespace, job), gpus)) = square {
-                        i class=(hue(namespace)) title={ (namespace) "/" (job) ": " (counted(gpus, "GPU")) } {}
-                    } @else { i {} }
-                }
+        div.node id={ "node-" (node.name) } {
+            // Its jobs are a click away, and no stop for the keyboard, which has hundreds of nodes to pass.
+            a.name href=(Filter::default().with("node", &*node.name).link("/jobs")) tabindex="-1" { (node.name) }
+            div.squares { @for (class, title) in taken.chain(rest).take(MOST_SQUARES) { i class=(class) title=[title] {} } }
+            div.users {
+                @for (team, gpus) in teams(&[node]) { span { i class=(snapshot.palette.of(team)) {} (team) " " (gpus) } }
+                @if free > 0 { span { (free) " free" } }
+                @if let Some(why) = node.closed { span.bad { (why) } }
+                @else if idle > free { span.bad { (idle - free) " unhealthy" } }
             }
         }
     }

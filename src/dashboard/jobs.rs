@@ -1,112 +1,78 @@
-//! The table of jobs, and the page of one job.
+//! The table of jobs.
 
 use std::collections::BTreeMap;
 
 use maud::{Markup, html};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
 use super::Snapshot;
-use super::frame::{Choices, notice};
-use crate::api::time::to_model;
+use super::filter::Filter;
+use super::frame::{Page, notice};
 use crate::model::Span;
-use crate::view::{JobView, State, Subject, blame, brief, stamp};
+use crate::view::{JobView, Kind, State, brief};
 
 const PAGE: usize = 100;
+const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.');
 
-pub fn list_page(snapshot: &Snapshot, choices: &Choices) -> Option<Markup> {
-    let wanted = choices.find.as_deref().unwrap_or_default().trim().to_lowercase();
-    let mut jobs: Vec<_> = snapshot.jobs.iter().filter(|job| mentions(job, &wanted)).collect();
+pub fn page(snapshot: &Snapshot, filter: &Filter) -> Page {
+    let in_any_state = filter.with("state", None);
+    let all = in_any_state.jobs(snapshot);
     let mut counts = BTreeMap::<State, usize>::new();
-    jobs.iter().for_each(|job| *counts.entry(job.state).or_default() += 1);
-    let states = counts.into_iter().map(|(state, count)| (Some(format!("{state:?}")), count));
-    let filters: Vec<_> = [(None, jobs.len())].into_iter().chain(states).collect();
-    jobs.retain(|job| choices.state.as_ref().is_none_or(|state| *state == format!("{:?}", job.state)));
-    let (jobs, links) = choices.paginate("/jobs", &jobs, PAGE);
-    Some(html! {
-        section {
-            nav.filters {
-                @for (state, count) in filters {
-                    a aria-current=[(state == choices.state).then_some("true")]
-                      href=(Choices { state: state.clone(), page: None, ..choices.clone() }.link("/jobs")) {
-                        (state.as_deref().unwrap_or("All")) " " b { (count) }
+    all.iter().for_each(|job| *counts.entry(job.state).or_default() += 1);
+    let mut tabs = vec![(None, all.len())];
+    tabs.extend(counts.into_iter().map(|(state, count)| (Some(format!("{state:?}")), count)));
+    if tabs.iter().all(|(state, _)| *state != filter.state) {
+        tabs.push((filter.state.clone(), 0));
+    }
+    let jobs = filter.jobs(snapshot);
+    let (jobs, links) = filter.paginate("/jobs", &jobs, PAGE);
+    let body = html! {
+        section #jobs {
+            div.toolbar {
+                nav.filters aria-label="States" {
+                    @for (state, count) in tabs {
+                        @let name = state.as_deref().unwrap_or("All");
+                        a id={ "state-" (name) } aria-current=[(state == filter.state).then_some("true")]
+                          href=(filter.with("state", state.as_deref()).link("/jobs")) { (name) " " b { (count) } }
                     }
                 }
-                (search(choices))
+                (filter.controls("/jobs", "Find by namespace/name, queue or user", &["state"]))
             }
-            (table(snapshot, choices, jobs))
+            (table(snapshot, filter, jobs))
             (links)
         }
-    })
+    };
+    Page::new(filter.state.as_ref().map_or("Jobs".into(), |state| format!("{state} jobs")), body)
 }
 
-fn mentions(job: &JobView, wanted: &str) -> bool {
-    let words = [
-        Some(&job.name),
-        Some(&job.namespace),
-        job.queue.as_ref(),
-        job.cluster_queue.as_ref(),
-        job.user.as_ref(),
-    ];
-    words.into_iter().flatten().any(|word| word.to_lowercase().contains(wanted))
+/// The page of the job of that name, which outlasts the job.
+pub fn address(namespace: &str, name: &str) -> String {
+    format!("/jobs/{}/{}", utf8_percent_encode(namespace, ESCAPED), utf8_percent_encode(name, ESCAPED))
 }
 
-/// A link that looks like the search box, and opens the real one on a page that does not reload.
-fn search(choices: &Choices) -> Markup {
-    let hint = "Find by name, namespace, queue or user";
-    let here = choices.link("/jobs");
-    html! {
-        @if choices.typing == Some(true) {
-            form action="/jobs" {
-                input.search type="search" name="find" value=[&choices.find] placeholder=(hint) aria-label=(hint) autofocus;
-            }
-        } @else {
-            a.search href={ (here) @if here.contains('?') { "&" } @else { "?" } "typing=true" } {
-                (choices.find.as_deref().filter(|text| !text.is_empty()).unwrap_or(hint))
-            }
-        }
-    }
+/// Jobs of different kinds can share a name.
+pub fn link(job: &JobView) -> String {
+    let kind = (job.kind != Kind::WRAPPER).then(|| job.kind.word());
+    Filter { kind, ..Filter::default() }.link(&address(&job.namespace, &job.name))
 }
 
-pub fn table(snapshot: &Snapshot, choices: &Choices, jobs: &[&JobView]) -> Markup {
+/// A queue or a cause in it narrows `filter` further.
+pub fn table(snapshot: &Snapshot, filter: &Filter, jobs: &[&JobView]) -> Markup {
     if jobs.is_empty() {
         return notice(match snapshot.jobs.is_empty() {
             false => "None of the jobs matches.",
-            true if Subject::jobs().into_iter().all(|it| it.is_optional() || snapshot.knows(it)) => {
-                "There are no jobs."
-            }
+            true if snapshot.knows_jobs() => "There are no jobs.",
             true => "The jobs cannot all be seen now.",
         });
     }
     html! {
-        table {
+        table.cards {
             thead { tr {
                 th { "Job" } th { "State" } th { "Queue" }
                 @for title in ["Position", "GPUs", "Retries", "Wait"] { th.number { (title) } }
                 th.why { "Why" }
             } }
-            tbody { @for job in jobs { tr {
-                td {
-                    a href=(Choices { uid: Some(job.uid.clone()), ..choices.fresh() }.link("/job")) {
-                        @if snapshot.namespace.is_none() { span.faint { (job.namespace) "/" } }
-                        (job.name)
-                    }
-                }
-                td { (state(job)) }
-                td { (job.queue.as_deref().unwrap_or_default()) }
-                td.number { @if let Some(place) = job.place() { (place) } }
-                td.number { (job.gpus) }
-                td.number { @if job.retries > 0 { (job.retries) } }
-                td.number { (brief(Span::seconds(job.wait_seconds))) }
-                td.why {
-                    @if let Some(why) = &job.why {
-                        b { (why.cause) } " " span.faint { (why.message) }
-                    } @else if let Some(last) = job.attempts.last() {
-                        span.faint { "Attempt " (last.number) " ended: " (last.message) }
-                    }
-                    @if let Some(it) = &job.elastic { span.tag { "elastic " (it.min_pods) ":" (it.max_pods) } }
-                    @if let Some(loan) = job.loan() { span.tag.warm[job.borrowing.is_some()] { (loan) } }
-                    @if let Some(start) = job.starts_in(snapshot.now) { span.tag { "starts " (start) } }
-                }
-            } } }
+            tbody { @for job in jobs { (row(snapshot, filter, job)) } }
         }
         @if jobs.iter().any(|job| job.position.is_none() && job.position_in_namespace.is_some()) {
             (notice("≥: jobs of other namespaces, which are hidden from you, can be ahead too."))
@@ -114,71 +80,38 @@ pub fn table(snapshot: &Snapshot, choices: &Choices, jobs: &[&JobView]) -> Marku
     }
 }
 
-fn state(job: &JobView) -> Markup {
-    let name = format!("{:?}", job.state);
-    html! { span class={ "state " (name.to_lowercase()) } { (name) } }
-}
-
-pub fn job_page(snapshot: &Snapshot, choices: &Choices) -> Option<Markup> {
-    let job = snapshot.jobs.iter().find(|job| Some(&job.uid) == choices.uid.as_ref())?;
-    let is_here = |(namespace, name): &(crate::model::Name, crate::model::Name)| {
-        **namespace == job.namespace && **name == job.name
-    };
-    let nodes: Vec<_> = snapshot
-        .gpus
-        .nodes
-        .iter()
-        .filter(|node| node.users.keys().any(is_here))
-        .map(|node| &*node.name)
-        .collect();
-    let facts = [
-        ("Kind", Some(format!("{:?}", job.kind))),
-        ("Size", Some(job.size())),
-        ("Queue", job.queue.clone()),
-        ("ClusterQueue", job.cluster_queue.clone()),
-        ("Position", job.place()),
-        ("Quota", job.loan()),
-        ("Priority", job.priority.map(|priority| priority.to_string())),
-        ("Wait", Some(brief(Span::seconds(job.wait_seconds)))),
-        ("Earliest start", job.estimated_start.or(job.retry_at).map(stamp)),
-        ("Time limit", job.time_limit_seconds.map(|seconds| brief(Span::seconds(seconds.into())))),
-        ("Notice ends", job.stop_at.map(stamp)),
-        ("Last stop", job.preemption.as_ref().map(|preemption| preemption.message.clone())),
-        ("Its cost", job.preemption.as_ref().and_then(|preemption| preemption.loss())),
-        ("GPU time", job.gpu_seconds.map(|seconds| seconds.to_string())),
-        ("Attempt", job.attempt.map(|attempt| attempt.to_string())),
-        ("Nodes", (!nodes.is_empty()).then(|| nodes.join(", "))),
-    ];
-    Some(html! {
-        h1 { span.faint { (job.namespace) "/" } (job.name) " " (state(job)) }
-        @if let Some(why) = &job.why {
-            section {
-                h2 { "Why: " (why.cause) }
-                p { (why.message) }
-                @if let Some(advice) = &why.advice { p { b { "What would help: " } (advice) } }
+fn row(snapshot: &Snapshot, filter: &Filter, job: &JobView) -> Markup {
+    let in_queue = filter.with("namespace", &*job.namespace).with("queue", job.queue.as_deref());
+    html! {
+        tr id=(job.uid) {
+            td.title {
+                a.job href=(link(job)) {
+                    @if snapshot.namespace.is_none() { span.faint { (job.namespace) "/" } }
+                    (job.name)
+                }
+            }
+            td { (state(job.state)) }
+            td data-label="Queue" { @if let Some(queue) = &job.queue { a href=(in_queue.link("/jobs")) { (queue) } } }
+            td.number data-label="Position" { @if let Some(place) = job.place() { (place) } }
+            td.number data-label="GPUs" { (job.gpus) }
+            td.number data-label="Retries" { @if job.retries > 0 { (job.retries) } }
+            td.number data-label="Wait" { (brief(Span::seconds(job.wait_seconds))) }
+            td.why {
+                @if let Some(why) = &job.why {
+                    a href=(filter.with("cause", &*why.cause).link("/jobs")) { b { (why.cause) } }
+                    " " span.faint { (why.message) }
+                } @else if let Some(last) = job.attempts.last() {
+                    span.faint { "Attempt " (last.number) " ended: " (last.message) }
+                }
+                @if let Some(it) = &job.elastic { span.tag { "elastic " (it.min_pods) ":" (it.max_pods) } }
+                @if let Some(loan) = job.loan() { span.tag.warm[job.borrowing.is_some()] { (loan) } }
+                @if let Some(start) = job.starts_in(snapshot.now) { span.tag { "starts " (start) } }
             }
         }
-        div.pair {
-            section { h2 { "Timeline" } dl { @for (time, text) in job.timeline() { dt { (stamp(time)) } dd { (text) } } } }
-            section { h2 { "Facts" } dl { @for (name, value) in facts { @if let Some(value) = value { dt { (name) } dd { (value) } } } } }
-        }
-        @if !job.attempts.is_empty() { section { h2 { "Attempts that have ended" } (attempts(job)) } }
-    })
+    }
 }
 
-fn attempts(job: &JobView) -> Markup {
-    html! {
-        table {
-            thead { tr { @for title in ["Number", "Ended", "Cause", "Whose fault", "Pod", "Node", "Exit code"] { th { (title) } } } }
-            tbody { @for attempt in &job.attempts { tr {
-                td { (attempt.number) }
-                td { (stamp(to_model(&attempt.ended_at))) }
-                td { (attempt.cause) }
-                td { @if let Some(whose) = blame(attempt) { "the " (whose) "'s" } @else { "nobody's" } }
-                td { (attempt.pod.as_deref().unwrap_or_default()) }
-                td { (attempt.node.as_deref().unwrap_or_default()) }
-                td { @if let Some(code) = attempt.exit_code { (code) } }
-            } } }
-        }
-    }
+pub fn state(state: impl std::fmt::Debug) -> Markup {
+    let name = format!("{state:?}");
+    html! { span class={ "state " (name.to_lowercase()) } { (name) } }
 }

@@ -2,10 +2,13 @@
 
 use maud::{Markup, html};
 
-use super::frame::{Choices, notice};
+use super::filter::{ADMITTED, BORROWING, FREE, Filter};
+use super::frame::{Page, notice};
 use super::{Snapshot, gpus, jobs};
 use crate::model::{Amount, Span};
-use crate::view::{Branch, GpuSeconds, Level, Share, State, Subject, Unqueued, brief, counted, figure};
+use crate::view::{
+    Branch, GpuSeconds, Level, NodeGpus, Reach, Share, State, Subject, Unqueued, brief, counted, figure,
+};
 
 const MOST_BRANCHES: usize = 500;
 const MOST_NODES: usize = 64;
@@ -13,78 +16,81 @@ const MOST_RUNNING: usize = 15;
 const MOST_UNQUEUED: usize = 10;
 const MOST_JOBS: usize = 40;
 
-pub fn page(snapshot: &Snapshot, choices: &Choices) -> Option<Markup> {
-    let (all_jobs, nodes) = (&snapshot.jobs, &snapshot.gpus.nodes);
+pub fn page(snapshot: &Snapshot) -> Page {
+    let (all_jobs, nodes, all) = (&snapshot.jobs, &snapshot.gpus.nodes, Filter::default());
     // Running jobs come first, and must leave room for those that wait.
     let (running, rest) = all_jobs.split_at(all_jobs.partition_point(|job| job.state == State::Running));
     let running = running.iter().take(MOST_RUNNING.max(MOST_JOBS.saturating_sub(rest.len())));
     let some_jobs: Vec<_> = running.chain(rest).take(MOST_JOBS).collect();
-    Some(html! {
+    let body = html! {
         (tiles(snapshot))
         (unusable(snapshot))
-        div.pair {
-            section { h2 { "Queues" } (tree(snapshot)) }
-            section { h2 { "Queue depth" } (snapshot.depth.chart()) }
+        div #summary .pair {
+            section #queues { h2 { "Queues" } (tree(snapshot)) }
+            section #depth { h2 { "Queue depth" } (snapshot.depth.chart(&snapshot.palette)) }
         }
-        section {
-            h2 { "GPUs" @if nodes.len() > MOST_NODES { a href=(choices.fresh().link("/gpus")) { "All " (nodes.len()) " nodes →" } } }
-            (gpus::map(snapshot, &nodes[..nodes.len().min(MOST_NODES)]))
+        section #gpus {
+            h2 { "GPUs" @if nodes.len() > MOST_NODES { a href="/gpus" { "All " (nodes.len()) " nodes →" } } }
+            (gpus::map(snapshot, &all, &Vec::from_iter(nodes.iter().take(MOST_NODES))))
         }
-        section {
-            h2 { "Jobs" @if all_jobs.len() > MOST_JOBS { a href=(choices.fresh().link("/jobs")) { "All " (all_jobs.len()) " jobs →" } } }
-            (jobs::table(snapshot, choices, &some_jobs))
+        section #jobs {
+            h2 { "Jobs" @if all_jobs.len() > MOST_JOBS { a href="/jobs" { "All " (all_jobs.len()) " jobs →" } } }
+            (jobs::table(snapshot, &all, &some_jobs))
         }
         (gpu_time(snapshot))
-    })
+    };
+    Page { title: None, ..Page::new("", body) }
 }
 
+/// Each count of jobs is that of the list to which it links.
 fn tiles(snapshot: &Snapshot) -> Markup {
-    let borrowers = snapshot.jobs.iter().filter(|job| job.loan().is_some()).count();
-    let is_current = snapshot.jobs.iter().all(|job| job.loan().is_none() || job.borrowing.is_some());
-    let closed: u64 = snapshot.closed.iter().map(|closed| closed.gpus).sum();
-    let strays =
-        snapshot.jobs.iter().filter(|job| job.state == State::Waiting && job.cluster_queue.is_none()).count();
-    let waiting = || snapshot.jobs.iter().filter(|job| job.state == State::Waiting);
-    let wanted =
-        waiting().filter(|job| job.cause() != "Never").fold(0_i64, |sum, job| sum.saturating_add(job.gpus));
-    let longest = waiting().max_by_key(|job| job.wait_seconds);
-    let nodes = &snapshot.gpus.nodes;
-    let used: u64 = nodes.iter().map(|node| u64::from(node.used())).sum();
-    let total: u64 = nodes.iter().map(|node| u64::from(node.total)).sum();
-    let tiles = [
-        (
-            "GPUs in use",
-            used.to_string(),
-            match snapshot.gpus.is_partial {
-                true => "by the pods that you can see".into(),
-                false if closed > 0 => {
-                    format!("of {total}; {closed} unavailable")
-                }
-                false => format!("of {total} on {}", counted(nodes.len(), "node")),
-            },
-        ),
-        (
-            "Running",
-            snapshot.admitted.to_string(),
-            format!("{borrowers} {}on borrowed quota", if is_current { "" } else { "admitted " }),
-        ),
-        (
-            "Waiting",
-            waiting().count().to_string(),
-            match strays {
-                0 => format!("for {}", counted(wanted, "GPU")),
-                _ => format!("for {}; {strays} in no known queue", counted(wanted, "GPU")),
-            },
-        ),
-        (
-            "Longest wait",
-            longest.map_or("–".into(), |job| brief(Span::seconds(job.wait_seconds))),
-            longest.map(|job| job.name.clone()).unwrap_or_default(),
-        ),
-    ];
+    let all = Filter::default();
+    let (admitted, in_line) = (all.with("only", ADMITTED), all.with("state", "Waiting"));
+    let (borrowers, waiting) = (all.with("only", BORROWING).jobs(snapshot), in_line.jobs(snapshot));
+    let is_current = borrowers.iter().all(|job| job.borrowing.is_some());
+    let loans = format!("{} {}on borrowed quota", borrowers.len(), if is_current { "" } else { "admitted " });
+    let hopeful = waiting.iter().filter(|job| job.cause() != "Never");
+    let wanted = counted(hopeful.fold(0_i64, |sum, job| sum.saturating_add(job.gpus)), "GPU");
+    let demand = match waiting.iter().filter(|job| job.cluster_queue.is_none()).count() {
+        0 => format!("for {wanted}"),
+        strays => format!("for {wanted}; {strays} in no known queue"),
+    };
+    let longest = waiting.iter().max_by_key(|job| job.wait_seconds);
     html! {
-        div.tiles {
-            @for (title, figure, detail) in tiles { section { h2 { (title) } b { (figure) } span.faint { (detail) } } }
+        div #tiles .tiles {
+            (gpu_tiles(snapshot))
+            (tile("Running", &admitted.link("/jobs"), admitted.jobs(snapshot).len(), &loans))
+            (tile("Waiting", &in_line.link("/jobs"), waiting.len(), &demand))
+            @match longest {
+                Some(job) => (tile("Longest wait", &jobs::link(job), brief(Span::seconds(job.wait_seconds)), &job.name)),
+                None => (tile("Longest wait", &in_line.link("/jobs"), "–", "")),
+            }
+        }
+    }
+}
+
+fn gpu_tiles(snapshot: &Snapshot) -> Markup {
+    let nodes = &snapshot.gpus.nodes;
+    let sum = |of: fn(&NodeGpus) -> u32| nodes.iter().map(|node| u64::from(of(node))).sum::<u64>();
+    let (used, total) = (sum(NodeGpus::used), sum(|node| node.total));
+    let whole = match snapshot.closed.iter().map(|closed| closed.gpus).sum::<u64>() {
+        _ if snapshot.gpus.is_partial => "by the pods that you can see".into(),
+        0 => format!("of {total} on {}", counted(nodes.len(), "node")),
+        closed => format!("of {total}; {closed} unavailable"),
+    };
+    let free = Filter::default().with("only", FREE).link("/gpus");
+    html! {
+        (tile("GPUs in use", "/gpus", used, &whole))
+        @if !snapshot.gpus.is_partial {
+            (tile("Free and usable", &free, sum(NodeGpus::free), &gpus::pieces(nodes.iter())))
+        }
+    }
+}
+
+fn tile(title: &str, to: &str, figure: impl maud::Render, detail: &str) -> Markup {
+    html! {
+        a.tile id=(title.to_lowercase().replace(' ', "-")) href=(to) {
+            h2 { (title) } b { (figure) } span.faint { (detail) }
         }
     }
 }
@@ -93,14 +99,16 @@ fn gpu_time(snapshot: &Snapshot) -> Markup {
     let sums = GpuSeconds::by_queue(&snapshot.jobs);
     html! {
         @if !sums.is_empty() {
-            section {
+            section #gpu-time {
                 h2 { "GPU time" }
-                table {
+                table.cards {
                     thead { tr { th { "Queue" } @for title in GpuSeconds::TITLES { th.number { (title) } } th.number { "Goodput" } } }
                     tbody { @for (queue, sum) in sums.iter().take(MOST_BRANCHES) { tr {
-                        td { (queue) }
-                        @for figure in sum.figures() { td.number { (figure) } }
-                        td.number { (sum.goodput().unwrap_or_default()) }
+                        td.title { (queue) }
+                        @for (title, figure) in GpuSeconds::TITLES.iter().zip(sum.figures()) {
+                            td.number data-label=(title) { (figure) }
+                        }
+                        td.number data-label="Goodput" { (sum.goodput().unwrap_or_default()) }
                     } } }
                 }
                 (notice("Of the jobs that still exist. What was lost is the part of running that was not saved."))
@@ -114,12 +122,12 @@ fn unusable(snapshot: &Snapshot) -> Markup {
     let (closed, unqueued) = (&snapshot.closed, &snapshot.unqueued);
     html! {
         @if !closed.is_empty() || !unqueued.is_empty() {
-            section {
+            section #unusable {
                 h2 { "Capacity that the queues cannot use" }
                 @for closed in closed { p { (closed.sentence()) } }
                 @for job in unqueued.iter().take(MOST_UNQUEUED) { p { (job.sentence()) } }
                 @if unqueued.len() > MOST_UNQUEUED {
-                    (notice(&format!("`muster queues -o yaml` lists the other {}.", unqueued.len() - MOST_UNQUEUED)))
+                    (notice(&format!("`{} -o yaml` lists the other {}.", queues_command(snapshot), unqueued.len() - MOST_UNQUEUED)))
                 }
                 @if !unqueued.is_empty() { (notice(Unqueued::ADVICE)) }
             }
@@ -133,12 +141,12 @@ fn tree(snapshot: &Snapshot) -> Markup {
         @if tree.is_empty() {
             (notice(if snapshot.knows(Subject::LocalQueue) { "There are no queues." } else { "The queues cannot be seen now." }))
         } @else {
-            table.queues {
+            table.queues.cards {
                 thead { tr { th { "Name" } th.number { "Running" } th.number { "Waiting" } th { "Use and quota" } } }
-                tbody { @for branch in tree.iter().take(MOST_BRANCHES) { (row(branch)) } }
+                tbody { @for branch in tree.iter().take(MOST_BRANCHES) { (row(snapshot, branch)) } }
             }
         }
-        @if tree.len() > MOST_BRANCHES { (notice(&format!("`muster queues` shows the other {}.", tree.len() - MOST_BRANCHES))) }
+        @if tree.len() > MOST_BRANCHES { (notice(&format!("`{}` shows the other {}.", queues_command(snapshot), tree.len() - MOST_BRANCHES))) }
         @if snapshot.is_forbidden(Subject::ClusterQueue) && tree.first().is_some_and(|root| root.level == Level::LocalQueue) {
             (notice("Quota and cohorts are not shown: you are not allowed to read ClusterQueues."))
         } @else if snapshot.namespace.is_some() && tree.iter().any(|branch| branch.namespace.is_none()) {
@@ -147,18 +155,39 @@ fn tree(snapshot: &Snapshot) -> Markup {
     }
 }
 
-fn row(branch: &Branch) -> Markup {
+fn queues_command(snapshot: &Snapshot) -> String {
+    let place = snapshot.namespace.as_ref().map(|namespace| format!(" -n {namespace}"));
+    format!("muster queues{}{}", place.unwrap_or_default(), snapshot.flags)
+}
+
+fn row(snapshot: &Snapshot, branch: &Branch) -> Markup {
+    let key = match branch.level {
+        Level::Cohort => "cohort",
+        Level::ClusterQueue => "clusterQueue",
+        Level::LocalQueue => "queue",
+    };
+    let its = Filter::default().with(key, &*branch.name).with("namespace", branch.namespace.as_deref());
+    // A count that takes in hidden jobs has no list.
+    let is_listed =
+        branch.namespace.is_some() || (snapshot.namespace.is_none() && snapshot.reach == Reach::Cluster);
+    let counts = [
+        ("Running", branch.running, its.with("only", ADMITTED)),
+        ("Waiting", branch.waiting, its.with("state", "Waiting")),
+    ];
     html! {
-        tr.local[branch.level == Level::LocalQueue && !branch.path.is_empty()] {
-            td {
+        tr.local[branch.level == Level::LocalQueue && !branch.path.is_empty()] id={ (key) "-" (branch.title()) } {
+            td.title {
                 @for _ in branch.path.iter().take(12) { span.indent {} }
-                span.name { (branch.title()) }
+                a.name href=(its.link("/jobs")) { (branch.title()) }
                 @if branch.level == Level::Cohort { span.tag { "cohort" } }
                 @if let Some(why) = &branch.inactive { span.tag.bad title=(why) { "inactive" } }
             }
-            td.number { (branch.running) }
-            td.number { (branch.waiting) }
-            td { @for share in branch.main_shares() { (bar(branch, share)) } }
+            @for (title, count, filter) in counts {
+                td.number data-label=(title) {
+                    @if is_listed && count > 0 { a href=(filter.link("/jobs")) { (count) } } @else { (count) }
+                }
+            }
+            td.shares { @for share in branch.main_shares() { (bar(branch, share)) } }
         }
     }
 }

@@ -23,6 +23,7 @@ pub fn ended(number: u32, fault: &Fault, started: Option<Time>, ended: Time) -> 
         pod: fault.pod.as_deref().map(Into::into),
         node: fault.node.as_deref().map(Into::into),
         exit_code: fault.exit_code,
+        admitted_at: None,
         started_at: started.map(time::from_model),
         ended_at: time::from_model(ended),
     }

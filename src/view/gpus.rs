@@ -35,6 +35,15 @@ impl NodeGpus {
     pub fn used(&self) -> u32 {
         self.users.values().fold(0, |sum, gpus| sum.saturating_add(*gpus))
     }
+
+    /// Those that a new pod could be given.
+    pub fn free(&self) -> u32 {
+        if self.closed.is_some() { 0 } else { self.offered.saturating_sub(self.used()) }
+    }
+
+    pub fn runs(&self, job: &super::JobView) -> bool {
+        self.users.keys().any(|(namespace, name)| **namespace == job.namespace && **name == job.name)
+    }
 }
 
 impl Cache {

@@ -8,6 +8,7 @@ use serde::Serialize;
 use super::gpu_time::{GpuSeconds, Preemption};
 use super::records::{JobRecord, Kind, Member, WorkloadRecord};
 use super::standing::Standing;
+use super::timeline::Moments;
 use super::{Cache, ElasticView, Why, brief, counted, whole};
 use crate::api::appwrapper::Phase;
 use crate::api::attempt::Attempt;
@@ -78,8 +79,14 @@ pub struct JobView {
     pub attempts: Vec<Attempt>,
     #[serde(skip)]
     pub held: bool,
+    /// Its queue counts it as running: from admission until the quota is returned.
     #[serde(skip)]
-    moments: Vec<(Time, String)>,
+    pub is_admitted: bool,
+    #[serde(skip)]
+    pub(super) moments: Moments,
+    /// The names of its Workloads.
+    #[serde(skip)]
+    pub(super) workloads: Vec<String>,
 }
 
 impl Cache {
@@ -139,6 +146,7 @@ impl Cache {
                 let route = routes.cluster_queue(&job.namespace, job.queue.as_deref()).map(Into::into);
                 job.cluster_queue = job.cluster_queue.or(route);
                 job.gpu_seconds = GpuSeconds::of(&all, now);
+                job.workloads = all.iter().map(|workload| workload.own.name.clone()).collect();
                 all.retain(|workload| workload.own.outcome.is_none());
                 // A job may be admitted in part, and gives back the quota of pods that it no longer needs.
                 if let [only] = all[..]
@@ -293,7 +301,9 @@ impl JobView {
             attempt: history.attempt,
             attempts: history.attempts.clone(),
             held: job.held,
-            moments: moments(job, workload),
+            is_admitted: workload.is_some_and(WorkloadRecord::is_admitted),
+            moments: Moments::of(job, workload),
+            workloads: Vec::new(),
         }
     }
 
@@ -350,39 +360,6 @@ impl JobView {
         let start = self.estimated_start.or(self.retry_at)?;
         Some(if start > now { format!("in {}", brief(start - now)) } else { "now".into() })
     }
-
-    /// What is known to have happened, oldest first.
-    pub fn timeline(&self) -> Vec<(Time, String)> {
-        let by = self.user.as_ref().map(|user| format!(" by {user}")).unwrap_or_default();
-        let mut timeline = vec![(self.created, format!("Submitted{by}"))];
-        // Times have whole seconds, so ties keep the order in which things must have happened.
-        let is_first =
-            |time: &Time| self.attempts.first().is_none_or(|first| *time < time::to_model(&first.ended_at));
-        timeline.extend(self.moments.iter().filter(|(time, _)| is_first(time)).cloned());
-        for attempt in &self.attempts {
-            let text = format!("Attempt {} ended: {}", attempt.number, attempt.message);
-            timeline.push((time::to_model(&attempt.ended_at), text));
-        }
-        timeline.extend(self.moments.iter().filter(|(time, _)| !is_first(time)).cloned());
-        let resizes = self.elastic.iter().flat_map(|elastic| &elastic.resizes);
-        timeline.extend(resizes.filter_map(|it| Some((time::to_model(it.at.as_ref()?), it.sentence()))));
-        timeline.extend(self.finished.map(|time| (time, format!("{:?}", self.state))));
-        timeline.sort_by_key(|(time, _)| *time);
-        timeline
-    }
-}
-
-/// The changes of which conditions keep the time.
-fn moments(job: &JobRecord, workload: Option<&WorkloadRecord>) -> Vec<(Time, String)> {
-    let since = |name: &str| workload?.own.since(name);
-    let queue = workload.and_then(|workload| workload.admitted_to.as_deref()).unwrap_or("its queue");
-    let eviction = workload.and_then(|workload| workload.own.holding("Evicted"));
-    let moments = [
-        since("Admitted").map(|time| (time, format!("Admitted to {queue}"))),
-        job.since("PodsReady").or(job.since("Running")).map(|time| (time, "Running".into())),
-        since("Evicted").zip(eviction.map(|evicted| format!("Evicted: {}", evicted.message))),
-    ];
-    moments.into_iter().flatten().collect()
 }
 
 #[cfg(test)]

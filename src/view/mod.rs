@@ -1,20 +1,24 @@
 //! The cluster as one caller may see it, for the command line and the dashboard.
 //!
 //! Everything is read with the caller's own credentials, so nothing can show that they could not get
-//! with kubectl. `watches.rs` and `visibility.rs` do the reading; the rest is pure.
+//! with kubectl. `watches.rs`, `visibility.rs` and `evidence.rs` do the reading; the rest is pure.
 
 mod cache;
 mod capacity;
+mod commands;
 mod devices;
 mod elastic;
+pub mod evidence;
 mod gpu_time;
 mod gpus;
 mod jobs;
 mod link;
 mod records;
+pub mod report;
 #[cfg(test)]
 pub mod samples;
 mod standing;
+mod timeline;
 mod tree;
 mod visibility;
 mod watches;

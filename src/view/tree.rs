@@ -10,6 +10,7 @@ use serde::{Serialize, Serializer};
 use super::{Cache, JobView, Reach, State};
 use crate::api::conditions;
 use crate::api::kueue::{ClusterQueue, FlavorUsage};
+use crate::api::time::to_model;
 use crate::model::{Amount, MAX_COHORT_DEPTH, ResourceGroup, is_gpu};
 use crate::translate::{quantity, queues};
 
@@ -60,21 +61,18 @@ impl Cache {
         Self::grow(self.branches())
     }
 
-    /// The tree with counts that agree with `jobs` and `admitted` at this instant. A status lags behind them.
+    /// The tree with counts that agree with `jobs` at this instant. A status lags behind them.
     pub fn tree_counting(&self, jobs: &[JobView]) -> Vec<Branch> {
         let mut counts: BTreeMap<Key, (i64, i64)> = BTreeMap::new();
         let keys = |namespace: &str, local: &Option<String>, cluster: &Option<String>| {
             let local = local.clone().map(|name| (Level::LocalQueue, Some(namespace.to_owned()), name));
             local.into_iter().chain(cluster.clone().map(|name| (Level::ClusterQueue, None, name)))
         };
-        for workload in self.workloads.values().filter(|workload| workload.is_admitted()) {
-            for key in keys(&workload.own.namespace, &workload.own.queue, &workload.admitted_to) {
-                counts.entry(key).or_default().0 += 1;
-            }
-        }
-        for job in jobs.iter().filter(|job| job.state == State::Waiting) {
+        for job in jobs {
             for key in keys(&job.namespace, &job.queue, &job.cluster_queue) {
-                counts.entry(key).or_default().1 += 1;
+                let (running, waiting) = counts.entry(key).or_default();
+                *running += i64::from(job.is_admitted);
+                *waiting += i64::from(job.state == State::Waiting);
             }
         }
         Self::grow(self.branches().map(|mut branch| {
@@ -89,12 +87,11 @@ impl Cache {
         }))
     }
 
-    /// How many of the shown jobs their queues count as running: from admission until the quota is returned.
-    pub fn admitted(&self) -> usize {
-        self.workloads
-            .values()
-            .filter(|workload| workload.is_admitted() && self.shows(&workload.own.namespace))
-            .count()
+    /// The namespaces that have queues, from the one whose first queue is oldest.
+    pub fn teams(&self) -> Vec<&str> {
+        let mut queues = Vec::from_iter(self.local_queues.values().map(|queue| &queue.metadata));
+        queues.sort_by_key(|meta| (meta.creation_timestamp.as_ref().map(to_model), &meta.namespace));
+        queues.into_iter().filter_map(|meta| meta.namespace.as_deref()).collect()
     }
 
     fn grow(branches: impl Iterator<Item = Branch>) -> Vec<Branch> {

@@ -90,7 +90,7 @@ fn a_researcher_submits_asks_why_holds_releases_and_cancels() {
     ada.muster(&["hold", "first"]).ok();
     team.runs("second", 2);
     watch.prints("Held");
-    ada.sees(&["why", "first"], &["first is held", "muster release first"]);
+    ada.sees(&["why", "first"], &["first is held", "muster release first -n "]);
     ada.muster(&["release", "aw/first"]).ok();
     ada.sees(&["list", "--state=waiting"], &["first Waiting default-queue ≥1"]);
 

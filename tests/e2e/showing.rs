@@ -42,7 +42,7 @@ fn positions_are_the_order_of_admission_across_namespaces() {
     let list = admin_sees(&w, &["list", "-n", &ours.name], &["mine Waiting default-queue 3 "]);
     assert!(!list.contains("sweep"), "{list}");
     admin_sees(&w, &["why", "-n", &ours.name, "mine"], &["Position: 3 of 3"]);
-    dashboard_of(w.command(MUSTER), &ours).shows("/jobs", &["default-queue</td><td class=\"number\">3<"]);
+    dashboard_of(w.command(MUSTER), &ours).shows("/jobs", &["\"Position\">3<"]);
     ada.sees(&["list"], &["mine Waiting default-queue ≥1 "]);
     ada.sees(&["why", "mine", "-ojson"], &["\"position\": null", "\"positionInNamespace\": 1"]);
 

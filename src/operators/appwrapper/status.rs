@@ -258,12 +258,14 @@ impl<'a> Draft<'a> {
     /// Gives back the retry of the last attempt, which turns out to have ended by the cluster's fault.
     pub fn refund(&mut self, fault: &Fault) {
         let Some(last) = self.status.attempts.last_mut().filter(|last| !last.cluster_fault) else { return };
+        let admitted_at = last.admitted_at.take();
         *last = attempts::ended(
             last.number,
             fault,
             last.started_at.as_ref().map(time::to_model),
             time::to_model(&last.ended_at),
         );
+        last.admitted_at = admitted_at;
         self.status.resetting_count =
             self.status.resetting_count.map(|spent| spent - 1).filter(|spent| *spent > 0);
         self.set(UNHEALTHY, true, fault.cause, &fault.message);
@@ -272,7 +274,8 @@ impl<'a> Draft<'a> {
 
     fn end_attempt(&mut self, seen: &Seen, fault: &Fault) {
         let number = *self.status.attempt.get_or_insert(1);
-        let ended = attempts::ended(number, fault, Some(self.since(DEPLOYED)), self.now);
+        let mut ended = attempts::ended(number, fault, Some(self.since(DEPLOYED)), self.now);
+        ended.admitted_at = self.holds(QUOTA_RESERVED).then(|| time::from_model(self.since(QUOTA_RESERVED)));
         // Once the component is deleted, nothing else tells a rank that finished from one that was stopped.
         for (component, group) in self.status.component_status.iter_mut().zip(seen.groups) {
             component.succeeded_pods = group.report.succeeded_pods.map(|_| group.succeeded());

@@ -1,5 +1,8 @@
 //! The dashboard, over plain HTTP and in a real browser.
 
+mod browser;
+mod browsing;
+
 use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::process::Command;
@@ -57,9 +60,44 @@ fn an_admin_sees_the_tree_the_map_and_each_jobs_attempts() {
 
     dashboard.shows("/", &["1 running, 1 waiting", "<b>8</b> / 8", "<b>Quota</b>"]);
     dashboard.shows("/gpus", &[&node, &format!("{}/flaky: 8 GPUs", team.name)]);
-    let page = |name| format!("/job?uid={}", team.wrapper(name).uid());
-    dashboard.shows(&page("flaky"), &["Attempt 1 ended", "flaky-master-0", "<td>9</td>"]);
+    let page = |name| format!("/jobs/{}/{name}", team.name);
+    dashboard.shows(&page("flaky"), &["Attempt 1 ended", "flaky-master-0", "\"Exit code\">9</td>"]);
     dashboard.shows(&page("next"), &["What would help"]);
+}
+
+#[test]
+fn a_jobs_page_says_what_why_and_describe_do_and_its_commands_work() {
+    let w = World::new();
+    w.nodes([8, 8]);
+    let team = w.team("a", 16);
+    let dashboard = Dashboard::start(w.command(MUSTER));
+    let (muster, address) =
+        (|verb| w.muster(&[verb, "fit", "-n", &team.name]).ok(), format!("/jobs/{}/fit", team.name));
+    let pods = team.start(job("fit", 2, 8));
+    team.order(&pods[1], "log allocating <b>80</b> GiB");
+    until("it has logged", || team.logs(pods[1].name()).contains("allocating"));
+    team.order(&pods[1], "exit 137 OOMKilled");
+    let pods = team.reruns("fit", &pods);
+    let told = ["fit-worker-0 was OOMKilled", "Last lines of fit-worker-0 in attempt 1"];
+    dashboard.shows(&address, &[told[0], told[1], "allocating &lt;b&gt;80"]);
+    assert_contains(muster("describe"), &[told[0], told[1], "allocating <b>80"]);
+
+    muster("hold");
+    until("its pods are gone", || team.pods("fit").is_empty());
+    let page = dashboard.shows(&address, &["fit is held", "<code>muster release"]);
+    let command = page.split("<code>muster ").find(|rest| rest.starts_with("release")).unwrap();
+    w.muster(&Vec::from_iter(command.split('<').next().unwrap().split(' '))).ok();
+    team.reruns("fit", &pods);
+    let page = dashboard.shows(&address, &["Attempt 3 began"]);
+    let described: Value =
+        serde_json::from_str(&w.muster(&["describe", "fit", "-ojson", "-n", &team.name]).ok()).unwrap();
+    let steps =
+        described.items("/timeline").iter().map(|entry| entry.text("/event").split(':').next().unwrap());
+    let steps = Vec::from_iter(steps.filter(|step| step.starts_with('A')));
+    let again = format!("Admitted to {}", team.name);
+    let attempts = ["Attempt 1 began", "Attempt 1 ended", "Attempt 2 began", "Attempt 2 ended"];
+    assert_eq!(steps, [&["Admitted"][..], &attempts, &[&again, "Attempt 3 began"]].concat());
+    steps.iter().fold(&*page, |rest, step| rest.split_once(&format!("<td>{step}")).expect(step).1);
 }
 
 #[test]
@@ -91,56 +129,4 @@ fn other_origins_and_writes_are_refused() {
         &["403 Forbidden"],
     );
     assert_contains(dashboard.reply("POST", "Host: localhost"), &["405 Method Not Allowed"]);
-}
-
-/// Headless, and unable to reach anything but loopback.
-fn chromium() -> Command {
-    let mut chromium = command("chromium");
-    chromium.args([
-        "--headless",
-        "--no-sandbox",
-        "--disable-gpu",
-        "--disable-background-networking",
-        "--no-proxy-server",
-    ]);
-    chromium.args(["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--enable-logging=stderr"]);
-    chromium.arg(format!("--user-data-dir={}", scratch("chromium").display()));
-    chromium
-}
-
-#[test]
-#[ignore = "needs chromium"]
-fn a_browser_draws_the_pages_and_keeps_them_live() {
-    let w = World::new();
-    w.nodes([8]);
-    let team = w.team("a", 8);
-    let mut muster = w.command(MUSTER);
-    muster.args(["-n", &team.name]);
-    let dashboard = Dashboard::start(muster);
-    team.start(job("first", 1, 8));
-    dashboard.shows("/", &["1 running, 0 waiting"]);
-
-    let pictures = scratch("screenshots");
-    for (name, path) in
-        [("overview", "/?paused=true"), ("jobs", "/jobs?typing=true"), ("gpus", "/gpus?paused=true")]
-    {
-        let picture = pictures.join(format!("{name}.png"));
-        let flags = ["--dump-dom", "--window-size=1280,900", &format!("--screenshot={}", picture.display())];
-        let output = run(chromium().args(flags).arg(dashboard.url(path)), "");
-        assert!(!output.stderr.contains(":CONSOLE"), "{name} made the browser complain: {}", output.stderr);
-        assert_contains(output.ok(), &["first"]);
-        assert!(std::fs::read(picture).unwrap().starts_with(b"\x89PNG"));
-    }
-
-    // The browser's list of tabs gives their titles, and the title counts the jobs.
-    let port = free_port();
-    let mut browser = chromium();
-    browser.arg(format!("--remote-debugging-port={port}")).arg(dashboard.url("/"));
-    let _browser = Background::start(browser, &pictures.join("browser.log"));
-    let has_tab = |title: &str| {
-        http_get(&format!("http://127.0.0.1:{port}/json/list")).is_some_and(|tabs| tabs.contains(title))
-    };
-    until("the page is open", || has_tab("1 running, 0 waiting"));
-    team.submit(job("second", 1, 8));
-    until("the page has changed by itself", || has_tab("1 running, 1 waiting"));
 }
