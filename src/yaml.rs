@@ -43,18 +43,41 @@ fn read<T: DeserializeOwned>(text: &str, infinities: NonFiniteFloatPolicy) -> Re
             enforce_alias_anchor_ratio: false,
         },
     };
-    serde_saphyr::from_multiple_with_options(text, options).map_err(|error| {
-        // Text pasted from a web page has these, and no editor shows them.
-        match text
-            .lines()
-            .position(|line| line.contains(":\u{a0}") || line.trim_start_matches(' ').starts_with('\u{a0}'))
-        {
-            Some(at) => {
-                format!("{error}; line {} has a no-break space, so type its spaces again", at + 1)
-            }
-            None => error.to_string(),
+    serde_saphyr::from_multiple_with_options(text, options).map_err(|error| mistake(&error, text))
+}
+
+/// What is wrong, for someone who knows the file and not the parser.
+fn mistake(error: &serde_saphyr::Error, text: &str) -> String {
+    use serde_saphyr::Error;
+
+    // Text pasted from a web page has these, and no editor shows them.
+    let has_odd_space =
+        |line: &str| line.contains(":\u{a0}") || line.trim_start_matches(' ').starts_with('\u{a0}');
+    if let Some(at) = text.lines().position(has_odd_space) {
+        return format!("line {} has a no-break space, so type its spaces again", at + 1);
+    }
+    let number = error.location().map_or(1, |at| at.line() as usize).clamp(1, text.lines().count().max(1));
+    let line = text.lines().nth(number - 1).unwrap_or_default();
+    let said = error.to_string().to_lowercase();
+    let has = |words: &[&str]| words.iter().any(|word| said.contains(word));
+    let why = match error {
+        Error::DuplicateMappingKey { key: Some(key), .. } => &format!("{key:.60} is given twice"),
+        Error::DuplicateMappingKey { .. } => "a key is given twice",
+        Error::UnknownAnchor { .. } => "a value starts with \"*\" and names no anchor; put it in quotes",
+        Error::NonFiniteFloat { .. } => "a number is too large; if it is text, put it in quotes",
+        _ if has(&["budget", "limit"]) => "it is nested too deeply, or its aliases expand too far",
+        _ if line.trim_start_matches(' ').starts_with('\t') => "it is indented with a tab; use spaces",
+        _ if has(&["escape"]) => "in double quotes a backslash starts an escape; use single quotes",
+        _ if has(&["quote"]) => "a quotation mark here or above is not closed, or text follows it",
+        _ if has(&["bracket", "flow"]) => {
+            "a bracket here or above is not closed; put text that starts with one in quotes"
         }
-    })
+        _ => {
+            "this is not valid YAML; check the indentation here and above, put a space after each key's colon, \
+             and quote text that contains \": \" or starts with a symbol"
+        }
+    };
+    format!("line {number}: {why}")
 }
 
 /// A value whose parts know where in the file they were written.
@@ -173,6 +196,21 @@ mod tests {
     #[test]
     fn a_no_break_space_is_named() {
         assert!(documents("a:\u{a0}1\nb: 2\n").unwrap_err().contains("line 1 has a no-break space"));
+    }
+
+    #[test]
+    fn a_mistake_is_told_with_its_line_and_its_cure() {
+        for (text, expected) in [
+            ("a: 1\na: 2\n", "line 2: a is given twice"),
+            ("a:\n\t- b\n", "line 2: it is indented with a tab"),
+            ("a: 1\nb: echo c: d\n", "line 2: this is not valid YAML"),
+            ("a: *.py\n", "put it in quotes"),
+            ("a: \"C:\\data\"\n", "use single quotes"),
+            ("a: 'b\nc: d\n", "quotation mark"),
+            ("a: [b\nc: d\n", "line "),
+        ] {
+            assert!(as_typed(text).unwrap_err().contains(expected), "{text:?}: {:?}", as_typed(text));
+        }
     }
 
     #[test]

@@ -63,6 +63,10 @@ rules:
   - apiGroups: [""]
     resources: [secrets]
     verbs: [get]
+  # `muster shell`, `exec` and `port-forward`. A WebSocket is opened with `get`, and newer API servers also ask for `create`.
+  - apiGroups: [""]
+    resources: [pods/exec, pods/portforward]
+    verbs: [get, create]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole

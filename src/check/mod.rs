@@ -121,7 +121,7 @@ fn namespace(object: &Value) -> &str {
     object["metadata"]["namespace"].as_str().unwrap_or("default")
 }
 
-fn title(object: &Value) -> String {
+pub fn title(object: &Value) -> String {
     let (kind, metadata) = (object["kind"].as_str().unwrap_or("An object"), &object["metadata"]);
     let name = metadata["name"].as_str().or(metadata["generateName"].as_str()).unwrap_or("(unnamed)");
     match metadata["namespace"].as_str() {

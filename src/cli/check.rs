@@ -20,7 +20,7 @@ use crate::view::{Cache, Gap, Scope, Subject, Watches, counted};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Check these manifests, or the ones in this folder, and no cluster; `-` is standard input
+    /// Check these manifests, or the ones in this folder; `-` is standard input. Only for jobs with no queue beside them is the cluster asked
     #[arg(short = 'f', long = "filename", value_name = "FILE")]
     files: Vec<PathBuf>,
     /// The controller's configuration, if it is not the default
@@ -44,8 +44,12 @@ pub fn run(args: Args) -> Result<ExitCode> {
             objects.extend(files::objects(place)?.into_iter().flat_map(|(_, objects)| objects));
         }
         let cache = Cache::of_dump(&objects);
-        let report = check(objects, Origin::Files, &config);
+        let lone_jobs = super::check_jobs::lone(&objects);
+        let mut report = check(objects, Origin::Files, &config);
         ensure!(report.objects + report.findings.len() > 0, "the files hold no node, queue, flavor or job");
+        if !lone_jobs.is_empty() {
+            super::check_jobs::ask(&args.connection, lone_jobs, &mut report);
+        }
         (report, cache)
     };
     let (closed, unqueued) = (cache.closed(None), cache.unqueued());

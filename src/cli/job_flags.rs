@@ -153,7 +153,6 @@ impl JobFlags {
             claims: self.volumes,
             words: self.words,
             code: None,
-            fewest_pods: None,
             is_shell,
         };
         if let Some((folder, mut words)) = generator::to_ship(&request).map_err(explain)? {

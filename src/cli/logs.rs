@@ -167,17 +167,31 @@ pub fn in_rank_order(cache: &Cache) -> Vec<&Pod> {
     pods
 }
 
+/// Each pod with its rank: 0 is the master, 1 the first worker.
+pub fn ranked(cache: &Cache) -> Vec<(u32, &Pod)> {
+    let pods = in_rank_order(cache);
+    let masters = u32::from(pods.iter().any(|pod| pod.role.as_deref() == Some("master")));
+    let rank = |place: u32, pod: &Pod| match (pod.role.as_deref(), pod.index) {
+        (Some("worker"), Some(index)) => index.saturating_add(masters),
+        (_, index) => index.unwrap_or(place),
+    };
+    (0..).zip(pods).map(|(place, pod)| (rank(place, pod), pod)).collect()
+}
+
+/// The container in which a pod's program runs.
+pub fn main_container(pod: &Pod) -> Option<String> {
+    pod.containers
+        .iter()
+        .find(|name| &***name == "pytorch")
+        .or(pod.containers.first())
+        .map(ToString::to_string)
+}
+
 impl Choice {
     /// The chosen pods that have a log.
     fn pods<'a>(&self, cache: &'a Cache) -> Vec<&'a Pod> {
-        let pods = in_rank_order(cache);
-        let masters = u32::from(pods.iter().any(|pod| pod.role.as_deref() == Some("master")));
-        let rank = |place: u32, pod: &Pod| match (pod.role.as_deref(), pod.index) {
-            (Some("worker"), Some(index)) => index.saturating_add(masters),
-            (_, index) => index.unwrap_or(place),
-        };
         let chosen =
-            (0..).zip(pods).filter(|(place, pod)| self.rank.is_none_or(|wanted| wanted == rank(*place, pod)));
+            ranked(cache).into_iter().filter(|(rank, _)| self.rank.is_none_or(|wanted| wanted == *rank));
         // An init container has a log while its pod is still pending.
         chosen
             .map(|(_, pod)| pod)
@@ -186,9 +200,8 @@ impl Choice {
     }
 
     fn params(&self, pod: &Pod, follow: bool) -> LogParams {
-        let main = pod.containers.iter().find(|name| &***name == "pytorch").or(pod.containers.first());
         LogParams {
-            container: self.container.clone().or(main.map(ToString::to_string)),
+            container: self.container.clone().or_else(|| main_container(pod)),
             follow,
             tail_lines: self.tail.map(Into::into),
             timestamps: self.timestamps,

@@ -1,23 +1,31 @@
 //! The command line: one file for each command. This file only dispatches and reports errors.
 
 mod check;
+mod check_jobs;
 mod completions;
 mod connection;
 mod crds;
+mod creation;
 mod dashboard;
 #[cfg(feature = "sandbox")]
 mod demo;
 mod describe;
+mod exec;
 mod files;
+mod help;
+mod inside;
 mod job_flags;
 mod list;
 mod logs;
+mod port_forward;
 mod queues;
 mod render;
 mod roles;
 mod run;
 #[cfg(feature = "sandbox")]
 mod sandbox;
+mod session;
+mod shell;
 mod shipping;
 mod simulate;
 mod steer;
@@ -59,6 +67,12 @@ enum Command {
     Describe(why::Args),
     /// Print the logs of all ranks, and the kept tails of earlier attempts
     Logs(logs::Args),
+    /// Queue for GPUs and open a terminal on them; leaving frees them
+    Shell(Box<shell::Args>),
+    /// Run a command, or a shell, in a pod of a running job
+    Exec(exec::Args),
+    /// Reach a port of a running job, such as TensorBoard's, from this machine
+    PortForward(port_forward::Args),
     /// Stop jobs and delete them
     Cancel(steer::Args),
     /// Stop jobs and keep them out of their queue
@@ -67,14 +81,14 @@ enum Command {
     Release(steer::Args),
     /// Show quota, use and borrowing along the cohort tree
     Queues(queues::Args),
-    /// Find quota above capacity, flavors without nodes, dangling queues and jobs that can never start
+    /// Find mistakes in a cluster's queues and jobs, or in files
     Check(check::Args),
     /// Serve a live, read-only web page of queues, jobs and GPUs
     Dashboard(dashboard::Args),
-    /// Watch two teams' jobs queue, run, lose a pod, retry and succeed in a sandbox
+    /// Watch two teams' jobs queue, run, fail and recover in a sandbox
     #[cfg(feature = "sandbox")]
     Demo(demo::Args),
-    /// Replay a job log through the scheduler, to see what another quota or strategy would do
+    /// Replay a job log, to see what another quota or strategy would do
     Simulate(Box<simulate::Args>),
     /// Run a throwaway cluster with virtual GPU nodes on this machine
     #[cfg(feature = "sandbox")]
@@ -105,6 +119,9 @@ pub fn main() -> ExitCode {
         Command::Why(args) => why::run(args).map(Termination::report),
         Command::Describe(args) => describe::run(args).map(Termination::report),
         Command::Logs(args) => logs::run(args),
+        Command::Shell(args) => shell::run(*args),
+        Command::Exec(args) => exec::run(args),
+        Command::PortForward(args) => port_forward::run(args),
         Command::Cancel(args) => steer::run(args, steer::Action::Cancel),
         Command::Hold(args) => steer::run(args, steer::Action::Hold),
         Command::Release(args) => steer::run(args, steer::Action::Release),
@@ -129,12 +146,19 @@ pub fn main() -> ExitCode {
 
 fn parse() -> Cli {
     let words = connection::command_first(std::env::args_os().collect());
-    let mut command = Cli::command();
+    let mut command = help::grouped(Cli::command());
     if words.first().and_then(|path| Path::new(path).file_stem()).is_some_and(|name| name == "kubectl-muster")
     {
         command = command.bin_name("kubectl muster");
     }
-    Cli::from_arg_matches(&command.get_matches_from(words)).unwrap_or_else(|error| error.exit())
+    let matches = command.try_get_matches_from_mut(&words);
+    matches.and_then(|matches| Cli::from_arg_matches(&matches)).unwrap_or_else(|error| {
+        match help::reword(&error, words.get(1).and_then(|name| command.find_subcommand(name))) {
+            Some(text) => terminal::remark(&format!("error: {text}")),
+            None => error.exit(),
+        }
+        std::process::exit(error.exit_code())
+    })
 }
 
 fn report(error: &anyhow::Error) -> ExitCode {
@@ -156,7 +180,8 @@ fn describe_error(error: &anyhow::Error) -> String {
             parts.push(status.message.clone());
             break;
         }
-        let part = cause.to_string();
+        let mut part = cause.to_string();
+        part.truncate(part.find(" (os error ").unwrap_or(part.len()));
         if !parts.iter().any(|earlier| earlier.contains(&part)) {
             parts.push(part);
         }

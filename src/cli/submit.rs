@@ -4,17 +4,14 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 
 use anyhow::bail;
-use kube::api::PostParams;
-use kube::core::{Request, Status};
-use kube::{Client, Resource};
-use serde_json::Value;
+use kube::Client;
 
-use super::connection::{Connection, answered, stored};
+use super::connection::Connection;
+use super::creation::create;
+use super::job_flags::JobFlags;
 use super::logs;
-use super::render::JobFlags;
 use super::target::{JobName, Target};
 use super::terminal::{self, Format};
-use crate::api::appwrapper::AppWrapper;
 use crate::api::names;
 use crate::view::{JobView, Kind, State};
 
@@ -62,42 +59,6 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         }
         Ok(if args.dry_run && is_never { ExitCode::FAILURE } else { ExitCode::SUCCESS })
     })
-}
-
-/// The object as stored, and the API server's warnings, which kube's own `create` drops.
-async fn create(client: &Client, wrapper: &Value, dry_run: bool) -> anyhow::Result<(Value, Vec<String>)> {
-    let params = PostParams { dry_run, field_manager: Some(super::FIELD_MANAGER.into()) };
-    let path = AppWrapper::url_path(&(), Some(client.default_namespace()));
-    let request = Request::new(path).create(&params, serde_json::to_vec(wrapper)?)?;
-    let exchange = async {
-        let (head, body) = client.send(request.map(Into::into)).await?.into_parts();
-        Ok((head, body.collect_bytes().await?))
-    };
-    let (head, body) = if dry_run { answered(exchange).await? } else { stored(exchange).await? };
-    if head.status.is_success() {
-        let warnings = head.headers.get_all(http::header::WARNING).into_iter();
-        return Ok((
-            serde_json::from_slice(&body)?,
-            warnings.map(|value| warning_text(value.as_bytes())).collect(),
-        ));
-    }
-    match serde_json::from_slice::<Status>(&body) {
-        Ok(status) if status.is_already_exists() => {
-            bail!("{}; `muster cancel` removes it, and --name gives this job another name", status.message)
-        }
-        Ok(status) => bail!("{}", status.message),
-        Err(_) if head.status == 404 => {
-            bail!("this cluster has no AppWrapper kind; is muster installed there?")
-        }
-        Err(_) => bail!("the API server answered {}", head.status),
-    }
-}
-
-/// The text of a header such as `299 - "it is \"odd\""`.
-fn warning_text(header: &[u8]) -> String {
-    let header = String::from_utf8_lossy(header);
-    let quoted = header.splitn(3, ' ').last().unwrap_or_default();
-    serde_json::from_str(quoted).unwrap_or(quoted.into())
 }
 
 async fn wait(client: &Client, name: &str) -> anyhow::Result<ExitCode> {

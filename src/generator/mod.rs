@@ -25,6 +25,7 @@ use serde_json::{Map, Value};
 
 use self::ffdl::Manifest;
 pub use self::ffdl::job_name;
+pub use self::launch::INTERACTIVE;
 use self::launch::Program;
 use self::settings::{Settings, Volume};
 use crate::api::names;
@@ -40,7 +41,6 @@ pub struct Request {
     pub flags: Values,
     /// Used if nothing else names the job.
     pub fallback_name: Option<String>,
-    pub fewest_pods: Option<u32>,
     pub variables: Vec<(String, String)>,
     /// Claims and where to mount them.
     pub claims: Vec<(String, String)>,
@@ -117,7 +117,6 @@ fn settings(request: &Request) -> Result<(Settings, Option<Manifest>), String> {
         values.insert("retryLimit".into(), 0.into());
     }
     let mut settings = fields::read(&values, Settings::read)?;
-    settings.fewest_pods = request.fewest_pods.or(settings.fewest_pods);
     settings.labels.extend(request.is_shell.then(|| (names::SHELL.into(), "true".into())));
     if !request.words.is_empty() {
         settings.words.clone_from(&request.words);

@@ -153,7 +153,7 @@ fn a_slip_is_named_with_its_path_and_its_cure() {
             "volumes: [{name: a, claim: b, mountPath: /c}]",
             "volumes[0].claim: unknown key; did you mean claimName?",
         ),
-        ("totalMemoryPerPod: 16GB", "totalMemoryPerPod: \"16GB\" is not a size such as 16Gi"),
+        ("totalMemoryPerPod: 16 gigs", "totalMemoryPerPod: \"16 gigs\" is not a size such as 16Gi"),
         ("totalMemoryPerPod: 16", "is not a size"),
         ("totalMemoryPerPod: 512m", "thousandths of a byte; for megabytes write 512Mi"),
         ("limitMemoryPerPod: 4096000000000m", "limitMemoryPerPod: \"4096000000000m\" is in thousandths"),
@@ -312,9 +312,7 @@ fn ffdl_values_are_read_as_ffdl_reads_them_or_refused() {
 
 #[test]
 fn a_range_of_pods_makes_an_elastic_gang_of_workers() {
-    let request =
-        Request { fewest_pods: Some(2), ..request(&format!("{BASE}numPods: 8\nmainProgram: train.py")) };
-    let wrapper = render(request).unwrap().wrapper;
+    let wrapper = wrapper("minPods: 2\nnumPods: 8\nmainProgram: train.py");
     let job = crate::jobs::Job::of_value(&wrapper).unwrap();
     let [workers] = &job.pod_sets(&Default::default()).unwrap()[..] else { panic!("{wrapper}") };
     assert_eq!((workers.min_count, workers.count), (Some(2), 8));

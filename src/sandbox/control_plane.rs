@@ -45,7 +45,7 @@ impl ControlPlane {
         programs: Programs,
         folder: Folder,
         authority: &Authority,
-        audit: bool,
+        options: &super::Options,
     ) -> Result<Self> {
         let [etcd_port, peer_port, port] = free_ports()?;
         let (state, logs) = (folder.join("state"), folder.join("logs"));
@@ -59,7 +59,11 @@ impl ControlPlane {
         etcd_arguments(etcd.current_dir(&state), etcd_port, peer_port);
         let mut api_server = Daemon::command(muster, &programs["kube-apiserver"]);
         api_server_arguments(api_server.current_dir(&state), etcd_port, port);
-        if audit {
+        if !options.no_kubelet {
+            // The stand-in kubelet speaks WebSockets, so the API server is not to turn them into SPDY.
+            api_server.arg("--feature-gates=TranslateStreamCloseWebsocketRequests=false");
+        }
+        if options.audit {
             fs::write(state.join("audit.json"), audit_policy())?;
             api_server.args(["--audit-policy-file=audit.json", "--audit-log-path=../logs/audit.log"]);
         }

@@ -24,6 +24,8 @@ pub enum Helper {
     Network,
     /// Be the first process of a container
     Container,
+    /// Join standard input and output to a port of a pod
+    Connect { address: std::net::Ipv4Addr, port: u16 },
 }
 
 impl Helper {
@@ -37,6 +39,7 @@ impl Helper {
             }
             Self::Network => exec::network::hold(),
             Self::Container => exec::init::run(),
+            Self::Connect { address, port } => exec::session::relay(address, port),
         }
     }
 }

@@ -60,7 +60,7 @@ pub struct Options {
     /// Create no flavor, queue or priority class
     #[arg(long)]
     pub no_queue: bool,
-    /// Leave muster out, and with it the CRDs and the queue, to run your own `muster run --local`
+    /// Leave muster out, and with it the CRDs, the roles and the queue, to run your own `muster run --local`
     #[arg(long)]
     pub no_controller: bool,
     /// Run no pods, for a benchmark that plays the kubelets itself
@@ -117,7 +117,7 @@ impl Sandbox {
         };
         eprintln!("Starting a control plane");
         let authority = identity::Authority::new()?;
-        let mut plane = ControlPlane::start(&muster, programs, folder, &authority, options.audit).await?;
+        let mut plane = ControlPlane::start(&muster, programs, folder, &authority, options).await?;
         let client = plane.client.clone();
         let kubelet = match options.no_kubelet {
             true => None,
@@ -131,6 +131,9 @@ impl Sandbox {
             false => Some(plane.start_controller(&options.controller_flags).await?),
         };
         plane.start_controller_manager()?;
+        if !options.no_controller {
+            objects::create(&client, objects::roles()?).await?;
+        }
         if !options.no_queue {
             objects::create(&client, objects::priority_classes()).await?;
         }

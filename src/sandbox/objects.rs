@@ -65,6 +65,15 @@ pub fn priority_classes() -> [Value; 3] {
     })
 }
 
+/// The shipped roles for people, and those that are aggregated into them.
+pub fn roles() -> Result<Vec<Value>> {
+    let files = [
+        include_str!("../../manifests/roles/people.yaml"),
+        include_str!("../../manifests/roles/job-kinds.yaml"),
+    ];
+    crate::yaml::documents(&files.join("\n---\n")).map_err(anyhow::Error::msg)
+}
+
 /// The flavor of every node, and its topology of racks and hosts.
 pub fn flavor() -> [Value; 2] {
     let levels = json!([{"nodeLabel": RACK}, {"nodeLabel": HOSTNAME}]);

@@ -77,6 +77,7 @@ impl<'a> Report<'a> {
         let of_queue = job.gpu_seconds.and(job.local_queue());
         let of_queue = of_queue.and_then(|queue| GpuSeconds::by_queue(self.jobs).remove(&queue));
         let facts = [
+            ("Reason", job.why.as_ref().map(|why| why.cause.clone())),
             ("Kind", Some(format!("{:?}", job.kind))),
             ("User", job.user.clone()),
             ("Queue", job.queue.clone()),

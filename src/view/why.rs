@@ -98,6 +98,11 @@ impl Why {
             .attempts
             .last()
             .map(|attempt| Self::new(&attempt.cause, &attempt.message, None));
+        // An AppWrapper's condition has one reason for all failed pods. Its attempt has the cause that `describe` lists.
+        let fault = job.attempts.last().filter(|attempt| job.phase.is_some() && attempt.is_fault());
+        let ending = unhealthy
+            .map(Self::from)
+            .map(|why| Self { cause: fault.map_or(why.cause, |it| it.cause.clone()), ..why });
         match state {
             State::Running | State::Starting if job.is_ungated => {
                 Some(Self::new("OutsideQuota", &format!("No queue holds it: {UNGATED}."), None))
@@ -150,11 +155,11 @@ impl Why {
                 let why = why.unwrap_or(Self::new("Deactivated", "Its Workload is deactivated.", None));
                 Some(Self { advice: Some(advice.into()), ..why })
             }
-            State::Retrying => unhealthy.map(Self::from).or(last_attempt),
+            State::Retrying => ending.or(last_attempt),
             State::Running | State::Starting => unhealthy.map(Self::from),
             State::Failed => {
                 let outcome = job.outcome.as_ref().map(|(_, message)| Self::new("Failed", message, None));
-                unhealthy.map(Self::from).or(last_attempt).or(outcome)
+                ending.or(last_attempt).or(outcome)
             }
             State::Succeeded => None,
         }

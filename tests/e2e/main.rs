@@ -20,6 +20,7 @@ mod gated;
 mod goodput;
 mod harness;
 mod independent;
+mod inside;
 mod install;
 mod kinds;
 mod kubelet;

@@ -52,6 +52,10 @@ impl Reconciler<'_> {
         stall: Option<&Waiting>,
         free: Option<&mut FreeSlots>,
     ) {
+        let heard = &mut self.state.attempt.observed.heartbeat;
+        if let Some(deletion) = appwrapper::keep_alive::abandon(wrapper, heard, &mut self.clock) {
+            return self.sequences.push(deletion);
+        }
         let Some(may_create) = self.follow_parts(self.layout) else { return };
         self.start_timing();
         let seen = Seen {

@@ -5,6 +5,7 @@
 
 mod deploy;
 mod health;
+pub mod keep_alive;
 mod retries;
 mod status;
 mod teardown;
@@ -63,6 +64,7 @@ pub struct Observed {
     pub timed_from: Option<Time>,
     /// When muster last removed a pod, to have it made again elsewhere.
     pub removed_at: Option<Time>,
+    pub heartbeat: keep_alive::Heard,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -17,6 +17,10 @@ use super::root::{self, Mount};
 
 /// What container runtimes report for a command that could not be started.
 const START_ERROR: u8 = 128;
+/// A file in the container's root, once all else is there.
+pub const READY: &str = ".muster-sandbox";
+/// The variables that a container takes from the sandbox, in place of an image's.
+pub const INHERITED: [&str; 2] = ["PATH", "HOME"];
 
 #[derive(Serialize, Deserialize)]
 pub enum Message {
@@ -81,7 +85,8 @@ fn launch() -> Result<Pid> {
     let (program, arguments) = launch.command.split_first().context("the container has no command")?;
     hostname::set(&launch.hostname).context("cannot set the host name")?;
     root::enter(&launch.folder, launch.mounts, launch.working_dir.as_deref())?;
-    let inherited = ["PATH", "HOME"].into_iter().filter_map(|name| Some((name, std::env::var_os(name)?)));
+    std::fs::File::create(PathBuf::from("/").join(READY))?;
+    let inherited = INHERITED.into_iter().filter_map(|name| Some((name, std::env::var_os(name)?)));
     let child = Command::new(program)
         .args(arguments)
         .env_clear()

@@ -8,6 +8,7 @@ mod environment;
 pub mod init;
 pub mod network;
 mod root;
+pub mod session;
 mod volumes;
 
 use std::collections::HashMap;
@@ -31,6 +32,7 @@ use super::kubelet::logs::Log;
 use crate::api::names;
 use init::{Launch, Message};
 use network::Network;
+use session::Entrance;
 
 /// A longer line is split.
 const LONGEST_LINE: u64 = 16 * 1024;
@@ -60,9 +62,13 @@ impl PodSpace {
 }
 
 /// A running container. Dropping it kills all its processes.
-pub struct Process(mpsc::UnboundedSender<Message>);
+pub struct Process(mpsc::UnboundedSender<Message>, Entrance);
 
 impl Process {
+    pub fn entrance(&self) -> Entrance {
+        self.1.clone()
+    }
+
     pub fn terminate(&self) {
         let _ = self.0.send(Message::Terminate);
     }
@@ -154,10 +160,20 @@ impl Runner {
             .stderr(writer)
             .spawn()
             .context("cannot run nsenter")?;
+        let entrance = Entrance {
+            parent: child.id().context("nsenter has ended")?,
+            root: launch.folder.canonicalize()?,
+            working_dir: launch.working_dir.clone(),
+            variables: launch.variables.clone(),
+            hostname: launch.hostname.clone(),
+            network: space.network.clone(),
+            address: space.address,
+            muster: self.muster.clone(),
+        };
         let (sender, messages) = mpsc::unbounded_channel();
         sender.send(Message::Launch(launch))?;
         tokio::spawn(async move { on_exit(attend(child, messages, output, log).await) });
-        Ok(Process(sender))
+        Ok(Process(sender, entrance))
     }
 }
 

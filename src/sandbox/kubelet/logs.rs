@@ -9,15 +9,13 @@ use axum::extract::{Path, Query, State};
 use axum::response::{IntoResponse, Response};
 use futures::{Stream, StreamExt};
 use http::StatusCode;
-use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::api::core::v1::{Container, Pod};
 use k8s_openapi::jiff::{SignedDuration, Timestamp};
 use kube::ResourceExt;
 use serde::Deserialize;
-use tokio::net::TcpListener;
 use tokio::sync::watch;
-use tokio_rustls::rustls::ServerConfig;
 
-use crate::server::https;
+use crate::sandbox::exec::session::Entrance;
 
 /// Older lines are dropped, as a kubelet rotates them away.
 const KEPT_LINES: usize = 20_000;
@@ -35,7 +33,7 @@ struct Lines {
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct Selection {
+pub struct Selection {
     follow: bool,
     previous: bool,
     timestamps: bool,
@@ -59,6 +57,11 @@ impl Log {
 
     pub fn close(&self) {
         self.0.send_modify(|lines| lines.is_closed = true);
+    }
+
+    /// Resolves when the run has ended.
+    pub async fn closed(&self) {
+        drop(self.0.subscribe().wait_for(|lines| lines.is_closed).await);
     }
 
     fn read(&self, selection: Selection) -> impl Stream<Item = Vec<u8>> + use<> {
@@ -94,27 +97,46 @@ impl Log {
 /// Namespace, pod and container.
 type Key = (String, String, String);
 
+/// One run of a container.
+#[derive(Clone)]
+pub struct Inside {
+    pub pod: Arc<Pod>,
+    pub container: Arc<Container>,
+    pub log: Log,
+    /// A simulated container has none.
+    pub entrance: Option<Entrance>,
+}
+
 struct Runs {
-    pod_uid: Option<String>,
-    current: Log,
+    current: Inside,
     previous: Option<Log>,
 }
 
-/// The logs of the last two runs of each container.
+/// The last run of each container, and the log of the one before.
 #[derive(Clone, Default)]
 pub struct Store(Arc<Mutex<HashMap<Key, Runs>>>);
 
 impl Store {
-    pub fn put(&self, pod: &Pod, container: &str, current: Log) {
-        let previous = self.remove(pod, container);
-        self.lock().insert(key(pod, container), Runs { pod_uid: pod.uid(), current, previous });
+    pub fn put(&self, current: Inside) {
+        let previous = self.remove(&current.pod, &current.container.name);
+        self.lock().insert(key(&current.pod, &current.container.name), Runs { current, previous });
     }
 
     /// Leaves alone the log of a newer pod with the same name.
     pub fn remove(&self, pod: &Pod, container: &str) -> Option<Log> {
         let (mut store, key) = (self.lock(), key(pod, container));
-        store.get(&key).filter(|runs| runs.pod_uid == pod.uid())?;
-        store.remove(&key).map(|runs| runs.current)
+        store.get(&key).filter(|runs| runs.current.pod.uid() == pod.uid())?;
+        store.remove(&key).map(|runs| runs.current.log)
+    }
+
+    /// This container of a pod if it runs, or else any that does, and a real one first.
+    pub fn running(&self, namespace: &str, pod: &str, container: Option<&str>) -> Option<Inside> {
+        let store = self.lock();
+        let meant = store.iter().filter(|(key, _)| {
+            key.0 == namespace && key.1 == pod && container.is_none_or(|name| key.2 == name)
+        });
+        let running = meant.map(|(_, runs)| &runs.current).filter(|run| !run.log.0.borrow().is_closed);
+        running.max_by_key(|run| run.entrance.is_some()).cloned()
     }
 
     fn lock(&self) -> MutexGuard<'_, HashMap<Key, Runs>> {
@@ -126,21 +148,14 @@ fn key(pod: &Pod, container: &str) -> Key {
     (pod.namespace().unwrap_or_default(), pod.name_any(), container.to_owned())
 }
 
-pub async fn serve(listener: TcpListener, tls: ServerConfig, store: Store) {
-    let routes = axum::Router::new()
-        .route("/containerLogs/{namespace}/{pod}/{container}", axum::routing::get(container_logs))
-        .fallback((StatusCode::NOT_IMPLEMENTED, "the sandbox's nodes serve logs and nothing else"));
-    let _ = https::serve(listener, tls, routes.with_state(store)).await;
-}
-
-async fn container_logs(
+pub async fn container_logs(
     State(store): State<Store>,
     Path(key): Path<Key>,
     Query(selection): Query<Selection>,
 ) -> Response {
     let log = store.lock().get(&key).and_then(|runs| match selection.previous {
         true => runs.previous.clone(),
-        false => Some(runs.current.clone()),
+        false => Some(runs.current.log.clone()),
     });
     match log {
         Some(log) => Body::from_stream(log.read(selection).map(Ok::<_, Infallible>)).into_response(),

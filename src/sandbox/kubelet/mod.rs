@@ -7,14 +7,18 @@ mod container;
 pub mod logs;
 mod node;
 mod pod;
+mod pretend;
 pub mod script;
+mod streams;
 
 use std::collections::HashMap;
 use std::net::Ipv4Addr;
 use std::sync::Arc;
 
 use anyhow::Result;
+use axum::routing::{any, get};
 use futures::StreamExt;
+use http::StatusCode;
 use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::api::PatchParams;
 use kube::{Client, ResourceExt};
@@ -24,6 +28,7 @@ use tokio_rustls::rustls::ServerConfig;
 
 use super::changes::{Change, RETRY, changes};
 use super::exec::Runner;
+use crate::server::https;
 use script::Script;
 
 /// What the tasks share.
@@ -59,7 +64,16 @@ pub async fn start(
         checkpoints: Default::default(),
     });
     let mut tasks = JoinSet::new();
-    tasks.spawn(logs::serve(listener, tls, kubelet.logs.clone()));
+    let routes = axum::Router::new()
+        .route("/containerLogs/{namespace}/{pod}/{container}", get(logs::container_logs))
+        .route("/exec/{namespace}/{pod}/{container}", any(streams::exec))
+        .route("/portForward/{namespace}/{pod}", any(streams::port_forward))
+        .fallback((
+            StatusCode::NOT_IMPLEMENTED,
+            "the sandbox's nodes serve logs, exec and port-forward, and nothing else",
+        ));
+    let server = https::serve(listener, tls, routes.with_state(kubelet.logs.clone()));
+    tasks.spawn(async { drop(server.await) });
     tasks.spawn(super::claims::provision(kubelet.client.clone()));
     tasks.spawn(super::autoscaler::run(kubelet.client.clone()));
     tasks.spawn(dispatch(kubelet));

@@ -11,7 +11,7 @@ use tokio::sync::{mpsc, watch};
 use tokio::time::Instant;
 
 use super::container::{Container, Role, State};
-use super::logs::Log;
+use super::logs::{Inside, Log};
 use super::script::{NodeState, Order, Script, Wait, annotation};
 use super::{Kubelet, RETRY, patch_params, timestamp};
 use crate::api::names;
@@ -121,7 +121,7 @@ impl Life {
     async fn step(&mut self, node: Option<&Node>) {
         let state = node.map_or(NodeState::Off, |node| NodeState::of(&node.metadata));
         let mut script = self.kubelet.script;
-        if self.restart_policy() == "Always" {
+        if self.restart_policy() == "Always" || self.pod.labels().contains_key(names::SHELL) {
             script.run_time = Wait::FOREVER;
         }
         let objects = node.map(|node| &node.metadata).into_iter().chain([&self.pod.metadata]);
@@ -259,7 +259,12 @@ impl Life {
 
     fn begin(&mut self, index: usize, log: Log, process: Option<Process>, script: &Script) {
         let (container, is_simulated) = (&mut self.containers[index], process.is_none());
-        self.kubelet.logs.put(&self.pod, &container.spec.name, log.clone());
+        self.kubelet.logs.put(Inside {
+            pod: self.pod.clone(),
+            container: container.spec.clone().into(),
+            log: log.clone(),
+            entrance: process.as_ref().map(Process::entrance),
+        });
         container.begin(log, process);
         if is_simulated {
             container.log.write(format!("simulating {} in {}", container.spec.name, self.pod.name_any()));
