@@ -139,6 +139,16 @@ spec:
             type: object
           status:
             properties:
+              array:
+                description: The indexes of an array's members that have ended, such as 0-4,7.
+                properties:
+                  cancelled:
+                    type: string
+                  failed:
+                    type: string
+                  succeeded:
+                    type: string
+                type: object
               attempt:
                 description: The current attempt, from 1. Pods see it as MUSTER_ATTEMPT.
                 format: int32

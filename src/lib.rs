@@ -23,6 +23,7 @@ mod sandbox;
 pub mod scheduler;
 mod server;
 mod simulate;
+mod sweeps;
 mod translate;
 mod validation;
 mod view;

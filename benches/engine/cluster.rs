@@ -71,7 +71,7 @@ fn node(at: usize) -> Node {
     let labels = labels.into_iter().map(|(key, value)| (key.into(), value.to_string())).collect();
     let mut allocatable = resources(8, 128, 1024);
     allocatable.set(&PODS.into(), Amount::from_units(110));
-    Node { name: format!("node-{at}").into(), labels, taints: Vec::new(), allocatable, open: true }
+    Node { name: format!("node-{at}").into(), labels, allocatable, open: true, ..Node::default() }
 }
 
 fn cluster_queue(at: usize, nodes: u32, policy: Policy) -> ClusterQueue {

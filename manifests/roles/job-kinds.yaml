@@ -24,6 +24,7 @@ rules:
 - {"apiGroups":["leaderworkerset.x-k8s.io"],"resources":["leaderworkersets"],"verbs":["create","delete"]}
 - {"apiGroups":["ray.io"],"resources":["rayclusters","rayjobs"],"verbs":["create","delete"]}
 - {"apiGroups":["trainer.kubeflow.org"],"resources":["trainjobs"],"verbs":["create","delete"]}
+- {"apiGroups":["workload.codeflare.dev"],"resources":["appwrappers"],"verbs":["create","delete"]}
 - {"apiGroups":[""],"resources":["pods/finalizers"],"verbs":["update"]}
 - {"apiGroups":["apps"],"resources":["deployments/finalizers","statefulsets/finalizers"],"verbs":["update"]}
 - {"apiGroups":["batch"],"resources":["jobs/finalizers"],"verbs":["update"]}

@@ -87,6 +87,10 @@ rules:
       - workloadpriorityclasses
       - workloads
     verbs: [get, list, watch, create, update, patch, delete, deletecollection]
+  # `muster drain` sets an annotation.
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [patch]
   # What `muster check` and the dashboard compare quotas with.
   - apiGroups: [""]
     resources: [limitranges, namespaces, nodes, persistentvolumes]

@@ -6,6 +6,7 @@ use k8s_openapi::api::core::v1::{PodSchedulingGate, Toleration};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 
 use super::Json;
+use super::array::ArrayStatus;
 use super::attempt::Attempt;
 use super::record::{choices, keyed, kind, records};
 
@@ -77,6 +78,7 @@ records! {
         pub attempt: Option<u32>,
         /// The last ten attempts that ended.
         pub attempts: Vec<Attempt>,
+        pub array: Option<ArrayStatus>,
     }
 
     pub struct ComponentStatus {

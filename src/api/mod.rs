@@ -4,6 +4,7 @@
 //! that they do not know, so a user's object is only ever patched, never written back from one.
 
 pub mod appwrapper;
+pub mod array;
 pub mod attempt;
 pub mod conditions;
 pub mod config;

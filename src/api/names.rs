@@ -100,6 +100,26 @@ pub const UNTRACKED: &str = "muster.dev/untracked";
 pub const REAL_PODS: &str = "muster.dev/real-pods";
 /// On a Workload with a reservation, and on its job: RFC 3339.
 pub const ESTIMATED_START: &str = "muster.dev/estimated-start";
+/// On an AppWrapper: the indexes of the members to make of it, and how many at once, as in `0-99%10`.
+pub const ARRAY: &str = "muster.dev/array";
+/// On an array: the indexes to cancel, whether or not their members have been made.
+pub const ARRAY_SKIP: &str = "muster.dev/array-skip";
+/// These two label a member and its pods.
+pub const ARRAY_NAME: &str = "muster.dev/array-name";
+pub const ARRAY_INDEX: &str = "muster.dev/array-index";
+pub const ARRAY_VARIABLE: &str = "MUSTER_ARRAY_INDEX";
+/// On a member, until its array has its end on record.
+pub const ARRAY_FINALIZER: &str = "muster.dev/array-member";
+/// On a job: the jobs that must first succeed, end in any way, and end without success.
+pub const AFTER: &str = "muster.dev/after";
+pub const AFTER_ANY: &str = "muster.dev/after-any";
+pub const AFTER_FAILURE: &str = "muster.dev/after-failure";
+/// On such a job: what muster has seen of them, as in `a=Succeeded,b=Unfinished`.
+pub const AFTER_SEEN: &str = "muster.dev/after-seen";
+/// A label of such a job: `"true"`.
+pub const CHAINED: &str = "muster.dev/chained";
+/// On a Node: `START/END`, each in RFC 3339.
+pub const MAINTENANCE: &str = "muster.dev/maintenance";
 /// On a Node that is set aside: RFC 3339. Removing it releases the node.
 pub const SET_ASIDE_UNTIL: &str = "muster.dev/set-aside-until";
 

@@ -15,7 +15,7 @@ use crate::view::{self, Watches};
 /// Longer than the 30 s that an admission webhook may take.
 const PATIENCE: Duration = Duration::from_secs(40);
 
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 #[command(next_help_heading = "Cluster")]
 pub struct Connection {
     /// The namespace, in place of the context's

@@ -6,7 +6,7 @@ use anyhow::{Context, anyhow, bail, ensure};
 use serde_json::{Value, json};
 
 use super::{files, shipping, terminal, typed};
-use crate::generator::{self, Rendered, Request, Values, log_dir, placing, scalars};
+use crate::generator::{self, Rendered, Request, Values, log_dir, placing, queueing, scalars};
 
 const MOST_SETTINGS_MEBIBYTES: u64 = 1;
 
@@ -76,6 +76,19 @@ pub struct JobFlags {
     #[arg(long, help_heading = QUEUEING)]
     preemptible: bool,
 
+    /// Run once for each index, which is in $MUSTER_ARRAY_INDEX: 0-99, 1,5,9, 0-99:4, or 0-99%10 for ten at once
+    #[arg(long, value_name = "INDEXES", value_parser = queueing::array, help_heading = SWEEPS)]
+    array: Option<String>,
+    /// Start once all these jobs have succeeded
+    #[arg(long, value_name = "JOBS", value_parser = queueing::jobs, help_heading = SWEEPS)]
+    after: Vec<String>,
+    /// Start once all these jobs have ended, in any way
+    #[arg(long, value_name = "JOBS", value_parser = queueing::jobs, help_heading = SWEEPS)]
+    after_any: Vec<String>,
+    /// Start once all these jobs have failed, run out of time or been cancelled
+    #[arg(long, value_name = "JOBS", value_parser = queueing::jobs, help_heading = SWEEPS)]
+    after_failure: Vec<String>,
+
     /// At the time limit, go to the back of the queue and run again with a fresh limit
     #[arg(long, help_heading = STOPS)]
     requeue: bool,
@@ -99,6 +112,7 @@ pub struct JobFlags {
 
 const RESOURCES: &str = "Resources";
 const QUEUEING: &str = "Queueing";
+const SWEEPS: &str = "Sweeps and chains";
 const STOPS: &str = "Stops and restarts";
 
 impl JobFlags {
@@ -130,7 +144,12 @@ impl JobFlags {
         if let Some((flag, _)) = of_batch.iter().find(|(_, is_given)| *is_given) {
             bail!("{flag} is for jobs that run by themselves, and means nothing to a shell");
         }
-        self.build(true, namespace)
+        let shell = self.build(true, namespace)?;
+        ensure!(
+            shell.wrapper["metadata"]["annotations"][crate::api::names::ARRAY].is_null(),
+            "a shell cannot be an array"
+        );
+        Ok(shell)
     }
 
     fn build(self, is_shell: bool, namespace: Option<&str>) -> anyhow::Result<Rendered> {
@@ -176,6 +195,7 @@ impl JobFlags {
 
     /// The flags as settings. `--env` and `--volume` are not among them, as they add to a file's lists.
     fn values(&self) -> Values {
+        let joined = |jobs: &[String]| json!((!jobs.is_empty()).then(|| jobs.join(",")));
         let flags = [
             ("jobName", json!(self.name)),
             ("containerImage", json!(self.image)),
@@ -191,6 +211,10 @@ impl JobFlags {
             ("priorityClassName", json!(self.priority)),
             ("workloadPriority", json!(self.workload_priority)),
             ("preemptible", json!(self.preemptible.then_some(true))),
+            ("array", json!(self.array)),
+            ("after", joined(&self.after)),
+            ("afterAny", joined(&self.after_any)),
+            ("afterFailure", joined(&self.after_failure)),
             ("requeueAtLimit", json!(self.requeue.then_some(true))),
             ("checkpointNotice", json!(self.notice)),
             ("checkpointInterval", json!(self.checkpoint_interval)),

@@ -9,6 +9,8 @@ use kube::Client;
 use serde_json::json;
 
 use super::connection::{Blindness, Connection};
+use super::selection;
+use super::target::JobName;
 use super::terminal::{self, Cell, Format, Table};
 use crate::jobs::kinds::Origin;
 use crate::model::{Amount, Span, Time};
@@ -21,6 +23,12 @@ const GATHER: Duration = Duration::from_millis(250);
 
 #[derive(clap::Args)]
 pub struct Args {
+    /// Only these jobs; of an array, its members
+    #[arg(value_name = "JOB")]
+    jobs: Vec<JobName>,
+    /// Only jobs with these labels, as in team=vision,stage!=test
+    #[arg(short = 'l', long, value_name = "LABELS", value_parser = selection::selector)]
+    selector: Option<String>,
     /// Every namespace that you may read
     #[arg(short = 'A', long)]
     all_namespaces: bool,
@@ -45,7 +53,7 @@ pub struct Args {
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     args.connection.run(async |client| {
         let scope = if args.all_namespaces { Scope::Widest } else { Scope::Own };
-        let (watches, cache) = read(&client, scope).await?;
+        let (watches, cache) = read_labelled(&client, scope, args.selector.as_deref()).await?;
         let namespace = client.default_namespace();
         if watches.narrowed.contains(&Subject::WRAPPER) {
             terminal::warn(&format!(
@@ -99,8 +107,16 @@ fn quota(queue: &Branch) -> Option<String> {
 
 /// The jobs in `scope`, and all that can be read of the queues that they stand in.
 pub async fn read(client: &Client, scope: Scope) -> anyhow::Result<(Watches, Cache)> {
+    read_labelled(client, scope, None).await
+}
+
+async fn read_labelled(
+    client: &Client,
+    scope: Scope,
+    labels: Option<&str>,
+) -> anyhow::Result<(Watches, Cache)> {
     let (mut watches, mut cache) = (Watches::new(client), Cache::default());
-    watches.add_jobs(scope);
+    watches.add_labelled_jobs(scope, labels);
     watches.settle(|subject, change| cache.apply(subject, change)).await?;
     cache.complete(client, &watches).await;
     cache.only = (scope == Scope::Own).then(|| client.default_namespace().into());
@@ -127,7 +143,8 @@ async fn watch(
     mut table: Table,
 ) -> anyhow::Result<ExitCode> {
     let essence = |job: &JobView| {
-        (job.state, job.place(), job.gpus, job.retries, job.estimated_start, job.cause().to_owned())
+        let members = job.array.as_ref().map(|array| array.summary());
+        (job.state, job.place(), job.gpus, job.retries, job.estimated_start, job.cause().to_owned(), members)
     };
     let mut shown: BTreeMap<String, JobView> = BTreeMap::new();
     let mut blindness = Blindness::default();
@@ -177,6 +194,15 @@ async fn watch(
 impl Args {
     fn select(&self, cache: &Cache) -> Vec<JobView> {
         let mut jobs = cache.jobs(view::now());
+        // Every Workload is read, for the positions, and stands in for a job that the labels leave out.
+        jobs.retain(|job| self.selector.is_none() || job.kind != Kind::WORKLOAD);
+        if !self.jobs.is_empty() {
+            let is_named = |job: &JobView| self.jobs.iter().any(|name| name.is_of(job));
+            let asked = jobs
+                .iter()
+                .flat_map(|job| job.with_members().filter(move |it| is_named(job) || is_named(it)));
+            jobs = asked.cloned().collect();
+        }
         jobs.retain(|job| self.queue.is_none() || self.queue == job.queue || self.queue == job.cluster_queue);
         jobs.retain(|job| self.state.is_empty() || self.state.contains(&job.state));
         jobs
@@ -202,6 +228,13 @@ impl Args {
         };
         let loan = job.loan().map(|_| if job.borrowing.is_some() { "Borrowing" } else { "AdmittedOnLoan" });
         let cause = job.why.as_ref().map(|why| why.cause.as_str()).or(loan);
+        let members =
+            job.array.as_ref().map(|array| format!("array of {}: {}", array.total, array.summary()));
+        let cause = [cause, members.as_deref()]
+            .into_iter()
+            .flatten()
+            .map(String::from)
+            .reduce(|a, b| format!("{a}; {b}"));
         let mut row = Vec::from_iter(self.all_namespaces.then(|| Cell::from(&job.namespace)));
         row.extend([
             name.into(),

@@ -18,6 +18,7 @@ use kube::api::LogParams;
 use kube::{Api, Client};
 
 use super::connection::{Blindness, Connection, answered};
+use super::selection::Selection;
 use super::target::{JobName, Target};
 use super::terminal::{self, paint, plain};
 use crate::model::{Pod, PodPhase};
@@ -30,8 +31,8 @@ const LINGER: Duration = Duration::from_secs(3);
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// NAME or KIND/NAME
-    job: JobName,
+    #[command(flatten)]
+    jobs: Selection,
     /// Keep printing, through retries, until the job ends
     #[arg(short, long)]
     follow: bool,
@@ -61,59 +62,88 @@ pub struct Choice {
     /// Begin each line with its time
     #[arg(long)]
     timestamps: bool,
+    /// Lines of several jobs are printed, so each must name its own.
+    #[arg(skip)]
+    is_mixed: bool,
 }
 
-pub fn run(args: Args) -> anyhow::Result<ExitCode> {
-    args.connection.run(async |client| {
-        let mut target = Target::find(&client, &args.job).await?.with_pods().await?;
-        let job = &target.job;
-        let pods = args.choice.pods(&target.cache);
-        let tails =
-            answered(evidence::kept_tails(&client, job)).await.context("the logs of earlier attempts");
-        let current = job.attempt.unwrap_or(1);
-        let wants_current = !args.previous && args.attempt.is_none_or(|n| n == current);
-        let mut tails = match tails {
-            Err(error) if wants_current => {
-                if pods.is_empty() || !job.attempts.is_empty() {
-                    terminal::warn(&super::describe_error(&error));
-                }
-                BTreeMap::new()
-            }
-            tails => tails?,
-        };
-        // A pod that is still there has the whole of the log whose tail was kept.
-        let is_live = |number: &u32| wants_current && !pods.is_empty() && *number == current;
-        tails.retain(|number, _| args.attempt.is_none_or(|n| n == *number) && !is_live(number));
-        if args.choice.rank.is_some() && wants_current {
-            tails.clear();
-        }
-        ensure!(wants_current || !tails.is_empty(), "no log of such an attempt of {} was kept", job.name);
-        for (number, tail) in &tails {
-            print_tail(job, *number, tail, args.choice.tail)?;
-        }
-        if !wants_current {
-            return Ok(ExitCode::SUCCESS);
-        }
-        target.require_pods()?;
-        if args.follow {
-            follow(&client, &mut target, &args.choice, |_| {}).await?;
-            return Ok(ExitCode::SUCCESS);
-        }
-        if pods.is_empty() {
-            if let Some(rank) = args.choice.rank.filter(|_| !target.cache.pods.is_empty()) {
-                bail!("{} has no started pod of rank {rank}", job.name);
-            }
-            terminal::remark(&format!("{} It has no started pods.", report::headline(job)));
-        }
-        let mut code = ExitCode::SUCCESS;
-        for (index, pod) in pods.into_iter().enumerate() {
-            let params = args.choice.params(pod, false);
-            if let Err(error) = print_log(&client, pod, &job.name, index, params, &Cell::default()).await? {
-                code = super::report(&error);
+/// Several jobs are followed side by side, and otherwise printed in turn.
+pub fn run(mut args: Args) -> anyhow::Result<ExitCode> {
+    args.connection.clone().run(async |client| {
+        let (names, mut code) = (args.jobs.names(&client).await?, ExitCode::SUCCESS);
+        args.choice.is_mixed = names.len() > 1;
+        let each = futures::stream::iter(&names).map(|name| show(&args, &client, name));
+        let mut each = pin!(each.buffer_unordered(if args.follow { names.len() } else { 1 }));
+        while let Some(outcome) = each.next().await {
+            match outcome {
+                Err(error) if error.is::<io::Error>() => return Err(error),
+                Err(error) => code = super::report(&error),
+                Ok(own) if own != ExitCode::SUCCESS => code = own,
+                Ok(_) => {}
             }
         }
         Ok(code)
     })
+}
+
+async fn show(args: &Args, client: &Client, name: &JobName) -> anyhow::Result<ExitCode> {
+    let mut target = Target::find(client, name).await?.with_pods().await?;
+    let job = &target.job;
+    for member in job.with_members().skip(1).filter(|it| !it.attempts.is_empty()) {
+        for (number, tail) in answered(evidence::kept_tails(client, member)).await? {
+            print_tail(member, number, &tail, &args.choice, &job.name)?;
+        }
+    }
+    if job.array.is_some() && args.previous {
+        return Ok(ExitCode::SUCCESS);
+    }
+    let pods = args.choice.pods(&target.cache);
+    let tails = answered(evidence::kept_tails(client, job)).await.context("the logs of earlier attempts");
+    let current = job.attempt.unwrap_or(1);
+    let wants_current = !args.previous && args.attempt.is_none_or(|n| n == current);
+    let mut tails = match tails {
+        Err(error) if wants_current => {
+            if pods.is_empty() || !job.attempts.is_empty() {
+                terminal::warn(&super::describe_error(&error));
+            }
+            BTreeMap::new()
+        }
+        tails => tails?,
+    };
+    // A pod that is still there has the whole of the log whose tail was kept.
+    let is_live = |number: &u32| wants_current && !pods.is_empty() && *number == current;
+    tails.retain(|number, _| args.attempt.is_none_or(|n| n == *number) && !is_live(number));
+    if args.choice.rank.is_some() && wants_current {
+        tails.clear();
+    }
+    ensure!(wants_current || !tails.is_empty(), "no log of such an attempt of {} was kept", job.name);
+    for (number, tail) in &tails {
+        print_tail(job, *number, tail, &args.choice, &job.name)?;
+    }
+    if !wants_current {
+        return Ok(ExitCode::SUCCESS);
+    }
+    target.require_pods()?;
+    if args.follow {
+        follow(client, &mut target, &args.choice, |_| {}).await?;
+        return Ok(ExitCode::SUCCESS);
+    }
+    if pods.is_empty() {
+        if let Some(rank) = args.choice.rank.filter(|_| !target.cache.pods.is_empty()) {
+            bail!("{} has no started pod of rank {rank}", job.name);
+        }
+        terminal::remark(&format!("{} It has no started pods.", report::headline(job)));
+    }
+    let mut code = ExitCode::SUCCESS;
+    for (index, pod) in pods.into_iter().enumerate() {
+        let params = args.choice.params(pod, false);
+        if let Err(error) =
+            print_log(client, pod, args.choice.prefix(&job.name), index, params, &Cell::default()).await?
+        {
+            code = super::report(&error);
+        }
+    }
+    Ok(code)
 }
 
 /// Prints every pod's log as it grows, and calls `on_change`, until the job ends or is deleted.
@@ -138,12 +168,14 @@ pub async fn follow(
         on_change(&target.job);
         for (index, pod) in choice.pods(&target.cache).into_iter().enumerate() {
             if followed.insert((pod.uid.clone(), pod.restarts)) {
-                let (pod, params, name) = (pod.clone(), choice.params(pod, true), &name);
+                let (pod, params, name) = (pod.clone(), choice.params(pod, true), choice.prefix(&name));
                 let bookmark = bookmarks.entry((pod.uid.clone(), pod.restarts)).or_default().clone();
                 streams.push(async move { print_log(client, &pod, name, index, params, &bookmark).await });
             }
         }
-        if (target.is_gone || target.job.state.is_over()) && !blindness.is_blind {
+        if (target.is_gone || target.job.state.is_over() || target.job.has_dead_chain())
+            && !blindness.is_blind
+        {
             break;
         }
         tokio::select! {
@@ -188,6 +220,11 @@ pub fn main_container(pod: &Pod) -> Option<String> {
 }
 
 impl Choice {
+    /// What is left out of the pods' names.
+    fn prefix<'a>(&self, job: &'a str) -> &'a str {
+        if self.is_mixed { "" } else { job }
+    }
+
     /// The chosen pods that have a log.
     fn pods<'a>(&self, cache: &'a Cache) -> Vec<&'a Pod> {
         let chosen =
@@ -274,14 +311,15 @@ fn print_line(label: &str, line: &[u8]) -> io::Result<()> {
     writeln!(io::stdout(), "{label} {}", plain(evidence::last_drawing(&String::from_utf8_lossy(line))))
 }
 
-fn print_tail(job: &JobView, number: u32, tail: &[u8], most_lines: Option<u32>) -> io::Result<()> {
+fn print_tail(job: &JobView, number: u32, tail: &[u8], choice: &Choice, asked_for: &str) -> io::Result<()> {
+    let unnamed = format!("{}-kept log", job.name);
     let pod = job
         .attempts
         .iter()
         .find(|attempt| attempt.number == number)
         .and_then(|attempt| attempt.pod.as_deref());
-    let label = label(pod.unwrap_or("kept log"), &job.name, &format!(", attempt {number}"), 3);
+    let label = label(pod.unwrap_or(&unnamed), choice.prefix(asked_for), &format!(", attempt {number}"), 3);
     let lines: Vec<_> = tail.split_inclusive(|byte| *byte == b'\n').collect();
-    let first = most_lines.map_or(0, |most| lines.len().saturating_sub(most as usize));
+    let first = choice.tail.map_or(0, |most| lines.len().saturating_sub(most as usize));
     lines[first..].iter().try_for_each(|line| print_line(&label, line))
 }

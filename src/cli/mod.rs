@@ -10,6 +10,7 @@ mod dashboard;
 #[cfg(feature = "sandbox")]
 mod demo;
 mod describe;
+mod drain;
 mod exec;
 mod files;
 mod help;
@@ -17,13 +18,16 @@ mod inside;
 mod job_flags;
 mod list;
 mod logs;
+mod nodes;
 mod port_forward;
 mod queues;
 mod render;
+mod resubmit;
 mod roles;
 mod run;
 #[cfg(feature = "sandbox")]
 mod sandbox;
+mod selection;
 mod session;
 mod shell;
 mod shipping;
@@ -33,6 +37,7 @@ mod submit;
 mod target;
 mod terminal;
 mod typed;
+mod wait;
 mod why;
 
 use std::io::{self, Write};
@@ -73,6 +78,10 @@ enum Command {
     Exec(exec::Args),
     /// Reach a port of a running job, such as TensorBoard's, from this machine
     PortForward(port_forward::Args),
+    /// Wait until jobs have ended, and exit as they did
+    Wait(wait::Args),
+    /// Run a job again, or the members of an array that did not succeed
+    Resubmit(resubmit::Args),
     /// Stop jobs and delete them
     Cancel(steer::Args),
     /// Stop jobs and keep them out of their queue
@@ -81,6 +90,10 @@ enum Command {
     Release(steer::Args),
     /// Show quota, use and borrowing along the cohort tree
     Queues(queues::Args),
+    /// Show which nodes are free, used, out of use or due for maintenance, by rack
+    Nodes(nodes::Args),
+    /// Announce maintenance: keep jobs off nodes, and move those that run there in time
+    Drain(drain::Args),
     /// Find mistakes in a cluster's queues and jobs, or in files
     Check(check::Args),
     /// Serve a live, read-only web page of queues, jobs and GPUs
@@ -116,16 +129,20 @@ pub fn main() -> ExitCode {
         Command::Submit(args) => submit::run(*args),
         Command::Render(args) => render::run(*args),
         Command::List(args) => list::run(args),
-        Command::Why(args) => why::run(args).map(Termination::report),
-        Command::Describe(args) => describe::run(args).map(Termination::report),
+        Command::Why(args) => why::run(args),
+        Command::Describe(args) => describe::run(args),
         Command::Logs(args) => logs::run(args),
         Command::Shell(args) => shell::run(*args),
         Command::Exec(args) => exec::run(args),
         Command::PortForward(args) => port_forward::run(args),
+        Command::Wait(args) => wait::run(args),
+        Command::Resubmit(args) => resubmit::run(args),
         Command::Cancel(args) => steer::run(args, steer::Action::Cancel),
         Command::Hold(args) => steer::run(args, steer::Action::Hold),
         Command::Release(args) => steer::run(args, steer::Action::Release),
         Command::Queues(args) => queues::run(args).map(Termination::report),
+        Command::Nodes(args) => nodes::run(args).map(Termination::report),
+        Command::Drain(args) => drain::run(args),
         Command::Check(args) => check::run(args),
         Command::Dashboard(args) => dashboard::run(args).map(Termination::report),
         #[cfg(feature = "sandbox")]

@@ -11,15 +11,16 @@ use kube::{Api, Client};
 use serde_json::json;
 
 use super::connection::{Connection, answered, stored};
+use super::selection::Selection;
 use super::target::{JobName, Target};
+use crate::api::array::Indexes;
 use crate::api::names;
-use crate::view::Kind;
+use crate::view::{Kind, Membership};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// NAME or KIND/NAME
-    #[arg(required = true, value_name = "JOB")]
-    jobs: Vec<JobName>,
+    #[command(flatten)]
+    jobs: Selection,
     #[command(flatten)]
     connection: Connection,
 }
@@ -45,7 +46,7 @@ impl Action {
 pub fn run(args: Args, action: Action) -> anyhow::Result<ExitCode> {
     args.connection.run(async |client| {
         let mut code = ExitCode::SUCCESS;
-        for name in &args.jobs {
+        for name in &args.jobs.names(&client).await? {
             match act(&client, name, action).await {
                 // With nobody reading, the remaining jobs are still to be changed.
                 Ok(done) => drop(writeln!(io::stdout(), "{done}")),
@@ -59,6 +60,21 @@ pub fn run(args: Args, action: Action) -> anyhow::Result<ExitCode> {
 async fn act(client: &Client, name: &JobName, action: Action) -> anyhow::Result<String> {
     let target = Target::find(client, name).await?;
     let (job, title, api) = (&target.job, target.title(), target.api(client)?);
+    if let Some(member) = job.member_of.as_ref().filter(|_| !job.exists()) {
+        ensure!(
+            !job.state.is_over(),
+            "{title} has ended ({:?}), and only its array's record of it is left",
+            job.state
+        );
+        ensure!(
+            action == Action::Cancel,
+            "{title} has not been made yet; its array {} can be {}",
+            member.array,
+            action.done()
+        );
+        skip(&api, member).await?;
+        return Ok(format!("{title} {}", action.done()));
+    }
     // The Workload of a pod group stands for its pods.
     if job.kind == Kind::WORKLOAD {
         let owners =
@@ -85,6 +101,25 @@ async fn act(client: &Client, name: &JobName, action: Action) -> anyhow::Result<
     }
     stored(change(&api, &job.name, &job.uid, action)).await?;
     Ok(format!("{title} {}", action.done()))
+}
+
+/// Has an array pass over a member that it has yet to make.
+async fn skip(api: &Api<DynamicObject>, member: &Membership) -> anyhow::Result<()> {
+    let params = PatchParams { field_manager: Some(super::FIELD_MANAGER.into()), ..PatchParams::default() };
+    stored(async {
+        loop {
+            let array = api.get_metadata(&member.array).await?.metadata;
+            let before = array.annotations.as_ref().and_then(|all| all.get(names::ARRAY_SKIP)?.parse().ok());
+            let all = Indexes::from_iter([member.index]).with(&before.unwrap_or_default());
+            let (version, annotations) = (array.resource_version, json!({names::ARRAY_SKIP: all.to_string()}));
+            let patch = json!({"metadata": {"uid": member.array_uid, "resourceVersion": version, "annotations": annotations}});
+            match api.patch(&member.array, &params, &Patch::Merge(patch)).await {
+                Err(kube::Error::Api(status)) if status.code == 409 => {}
+                ended => return ended.map(drop),
+            }
+        }
+    })
+    .await
 }
 
 async fn change(api: &Api<DynamicObject>, name: &str, uid: &str, action: Action) -> kube::Result<()> {

@@ -3,8 +3,9 @@
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use anyhow::bail;
+use anyhow::{Context, bail};
 use kube::Client;
+use serde_json::Value;
 
 use super::connection::Connection;
 use super::creation::create;
@@ -13,7 +14,8 @@ use super::logs;
 use super::target::{JobName, Target};
 use super::terminal::{self, Format};
 use crate::api::names;
-use crate::view::{JobView, Kind, State};
+use crate::sweeps::chain;
+use crate::view::{JobView, Kind};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -38,6 +40,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     connection.namespace = wrapper["metadata"]["namespace"].as_str().map(Into::into);
     let name = wrapper["metadata"]["name"].as_str().unwrap_or_default();
     connection.run(async |client| {
+        check_dependencies(&client, &wrapper).await?;
         let (stored, warnings) = create(&client, &wrapper, args.dry_run).await?;
         let is_never = warnings.iter().any(|warning| warning.starts_with(names::NEVER));
         let is_unchecked = warnings.iter().any(|warning| warning == names::UNCHECKED);
@@ -61,6 +64,17 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     })
 }
 
+/// In a file, a job may come before those that it runs after. On a command line, that is a slip.
+async fn check_dependencies(client: &Client, wrapper: &Value) -> anyhow::Result<()> {
+    let annotations = serde_json::from_value(wrapper["metadata"]["annotations"].clone()).ok();
+    let all = chain::dependencies(annotations.as_ref()).map_err(anyhow::Error::msg)?;
+    for each in all.iter().filter(|it| wrapper["metadata"]["name"] != it.name()) {
+        let found = Target::find(client, &each.job.parse().map_err(anyhow::Error::msg)?).await;
+        found.with_context(|| format!("it cannot run after {}", each.job))?;
+    }
+    Ok(())
+}
+
 async fn wait(client: &Client, name: &str) -> anyhow::Result<ExitCode> {
     let name = JobName { kind: Some(Kind::WRAPPER), name: name.into() };
     let mut target = Target::find(client, &name).await?.with_pods().await?;
@@ -78,15 +92,6 @@ async fn wait(client: &Client, name: &str) -> anyhow::Result<ExitCode> {
         bail!("stopped following {}, which goes on: {error}", name.name);
     }
     let job = &target.job;
-    let failure = job
-        .attempts
-        .last()
-        .and_then(|attempt| u8::try_from(attempt.exit_code?).ok())
-        .filter(|code| *code > 0);
-    Ok(match job.state {
-        State::Succeeded => ExitCode::SUCCESS,
-        State::Failed => failure.map_or(ExitCode::FAILURE, ExitCode::from),
-        State::Stopped => ExitCode::FAILURE,
-        _ => bail!("{} was cancelled", job.name),
-    })
+    anyhow::ensure!(job.state.is_over() || job.has_dead_chain(), "{} was cancelled", job.name);
+    Ok(super::wait::exit_code(job).into())
 }

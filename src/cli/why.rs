@@ -1,11 +1,13 @@
 //! `muster why`: what a job waits for, and what would help.
 
 use std::io::{self, Write};
+use std::process::ExitCode;
 
 use console::Style;
 use kube::Client;
 
 use super::connection::Connection;
+use super::selection::Selection;
 use super::target::{JobName, Target};
 use super::terminal::{self, Format, Table};
 use crate::view::evidence::Evidence;
@@ -15,29 +17,33 @@ use crate::view::{self, Closed, JobView, Reach, Scope, State, Subject};
 // `describe` takes the same.
 #[derive(clap::Args)]
 pub struct Args {
-    /// NAME or KIND/NAME
-    pub job: JobName,
+    #[command(flatten)]
+    pub jobs: Selection,
     #[arg(short, long, value_name = "FORMAT")]
     pub output: Option<Format>,
     #[command(flatten)]
     pub connection: Connection,
 }
 
-pub fn run(args: Args) -> anyhow::Result<()> {
+pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     args.connection.run(async |client| {
-        let job = Target::find(&client, &args.job).await?.job;
-        let findings = Findings::read(&client, job).await?;
-        let flags = args.connection.flags();
-        let (job, report) = (&findings.job, findings.report(&flags));
-        if !terminal::print_data(args.output, job)? {
-            writeln!(io::stdout(), "{}", terminal::plain(&report::headline(job)))?;
-            print_lines(Table::indented(), report.details())?;
-            if matches!(job.state, State::Failed | State::Retrying) {
-                print_last_lines(&report)?;
-            }
-        }
-        Ok(())
+        args.jobs.show_each(&client, args.output, async |name| show(&args, &client, name).await).await
     })
+}
+
+async fn show(args: &Args, client: &Client, name: &JobName) -> anyhow::Result<()> {
+    let job = Target::find(client, name).await?.job;
+    let findings = Findings::read(client, job).await?;
+    let flags = args.connection.flags();
+    let (job, report) = (&findings.job, findings.report(&flags));
+    if !terminal::print_data(args.output, job)? {
+        writeln!(io::stdout(), "{}", terminal::plain(&report::headline(job)))?;
+        print_lines(Table::indented(), report.details())?;
+        if matches!(job.state, State::Failed | State::Retrying) {
+            print_last_lines(&report)?;
+        }
+    }
+    Ok(())
 }
 
 /// A job, and what else bears on it as far as the caller may see.
@@ -57,9 +63,7 @@ impl Findings {
             let (mut watches, mut cache) = super::list::read(client, scope).await?;
             (jobs, reach) = (cache.jobs(view::now()), cache.reach.clone());
             // This one has its position, or its loan.
-            if let Some(fresh) = jobs.iter().find(|other| other.uid == job.uid) {
-                job.clone_from(fresh);
-            }
+            job = job.again_in(&jobs).unwrap_or(job);
             if report::lacks_nodes(&job) {
                 watches.add(&[Subject::Node, Subject::ResourceFlavor], Scope::Widest);
                 watches.settle(|subject, change| cache.apply(subject, change)).await?;

@@ -94,25 +94,29 @@ pub fn pieces(object: &RawValue) -> HashMap<String, String> {
 
 fn each_piece(object: &RawValue, refer: &mut dyn FnMut(&str) -> String) -> String {
     let keys = [&READ_KEYS[..], &LISTS, &MAPS, &["managedFields"]].concat();
+    // Each member of an array has its own ConfigMaps and Secrets, and so other names in its references.
+    let keeps_references = object.get().contains(&format!("\"{}\"", crate::api::names::ARRAY));
     rewrite(object, &keys, |key, value| match value.get().as_bytes()[0] {
         b'"' => (!READ_DOMAINS.iter().any(|domain| key.contains(domain))).then(|| refer(value.get())),
         b'[' if key == "managedFields" => Some("null".into()),
         // A kind that muster does not know may keep pod templates under any key.
         _ if READ_KEYS.contains(&key) || value.get().contains("\"containers\":") => None,
-        b'[' => Some(cut_list(value, refer)),
+        b'[' => Some(cut_list(value, keeps_references, refer)),
         _ => Some(refer(value.get())),
     })
 }
 
 /// A reference stands for a run of entries, so that others can still be added to the list.
-fn cut_list(list: &RawValue, refer: &mut dyn FnMut(&str) -> String) -> String {
+fn cut_list(list: &RawValue, keeps_references: bool, refer: &mut dyn FnMut(&str) -> String) -> String {
     let entries: Vec<&RawValue> = serde_json::from_str(list.get()).unwrap_or_default();
     let is_read = |text: &str| READ_VARIABLES.iter().any(|name| text.contains(name));
     let mut may_keep = if is_read(list.get()) { MAX_READ_VARIABLES } else { 0 };
     let mut kept = Vec::new();
     let mut run = Vec::new();
     for entry in entries.into_iter().map(Some).chain([None]) {
-        if let Some(entry) = entry.filter(|entry| may_keep == 0 || !is_read(entry.get())) {
+        let stays =
+            |text: &str| (may_keep > 0 && is_read(text)) || (keeps_references && text.contains("Ref\""));
+        if let Some(entry) = entry.filter(|entry| !stays(entry.get())) {
             run.push(entry.get());
             continue;
         }
@@ -212,6 +216,16 @@ mod tests {
             object
         };
         assert_eq!(restored(&edited(slim(&job())), &job()), Some(edited(job())));
+    }
+
+    #[test]
+    fn an_array_keeps_its_references_to_other_objects() {
+        let (mut job, key) = (job(), json!({"name": "KEY", "valueFrom": {"secretKeyRef": {"name": "keys"}}}));
+        job["spec"]["containers"][0]["env"][5] = key.clone();
+        assert!(!slim(&job).to_string().contains("keys"));
+        job["metadata"]["annotations"][crate::api::names::ARRAY] = json!("0-9");
+        assert_eq!(slim(&job)["spec"]["containers"][0]["env"][5], key);
+        assert_eq!(restored(&slim(&job), &job), Some(job));
     }
 
     #[test]

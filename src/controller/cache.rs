@@ -19,6 +19,7 @@ use crate::lifecycle::job::is_flagged;
 use crate::lifecycle::request::Waiting;
 use crate::model::{Name, Pod, PodPhase, Shape, Time, WorkloadId};
 use crate::operators::appwrapper::LiveComponent;
+use crate::sweeps::array;
 
 /// Enough for the largest gang, and a bound for a Deployment that replaces pods for months.
 const MOST_DEPARTED: usize = 10_000;
@@ -228,11 +229,12 @@ impl Cache {
         }
     }
 
-    /// Whether the job in this entry is on hold, by its own annotation or its parent's.
+    /// Whether the job in this entry is on hold, by its own annotation, its parent's or its array's.
     pub fn is_held(&self, objects: &Objects) -> bool {
         let Some(job) = objects.job() else { return false };
         let parent = job.adapter.parent(job).map(|(kind, name)| (objects.namespace.clone(), kind, name));
-        is_flagged(job.meta().annotations.as_ref(), names::HOLD)
+        let array = array::membership(job.meta()).and_then(|(it, _)| self.jobs.get(&*it.uid)?.objects.job());
+        [job].into_iter().chain(array).any(|it| is_flagged(it.meta().annotations.as_ref(), names::HOLD))
             || parent.is_some_and(|it| self.held_parents.contains(&it))
     }
 

@@ -30,7 +30,8 @@ impl Controller {
         if leads && self.started {
             self.read_queues(&mut registry, now);
             self.read_jobs(&mut registry, now);
-            self.read_nodes(&mut registry);
+            self.read_arrays(&mut registry);
+            self.read_nodes(&mut registry, now);
             registry.retain(|labels| exists(&self.setup_cache, labels));
             self.forget_series();
         }
@@ -130,7 +131,7 @@ impl Controller {
         }
     }
 
-    fn read_nodes(&self, registry: &mut Registry) {
+    fn read_nodes(&self, registry: &mut Registry, now: Time) {
         let gpus = self.scheduler.gpus();
         registry.add(&names::GPUS, &[], gpus.total.as_f64());
         registry.add(&names::FREE_GPUS, &[], gpus.free.as_f64());
@@ -138,6 +139,9 @@ impl Controller {
         registry.add(&names::FRAGMENTED_GPUS, &[], gpus.fragmented.as_f64());
         for (namespace, gpus) in self.gpu_pods.unqueued(&self.cache, &self.scheduler) {
             registry.add(&names::UNQUEUED_GPUS, &[("namespace", namespace)], gpus);
+        }
+        for (node, window) in self.setup_cache.calendar.nodes() {
+            registry.add(&names::MAINTENANCE, &[("node", node)], f64::from(window.start <= now));
         }
         self.suspects.aside().for_each(|node| registry.add(&names::SET_ASIDE, &[("node", node)], 1.0));
     }

@@ -123,6 +123,7 @@ impl Controller {
                 now,
             );
         }
+        new.iter().for_each(|job| self.note_outcome(&id.uid, job));
         self.cache.job(match new {
             Some(new) => Change::Set(id, Arc::new(new)),
             None => Change::Gone(id),

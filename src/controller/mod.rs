@@ -4,8 +4,10 @@
 //! One step sees one state. Requests run beside the steps in batches, and what they change comes back
 //! through the watches.
 
+mod arrays;
 mod batch;
 mod cache;
+mod chains;
 mod checks;
 mod claims;
 mod commit;
@@ -39,6 +41,7 @@ use std::time::Duration;
 
 use serde_json::Value;
 
+use self::arrays::Arrays;
 pub use self::batch::{Batch, Report, Response};
 use self::cache::Cache;
 use self::checks::Checks;
@@ -55,6 +58,7 @@ use self::work_queue::{Key, WorkQueue};
 use crate::api::config::Config;
 use crate::api::watch::Update;
 use crate::jobs::{self, Job};
+use crate::lifecycle::chains::Chains;
 use crate::lifecycle::request::Request;
 use crate::lifecycle::suspects::Suspects;
 use crate::metrics::{Registry, names};
@@ -104,6 +108,8 @@ pub struct Controller {
     scheduler: Scheduler,
     setup_cache: SetupCache,
     cache: Cache,
+    arrays: Arrays,
+    chains: Chains,
     checks: Checks,
     affected: AffectedJobs,
     work_queue: WorkQueue,
@@ -143,6 +149,8 @@ impl Controller {
             watches,
             setup_cache: SetupCache::default(),
             cache: Cache::default(),
+            arrays: Arrays::default(),
+            chains: Chains::default(),
             checks: Checks::default(),
             affected: AffectedJobs::default(),
             work_queue: WorkQueue::default(),
@@ -219,10 +227,11 @@ impl Controller {
             }
         }
         self.enqueue_affected();
+        self.follow_calendar(now);
         if !self.started {
             self.recover_charges(now);
         }
-        while let Some(id) = self.cache.touched.pop_first() {
+        while let Some(id) = self.next_touched(now) {
             self.sync(&id, now);
         }
         if !std::mem::replace(&mut self.started, true) {
@@ -233,7 +242,9 @@ impl Controller {
         self.note_changed_queues(now);
         let has_more =
             self.reconcile_some(effects, now) || self.scheduler.is_busy() || !self.cache.touched.is_empty();
-        let timers = [self.work_queue.next_wake(), self.scheduler.next_wake(), Some(self.refresh_at)];
+        let reopening = self.setup_cache.calendar.next_end();
+        let timers =
+            [reopening, self.work_queue.next_wake(), self.scheduler.next_wake(), Some(self.refresh_at)];
         if has_more { Some(now) } else { timers.into_iter().flatten().min() }
     }
 

@@ -84,6 +84,7 @@ fn learn(entry: &mut JobEntry, result: Response, now: Time) {
             entry.state.answered.take_if(|_| !matches!(outcome, Outcome::Stored(_)));
             entry.state.job_refusal = refusal;
         }
+        (Verb::Create, "AppWrapper") => entry.state.job_refusal = refusal,
         (Verb::PutStatus, "Workload") => status_ended(entry, outcome, now),
         (Verb::Patch, _) if *target.uid == *entry.objects.id => {
             let is_start = entry.objects.workload.as_deref().is_some_and(workload::may_run)

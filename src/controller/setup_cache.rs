@@ -12,6 +12,7 @@ use crate::api::config::Config;
 use crate::api::kueue::{AdmissionCheck, ClusterQueue, Cohort, LocalQueue, ResourceFlavor, Topology};
 use crate::api::watch::Change;
 use crate::lifecycle::loss::{NodeHealth, Nodes};
+use crate::lifecycle::maintenance::Calendar;
 use crate::lifecycle::notice;
 use crate::model::{self, Effect, Event, HOSTNAME, LocalQueueId, Name, Time};
 use crate::scheduler::Scheduler;
@@ -61,6 +62,7 @@ pub struct SetupCache {
     pub local_queues: BTreeMap<LocalQueueId, LocalQueue>,
     pub nodes: BTreeMap<Name, NodeRecord>,
     pub health: Nodes,
+    pub calendar: Calendar,
     /// The names of the objects by which node autoscalers show.
     pub autoscalers: BTreeSet<Name>,
     /// Whether each namespace's jobs may be queued.
@@ -184,17 +186,34 @@ impl SetupCache {
         {
             self.by_hostname.remove(hostname);
         }
+        let old_window = old_health.as_ref().and_then(|old| old.maintenance);
         let Change::Set(
             _,
-            NodeState { node, uid, not_ready_since, lost, fenced, cordoned, set_aside_until, .. },
+            NodeState {
+                mut node,
+                maintenance,
+                uid,
+                not_ready_since,
+                lost,
+                fenced,
+                cordoned,
+                set_aside_until,
+                ..
+            },
         ) = change
         else {
+            self.calendar.set(&name, old_window, None);
             sync_scheduler(Event::NodeGone(name.clone()));
             return Affected::Node(name);
         };
+        let unreadable = |why: &String| tracing::warn!(node = %name, "its maintenance is ignored: {why}");
+        let maintenance =
+            maintenance.and_then(|it| it.inspect_err(unreadable).ok()).filter(|it| now < it.end);
+        node.maintenance = maintenance;
+        self.calendar.set(&name, old_window, Some(&node));
         let omens = notice::omens(&node.taints, old_health.as_ref().map_or(&[], |old| &old.omens), now);
         let failing = failing_resources(&node, config);
-        let health = NodeHealth { not_ready_since, lost, fenced, cordoned, failing, omens };
+        let health = NodeHealth { not_ready_since, lost, fenced, cordoned, failing, omens, maintenance };
         let same = old_health.as_ref() == Some(&health)
             && old.is_some_and(|old| old.set_aside_until == set_aside_until);
         let hostname = node.labels.get(HOSTNAME).cloned();

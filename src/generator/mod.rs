@@ -13,7 +13,7 @@ mod overrides;
 #[cfg(test)]
 mod own_settings_tests;
 pub mod placing;
-mod queueing;
+pub mod queueing;
 pub mod scalars;
 mod settings;
 mod slips;

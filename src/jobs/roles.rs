@@ -40,7 +40,8 @@ pub fn all() -> [Value; 3] {
     let controller = [
         rules(|_| true, "", &["get", "list", "watch", "patch"]),
         rules_on(kinds::referents(), "", READ),
-        rules(|kind| !kind.is_wrapper(), "", &["create", "delete"]),
+        // Components, and the members of arrays.
+        rules(|_| true, "", &["create", "delete"]),
         // Where owner references are guarded, as on OpenShift, a child needs its owner's finalizers.
         rules(|_| true, "/finalizers", &["update"]),
         rules(|kind| kind.origin == Origin::Muster, "/status", &["update"]),

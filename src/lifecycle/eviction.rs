@@ -125,8 +125,20 @@ impl Evict {
 
     /// Whether the workload is also deactivated.
     fn is_final(&self) -> bool {
-        self.reason == DEACTIVATED && !matches!(self.underlying, "" | "Held" | "Deleted")
+        is_final(self.reason, self.underlying)
     }
+}
+
+fn is_final(reason: &str, underlying: &str) -> bool {
+    reason == DEACTIVATED && !matches!(underlying, "" | "Held" | "Deleted")
+}
+
+/// Whether muster has deactivated it, as at its time limit, and its pods have stopped.
+pub fn is_given_up(workload: &Workload) -> bool {
+    let stats = workload.status.iter().flat_map(|status| &status.scheduling_stats);
+    workload.spec.active == Some(false)
+        && !workload::is_reserved(workload)
+        && stats.flat_map(|stats| &stats.evictions).any(|it| is_final(&it.reason, &it.underlying_cause))
 }
 
 /// An eviction that follows from the Workload and its job alone.

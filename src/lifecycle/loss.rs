@@ -12,7 +12,7 @@ use crate::api::config::Config;
 use crate::api::policy::Policy;
 use crate::api::write::Write;
 use crate::jobs::kinds::Coupling;
-use crate::model::{Cause, Loss, Name, Pod, PodPhase, Span, Time, after};
+use crate::model::{Cause, Loss, Name, Pod, PodPhase, Span, Time, Window, after};
 
 /// How long past its termination grace a pod on a dead node keeps its job's quota.
 const ABANDON_AFTER: Span = Span::seconds(30);
@@ -33,6 +33,8 @@ pub struct NodeHealth {
     pub failing: Vec<Name>,
     /// See `notice::omens`.
     pub omens: Vec<(Name, Time)>,
+    /// Unless it is over.
+    pub maintenance: Option<Window>,
 }
 
 pub type Nodes = BTreeMap<Name, NodeHealth>;

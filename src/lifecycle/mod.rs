@@ -1,6 +1,8 @@
 //! Lifecycles: pure functions from what is observed, and the time, to requests and the next wake-up.
 
+pub mod array;
 pub mod attempts;
+pub mod chains;
 pub mod eviction;
 pub mod gpu_time;
 pub mod group;
@@ -8,6 +10,7 @@ pub mod growth;
 pub mod job;
 pub mod layout;
 pub mod loss;
+pub mod maintenance;
 pub mod notice;
 pub mod placeholder;
 pub mod pods;

@@ -65,6 +65,8 @@ metrics! {
     RECENT_RETRIES: Gauge, "muster_job_recent_retries", "An unfinished AppWrapper's restarts in the last hour, if it had any";
     RECOVERY: Histogram(WAITS), "muster_recovery_seconds", "From the end of a failed attempt to every pod running again";
     AWAITING_FENCE: Gauge, "muster_jobs_waiting_for_fence", "Jobs that cannot restart until a lost node is fenced";
+    ARRAY_MEMBERS: Gauge, "muster_array_members", "The members of each unfinished array, by how they have ended";
+    MAINTENANCE: Gauge, "muster_node_maintenance", "0 for each node that is due for maintenance, and 1 during it";
     SET_ASIDE: Gauge, "muster_node_set_aside", "1 for each node that is set aside";
 }
 

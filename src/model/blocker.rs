@@ -3,7 +3,7 @@
 mod messages;
 
 pub use self::messages::counted;
-use super::{Amount, Name, ScaleUp, Taint};
+use super::{Amount, Due, Name, ScaleUp, Taint};
 
 /// The kind of a blocker. Its name is the reason of the `muster.dev/Waiting` condition.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -33,6 +33,10 @@ pub enum Cause {
     Fencing,
     /// A volume claim that it mounts is not bound yet.
     Volume,
+    /// A job that it is to run after has not ended.
+    Dependency,
+    /// It would run into the maintenance of nodes that it needs.
+    Maintenance,
     /// It cannot start until someone changes it, its queue or the cluster.
     Never,
 }
@@ -105,6 +109,7 @@ pub enum Blocker {
         short_by: Amount,
     },
     Room(Box<Shortage>),
+    Maintenance(Due),
     ScalingUp(Box<ScaleUp>),
     /// It is not first in a `StrictFIFO` queue.
     Behind {
@@ -200,6 +205,7 @@ impl Blocker {
             Self::Quota { .. } => Cause::Quota,
             Self::Room(shortage) if shortage.is_fragmented() => Cause::Fragmentation,
             Self::Room(_) => Cause::Capacity,
+            Self::Maintenance(_) => Cause::Maintenance,
             Self::ScalingUp(_) => Cause::ScalingUp,
             Self::Behind { .. } | Self::Reserved | Self::Nominated | Self::NotLent => Cause::JobAhead,
             Self::Preempting { .. } => Cause::Preempting,
@@ -246,6 +252,7 @@ impl Blocker {
             Self::PodTooLarge { .. } => "Split the work into more and smaller pods, or add larger nodes.",
             Self::Quota { .. } => "Wait for running jobs to end, ask for less, or use a higher priority.",
             Self::Room(shortage) => shortage.advice(),
+            Self::Maintenance(_) => Due::ADVICE,
             Self::ScalingUp(_) => {
                 "Nothing; it starts once all its pods fit. The events of its placeholder pods show what the \
                  autoscaler does."

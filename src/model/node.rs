@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Labels, Name, Pod, PodIdentity, Resources, Taint, WorkloadId};
+use super::{Labels, Name, Pod, PodIdentity, Resources, Taint, Window, WorkloadId};
 
 pub const HOSTNAME: &str = "kubernetes.io/hostname";
 
@@ -15,6 +15,8 @@ pub struct Node {
     pub allocatable: Resources,
     /// Ready, not cordoned and not set aside. A closed node keeps its pods and takes no new ones.
     pub open: bool,
+    /// Until it is taken away, the node takes only pods whose shape `ends_before` it.
+    pub maintenance: Option<Window>,
 }
 
 /// A host port. Addresses are not told apart, which errs on the side of a clash.

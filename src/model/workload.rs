@@ -83,6 +83,8 @@ pub struct Shape {
     /// Why muster does not choose its nodes. The pod set is then quota-only.
     pub unmodelled: Option<String>,
     pub awaits: Option<Awaited>,
+    /// Its pods are gone by then, so it may use nodes whose maintenance starts no earlier.
+    pub ends_before: Option<Time>,
 }
 
 /// A claim that is missing or not ready, or that muster cannot judge. The workload waits for it.

@@ -1,6 +1,7 @@
 //! Why a workload waits: the first thing in its way, lasting causes before passing ones.
 
 mod claims;
+mod maintenance;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -44,6 +45,7 @@ impl Explainer {
         let choices = cache.choices(queue, &pod_sets, u64::MAX);
         in_every_flavor(cache, queue, &choices, |choice| match self.when_empty(cache, queue, choice) {
             Some(Blocker::Room(shortage)) if shortage.closed_nodes > 0 => None,
+            Some(Blocker::Maintenance(_)) => None,
             other => other,
         })
     }
@@ -62,7 +64,9 @@ impl Explainer {
         }
         let choices = cache.smallest_choices(queue, key);
         let found = in_every_flavor(cache, queue, &choices, |choice| {
-            let lasting = self.when_empty(cache, queue, choice).filter(|why| why.cause() == Cause::Never);
+            let lasting = self
+                .when_empty(cache, queue, choice)
+                .filter(|why| matches!(why.cause(), Cause::Never | Cause::Maintenance));
             lasting.or_else(|| {
                 has_turn
                     .then(|| self.at_present(cache, &Request::before_scale_up(cache, key, queue, choice)))?
@@ -175,6 +179,9 @@ pub fn no_node_for(cache: &Cache, choice: &Choice) -> Option<Blocker> {
     let nodes = cache.nodes();
     choice.parts[..choice.fixed_parts].iter().find_map(|part| {
         let Demand { ref pod, pool, .. } = part.demand;
+        if nodes.due_in(pool).any(|info| info.is_large_enough(pod)) {
+            return None;
+        }
         let is_empty = nodes.in_pool(pool).next().is_none();
         let lacks_devices =
             pod.claims().filter(|_| !is_empty).and_then(|it| claims::no_devices(nodes, pool, it));
@@ -231,6 +238,9 @@ fn lack_of_room(cache: &Cache, parts: &[Part], view: View, beyond_cluster: bool)
     }
     let counted = || parts.iter().map(|part| (part, placer.count(&part.demand, part.count)));
     let (part, found) = counted().find(|(part, found)| *found < part.count).or(counted().next())?;
+    if let Some(due) = maintenance::in_the_way(cache.nodes(), part, &view, found) {
+        return Some(due);
+    }
     let hindrance = claims::hindrance(&placer, part, found);
     Some(Blocker::Room(Box::new(Shortage {
         hindrance,

@@ -194,6 +194,9 @@ async fn circumstances(context: &Context, request: &Request, kind: &KindInfo) ->
             found.default_queue = lookups::default_queue(context, kind, &found).await?;
         }
     }
+    if webhook::has_new_dependencies(job, old) {
+        found.chained = lookups::chained(context, &request.namespace).await?;
+    }
     if kind.is_pod() {
         if let Some((adapter, member)) = webhook::member(job).filter(|_| old.is_none()) {
             found.maker =

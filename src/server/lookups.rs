@@ -17,10 +17,10 @@ use super::{Context, access, slim};
 use crate::api::appwrapper::AppWrapper;
 use crate::api::kueue::LocalQueue;
 use crate::api::names;
-use crate::jobs::kinds::{self, Adapter, KindInfo, Origin};
+use crate::jobs::kinds::{self, Adapter, Hold, KindInfo, Origin};
 use crate::jobs::{Job, ownership};
 use crate::validation::syntax::{object_name, to_label_value};
-use crate::webhook::{Circumstances, REQUIRE_QUEUE};
+use crate::webhook::{Chained, Circumstances, REQUIRE_QUEUE};
 
 const NAME_LABEL: &str = "kubernetes.io/metadata.name";
 /// The LocalQueue that takes a namespace's unlabelled jobs.
@@ -176,6 +176,37 @@ pub async fn parent(
     Ok(access::may(context, request, write_status).await?.then_some(parent))
 }
 
+fn jobs_in(context: &Context, kind: &KindInfo, namespace: &str) -> Result<Api<DynamicObject>> {
+    let version: kube::core::GroupVersion = kind.api_version.parse()?;
+    Ok(Api::namespaced_with(
+        context.client.clone(),
+        namespace,
+        &ApiResource::from_gvk(&version.with_kind(kind.name)),
+    ))
+}
+
+/// The jobs of a namespace that name others to wait for.
+pub async fn chained(context: &Context, namespace: &str) -> Result<Vec<Chained>> {
+    let of_kind = async |kind: &'static KindInfo| {
+        let labelled = ListParams::default().labels(names::CHAINED);
+        let found = match jobs_in(context, kind, namespace)?.list_metadata(&labelled).await {
+            Err(kube::Error::Api(status)) if matches!(status.code, 403 | 404) => Vec::new(),
+            other => other.with_context(|| format!("cannot list the namespace's {}", kind.plural()))?.items,
+        };
+        let live = found.into_iter().filter(|it| it.metadata.deletion_timestamp.is_none());
+        anyhow::Ok(Vec::from_iter(live.map(|it| Chained {
+            kind,
+            name: it.name_any(),
+            annotations: it.annotations().clone(),
+        })))
+    };
+    let mut lists = Vec::new();
+    for kind in kinds::queueable().map(|adapter| adapter.info()) {
+        lists.extend(matches!(kind.hold, Hold::Suspend(_)).then(|| of_kind(kind)));
+    }
+    Ok(futures::future::try_join_all(lists).await?.concat())
+}
+
 pub async fn job(
     context: &Context,
     adapter: &'static dyn Adapter,
@@ -183,9 +214,7 @@ pub async fn job(
     name: &str,
 ) -> Result<Option<Job>> {
     let kind = adapter.info();
-    let resource =
-        ApiResource::from_gvk(&kind.api_version.parse::<kube::core::GroupVersion>()?.with_kind(kind.name));
-    let api = Api::<DynamicObject>::namespaced_with(context.client.clone(), namespace, &resource);
+    let api = jobs_in(context, kind, namespace)?;
     // The name is a user's text, and goes into a URL.
     let found = if object_name(name).is_ok() { api.get_opt(name).await } else { Ok(None) };
     let found = found.with_context(|| format!("cannot read the {} {name}", kind.name))?;

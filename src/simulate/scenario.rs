@@ -283,7 +283,7 @@ impl Objects {
             let room = [(gpu, nodes.gpus_each.into()), (PODS, PODS_ON_A_MADE_UP_NODE)];
             let allocatable =
                 room.into_iter().map(|(name, units)| (name, Amount::from_units(units))).collect();
-            let node = Node { name: name.into(), labels, taints: Vec::new(), allocatable, open: true };
+            let node = Node { name: name.into(), labels, allocatable, open: true, ..Node::default() };
             self.nodes.insert(node.name.clone(), node);
         }
     }

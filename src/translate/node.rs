@@ -5,7 +5,7 @@ use k8s_openapi::api::core::v1::Taint;
 use super::fields::{Conditions, List, OrEmpty, Quantities, Word, partial};
 use super::matching;
 use crate::api::time;
-use crate::model::{Labels, Loss, Name, Node, Time};
+use crate::model::{Labels, Loss, Name, Node, Time, Window};
 
 const SHUTDOWN: &str = "node.cloudprovider.kubernetes.io/shutdown";
 
@@ -22,6 +22,8 @@ pub struct NodeState {
     pub fenced: bool,
     pub cordoned: bool,
     pub set_aside_until: Option<Time>,
+    /// It may be over, so whoever knows the time passes it on to `node`.
+    pub maintenance: Option<Result<Window, String>>,
 }
 
 partial! {
@@ -43,6 +45,8 @@ partial! {
     struct Annotations {
         #[serde(rename = "muster.dev/set-aside-until")]
         set_aside_until: Word,
+        #[serde(rename = "muster.dev/maintenance")]
+        maintenance: Word,
     }
 
     struct Spec {
@@ -79,7 +83,11 @@ impl From<RawNode> for NodeState {
                 taints: spec.taints.iter().filter_map(matching::taint).collect(),
                 allocatable: status.allocatable.resources(),
                 open: not_ready_since.is_none() && !spec.unschedulable && set_aside_until.is_none(),
+                maintenance: None,
             },
+            maintenance: Some(metadata.annotations.maintenance.trim())
+                .filter(|it| !it.is_empty())
+                .map(str::parse),
             uid: metadata.uid,
             version: metadata.resource_version,
             not_ready_since,

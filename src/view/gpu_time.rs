@@ -44,7 +44,7 @@ impl GpuSeconds {
         sums
     }
 
-    fn plus(self, other: Self) -> Self {
+    pub(super) fn plus(self, other: Self) -> Self {
         Self {
             running: self.running.saturating_add(other.running),
             starting: self.starting.saturating_add(other.starting),

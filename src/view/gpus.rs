@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::Cache;
 use super::capacity::{Closure, Machine};
-use crate::model::{HOSTNAME, Name};
+use crate::model::{HOSTNAME, Name, Window};
 
 const ZONE: &str = "topology.kubernetes.io/zone";
 
@@ -27,6 +27,8 @@ pub struct NodeGpus {
     pub offered: u32,
     /// Why it takes no new pods.
     pub closed: Option<&'static str>,
+    /// It may be over.
+    pub maintenance: Option<Window>,
     /// Namespace and job, and how many GPUs it has here.
     pub users: BTreeMap<(Name, Name), u32>,
 }
@@ -68,6 +70,7 @@ impl Cache {
                 total: machine.gpus.max(devices.on(&node.name)),
                 offered: machine.offered().max(devices.on(&node.name)),
                 closed: machine.closure().map(Closure::words),
+                maintenance: machine.state.maintenance.clone().and_then(Result::ok),
                 users: BTreeMap::new(),
             };
             nodes.insert(node.name.clone(), gpus);

@@ -9,7 +9,7 @@ use super::gpu_time::{GpuSeconds, Preemption};
 use super::records::{JobRecord, Kind, Member, WorkloadRecord};
 use super::standing::Standing;
 use super::timeline::Moments;
-use super::{Cache, ElasticView, Why, brief, counted, whole};
+use super::{ArrayView, Cache, Dependency, ElasticView, Membership, Why, arrays, brief, counted, whole};
 use crate::api::appwrapper::Phase;
 use crate::api::attempt::Attempt;
 use crate::api::{names, time};
@@ -54,6 +54,12 @@ pub struct JobView {
     pub gpus: i64,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub elastic: Option<Box<ElasticView>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub array: Option<Box<ArrayView>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub member_of: Option<Membership>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub after: Vec<Dependency>,
     pub retries: u32,
     /// Whether a part of what its ClusterQueue now borrows is laid on it, if that can be known.
     pub borrowing: Option<bool>,
@@ -134,7 +140,7 @@ impl Cache {
             members.entry((&pod.namespace, &pod.group)).or_default().push(pod);
         }
         let shown = submitted.chain(bare).filter(|(job, _)| self.shows(&job.namespace));
-        let mut jobs: Vec<_> = shown
+        let jobs: Vec<_> = shown
             .map(|(submitted, mut all)| {
                 // A job with several Workloads is shown as the one that has come furthest.
                 all.sort_by_key(|workload| {
@@ -193,6 +199,7 @@ impl Cache {
                 (job, workload.map(|workload| workload.ticket.order))
             })
             .collect();
+        let mut jobs = arrays::fold(jobs);
         jobs.sort_by_cached_key(|(job, order)| {
             let state = if job.state.is_over() { State::Succeeded } else { job.state };
             let place = job.position.or(job.position_in_namespace).unwrap_or(usize::MAX);
@@ -280,6 +287,9 @@ impl JobView {
             )
             .unwrap_or(i64::MAX),
             elastic: workload.and_then(|workload| workload.elastic.clone()),
+            array: job.array.clone(),
+            member_of: job.member_of.clone(),
+            after: job.after.clone(),
             retries: job.retries,
             borrowing: standing.borrowing,
             borrowed_gpus: whole(standing.borrowed_gpus),

@@ -3,8 +3,10 @@
 //! Everything is read with the caller's own credentials, so nothing can show that they could not get
 //! with kubectl. `watches.rs`, `visibility.rs` and `evidence.rs` do the reading; the rest is pure.
 
+mod arrays;
 mod cache;
 mod capacity;
+mod chains;
 mod commands;
 mod devices;
 mod elastic;
@@ -13,6 +15,7 @@ mod gpu_time;
 mod gpus;
 mod jobs;
 mod link;
+mod nodes;
 mod records;
 pub mod report;
 #[cfg(test)]
@@ -25,13 +28,16 @@ mod watches;
 mod why;
 
 pub use crate::model::counted;
+pub use arrays::{ArrayView, Membership};
 pub use cache::Cache;
 pub use capacity::{Closed, Unqueued};
+pub use chains::Dependency;
 pub use elastic::ElasticView;
 pub use gpu_time::GpuSeconds;
 pub use gpus::{GpuMap, NodeGpus};
 pub use jobs::{JobView, State};
 pub use link::Gap;
+pub use nodes::{NodeState, NodeView};
 pub use records::{Kind, is_ungated};
 pub use tree::{Branch, Level, Share};
 pub use watches::{Outage, Reach, Scope, Subject, Watches};

@@ -5,7 +5,7 @@ use std::fmt;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, ObjectMeta};
 use serde::{Deserialize, Serialize};
 
-use super::{ElasticView, Share, Subject};
+use super::{ArrayView, Dependency, ElasticView, Membership, Share, Subject};
 use crate::api::appwrapper::{AppWrapper, Phase};
 use crate::api::attempt::Attempt;
 use crate::api::config::Config;
@@ -44,9 +44,7 @@ impl Kind {
 
     /// kubectl's names for the kind.
     pub fn parse(text: &str) -> Option<Self> {
-        let name = text.split('.').next()?.to_lowercase();
-        Self::all()
-            .find(|kind| name == kind.word() || name == kind.0.plural() || Some(&*name) == kind.0.short_name)
+        Self::all().find(|kind| kind.0.is_called(text))
     }
 
     pub fn word(self) -> String {
@@ -112,6 +110,9 @@ pub struct JobRecord {
     pub has_running_pods: bool,
     /// For a Workload: the job, queued pod by pod, that made its pod.
     pub part_of: Option<String>,
+    pub array: Option<Box<ArrayView>>,
+    pub member_of: Option<Membership>,
+    pub after: Vec<Dependency>,
     pub phase: Option<Phase>,
     pub retries: u32,
     pub attempt: Option<u32>,
@@ -199,6 +200,9 @@ impl JobRecord {
             conditions: job.conditions(),
             outcome: job.outcome().map(|outcome| (outcome.succeeded, outcome.message.clone())),
             has_running_pods: job.report().is_running,
+            array: job.typed().and_then(ArrayView::of).map(Box::new),
+            member_of: job.typed().and_then(Membership::of),
+            after: Dependency::all(job.meta().annotations.as_ref()),
             phase: wrapper.and_then(|status| status.phase),
             retries: job.report().retries,
             attempt: wrapper.and_then(|status| status.attempt),

@@ -8,6 +8,7 @@ use crate::api::time::to_model;
 use crate::model::{Pod, PodPhase, Span, Time};
 
 const MOST_NAMED: usize = 5;
+const MOST_DEPENDENCIES: usize = 20;
 const OUT_OF_MEMORY: &str = "OutOfMemory";
 
 /// A label and its text. Commands in the text stand between backticks.
@@ -63,6 +64,7 @@ pub fn headline(job: &JobView) -> String {
 /// Whether nodes that are out of use may be a reason for its wait.
 pub fn lacks_nodes(job: &JobView) -> bool {
     job.state <= State::Waiting
+        && !job.has_dead_chain()
         && matches!(
             job.cause(),
             "Quota" | "Capacity" | "Fragmentation" | "JobAhead" | "ScalingUp" | "Backoff" | "Never"
@@ -83,6 +85,8 @@ impl<'a> Report<'a> {
             ("Queue", job.queue.clone()),
             ("ClusterQueue", job.cluster_queue.as_ref().map(|name| format!("{name}{borrowing}"))),
             ("Priority", job.priority.map(|priority| priority.to_string())),
+            ("Array", job.array.as_ref().map(|it| it.spec.to_string())),
+            ("Member of", job.member_of.as_ref().map(|it| format!("{}, with index {}", it.array, it.index))),
             ("Size", Some(job.size())),
             ("Time limit", job.time_limit_seconds.map(|seconds| brief(Span::seconds(seconds.into())))),
             ("Attempt", job.attempt.map(|attempt| attempt.to_string())),
@@ -101,11 +105,22 @@ impl<'a> Report<'a> {
             lines.push((if is_waiting { "In the way" } else { "Cause" }, why.message.clone()));
             lines.extend(why.advice.as_ref().map(|advice| ("What would help", self.pasteable(advice))));
         }
+        lines.extend(job.after.iter().take(MOST_DEPENDENCIES).map(|it| ("Runs after", it.sentence())));
+        if let Some(array) = &job.array {
+            lines.push(("Members", array.summary()));
+            lines.extend(
+                [("Failed", &array.failed_indexes), ("Cancelled", &array.cancelled_indexes)]
+                    .map(|(label, it)| (label, it.clone())),
+            );
+            if job.state == State::Failed {
+                lines.push(("To run those again", self.pasteable("`muster resubmit`")));
+            }
+        }
         lines.extend(self.stops());
         if job.state == State::Waiting {
             lines.push(("Has waited", brief(Span::seconds(job.wait_seconds))));
             let start = job.estimated_start.or(job.retry_at).zip(job.starts_in(self.now));
-            if job.cause() != "Never" {
+            if !matches!(job.cause(), "Never" | "Dependency") {
                 let start = start.map(|(time, from_now)| format!("{} ({from_now})", stamp(time)));
                 lines.push(("Earliest start", start.unwrap_or("not known".into())));
             }
@@ -159,15 +174,19 @@ impl<'a> Report<'a> {
 
     fn peers(&self) -> impl Iterator<Item = &'a JobView> {
         let queue = &self.job.cluster_queue;
-        self.jobs.iter().filter(move |other| other.cluster_queue == *queue)
+        self.jobs
+            .iter()
+            .flat_map(JobView::with_members)
+            .filter(move |it| it.array.is_none() && it.cluster_queue == *queue)
     }
 
     /// The jobs that its ClusterQueue tries before it, first one first.
     pub fn ahead(&self) -> Vec<&'a JobView> {
         let in_line = |job: &JobView| job.position_in_namespace.is_some();
         let mut line: Vec<_> = self.peers().filter(|other| in_line(self.job) && in_line(other)).collect();
-        line.sort_by_key(|other| other.position.or(other.position_in_namespace));
-        line.into_iter().take_while(|other| other.uid != self.job.uid).collect()
+        let place = |job: &JobView| job.position.or(job.position_in_namespace);
+        line.sort_by_key(|other| place(other));
+        line.into_iter().take_while(|other| place(other) < place(self.job)).collect()
     }
 
     fn neighbours(&self) -> Vec<Line> {
@@ -227,6 +246,7 @@ impl<'a> Report<'a> {
         let events = events.map(|(time, reason, text)| vec![stamp(*time), reason.clone(), text.clone()]);
         let mut sections = vec![
             Section { title: "Timeline", columns: &[], rows: timeline.collect() },
+            members(self.job),
             attempts(self.job),
             Section {
                 title: "Pods",
@@ -242,6 +262,14 @@ impl<'a> Report<'a> {
 
 fn or_dash(value: Option<impl ToString>) -> String {
     value.map_or("-".into(), |value| value.to_string())
+}
+
+fn members(job: &JobView) -> Section {
+    let rows = job.with_members().skip(1).map(|member| {
+        let why = or_dash(member.why.as_ref().map(|why| &why.message));
+        vec![member.name.clone(), format!("{:?}", member.state), member.retries.to_string(), why]
+    });
+    Section { title: "Members", columns: &["Name", "State", "Retries", "Why"], rows: rows.collect() }
 }
 
 fn attempts(job: &JobView) -> Section {

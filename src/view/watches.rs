@@ -184,10 +184,13 @@ impl Watches {
 
     /// The jobs in `scope`. Their positions and loans depend on every Workload and queue.
     pub fn add_jobs(&mut self, scope: Scope) {
-        self.add(
-            &Subject::jobs().into_iter().filter(|it| *it != Subject::Workload).collect::<Vec<_>>(),
-            scope,
-        );
+        self.add_labelled_jobs(scope, None);
+    }
+
+    pub fn add_labelled_jobs(&mut self, scope: Scope, labels: Option<&str>) {
+        for subject in Subject::jobs().into_iter().filter(|it| *it != Subject::Workload) {
+            self.add_where(subject, scope, labels.map(Into::into), None);
+        }
         self.add(&[Subject::Workload, Subject::LocalQueue, Subject::ClusterQueue], Scope::Widest);
     }
 

@@ -185,6 +185,8 @@ impl Why {
             "TimeLimit" => "it reached its time limit",
             "MasterDone" => "some ranks outlast its master",
             "ReplacementPods" => "some of its pods have yet to be replaced",
+            "Dependency" => "a job that it runs after has not ended",
+            "Maintenance" => "it would run into maintenance",
             "Never" => "it can never start as things are",
             _ => return None,
         })

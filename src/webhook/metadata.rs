@@ -7,6 +7,7 @@ use serde_json::Value;
 use super::FieldErrors;
 use super::queueing::label_path;
 use super::syntax::{self, did_you_mean, label};
+use crate::api::array::{Array, Indexes};
 use crate::api::config::Config;
 use crate::api::policy::{self, Policy};
 use crate::api::{duration, names};
@@ -41,6 +42,13 @@ const OWN: &[(&str, &[&str], Check)] = &[
     (names::RESIZE_INTERVAL, &["AppWrapper", "PyTorchJob"], span),
     (names::HANG_TIMEOUT, &["AppWrapper"], span),
     ("muster.dev/success-grace-period", JOBS, span),
+    (names::ARRAY, &["AppWrapper"], |value| value.parse::<Array>().map(drop)),
+    (names::ARRAY_SKIP, &["AppWrapper"], |value| value.parse::<Indexes>().map(drop)),
+    // These are checked together.
+    (names::AFTER, JOBS, |_| Ok(())),
+    (names::AFTER_ANY, JOBS, |_| Ok(())),
+    (names::AFTER_FAILURE, JOBS, |_| Ok(())),
+    (names::AFTER_SEEN, JOBS, |_| Ok(())),
     (names::ESTIMATED_START, JOBS, |_| Ok(())),
 ];
 

@@ -3,6 +3,8 @@
 //! Everything here is a pure function of the submitted JSON and a few looked-up facts. An update is
 //! refused only for faults that it adds, so an object that got in anyway can still be edited.
 
+mod arrays;
+mod chains;
 mod footprint;
 mod gating;
 mod metadata;
@@ -16,6 +18,7 @@ mod workload;
 
 pub use crate::validation::FieldErrors;
 use crate::validation::{pod, resources, syntax};
+pub use chains::{Chained, has_new_dependencies};
 pub use gating::member;
 pub use pod::is_variable_name;
 pub use queueing::{
@@ -51,6 +54,7 @@ pub fn admit_job(
         Some(old) => {
             queueing::update(adapter, job, old, around, config, &mut errors);
             adapter.validate_update(job, old, &mut errors);
+            arrays::check_update(job, old, &mut errors);
         }
     }
     if is_queued(kind, job, around, config) {
@@ -60,6 +64,8 @@ pub fn admit_job(
         workload::check_admission_gates(job, old, &mut errors);
         old.into_iter().for_each(|old| options::update(adapter, job, old, &mut errors));
     }
+    let can_wait = is_queued(kind, job, around, config);
+    chains::admit(kind, job, old, can_wait, &around.chained, &mut errors);
     errors.add_new(job, old, |job, errors| {
         let job = &as_stored(job, &around.namespace);
         check_job(adapter, job, is_queued(kind, job, around, config), config, errors);
@@ -100,6 +106,7 @@ fn check_job(
         }
     }
     metadata::check_job(kind, job, config, errors);
+    arrays::check(adapter, job, is_queued, config, errors);
 }
 
 /// Checks an object of one of Kueue's kinds, in either version.

@@ -42,6 +42,8 @@ pub struct Circumstances {
     pub parent: Option<(&'static str, String)>,
     /// For a new pod: the job whose Workload it is to share.
     pub maker: Option<Arc<Job>>,
+    /// For a job with new dependencies: the namespace's jobs that have any.
+    pub chained: Vec<super::Chained>,
 }
 
 pub fn queue_of(job: &Value) -> Option<&str> {

@@ -6,9 +6,11 @@ mod autoscaling;
 mod bare;
 mod dry_runs;
 mod elastic;
+mod fate;
 mod faults;
 mod gated;
 mod groups;
+mod maintenance;
 mod meter;
 mod notice;
 mod placement;
@@ -23,6 +25,7 @@ mod wrapped;
 use kube::ResourceExt;
 
 pub use self::dry_runs::{Answered, DryRuns, RealPods};
+pub use self::fate::dependency;
 pub use self::groups::Layouts;
 pub use self::meter::Meter;
 pub use self::resource_quotas::Promises;
@@ -43,6 +46,7 @@ use crate::api::write::{self, Target, Verb, Write};
 use crate::api::{conditions, names, time};
 use crate::jobs::kinds::Origin;
 use crate::jobs::{Job, ownership};
+use crate::lifecycle::chains::Chains;
 use crate::lifecycle::group::{AFTERMATH, Group};
 use crate::lifecycle::layout::Layout;
 use crate::lifecycle::loss::LossPolicy;
@@ -85,6 +89,7 @@ struct Reconciler<'a> {
     dry_runs: &'a mut DryRuns,
     promises: &'a mut Promises,
     scheduler: &'a mut Scheduler,
+    chains: &'a Chains,
     checks: &'a Checks,
     watches: &'a mut Watches,
     counters: &'a mut Registry,
@@ -150,6 +155,7 @@ impl Controller {
             dry_runs: &mut self.cache.dry_runs,
             promises: &mut self.cache.promises,
             scheduler: &mut self.scheduler,
+            chains: &self.chains,
             checks: &self.checks,
             has_queued_parent,
             is_held,
@@ -171,17 +177,29 @@ impl Controller {
     }
 
     pub(super) fn reconcile_job(&mut self, id: &Name, now: Time) -> (Name, Vec<Sequence>) {
+        let Some(namespace) = self.cache.jobs.get(id).map(|entry| entry.objects.namespace.clone()) else {
+            return Default::default();
+        };
+        let mut sequences = match self.is_awaited(id, now) {
+            true => Vec::new(),
+            false => self.reconcile_array(id, now).unwrap_or_else(|| self.reconcile_entry(id, now)),
+        };
+        self.store_seen(id, &mut sequences);
+        (namespace, sequences)
+    }
+
+    fn reconcile_entry(&mut self, id: &Name, now: Time) -> Vec<Sequence> {
         let reconciled = self.with_reconciler(id, now, |reconciler| {
             let before = reconciler.state.sync_inputs();
             reconciler.reconcile();
             reconciler.skip_repeated_deletes();
             let has_learnt = reconciler.state.sync_inputs() != before;
-            (reconciler.objects.namespace.clone(), std::mem::take(&mut reconciler.sequences), has_learnt)
+            (std::mem::take(&mut reconciler.sequences), has_learnt)
         });
-        let (namespace, sequences, has_learnt) = reconciled.unwrap_or_default();
+        let (sequences, has_learnt) = reconciled.unwrap_or_default();
         self.cache.touched.extend(has_learnt.then(|| id.clone()));
         self.cache.jobs.get_mut(id).into_iter().for_each(|entry| forget_departed(entry, now));
-        (namespace, sequences)
+        sequences
     }
 }
 

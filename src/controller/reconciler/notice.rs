@@ -29,7 +29,7 @@ impl Reconciler<'_> {
         if can_save { notice } else { Span::zero() }
     }
 
-    fn is_deployed(&self, job: &Job) -> bool {
+    pub(super) fn is_deployed(&self, job: &Job) -> bool {
         let phase = self.objects.wrapper().map(|wrapper| wrapper.phase());
         !job.is_suspended() && matches!(phase, None | Some(Some(Phase::Resuming | Phase::Running)))
     }
@@ -78,6 +78,7 @@ impl Reconciler<'_> {
 
     /// A gang goes back to its queue with notice, unless it can shrink. An independent pod gets its own, and is made again.
     pub(super) fn leave_departing_nodes(&mut self, job: &Job) {
+        self.leave_for_maintenance(job);
         let notice = self.notice();
         if notice.is_zero() || !self.is_deployed(job) || !self.workload().is_some_and(workload::may_run) {
             return;
@@ -104,7 +105,7 @@ impl Reconciler<'_> {
     }
 
     /// Tells a pod that is to leave by itself, and removes it once its notice is over.
-    fn see_off(&mut self, pod: &Pod, departure: Option<Departure>, notice: Span) {
+    pub(super) fn see_off(&mut self, pod: &Pod, departure: Option<Departure>, notice: Span) {
         match (pod.stop_at, departure) {
             (None, Some(Departure { deadline, .. })) => {
                 let stop_at = after(self.clock.now, notice).min(deadline.unwrap_or(Time::MAX_UTC));

@@ -11,7 +11,7 @@ use rustc_hash::FxBuildHasher;
 use super::Reconciler;
 use crate::api::appwrapper::Phase;
 use crate::api::kueue::{ReclaimablePod, Workload};
-use crate::api::{conditions, names, time};
+use crate::api::{conditions, time};
 use crate::controller::commit::Commit;
 use crate::controller::entry::{Synced, Translation, TranslationSource};
 use crate::controller::work_queue::{Key, Lane};
@@ -20,9 +20,9 @@ use crate::lifecycle::request::Waiting;
 use crate::lifecycle::resize::Size;
 use crate::lifecycle::suspects::{Evidence, Progress};
 use crate::lifecycle::workload::{self, EVICTED, FINISHED, Owner, QUOTA_RESERVED};
-use crate::lifecycle::{eviction, growth, job, loss, scale_up, suspects};
+use crate::lifecycle::{eviction, growth, loss, scale_up, suspects};
 use crate::model::{
-    self, Allocation, Awaited, Blocker, Cause, Event, LocalQueueId, Name, PodPhase, PodSet, Time,
+    self, Allocation, Awaited, Blocker, Cause, Event, Fate, LocalQueueId, Name, PodPhase, PodSet, Time,
 };
 use crate::operators::appwrapper::PODS_READY;
 use crate::translate::{self, admission, real_pods};
@@ -52,9 +52,11 @@ impl Controller {
             self.cache.promises.forget(&entry.objects.namespace, id);
             self.cache.jobs.remove(id);
             self.cache.unready.remove(id);
+            self.follow_array(id);
             return self.work_queue.forget(&Key::JobEntry(id.clone()));
         }
-        let started = self.started;
+        self.follow_dependencies(id);
+        let (started, mut fate) = (self.started, Fate::Unfinished);
         let booked = self.with_reconciler(id, now, |reconciler| {
             reconciler.note_awaited_fences();
             match reconciler.workload() {
@@ -62,6 +64,7 @@ impl Controller {
                 None => reconciler.promises.forget(&reconciler.objects.namespace, id),
             }
             reconciler.meter(started);
+            fate = reconciler.fate();
             let has_stopped = reconciler.state.deleted_workload.is_some() && !reconciler.has_pods();
             let deleted = reconciler.state.deleted_workload.take_if(|_| has_stopped);
             let namespace = reconciler.objects.namespace.clone();
@@ -73,7 +76,13 @@ impl Controller {
         } else {
             self.cache.unready.remove(id)
         };
-        self.work_queue.add(Key::JobEntry(id.clone()), lane, namespace);
+        self.follow_fate(id, fate);
+        let is_array = self.follow_array(id);
+        self.work_queue.add(
+            Key::JobEntry(id.clone()),
+            self.hurried_lane(id, is_array).unwrap_or(lane),
+            namespace,
+        );
         deleted.into_iter().for_each(|workload| self.remove_workload(workload, now));
         for (evidence, at) in evidence {
             let (node, is_recent) = (evidence.node.clone(), now - at <= self.config.faults.set_aside.within);
@@ -191,6 +200,7 @@ impl Reconciler<'_> {
         let exhausted = scale_up::exhausted(workload, &mut self.clock);
         let checks = workload.status.iter().flat_map(|status| &status.admission_checks);
         let updates: Vec<_> = checks.flat_map(|check| check.pod_set_updates.clone()).collect();
+        let ends_before = self.ends_before(workload);
         let source = Some(TranslationSource {
             exhausted: exhausted.clone(),
             updates: updates.clone(),
@@ -199,7 +209,11 @@ impl Reconciler<'_> {
             has_struck_out: struck_out,
             real_pods: FxBuildHasher.hash_one(real_pods::stored(workload)),
         });
-        if self.state.translation.as_ref().is_some_and(|known| known.source == source) {
+        let is_current = |known: &Translation| {
+            known.source == source
+                && known.pod_sets.iter().flatten().all(|it| it.shape.ends_before == ends_before)
+        };
+        if self.state.translation.as_ref().is_some_and(is_current) {
             return;
         }
         let before = self.state.translation.as_ref().and_then(|known| known.source.as_ref());
@@ -226,6 +240,7 @@ impl Reconciler<'_> {
         }
         for pod_set in pod_sets.iter_mut().flatten() {
             let shape = std::sync::Arc::make_mut(&mut pod_set.shape);
+            shape.ends_before = ends_before;
             shape.exhausted.extend(exhausted.iter().cloned());
             for update in updates.iter().filter(|update| *update.name == *pod_set.name) {
                 shape.node_selector.extend(update.node_selector.clone());
@@ -272,6 +287,9 @@ impl Reconciler<'_> {
         }
         if let Err(unknown) = feasibility::priority(workload, &self.setup_cache.environment) {
             return outside(Cause::Never, &unknown, "name one of those, or have an admin create the class.");
+        }
+        if let Some(dependency) = super::dependency(self.objects, self.chains) {
+            return Some(dependency);
         }
         if let Commit::Refused { why, until } = &self.state.commit
             && !self.clock.reached(*until)
@@ -359,9 +377,7 @@ impl Reconciler<'_> {
             stop_grace: translation.map(|translation| translation.stop_grace).unwrap_or_default(),
             checkpoints: self.policy.checkpoints,
             restarted_at: self.objects.attempts().last().map(|last| time::to_model(&last.ended_at)),
-            preemptible: [meta.annotations.as_ref(), meta.labels.as_ref(), Some(workload.annotations())]
-                .into_iter()
-                .any(|marks| job::is_flagged(marks, names::PREEMPTIBLE)),
+            preemptible: self.is_preemptible(workload),
             avoid: self.nodes_to_avoid(workload),
             obstacle,
         }

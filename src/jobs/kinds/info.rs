@@ -92,6 +92,12 @@ impl KindInfo {
         self.name.to_lowercase()
     }
 
+    /// Whether this is one of kubectl's names for the kind.
+    pub fn is_called(&self, text: &str) -> bool {
+        let name = text.split('.').next().unwrap_or_default().to_lowercase();
+        name == self.word() || Some(&*name) == self.short_name || name == self.plural()
+    }
+
     pub fn plural(&self) -> String {
         kube::core::ApiResource::from_gvk(&kube::core::GroupVersionKind::gvk("", "", self.name)).plural
     }

@@ -60,6 +60,7 @@ impl fmt::Display for Blocker {
                 )
             }
             Self::Room(shortage) => shortage.fmt(f),
+            Self::Maintenance(due) => due.fmt(f),
             Self::ScalingUp(scale_up) => scale_up.fmt(f),
             Self::Behind { queue } => {
                 write!(f, "A job ahead of it in the StrictFIFO queue {queue} goes first.")

@@ -14,7 +14,7 @@ use super::Nodes;
 use super::node_info::{NodeInfo, NodeTable};
 use crate::model::{
     Flavor, HOSTNAME, Labels, LocalVolumes, Node, NodeTerm, Selector, Shape, SpreadConstraint, Taint, Test,
-    Toleration, WHOLE_CLUSTER,
+    Time, Toleration, WHOLE_CLUSTER,
 };
 use crate::scheduler::base::{Column, Id, NodeId, PoolId, Table};
 
@@ -24,7 +24,8 @@ pub struct Filter {
     selector: Selector,
     affinity: Vec<Vec<NodeTerm>>,
     tolerations: Vec<Toleration>,
-    /// The taints that a node has for being closed rule it out too.
+    ends_before: Option<Time>,
+    /// It judges as kube-scheduler does: the taints that a node has for being closed rule it out, and maintenance does not.
     heeds_closure: bool,
     preferences: Vec<(i32, NodeTerm)>,
     local_volumes: Vec<LocalVolumes>,
@@ -40,7 +41,13 @@ impl Filter {
             selector.0.extend(Selector::exactly(&flavor.node_labels).0);
             tolerations.extend(flavor.tolerations.iter().cloned());
         }
-        Self { selector, affinity: shape.affinity.clone(), tolerations, ..Self::default() }
+        Self {
+            selector,
+            affinity: shape.affinity.clone(),
+            tolerations,
+            ends_before: shape.ends_before,
+            ..Self::default()
+        }
     }
 
     /// The same for pods that have no nodes yet.
@@ -75,7 +82,16 @@ impl Filter {
     }
 
     pub fn accepts(&self, node: &Node) -> bool {
+        self.suits(node) && !self.runs_into_maintenance(node)
+    }
+
+    fn suits(&self, node: &Node) -> bool {
         self.selects(node) && self.untolerated(node).is_none()
+    }
+
+    fn runs_into_maintenance(&self, node: &Node) -> bool {
+        let window = node.maintenance.filter(|_| !self.heeds_closure);
+        window.is_some_and(|window| self.ends_before.is_none_or(|gone| window.start < gone))
     }
 
     pub fn selects(&self, node: &Node) -> bool {
@@ -172,14 +188,21 @@ struct Pool {
     all: FixedBitSet,
     /// The same, best liked first, if it has preferences.
     tiers: BTreeMap<Reverse<i64>, FixedBitSet>,
+    /// The nodes that it would accept but for their maintenance.
+    due: FixedBitSet,
 }
 
 impl Pool {
     fn update(&mut self, filter: &Filter, id: NodeId, node: Option<&Node>) {
-        for nodes in self.tiers.values_mut().chain([&mut self.all]).filter(|it| it.contains(id.index())) {
+        for nodes in
+            self.tiers.values_mut().chain([&mut self.all, &mut self.due]).filter(|it| it.contains(id.index()))
+        {
             nodes.remove(id.index());
         }
-        let Some(node) = node.filter(|node| filter.accepts(node)) else { return };
+        let Some(node) = node.filter(|node| filter.suits(node)) else { return };
+        if filter.runs_into_maintenance(node) {
+            return self.due.grow_and_insert(id.index());
+        }
         self.all.grow_and_insert(id.index());
         if !filter.preferences.is_empty() {
             self.tiers.entry(Reverse(filter.liking(node))).or_default().grow_and_insert(id.index());
@@ -215,7 +238,7 @@ impl Nodes {
 
     /// The same, in parts from the best liked to the least.
     pub fn tiers(&self, id: PoolId) -> impl Iterator<Item = &FixedBitSet> + Clone {
-        let Pool { all, tiers } = &self.pools.members[id];
+        let Pool { all, tiers, .. } = &self.pools.members[id];
         tiers.values().chain(tiers.is_empty().then_some(all))
     }
 
@@ -230,6 +253,11 @@ impl Nodes {
 
     pub fn in_pool(&self, id: PoolId) -> impl Iterator<Item = &NodeInfo> {
         self.pool(id).ones().map(|at| &self[NodeId::new(at)])
+    }
+
+    /// The nodes that only their maintenance keeps out of the pool.
+    pub fn due_in(&self, id: PoolId) -> impl Iterator<Item = &NodeInfo> {
+        self.pools.members[id].due.ones().map(|at| &self[NodeId::new(at)])
     }
 
     pub fn filter(&self, id: PoolId) -> &Filter {

@@ -87,7 +87,7 @@ impl Queues {
     pub fn notice_nodes(&mut self) {
         let about_nodes = |blocker: &Blocker| match blocker {
             Blocker::Room(shortage) => shortage.beyond_cluster,
-            other => other.cause() == Cause::Never,
+            other => matches!(other.cause(), Cause::Never | Cause::Maintenance),
         };
         for class in self.classes.ids() {
             if self.classes[class].notice.blocker.as_deref().is_some_and(about_nodes) {

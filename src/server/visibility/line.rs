@@ -54,7 +54,7 @@ impl Ticket {
             _ if is_out => Stage::Out,
             "Held" => Stage::Held,
             "Never" => Stage::Unfit,
-            "ResourceQuota" => Stage::Hindered,
+            "Dependency" | "ResourceQuota" => Stage::Hindered,
             _ => Stage::Queued,
         };
         let requeue = workload.status.as_ref().and_then(|status| status.requeue_state.as_ref());

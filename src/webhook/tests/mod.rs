@@ -3,6 +3,7 @@
 mod content;
 mod queueing;
 mod queues;
+mod sweeps;
 
 use serde_json::{Value, json};
 
