@@ -94,7 +94,7 @@ pub const KEEP_ALIVE: &str = "muster.dev/keep-alive";
 pub const HEARTBEAT: &str = "muster.dev/heartbeat";
 /// On a job: how long ranks may run on after its master has succeeded.
 pub const SUCCESS_GRACE: &str = "muster.dev/success-grace-period";
-/// On a pod that its Job no longer counts, because it has notice or is about to be deleted.
+/// On a pod whose end its job no longer counts, because it has notice or is about to be deleted.
 pub const UNTRACKED: &str = "muster.dev/untracked";
 /// On a Workload: the pod sets that the API server would change, as a dry run made their pods. JSON.
 pub const REAL_PODS: &str = "muster.dev/real-pods";
