@@ -399,7 +399,9 @@ fn release(seen: &Seen, status: &mut WorkloadStatus, now: Time) {
     }
     status.admission = None;
     resize::forget_workers(status);
-    let checks = std::mem::take(&mut status.admission_checks);
+    let mut checks = std::mem::take(&mut status.admission_checks);
+    // Only failures in a row count, or a job that is often preempted would run out of retries.
+    checks.iter_mut().filter(|it| it.state == CheckState::Ready).for_each(|it| it.retry_count = None);
     status.admission_checks = checks.iter().map(|check| pending_check(&check.name, &checks, now)).collect();
     let all = &mut status.conditions;
     all.retain(|c| ![DEACTIVATION, names::BORROWING, names::PLACED].contains(&c.type_.as_str()));

@@ -176,6 +176,21 @@ fn a_check_admits_requeues_or_deactivates() {
 }
 
 #[test]
+fn a_check_that_has_passed_starts_its_retries_afresh() {
+    let mut story = Story::granted(&["nodes"]);
+    story.job.stopped = true;
+    let retries = |story: &Story| story.workload.status.as_ref().unwrap().admission_checks[0].retry_count;
+    story.check(CheckState::Retry, 1);
+    for (state, left) in [(CheckState::Pending, Some(1)), (CheckState::Ready, None)] {
+        story.grant(&["nodes"], 2);
+        story.check(state, 2);
+        story.assumed.evict = Some(Evict::changed());
+        story.settle(2);
+        assert_eq!((is_reserved(&story.workload), retries(&story)), (false, left));
+    }
+}
+
+#[test]
 fn a_workload_that_holds_quota_follows_its_queues_checks() {
     let mut story = Story::granted(&["old"]);
     let admission = story.workload.status.as_mut().unwrap().admission.as_mut().unwrap();
