@@ -9,8 +9,8 @@ use super::cache::Touched;
 use super::quota::Owner;
 use super::workloads::{Totals, Turn};
 use crate::model::{
-    Amount, Backlog, FlavorQuotas, GpuReport, LocalQueue, LocalQueueId, Name, QueueReport, Quota,
-    ResourceGroup, StopPolicy, Usage, WorkloadId,
+    Amount, Backlog, Cause, FlavorQuotas, GpuReport, LocalQueue, LocalQueueId, Name, QueueReport, Quota,
+    ResourceGroup, Stage, StopPolicy, Usage, WorkloadId,
 };
 
 /// The queues and cohorts whose reports may have changed.
@@ -124,6 +124,17 @@ impl Scheduler {
             if let Some(cause) = self.queues.cause_told(workload) {
                 *backlog.gpus_by_cause.entry(cause).or_default() += self.cache[workload].pod_sets.gpus;
             }
+        }
+        // Those that have quota and have not started wait too.
+        for key in known.find(cluster_queue).into_iter().flat_map(|queue| self.cache.holders().of(queue)) {
+            let workload = &self.cache[key];
+            let cause = match workload.held.as_ref().map(|held| held.allocation.stage) {
+                Some(Stage::Checking) => Cause::Checks,
+                Some(Stage::Placing) => self.queues.cause_told(key).unwrap_or(Cause::Capacity),
+                _ => continue,
+            };
+            backlog.oldest = backlog.oldest.into_iter().chain([workload.turn.order.queued_at]).min();
+            *backlog.gpus_by_cause.entry(cause).or_default() += workload.pod_sets.gpus;
         }
         backlog
     }

@@ -9,7 +9,7 @@ use serde::{Serialize, Serializer};
 
 use super::{Cache, JobView, Reach, State};
 use crate::api::conditions;
-use crate::api::kueue::{ClusterQueue, FlavorUsage};
+use crate::api::kueue::{ClusterQueue, FlavorUsage, QueueStatus};
 use crate::api::time::to_model;
 use crate::model::{Amount, MAX_COHORT_DEPTH, ResourceGroup, is_gpu};
 use crate::translate::{quantity, queues};
@@ -54,6 +54,13 @@ pub struct Branch {
 }
 
 type Key = (Level, Option<String>, String);
+
+/// Also the jobs that have quota, and wait for admission checks or nodes.
+fn waiting(status: &QueueStatus) -> i64 {
+    let count = |workloads: Option<i32>| i64::from(workloads.unwrap_or(0));
+    count(status.pending_workloads)
+        + (count(status.reserving_workloads) - count(status.admitted_workloads)).max(0)
+}
 
 impl Cache {
     /// Each branch follows its parent. The counts of jobs are those in the queues' status.
@@ -113,7 +120,7 @@ impl Cache {
         let cluster_queues = self.cluster_queues.values().map(|queue| {
             let status = queue.status.clone().unwrap_or_default();
             Branch {
-                waiting: status.pending_workloads.unwrap_or(0).into(),
+                waiting: waiting(&status),
                 running: status.admitted_workloads.unwrap_or(0).into(),
                 inactive: inactive(&status.conditions),
                 shares: quota_and_use(queue),
@@ -128,7 +135,7 @@ impl Cache {
             let status = queue.status.clone().unwrap_or_default();
             Branch {
                 namespace: queue.metadata.namespace.clone(),
-                waiting: status.pending_workloads.unwrap_or(0).into(),
+                waiting: waiting(&status),
                 running: status.admitted_workloads.unwrap_or(0).into(),
                 inactive: inactive(&status.conditions),
                 shares: shares(&[], &status.flavors_reservation),
