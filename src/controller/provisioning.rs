@@ -112,6 +112,10 @@ impl Provisioning {
         })?;
         match &self.watch {
             State::Absent => Err(("NoProvisioningRequests", format!("the CRD {CRD} is not installed"))),
+            State::Refused { status: 404, .. } => Err((
+                "NoProvisioningRequests",
+                format!("the CRD {CRD} does not serve v1, which Cluster Autoscaler has from 1.31"),
+            )),
             State::Refused { message, .. } => {
                 Err(("NoProvisioningRequests", format!("ProvisioningRequests cannot be watched: {message}")))
             }

@@ -21,4 +21,6 @@ mod topology;
 
 pub use draft::{draft_workload, same_pod_sets};
 pub use job::{Job, Start, owner_reference};
-pub use template::{REQUIRED, annotations_for, cut_down, items, list, pointer, section, templates};
+pub use template::{
+    PREFERRED, REQUIRED, annotations_for, cut_down, items, list, pointer, section, templates,
+};

@@ -10,7 +10,7 @@ use crate::translate::quantity;
 use crate::validation::join;
 
 pub const REQUIRED: &str = "requiredDuringSchedulingIgnoredDuringExecution";
-const PREFERRED: &str = "preferredDuringSchedulingIgnoredDuringExecution";
+pub const PREFERRED: &str = "preferredDuringSchedulingIgnoredDuringExecution";
 
 /// The object at `path`, made if something else or nothing is there.
 pub fn section<'a>(value: &'a mut Value, path: &[&str]) -> &'a mut Map<String, Value> {

@@ -2,11 +2,23 @@
 
 use std::fmt;
 
-use super::{Flavor, Name, counted};
+use super::{Flavor, HOSTNAME, Name, NodeTerm, Shape, Test, counted};
 
 /// Whether an autoscaler adds nodes for pods of these flavors. A refusal by any of them wins.
 pub fn autoscales<'a>(flavors: impl IntoIterator<Item = &'a Flavor>, has_autoscaler: bool) -> bool {
     flavors.into_iter().filter_map(|flavor| flavor.autoscale).min().unwrap_or(has_autoscaler)
+}
+
+impl Shape {
+    /// Whether its pods, or their volumes, name the only nodes that will do. No new node is one of them.
+    pub fn names_its_nodes(&self) -> bool {
+        let names_some = |term: &NodeTerm| {
+            let of_hostname = term.labels.0.iter().filter(|(key, _)| key == HOSTNAME).map(|(_, test)| test);
+            of_hostname.chain(&term.name).any(|test| matches!(test, Test::In(_)))
+        };
+        self.node_selector.contains_key(HOSTNAME)
+            || self.affinity.iter().any(|terms| terms.iter().all(names_some))
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

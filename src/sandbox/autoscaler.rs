@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use futures::StreamExt;
-use k8s_openapi::api::core::v1::{ConfigMap, Node as ApiNode, Pod};
-use kube::api::{DeleteParams, ListParams};
+use k8s_openapi::api::core::v1::{ConfigMap, Node as ApiNode, Pod, Taint};
+use kube::api::{DeleteParams, ListParams, Patch, PatchParams};
 use kube::{Api, Client, ResourceExt};
 use serde_json::{Value, json};
 use tokio::time::Instant;
@@ -27,6 +27,7 @@ use crate::translate::{self, Environment};
 const GROUP: &str = "sandbox.muster.dev/node-group";
 /// The sandbox's own group, and its flavor and queues.
 const POOL: &str = "autoscaled";
+const LEAVING: &str = "ToBeDeletedByClusterAutoscaler";
 const SCAN_EVERY: Duration = Duration::from_secs(1);
 /// Pods of a lower priority cause no scale-up.
 const EXPENDABLE_BELOW: i32 = -10;
@@ -123,11 +124,24 @@ async fn scan(
         let since = *progress.empty_since.entry(name.clone()).or_insert(now);
         if !pods.is_empty() {
             progress.empty_since.remove(&name);
-        } else if now - since >= after("unneeded-time")? {
+        }
+        // It is tainted one scan before it goes, so that no pod is bound to it in between.
+        let is_unneeded = pods.is_empty() && now - since >= after("unneeded-time")?;
+        let spec = node.spec.clone().unwrap_or_default();
+        let (leaving, mut taints): (Vec<_>, Vec<_>) =
+            spec.taints.into_iter().flatten().partition(|taint| taint.key == LEAVING);
+        if is_unneeded && !leaving.is_empty() {
             node_api.delete(&name, &DeleteParams::default()).await?;
             continue;
+        } else if is_unneeded || !leaving.is_empty() {
+            let taint = Taint { key: LEAVING.into(), effect: "NoSchedule".into(), ..Taint::default() };
+            taints.extend(is_unneeded.then_some(taint));
+            let patch =
+                json!({"metadata": {"resourceVersion": node.resource_version()}, "spec": {"taints": taints}});
+            node_api.patch(&name, &PatchParams::default(), &Patch::Merge(patch)).await?;
         }
-        let mut free = fresh.allocatable.clone();
+        let is_open = !is_unneeded && spec.unschedulable != Some(true);
+        let mut free = if is_open { fresh.allocatable.clone() } else { Resources::default() };
         pods.iter().filter_map(shape_of).for_each(|pod| _ = take(&mut free, &pod.requests));
         room.push(free);
     }

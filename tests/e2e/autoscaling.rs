@@ -6,6 +6,8 @@ use crate::harness::*;
 const AUTOSCALE: &str = "muster.dev/autoscale";
 const REQUEST: &str = "autoscaling.x-k8s.io/v1/ProvisioningRequest";
 const CONSUMES: &str = "autoscaling.x-k8s.io/consume-provisioning-request";
+const JOB_NAME: &str = "training.kubeflow.org/job-name";
+const REQUIRED: &str = "requiredDuringSchedulingIgnoredDuringExecution";
 const SAFE_TO_EVICT: &str = "cluster-autoscaler.kubernetes.io/safe-to-evict";
 
 fn placeholders(team: &Team) -> Vec<Value> {
@@ -30,7 +32,7 @@ fn node_group(w: &World, pool: &str, most: u32) {
     let room = json!({"cpu": "64", "memory": "512Gi", "pods": "110", GPU: "8"});
     let labels = json!({"world": w.name, "pool": pool});
     let node = json!({"metadata": {"labels": labels}, "status": {"capacity": room, "allocatable": room}});
-    let data = json!({"node": node.to_string(), "max-size": most.to_string(), "boot-time": "1s", "unneeded-time": "8s"});
+    let data = json!({"node": node.to_string(), "max-size": most.to_string(), "boot-time": "1s", "unneeded-time": "10m"});
     let group = json!({"kind": "ConfigMap", "metadata": {"name": pool}, "data": data});
     w.in_namespace("kube-system").create(group.label("sandbox.muster.dev/node-group", pool));
 }
@@ -63,6 +65,7 @@ fn a_pool_grows_from_zero_for_gangs_within_their_quota_and_shrinks_after_them() 
     assert!(nodes() >= 3);
     team.delete("AppWrapper", "beyond");
     ["wrapped", "bare"].into_iter().for_each(|job| team.finish(job));
+    w.in_namespace("kube-system").patch("ConfigMap", &w.name, json!({"data": {"unneeded-time": "1s"}}));
     until("the pool is empty again", || nodes() == 0);
 }
 
@@ -84,6 +87,10 @@ fn a_gang_keeps_its_new_nodes_across_a_restart_and_lets_go_when_it_is_held() {
     w.webhooks_answer();
     second.submit(pod("small", 8).queued());
     says(&first, "gang", "2 of 3 nodes have come");
+    until("its queue counts it as waiting", || {
+        let tree: Value = serde_json::from_str(&w.muster(&["queues", "-o", "json"]).ok()).unwrap();
+        tree.items("/items").iter().any(|queue| queue["name"] == *first.name && queue["waiting"] == 1)
+    });
     asks_for(&second, 1);
     assert!(placeholders(&first).iter().map(Object::uid).eq(made.iter().map(|uid| uid.text(""))));
     assert!(first.pods("gang").is_empty());
@@ -96,6 +103,44 @@ fn a_gang_keeps_its_new_nodes_across_a_restart_and_lets_go_when_it_is_held() {
     until("its demand is withdrawn", || {
         placeholders(&second).is_empty() && !second.workload("small").holds("QuotaReserved")
     });
+}
+
+#[test]
+fn pods_that_must_share_a_node_get_a_new_one_although_the_first_would_fit_in_a_gap() {
+    let w = World::new();
+    w.create(w.flavor(&w.name).annotate(AUTOSCALE, "true"));
+    let (team, [gap]) = (w.team("a", 8), w.nodes([4]));
+    let term =
+        json!({"topologyKey": "kubernetes.io/hostname", "labelSelector": {"matchLabels": {JOB_NAME: "job"}}});
+    // Each container gets the most that it may have.
+    team.create(object(
+        "LimitRange",
+        "most",
+        json!({"limits": [{"type": "Container", "max": {"cpu": "4"}}]}),
+    ));
+    team.submit(job("job", 4, 2).pod_specs(json!({"affinity": {"podAffinity": {REQUIRED: [term]}}})));
+    asks_for(&team, 1);
+    assert_eq!(placeholders(&team).len(), 1);
+    node_group(&w, &w.name, 9);
+    assert!(team.runs("job", 4).iter().all(|pod| pod.node() != gap));
+}
+
+#[test]
+fn the_placeholders_of_a_gang_that_wants_a_rack_to_itself_fill_that_rack() {
+    let w = World::new();
+    w.create(w.flavor(&w.name).annotate(AUTOSCALE, "true"));
+    let team = w.team("a", 24);
+    let add_node = || w.node_with(8, json!({}).label("rack", &w.name));
+    let term =
+        |keys: &str| json!({REQUIRED: [{"topologyKey": "rack", "labelSelector": {}, keys: [JOB_NAME]}]});
+    let affinity =
+        json!({"podAffinity": term("matchLabelKeys"), "podAntiAffinity": term("mismatchLabelKeys")});
+    (0..2).for_each(|_| _ = add_node());
+    team.submit(job("job", 3, 8).pod_specs(json!({"affinity": affinity})));
+    until("two have nodes", || placeholders(&team).iter().filter(|pod| !pod.node().is_empty()).count() == 2);
+    asks_for(&team, 1);
+    add_node();
+    team.runs("job", 3);
 }
 
 #[test]

@@ -170,11 +170,11 @@ fn a_wrapper_without_a_queue_label_joins_the_default_queue() {
 }
 
 #[test]
-fn a_flavor_with_no_nodes_names_the_setting_that_lets_a_pool_scale_from_zero() {
+fn a_flavor_with_no_nodes_names_the_setting_for_autoscaling_and_on_quota_alone_makes_its_pods() {
     let w = World::new();
     let team = w.team("a", 16);
     team.submit(job("early", 2, 8));
-    team.is_told("early", "muster.dev/placement");
+    team.is_told("early", "muster.dev/autoscale");
     w.patch("ResourceFlavor", &w.name, json!({}).annotate("muster.dev/placement", "quota-only"));
     until("an autoscaler would see its pods", || {
         team.pods("early").iter().filter(|pod| pod.reason("PodScheduled") == "Unschedulable").count() == 2

@@ -70,17 +70,19 @@ impl Reconciler<'_> {
     }
 
     fn tend_placeholders(&mut self, workload: &Workload, scale_up: &ScaleUp) {
-        let gang = Gang::new(workload);
         let checks = || workload.status.iter().flat_map(|status| &status.admission_checks);
         let is_provisioned =
             |set: &str| checks().any(|check| provisioning::consumed(check, Some(set)).is_some());
-        let sets = scale_up.pod_sets.iter().filter(|(set, _)| !is_provisioned(set));
-        let ranks = sets.flat_map(|(set, pods)| (0..*pods).map(move |rank| (&**set, rank)));
-        let wanted: Vec<_> = ranks.map(|(set, rank)| (gang.name(set, rank), set, rank)).collect();
-        self.delete_placeholders(&wanted.iter().map(|(name, ..)| name.as_str()).collect());
+        let asking: Vec<_> =
+            scale_up.pod_sets.iter().filter(|(set, _)| !is_provisioned(set)).cloned().collect();
+        let sets: Vec<_> =
+            self.state.synced.iter().flat_map(|it| it.workload.pod_sets.iter().cloned()).collect();
+        let gang = Gang::new(workload, &sets, &asking);
+        let wanted = gang.placeholders();
+        self.delete_placeholders(&wanted.iter().map(|it| it.name.as_str()).collect());
 
         let existing: HashSet<&str> = self.placeholders.iter().map(|pod| &*pod.name).collect();
-        let missing = wanted.iter().filter(|(name, ..)| !existing.contains(name.as_str()));
+        let missing = wanted.iter().filter(|it| !existing.contains(it.name.as_str()));
         let missing: Vec<_> = missing.take(MOST_AT_ONCE).collect();
         if missing.is_empty() || self.is_yielding() {
             return;
@@ -89,18 +91,12 @@ impl Reconciler<'_> {
         if let Some(class) = placeholder::priority_class(|name| classes.contains_key(name)) {
             return self.send([class]);
         }
-        let Some(synced) = &self.state.synced else { return };
         let (starts, image) =
             (job::starts(workload, &self.setup_cache.flavors), &self.config.autoscaling.image);
-        let create = |&&(_, name, rank): &&(String, &str, u32)| {
-            let at = workload.spec.pod_sets.iter().position(|set| set.name == name)?;
-            let shape = &synced.workload.pod_sets.get(at)?.shape;
-            let pod = gang.pod(&workload.spec.pod_sets[at], rank, shape, &starts.get(at)?.info, image);
-            Some(Write::create(&self.objects.namespace, pod))
-        };
+        let create = |it| Write::create(&self.objects.namespace, gang.pod(it, &starts, image));
         // While they are refused, one is enough to find out when that is over.
         let most = if self.state.demand_refusal.is_some() { 1 } else { MOST_AT_ONCE };
-        let creates: Vec<_> = missing.iter().take(most).filter_map(create).collect();
+        let creates: Vec<_> = missing.into_iter().take(most).map(create).collect();
         self.send(creates);
     }
 

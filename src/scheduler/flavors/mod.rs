@@ -216,6 +216,7 @@ impl Chooser<'_> {
             } else if *placed
                 && set.count > 0
                 && autoscales(self.config.flavors_of(flavors.values()), self.config.has_autoscaler())
+                && !set.shape.names_its_nodes()
             {
                 match flavors.values().all(|flavor| set.shape.exhausted.contains(flavor)) {
                     true => is_exhausted = true,

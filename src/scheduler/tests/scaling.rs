@@ -38,6 +38,8 @@ fn a_gang_takes_its_quota_and_keeps_each_node_that_comes_from_later_jobs() {
     world.wait(1);
     world.submit(job("b/small", 1, 1).priority(9));
     assert_eq!([world.cause("a/gang"), world.cause("a/beyond")], [Cause::ScalingUp, Cause::Quota]);
+    let waiting = world.scheduler.backlog("a").gpus_by_cause;
+    assert_eq!(waiting, [(Cause::ScalingUp, units(24)), (Cause::Quota, units(8))].into());
     world.tell(comes("n0", "any"));
     world.tell(comes("n1", "any"));
     assert!(world.told("a/gang").unwrap().to_string().contains("2 of 3 nodes have come"));
@@ -96,6 +98,17 @@ fn a_job_preempts_for_quota_but_not_for_room_that_can_be_added() {
     world.submit(job("a/top", 2, 8).priority(9));
     assert_eq!(world.let_victims_go(), 2);
     assert_eq!(found(&mut world, "a/top"), Some(1));
+}
+
+#[test]
+fn a_job_that_names_its_node_preempts_for_room_and_asks_for_no_other() {
+    let mut world = empty_pool().team(assertive("a", 16, "lab"));
+    world.tell(Event::Node(Node { labels: labels(&[("pool", "any"), (HOSTNAME, "n0")]), ..node("n0", 8) }));
+    world.run(job("a/low", 1, 8));
+    let pinned = job("a/pinned", 1, 8).shaped(|shape| shape.node_selector = labels(&[(HOSTNAME, "n0")]));
+    world.submit(pinned.priority(5));
+    assert_eq!((found(&mut world, "a/pinned"), world.let_victims_go()), (None, 1));
+    assert_eq!(world.nodes_of("a/pinned"), "n0");
 }
 
 #[test]
