@@ -4,4 +4,4 @@ description: Batch queueing and gang scheduling for Kubernetes, behind the Kueue
 type: application
 version: 0.1.0
 appVersion: 0.1.0
-kubeVersion: ">=1.31.0-0"
+kubeVersion: ">=1.30.0-0"

@@ -16,6 +16,13 @@ fn exit_code(pod: &Value) -> i64 {
 }
 
 #[test]
+fn the_control_plane_is_of_the_release_that_was_asked_for() {
+    let asked = std::env::var("MUSTER_KUBERNETES").unwrap_or_else(|_| "1.34".into());
+    let version = World::new().send("GET", "/version", &Value::Null).object();
+    assert_contains(version.text("/gitVersion"), &[&format!("v{asked}.")]);
+}
+
+#[test]
 fn simulated_pods_follow_their_annotations_and_orders() {
     let w = World::new();
     w.nodes([8]);

@@ -218,7 +218,9 @@ fn kueues_dead_api_service_is_named_and_replaced_and_uninstalling_removes_muster
 fn an_api_that_the_api_server_cannot_reach_is_withdrawn() {
     let w = World::private(&[]);
     comes_up(&w);
-    w.in_namespace(MUSTER_NAMESPACE).delete("EndpointSlice", "muster-webhook");
+    for kind in ["EndpointSlice", "Endpoints"] {
+        w.in_namespace(MUSTER_NAMESPACE).delete(kind, "muster-webhook");
+    }
     until("muster says so", || w.controller().log().contains("withdrew it"));
     assert!(!is_registered(&w));
 }

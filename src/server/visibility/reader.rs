@@ -48,8 +48,14 @@ impl Reader {
 
 async fn read(client: &Client, config: &Config) -> Result<Waiting> {
     let (mut waiting, all) = (Waiting::default(), ListParams::default());
-    let workloads = all.clone().fields(WITHOUT_QUOTA);
-    each(client, workloads, |workload: Workload| waiting.add_workload(workload, config)).await?;
+    let mut add = |workload: Workload| waiting.add_workload(workload, config);
+    match each(client, all.clone().fields(WITHOUT_QUOTA), &mut add).await {
+        // Kubernetes 1.30 cannot select custom resources by their fields.
+        Err(error) if matches!(error.downcast_ref(), Some(kube::Error::Api(status)) if status.code == 400) => {
+            each(client, all.clone(), add).await?
+        }
+        listed => listed?,
+    }
     each(client, all, |queue: LocalQueue| waiting.add_local_queue(&queue, config)).await?;
     Ok(waiting)
 }

@@ -49,8 +49,12 @@ impl Cluster {
                 "endpoints": [{"addresses": ["192.0.2.1"], "conditions": {"ready": true}}],
                 "ports": [{"name": "webhook", "port": 9443}],
             });
-            let slice = object("EndpointSlice", service.name(), Value::Null).with(endpoints);
+            let slice = object("EndpointSlice", service.name(), Value::Null).with(endpoints.clone());
             self.in_namespace(namespace).create(slice.label("kubernetes.io/service-name", service.name()));
+            // Kubernetes 1.30 asks the older kind.
+            let subset = json!({"addresses": [{"ip": endpoints.text("/endpoints/0/addresses/0")}], "ports": endpoints["ports"]});
+            self.in_namespace(namespace)
+                .create(object("Endpoints", service.name(), Value::Null).with(json!({"subsets": [subset]})));
             *proxy = Some(Proxy::start(&service, self.controllers.clone()));
         }
         self.new_controller(self.kubeconfig_of(namespace, "muster").as_ref(), flags)
