@@ -18,19 +18,42 @@ pub struct Filter {
     pub queue: Option<String>,
     pub user: Option<String>,
     pub kind: Option<String>,
+    pub uid: Option<String>,
     pub node: Option<String>,
     pub state: Option<String>,
     pub cause: Option<String>,
+    /// One of `GROUPS`.
+    pub group: Option<String>,
     /// One of `ONLY`.
     pub only: Option<String>,
     pub find: Option<String>,
     pub page: Option<String>,
 }
 
+/// The parts that each page applies.
+pub const OF_JOBS: [&str; 13] = [
+    "cohort",
+    "clusterQueue",
+    "namespace",
+    "queue",
+    "user",
+    "kind",
+    "node",
+    "state",
+    "cause",
+    "group",
+    "only",
+    "find",
+    "page",
+];
+pub const OF_A_JOB: [&str; 3] = ["kind", "uid", "page"];
+pub const OF_NODES: [&str; 5] = ["namespace", "node", "only", "find", "page"];
+
 /// The values of `only`.
 pub const ADMITTED: &str = "admitted";
 pub const BORROWING: &str = "borrowing";
 pub const FREE: &str = "free";
+pub const GROUPS: [&str; 2] = ["arrays", "chains"];
 const ONLY: [&str; 3] = [ADMITTED, BORROWING, FREE];
 
 impl Filter {
@@ -44,9 +67,7 @@ impl Filter {
         }
         let mut filter = Self::of(&pairs);
         if let Some(state) = &mut filter.state {
-            let known = Vec::from_iter(State::value_variants().iter().map(|state| format!("{state:?}")));
-            let found = known.iter().find(|name| name.eq_ignore_ascii_case(state));
-            *state = found.ok_or_else(|| format!("The state must be one of {}.", known.join(", ")))?.clone();
+            *state = variant::<State>("state", state)?;
         }
         match &filter {
             Self { page: Some(page), .. } if page.parse::<usize>().is_err() => {
@@ -57,6 +78,9 @@ impl Filter {
             }
             Self { only: Some(only), .. } if !ONLY.contains(&only.as_str()) => {
                 Err(format!("After only= comes one of {}.", ONLY.join(", ")))
+            }
+            Self { group: Some(group), .. } if !GROUPS.contains(&group.as_str()) => {
+                Err(format!("After group= comes one of {}.", GROUPS.join(", ")))
             }
             _ => Ok(filter),
         }
@@ -69,6 +93,11 @@ impl Filter {
 
     fn pairs(&self) -> Vec<(String, String)> {
         serde_urlencoded::from_str(&serde_urlencoded::to_string(self).unwrap_or_default()).unwrap_or_default()
+    }
+
+    /// A part that the page would ignore, and so would seem to have applied.
+    pub fn stray(&self, applied: &[&str]) -> Option<String> {
+        self.pairs().into_iter().map(|(key, _)| key).find(|key| !applied.contains(&key.as_str()))
     }
 
     /// With one part set or removed, and back on the first page.
@@ -88,8 +117,23 @@ impl Filter {
         self.only.as_deref() == Some(what)
     }
 
-    /// In the snapshot's order.
+    /// In the snapshot's order. An array is one job, unless the filter asks for what its members have of their own.
     pub fn jobs<'a>(&self, snapshot: &'a Snapshot) -> Vec<&'a JobView> {
+        self.select(
+            snapshot,
+            [&self.state, &self.cause, &self.only, &self.node].iter().any(|it| it.is_some()),
+        )
+    }
+
+    pub fn select<'a>(&self, snapshot: &'a Snapshot, singly: bool) -> Vec<&'a JobView> {
+        let awaited = self.group.as_ref().map(|_| super::chains::awaited(snapshot)).unwrap_or_default();
+        let is_in_group = |job: &JobView| match self.group.as_deref() {
+            Some("arrays") => job.array.is_some() || job.member_of.is_some(),
+            Some(_) => {
+                !job.after.is_empty() || awaited.contains(&(job.namespace.as_str(), job.name.as_str()))
+            }
+            None => true,
+        };
         let find = self.find.as_deref().unwrap_or_default().to_lowercase();
         let queues = self.cohort.as_ref().map(|cohort| queues_under(snapshot, cohort));
         let node =
@@ -111,13 +155,21 @@ impl Filter {
                     .as_ref()
                     .is_none_or(|all| job.cluster_queue.as_deref().is_some_and(|it| all.contains(it)))
                 && node.is_none_or(|node| node.is_some_and(|node| node.runs(job)))
+                && is_in_group(job)
                 && find.split_whitespace().all(|word| mentions(job, word))
         };
-        snapshot.jobs.iter().filter(matches).collect()
+        let mut jobs = Vec::new();
+        for job in &snapshot.jobs {
+            match singly || !matches(&job) {
+                true => jobs.extend(job.singly().iter().filter(|it| matches(it))),
+                false => jobs.push(job),
+            }
+        }
+        jobs
     }
 
-    /// A link that removes each part, and the search box. `apart` has controls of its own.
-    pub fn controls(&self, path: &str, hint: &str, apart: &[&str]) -> Markup {
+    /// A link that removes each part, and a search box if there is a `hint` for it. `apart` has controls of its own.
+    pub fn controls(&self, path: &str, hint: Option<&str>, apart: &[&str]) -> Markup {
         let mut kept = self.pairs();
         kept.retain(|(key, _)| key != "find" && key != "page");
         html! {
@@ -128,10 +180,10 @@ impl Filter {
                         span.faint { (key) ": " } (value) " ×"
                     }
                 }
-                form #search action=(path) role="search" {
+                @if let Some(hint) = hint { form #search action=(path) role="search" {
                     @for (key, value) in &kept { input type="hidden" name=(key) value=(value); }
                     input #find type="search" name="find" value=[&self.find] placeholder=(hint) aria-label=(hint);
-                }
+                } }
             }
         }
     }
@@ -153,6 +205,13 @@ impl Filter {
         };
         (&items[first..end], links)
     }
+}
+
+/// The name of the variant, however its letters were typed.
+fn variant<T: ValueEnum + std::fmt::Debug>(key: &str, text: &str) -> Result<String, String> {
+    let known = Vec::from_iter(T::value_variants().iter().map(|it| format!("{it:?}")));
+    let found = known.iter().find(|name| name.eq_ignore_ascii_case(text)).cloned();
+    found.ok_or_else(|| format!("The {key} must be one of {}.", known.join(", ")))
 }
 
 fn queues_under<'a>(snapshot: &'a Snapshot, cohort: &str) -> BTreeSet<&'a str> {

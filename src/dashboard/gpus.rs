@@ -28,7 +28,7 @@ pub fn page(snapshot: &Snapshot, filter: &Filter) -> Page {
         section #gpus {
             div.toolbar {
                 h2 { @if snapshot.gpus.is_partial { "GPUs" } @else { (room(&all)) } }
-                (filter.controls("/gpus", "Find by node or rack", &[]))
+                (filter.controls("/gpus", Some("Find by node or rack"), &[]))
             }
             (map(snapshot, filter, nodes))
             (links)
@@ -117,6 +117,10 @@ fn node(snapshot: &Snapshot, node: &NodeGpus) -> Markup {
                 @if free > 0 { span { (free) " free" } }
                 @if let Some(why) = node.closed { span.bad { (why) } }
                 @else if idle > free { span.bad { (idle - free) " unhealthy" } }
+                @if let Some(window) = node.maintenance {
+                    @let (words, time) = if window.start <= snapshot.now { ("until ", window.end) } else { ("maintenance at ", window.start) };
+                    span.due { (words) (time.format("%Y-%m-%d %H:%M UTC")) }
+                }
             }
         }
     }

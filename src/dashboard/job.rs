@@ -5,7 +5,7 @@ use maud::{Markup, html};
 
 use super::filter::Filter;
 use super::frame::{self, Page, notice};
-use super::{Snapshot, gpus, jobs};
+use super::{Snapshot, arrays, chains, gpus, jobs};
 use crate::view::evidence::Evidence;
 use crate::view::report::{self, Report, Section};
 use crate::view::{JobView, Kind};
@@ -17,8 +17,19 @@ const MOST_NODES: usize = 64;
 /// Without a kind, an AppWrapper comes before others of its name.
 pub fn find<'a>(snapshot: &'a Snapshot, namespace: &str, name: &str, filter: &Filter) -> Option<&'a JobView> {
     let kind = filter.kind.as_deref().and_then(Kind::parse);
-    let named = snapshot.jobs.iter().filter(|job| job.namespace == namespace && job.name == name);
-    named.filter(|job| kind.is_none_or(|kind| kind == job.kind)).min_by_key(|job| job.kind != Kind::WRAPPER)
+    let named = snapshot.jobs.iter().filter(|job| job.namespace == namespace);
+    let named = named.flat_map(JobView::with_members).filter(|job| job.name == name);
+    named
+        .filter(|job| filter.uid.as_ref().is_none_or(|uid| *uid == job.uid))
+        .filter(|job| kind.is_none_or(|kind| kind == job.kind))
+        .min_by_key(|job| job.kind != Kind::WRAPPER)
+}
+
+/// A member of an array whose turn has not come.
+pub fn unmade(snapshot: &Snapshot, namespace: &str, name: &str) -> Option<JobView> {
+    let (array, index) = name.rsplit_once('-')?;
+    let member = find(snapshot, namespace, array, &Filter::default())?.member(index.parse().ok()?)?;
+    (member.name == name && !member.exists() && !member.state.is_over()).then_some(member)
 }
 
 pub fn missing(snapshot: &Snapshot, namespace: &str, name: &str) -> Page {
@@ -36,7 +47,7 @@ pub fn missing(snapshot: &Snapshot, namespace: &str, name: &str) -> Page {
 }
 
 /// `evidence` is `None` until it has been read.
-pub fn page(snapshot: &Snapshot, job: &JobView, evidence: Option<&Evidence>) -> Page {
+pub fn page(snapshot: &Snapshot, job: &JobView, chosen: &Filter, evidence: Option<&Evidence>) -> Page {
     let (is_read, none) = (evidence.is_some(), Evidence::default());
     let closed = job.cluster_queue.as_ref().and_then(|queue| snapshot.closed_by_queue.get(queue));
     let report = Report {
@@ -57,6 +68,9 @@ pub fn page(snapshot: &Snapshot, job: &JobView, evidence: Option<&Evidence>) -> 
         h1 {
             a.faint href=(filter.with("namespace", &*job.namespace).link("/jobs")) { (job.namespace) "/" }
             (job.name) " " (jobs::state(job.state))
+            @if let Some(it) = &job.member_of {
+                " " a.tag href=(jobs::address(&job.namespace, &it.array)) { "member " (it.index) " of " (it.array) }
+            }
         }
         div #summary .pair {
             section #why { h2 { (report::headline(job)) } (frame::lines(&[report.details(), commands].concat())) }
@@ -65,13 +79,16 @@ pub fn page(snapshot: &Snapshot, job: &JobView, evidence: Option<&Evidence>) -> 
         @if let Some(tail) = report.last_lines() {
             section #last-lines { h2 { (tail.title) } pre { (tail.lines.join("\n")) } }
         }
+        (arrays::members(snapshot, job, chosen))
+        (chains::section(snapshot, job))
         @if !ahead.is_empty() {
             section #ahead {
                 h2 { "Ahead of it" a href=(line.link("/jobs")) { "The whole line →" } }
                 (jobs::table(snapshot, &filter, &ahead[..ahead.len().min(MOST_AHEAD)]))
             }
         }
-        @for it in report.sections() { (section(&it)) }
+        // The members have been shown, with links.
+        @for it in report.sections().iter().filter(|it| it.title != "Members") { (section(it)) }
         @if !nodes.is_empty() { section #nodes { h2 { "Its nodes" } (gpus::map(snapshot, &filter, &nodes)) } }
         @if !is_read { (notice("Its pods, events and log have not been read yet.")) }
         @for gap in &report.evidence.gaps { (notice(&format!("The dashboard {gap}"))) }
@@ -86,7 +103,7 @@ fn section(Section { title, columns, rows }: &Section) -> Markup {
             table.cards.prose[columns.is_empty()] {
                 @if !columns.is_empty() { thead { tr { @for column in *columns { th { (column) } } } } }
                 tbody { @for row in rows.iter().take(MOST_ROWS) { tr {
-                    @for (at, cell) in row.iter().enumerate() { td data-label=[columns.get(at)] { (cell) } }
+                    @for (at, cell) in row.iter().enumerate() { td data-label=[columns.get(at)] { @if columns.is_empty() { (cell) } @else { span.text { (cell) } } } }
                 } } }
             }
             @if rows.len() > MOST_ROWS { (notice(&format!("And {} more.", rows.len() - MOST_ROWS))) }

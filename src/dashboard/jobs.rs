@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 use maud::{Markup, html};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
-use super::Snapshot;
-use super::filter::Filter;
+use super::filter::{Filter, GROUPS};
 use super::frame::{Page, notice};
+use super::{Snapshot, arrays, chains};
 use crate::model::Span;
 use crate::view::{JobView, Kind, State, brief};
 
@@ -18,7 +18,7 @@ pub fn page(snapshot: &Snapshot, filter: &Filter) -> Page {
     let in_any_state = filter.with("state", None);
     let all = in_any_state.jobs(snapshot);
     let mut counts = BTreeMap::<State, usize>::new();
-    all.iter().for_each(|job| *counts.entry(job.state).or_default() += 1);
+    in_any_state.select(snapshot, true).iter().for_each(|job| *counts.entry(job.state).or_default() += 1);
     let mut tabs = vec![(None, all.len())];
     tabs.extend(counts.into_iter().map(|(state, count)| (Some(format!("{state:?}")), count)));
     if tabs.iter().all(|(state, _)| *state != filter.state) {
@@ -36,7 +36,14 @@ pub fn page(snapshot: &Snapshot, filter: &Filter) -> Page {
                           href=(filter.with("state", state.as_deref()).link("/jobs")) { (name) " " b { (count) } }
                     }
                 }
-                (filter.controls("/jobs", "Find by namespace/name, queue or user", &["state"]))
+                nav #groups .filters aria-label="Groups" {
+                    @for group in GROUPS.into_iter().filter(|_| filter.group.is_none()) {
+                        @let narrower = filter.with("group", group);
+                        @let count = narrower.jobs(snapshot).len();
+                        @if count > 0 { a id=(group) href=(narrower.link("/jobs")) { "In " (group) " " b { (count) } } }
+                    }
+                }
+                (filter.controls("/jobs", Some("Find by namespace/name, queue or user"), &["state"]))
             }
             (table(snapshot, filter, jobs))
             (links)
@@ -97,6 +104,8 @@ fn row(snapshot: &Snapshot, filter: &Filter, job: &JobView) -> Markup {
             td.number data-label="Retries" { @if job.retries > 0 { (job.retries) } }
             td.number data-label="Wait" { (brief(Span::seconds(job.wait_seconds))) }
             td.why {
+                @if let Some(array) = &job.array { (arrays::progress(array)) }
+                (chains::after(job))
                 @if let Some(why) = &job.why {
                     a href=(filter.with("cause", &*why.cause).link("/jobs")) { b { (why.cause) } }
                     " " span.faint { (why.message) }

@@ -5,6 +5,8 @@
 //! `update.js` fetches the page every few seconds and changes what differs. It matches elements by their
 //! `id`, so whatever can appear, vanish or move beside something that takes the focus needs one.
 
+mod arrays;
+mod chains;
 mod depth;
 mod filter;
 mod frame;
@@ -91,25 +93,36 @@ async fn respond(State(mut site): State<Site>, uri: Uri) -> (StatusCode, Html<St
 async fn answer(uri: &Uri, snapshot: &Snapshot, reader: Option<&Reader>) -> (StatusCode, String) {
     let page = match Filter::parse(uri.query().unwrap_or_default()) {
         Ok(filter) => route(uri.path(), &filter, snapshot, reader).await,
-        Err(why) => {
-            // A path that starts with two slashes would lead to another site.
-            let plain = format!("/{}", uri.path().trim_start_matches(['/', '\\']));
-            Page::problem(
-                StatusCode::BAD_REQUEST,
-                "This address is not understood",
-                &why,
-                (&plain, "The page with no filters"),
-            )
-        }
+        Err(why) => not_understood(uri.path(), &why),
     };
     (page.status, frame::around(uri.path(), snapshot, &page).0)
+}
+
+fn not_understood(path: &str, why: &str) -> Page {
+    // A path that starts with two slashes would lead to another site.
+    let plain = format!("/{}", path.trim_start_matches(['/', '\\']));
+    Page::problem(
+        StatusCode::BAD_REQUEST,
+        "This address is not understood",
+        why,
+        (&plain, "The page with no filters"),
+    )
 }
 
 async fn route(path: &str, filter: &Filter, snapshot: &Snapshot, reader: Option<&Reader>) -> Page {
     let parts = path.split('/').filter(|part| !part.is_empty());
     let parts = Vec::from_iter(parts.map(|part| percent_decode_str(part).decode_utf8_lossy().into_owned()));
     let parts = Vec::from_iter(parts.iter().map(String::as_str));
+    let applied: &[&str] = match parts[..] {
+        ["jobs"] | ["jobs", _] => &filter::OF_JOBS,
+        ["gpus"] => &filter::OF_NODES,
+        [] => &[],
+        _ => &filter::OF_A_JOB,
+    };
     match parts[..] {
+        _ if let Some(key) = filter.stray(applied) => {
+            not_understood(path, &format!("This page has no filter named {key}."))
+        }
         _ if snapshot.is_blank() => Page {
             title: None,
             ..Page::new("", frame::notice("Nothing has been read from the cluster yet."))
@@ -119,9 +132,14 @@ async fn route(path: &str, filter: &Filter, snapshot: &Snapshot, reader: Option<
         ["jobs", namespace] => {
             jobs::page(snapshot, &Filter { namespace: Some(namespace.into()), ..filter.clone() })
         }
+        ["jobs", namespace, name] if let Some(member) = job::unmade(snapshot, namespace, name) => {
+            job::page(snapshot, &member, filter, Some(&Evidence::default()))
+        }
         ["jobs", namespace, name] => match (job::find(snapshot, namespace, name, filter), reader) {
-            (Some(job), Some(reader)) => job::page(snapshot, job, reader.evidence(job).await.as_deref()),
-            (Some(job), None) => job::page(snapshot, job, None),
+            (Some(job), Some(reader)) => {
+                job::page(snapshot, job, filter, reader.evidence(job).await.as_deref())
+            }
+            (Some(job), None) => job::page(snapshot, job, filter, None),
             (None, _) => job::missing(snapshot, namespace, name),
         },
         ["gpus"] => gpus::page(snapshot, filter),

@@ -73,11 +73,14 @@ fn gpu_tiles(snapshot: &Snapshot) -> Markup {
     let nodes = &snapshot.gpus.nodes;
     let sum = |of: fn(&NodeGpus) -> u32| nodes.iter().map(|node| u64::from(of(node))).sum::<u64>();
     let (used, total) = (sum(NodeGpus::used), sum(|node| node.total));
-    let whole = match snapshot.closed.iter().map(|closed| closed.gpus).sum::<u64>() {
-        _ if snapshot.gpus.is_partial => "by the pods that you can see".into(),
-        0 => format!("of {total} on {}", counted(nodes.len(), "node")),
-        closed => format!("of {total}; {closed} unavailable"),
-    };
+    let whole =
+        match sum(
+            |node| if node.closed.is_some() { node.total } else { node.total.saturating_sub(node.offered) },
+        ) {
+            _ if snapshot.gpus.is_partial => "by the pods that you can see".into(),
+            0 => format!("of {total} on {}", counted(nodes.len(), "node")),
+            closed => format!("of {total}; {closed} unavailable"),
+        };
     let free = Filter::default().with("only", FREE).link("/gpus");
     html! {
         (tile("GPUs in use", "/gpus", used, &whole))
@@ -104,7 +107,7 @@ fn gpu_time(snapshot: &Snapshot) -> Markup {
                 table.cards {
                     thead { tr { th { "Queue" } @for title in GpuSeconds::TITLES { th.number { (title) } } th.number { "Goodput" } } }
                     tbody { @for (queue, sum) in sums.iter().take(MOST_BRANCHES) { tr {
-                        td.title { (queue) }
+                        td.title { span.text { (queue) } }
                         @for (title, figure) in GpuSeconds::TITLES.iter().zip(sum.figures()) {
                             td.number data-label=(title) { (figure) }
                         }

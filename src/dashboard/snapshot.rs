@@ -57,7 +57,7 @@ impl Snapshot {
             namespace: cache.only.clone(),
             reach: cache.reach.clone(),
             tree: cache.tree_counting(&jobs),
-            gpus: cache.gpu_map(),
+            gpus: gpu_map(cache, as_of),
             closed,
             closed_by_queue: short.into_iter().map(|it| (it.clone(), cache.closed(Some(it)))).collect(),
             unqueued: cache.unqueued(),
@@ -68,7 +68,7 @@ impl Snapshot {
 
     /// The jobs as queues count them.
     pub fn singly(&self) -> impl Iterator<Item = &JobView> {
-        self.jobs.iter()
+        self.jobs.iter().flat_map(JobView::singly)
     }
 
     /// Whether there is nothing to show, not even something old.
@@ -89,6 +89,17 @@ impl Snapshot {
     pub fn is_forbidden(&self, subject: Subject) -> bool {
         matches!(self.gaps.get(&subject), Some(Gap::Forbidden(_)))
     }
+}
+
+/// Maintenance that is over is forgotten, and one that has begun closes its node.
+fn gpu_map(cache: &Cache, now: Time) -> GpuMap {
+    let mut map = cache.gpu_map();
+    for node in &mut map.nodes {
+        node.maintenance.take_if(|window| window.end <= now);
+        node.closed =
+            node.closed.or(node.maintenance.filter(|window| window.start <= now).map(|_| "in maintenance"));
+    }
+    map
 }
 
 pub async fn observe(

@@ -169,10 +169,16 @@ fn only_gpus_that_a_pod_could_have_count_as_free() {
     cache.add_node("idle", json!({}));
     cache.add_node("cordoned", json!({"spec": {"unschedulable": true}}));
     cache.add_node("sick", json!({"status": {"allocatable": {"nvidia.com/gpu": "5"}}}));
+    for (name, start, end) in [("was-down", 0, 60), ("is-down", 60, 120), ("due", 120, 180)] {
+        let window = crate::model::Window { start: at(start), end: at(end) };
+        cache.add_node(name, json!({"metadata": {"annotations": {names::MAINTENANCE: window.to_string()}}}));
+    }
     let snapshot = snapshot(&cache);
-    assert!(fetch(&snapshot, "/gpus").1.contains("13 GPUs free and usable, of 32; 1 whole node"));
-    assert!(fetch(&snapshot, "/").1.contains("Free and usable</h2><b>13</b>"));
-    assert_eq!(fetch(&snapshot, "/gpus?only=free").1.matches("class=\"node\"").count(), 2);
+    let (overview, map) = (fetch(&snapshot, "/").1, fetch(&snapshot, "/gpus").1);
+    assert!(map.contains("29 GPUs free and usable, of 56; 3 whole nodes"), "{map}");
+    assert!(map.contains("maintenance at 2027-01-15 08:02") && map.matches("class=\"due\"").count() == 2);
+    assert!(overview.contains("Free and usable</h2><b>29</b>") && overview.contains("of 56; 19 unavailable"));
+    assert_eq!(fetch(&snapshot, "/gpus?only=free").1.matches("class=\"node\"").count(), 4);
 }
 
 #[test]
@@ -185,4 +191,48 @@ fn a_page_of_jobs_does_not_grow_with_their_number() {
         ["", "?page=999", "?find=RUN-44"].map(|query| rows(&snapshot, &format!("/jobs{query}"))),
         [100, 50, 11]
     );
+}
+
+#[test]
+fn an_array_is_one_row_whose_members_are_counted_found_and_shown() {
+    let mut cache = Cache::whole();
+    cache.add_local_queue("lab", "shared");
+    let mut array = Sample::waiting("lab", "sweep", "Quota").annotated(names::ARRAY, "0-99%3");
+    array.wrapper["spec"]["suspend"] = json!(true);
+    array.wrapper["status"] = json!({"phase": "Running", "array": {"succeeded": "0-6", "failed": "7"}});
+    let mut owners = array.workload.take()["metadata"]["ownerReferences"].take();
+    owners[0]["apiVersion"] = json!("workload.codeflare.dev/v1beta2");
+    array.add_to(&mut cache);
+    let running = ["sweep-8", "sweep-9"].map(|name| Sample::running("lab", name));
+    for mut member in running.into_iter().chain([Sample::waiting("lab", "sweep-10", "Quota")]) {
+        member.wrapper["metadata"]["ownerReferences"] = owners.clone();
+        member.add_to(&mut cache);
+    }
+    let snapshot = snapshot(&cache);
+    let lists = ["", "?group=arrays", "?only=admitted", "?state=Waiting", "?find=lab/sweep-9", "/lab/sweep"];
+    assert_eq!(lists.map(|rest| rows(&snapshot, &format!("/jobs{rest}"))), [1, 1, 2, 1, 1, 3]);
+    assert_eq!((snapshot.tree[0].running, snapshot.tree[0].waiting), (2, 1));
+    assert!(fetch(&snapshot, "/").1.contains("Array of 100: 2 running, 90 waiting, 7 succeeded, 1 failed"));
+    assert!(fetch(&snapshot, "/jobs/lab/sweep-9").1.contains("member 9 of sweep"));
+    assert!(fetch(&snapshot, "/jobs/lab/sweep-50").1.contains("when its turn comes"));
+}
+
+#[test]
+fn a_chain_is_shown_whole_and_in_order_from_any_of_its_jobs() {
+    let mut cache = Cache::whole();
+    for (name, after) in
+        [("a-report", "c-fit,b-test"), ("b-test", "c-fit"), ("c-fit", "deleted"), ("x", "y"), ("y", "x")]
+    {
+        Sample::waiting("lab", name, "Dependency").annotated("muster.dev/after", after).add_to(&mut cache);
+    }
+    Sample::waiting("other", "b-test", "Quota").add_to(&mut cache);
+    let snapshot = snapshot(&cache);
+    let chain = |name: &str| {
+        let page = fetch(&snapshot, &format!("/jobs/lab/{name}")).1;
+        let rows = page.split("<tr id=\"lab/").skip(1);
+        Vec::from_iter(rows.map(|row| row.split('"').next().unwrap())).join(" ")
+    };
+    assert_eq!(["a-report", "b-test", "c-fit"].map(chain), ["c-fit b-test a-report"; 3]);
+    assert_eq!(chain("y"), "x y");
+    assert_eq!(rows(&snapshot, "/jobs?group=chains"), 5);
 }

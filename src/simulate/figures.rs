@@ -52,7 +52,8 @@ pub(super) fn cells(measure: Measure, values: &[Option<f64>]) -> Vec<String> {
 /// `+35%`: the second as a change of the first, where that says something.
 pub(super) fn change(measure: Measure, values: &[Option<f64>]) -> Option<String> {
     let [Some(first), Some(second)] = *values else { return None };
-    let percent = (second - first) / first * 100.0;
+    // Only what has gone altogether has fallen by 100%.
+    let percent = ((second - first) / first * 100.0).max(if second > 0.0 { -99.0 } else { -100.0 });
     (measure != Measure::Share && first > 0.0 && percent.abs() >= 0.5)
         .then(|| format!("{}{}%", sign(percent), number(percent.abs().round(), 0)))
 }

@@ -64,13 +64,16 @@ type Bar = (f64, String);
 /// For each name, one bar for each run that has a value.
 pub fn bars(caption: &str, x_title: &str, y: &Axis, groups: &[(&str, Vec<Option<Bar>>)]) -> Markup {
     let room = (RIGHT - LEFT) / groups.len().max(1) as f64;
-    // On a phone, letters are half again as large.
-    let letters = (room / 10.0) as usize;
     let marks = html! {
         @for (nth, (name, values)) in groups.iter().enumerate() {
             @let middle = LEFT + room * (nth as f64 + 0.5);
             @let width = (room * 0.7 / values.len() as f64).min(48.0);
-            text.middle x=(tenths(middle)) y=(BOTTOM + 16.0) { (shortened(name, letters)) }
+            // On a phone, letters are half again as large.
+            @for (screen, letter) in [("roomy", 7.0), ("narrow", 10.0)] {
+                text class={ "middle " (screen) } x=(tenths(middle)) y=(BOTTOM + 16.0) {
+                    (shortened(name, (room / letter) as usize))
+                }
+            }
             @for (run, value) in values.iter().enumerate() {
                 @if let Some((value, words)) = value {
                     @let left = middle + width * (run as f64 - values.len() as f64 / 2.0);

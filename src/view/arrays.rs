@@ -148,6 +148,12 @@ impl JobView {
         std::iter::once(self).chain(self.array.iter().flat_map(|array| &array.members))
     }
 
+    /// The jobs as queues count them: an array's members, once it has any, and else itself.
+    pub fn singly(&self) -> &[Self] {
+        let members = self.array.as_ref().map(|array| &array.members[..]);
+        members.filter(|members| !members.is_empty()).unwrap_or(std::slice::from_ref(self))
+    }
+
     /// Whether it is an object, and not what its array says of a member that is yet to be made or is gone.
     pub fn exists(&self) -> bool {
         !self.uid.is_empty()

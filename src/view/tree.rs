@@ -75,7 +75,7 @@ impl Cache {
             let local = local.clone().map(|name| (Level::LocalQueue, Some(namespace.to_owned()), name));
             local.into_iter().chain(cluster.clone().map(|name| (Level::ClusterQueue, None, name)))
         };
-        for job in jobs {
+        for job in jobs.iter().flat_map(JobView::singly) {
             for key in keys(&job.namespace, &job.queue, &job.cluster_queue) {
                 let (running, waiting) = counts.entry(key).or_default();
                 *running += i64::from(job.is_admitted);

@@ -6,6 +6,9 @@ use super::Dashboard;
 use super::browser::{Browser, DESKTOP, ENTER, PHONE, TAB};
 use crate::harness::*;
 
+/// The second is the narrowest on which tables have columns.
+const SCREENS: [(u32, u32); 3] = [PHONE, (1100, 800), DESKTOP];
+
 fn dashboard_of(w: &World, team: &Team) -> Dashboard {
     let mut muster = w.command(MUSTER);
     muster.args(["-n", &team.name]);
@@ -115,7 +118,7 @@ fn long_names_and_many_teams_can_be_told_apart_on_any_screen() {
         ("failed", &of_job(long)),
         ("waits", &of_job("waits")),
     ];
-    for screen in [PHONE, (900, 1100), DESKTOP] {
+    for screen in SCREENS {
         browser.resize(screen);
         for (name, path) in pages {
             browser.open(&dashboard.url(path));
@@ -160,4 +163,29 @@ fn the_simulators_report_fits_a_phone() {
         }
     }
     assert_contains(browser.text("table"), &["B - A", "64\t96\t+32 (+50%)"]);
+}
+
+#[test]
+#[ignore = "needs chromium and chromedriver"]
+fn an_array_and_the_chain_after_it_can_be_followed() {
+    let w = World::new();
+    w.nodes([8, 8]);
+    let team = w.team("a", 16);
+    team.create(job("sweep", 1, 8).annotate("muster.dev/array", "0-9%2"));
+    team.submit(job("pick", 1, 8).annotate("muster.dev/after", "sweep"));
+    team.runs("sweep-0", 1);
+    let (dashboard, browser) = (dashboard_of(&w, &team), Browser::start());
+    dashboard.shows("/jobs", &["2 running, 8 waiting", "after sweep"]);
+    browser.open(&dashboard.url("/jobs?group=chains"));
+    browser.click("a.tag");
+    browser.sees("#chain", "pick");
+    team.finish("sweep-0");
+    browser.sees("#members", "2 running, 7 waiting, 1 succeeded");
+    for screen in SCREENS {
+        browser.resize(screen);
+        browser.fits("array");
+    }
+    browser.click("#members a.job");
+    browser.sees("h1", "of sweep");
+    assert_eq!(browser.complaints(), json!([]));
 }

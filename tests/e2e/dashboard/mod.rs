@@ -61,7 +61,7 @@ fn an_admin_sees_the_tree_the_map_and_each_jobs_attempts() {
     dashboard.shows("/", &["1 running, 1 waiting", "<b>8</b> / 8", "<b>Quota</b>"]);
     dashboard.shows("/gpus", &[&node, &format!("{}/flaky: 8 GPUs", team.name)]);
     let page = |name| format!("/jobs/{}/{name}", team.name);
-    dashboard.shows(&page("flaky"), &["Attempt 1 ended", "flaky-master-0", "\"Exit code\">9</td>"]);
+    dashboard.shows(&page("flaky"), &["Attempt 1 ended", "flaky-master-0", ">9</span>"]);
     dashboard.shows(&page("next"), &["What would help"]);
 }
 
