@@ -99,6 +99,16 @@ impl Nodes {
         buckets_holding(gpus).flat_map(move |bucket| gpu_index.nodes(bucket, pool))
     }
 
+    /// How many of a node's spare pods below a priority have a mark that stays in the ledger.
+    pub fn spares_with(&self, node: NodeId, mark: Resource, below: i32) -> u32 {
+        let info = &self.infos[node];
+        let has_it = |spare: &&Spare| {
+            let mut pods = info.pods_of(&self.pods[&spare.uid].member).iter();
+            spare.priority < below && pods.any(|pod| pod.0 == spare.uid && pod.1.get(mark) > Amount::ZERO)
+        };
+        info.spares.iter().filter(has_it).count() as u32
+    }
+
     pub fn has_spares(&self) -> bool {
         self.spares > 0
     }

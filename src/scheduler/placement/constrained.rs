@@ -104,7 +104,7 @@ impl<'a> Search<'a> {
                 if rule.test == RuleTest::Some && self.is_open(rule) && !keys.contains(&&rule.key) {
                     keys.push(&rule.key);
                     let domain = Some((placer.nodes.layout(&rule.key)?, 0));
-                    let has_company = self.census.has_any(part, rule.mark);
+                    let has_company = self.census.has_more_than(part, rule.mark, 0);
                     all.push(if has_company { vec![None, domain] } else { vec![domain, None] });
                 }
             }
@@ -203,18 +203,22 @@ impl Placer<'_> {
         (rule, layout): (&Rule, &Layout),
     ) -> Option<Run> {
         let demand = &self.parts[part].demand;
-        let (mut lines, mut positions) = (Vec::<VecDeque<_>>::new(), FxHashMap::default());
+        let (mut lines, mut positions) = (Vec::<(VecDeque<_>, bool)>::new(), FxHashMap::default());
         for (_, node, pods) in self.in_buckets(draft, part, buckets_holding(demand.pod.gpus)) {
             let at = *positions.entry(layout.domain_of(node, 0)).or_insert(lines.len());
-            lines.resize_with(lines.len().max(at + 1), VecDeque::new);
-            lines[at].push_back((node, pods));
+            lines.resize_with(lines.len().max(at + 1), Default::default);
+            lines[at].0.push_back((node, pods));
+            lines[at].1 |= self.may_evict(node);
         }
         let (mut left, mut counts) = (self.missing(draft, part), FxHashMap::<NodeId, u32>::default());
         while left > 0 {
             let before = left;
-            for line in &mut lines {
+            for (line, has_spares) in &mut lines {
+                // The rule says the same of a domain's nodes, but for their spare pods.
                 while left > 0
-                    && line.front().is_some_and(|it| census.allows(part, it.0, |it| std::ptr::eq(it, rule)))
+                    && line.front().is_some_and(|it| {
+                        *has_spares || census.allows(part, it.0, |it| std::ptr::eq(it, rule))
+                    })
                     && let Some(at) = line.iter().position(|it| census.allows(part, it.0, |_| true))
                 {
                     line.rotate_left(at);
@@ -227,7 +231,7 @@ impl Placer<'_> {
                     left -= 1;
                 }
             }
-            lines.retain(|line| !line.is_empty());
+            lines.retain(|line| !line.0.is_empty());
             if left == before {
                 return None;
             }

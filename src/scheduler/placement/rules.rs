@@ -2,11 +2,12 @@
 //!
 //! kube-scheduler binds a gang's pods in any order, and tries a pod again when another has been bound.
 //! So a placement is good if its pods can come one after another, and the end state keeps every spread.
+//! Where a pod does not fit as things are, kube-scheduler judges its node as if the spare pods there were gone.
 
 use super::{GangSlots, Part, Placer};
 use crate::model::{Amount, Name};
 use crate::scheduler::base::{Id, NodeId, PoolId, Resource, Tense};
-use crate::scheduler::nodes::{Layout, Levels};
+use crate::scheduler::nodes::{Layout, Levels, Seeker};
 
 /// A test of the pods with a mark, in a pod's domain of one topology key.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -54,15 +55,24 @@ struct Tally<'a> {
 }
 
 impl<'a> Tally<'a> {
-    fn new(placer: &Placer<'a>, rule: &'a Rule) -> Option<Self> {
+    fn new(placer: &Placer<'a>, part: &Part, rule: &'a Rule) -> Option<Self> {
         let layout = placer.nodes.layout(&rule.key)?;
         let is_assumed = rule.test == RuleTest::Some
             && placer.view.tense == Tense::Empty
             && !placer.parts.iter().any(|part| part.has(rule.mark));
         let mut tally = Self { rule, layout, domains: Vec::new(), total: 0, floor: (0, 0), is_assumed };
+        // One pod of a gang may evict the spare pod that another counts on.
+        let doubts_spares = placer.size() > 1 && !(rule.test == RuleTest::Some && part.has(rule.mark));
+        let marked = |node: NodeId| {
+            let (sure, most) = placer.nodes[node].marked(rule.mark, &placer.view);
+            (
+                sure.saturating_sub(if doubts_spares { placer.evictable(part, node, rule.mark) } else { 0 }),
+                most,
+            )
+        };
         for domain in &layout.domains[0] {
             let nodes = layout.order[domain.clone()].iter().filter(|&&node| tally.counts(placer, node));
-            let pods = nodes.map(|&node| placer.nodes[node].marked(rule.mark, &placer.view));
+            let pods = nodes.map(|&node| marked(node));
             let pods = pods.reduce(|a, b| (a.0.saturating_add(b.0), a.1.saturating_add(b.1)));
             tally.total = tally.total.saturating_add(pods.map_or(0, |pods| pods.1));
             tally.domains.push(pods);
@@ -103,9 +113,10 @@ impl<'a> Tally<'a> {
         }
     }
 
-    /// `own` is 1 for a pod that has the mark and is not counted yet.
-    fn passes(&self, node: NodeId, own: u32, is_first: impl FnOnce() -> bool) -> bool {
-        match (self.rule.test, self.at(node)) {
+    /// `own` is 1 for a pod that has the mark and is not counted yet. `gone` of the node's pods are left out.
+    fn passes(&self, node: NodeId, own: u32, gone: u32, is_first: impl FnOnce() -> bool) -> bool {
+        let pods = self.at(node).map(|(sure, most)| (sure.saturating_sub(gone), most.saturating_sub(gone)));
+        match (self.rule.test, pods) {
             (RuleTest::AtMost(most), pods) => pods.is_none_or(|pods| pods.1 <= most),
             (_, None) => false,
             (RuleTest::Some, Some((sure, _))) => sure > 0 || self.is_assumed || (own > 0 && is_first()),
@@ -126,7 +137,7 @@ pub struct Census<'a> {
 impl<'a> Census<'a> {
     pub fn new(placer: &'a Placer<'a>, placed: &GangSlots) -> Option<Self> {
         let tallies =
-            |part: &'a Part| part.demand.rules.iter().map(|rule| Tally::new(placer, rule)).collect();
+            |part: &'a Part| part.demand.rules.iter().map(|rule| Tally::new(placer, part, rule)).collect();
         let mut census = Self { placer, parts: placer.parts.iter().map(tallies).collect::<Option<_>>()? };
         placed.iter().enumerate().for_each(|(part, run)| census.add_run(part, run));
         Some(census)
@@ -146,15 +157,21 @@ impl<'a> Census<'a> {
 
     /// Whether one more pod of a part may go on a node, by those of its rules that `heeds`.
     pub fn allows(&self, part: usize, node: NodeId, heeds: impl Fn(&Rule) -> bool) -> bool {
-        self.parts[part].iter().filter(|tally| heeds(tally.rule)).all(|tally| {
-            let mark = tally.rule.mark;
-            tally.passes(node, self.placer.parts[part].has(mark).into(), || !self.has_any(part, mark))
-        })
+        let (placer, own) = (self.placer, &self.placer.parts[part]);
+        let passes = |evicts: bool| {
+            self.parts[part].iter().filter(|tally| heeds(tally.rule)).all(|tally| {
+                let mark = tally.rule.mark;
+                let gone = if evicts { placer.evictable(own, node, mark) } else { 0 };
+                let is_first = || !self.has_more_than(part, mark, if placer.size() == 1 { gone } else { 0 });
+                tally.passes(node, own.has(mark).into(), gone, is_first)
+            })
+        };
+        passes(true) || (placer.may_evict(node) && passes(false) && placer.fits_beside_spares(own, node))
     }
 
-    /// Whether a pod with the mark is in any domain that the part's rules know.
-    pub fn has_any(&self, part: usize, mark: Resource) -> bool {
-        self.parts[part].iter().any(|tally| tally.rule.mark == mark && tally.total > 0)
+    /// Whether more pods with the mark are in the domains that the part's rules know.
+    pub fn has_more_than(&self, part: usize, mark: Resource, pods: u32) -> bool {
+        self.parts[part].iter().any(|tally| tally.rule.mark == mark && tally.total > pods)
     }
 
     /// Of the rules by which each pod of a part limits where the next may go, the one with the fewest domains.
@@ -186,15 +203,39 @@ impl<'a> Census<'a> {
         let is_alone = |(part, at): (usize, usize)| {
             self.parts[part][at].domains.iter().flatten().filter(|pods| pods.1 > 0).count() <= 1
         };
-        let is_even = |(run, tallies): (&&[(NodeId, u32)], &Vec<Tally>)| {
-            let mut spreads = tallies.iter().filter(|tally| is_spread(tally.rule));
-            spreads.all(|tally| run.iter().all(|slot| tally.passes(slot.0, 0, || false)))
+        let is_even = |(at, run): (usize, &&[(NodeId, u32)])| {
+            self.parts[at].iter().filter(|tally| is_spread(tally.rule)).all(|tally| {
+                let gone = |node| self.placer.evictable(&self.placer.parts[at], node, tally.rule.mark);
+                run.iter().all(|slot| tally.passes(slot.0, 0, gone(slot.0), || false))
+            })
         };
-        founded.into_iter().all(is_alone) && runs.iter().zip(&self.parts).all(is_even)
+        founded.into_iter().all(is_alone) && runs.iter().enumerate().all(is_even)
     }
 }
 
 impl Placer<'_> {
+    fn size(&self) -> u32 {
+        self.parts.iter().fold(0, |sum, part| sum.saturating_add(part.count))
+    }
+
+    pub(super) fn may_evict(&self, node: NodeId) -> bool {
+        self.displaces && self.view.tense != Tense::Empty && !self.nodes[node].spares.is_empty()
+    }
+
+    /// The spare pods with a mark that a pod of the part could have evicted from a node.
+    fn evictable(&self, part: &Part, node: NodeId, mark: Resource) -> u32 {
+        if self.may_evict(node) { self.nodes.spares_with(node, mark, part.demand.displaces_below) } else { 0 }
+    }
+
+    /// Whether the node takes as much of the gang with its spare pods as without them.
+    fn fits_beside_spares(&self, Part { demand, .. }: &Part, node: NodeId) -> bool {
+        let holds = |displaces_below| {
+            let seeker = Seeker { pod: &demand.pod, pool: demand.pool, displaces_below, view: &self.view };
+            self.nodes.capacity(node, seeker, [].into_iter()).min(self.size())
+        };
+        holds(i32::MIN) == holds(demand.displaces_below)
+    }
+
     /// Puts the parts that depend on other pods after those that do not.
     pub(super) fn followers_last(&self, mut parts: Vec<usize>) -> Vec<usize> {
         parts.sort_by_key(|&at| {

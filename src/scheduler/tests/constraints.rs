@@ -105,6 +105,22 @@ fn a_preference_breaks_ties_and_a_spare_pod_gives_way() {
     assert_eq!(world.running(), "a/bold a/choosy");
 }
 
+#[test]
+fn a_spare_pod_gives_way_to_a_rule_only_on_its_own_node_and_is_no_company_once_evicted() {
+    let with_spare = |job: Workload| {
+        let mut world = zones("aa");
+        let spare =
+            Occupant { identity: identity("a", "warm", None), spare: Some(-5), ..stranger("warm", "n1", 8) };
+        world.scheduler.apply(Event::Occupant(spare), world.now);
+        world.submit(job);
+        world.nodes_of("a/job")
+    };
+    assert_eq!(with_spare(ruled(job("a/job", 1, 1), "train", "warm", PodRule::Apart(ZONE.into()))), "n1");
+    assert_eq!(with_spare(ruled(job("a/job", 1, 8), "train", "warm", near())), "n0");
+    assert_eq!(with_spare(ruled(job("a/job", 1, 8), "train", "warm", near()).shaped(on("n1"))), "");
+    assert_eq!(with_spare(ruled(job("a/job", 2, 8), "train", "warm", near())), "");
+}
+
 /// Whether pods that come one at a time, each where the rule allows it then, can be `left` more.
 fn can_add(left: u32, room: &mut [u32], pods: &mut [u32], zones: &[usize], rule: &PodRule) -> bool {
     left == 0
