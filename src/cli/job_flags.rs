@@ -338,7 +338,7 @@ mod tests {
                 let value = match arg.get_value_names().map_or("", |names| names[0].as_str()) {
                     _ if *key == "codeDir" => folder.path().to_str().unwrap(),
                     _ if *key == "logDir" => "data:logs",
-                    "N" => "3",
+                    "N" | "INDEXES" => "3",
                     "SIZE" => "8 gb",
                     "DURATION" => "2h30",
                     _ => "other",

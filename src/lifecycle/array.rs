@@ -135,13 +135,13 @@ fn make(
     let (mut template, mut waiting) = (None, None);
     for index in unmade.iter() {
         let member = array::member_name(&name, index);
-        if room == 0 {
-            break;
-        } else if (seen.is_taken)(&member) {
+        if (seen.is_taken)(&member) {
             clock.reached(after(clock.now, NAME_RETRY));
             let what = format!("member {index} cannot be made while another AppWrapper is named {member}");
             waiting.get_or_insert_with(|| Waiting::new(Cause::Backoff, &what, "cancel that job."));
             continue;
+        } else if room == 0 {
+            break;
         }
         let mut object = array::member(template.get_or_insert_with(|| json!(seen.array)), index);
         object["metadata"]["ownerReferences"] =

@@ -120,7 +120,8 @@ impl Scheduler {
         let locals = known.find(cluster_queue).into_iter().flat_map(|queue| &known[queue].locals);
         let classes = locals.flat_map(|&local| &self.queues.pending(local).classes);
         for &Turn { order, workload } in classes.flat_map(|&class| &self.queues.classes()[class].members) {
-            backlog.oldest = backlog.oldest.into_iter().chain([order.queued_at]).min();
+            let is_ready = self.queues.cause_told(workload) != Some(Cause::Dependency);
+            backlog.oldest = backlog.oldest.into_iter().chain(is_ready.then_some(order.queued_at)).min();
             if let Some(cause) = self.queues.cause_told(workload) {
                 *backlog.gpus_by_cause.entry(cause).or_default() += self.cache[workload].pod_sets.gpus;
             }
