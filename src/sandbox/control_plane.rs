@@ -19,7 +19,7 @@ use super::install::Programs;
 const START_LIMIT: Duration = Duration::from_secs(240);
 
 /// The node lifecycle controller is left out: the stand-in kubelet says when a node is lost.
-const CONTROLLERS: &str = "garbagecollector,namespace,job,deployment,replicaset,statefulset,daemonset,podgc,\
+const CONTROLLERS: &str = "garbagecollector,namespace,job,cronjob,deployment,replicaset,statefulset,daemonset,podgc,\
     serviceaccount,resourcequota,clusterrole-aggregation,disruption,ttl-after-finished,\
     taint-eviction-controller,persistentvolume-binder,pvc-protection,pv-protection,\
     ephemeral-volume-controller,resourceclaim-controller";
