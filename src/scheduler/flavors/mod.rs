@@ -4,6 +4,7 @@
 
 mod pod_sets;
 mod rules;
+mod words;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -244,7 +245,7 @@ impl Chooser<'_> {
         }
         let levels = flavors.iter().find_map(|flavor| self.config.levels_of(flavor));
         let depth = |label: &String| {
-            let depth = levels.and_then(|levels| levels.iter().position(|level| level == label));
+            let depth = levels.and_then(|levels| words::depth_of(levels, label));
             depth.ok_or_else(|| Mismatch::NoLevel(label.clone()))
         };
         let level = match &request.level {
@@ -297,8 +298,12 @@ impl Chooser<'_> {
                     continue;
                 }
                 let mut eligible = Vec::new();
+                let has_gpus =
+                    resources.iter().any(|resource| crate::model::is_gpu(resource) && wants(set, resource));
+                let other_gpu = |flavor: &Flavor| words::other_gpu(&set.shape, flavor).filter(|_| has_gpus);
                 for name in flavors {
-                    match self.config.flavors_of([name]).pop().and_then(|it| mismatch(&set.shape, it)) {
+                    let flavor = self.config.flavors_of([name]).pop();
+                    match flavor.and_then(|it| mismatch(&set.shape, it).or_else(|| other_gpu(it))) {
                         Some(why) => choices.mismatches.push((name.clone(), why)),
                         None => eligible.push(name),
                     }
