@@ -4,8 +4,8 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::Context;
-use kube::config::{KubeConfigOptions, Kubeconfig};
+use anyhow::{Context, anyhow};
+use kube::config::{KubeConfigOptions, Kubeconfig, KubeconfigError};
 use kube::{Client, Config};
 
 use super::terminal;
@@ -61,10 +61,16 @@ impl Connection {
     async fn config(&self) -> anyhow::Result<Config> {
         let options = KubeConfigOptions { context: self.context.clone(), ..KubeConfigOptions::default() };
         let mut config = match (&self.kubeconfig, &self.context) {
-            (Some(file), _) => Config::from_custom_kubeconfig(Kubeconfig::read_from(file)?, &options).await?,
-            (None, Some(_)) => Config::from_kubeconfig(&options).await?,
-            (None, None) => (Config::infer().await)
-                .context("found no cluster; set KUBECONFIG, or start one with `muster sandbox`")?,
+            (Some(file), _) => match Kubeconfig::read_from(file) {
+                Ok(read) => Config::from_custom_kubeconfig(read, &options).await.map_err(unusable)?,
+                Err(error) => return Err(unusable(error)),
+            },
+            (None, Some(_)) => Config::from_kubeconfig(&options).await.map_err(unusable)?,
+            (None, None) => match Config::infer().await {
+                Ok(config) => config,
+                Err(_) => (Config::from_kubeconfig(&options).await.map_err(unusable))
+                    .context("found no cluster; set KUBECONFIG, or start one with `muster sandbox`")?,
+            },
         };
         config.connect_timeout = Some(Duration::from_secs(10));
         config.default_namespace = self.namespace.clone().unwrap_or(config.default_namespace);
@@ -76,19 +82,53 @@ impl Connection {
     }
 }
 
+fn unusable(error: KubeconfigError) -> anyhow::Error {
+    match error {
+        KubeconfigError::ReadConfig(why, file) => {
+            anyhow!("cannot read the kubeconfig {}: {why}", file.display())
+        }
+        KubeconfigError::LoadContext(name) => anyhow!("the kubeconfig has no context {name:?}"),
+        KubeconfigError::CurrentContextNotSet => {
+            anyhow!("the kubeconfig has no current context; name one with --context")
+        }
+        other => anyhow::Error::from(other).context("the kubeconfig cannot be used"),
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("cannot reach the cluster: {why}")]
+struct Unreached {
+    why: String,
+    was_never_sent: bool,
+}
+
 /// A request that gives up on a connection that has gone silent. Watches notice that by themselves.
 pub async fn answered<T, E>(request: impl Future<Output = Result<T, E>>) -> anyhow::Result<T>
 where
     anyhow::Error: From<E>,
 {
     let reply = tokio::time::timeout(PATIENCE, request).await;
-    Ok(reply.map_err(|_| anyhow::anyhow!("the cluster did not answer within {} s", PATIENCE.as_secs()))??)
+    let reply = reply.map_err(|_| anyhow!("the cluster did not answer within {} s", PATIENCE.as_secs()))?;
+    reply.map_err(anyhow::Error::from).map_err(|error| {
+        if !matches!(error.downcast_ref(), Some(kube::Error::Service(_) | kube::Error::HyperError(_))) {
+            return error;
+        }
+        // The layers above the cause only name themselves.
+        let cause = error.root_cause();
+        let kind = cause.downcast_ref().map(std::io::Error::kind);
+        Unreached {
+            why: cause.to_string(),
+            was_never_sent: kind == Some(std::io::ErrorKind::ConnectionRefused),
+        }
+        .into()
+    })
 }
 
-/// Like `answered`, for a write. Only a reply shows that it was not stored.
+/// Like `answered`, for a write. Only a reply, or a refused connection, shows that it was not stored.
 pub async fn stored<T>(write: impl Future<Output = kube::Result<T>>) -> anyhow::Result<T> {
     answered(write).await.map_err(|error| match error.downcast_ref() {
         Some(kube::Error::Api(_)) => error,
+        _ if error.downcast_ref::<Unreached>().is_some_and(|it| it.was_never_sent) => error,
         _ => error.context("it is not known whether the change was made; `muster list` will show"),
     })
 }

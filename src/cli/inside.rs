@@ -13,6 +13,7 @@ pub fn pod(target: &Target, rank: Option<u32>) -> anyhow::Result<&Pod> {
     if job.array.is_some() {
         bail!("{0} is an array; name one of its members, as in {0}-0", job.name);
     }
+    anyhow::ensure!(job.array.is_none(), "{0} is an array; name one of its members, as in {0}-0", job.name);
     pods.retain(|(_, pod)| pod.phase == PodPhase::Running && !pod.is_terminating());
     if let Some((_, pod)) = pods.iter().find(|(own, _)| rank.is_none_or(|wanted| wanted == *own)) {
         return Ok(pod);

@@ -3,7 +3,7 @@
 use std::process::ExitCode;
 
 use super::connection::Connection;
-pub use super::job_flags::JobFlags;
+use super::job_flags::JobFlags;
 use super::terminal::{self, Format};
 
 #[derive(clap::Args)]

@@ -98,8 +98,20 @@ async fn admitted(client: &Client, name: &str) -> Result<Target> {
             ));
             return Ok(target);
         }
-        let detail = job.why.as_ref().map(|why| format!(" {}", why.message)).unwrap_or_default();
-        let news = Some((job.state, job.cause().to_owned()));
+        let stuck = target
+            .cache
+            .pods
+            .values()
+            .find_map(|pod| pod.waiting.as_ref())
+            .map(|why| format!("Its pod waits: {why}."));
+        let detail = job
+            .why
+            .as_ref()
+            .map(|why| &why.message)
+            .or(stuck.as_ref())
+            .map(|text| format!(" {text}"))
+            .unwrap_or_default();
+        let news = Some((job.state, job.cause().to_owned(), stuck));
         if job.state.is_over() {
             bail!("{}{detail}", report::headline(job));
         } else if job.cause() != "Unseen" && job.state != State::Running && last != news {

@@ -160,6 +160,7 @@ fn exec_enters_the_rank_that_is_named_and_says_why_it_cannot() {
     w.nodes([8, 8]);
     let team = w.team("a", 16);
     let ada = User::of(&w, &team);
+    let reader = crate::cli::Researcher::of(&w, &team);
     team.start(job("fit", 2, 8));
     team.submit(job("later", 1, 8));
     team.waits(&["later"]);
@@ -167,8 +168,10 @@ fn exec_enters_the_rank_that_is_named_and_says_why_it_cannot() {
     assert_eq!(ada.muster(&["exec", "-it", "fit", "--rank", "1", "--", "hostname"]).ok(), "fit-worker-0\n");
     assert_contains(ada.muster(&["exec", "fit", "--rank", "2"]).failure(), &["those that run are 0, 1"]);
     assert_contains(ada.muster(&["port-forward", "later", "80"]).failure(), &["later is waiting"]);
-    let reader = crate::cli::Researcher::of(&w, &w.team("b", 8));
-    assert_contains(reader.muster(&["exec", "-n", &team.name, "fit"]).failure(), &["not allowed"]);
+    assert_contains(
+        reader.muster(&["exec", "fit"]).failure(),
+        &["pods/exec", "the role muster-user allows it"],
+    );
 
     let mut inside = Terminal::start(ada.command(&["exec", "fit"]));
     inside.shows("fit-master-0$ ");
@@ -310,4 +313,46 @@ fn list_and_describe_name_the_same_cause() {
             &[&format!(" {}", cause.as_str().unwrap())],
         );
     }
+}
+
+#[test]
+fn a_newcomer_binds_the_researchers_role_in_the_sandbox_and_opens_a_shell() {
+    let (_permit, home) = (Permit::wait(), scratch("newcomer"));
+    let mut sandbox = command(MUSTER);
+    sandbox.args(["sandbox", "--run-time=0s", "--dir"]).arg(home.join("sandbox"));
+    let mut sandbox = Background::start(sandbox, &home.join("sandbox.log"));
+    sandbox.prints("The sandbox is ready");
+    let typed = |line: &str, input: &str| {
+        let (program, arguments) = line.split_once(' ').unwrap();
+        let mut program = command(home.join("sandbox/bin").join(program));
+        run(program.env("KUBECONFIG", home.join("sandbox/kubeconfig")).args(arguments.split(' ')), input)
+    };
+    typed("kubectl create rolebinding researchers --clusterrole muster-user --user ada", "").ok();
+    until("the role is in force", || {
+        typed("kubectl auth can-i create appwrappers --as ada", "").code == Some(0)
+    });
+    assert_eq!(typed("muster shell --gpus 1 --as ada", "nvidia-smi\n").ok(), "GPU 0: simulated\n");
+}
+
+#[test]
+fn a_cluster_that_is_not_there_is_named_in_plain_words() {
+    let file = scratch("nowhere").join("kubeconfig");
+    let typed = |arguments: &[&str], input: &str| {
+        run(command(MUSTER).env("KUBECONFIG", &file).args(arguments), input)
+    };
+    let submit = ["submit", IMAGE, "--", "fit.py"];
+    let expected = format!(
+        "`muster sandbox`: cannot read the kubeconfig {}: No such file or directory\n",
+        file.display()
+    );
+    assert_contains(typed(&submit, "").failure(), &[&expected]);
+    let job = typed(&["render", IMAGE, "--", "fit.py"], "").ok();
+    let check = typed(&["check", "-f", "-"], &job);
+    assert_contains(&check.stderr, &["whether each job can start is not checked"]);
+    assert_eq!(check.ok(), "Found 0 problems.\n");
+
+    let cluster = json!({"name": "c", "cluster": {"server": format!("http://127.0.0.1:{}", free_port())}});
+    let config = json!({"current-context": "c", "contexts": [{"name": "c", "context": {"cluster": "c"}}], "clusters": [cluster]});
+    std::fs::write(&file, config.to_string()).unwrap();
+    assert_eq!(typed(&submit, "").failure(), "error: cannot reach the cluster: Connection refused\n");
 }

@@ -130,3 +130,30 @@ fn a_new_leader_charges_queued_pods_whose_workload_was_removed() {
         assert_eq!(is_charged(&world), kind == Kind::PodGroup);
     }
 }
+
+#[test]
+fn a_job_is_kept_by_its_heartbeat_through_a_change_of_leader_and_deleted_without_it() {
+    use crate::api::names;
+
+    let mut world = World::new(0, false);
+    world.is_stormy = false;
+    world.timeline.retain(|_, action| matches!(action, Action::Leader(..) | Action::Sync(..)));
+    let plan =
+        Plan { ranks: 1, width: 1, gpus: 1, seconds: 5000, crashes: 0, stalls: 0, ..world.plans[0].clone() };
+    world.plans[0] = Plan { is_wrapped: true, time_limit: None, ..plan }.of_kind(Kind::PyTorchJob);
+    world.submit(0);
+    let beat = |world: &mut World, count: u32| {
+        let annotations = json!({names::KEEP_ALIVE: "1m", names::HEARTBEAT: count.to_string()});
+        world.try_patch(&world.plans[0].key(), json!({"metadata": {"annotations": annotations}}));
+        world.run_for(Span::seconds(50)).unwrap();
+        assert!(!world.job_object(0).unwrap().is_terminating() && world.pods_of(0).len() == 1);
+    };
+    (0..3).for_each(|count| beat(&mut world, count));
+    world.kill_leader();
+    (3..6).for_each(|count| beat(&mut world, count));
+
+    world.run_for(Span::seconds(9)).unwrap();
+    world.excuse(0, super::checker::Reason::Asked);
+    world.run_for(Span::seconds(60)).unwrap();
+    assert!(world.job_object(0).is_none() && world.workload_of(0).is_none() && world.pods_of(0).is_empty());
+}

@@ -30,9 +30,9 @@ impl FromStr for Wait {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        match text.parse::<kube::core::Duration>() {
+        match crate::api::duration::parse(text).map(|span| span.to_std()) {
             _ if text.eq_ignore_ascii_case("forever") => Ok(Self::FOREVER),
-            Ok(span) if !span.is_negative() && !text.is_empty() => Ok(Self(Some(span.into()))),
+            Ok(Ok(span)) => Ok(Self(Some(span))),
             _ => Err("expected a duration such as 90s or 5m, or `forever`".into()),
         }
     }

@@ -8,6 +8,7 @@ use std::path::Path;
 use node::{IMAGE, Node};
 
 use crate::harness::*;
+use crate::inside::{Terminal, User};
 use crate::training::{ALL_REDUCE, LAUNCH, succeeds};
 
 /// Set, to a folder for the node's files, in the run of the test that is under isolate.sh.
@@ -65,4 +66,41 @@ fn train(folder: &Path) {
     }
     team.delete("AppWrapper", "job");
     until("nothing is left", || ["Pod", "Service", "Workload"].iter().all(|kind| team.list(kind).is_empty()));
+}
+
+#[test]
+#[ignore = "needs root, Debian and cgroup v1; installs PyTorch, a kubelet and containerd"]
+fn a_researcher_enters_a_real_container() {
+    isolated(enter);
+}
+
+fn enter(folder: &Path) {
+    let w = World::custom(|sandbox| _ = sandbox.arg("--no-kubelet"));
+    w.add_controller(&[]);
+    let _node = Node::start(&w, folder, 1);
+    let team = w.team("a", 1);
+    let ada = User::of(&w, &team);
+    let flags = ["shell", "--name=desk", "--gpus=1", "--cpus=100m", "--memory=64Mi", "--image", IMAGE];
+    let mut shell = Terminal::start(ada.command(&flags));
+    until("the terminal is raw", || shell.is_raw());
+    shell.press("echo $((6 * 7))x >/tmp/index.html; busybox httpd -p 6006 -h /tmp; echo $((6 * 7))y\r");
+    shell.shows("42y");
+    shell.press("busybox stty size\r");
+    shell.shows("31 97");
+
+    let output = run(&mut ada.command(&["exec", "desk", "--", "sh", "-c", "grep b; exit 7"]), "a\nb\n");
+    assert_eq!((output.code, &*output.stdout), (Some(7), "b\n"), "{output:?}");
+    let port = free_port();
+    let mut tunnel = ada.in_background(&["port-forward", "desk", &format!("{port}:6006")]);
+    tunnel.prints("Forwarding");
+    assert_eq!(
+        http_get(&format!("http://127.0.0.1:{port}/")).as_deref(),
+        Some("42x\n"),
+        "{}",
+        tunnel.output()
+    );
+
+    shell.press("exit 3\r");
+    assert_eq!(shell.exit_code(), Some(3));
+    until("nothing is left", || ["AppWrapper", "Pod"].iter().all(|kind| team.list(kind).is_empty()));
 }
