@@ -55,10 +55,9 @@ class NoticeCallback(TrainerCallback):  # type: ignore[misc]
             self._notice.exit()
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        # An evaluation that is due stays: it draws from the random generator, so skipping it changes the run.
         if state.global_step < state.max_steps and self._notice.is_given():
             self._is_stopping = control.should_save = True
-            # An evaluation would come before the save, and might outlast the notice or call the save off.
-            control.should_evaluate = False
 
     def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         self._record(args, state)

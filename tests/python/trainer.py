@@ -26,23 +26,13 @@ def main(folder: str, steps: int) -> None:
         per_device_train_batch_size=2,
         learning_rate=0.01,
         save_total_limit=2,
-        # It would save only after an evaluation that is the best so far, and here that is the first.
         eval_strategy="steps",
-        eval_steps=1,
-        save_strategy="best",
-        metric_for_best_model="score",
+        eval_steps=7,
         use_cpu=True,
         ddp_backend="gloo",
         disable_tqdm=True,
     )
-    trainer = Trainer(
-        model,
-        args,
-        train_dataset=rows,
-        eval_dataset=rows[:2],
-        compute_metrics=lambda _: {"score": 1.0},
-        callbacks=[Events(), NoticeCallback()],
-    )
+    trainer = Trainer(model, args, train_dataset=rows, eval_dataset=rows[:2], callbacks=[Events(), NoticeCallback()])
     trainer.train(resume_from_checkpoint=last_checkpoint(folder))
     print("weights", torch.nn.utils.parameters_to_vector(model.parameters()).tolist())
     dist.barrier()
