@@ -10,8 +10,6 @@ mod cluster;
 mod controller;
 mod dashboard;
 mod generator;
-#[doc(hidden)]
-pub mod history;
 mod jobs;
 mod lifecycle;
 mod metrics;

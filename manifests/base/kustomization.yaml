@@ -7,7 +7,6 @@ resources:
   - namespace.yaml
   - account.yaml
   - controller.yaml
-  - history.yaml
   - webhooks.yaml
 configMapGenerator:
   - name: muster-config

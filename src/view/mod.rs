@@ -4,7 +4,6 @@
 //! with kubectl. `watches.rs`, `visibility.rs` and `evidence.rs` do the reading; the rest is pure.
 
 mod arrays;
-pub mod budgets;
 mod cache;
 mod capacity;
 mod chains;
@@ -14,11 +13,9 @@ mod elastic;
 pub mod evidence;
 mod gpu_time;
 mod gpus;
-pub mod history;
 mod jobs;
 mod link;
 mod nodes;
-pub mod past;
 mod records;
 pub mod report;
 #[cfg(test)]

@@ -4,7 +4,6 @@ mod backfill;
 mod build;
 mod constraints;
 mod devices;
-mod limits;
 mod maintenance;
 mod notice;
 mod oracle;
