@@ -132,7 +132,17 @@ impl<'a> Group<'a> {
         if gang.policy.forces_unfenced || !cut_off.iter().any(|pod| pod.writes_shared) {
             return Vec::new();
         }
-        if self.traits.coupling != Coupling::Gang {
+        let needs_peers = match self.traits.coupling {
+            Coupling::Gang => true,
+            // Too few to meet again by themselves. A pod that writes nothing may have been forced out uncounted.
+            Coupling::Elastic { fewest } => {
+                (cut_off.len() as u32) < fewest
+                    && !self.has_reachable_pods()
+                    && gang.everyone().all(|pod| pod.writes_shared)
+            }
+            Coupling::Independent => false,
+        };
+        if !needs_peers {
             cut_off.retain(|pod| pod.writes_shared);
             return cut_off;
         }
@@ -148,10 +158,19 @@ impl<'a> Group<'a> {
         self.pods.unfinished().any(|pod| !self.pods.is_out_of_reach(pod))
     }
 
+    /// Whether it is a gang, or an elastic one that is being stopped whole.
+    fn stops_together(&self) -> bool {
+        match self.traits.coupling {
+            Coupling::Gang => true,
+            Coupling::Elastic { .. } => self.pods.live().all(|pod| self.pods.is_out_of_reach(pod)),
+            Coupling::Independent => false,
+        }
+    }
+
     /// The nodes that must be fenced before the job can go on.
     pub fn awaited_fences(&self, clock: &mut Clock) -> BTreeSet<Name> {
         // The other ranks may yet be seen to stop.
-        if self.traits.coupling == Coupling::Gang && self.has_reachable_pods() {
+        if self.stops_together() && self.has_reachable_pods() {
             return BTreeSet::new();
         }
         let mut is_overdue =
@@ -189,7 +208,7 @@ impl<'a> Group<'a> {
         let gang = &self.pods;
         let is_slow = |pod: &&Pod| pod.deletion_grace == Some(DEFAULT_GRACE) && !gang.is_out_of_reach(pod);
         let mut slow: Vec<&Pod> = gang.unfinished().filter(is_slow).collect();
-        if !slow.is_empty() && (!self.is_gang() || gang.lost_node(clock).is_none()) {
+        if !slow.is_empty() && (!self.stops_together() || gang.lost_node(clock).is_none()) {
             slow.clear();
         }
         slow.into_iter().map(|pod| pod_target(pod).delete_within(LOST_POD_GRACE.num_seconds())).collect()
@@ -328,7 +347,11 @@ mod tests {
 
         let mut elastic = ranks(2, &pods[..1], &nodes);
         elastic.traits.coupling = Coupling::Elastic { fewest: 1 };
-        assert_eq!(forced(&elastic), 0);
+        assert_eq!(forced(&elastic), 0, "it can go on alone");
+        elastic.traits.coupling = Coupling::Elastic { fewest: 2 };
+        assert_eq!(forced(&elastic), 1);
+        let with_peer = Group { traits: elastic.traits, ..ranks(3, &pods, &nodes) };
+        assert_eq!(forced(&with_peer), 0, "it may still train with the peer");
         let together = [stopping("writer", "a"), Pod { writes_shared: false, ..stopping("peer", "a") }];
         assert_eq!(forced(&ranks(2, &together, &nodes)), 0, "forcing the peer out would not stop it");
     }

@@ -20,6 +20,11 @@ fn wrapped(gang: Value) -> Value {
     resized(wrap([gang.with(json!({"metadata": {"labels": null, "annotations": null}}))]))
 }
 
+fn writing(job: Value) -> Value {
+    job.pod_specs(json!({"volumes": [{"name": "out", "nfs": {"server": "files.example.com", "path": "/"}}]}))
+        .containers(json!({"volumeMounts": [{"name": "out", "mountPath": "/out"}]}))
+}
+
 fn uids(pods: &[Value]) -> Vec<&str> {
     pods.iter().map(Object::uid).collect()
 }
@@ -150,9 +155,7 @@ fn a_new_leader_does_not_blame_a_gang_for_a_pod_that_waits_for_its_fence() {
     let w = World::private(&[]);
     w.nodes([8, 8, 8]);
     let team = w.team("a", 24);
-    let shared = json!({"volumes": [{"name": "out", "nfs": {"server": "files.example.com", "path": "/"}}]});
-    let mount = json!({"volumeMounts": [{"name": "out", "mountPath": "/out"}]});
-    let pods = team.start(gang("gang", 2, 3).pod_specs(shared).containers(mount));
+    let pods = team.start(writing(gang("gang", 2, 3)));
     w.lose_node(pods[2].node());
     until("its pod is deleted", || {
         team.get("Pod", pods[2].name())["metadata"]["deletionTimestamp"].is_string()
@@ -163,6 +166,24 @@ fn a_new_leader_does_not_blame_a_gang_for_a_pod_that_waits_for_its_fence() {
         .ok();
     until("its quota follows", || team.usage(GPU) == "16");
     team.undisturbed("gang", &pods[..2]);
+}
+
+#[test]
+fn a_gang_that_writes_checkpoints_needs_no_fence_to_get_over_the_loss_of_its_host_or_its_minimum() {
+    let w = World::new();
+    w.nodes([8, 8, 8, 8, 8, 8]);
+    let team = w.team("a", 48);
+    let host = team.start(writing(wrapped(gang("host", 2, 3)).policy("retryLimit", "0")));
+    let least = team.start(writing(gang("least", 2, 2)));
+    w.lose_node(host[0].node());
+    w.lose_node(least[1].node());
+    for (name, old) in [("host", host), ("least", least)] {
+        until(&format!("{name} runs again"), || {
+            let now = team.running(name);
+            now.len() == 2 && now.iter().all(|pod| !uids(&old).contains(&pod.uid()))
+        });
+    }
+    assert_eq!(team.retries("host"), 0);
 }
 
 #[test]

@@ -45,7 +45,9 @@ impl Reconciler<'_> {
         }
         let is_running = self.is_running(job);
         if is_running && (is_wrapped || is_queued) {
-            self.displace(is_wrapped);
+            if !self.requeue_if_stranded() {
+                self.displace(is_wrapped);
+            }
             self.discount_stopped_pods();
         }
         // In its other phases an AppWrapper removes its pods itself.

@@ -161,6 +161,25 @@ impl<'a> Reconciler<'a> {
         true
     }
 
+    /// A lost pod that may still write is not replaced while its peers run. If they cannot train without
+    /// it, they are all stopped, which makes that safe. Returns whether that is so.
+    pub(super) fn requeue_if_stranded(&mut self) -> bool {
+        let Some(size) = self.size else { return false };
+        let position = layout::position(self.layout, Some(&size.pod_set));
+        let Some(group) = position.and_then(|at| self.groups.get(at)) else { return false };
+        let mut held = group.unfenced();
+        held.retain(|pod| !size.has_given_up(pod) && group.pods.is_lost(pod, &mut self.clock));
+        let is_needed =
+            |pod: &&&Pod| held.len() > size.spare() || matches!(size.index_of(pod), None | Some(0));
+        let Some((pod, node)) = held.iter().find(is_needed).and_then(|pod| Some((pod, pod.node.as_ref()?)))
+        else {
+            return false;
+        };
+        let message = format!("node {node} is lost, and the gang cannot go on without pod {}", pod.name);
+        self.evict(Evict::displaced("NodeLost", message));
+        true
+    }
+
     /// Gives up a pod whose node is about to go. Returns false if the whole job must stop instead.
     pub(super) fn shrink_off(&mut self, pod: &Pod, departure: &Departure) -> bool {
         let Some((mut size, admission)) = self.assumed_size() else { return false };

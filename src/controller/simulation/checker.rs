@@ -52,7 +52,7 @@ pub struct Record {
     admissions: BTreeMap<String, (usize, Time, bool)>,
     /// The faults that may spend a retry or fail it.
     own_faults: u32,
-    excused_at: Option<Time>,
+    pub excused_at: Option<Time>,
     /// When something last happened to it that was not planned.
     pub upset_at: Option<Time>,
     /// The ranks whose pods have shown success, since its gang was last made.
@@ -151,9 +151,7 @@ impl World {
         if let Some((job, _)) = rank_of(pod).filter(|_| !is_finished(pod)) {
             self.checker.disrupted.insert(pod.uid().into());
             self.excuse(job, Reason::Disrupted);
-            if self.cannot_shrink_off(job) {
-                self.checker.jobs[job].excused_at = Some(self.api.now);
-            }
+            self.excuse_if_stranded(job);
         }
     }
 
@@ -434,7 +432,7 @@ impl World {
         // The rank of a gang cannot go on once one of its peers has stopped.
         let can_go_on = |old: &Process| {
             let peers = running().filter(|(_, it)| it.started <= old.started + Span::seconds(30));
-            !plan.is_gang() || peers.count() as u32 >= plan.ranks
+            plan.kind != Kind::PyTorchJob || peers.count() as u32 >= plan.fewest.unwrap_or(plan.ranks)
         };
         let mut twins = running().filter(|(uid, old)| old.rank == new.rank && !unfenced.contains(*uid));
         if plan.writes_shared && !unfenced.contains(uid) && twins.any(|(_, old)| can_go_on(old)) {

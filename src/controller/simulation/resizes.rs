@@ -53,13 +53,15 @@ impl World {
         }
     }
 
-    /// Whether it is an elastic gang that has lost its rendezvous host, or is left with less than its minimum.
-    pub(super) fn cannot_shrink_off(&self, job: usize) -> bool {
+    /// An elastic gang may be stopped whole if it has lost its rendezvous host, or is left with less than its minimum.
+    pub(super) fn excuse_if_stranded(&mut self, job: usize) {
         let Checker { disrupted, given_up, .. } = &self.checker;
         let pods = self.pods_of(job);
         let whole = pods.iter().filter(|pod| !disrupted.contains(pod.uid()) && !given_up.contains(pod.uid()));
         let ranks: Vec<_> = whole.filter_map(|pod| Some(rank_of(pod)?.1)).collect();
-        self.plans[job].fewest.is_some_and(|fewest| !ranks.contains(&1) || (ranks.len() as u32) < fewest)
+        if self.plans[job].fewest.is_some_and(|fewest| !ranks.contains(&1) || (ranks.len() as u32) < fewest) {
+            self.checker.jobs[job].excused_at = Some(self.api.now);
+        }
     }
 
     /// Whether it is an elastic gang of which a rank crashed before the first had succeeded, as far as reports can tell.
@@ -117,6 +119,9 @@ impl World {
             if rank_of(&pod).is_some_and(|(_, rank)| leavers.contains(&(rank - 1))) {
                 self.checker.given_up.insert(pod.uid().into());
             }
+        }
+        if !leavers.is_empty() {
+            self.excuse_if_stranded(job);
         }
     }
 }
