@@ -112,6 +112,15 @@ impl Controller {
         self.cache.touched.extend(old);
     }
 
+    /// Whether it is a member that was made after its index had ended, as by a deposed leader.
+    fn is_surplus(&self, id: &Name) -> bool {
+        let is_new = |it: &&Standing| it.is_marked && !it.is_deleted && !it.fate.has_ended();
+        self.arrays.standings.get(id).filter(is_new).is_some_and(|member| {
+            let members = self.chains.job(&member.array).and_then(|array| array.members.as_deref());
+            members.is_some_and(|(_, tally)| tally.fate(member.index).has_ended())
+        })
+    }
+
     /// The lane of an entry whose writes others wait for.
     pub(super) fn hurried_lane(&self, id: &Name, is_array: bool) -> Option<Lane> {
         (is_array || self.chains.unstored(id).is_some()).then_some(Lane::Running)
@@ -125,6 +134,10 @@ impl Controller {
         let owner = array::membership(&wrapper.metadata).and_then(|(owner, _)| wrapper_of(&owner.uid));
         if let Some(write) = lifecycle::stray(wrapper, owner) {
             return Some(vec![vec![vec![Request::Write(write)]]]);
+        }
+        // Its array is about to delete it, and meanwhile it must not get a Workload.
+        if self.is_surplus(id) {
+            return Some(Vec::new());
         }
         let (_, spec) = array_in(objects)?;
         if wrapper.metadata.deletion_timestamp.is_some() {

@@ -409,7 +409,7 @@ impl World {
         }
     }
 
-    fn is_work_done(&self, job: usize) -> bool {
+    pub(super) fn is_work_done(&self, job: usize) -> bool {
         let plan = &self.plans[job];
         let mut latest: BTreeMap<u32, &Process> = BTreeMap::new();
         for (uid, process) in self.processes.iter().filter(|(_, it)| it.job == job) {
@@ -469,7 +469,7 @@ impl World {
                 && self.workload_of(job).is_some_and(|it| it["spec"]["active"] == false)
         };
         let job = (0..self.plans.len())
-            .find(|job| self.checker.jobs[*job].ended.is_none() && !is_out_of_time(*job));
+            .find(|job| self.checker.jobs[*job].ended.is_none() && !is_out_of_time(*job) && !self.waits_in_vain(*job));
         let is_broken = |node: &&String| !self.is_reporting(node) || self.is_tainted(node);
         let is_trouble = |action: &Action| {
             !matches!(action, Action::Leader(..) | Action::Sync(..) | Action::Exit(..) | Action::Retire(_))

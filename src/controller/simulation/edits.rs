@@ -193,8 +193,11 @@ impl World {
         self.after(10..slowest, Action::Undo(key, undo));
     }
 
+    /// All but that of an array's member, without which the member is made again.
     pub(super) fn strip_finalizers(&mut self, key: &Key) {
-        self.act(Verb::Patch, key, json!({"metadata": {"finalizers": null}}));
+        let all = self.api.get(key).map_or(&[][..], |it| it.items("/metadata/finalizers"));
+        let kept = all.iter().find(|it| **it == names::ARRAY_FINALIZER).map(|it| json!([it]));
+        self.act(Verb::Patch, key, json!({"metadata": {"finalizers": kept}}));
     }
 
     /// Sometimes past its finalizers.

@@ -19,6 +19,10 @@ pub enum Fault {
     Heartbeats(bool),
     Cordon(String),
     MarkForRemoval(String),
+    /// Maintenance is announced, and later the node must be empty.
+    Maintain,
+    Inspect(String),
+    CancelArray,
     Drain(String),
     Break(String, Machine),
     /// Kubernetes notices a silent node, and later evicts its pods.
@@ -88,6 +92,9 @@ impl World {
                 later(self, 300, Fault::Repair(node));
             }
             Fault::MarkForRemoval(node) => self.mark_for_removal(node),
+            Fault::Maintain => self.announce_maintenance(),
+            Fault::Inspect(node) => self.inspect(&node),
+            Fault::CancelArray => self.cancel_array(),
             Fault::Drain(node) => {
                 self.strike(Fault::Cordon(node.clone()));
                 self.pods_on(&node).iter().for_each(|pod| self.evict(pod, "EvictionByEvictionAPI"));

@@ -121,7 +121,8 @@ pub fn rank_of(pod: &Value) -> Option<(usize, u32)> {
         .or_else(|| label("batch.kubernetes.io/job-completion-index"))
         .or_else(|| label(RANK))?;
     let is_worker = label("training.kubeflow.org/replica-type") == Some("worker");
-    Some((label(PLAN)?.parse().ok()?, index.parse::<u32>().ok()? + u32::from(is_worker)))
+    let member = label(names::ARRAY_INDEX).map_or(Some(0), |index| index.parse().ok())?;
+    Some((label(PLAN)?.parse::<usize>().ok()? + member, index.parse::<u32>().ok()? + u32::from(is_worker)))
 }
 
 impl World {
@@ -143,8 +144,8 @@ impl World {
     /// Submits a job under the name of one that is being deleted, as soon as that is free.
     pub(super) fn plan_namesake(&mut self, job: usize) {
         let Plan { name, team, is_wrapped, kind, .. } = self.plans[job].clone();
-        // Its pods would join the old group.
-        if kind == Kind::PodGroup {
+        // Its pods would join the old group, and a member's name is its array's to give.
+        if kind == Kind::PodGroup || self.is_member(job) {
             return;
         }
         let mut plan = Plan { team, is_wrapped, ..self.random_plan(name, false) }.of_kind(kind);
@@ -158,7 +159,7 @@ impl World {
         self.plans.push(plan);
     }
 
-    fn random_plan(&mut self, name: String, is_small: bool) -> Plan {
+    pub(super) fn random_plan(&mut self, name: String, is_small: bool) -> Plan {
         let habits = self.random_habits();
         let random = &mut self.random;
         let (is_gang, width) = (random.u8(..3) > 0, random.u32(1..=if is_small { 2 } else { 4 }));
@@ -273,6 +274,10 @@ impl World {
             &mut made,
             &json!({"metadata": {"labels": labels, "annotations": plan.annotations()}}),
         );
+        if self.is_member(job) {
+            return self.submit_array(made);
+        }
+        json_patch::merge(&mut made, &self.dependencies(job));
         self.checker.jobs[job].submitted = Some(self.api.now);
         self.create(made);
         self.plans[job].uid = self.api.get(key).map_or("", |made| made.uid()).into();

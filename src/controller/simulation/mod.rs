@@ -3,7 +3,9 @@
 
 mod admission;
 mod api_server;
+mod arrays;
 mod autoscaler;
+mod chains;
 mod checker;
 mod edits;
 mod faults;
@@ -13,6 +15,7 @@ mod kubelet;
 mod kubernetes;
 mod leader;
 mod ledger;
+mod maintenance;
 mod moments;
 mod notices;
 mod objects;
@@ -95,10 +98,16 @@ enum Situation {
     NoticeIsAnswered,
     GangGrows,
     GangGivesWay,
+    ArrayEnds,
+    ChainGoesOn,
+    NodeIsCleared,
 }
 
 impl Situation {
-    const ALL: [Self; 8] = [
+    const ALL: [Self; 11] = [
+        Self::ArrayEnds,
+        Self::ChainGoesOn,
+        Self::NodeIsCleared,
         Self::DeleteIsLost,
         Self::NodesComeTooLate,
         Self::NoLeaderSeesADrain,
@@ -132,6 +141,12 @@ struct World {
     /// Half of its PyTorchJobs are elastic gangs.
     has_elastic_gangs: bool,
     plans: Vec<Plan>,
+    array: Option<arrays::Array>,
+    /// For each job that runs after another: the annotation, and the other's name.
+    chains: BTreeMap<usize, (&'static str, String)>,
+    shown: BTreeMap<usize, chains::Shown>,
+    /// When each node's latest maintenance was announced.
+    announced: BTreeMap<String, Time>,
     /// The objects as the admins want them.
     set_up: BTreeMap<Key, Value>,
     machines: BTreeMap<String, Machine>,
@@ -161,6 +176,10 @@ impl World {
             has_elastic_gangs: seed % 4 == 3,
             is_autoscaled: seed % 7 == 5,
             plans: Vec::new(),
+            array: None,
+            chains: BTreeMap::new(),
+            shown: BTreeMap::new(),
+            announced: BTreeMap::new(),
             set_up: BTreeMap::new(),
             machines: BTreeMap::new(),
             processes: BTreeMap::new(),
@@ -171,6 +190,13 @@ impl World {
         world.api.now = Time::UNIX_EPOCH + Span::days(20_000);
         world.set_up();
         world.plan_jobs();
+        if seed % 11 == 3 {
+            world.plan_chains();
+            world.plan_array();
+        }
+        if seed % 13 == 0 {
+            world.plan_maintenance();
+        }
         world.plan_faults();
         world.elect();
         world
@@ -181,7 +207,7 @@ impl World {
         let began = self.api.now;
         self.run_for(STORM)?;
         self.is_stormy = false;
-        while let Some(job) = self.unfinished() {
+        while let Some(job) = self.unfinished().or_else(|| self.unfinished_array()) {
             if self.api.now - began > LONGEST_RUN {
                 return Err(format!("{job} never ends"));
             }
@@ -194,6 +220,7 @@ impl World {
             return Err("muster goes on writing when all is done".into());
         }
         self.check_nothing_runs()?;
+        self.cancel_array();
         (0..self.plans.len()).for_each(|job| self.delete(&self.plans[job].key()));
         self.run_for(Span::minutes(2))?;
         self.check_nothing_is_left()
@@ -277,6 +304,9 @@ impl World {
         }
         for change in std::mem::take(&mut self.api.changes) {
             self.follow_resizes(&change);
+            self.follow_array(actor, &change);
+            self.follow_chains(&change);
+            self.follow_maintenance(actor, &change);
             self.check(actor, &change);
             self.check_demand(actor, &change);
             self.follow_notices(actor, &change);
