@@ -1,5 +1,4 @@
 //! Readers for the values of flags, in muster's own words.
-#![allow(dead_code)]
 
 use std::ops::RangeInclusive;
 

@@ -83,7 +83,8 @@ impl ControlPlane {
             has_crds: false,
         };
         plane.await_api_server().await?;
-        plane.scheduler = Some(plane.start_component("kube-scheduler", &[])?);
+        let flags = Vec::from_iter(options.scheduler_flag.iter().map(String::as_str));
+        plane.scheduler = Some(plane.start_component("kube-scheduler", &flags)?);
         Ok(plane)
     }
 

@@ -69,6 +69,9 @@ pub struct Options {
     /// Record every write that is not the administrator's in logs/audit.log
     #[arg(long)]
     pub audit: bool,
+    /// One more flag for kube-scheduler; may be repeated
+    #[arg(long, value_name = "FLAG", allow_hyphen_values = true)]
+    pub scheduler_flag: Vec<String>,
     #[command(flatten)]
     pub script: Script,
     /// More flags for `muster run`

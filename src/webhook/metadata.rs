@@ -41,6 +41,8 @@ const OWN: &[(&str, &[&str], Check)] = &[
     (names::RESIZE, JOBS, |value| syntax::one_of(value, &["true", "false"])),
     (names::RESIZE_INTERVAL, &["AppWrapper", "PyTorchJob"], span),
     (names::HANG_TIMEOUT, &["AppWrapper"], span),
+    (names::KEEP_ALIVE, &["AppWrapper"], period),
+    (names::HEARTBEAT, &["AppWrapper"], |_| Ok(())),
     ("muster.dev/success-grace-period", JOBS, span),
     (names::ARRAY, &["AppWrapper"], |value| value.parse::<Array>().map(drop)),
     (names::ARRAY_SKIP, &["AppWrapper"], |value| value.parse::<Indexes>().map(drop)),

@@ -468,8 +468,9 @@ impl World {
             self.plans[job].time_limit.is_some()
                 && self.workload_of(job).is_some_and(|it| it["spec"]["active"] == false)
         };
-        let job = (0..self.plans.len())
-            .find(|job| self.checker.jobs[*job].ended.is_none() && !is_out_of_time(*job) && !self.waits_in_vain(*job));
+        let job = (0..self.plans.len()).find(|job| {
+            self.checker.jobs[*job].ended.is_none() && !is_out_of_time(*job) && !self.waits_in_vain(*job)
+        });
         let is_broken = |node: &&String| !self.is_reporting(node) || self.is_tainted(node);
         let is_trouble = |action: &Action| {
             !matches!(action, Action::Leader(..) | Action::Sync(..) | Action::Exit(..) | Action::Retire(_))

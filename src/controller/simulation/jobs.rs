@@ -233,6 +233,9 @@ impl World {
         }
         spec["containers"] = json!([main]);
         let mut template = json!({"metadata": {"labels": {PLAN: job.to_string()}}, "spec": spec});
+        if self.has_rivals && job.is_multiple_of(2) {
+            super::rivals::make_rival(&mut template, job);
+        }
         let labels = json!({
             names::QUEUE: TEAMS[plan.team],
             names::PRIORITY_CLASS: format!("level-{}", plan.level),

@@ -124,6 +124,7 @@ impl World {
                 && (pool.is_null() || *pool == node["metadata"]["labels"][POOL])
                 && node["spec"]["unschedulable"] != true
                 && node.items("/spec/taints").len() == 1
+                && self.rivals(node.name(), pod).next().is_none()
         };
         let found = self.api.list("Node").find(|it| is_open(it) && self.has_room(it.name(), pod)).cloned();
         if let Some(node) = found {

@@ -89,6 +89,8 @@ impl World {
         {
             let (name, node) = (pod.name(), pod.pin());
             self.checker.breaks(format!("room is booked twice: {name} is pinned to {node}, which is full"));
+        } else if is_known(pod) && self.rivals(pod.pin(), pod).any(is_known) {
+            self.checker.breaks(format!("{} is pinned to the pool of a pod that repels it", pod.name()));
         }
     }
 }

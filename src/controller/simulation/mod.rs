@@ -21,6 +21,7 @@ mod notices;
 mod objects;
 mod requests;
 mod resizes;
+mod rivals;
 mod setup;
 mod tests;
 mod watches;
@@ -136,6 +137,8 @@ struct World {
     /// Half of its jobs are Deployments and pod groups.
     has_gated_kinds: bool,
     is_autoscaled: bool,
+    /// Half of its jobs keep away from each other.
+    has_rivals: bool,
     /// Most of its jobs take notice.
     has_notices: bool,
     /// Half of its PyTorchJobs are elastic gangs.
@@ -175,6 +178,7 @@ impl World {
             has_notices: seed % 3 == 1,
             has_elastic_gangs: seed % 4 == 3,
             is_autoscaled: seed % 7 == 5,
+            has_rivals: seed % 11 == 6,
             plans: Vec::new(),
             array: None,
             chains: BTreeMap::new(),

@@ -128,7 +128,9 @@ fn cannot_attach(w: &World, pod: &str, node: &str) -> bool {
 
 /// With no kubelet, and no deadline that would hide a pod that is not bound.
 fn set_up() -> World {
-    let w = World::custom(|sandbox| _ = sandbox.arg("--no-kubelet"));
+    // Having evicted a pod for that pod's own anti-affinity, kube-scheduler does not try again until this has passed.
+    let retry = "--scheduler-flag=--pod-max-in-unschedulable-pods-duration=5s";
+    let w = World::custom(|sandbox| _ = sandbox.args(["--no-kubelet", retry]));
     let config = json!({
         "apiVersion": "muster.dev/v1", "kind": "Configuration", "bindDeadline": "1h",
         "appwrapper": {"faultTolerance": {"admissionGracePeriod": "1h", "warmupGracePeriod": "1h"}},
