@@ -101,6 +101,11 @@ impl FreeSlots {
         self.0.get(pod_set).is_none_or(|row| row.left == 0)
     }
 
+    /// No further pod of the pod set gets a slot.
+    pub fn close(&mut self, pod_set: &str) {
+        self.0.get_mut(pod_set).into_iter().for_each(|row| row.left = 0);
+    }
+
     /// Takes the slot of this rank if it is free, else the first free one.
     pub fn take(&mut self, pod_set: &str, rank: Option<u32>) -> Option<Slot> {
         let row = self.0.get_mut(pod_set).filter(|row| row.left > 0)?;

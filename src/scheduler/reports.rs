@@ -145,6 +145,10 @@ impl Scheduler {
         self.cache.nodes().claimed_gpus()
     }
 
+    pub fn gpus_claimed_by(&self, pod: &Name) -> Amount {
+        self.cache.nodes().gpus_claimed_by(pod).unwrap_or_default()
+    }
+
     pub fn gpus(&self) -> GpuReport {
         let waiting = self.queues.classes().iter().filter(|(.., class)| self.queues.lacks_room(class));
         let pods = waiting.flat_map(|(_, alike, _)| alike.pod_sets.pods.iter().map(|pod| pod.gpus));

@@ -7,7 +7,7 @@ use serde_json::{Map, Value, json};
 
 use super::FieldErrors;
 use crate::api::names;
-use crate::jobs::templates;
+use crate::jobs::{items, templates};
 
 /// Refuses an edit that would let new pods ask for other resources, or slip past the gate.
 pub fn check_unchanged(new: &Value, old: &Value, why: &str, errors: &mut FieldErrors) {
@@ -57,6 +57,7 @@ fn footprint(template: &Value) -> [(&'static str, Value); 10] {
             .map(|container| amounts(&container["resources"]))
             .collect()
     };
+    let source = |claim: &Value| json!(claim["resourceClaimTemplateName"].as_str().unwrap_or_default());
     let or_empty = |value: &Value| if value.is_null() { json!({}) } else { value.clone() };
     [
         ("metadata.labels", present(&metadata["labels"], &[names::WRAPPER, names::POD_SET])),
@@ -65,7 +66,7 @@ fn footprint(template: &Value) -> [(&'static str, Value); 10] {
         ("spec.containers[*].resources", containers("containers")),
         ("spec.initContainers[*].resources", containers("initContainers")),
         ("spec.resources", amounts(&spec["resources"])),
-        ("spec.resourceClaims", json!(spec["resourceClaims"].as_array().map_or(0, Vec::len))),
+        ("spec.resourceClaims", items(&spec["resourceClaims"]).iter().map(source).collect()),
         ("spec.nodeSelector", or_empty(&spec["nodeSelector"])),
         ("spec.nodeName", json!(spec["nodeName"].as_str().unwrap_or_default())),
         ("spec.runtimeClassName", json!(spec["runtimeClassName"].as_str().unwrap_or_default())),
@@ -83,4 +84,20 @@ fn amounts(resources: &Value) -> Value {
         )
     };
     Value::Object(written.map(spelt).collect::<Map<_, _>>())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_claim_made_from_another_template_is_another_footprint() {
+        let claiming = |name: &str, template: &str| {
+            footprint(
+                &json!({"spec": {"resourceClaims": [{"name": name, "resourceClaimTemplateName": template}]}}),
+            )
+        };
+        assert_eq!(claiming("gpus", "one"), claiming("renamed", "one"));
+        assert_ne!(claiming("gpus", "one"), claiming("gpus", "eight"));
+    }
 }

@@ -84,3 +84,62 @@ fn the_example_runs_in_the_sandboxs_pool() {
     let api = Api::connect(&kubeconfig).in_namespace("default");
     until("both pods run on the node of H100s", || nodes_of(&api.list("Pod")) == ["dra-1"; 2]);
 }
+
+#[test]
+fn a_replaced_template_gets_no_pod_more_gpus_than_are_charged() {
+    let w = World::new();
+    let ([node], driver) = (w.nodes([0]), "gpu.nvidia.com");
+    let class = w.named("gpus");
+    let expression = format!("device.driver == '{driver}' && has(device.attributes['{driver}'].replaced)");
+    w.create(object("DeviceClass", &class, json!({"selectors": [{"cel": {"expression": expression}}]})));
+    let device = |at| json!({"name": format!("gpu-{at}"), "attributes": {"replaced": {"bool": true}}});
+    let (devices, pool): (Value, _) =
+        ((0..8).map(device).collect(), json!({"name": node, "generation": 1, "resourceSliceCount": 1}));
+    w.create(object(
+        "ResourceSlice",
+        &node,
+        json!({"driver": driver, "nodeName": node, "pool": pool, "devices": devices}),
+    ));
+    let team = w.team("a", 4);
+    let ask_for = |count: u32| {
+        if team.exists("ResourceClaimTemplate", "gpus") {
+            team.delete("ResourceClaimTemplate", "gpus");
+        }
+        let request = json!({"name": "gpus", "exactly": {"deviceClassName": class, "count": count}});
+        team.create(object(
+            "ResourceClaimTemplate",
+            "gpus",
+            json!({"spec": {"devices": {"requests": [request]}}}),
+        ));
+    };
+    let claims = json!({"resourceClaims": [{"name": "gpus", "resourceClaimTemplateName": "gpus"}]});
+
+    ask_for(1);
+    let pods = team.start(job("gang", 2, 0).pod_specs(claims.clone()));
+    ask_for(2);
+    team.undisturbed("gang", &pods);
+    team.exit(&pods[0], 1);
+    team.reruns("gang", &pods);
+    until("the retry is charged as it is", || team.usage(GPU) == "4");
+
+    ask_for(8);
+    team.submit(pod("early", 0).queued().pod_specs(claims.clone()));
+    until("its claim is made", || {
+        !team.get("Pod", "early").items("/status/resourceClaimStatuses").is_empty()
+    });
+    ask_for(1);
+    team.finish("gang");
+    until("the pod is evicted", || {
+        let pod = team.list("Pod").into_iter().find(|pod| pod.name() == "early");
+        pod.is_none_or(|pod| pod.is_deleted())
+    });
+
+    let pods = team.start(sweep("sweep", 2, 3, 0).queued().pod_specs(claims));
+    ask_for(3);
+    team.undisturbed("sweep", &pods);
+    team.exit(&pods[0], 0);
+    until("the next pod is held", || team.get("Job", "sweep").message(WAITING).contains("now ask for more"));
+    team.undisturbed("sweep", &pods[1..]);
+    team.exit(&pods[1], 0);
+    until("the last pod is charged as it is", || team.usage(GPU) == "3" && team.running("sweep").len() == 1);
+}

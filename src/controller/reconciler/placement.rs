@@ -1,10 +1,12 @@
 //! Keeps an admitted gang's placement one that can be filled, and releases pods into it.
 
+mod binding;
+mod claims;
+
 use std::collections::BTreeSet;
 
 use super::Reconciler;
 use crate::api::appwrapper::Phase;
-use crate::api::duration;
 use crate::controller::entry::Synced;
 use crate::jobs::Job;
 use crate::jobs::kinds::Coupling;
@@ -38,7 +40,7 @@ impl<'a> Reconciler<'a> {
             each.broken |= refusing.contains(&each.node) || self.is_failing(&each.node);
         }
         slots.iter_mut().for_each(|set| set.count = set.count.min(self.group_still_needs(&set.pod_set)));
-        let free = FreeSlots::new(&slots, &self.pods.all);
+        let mut free = FreeSlots::new(&slots, &self.pods.all);
         let mut stall = None;
         match self.objects.wrapper().and_then(|wrapper| wrapper.phase()) {
             Some(Phase::Resetting) if self.has_given_back() => self.evict(Evict::shrunk()),
@@ -47,8 +49,12 @@ impl<'a> Reconciler<'a> {
             _ if self.objects.job().is_some_and(|job| job.outcome().is_some()) => {}
             _ if self.remove_stranded(&slots) => return (None, None),
             _ => {
+                stall = self.enforce_claims(&admission, &mut free);
+                if !self.state.assumed.is_empty() {
+                    return (None, None);
+                }
                 self.enforce_bind_deadline(&free);
-                stall = self.repair(&id, &admission, &free);
+                stall = self.repair(&id, &admission, &free).or(stall);
             }
         }
         (self.state.assumed.is_empty().then_some(free), stall)
@@ -216,26 +222,6 @@ impl<'a> Reconciler<'a> {
             self.state.assume_move(to_api(&new, |node| self.setup_cache.hostname_of(node)));
         }
         Ok(())
-    }
-
-    /// kube-scheduler knows constraints that muster does not.
-    fn enforce_bind_deadline(&mut self, free: &FreeSlots) {
-        let deadline = self.config.bind_deadline;
-        // A nominated pod only waits for a spare one to stop.
-        for pod in self.pods.live().filter(|pod| pod.node.is_none() && pod.nominated_node.is_none()) {
-            let (Some(node), Some((since, why))) = (&pod.pinned_to, &pod.unschedulable) else { continue };
-            if !self.clock.elapsed(*since, deadline) {
-                continue;
-            }
-            if self.can_do_without(pod.pod_set.as_deref(), free) && self.is_remade(pod) {
-                self.state.attempt.unbindable.push((node.clone(), self.clock.now));
-                self.remove_blamelessly(pod);
-            } else {
-                let within = duration::format(deadline);
-                let message = format!("pod {} was not bound to node {node} within {within}: {why}", pod.name);
-                return self.evict(Evict::unbindable(node, message));
-            }
-        }
     }
 
     /// Pins and releases the pods of other controllers. Returns why some stay at their gate for good.

@@ -64,6 +64,8 @@ pub struct Observed {
     pub timed_from: Option<Time>,
     /// When muster last removed a pod, to have it made again elsewhere.
     pub removed_at: Option<Time>,
+    /// When each pod that has left its gate was first seen without a node, by UID.
+    pub unbound: std::collections::BTreeMap<crate::model::Name, Time>,
     pub heartbeat: keep_alive::Heard,
 }
 

@@ -181,6 +181,13 @@ impl Nodes {
         }
     }
 
+    /// The GPUs that one pod has through claims.
+    pub fn gpus_claimed_by(&self, uid: &Name) -> Option<Amount> {
+        let PodInfo { node, member, .. } = self.pods.get(uid)?;
+        let (_, pod) = self.infos[*node].pods_of(member).iter().find(|pod| pod.0 == *uid)?;
+        Some(pod.get(Resource::DEVICE_GPUS))
+    }
+
     /// The pods that have GPUs through claims: the UID, the namespace and how many.
     pub fn claimed_gpus(&self) -> impl Iterator<Item = (&Name, &Name, Amount)> {
         let infos = self.infos.iter().filter(|(.., info)| info.devices.is_some());

@@ -96,7 +96,7 @@ impl PodSetUsage {
     /// only until the pod has it.
     pub fn charged_slots(&self, resource: Resource) -> u32 {
         match resource {
-            Resource::Claims(_) => {
+            _ if matches!(resource, Resource::Claims(_)) || resource == Resource::DEVICE_GPUS => {
                 let served = self.pods.iter().filter(|(_, pod)| pod.devices().next().is_some());
                 self.slots.saturating_sub(served.count() as u32)
             }
@@ -105,10 +105,16 @@ impl PodSetUsage {
         }
     }
 
+    /// Whether what a pod has is charged as part of its slot. Its devices never are: its claims' templates may
+    /// have changed since.
+    fn covers(&self, pod: usize, resource: Resource) -> bool {
+        pod < self.slots as usize && resource != Resource::DEVICE_GPUS
+    }
+
     /// A pod in a slot is charged the larger of the two.
     pub fn charge(&self, resource: Resource) -> Amount {
         let slot = self.slot.get(resource);
-        let covered = |at: usize| if at < self.slots as usize { slot } else { Amount::ZERO };
+        let covered = |at: usize| if self.covers(at, resource) { slot } else { Amount::ZERO };
         let beyond = self.pods.iter().enumerate().map(|(at, (_, pod))| pod.get(resource) - covered(at));
         slot * self.charged_slots(resource) + beyond.map(|amount| amount.max(Amount::ZERO)).sum()
     }
@@ -122,7 +128,7 @@ impl PodSetUsage {
         }
         for (at, (_, pod)) in self.pods.iter().enumerate() {
             for (resource, amount) in pod.iter() {
-                let covered = if at < self.slots as usize { self.slot.get(resource) } else { Amount::ZERO };
+                let covered = if self.covers(at, resource) { self.slot.get(resource) } else { Amount::ZERO };
                 if amount > covered {
                     charge(resource, amount - covered);
                 }

@@ -100,6 +100,16 @@ fn a_pod_and_its_claim_are_charged_once_in_either_order() {
 }
 
 #[test]
+fn a_running_pod_takes_the_devices_that_it_has_whatever_its_template_now_asks() {
+    let mut world = world(&["hhhh"]);
+    world.run(claiming("a/first", 1, 1, "h", false));
+    world.tell(claim(Some("a/first-main-0"), "n0", &[0]));
+    world.scheduler.apply(Event::Workload(claiming("a/first", 1, 4, "h", false)), world.now);
+    assert_eq!(world.scheduler.gpus().free, units(3));
+    assert_eq!(world.scheduler.gpus_claimed_by(&"a/first-main-0".into()), units(1));
+}
+
+#[test]
 fn a_preemptor_takes_only_the_victim_whose_devices_it_can_use() {
     let mut world = world(&["hh", "aa"]);
     for (name, model, node) in [("a/fast", "h", "n0"), ("a/slow", "a", "n1")] {
