@@ -8,7 +8,9 @@ use super::explain::{no_node_for, unplaced};
 use super::flavors::Choice;
 use super::placement::{Draft, Placer, Run, deal};
 use super::workloads::WorkloadInfo;
-use crate::model::{Allocation, Blocker, Cause, Kept, Name, NodeAssignment, Placement, Stage, Time, after};
+use crate::model::{
+    Allocation, Blocker, Cause, Kept, Level, Name, NodeAssignment, Placement, Stage, Time, after,
+};
 
 /// A pod set's ranks in order: runs that stay on their node, and runs that need a new one.
 type Ranks = Vec<(Option<NodeId>, u32)>;
@@ -25,6 +27,16 @@ pub fn place_again(
     let assignments = &mut allocation.admission.assignments;
     let position = |name: &Name| assignments.iter().position(|one| one.pod_set == *name);
     let positions: Vec<_> = cache[key].names.iter().map(position).collect();
+    // Its pods may since have got volumes that tie each to other nodes, which only kube-scheduler follows.
+    for (set, at) in cache[key].pod_sets.sets.iter().zip(&positions) {
+        let topology = &set.shape.topology;
+        let is_free = !matches!(topology.level, Level::Required(_)) && topology.slices.is_empty();
+        if let Some(at) = at.filter(|_| set.shape.unmodelled.is_some() && is_free)
+            && matches!(assignments[at].node_assignment, NodeAssignment::Placed(_))
+        {
+            assignments[at].node_assignment = NodeAssignment::QuotaOnly;
+        }
+    }
     let old: Vec<_> =
         positions.iter().map(|at| at.map(|at| assignments[at].clone()).unwrap_or_default()).collect();
     let choice = &cache.choice_of(key, &old).map_err(|why| {

@@ -2,9 +2,11 @@
 
 use k8s_openapi::api::core::v1::ScopeSelector;
 
+use super::environment::Surroundings;
 use super::fields::{List, OrEmpty, Quantities, partial};
 use super::template::Template;
-use super::{Environment, real_pods};
+use super::{Components, Environment, devices, real_pods};
+use crate::api::config::Config;
 use crate::api::kueue::Workload;
 use crate::model::{Amount, Name, Resources};
 
@@ -30,6 +32,8 @@ partial! {
 pub struct PodDemand {
     requests: Resources,
     limits: Resources,
+    /// Of the volume and device claims that are made for it, by the quota's keys.
+    claims: Resources,
     priority_class: Name,
     has_deadline: bool,
     /// Each rank of a PyTorchJob has a Service.
@@ -62,12 +66,24 @@ pub enum Extent {
 }
 
 /// For each of the Workload's pod sets.
-pub fn pod_demands(workload: &Workload, environment: &Environment) -> Vec<PodDemand> {
+pub fn pod_demands(
+    workload: &Workload,
+    component: Components,
+    environment: &Environment,
+    config: &Config,
+) -> Vec<PodDemand> {
     let namespace = workload.metadata.namespace.as_deref().unwrap_or_default();
+    let around = Surroundings { namespace, component, environment, config };
     let demand = |text: &str| {
         let Template { metadata, mut spec } = Template::parse(text).ok()?;
         spec.admit(namespace, environment).ok()?;
+        // A StatefulSet's claims outlast its pods, so the quota's status may count them already.
+        let volumes =
+            spec.volumes.iter().filter_map(|it| Some(&it.ephemeral.as_ref()?.volume_claim_template));
+        let volumes = volumes.filter(|claim| claim.metadata.generate_name.is_none());
+        let claims = volumes.flat_map(|claim| claim.counted(&environment.storage));
         Some(PodDemand {
+            claims: claims.chain(devices::counted(&spec, &around)).collect(),
             requests: spec.requests(),
             limits: spec.limits(),
             has_deadline: spec.active_deadline_seconds.is_some(),
@@ -87,6 +103,7 @@ pub fn pod_demands(workload: &Workload, environment: &Environment) -> Vec<PodDem
 impl PodDemand {
     fn takes(&self, key: &str) -> Amount {
         match key.split_once('.') {
+            _ if self.claims.get(key) > Amount::ZERO => self.claims.get(key),
             _ if matches!(key, "pods" | "count/pods") => Amount::from_units(1),
             _ if matches!(key, "services" | "count/services") => Amount::from_units(self.has_service.into()),
             Some(("limits", resource)) => self.limits.get(resource),
@@ -137,7 +154,7 @@ impl ResourceQuota {
             let foreign = (self.status.used.get(key).unwrap_or_default() - known).max(Amount::ZERO);
             let totals = [(Extent::Always, Amount::ZERO), (Extent::BesideAdmitted, admitted), (Extent::ByStatus, admitted + foreign)];
             let (extent, _) = totals.into_iter().find(|(_, taken)| needed + *taken > hard)?;
-            let resource = key.trim_start_matches("requests.").trim_start_matches("limits.");
+            let resource = key.rsplit("requests.").next().unwrap_or(key).trim_start_matches("limits.");
             let (needed, hard) = (needed.canonical(resource), hard.canonical(resource));
             let message =
                 format!("its pods need {needed} of {key} at once, and ResourceQuota {name} allows its whole namespace {hard}");

@@ -174,6 +174,25 @@ impl Storage {
     }
 }
 
+impl Claim {
+    pub(super) fn size(&self) -> Amount {
+        self.spec.resources.requests.get("storage").unwrap_or_default()
+    }
+
+    /// What a ResourceQuota counts of a claim that is made from this template.
+    pub(super) fn counted(&self, storage: &Storage) -> Vec<(Name, Amount)> {
+        let named = self.metadata.annotations.class.as_ref().or(self.spec.storage_class_name.as_ref());
+        let one = Amount::from_units(1);
+        let mut counted = vec![("count/persistentvolumeclaims".into(), one)];
+        for (key, amount) in [("persistentvolumeclaims", one), ("requests.storage", self.size())] {
+            let of_class = |class: &Name| format!("{class}.storageclass.storage.k8s.io/{key}").into();
+            let keys = named.or(storage.default_class()).map(of_class).into_iter().chain([Name::from(key)]);
+            counted.extend(keys.map(|key| (key, amount)));
+        }
+        counted
+    }
+}
+
 impl Volume {
     /// The namespace and name of the claim that it is kept for.
     pub fn claim(&self) -> Option<(Name, Name)> {

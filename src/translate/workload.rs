@@ -48,29 +48,38 @@ pub fn pod_sets_with(
     let class_never_preempts = own_class.is_some_and(|it| it.preemption_policy.as_deref() == Some("Never"));
     let around = Surroundings { namespace, component, environment, config };
     let reclaimable = workload.status.iter().flat_map(|status| &status.reclaimable_pods);
-    let pod_set = |set: &kueue::PodSet, template: &Template| -> Result<PodSet, String> {
+    let owners = workload.metadata.owner_references.iter().flatten();
+    let pods: Vec<_> = owners.filter(|it| it.kind == "Pod").map(|it| it.name.as_str()).collect();
+    let mut wanted = volumes::Wanted::new();
+    let mut pod_set = |set: &kueue::PodSet, template: &Template| -> Result<PodSet, String> {
+        let done = reclaimable.clone().find(|pods| pods.name == set.name).map_or(0, |pods| count(pods.count));
+        let needed = count(set.count).saturating_sub(done);
+        let min_count = set.min_count.map(|fewest| count(fewest).max(1)).filter(|fewest| *fewest < needed);
+        let pods = volumes::Pods { count: needed, fewest: min_count.unwrap_or(needed), names: &pods };
         let mut shape = constraints::shape(&template.spec, environment)?;
         let mut identity = inter_pod::of_template(template, &gang, (namespace, name), &shape.affinity)?;
-        let awaited_volume = volumes::add(&template.spec, &around, &mut shape, &mut identity).err();
+        let awaited_volume =
+            volumes::add(&template.spec, &around, (pods, &mut wanted), &mut shape, &mut identity).err();
         let Asked { needs, chargeable, awaits } =
             devices::asked(&template.spec, chargeable(template), &around);
+        // Pods may hold devices from an earlier version of a template that now asks for none.
+        let has_devices =
+            !needs.requests.is_empty() || (awaits.is_none() && !template.spec.resource_claims.is_empty());
         let charge = charge(&chargeable, config)?;
         let shape = Shape {
             zero_requests: zero_requests(template, &charge, config),
             charge,
             never_preempts: class_never_preempts || shape.never_preempts,
-            devices: (!needs.requests.is_empty()).then(|| needs.into()),
+            devices: has_devices.then(|| needs.into()),
             awaits: awaits.or(awaited_volume),
             topology: topology(set)?,
             gpu_type: template.metadata.labels.get(names::GPU_TYPE).cloned(),
             ..shape
         };
-        let done = reclaimable.clone().find(|pods| pods.name == set.name).map_or(0, |pods| count(pods.count));
-        let needed = count(set.count).saturating_sub(done);
         Ok(PodSet {
             name: set.name.as_str().into(),
             count: needed,
-            min_count: set.min_count.map(|fewest| count(fewest).max(1)).filter(|fewest| *fewest < needed),
+            min_count,
             shape: Arc::new(shape),
             identity: Some(identity.into()),
         })

@@ -57,9 +57,11 @@ impl Reconciler<'_> {
     /// `counts` are the pods that each pod set is promised.
     fn demands(&mut self, workload: &Workload, counts: &[u32]) -> Vec<Demand> {
         let Some(translation) = &mut self.state.translation else { return Vec::new() };
-        let environment = &self.setup_cache.environment;
-        let pods =
-            translation.demands.get_or_insert_with(|| resource_quota::pod_demands(workload, environment));
+        let (environment, objects, config) = (&self.setup_cache.environment, self.objects, self.config);
+        let component = |kind: &str, name: &str| objects.job()?.component(kind, name);
+        let pods = translation
+            .demands
+            .get_or_insert_with(|| resource_quota::pod_demands(workload, &component, environment, config));
         let sets = pods.iter().zip(&workload.spec.pod_sets).zip(counts).map(|((pod, set), promised)| {
             let existing =
                 self.pods.unfinished().filter(|pod| pod.pod_set.as_deref() == Some(&set.name)).count();

@@ -136,6 +136,17 @@ fn a_stranger_breaks_an_open_slot_and_only_that_rank_moves() {
 }
 
 #[test]
+fn pods_that_have_become_tied_to_different_nodes_are_left_to_the_scheduler_when_one_must_move() {
+    let mut world = World::new(&[8; 3]).team(queue("a", 24));
+    world.submit(job("a/job", 2, 8));
+    let tied = job("a/job", 2, 8).shaped(|shape| shape.unmodelled = Some("volumes".into()));
+    world.scheduler.apply(Event::Workload(tied), world.now);
+    let admission = world.scheduler.replace(&id("a/job"), &[], &["n0".into()], world.now).unwrap();
+    assert_eq!(admission.assignments[0].node_assignment, NodeAssignment::QuotaOnly);
+    assert_eq!(world.scheduler.audit(), Ok(()));
+}
+
+#[test]
 fn a_cordon_breaks_no_filled_slot_but_a_lost_node_does() {
     let mut world = World::new(&[8, 8]).team(queue("a", 16));
     world.run(job("a/job", 2, 8));

@@ -7,7 +7,7 @@ use serde::Deserialize;
 
 use crate::model::{
     Amount, Awaited, Cause, HOSTNAME, LocalVolumes, Name, NodeTerm, PodIdentity, PodRule, PodSelector,
-    PodTerm, Selector, Shape, Test, WHOLE_CLUSTER, claim_key,
+    PodTerm, Selector, Shape, Test, WHOLE_CLUSTER, claim_key, counted,
 };
 use crate::translate::environment::{Surroundings, unknown};
 use crate::translate::fields::Word;
@@ -24,9 +24,23 @@ const ZONE_LABELS: [(&str, &str); 4] = [
     ("failure-domain.beta.kubernetes.io/region", "topology.kubernetes.io/region"),
 ];
 
+/// The pods of one pod set.
+pub struct Pods<'a> {
+    pub count: u32,
+    /// The fewest that it can start with.
+    pub fewest: u32,
+    /// Of those that were made before they were queued.
+    pub names: &'a [&'a str],
+}
+
+/// How many ready-made volumes a gang's pod sets have asked for so far, by class and size.
+pub type Wanted = BTreeMap<(Name, Amount), u32>;
+
 struct Mounts<'a> {
     around: &'a Surroundings<'a>,
     storage: &'a Storage,
+    pods: Pods<'a>,
+    wanted: &'a mut Wanted,
     shape: &'a mut Shape,
     pod: &'a mut PodIdentity,
 }
@@ -35,13 +49,14 @@ struct Mounts<'a> {
 pub fn add(
     spec: &Spec,
     around: &Surroundings,
+    (pods, wanted): (Pods, &mut Wanted),
     shape: &mut Shape,
     pod: &mut PodIdentity,
 ) -> Result<(), Awaited> {
-    let mut mounts = Mounts { around, storage: &around.environment.storage, shape, pod };
+    let mut mounts = Mounts { around, storage: &around.environment.storage, pods, wanted, shape, pod };
     let each = spec.volumes.iter().map(|volume| match (&volume.persistent_volume_claim, &volume.ephemeral) {
         (Some(source), _) => mounts.shared(&source.claim_name.0),
-        (_, Some(source)) => mounts.own(&source.volume_claim_template),
+        (_, Some(source)) => mounts.own(&volume.name, &source.volume_claim_template),
         _ => Ok(()),
     });
     Vec::from_iter(each).into_iter().collect()
@@ -79,8 +94,13 @@ impl<'a> Mounts<'a> {
             })?),
         };
         let unbound = || pending(format!("its PersistentVolumeClaim {name:?} is not bound yet"));
-        if !claim.spec.volume_name.is_empty() {
-            let volume = self.storage.volumes.get(&*claim.spec.volume_name).ok_or_else(unbound)?;
+        let is_stored = matches!(claim, Cow::Borrowed(_));
+        let volume = match &*claim.spec.volume_name {
+            "" if is_stored => None,
+            "" => self.reserved().find(|(claim, _)| *claim == name).map(|(_, volume)| volume),
+            named => Some(self.storage.volumes.get(named).ok_or_else(unbound)?),
+        };
+        if let Some(volume) = volume {
             self.shape.affinity.extend(reach(volume));
             self.share(
                 name,
@@ -91,7 +111,6 @@ impl<'a> Mounts<'a> {
             );
             return Ok(());
         }
-        let is_stored = matches!(claim, Cow::Borrowed(_));
         let class = self.class_of(&claim, !is_stored)?;
         if is_stored && !class.is_some_and(|(_, class)| waits_for_a_pod(class)) {
             return Err(unbound());
@@ -140,36 +159,83 @@ impl<'a> Mounts<'a> {
     }
 
     /// A claim that is made for each pod.
-    fn own(&mut self, template: &Claim) -> Result<(), Awaited> {
-        let has_kept = self.keep_to_earlier_volumes(template);
-        let Some((class_name, class)) = self.class_of(template, true)? else { return Ok(()) };
-        let ready = if has_kept { Vec::new() } else { self.find_supply(template, class_name, class)? };
+    fn own(&mut self, volume: &str, template: &Claim) -> Result<(), Awaited> {
+        let class = self.class_of(template, true);
+        let is_bound_at_once = !matches!(class, Ok(Some((_, class))) if waits_for_a_pod(class));
+        let earlier = match &template.metadata.generate_name {
+            Some(prefix) => self.of_stateful_set(prefix),
+            None if is_bound_at_once => self.of_waiting_pods(volume),
+            None => Vec::new(),
+        };
+        let have = u32::try_from(earlier.len()).unwrap_or(u32::MAX);
+        self.keep_to(&earlier, have >= self.pods.count);
+        if let Some(first) = earlier.first().filter(|_| have >= self.pods.count) {
+            let driver = first.spec.csi.as_ref().map(|it| &it.driver.0);
+            self.shape.volumes.own.extend(driver.filter(|it| self.is_limited(it)).cloned());
+            return Ok(());
+        }
+        let Some((class_name, class)) = class? else { return Ok(()) };
+        let ready = self.find_supply(template, class_name, class)?;
         self.shape.volumes.own.extend(self.driver(class, &ready).filter(|it| self.is_limited(it)).cloned());
+        if *class.provisioner != *NO_PROVISIONER {
+            return Ok(());
+        }
         let hosts: Option<Vec<_>> = ready.iter().map(|volume| host_of(volume)).collect();
-        if let Some(hosts) = hosts.filter(|_| *class.provisioner == *NO_PROVISIONER && !has_kept) {
+        if let Some(hosts) = hosts.filter(|_| have == 0) {
             let mut available = BTreeMap::new();
             hosts.into_iter().for_each(|host| *available.entry(host).or_default() += 1);
             self.shape.volumes.local.push(LocalVolumes { class: class_name.clone(), available });
         }
+        let wanted = self.wanted.entry((class_name.clone(), template.size())).or_default();
+        *wanted = wanted.saturating_add(self.pods.fewest.saturating_sub(have));
+        // Pods that wait at their gate may have taken volumes that are bound at once.
+        if !is_bound_at_once && ready.len() < *wanted as usize {
+            let (ready, size) = (counted(ready.len(), "volume"), template.size().canonical("storage"));
+            let message =
+                format!("StorageClass {class_name:?} has {ready} of {size}, and its pods need {wanted}");
+            return Err(pending(message));
+        }
         Ok(())
     }
 
-    /// A StatefulSet's claims outlast its pods. Returns whether any of them ties a pod to some nodes.
-    fn keep_to_earlier_volumes(&mut self, template: &Claim) -> bool {
-        let Some(prefix) = &template.metadata.generate_name else { return false };
-        let namespace = Name::from(self.around.namespace);
-        let near = self.storage.claims.range((namespace.clone(), prefix.clone())..);
+    /// The volumes that an admin has set aside for claims of the namespace, each with its claim's name.
+    fn reserved(&self) -> impl Iterator<Item = (&'a Name, &'a Volume)> + use<'a> {
+        let (namespace, volumes) = (self.around.namespace, self.storage.volumes.values());
+        volumes.filter(|volume| &*volume.status.phase == "Available").filter_map(move |volume| {
+            let claim = volume.spec.claim_ref.as_ref().filter(|claim| *claim.namespace == *namespace)?;
+            Some((&claim.name, volume))
+        })
+    }
+
+    /// The volumes that a StatefulSet's pods have already, since its claims outlast them.
+    fn of_stateful_set(&self, prefix: &Name) -> Vec<&'a Volume> {
+        let (storage, namespace) = (self.storage, Name::from(self.around.namespace));
+        let near = storage.claims.range((namespace.clone(), prefix.clone())..);
         let near = near.take_while(|((of, name), _)| *of == namespace && name.starts_with(&**prefix));
-        let own = near.filter(|((_, name), _)| name[prefix.len()..].parse::<u32>().is_ok());
-        let volumes = own.filter_map(|(_, claim)| self.storage.volumes.get(&*claim.spec.volume_name));
-        let mut reaches: Vec<_> = volumes.map(reach).filter(|reach| !reach.is_empty()).collect();
+        let bound =
+            near.filter_map(|((_, name), it)| Some((name, storage.volumes.get(&*it.spec.volume_name)?)));
+        let ordinal = |name: &Name| name.strip_prefix(&**prefix)?.parse::<u32>().ok();
+        let own = self.reserved().chain(bound).filter_map(|(name, volume)| Some((ordinal(name)?, volume)));
+        BTreeMap::from_iter(own).into_values().collect()
+    }
+
+    /// The ephemeral volumes of this name that pods have been given while they wait.
+    fn of_waiting_pods(&self, volume: &str) -> Vec<&'a Volume> {
+        let (storage, namespace) = (self.storage, self.around.namespace);
+        let claim = |pod: &&str| storage.claims.get(&(namespace.into(), format!("{pod}-{volume}").into()));
+        let claims = self.pods.names.iter().filter_map(claim);
+        claims.filter_map(|claim| storage.volumes.get(&*claim.spec.volume_name)).collect()
+    }
+
+    /// Pods that are tied to the same nodes are placed there. A placement cannot tie each to others.
+    fn keep_to(&mut self, earlier: &[&Volume], is_of_every_pod: bool) {
+        let mut reaches: Vec<_> = earlier.iter().map(|volume| reach(volume)).collect();
         reaches.dedup();
         match &reaches[..] {
-            [] => return false,
-            [shared] => self.shape.volumes.supply.extend(shared.iter().cloned()),
+            all if all.iter().all(Vec::is_empty) => {}
+            [shared] if is_of_every_pod => self.shape.volumes.supply.extend(shared.iter().cloned()),
             _ => self.shape.unmodelled = Some("its pods keep volumes that are in different places".into()),
         }
-        true
     }
 
     /// A claim that is not `stored` yet gets the default class.
@@ -194,7 +260,7 @@ impl<'a> Mounts<'a> {
         name: &Name,
         class: &StorageClass,
     ) -> Result<Vec<&'a Volume>, Awaited> {
-        let size = claim.spec.resources.requests.get("storage").unwrap_or_default();
+        let size = claim.size();
         let ready: Vec<_> = self.storage.volumes.values().filter(|it| suits(it, claim, name, size)).collect();
         let anywhere = || vec![NodeTerm::default()];
         let mut terms: Vec<_> = ready.iter().flat_map(|it| affinity(it).unwrap_or_else(anywhere)).collect();
@@ -308,3 +374,6 @@ fn reach(volume: &Volume) -> Vec<Vec<NodeTerm>> {
     });
     affinity(volume).into_iter().chain(in_zones).collect()
 }
+
+#[cfg(test)]
+mod tests;

@@ -150,20 +150,37 @@ fn unjudged(what: &str) -> Flaw {
     (format!("{what}, so muster cannot tell how many devices it takes"), advice)
 }
 
+fn template<'a>(claim: &PodClaim, around: &Surroundings<'a>) -> Result<Cow<'a, ClaimTemplate>, Flaw> {
+    let Some(name) = claim.resource_claim_template_name.clone().if_set() else {
+        return Err(unjudged("names a ResourceClaim that pods share"));
+    };
+    let stored = around.environment.claim_templates.get(&(around.namespace.into(), name.clone()));
+    let made = || ClaimTemplate::deserialize((around.component)("ResourceClaimTemplate", &name)?).ok();
+    stored.map(Cow::Borrowed).or_else(|| made().map(Cow::Owned)).ok_or_else(|| {
+        let what = format!(
+            "names ResourceClaimTemplate {name:?}, which does not exist in namespace {}",
+            around.namespace
+        );
+        (what, "create it, or correct its name. The job then starts by itself.")
+    })
+}
+
+/// What a ResourceQuota counts of the claims that are made for a pod.
+pub fn counted(spec: &Spec, around: &Surroundings) -> Vec<(Name, Amount)> {
+    let mut counted = Vec::new();
+    for template in spec.resource_claims.iter().filter_map(|claim| template(claim, around).ok()) {
+        counted.push(("count/resourceclaims.resource.k8s.io".into(), Amount::from_units(1)));
+        for it in template.spec.spec.devices.requests.iter().filter_map(|request| request.exactly.as_ref()) {
+            let key = format!("{}.deviceclass.resource.k8s.io/devices", &*it.device_class_name);
+            counted.push((key.into(), Amount::from_units(it.count.unwrap_or(1).into())));
+        }
+    }
+    counted
+}
+
 impl Asked {
     fn add(&mut self, claim: &PodClaim, around: &Surroundings) -> Result<(), Flaw> {
-        let Some(name) = claim.resource_claim_template_name.clone().if_set() else {
-            return Err(unjudged("names a ResourceClaim that pods share"));
-        };
-        let stored = around.environment.claim_templates.get(&(around.namespace.into(), name.clone()));
-        let made = || ClaimTemplate::deserialize((around.component)("ResourceClaimTemplate", &name)?).ok();
-        let template = stored.map(Cow::Borrowed).or_else(|| made().map(Cow::Owned)).ok_or_else(|| {
-            let what = format!(
-                "names ResourceClaimTemplate {name:?}, which does not exist in namespace {}",
-                around.namespace
-            );
-            (what, "create it, or correct its name. The job then starts by itself.")
-        })?;
+        let template = template(claim, around)?;
         let Wanted { requests, constraints } = &*template.spec.spec.devices;
         let (first, added) = (self.needs.requests.len(), requests.iter().map(|it| request(it, around)));
         let added: Vec<_> = added.collect::<Result<_, _>>()?;

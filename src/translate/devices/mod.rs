@@ -7,7 +7,7 @@ mod slices;
 #[cfg(test)]
 mod tests;
 
-pub(super) use self::claims::{Asked, asked};
+pub(super) use self::claims::{Asked, asked, counted};
 pub use self::claims::{ClaimTemplate, RawClaim};
 pub use self::classes::{Classes, DeviceClass};
 pub use self::selector::compile;

@@ -194,6 +194,14 @@ fn compare(a: &Value, b: &Value) -> Outcome<Ordering> {
     }
 }
 
+fn millis(value: &Value) -> Option<i128> {
+    match (value, ordered(value)) {
+        (Value::Int(units), _) => Some(Amount::from_units(*units).millis()),
+        (_, Some(Ordered::Quantity(amount))) => Some(amount.millis()),
+        _ => None,
+    }
+}
+
 /// A method of quantities or versions that takes no argument.
 fn property(name: &str, value: &Value) -> Option<Value> {
     let whole =
@@ -203,6 +211,7 @@ fn property(name: &str, value: &Value) -> Option<Value> {
         ("isInteger", Ordered::Quantity(amount)) => Some(Value::Bool(whole(amount).is_some())),
         ("asInteger", Ordered::Quantity(amount)) => whole(amount).map(Value::Int),
         ("asApproximateFloat", Ordered::Quantity(amount)) => Some(Value::Float(amount.as_f64())),
+        ("sign", Ordered::Quantity(amount)) => Some(Value::Int(amount.cmp(&Amount::ZERO) as i64)),
         ("major", Ordered::Version(version)) => int(version.major),
         ("minor", Ordered::Version(version)) => int(version.minor),
         ("patch", Ordered::Version(version)) => int(version.patch),
@@ -230,7 +239,14 @@ fn functions() -> Context<'static, 'static> {
             compare(&own, &other).map(answer)
         }));
     }
-    for name in ["isInteger", "asInteger", "asApproximateFloat", "major", "minor", "patch"] {
+    for (name, sign) in [("add", 1), ("sub", -1)] {
+        drop(all.add_function(name, move |This(own): This<Value>, other: Value| -> Outcome {
+            let sum = || millis(&own)?.checked_add(millis(&other)?.checked_mul(sign)?);
+            let sum = sum().map(|millis| Value::from(Ordered::Quantity(Amount::from_millis(millis))));
+            sum.ok_or_else(|| ExecutionError::not_supported_as_method(name, own))
+        }));
+    }
+    for name in ["isInteger", "asInteger", "asApproximateFloat", "sign", "major", "minor", "patch"] {
         let unsupported = move |own| ExecutionError::not_supported_as_method(name, own);
         drop(all.add_function(name, move |This(own): This<Value>| {
             property(name, &own).ok_or_else(|| unsupported(own))

@@ -5,6 +5,7 @@ use super::selector::Written;
 use super::*;
 use crate::api::config::{Config, DeviceClassMapping};
 use crate::model::{Amount, Device, Shape};
+use crate::translate::resource_quota::{Demand, ResourceQuota, pod_demands};
 use crate::translate::{Environment, workload};
 
 const DRIVER: &str = "gpu.example.com";
@@ -63,6 +64,9 @@ fn selectors_read_attributes_quantities_and_versions() {
         "device.attributesOWN.model.lowerAscii().matches('^h.*')",
         "device.attributesOWN['model'] in ['h100', 'b200']",
         "device.capacityOWN.memory.compareTo(quantity('64Gi')) >= 0",
+        "device.capacityOWN.memory.sub(quantity('50Gi')).add(1).isGreaterThan(quantity('0'))",
+        "sign(device.capacityOWN.memory.sub(quantity('50Gi'))) == 1",
+        "device.attributesOWN.?model.orValue('') == 'h100'",
         "device.capacityOWN.memory == quantity('81920Mi')",
         "device.attributesOWN.driverVersion.isGreaterThan(semver('550.0.0'))",
         "cel.bind(own, device.attributesOWN, own.driverVersion.major() > 100)",
@@ -129,5 +133,38 @@ fn a_claim_that_cannot_be_judged_waits_and_says_why() {
     ] {
         let awaited = shape(claim, &environment(class.clone(), request), &Config::default()).awaits.unwrap();
         assert!(awaited.message.contains(why) && awaited.message.contains("\"mine\""), "{}", awaited.message);
+    }
+}
+
+#[test]
+fn a_class_that_is_mapped_to_an_excluded_name_takes_room_and_no_quota() {
+    let mut config = Config { excluded_resource_prefixes: vec!["unlimited/".into()], ..Config::default() };
+    let mapping = DeviceClassMapping { resource: "unlimited/channels".into(), has_sources: false };
+    config.device_class_mappings.insert("gpus".into(), mapping);
+    let shape = shape(four(), &environment(json!({}), json!({})), &config);
+    assert!(shape.awaits.is_none() && shape.charge.is_empty() && shape.devices.is_some(), "{shape:?}");
+}
+
+#[test]
+fn a_resource_quota_counts_the_claims_that_are_made_for_each_pod() {
+    let claim = json!({"spec": {"storageClassName": "fast", "resources": {"requests": {"storage": "4"}}}});
+    let volumes = json!([{"name": "scratch", "ephemeral": {"volumeClaimTemplate": claim}}]);
+    let sets = json!([{"template": {"spec": {"resourceClaims": [four()], "volumes": volumes}}}]);
+    let workload = read(json!({"metadata": {"namespace": "team"}, "spec": {"podSets": sets}}));
+    let pod = pod_demands(&workload, &|_, _| None, &environment(json!({}), json!({})), &Config::default());
+    let gang = [Demand { pod: pod[0].clone(), promised: 2, existing: 0 }];
+    for (key, needed) in [
+        ("gpus.deviceclass.resource.k8s.io/devices", 8),
+        ("count/resourceclaims.resource.k8s.io", 2),
+        ("persistentvolumeclaims", 2),
+        ("requests.storage", 8),
+        ("fast.storageclass.storage.k8s.io/requests.storage", 8),
+    ] {
+        let is_short = |hard: u32| {
+            read::<ResourceQuota>(json!({"spec": {"hard": {key: hard}}}))
+                .shortage("cap", &gang, &[])
+                .is_some()
+        };
+        assert_eq!([needed - 1, needed].map(is_short), [true, false], "{key}");
     }
 }
