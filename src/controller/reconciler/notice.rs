@@ -112,7 +112,8 @@ impl Reconciler<'_> {
                 self.send(notice::tell(pod, stop_at));
             }
             (Some(stop_at), _) if !pod.is_terminating() => {
-                if !notice::is_saving(pod, after(stop_at, -notice)) || self.clock.reached(stop_at) {
+                let is_due = !notice::is_saving(pod, after(stop_at, -notice)) || self.clock.reached(stop_at);
+                if is_due {
                     self.remove_blamelessly(pod);
                 }
             }

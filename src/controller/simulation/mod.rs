@@ -198,7 +198,7 @@ impl World {
             world.plan_chains();
             world.plan_array();
         }
-        if seed % 13 == 0 {
+        if seed.is_multiple_of(13) {
             world.plan_maintenance();
         }
         world.plan_faults();

@@ -95,7 +95,8 @@ impl World {
                 self.checker.breaks(format!("the notice of {} is moved", new.name()));
             }
             (Some(end), _) if now < end && runs && actor == Actor::Muster => {
-                if new.is_terminating() && !old.is_terminating() && self.is_left_alone(job) {
+                let is_stopped = new.is_terminating() && !old.is_terminating();
+                if is_stopped && self.is_left_alone(job) {
                     self.checker.breaks(format!("the notice of {} is cut short", new.name()));
                 }
             }
