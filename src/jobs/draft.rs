@@ -109,7 +109,7 @@ pub fn draft_workload(job: &Job, environment: &Environment, config: &Config) -> 
     })
 }
 
-/// Whether two lists of pod sets take the same quota: the same names, counts and requests.
+/// Whether two lists of pod sets take the same quota: the same names, counts, requests and claims.
 ///
 /// Where Kueue wrote one of them, what Kueue did not record is left out of the comparison, so that
 /// a job that it started can be adopted.
@@ -137,7 +137,9 @@ fn same_pod_set(a: &PodSet, b: &PodSet) -> bool {
             spec.init_containers.0.retain(|container| &*container.name != names::INIT_CONTAINER);
             spec.overhead = Default::default();
         }
-        Some((spec.requests(), spec.runtime_class_name))
+        let claims =
+            Vec::from_iter(spec.resource_claims.iter().map(|it| it.resource_claim_template_name.clone()));
+        Some((spec.requests(), claims, spec.runtime_class_name))
     };
     (a.count == b.count || partly_admitted(a, b) || partly_admitted(b, a)) && needs(a) == needs(b)
 }

@@ -175,9 +175,12 @@ fn pod_sets_are_the_same_only_if_they_take_the_same_quota() {
             .unwrap()
     };
     assert!(same_pod_sets(&ours, &edited(json!({"template": {"spec": {"nodeSelector": {"a": "b"}}}}))));
-    for change in
-        [json!({"replicas": 4}), json!({"template": {"spec": {"resources": {"requests": {"cpu": 9}}}}})]
-    {
+    let claims = json!({"template": {"spec": {"resourceClaims": [{"name": "gpus", "resourceClaimTemplateName": "eight"}]}}});
+    for change in [
+        json!({"replicas": 4}),
+        json!({"template": {"spec": {"resources": {"requests": {"cpu": 9}}}}}),
+        claims,
+    ] {
         assert!(!same_pod_sets(&ours, &edited(change.clone())) && !same_pod_sets(&kueues, &edited(change)));
     }
 }

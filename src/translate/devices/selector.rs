@@ -229,8 +229,8 @@ fn functions() -> Context<'static, 'static> {
     drop(all.add_function("semver", |text: Arc<String>| version(&text)));
     drop(all.add_function("isQuantity", |text: Arc<String>| quantity::parse(&text).is_ok()));
     drop(all.add_function("isSemver", |text: Arc<String>| version(&text).is_ok()));
-    let comparisons: [(&str, fn(Ordering) -> Value); 3] = [
-        ("compareTo", |order| Value::Int(order as i64)),
+    let comparisons: [(_, fn(_) -> _); 3] = [
+        ("compareTo", |order: Ordering| Value::Int(order as i64)),
         ("isGreaterThan", |order| Value::Bool(order.is_gt())),
         ("isLessThan", |order| Value::Bool(order.is_lt())),
     ];
