@@ -56,22 +56,34 @@ fn commands_take_an_array_a_member_several_names_or_labels() {
     let team = w.team("a", 16);
     let ask = |words: &str| muster(&w, &team, words);
     ask("submit --name big --image trainer --gpus 8 --retries 0 --array 0-9999 -- true").ok();
-    let [first, _] = ["big-0", "big-1"].map(|member| team.runs(member, 1));
+    // Members that are made together reach the queue in any order.
+    let [(one, first), (two, _)] = until("two members run", || {
+        let running = team.list("Pod").into_iter().filter(|pod| pod.phase() == "Running");
+        let indexed = running.map(|pod| (pod.name().split('-').nth(1).unwrap().to_owned(), pod));
+        <[_; 2]>::try_from(Vec::from_iter(indexed)).ok()
+    });
     until("16 wait, and no more are made", || team.list("Workload").len() == 18);
     until("it is one line", || {
         let list = ask("list --no-headers").ok();
         list.lines().count() == 1 && list.contains("array of 10000: 2 running, 9998 waiting")
     });
     assert_eq!(ask("list big --no-headers").ok().lines().count(), 19);
-    assert_contains(ask("why big-0 big_9000").ok(), &["big-0 is running", "big-9000 is waiting"]);
-    assert_contains(ask("logs big").ok(), &["[0-master-0]", "[1-master-0]"]);
+    assert_contains(
+        ask(&format!("why big-{one} big_9000")).ok(),
+        &[&format!("big-{one} is running"), "big-9000 is waiting"],
+    );
+    assert_contains(ask("logs big").ok(), &[&format!("[{one}-master-0]"), &format!("[{two}-master-0]")]);
 
-    team.exit(&first[0], 3);
-    let waited = ask("wait big-0");
-    assert_eq!(waited.code, Some(3));
-    assert_contains(ask("cancel big-1 big-9000").ok(), &["big-1 cancelled", "big-9000 cancelled"]);
-    until("both are on record", || team.wrapper("big").text("/status/array/cancelled") == "1,9000");
-    assert_contains(ask("describe big").ok(), &["0-9999", "1 failed, 2 cancelled", "big-2"]);
+    team.exit(&first, 3);
+    assert_eq!(ask(&format!("wait big-{one}")).code, Some(3));
+    assert_contains(
+        ask(&format!("cancel big-{two} big-9000")).ok(),
+        &[&format!("big-{two} cancelled"), "big-9000 cancelled"],
+    );
+    until("both are on record", || {
+        team.wrapper("big").text("/status/array/cancelled") == format!("{two},9000")
+    });
+    assert_contains(ask("describe big").ok(), &["0-9999", "1 failed, 2 cancelled", "big-"]);
     assert_eq!(ask("wait big --timeout 1s").code, Some(124));
 
     ask("hold big").ok();
