@@ -230,7 +230,8 @@ impl Watches {
             metadata_only: true,
             ..Source::all(Kind::new("v1", "ConfigMap"))
         };
-        for (source, name) in [(maps, names::CLUSTER_AUTOSCALER_STATUS), (definitions(), names::KARPENTER_CRD)]
+        for (source, name) in
+            [(maps, names::CLUSTER_AUTOSCALER_STATUS), (definitions(), names::KARPENTER_CRD)]
         {
             let source = Source { fields: Some(format!("metadata.name={name}")), ..source };
             let at = self.add(source.kind.clone(), Purpose::Essential);
