@@ -151,16 +151,19 @@ impl Reconciler<'_> {
             None => Some(pod.body),
         });
         let create = |body| Request::Write(Write::create(namespace, body));
-        // Pods go first: they take far longer to start than a Service takes to make.
-        let mut new_pods = new_pods.map(create);
+        // Pods go first, since they take far longer to start. The Service that every rank looks up goes beside them.
+        let (mut new_pods, mut services) =
+            (new_pods.map(create), plan.create_services.into_iter().map(create));
+        let first_service = if stale.is_empty() { services.next() } else { None };
         let trial = usize::from(self.state.attempt.observed.pod_refusal.is_some());
         let stages = vec![
             new_pods.by_ref().take(trial).collect(),
             new_pods.by_ref().take(FIRST_PODS).collect(),
             new_pods.collect(),
             stale.into_iter().map(Request::Write).collect(),
-            plan.create_services.into_iter().map(create).collect(),
+            services.collect(),
         ];
+        self.sequences.extend(first_service.map(|service| vec![vec![service]]));
         self.sequences.push(stages);
         self.send(deletes);
     }
