@@ -134,6 +134,9 @@ fn applying_an_unchanged_job_again_conflicts_with_nothing_and_undoes_nothing() {
 
     stop("HoldAndDrain");
     until("all are back in the queue", || team.list("Workload").iter().all(|it| !it.holds("QuotaReserved")));
+    until("the batch Jobs have their own templates back", || {
+        team.list("Job").iter().all(|job| job.items("/spec/template/spec/schedulingGates").is_empty())
+    });
     changes_nothing();
 }
 
