@@ -154,6 +154,12 @@ faults:
     # The most of the cluster's nodes that may be set aside at once.
     maxPercent: 10
 
+# The record of every attempt, which `muster history` and `muster usage` read.
+history:
+  enabled: true
+  # How long after its end a job is forgotten. 0s is never.
+  retention: 400d
+
 pytorch:
   # false leaves PyTorchJobs to an installed training operator, and only queues them.
   reconciler: true

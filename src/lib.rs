@@ -10,6 +10,8 @@ mod cluster;
 mod controller;
 mod dashboard;
 mod generator;
+#[doc(hidden)]
+pub mod history;
 mod jobs;
 mod lifecycle;
 mod metrics;

@@ -11,7 +11,7 @@ roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: muster-c
 subjects:
   - {kind: ServiceAccount, name: muster}
 ---
-# Its Lease and its certificates. RBAC cannot limit a create to one name.
+# Its Lease, its certificates, and the Secrets in which records wait while the history's database is away.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:
@@ -26,11 +26,7 @@ rules:
     verbs: [get, update]
   - apiGroups: [""]
     resources: [secrets]
-    verbs: [create]
-  - apiGroups: [""]
-    resources: [secrets]
-    resourceNames: [muster-webhook-cert]
-    verbs: [get, update]
+    verbs: [get, list, create, update, delete]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

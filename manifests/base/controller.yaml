@@ -36,6 +36,11 @@ spec:
             - --health-probe-bind-address=:8081
             - --webhook-bind-address=:9443
             - --log-format=json
+          # If this Secret exists, the history of jobs is kept in the PostgreSQL database that it names.
+          env:
+            - name: MUSTER_HISTORY_URL
+              valueFrom:
+                secretKeyRef: {name: muster-history-database, key: url, optional: true}
           ports:
             - {name: metrics, containerPort: 8443}
             - {name: health, containerPort: 8081}

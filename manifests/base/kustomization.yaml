@@ -7,6 +7,7 @@ resources:
   - namespace.yaml
   - account.yaml
   - controller.yaml
+  - history.yaml
   - webhooks.yaml
 configMapGenerator:
   - name: muster-config

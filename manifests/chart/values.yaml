@@ -16,6 +16,16 @@ config:
 # false leaves PyTorchJobs and their CRD to an installed training operator.
 pytorchReconciler: true
 
+# Where the history of jobs is kept: by default in SQLite, on the volume of a pod of its own.
+history:
+  size: 10Gi
+  # Empty is the cluster's default.
+  storageClassName: ""
+  # A Secret with a postgres:// URL takes that pod's place.
+  postgres:
+    secretName: ""
+    key: url
+
 # More flags for `muster run`.
 extraArgs: []
 

@@ -96,3 +96,12 @@ spec:
             description: >-
               It gets no new gangs for now. Check it, then remove its annotation
               muster.dev/set-aside-until to release it early.
+
+        - alert: MusterHistoryAway
+          expr: sum(increase(muster_history_writes_total{outcome!="stored"}[5m])) > 0
+          for: 10m
+          labels: {severity: warning}
+          annotations:
+            summary: The history's database is away
+            description: >-
+              Jobs are scheduled as ever, and their records wait in the cluster. The leader's log says why.

@@ -93,6 +93,14 @@ rules:
     resources: [podtemplates]
     verbs: [get, list, watch, create, patch, delete]
 
+  # Whose Deployment or CronJob has made a pod or a Job.
+  - apiGroups: [apps]
+    resources: [replicasets]
+    verbs: [get]
+  - apiGroups: [batch]
+    resources: [cronjobs]
+    verbs: [get]
+
   # Whether a submitter may create what an AppWrapper wraps, and a user may see a queue.
   - apiGroups: [authorization.k8s.io]
     resources: [subjectaccessreviews]

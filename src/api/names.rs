@@ -36,6 +36,8 @@ pub const GROWS: &str = "muster.dev/grows";
 pub const WRAPPER: &str = "workload.codeflare.dev/appwrapper";
 /// On a job that the controller of a queued job has made, or on its Workload: the name of that job.
 pub const PART_OF: &str = "muster.dev/part-of";
+/// On an AppWrapper: its submitter, as far as a label can say it.
+pub const WRAPPER_USER: &str = "workload.codeflare.dev/user";
 pub const WRAPPER_FINALIZER: &str = "workload.codeflare.dev/finalizer";
 pub const WRAPPER_CONTROLLER: &str = "workload.codeflare.dev/appwrapper-controller";
 /// Precedes the name of each fault-tolerance annotation.
@@ -79,6 +81,22 @@ pub const STOP_FILE: &str = "MUSTER_STOP_FILE";
 pub const PREEMPTIBLE: &str = "muster.dev/preemptible";
 /// On a job: `"true"` stops it and keeps it out of its queue.
 pub const HOLD: &str = "muster.dev/hold";
+/// On a job that an admin holds: that admin. The webhook keeps it.
+pub const HELD_BY: &str = "muster.dev/held-by";
+/// On a job and its Workload: who submitted it. The webhook keeps it.
+pub const USER: &str = "muster.dev/user";
+/// On a Workload: what its job runs, for the history.
+pub const IMAGE: &str = "muster.dev/image";
+pub const COMMAND: &str = "muster.dev/command";
+/// On a queue: the most GPUs that one user's jobs hold at once.
+pub const MAX_GPUS_PER_USER: &str = "muster.dev/max-gpus-per-user";
+/// On a queue: `"true"`, or a half-life. Equal priorities then go by their users' recent GPU time.
+pub const FAIR_USERS: &str = "muster.dev/fair-users";
+/// On a queue: its budget, such as `5000/month`.
+pub const GPU_HOURS: &str = "muster.dev/gpu-hours";
+/// On a queue: durations.
+pub const DEFAULT_TIME_LIMIT: &str = "muster.dev/default-time-limit";
+pub const MAX_TIME_LIMIT: &str = "muster.dev/max-time-limit";
 /// On a PyTorchJob with an `elasticPolicy`, or on its AppWrapper: `"true"` makes it an elastic gang.
 pub const RESIZE: &str = "muster.dev/resize";
 /// On such a job: a duration.

@@ -6,10 +6,10 @@ use std::process::ExitCode;
 use kube::Client;
 use serde_json::json;
 
-use super::list;
-use super::target::{JobName, Target};
+use super::target::{JobName, NotFound, Target};
 use super::terminal::{self, Cell, Table};
 use super::why::{self, Findings};
+use super::{history, list};
 use crate::view::report::Section;
 use crate::view::{self, Scope};
 
@@ -20,7 +20,13 @@ pub fn run(args: why::Args) -> anyhow::Result<ExitCode> {
 }
 
 async fn show(args: &why::Args, client: &Client, name: &JobName) -> anyhow::Result<()> {
-    let job = Target::find(client, name).await?.job;
+    let job = match Target::find(client, name).await {
+        Err(error) if error.is::<NotFound>() => {
+            let was_known = history::describe_deleted(client, name, args.output).await?;
+            return if was_known { Ok(()) } else { Err(error) };
+        }
+        found => found?.job,
+    };
     let mut findings = Findings::read(client, job).await?;
     let (mut data, timeline) = (json!(findings.job), findings.job.timeline());
     data["timeline"] = timeline.iter().map(|(time, text)| json!({"time": time, "event": text})).collect();
@@ -43,7 +49,7 @@ async fn show(args: &why::Args, client: &Client, name: &JobName) -> anyhow::Resu
     Ok(())
 }
 
-fn print_section(section: &Section) -> io::Result<()> {
+pub fn print_section(section: &Section) -> io::Result<()> {
     why::print_title(section.title)?;
     let mut table = Table::indented();
     if !section.columns.is_empty() {

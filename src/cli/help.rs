@@ -13,7 +13,7 @@ const GROUPS: [(&str, &[&str]); 7] = [
     ("Run jobs", &["submit", "shell", "resubmit", "render"]),
     ("Follow them", &["list", "why", "describe", "logs", "wait", "exec", "port-forward"]),
     ("Stop them", &["cancel", "hold", "release"]),
-    ("See the cluster and its use", &["queues", "nodes", "dashboard"]),
+    ("See the cluster and its use", &["queues", "nodes", "history", "usage", "dashboard"]),
     ("Administer", &["check", "drain", "simulate"]),
     ("Try it on this machine", &["demo", "sandbox"]),
     ("Install", &["run", "crds", "roles", "completions"]),

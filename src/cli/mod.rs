@@ -14,6 +14,8 @@ mod drain;
 mod exec;
 mod files;
 mod help;
+mod history;
+mod history_server;
 mod inside;
 mod job_flags;
 mod list;
@@ -29,6 +31,7 @@ mod run;
 mod sandbox;
 mod selection;
 mod session;
+mod sheet;
 mod shell;
 mod shipping;
 mod simulate;
@@ -37,6 +40,7 @@ mod submit;
 mod target;
 mod terminal;
 mod typed;
+mod usage;
 mod wait;
 mod why;
 
@@ -88,6 +92,10 @@ enum Command {
     Hold(steer::Args),
     /// Put held jobs back in their queue
     Release(steer::Args),
+    /// List jobs that have run or ended, even deleted ones
+    History(history::Args),
+    /// Add up GPU time by user, queue or flavor
+    Usage(usage::Args),
     /// Show quota, use and borrowing along the cohort tree
     Queues(queues::Args),
     /// Show which nodes are free, used, out of use or due for maintenance, by rack
@@ -111,6 +119,9 @@ enum Command {
     SandboxHelper(crate::sandbox::Helper),
     /// Run the controller
     Run(Box<run::Args>),
+    /// Serve the history's SQLite file to the replicas in a cluster
+    #[command(hide = true)]
+    HistoryServer(history_server::Args),
     #[command(hide = true)]
     WithdrawVisibility,
     /// Print the CustomResourceDefinitions
@@ -140,6 +151,9 @@ pub fn main() -> ExitCode {
         Command::Cancel(args) => steer::run(args, steer::Action::Cancel),
         Command::Hold(args) => steer::run(args, steer::Action::Hold),
         Command::Release(args) => steer::run(args, steer::Action::Release),
+        Command::History(args) => history::run(args).map(Termination::report),
+        Command::Usage(args) => usage::run(args).map(Termination::report),
+        Command::HistoryServer(args) => history_server::run(args).map(Termination::report),
         Command::Queues(args) => queues::run(args).map(Termination::report),
         Command::Nodes(args) => nodes::run(args).map(Termination::report),
         Command::Drain(args) => drain::run(args),

@@ -42,9 +42,10 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         Ok((cache, watches.require(Subject::ClusterQueue).is_ok()))
     })?;
     let (tree, closed, unqueued) = (cache.tree(), cache.closed(None), cache.unqueued());
+    let budgets = cache.budgets(crate::view::now());
     if terminal::print_data(
         args.output,
-        &json!({"items": tree, "closedNodes": closed, "unqueued": unqueued}),
+        &json!({"items": tree, "closedNodes": closed, "unqueued": unqueued, "budgets": budgets}),
     )? {
         return Ok(());
     }
@@ -54,6 +55,9 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         let sees_quota = reads_quota || tree.iter().any(|branch| branch.level == Level::ClusterQueue);
         print_tree(&tree, sees_quota, args.output == Some(Format::Wide))?;
     }
+    budgets
+        .iter()
+        .try_for_each(|budget| writeln!(io::stdout(), "{}", terminal::plain(&budget.to_string())))?;
     Ok(print_capacity(&closed, &unqueued)?)
 }
 

@@ -18,6 +18,7 @@ use super::files;
 use crate::api::config::Config;
 use crate::cluster::client::{connect, connect_for_lookups};
 use crate::cluster::lease::{Election, Leadership};
+use crate::history::{Recorder, Store};
 use crate::model::PlacementMode;
 use crate::runtime::{self, Lines};
 use crate::server::probes::Readiness;
@@ -68,6 +69,10 @@ pub struct Args {
     /// The image with which workers wait for the master's name; empty turns the wait off
     #[arg(long, value_name = "IMAGE")]
     pytorch_init_container_image: Option<String>,
+    /// Where the history of jobs is kept: postgres://… or sqlite:FILE [default: the pod muster-history-0, but
+    /// with --local a file under $XDG_DATA_HOME]
+    #[arg(long, value_name = "URL", env = "MUSTER_HISTORY_URL", hide_env_values = true)]
+    history_url: Option<String>,
     /// RUST_LOG sets the level
     #[arg(long, value_name = "FORMAT", default_value = "text")]
     log_format: LogFormat,
@@ -80,7 +85,7 @@ enum Placement {
 }
 
 #[derive(Clone, Copy, ValueEnum)]
-enum LogFormat {
+pub(super) enum LogFormat {
     Text,
     Json,
 }
@@ -118,11 +123,11 @@ pub fn withdraw_visibility() -> Result<ExitCode> {
     })
 }
 
-fn runtime() -> std::io::Result<tokio::runtime::Runtime> {
+pub(super) fn runtime() -> std::io::Result<tokio::runtime::Runtime> {
     tokio::runtime::Builder::new_current_thread().enable_all().build()
 }
 
-fn start_logging(format: LogFormat) {
+pub(super) fn start_logging(format: LogFormat) {
     let filter =
         EnvFilter::try_from_default_env().unwrap_or_else(|_| "warn,muster=info,kube_client=off".into());
     let logs =
@@ -134,6 +139,24 @@ fn start_logging(format: LogFormat) {
 }
 
 impl Args {
+    async fn history(
+        &self,
+        config: &Config,
+        client: kube::Client,
+        namespace: &str,
+    ) -> Result<Option<(Arc<Store>, Recorder)>> {
+        if !config.history.is_kept {
+            return Ok(None);
+        }
+        let url = self.history_url.as_deref().filter(|url| !url.trim().is_empty());
+        let own = Some(namespace).filter(|_| !self.local);
+        let store = Arc::new(Store::choose(url, own, &client).await?);
+        // Under --local muster has no namespace of its own, and the context's may be a team's.
+        let recorder =
+            Recorder::start(store.clone(), &client, own.unwrap_or("kube-system"), config.history.retention);
+        Ok(Some((store, recorder)))
+    }
+
     fn settings(&self) -> Result<Config> {
         let mut config = Config::default();
         for path in &self.config {
@@ -215,6 +238,7 @@ impl Replica {
             tokio::spawn(axum::serve(listener, routes.clone()).into_future());
         }
         let client = connect_for_lookups(cluster.clone())?;
+        let (history, recorder) = args.history(&config, connect(cluster.clone())?, &namespace).await?.unzip();
         let (questions, asked) = mpsc::channel(256);
         let mode = match args.local {
             true => Mode::Local { url: args.webhook_url.clone(), take_over: args.take_over_crds },
@@ -225,6 +249,7 @@ impl Replica {
             metrics: metrics.map(|listener| (listener, scrapers::guard(routes, client.clone()))),
             client,
             lists: args.visibility_api.then(|| connect(cluster.clone())).transpose()?,
+            history,
             config: config.clone(),
             listener,
             mode,
@@ -251,7 +276,7 @@ impl Replica {
             runtime::run(
                 connect(cluster)?,
                 config,
-                Lines { questions: asked, scrapes, readiness },
+                Lines { questions: asked, scrapes, readiness, recorder },
                 leadership,
                 stopping,
             )

@@ -93,6 +93,10 @@ async fn act(client: &Client, name: &JobName, action: Action) -> anyhow::Result<
     }
     let hold = action == Action::Hold;
     if action != Action::Cancel && job.held == hold {
+        // An admin's hold takes the place of its user's.
+        if hold {
+            stored(change(&api, &job.name, &job.uid, action)).await?;
+        }
         return Ok(format!("{title} is {}", if hold { "already held" } else { "not held" }));
     }
     if hold {
@@ -128,7 +132,8 @@ async fn change(api: &Api<DynamicObject>, name: &str, uid: &str, action: Action)
         return api.delete(name, &DeleteParams::background().preconditions(same_job)).await.map(drop);
     }
     let hold = (action == Action::Hold).then_some("true");
-    let patch = json!({"metadata": {"uid": uid, "annotations": {names::HOLD: hold}}});
+    // The webhook puts an admin's name in place of the second, and drops it for anyone else.
+    let patch = json!({"metadata": {"uid": uid, "annotations": {names::HOLD: hold, names::HELD_BY: hold}}});
     let params = PatchParams { field_manager: Some(super::FIELD_MANAGER.into()), ..PatchParams::default() };
     api.patch(name, &params, &Patch::Merge(patch)).await.map(drop)
 }

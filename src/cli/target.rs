@@ -59,10 +59,17 @@ impl JobName {
         let member = |(array, index)| all().filter(|job| job.name == array).find_map(|job| job.member(index));
         let Some(job) = named.first().copied().cloned().or_else(|| self.as_member().and_then(member)) else {
             watches.require(self.kind.unwrap_or_default().subject())?;
-            bail!("job {name} not found in namespace {namespace}; `muster list` shows what is there");
+            bail!(NotFound { name: name.clone(), namespace: namespace.into() });
         };
         Ok(job)
     }
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("job {name} not found in namespace {namespace}; `muster list` shows what is there")]
+pub struct NotFound {
+    name: String,
+    namespace: String,
 }
 
 /// One job, with its Workload and pods.

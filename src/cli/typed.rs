@@ -9,6 +9,11 @@ use crate::api::duration;
 use crate::api::syntax::quoted;
 use crate::model::{Span, Time};
 
+/// A time in this machine's zone, where `7d` and `friday` look back.
+pub fn past(text: &str) -> Result<Time, String> {
+    date::near(text, &Local::now(), Side::Past)
+}
+
 /// A time in this machine's zone, where `7d` and `friday` look ahead.
 pub fn future(text: &str) -> Result<Time, String> {
     date::near(text, &Local::now(), Side::Future)

@@ -24,6 +24,9 @@ impl Controller {
             let old = self.cache.entry_of(&key).and_then(|entry| entry.objects.workload.as_deref());
             counters::workload(&mut self.counters, &self.setup_cache, old, new, now);
         }
+        if let Change::Gone(id) = &change {
+            self.record_removal(id, now);
+        }
         if let Some(earlier) = self.cache.entry_of(&key).and_then(|entry| entry.state.deleted_workload.take())
         {
             self.remove_workload(earlier, now);

@@ -86,6 +86,7 @@ pub struct ReconcileState {
     /// The Workload is gone, and is kept here only so that its pods stay charged until they stop.
     pub deleted_workload: Option<Identity>,
     pub meter: Meter,
+    pub history: super::history::Progress,
 }
 
 impl ReconcileState {

@@ -1,5 +1,6 @@
 //! Answers a scrape. Gauges are read from the caches at that moment, and only a leader has any.
 
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use prometheus::proto::MetricFamily;
 
 use super::Controller;
@@ -11,8 +12,8 @@ use crate::api::appwrapper::Phase;
 use crate::api::time;
 use crate::lifecycle::workload::{self, FINISHED};
 use crate::metrics::{Labels, Metric, Registry, names};
-use crate::model::{self, Amount, LocalQueueId, Name, QueueReport, Span, Time};
-use crate::translate::queues;
+use crate::model::{self, Account, Amount, LocalQueueId, Name, QueueReport, Span, Time};
+use crate::translate::{limits, queues};
 
 const RECENTLY: Span = Span::hours(1);
 
@@ -32,6 +33,7 @@ impl Controller {
             self.read_jobs(&mut registry, now);
             self.read_arrays(&mut registry);
             self.read_nodes(&mut registry, now);
+            registry.add(&names::HISTORY_BACKLOG, &[], self.outbox.backlog() as f64);
             registry.retain(|labels| exists(&self.setup_cache, labels));
             self.forget_series();
         }
@@ -62,6 +64,10 @@ impl Controller {
                 registry.add(metric, &[&[("cluster_queue", &**name)], more].concat(), value)
             });
             quotas(registry, &queues::cluster_queue(queue), &report);
+            let account = self.scheduler.cluster_queue_account(name);
+            budget(&queue.metadata, account, now, |metric, value| {
+                registry.add(metric, &[("cluster_queue", name)], value)
+            });
             let backlog = self.scheduler.backlog(name);
             registry.add(
                 &names::OLDEST_WAIT,
@@ -76,7 +82,9 @@ impl Controller {
                 );
             }
         }
-        for id in self.setup_cache.local_queues.keys() {
+        for (id, queue) in &self.setup_cache.local_queues {
+            let account = self.scheduler.local_queue_account(id);
+            budget(&queue.metadata, account, now, |metric, value| registry.add_local(metric, id, &[], value));
             let Some(report) = self.scheduler.local_queue(id) else { continue };
             counts(&report, |metric, more, value| registry.add_local(metric, id, more, value));
             for (active, holds) in [("True", report.inactive.is_none()), ("False", report.inactive.is_some())]
@@ -144,6 +152,13 @@ impl Controller {
             registry.add(&names::MAINTENANCE, &[("node", node)], f64::from(window.start <= now));
         }
         self.suspects.aside().for_each(|node| registry.add(&names::SET_ASIDE, &[("node", node)], 1.0));
+    }
+}
+
+fn budget(queue: &ObjectMeta, account: Option<&Account>, now: Time, mut add: impl FnMut(&Metric, f64)) {
+    if let Some((budget, account)) = limits::limits(queue).0.budget.zip(account) {
+        add(&names::BUDGET, budget.gpu_seconds as f64);
+        add(&names::BUDGET_SPENT, account.spent(budget.period, now) as f64);
     }
 }
 

@@ -158,6 +158,7 @@ impl Controller {
     }
 
     pub(super) fn enqueue_affected(&mut self) {
+        self.affected.namespaces.append(&mut self.setup_cache.retimed);
         self.affected.claims.extend(std::mem::take(&mut self.setup_cache.has_new_quotas).then_some(None));
         let AffectedJobs { nodes, namespaces, claims, priority_classes, kinds, checks, scale_ups } =
             std::mem::take(&mut self.affected);

@@ -19,6 +19,7 @@ mod entry;
 pub mod feasibility;
 mod gauges;
 mod halt;
+mod history;
 mod ingest;
 mod placeholders;
 mod pod_index;
@@ -47,6 +48,7 @@ use self::cache::Cache;
 use self::checks::Checks;
 use self::halt::Halt;
 pub use self::halt::Readiness;
+use self::history::Outbox;
 use self::ingest::AffectedJobs;
 use self::predecessors::Predecessors;
 use self::setup::Pace;
@@ -56,6 +58,7 @@ use self::watches::Watches;
 pub use self::watches::{Subscription, WatchEvent};
 use self::work_queue::{Key, WorkQueue};
 use crate::api::config::Config;
+use crate::api::history::{Entry, Receipt};
 use crate::api::watch::Update;
 use crate::jobs::{self, Job};
 use crate::lifecycle::chains::Chains;
@@ -76,12 +79,16 @@ const SWEEP_EVERY: Span = Span::seconds(60);
 pub enum Input {
     Watch(Update<WatchEvent>),
     Done(Report),
+    /// The answer to the last `Effect::Record`.
+    Recorded(Receipt),
     /// Whether the lease has been renewed lately. Until it is told, it has.
     MayWrite(bool),
 }
 
 pub enum Effect {
     Run(Batch),
+    /// News for the history. No more comes until it is answered.
+    Record(Vec<Entry>),
     Watch(Subscription),
     Unwatch(usize),
     Readiness(Readiness),
@@ -113,6 +120,7 @@ pub struct Controller {
     checks: Checks,
     affected: AffectedJobs,
     work_queue: WorkQueue,
+    outbox: Outbox,
     pace: Pace,
     counters: Registry,
     /// Deleted queues that `counters` may still have series of.
@@ -140,6 +148,9 @@ impl Controller {
         }
         let mut counters = Registry::new(if role == Role::Leader { "leader" } else { "standalone" });
         Halt::CAUSES.iter().for_each(|cause| counters.add(&names::HALTS, &[("cause", cause)], 0.0));
+        Receipt::ALL
+            .iter()
+            .for_each(|it| counters.add(&names::HISTORY_WRITES, &[("outcome", it.label())], 0.0));
         Self {
             scheduler: Scheduler::new(translate::settings(&config)),
             config,
@@ -154,6 +165,7 @@ impl Controller {
             checks: Checks::default(),
             affected: AffectedJobs::default(),
             work_queue: WorkQueue::default(),
+            outbox: Outbox::default(),
             cycle: None,
             pace: Pace::default(),
             counters,
@@ -173,6 +185,7 @@ impl Controller {
             match input {
                 Input::Watch(update) => self.ingest(update, now),
                 Input::Done(report) => self.ended(report, now),
+                Input::Recorded(receipt) => self.take_receipt(receipt, now),
                 Input::MayWrite(may_write) => self.may_write = may_write,
             }
         }
@@ -243,8 +256,14 @@ impl Controller {
         let has_more =
             self.reconcile_some(effects, now) || self.scheduler.is_busy() || !self.cache.touched.is_empty();
         let reopening = self.setup_cache.calendar.next_end();
-        let timers =
-            [reopening, self.work_queue.next_wake(), self.scheduler.next_wake(), Some(self.refresh_at)];
+        let resend_at = self.send_history(effects, now);
+        let timers = [
+            reopening,
+            resend_at,
+            self.work_queue.next_wake(),
+            self.scheduler.next_wake(),
+            Some(self.refresh_at),
+        ];
         if has_more { Some(now) } else { timers.into_iter().flatten().min() }
     }
 

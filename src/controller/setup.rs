@@ -9,12 +9,12 @@ use serde_json::json;
 use super::Controller;
 use super::checks::Activity;
 use super::work_queue::{Key, Lane};
-use crate::api::kueue::ClusterQueue;
+use crate::api::kueue::{ClusterQueue, QueueStatus};
 use crate::api::write::{Kind, Target, Write, set_finalizer};
 use crate::api::{conditions, duration, names};
 use crate::lifecycle::request::{Request, Sequence};
 use crate::model::{Name, Span, Time, after};
-use crate::translate::status;
+use crate::translate::{limits, status};
 
 const ONE_QUEUE_EVERY: Span = Span::seconds(1);
 const ANY_QUEUE_EVERY: Span = Span::milliseconds(50);
@@ -111,13 +111,19 @@ impl Controller {
             Key::ClusterQueue(name) => {
                 let (queue, report) =
                     (self.setup_cache.cluster_queues.get(name)?, self.scheduler.cluster_queue(name)?);
-                in_use(queue, report.reserving > 0)
-                    .or_else(|| put(queue, &queue.status, status::cluster_queue(queue, &report, now)))
+                let gpu_account = self.scheduler.cluster_queue_account(name).and_then(limits::to_status);
+                let status = QueueStatus { gpu_account, ..status::cluster_queue(queue, &report, now) };
+                in_use(queue, report.reserving > 0).or_else(|| put(queue, &queue.status, status))
             }
             Key::LocalQueue(id) => {
                 let (queue, report) =
                     (self.setup_cache.local_queues.get(id)?, self.scheduler.local_queue(id)?);
-                put(queue, &queue.status, status::local_queue(queue, &report, now))
+                let gpu_account = self.scheduler.local_queue_account(id).and_then(limits::to_status);
+                put(
+                    queue,
+                    &queue.status,
+                    QueueStatus { gpu_account, ..status::local_queue(queue, &report, now) },
+                )
             }
             Key::Cohort(name) => {
                 let (cohort, report) = (self.setup_cache.cohorts.get(name)?, self.scheduler.cohort(name)?);

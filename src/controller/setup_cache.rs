@@ -54,6 +54,8 @@ pub struct SetupCache {
     pub slices: Slices,
     /// Quota has come or gone by which a DeviceClass may be charged.
     pub has_new_quotas: bool,
+    /// The namespaces whose queues have other time limits than before. `None` stands for all.
+    pub retimed: BTreeSet<Option<Name>>,
     pub flavors: BTreeMap<Name, ResourceFlavor>,
     pub topologies: BTreeMap<Name, Topology>,
     pub checks: BTreeMap<Name, AdmissionCheck>,
@@ -137,6 +139,10 @@ impl SetupCache {
                     |queue| Event::ClusterQueue(queues::cluster_queue(queue)),
                     Event::ClusterQueueGone,
                 ));
+                let metadata = if let Change::Set(_, queue) = &change { Some(&queue.metadata) } else { None };
+                self.retimed.extend(
+                    environment.time_limits.set_cluster_queue(name(&change), metadata).then_some(None),
+                );
                 let affected = keep(&mut self.cluster_queues, name(&change), change, Key::ClusterQueue);
                 if matches!(affected, Affected::Object { edited: true, .. }) {
                     self.has_new_quotas |= self.follow_quotas(config, sync_scheduler);
@@ -148,6 +154,12 @@ impl SetupCache {
                 let id = LocalQueueId { namespace, name };
                 let gone = |_| Event::LocalQueueGone(id.clone());
                 sync_scheduler(event(&change, |queue| Event::LocalQueue(queues::local_queue(queue)), gone));
+                let queue = if let Change::Set(_, queue) = &change { Some(queue) } else { None };
+                let route =
+                    queue.map(|it| (&it.metadata, it.spec.cluster_queue.as_deref().unwrap_or_default()));
+                if environment.time_limits.set_local_queue(&id, route) {
+                    self.retimed.insert(Some(id.namespace.clone()));
+                }
                 keep(&mut self.local_queues, id, change, Key::LocalQueue)
             }
             Setup::WorkloadPriority(change) => {

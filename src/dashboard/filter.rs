@@ -6,7 +6,8 @@ use clap::ValueEnum;
 use maud::{Markup, html};
 use serde::{Deserialize, Serialize};
 
-use super::Snapshot;
+use super::{Snapshot, usage};
+use crate::api::history::{self, Outcome};
 use crate::view::{JobView, Kind, Level, State};
 
 #[derive(Clone, Default, PartialEq, Deserialize, Serialize)]
@@ -26,6 +27,10 @@ pub struct Filter {
     pub group: Option<String>,
     /// One of `ONLY`.
     pub only: Option<String>,
+    pub name: Option<String>,
+    pub outcome: Option<String>,
+    pub by: Option<String>,
+    pub days: Option<String>,
     pub find: Option<String>,
     pub page: Option<String>,
 }
@@ -47,6 +52,8 @@ pub const OF_JOBS: [&str; 13] = [
     "page",
 ];
 pub const OF_A_JOB: [&str; 3] = ["kind", "uid", "page"];
+pub const OF_HISTORY: [&str; 7] = ["namespace", "queue", "user", "name", "outcome", "find", "page"];
+pub const OF_USAGE: [&str; 5] = ["namespace", "queue", "user", "by", "days"];
 pub const OF_NODES: [&str; 5] = ["namespace", "node", "only", "find", "page"];
 
 /// The values of `only`.
@@ -69,7 +76,19 @@ impl Filter {
         if let Some(state) = &mut filter.state {
             *state = variant::<State>("state", state)?;
         }
+        if let Some(outcome) = &mut filter.outcome {
+            *outcome = variant::<Outcome>("outcome", outcome)?;
+        }
+        let groups = usage::GROUPS.map(|(word, _)| word);
         match &filter {
+            Self { by: Some(by), .. } if !groups.contains(&by.as_str()) => {
+                Err(format!("After by= comes one of {}.", groups.join(", ")))
+            }
+            Self { days: Some(days), .. }
+                if !days.parse::<u32>().is_ok_and(|n| (1..=usage::MOST_DAYS).contains(&n)) =>
+            {
+                Err(format!("The days must be a number from 1 to {}.", usage::MOST_DAYS))
+            }
             Self { page: Some(page), .. } if page.parse::<usize>().is_err() => {
                 Err("The page must be a number.".into())
             }
@@ -111,6 +130,13 @@ impl Filter {
     pub fn link(&self, path: &str) -> String {
         let query = serde_urlencoded::to_string(self).unwrap_or_default();
         if query.is_empty() { path.into() } else { format!("{path}?{query}") }
+    }
+
+    /// The parts that the history applies itself.
+    pub fn of_history(&self, snapshot: &Snapshot) -> history::Filter {
+        let Self { namespace, name, user, queue, .. } = self.clone();
+        let namespace = namespace.or_else(|| snapshot.namespace.clone());
+        history::Filter { namespace, name, user, queue, ..history::Filter::default() }
     }
 
     pub fn is_only(&self, what: &str) -> bool {

@@ -8,7 +8,8 @@ use crate::view::{Gap, State, Subject, brief};
 
 /// Only a browser that runs no script loads the page again.
 const RELOAD_SECONDS: u32 = 15;
-const TABS: [(&str, &str); 3] = [("/", "Overview"), ("/jobs", "Jobs"), ("/gpus", "GPUs")];
+const TABS: [(&str, &str); 5] =
+    [("/", "Overview"), ("/jobs", "Jobs"), ("/gpus", "GPUs"), ("/usage", "Usage"), ("/history", "History")];
 
 pub struct Page {
     pub status: StatusCode,

@@ -74,7 +74,7 @@ pub fn page(snapshot: &Snapshot, job: &JobView, chosen: &Filter, evidence: Optio
         }
         div #summary .pair {
             section #why { h2 { (report::headline(job)) } (frame::lines(&[report.details(), commands].concat())) }
-            section #facts { h2 { "Facts" } (frame::lines(&report.facts())) }
+            section #facts { h2 { "Facts" (history_link(&job.namespace, &job.name)) } (frame::lines(&report.facts())) }
         }
         @if let Some(tail) = report.last_lines() {
             section #last-lines { h2 { (tail.title) } pre { (tail.lines.join("\n")) } }
@@ -96,7 +96,12 @@ pub fn page(snapshot: &Snapshot, job: &JobView, chosen: &Filter, evidence: Optio
     Page::new(format!("{}/{} · {:?}", job.namespace, job.name, job.state), body)
 }
 
-fn section(Section { title, columns, rows }: &Section) -> Markup {
+pub fn history_link(namespace: &str, name: &str) -> Markup {
+    let named = Filter::default().with("namespace", namespace).with("name", name);
+    html! { a href=(named.link("/history")) { "Jobs of this name →" } }
+}
+
+pub fn section(Section { title, columns, rows }: &Section) -> Markup {
     html! {
         section id=(title.to_lowercase()) {
             h2 { (title) }

@@ -1,25 +1,29 @@
-//! A live, read-only web page of queues, jobs and GPUs.
+//! A live, read-only web page of queues, jobs, GPUs and past usage.
 //!
 //! Watches keep a `Cache` current, and a `Snapshot` is taken of it at most once a second. Pages are
-//! rendered here, from the snapshot; what no watch delivers is read while a page shows it, through a `Memo`.
+//! rendered here, from the snapshot; what no watch delivers is read while a page shows it, through a `Reader`.
 //! `update.js` fetches the page every few seconds and changes what differs. It matches elements by their
 //! `id`, so whatever can appear, vanish or move beside something that takes the focus needs one.
 
 mod arrays;
 mod chains;
+mod days;
 mod depth;
 mod filter;
 mod frame;
 mod gpus;
 mod guard;
+mod history;
 mod job;
 mod jobs;
 mod memo;
 mod overview;
 mod palette;
+mod reader;
 mod snapshot;
 #[cfg(test)]
 mod tests;
+mod usage;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -37,20 +41,13 @@ use tokio::time::timeout;
 
 use self::filter::Filter;
 use self::frame::Page;
-use self::memo::Memo;
+use self::reader::{Reader, read_or_why};
 use self::snapshot::Snapshot;
+use crate::view::Scope;
 use crate::view::evidence::Evidence;
-use crate::view::{JobView, Scope};
 
 /// How long a request waits for the first snapshot.
 const FIRST_WAIT: Duration = Duration::from_secs(10);
-const EVIDENCE_LASTS: Duration = Duration::from_secs(5);
-
-/// Asks the cluster for what a snapshot lacks.
-struct Reader {
-    client: Client,
-    evidence: Memo<Evidence>,
-}
 
 #[derive(Clone)]
 struct Site {
@@ -62,7 +59,7 @@ struct Site {
 pub async fn serve(scope: Scope, client: Client, flags: String, listener: TcpListener) -> anyhow::Result<()> {
     anyhow::ensure!(listener.local_addr()?.ip().is_loopback(), "the dashboard listens on loopback only");
     let (snapshots, latest) = watch::channel(None);
-    let reader = Arc::new(Reader { client: client.clone(), evidence: Memo::new(EVIDENCE_LASTS) });
+    let reader = Arc::new(Reader::new(client.clone()));
     let routes = Router::new()
         .route("/", get(respond))
         .route("/{*path}", get(respond))
@@ -116,6 +113,8 @@ async fn route(path: &str, filter: &Filter, snapshot: &Snapshot, reader: Option<
     let applied: &[&str] = match parts[..] {
         ["jobs"] | ["jobs", _] => &filter::OF_JOBS,
         ["gpus"] => &filter::OF_NODES,
+        ["history"] => &filter::OF_HISTORY,
+        ["usage"] => &filter::OF_USAGE,
         [] => &[],
         _ => &filter::OF_A_JOB,
     };
@@ -135,12 +134,16 @@ async fn route(path: &str, filter: &Filter, snapshot: &Snapshot, reader: Option<
         ["jobs", namespace, name] if let Some(member) = job::unmade(snapshot, namespace, name) => {
             job::page(snapshot, &member, filter, Some(&Evidence::default()))
         }
-        ["jobs", namespace, name] => match (job::find(snapshot, namespace, name, filter), reader) {
-            (Some(job), Some(reader)) => {
-                job::page(snapshot, job, filter, reader.evidence(job).await.as_deref())
+        ["jobs", namespace, name] => job_page(snapshot, namespace, name, filter, reader).await,
+        ["history"] => match reader {
+            Some(reader) => history::page(filter, &history::Records::read(reader, snapshot, filter).await),
+            None => history::page(filter, &history::Records::default()),
+        },
+        ["usage"] => match reader {
+            Some(reader) => {
+                usage::page(snapshot, filter, &usage::Figures::read(reader, snapshot, filter).await)
             }
-            (Some(job), None) => job::page(snapshot, job, filter, None),
-            (None, _) => job::missing(snapshot, namespace, name),
+            None => usage::page(snapshot, filter, &usage::Figures::default()),
         },
         ["gpus"] => gpus::page(snapshot, filter),
         _ => {
@@ -150,11 +153,27 @@ async fn route(path: &str, filter: &Filter, snapshot: &Snapshot, reader: Option<
     }
 }
 
-impl Reader {
-    async fn evidence(&self, job: &JobView) -> Option<Arc<Evidence>> {
-        // What was read in an earlier state would contradict the rest of the page.
-        let key = format!("{} {:?} {:?}", job.uid, job.state, job.attempt);
-        let (client, job) = (self.client.clone(), job.clone());
-        self.evidence.get(&key, async move { Evidence::read(&client, &job).await }).await
+/// From the cluster, and else from the history.
+async fn job_page(
+    snapshot: &Snapshot,
+    namespace: &str,
+    name: &str,
+    filter: &Filter,
+    reader: Option<&Reader>,
+) -> Page {
+    match (job::find(snapshot, namespace, name, filter), reader) {
+        (Some(job), Some(reader)) => job::page(snapshot, job, filter, reader.evidence(job).await.as_deref()),
+        (Some(job), None) => job::page(snapshot, job, filter, None),
+        (None, Some(reader)) if snapshot.namespace.as_ref().is_none_or(|shown| shown == namespace) => {
+            let named = Filter::default().with("namespace", namespace).with("name", name);
+            let records = reader.jobs(named.of_history(snapshot)).await;
+            let mut missing = job::missing(snapshot, namespace, name);
+            match read_or_why(&records) {
+                Ok(records) => return history::job_page(filter, records).unwrap_or(missing),
+                Err(why) => missing.body.0 += &why.0,
+            }
+            missing
+        }
+        (None, _) => job::missing(snapshot, namespace, name),
     }
 }

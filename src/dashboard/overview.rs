@@ -4,7 +4,7 @@ use maud::{Markup, html};
 
 use super::filter::{ADMITTED, BORROWING, FREE, Filter};
 use super::frame::{Page, notice};
-use super::{Snapshot, gpus, jobs};
+use super::{Snapshot, gpus, jobs, usage};
 use crate::model::{Amount, Span};
 use crate::view::{
     Branch, GpuSeconds, Level, NodeGpus, Reach, Share, State, Subject, Unqueued, brief, counted, figure,
@@ -85,7 +85,7 @@ fn gpu_tiles(snapshot: &Snapshot) -> Markup {
     html! {
         (tile("GPUs in use", "/gpus", used, &whole))
         @if !snapshot.gpus.is_partial {
-            (tile("Free and usable", &free, sum(NodeGpus::free), &gpus::pieces(nodes.iter())))
+            (tile("Free and usable", &free, sum(NodeGpus::free), &format!("of {total}; {}", gpus::pieces(nodes.iter()))))
         }
     }
 }
@@ -173,6 +173,8 @@ fn row(snapshot: &Snapshot, branch: &Branch) -> Markup {
     // A count that takes in hidden jobs has no list.
     let is_listed =
         branch.namespace.is_some() || (snapshot.namespace.is_none() && snapshot.reach == Reach::Cluster);
+    let mut budgets = snapshot.budgets.iter().filter(|_| branch.level != Level::Cohort);
+    let budget = budgets.find(|it| it.queue == branch.name && it.namespace == branch.namespace);
     let counts = [
         ("Running", branch.running, its.with("only", ADMITTED)),
         ("Waiting", branch.waiting, its.with("state", "Waiting")),
@@ -190,7 +192,10 @@ fn row(snapshot: &Snapshot, branch: &Branch) -> Markup {
                     @if is_listed && count > 0 { a href=(filter.link("/jobs")) { (count) } } @else { (count) }
                 }
             }
-            td.shares { @for share in branch.main_shares() { (bar(branch, share)) } }
+            td.shares {
+                @for share in branch.main_shares() { (bar(branch, share)) }
+                @if let Some(budget) = budget { a.plain href={ "/usage#budget-" (branch.title()) } { (usage::tag(budget)) } }
+            }
         }
     }
 }

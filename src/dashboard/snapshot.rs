@@ -11,6 +11,7 @@ use tokio::time::timeout;
 use super::depth::Depth;
 use super::palette::Palette;
 use crate::model::Time;
+use crate::view::budgets::BudgetView;
 use crate::view::{
     self, Branch, Cache, Closed, Gap, GpuMap, JobView, Outage, Reach, Scope, Subject, Unqueued, Watches,
     report,
@@ -34,6 +35,7 @@ pub struct Snapshot {
     pub gaps: BTreeMap<Subject, Gap>,
     pub jobs: Vec<JobView>,
     pub tree: Vec<Branch>,
+    pub budgets: Vec<BudgetView>,
     pub gpus: GpuMap,
     pub depth: Depth,
     pub palette: Palette,
@@ -51,12 +53,15 @@ impl Snapshot {
         let (jobs, closed) = (cache.jobs(as_of), cache.closed(None));
         let short = jobs.iter().filter(|job| !closed.is_empty() && report::lacks_nodes(job));
         let short = BTreeSet::from_iter(short.filter_map(|job| job.cluster_queue.as_ref()));
+        let is_shown =
+            |it: &BudgetView| cache.only.is_none() || it.namespace.is_none() || it.namespace == cache.only;
         Self {
             now: as_of,
             outage: outage.map(|outage| (outage, now)),
             namespace: cache.only.clone(),
             reach: cache.reach.clone(),
             tree: cache.tree_counting(&jobs),
+            budgets: cache.budgets(as_of).into_iter().filter(is_shown).collect(),
             gpus: gpu_map(cache, as_of),
             closed,
             closed_by_queue: short.into_iter().map(|it| (it.clone(), cache.closed(Some(it)))).collect(),

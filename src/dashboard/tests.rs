@@ -4,7 +4,10 @@ use futures::FutureExt;
 use serde_json::json;
 
 use super::*;
+use crate::api::history::{JobRecord, Outcome, UsageRow};
 use crate::api::names;
+use crate::view::budgets::BudgetView;
+use crate::view::history::Unread;
 use crate::view::samples::{Sample, at, condition};
 use crate::view::{Cache, Gap, Outage, Subject};
 
@@ -74,7 +77,7 @@ fn in_an_outage_every_page_gives_its_age_and_denies_nothing() {
         let all = Subject::jobs().into_iter().chain(Subject::SETUP);
         snapshot.gaps = all.map(|subject| (subject, Gap::Unreachable("refused".into()))).collect();
         snapshot.gpus.is_partial = as_of.is_none();
-        for address in ["/", "/jobs", "/jobs/lab/fit", "/gpus"] {
+        for address in ["/", "/jobs", "/jobs/lab/fit", "/gpus", "/usage", "/history"] {
             let page = fetch(&snapshot, address).1;
             assert!(page.contains("not answering") && page.contains("/update.js"), "{page}");
             assert_eq!(page.contains("11m old"), as_of.is_some());
@@ -133,6 +136,8 @@ fn a_bad_address_gets_a_whole_page_that_says_what_is_wrong() {
         ("/nothing/%ff", 404, "has nothing at /nothing/"),
         ("/jobs/ml/gone", 404, "no such job"),
         ("/jobs/ml/fit?kind=jobset", 404, "no such job"),
+        ("/usage?days=0", 400, "from 1 to 366"),
+        ("/history?cohort=org", 400, "no filter named cohort"),
         ("/jobs?page=two", 400, "must be a number"),
         ("/jobs?state=Sleeping", 400, "one of Running, Starting"),
         ("/jobs?user=a&user=b", 400, "gives user twice"),
@@ -235,4 +240,77 @@ fn a_chain_is_shown_whole_and_in_order_from_any_of_its_jobs() {
     assert_eq!(["a-report", "b-test", "c-fit"].map(chain), ["c-fit b-test a-report"; 3]);
     assert_eq!(chain("y"), "x y");
     assert_eq!(rows(&snapshot, "/jobs?group=chains"), 5);
+}
+
+#[test]
+fn usage_is_summed_over_the_chosen_days_and_a_budget_through_its_period() {
+    // The snapshot is of 15 January.
+    let used = [
+        ("2026-12-31", "shared", 1000),
+        ("2027-01-02", "shared", 30),
+        ("2027-01-14", "shared", 50),
+        ("2027-01-14", "<b>", 150),
+    ];
+    let row = |(day, queue, hours): (&str, &str, i64)| UsageRow {
+        keys: vec![day.into(), queue.into()],
+        gpu_seconds: hours * 3600,
+        attempts: 1,
+    };
+    let rows = Some(Arc::new(Ok(Vec::from(used.map(row)))));
+    let [began_at, renews_at] =
+        ["2027-01-01T00:00:00Z", "2027-02-01T00:00:00Z"].map(|time| time.parse().unwrap());
+    let (queue, gpu_hours, spent_gpu_hours) = ("shared".into(), 100.0, 80.0);
+    let budget = BudgetView {
+        namespace: None,
+        queue,
+        period: "month",
+        gpu_hours,
+        spent_gpu_hours,
+        began_at,
+        renews_at,
+    };
+    let snapshot = Snapshot { budgets: vec![budget], ..snapshot(&lab()) };
+    let mut figures = usage::Figures { chosen: rows.clone(), by_cluster_queue: rows, by_local_queue: None };
+    let week = Filter::default().with("days", "7");
+    let page = usage::page(&snapshot, &week, &figures).body.0;
+    for part in [
+        "&lt;b&gt;</a></td><td class=\"number\">150</td><td class=\"number\">75%",
+        "<b>200</b>",
+        "2027-01-13, shared: 30<",
+        "2027-01-15, shared: 80<",
+    ] {
+        assert!(page.contains(part), "{part} is not in {page}");
+    }
+    assert!(!page.contains("2027-01-16, "), "{page}");
+    assert!(fetch(&snapshot, "/").1.contains("80% of the month's budget"));
+
+    figures.by_cluster_queue = Some(Arc::new(Err(Unread::Forbidden("all namespaces".into()))));
+    let page = usage::page(&snapshot, &week, &figures).body.0;
+    assert!(
+        page.contains("has spent 80 of its 100") && page.contains("not allowed to read the history"),
+        "{page}"
+    );
+}
+
+#[test]
+fn the_history_finds_an_old_job_by_its_name_and_tells_jobs_of_one_name_apart() {
+    let record = |name: &str, uid: &str, state| JobRecord {
+        namespace: "ml".into(),
+        name: name.into(),
+        uid: uid.into(),
+        state,
+        ..JobRecord::default()
+    };
+    let named = vec![record("fit", "new", Outcome::Cancelled), record("fit", "old", Outcome::Failed)];
+    let newest = vec![record("other", "1", Outcome::Failed), named[0].clone()];
+    let records =
+        history::Records { newest: Some(Arc::new(Ok(newest))), named: Some(Arc::new(Ok(named.clone()))) };
+    let rows =
+        |query| history::page(&Filter::parse(query).unwrap(), &records).body.0.matches("?uid=").count();
+    assert_eq!(["find=ml/fit", "find=ml/fit&outcome=failed"].map(rows), [2, 1]);
+    let title = |query| history::job_page(&Filter::parse(query).unwrap(), &named)?.title;
+    assert_eq!(
+        ["", "uid=old", "uid=none"].map(title),
+        [Some("ml/fit · Cancelled".into()), Some("ml/fit · Failed".into()), None]
+    );
 }

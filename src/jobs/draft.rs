@@ -9,6 +9,7 @@ use super::{owner_reference, template};
 use crate::api::config::Config;
 use crate::api::kueue::{PodSet, PodSetTopologyRequest, PriorityClassRef, Workload, WorkloadSpec};
 use crate::api::{Json, names};
+use crate::model::LocalQueueId;
 use crate::translate::template::Template;
 use crate::translate::{self, Environment, stored};
 use crate::validation::syntax;
@@ -84,6 +85,12 @@ pub fn draft_workload(job: &Job, environment: &Environment, config: &Config) -> 
             format!("label {} is {text:?}, not a positive number of seconds", names::MAX_EXEC_TIME)
         })
     });
+    let queue = LocalQueueId {
+        namespace: job.meta().namespace.as_deref().unwrap_or_default().into(),
+        name: job.label(names::QUEUE).unwrap_or_default().into(),
+    };
+    let default_limit =
+        environment.time_limits.of(&queue).default.and_then(|it| it.num_seconds().try_into().ok());
     let owner = owner_reference(job.info().kind(), job.meta());
     let mut metadata = ObjectMeta {
         name: Some(job.workload_name(None)),
@@ -102,7 +109,7 @@ pub fn draft_workload(job: &Job, environment: &Environment, config: &Config) -> 
             priority_class_ref,
             priority,
             active: Some(true),
-            maximum_execution_time_seconds: time_limit.transpose()?,
+            maximum_execution_time_seconds: time_limit.transpose()?.or(default_limit),
             ..WorkloadSpec::default()
         },
         status: None,

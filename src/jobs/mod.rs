@@ -10,6 +10,7 @@ pub mod dry_run;
 mod job;
 pub mod kinds;
 pub mod ownership;
+mod program;
 pub mod references;
 pub mod resize;
 pub mod roles;

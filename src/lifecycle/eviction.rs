@@ -17,7 +17,7 @@ pub const DEACTIVATED: &str = "Deactivated";
 pub const INACTIVE: &str = "the workload is deactivated";
 /// The reason with which a job goes to the back of its queue at its time limit.
 pub const SLOT_OVER: &str = "TimeLimit";
-const NODE_FAILURES: &str = "NodeFailures";
+pub const NODE_FAILURES: &str = "NodeFailures";
 const READY_TIMEOUT: &str = "PodsReadyTimeout";
 const CHECK: &str = "AdmissionCheck";
 const SCALE_UP: &str = "ScaleUpFailed";

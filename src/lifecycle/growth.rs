@@ -72,7 +72,7 @@ pub fn draft(base: &Workload, extra: &[u32], domain: impl Fn(&PodSet, &str) -> O
         }
     };
     let mut annotations = base.annotations().clone();
-    annotations.retain(|key, _| key == names::REAL_PODS);
+    annotations.retain(|key, _| key == names::REAL_PODS || key == names::USER);
     annotations.extend([(names::GROWS.into(), base.name_any()), (FROM.into(), mark(base))]);
     let owner = owner_reference(Kind::of::<Workload>(), &base.metadata);
     Workload {

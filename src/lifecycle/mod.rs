@@ -7,6 +7,7 @@ pub mod eviction;
 pub mod gpu_time;
 pub mod group;
 pub mod growth;
+pub mod history;
 pub mod job;
 pub mod layout;
 pub mod loss;
@@ -17,6 +18,7 @@ pub mod pods;
 pub mod provisioning;
 pub mod request;
 pub mod resize;
+pub mod runs;
 #[cfg(test)]
 pub mod samples;
 pub mod scale_up;

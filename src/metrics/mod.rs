@@ -52,11 +52,12 @@ impl Registry {
         self.add_as(metric.name, metric, labels, value);
     }
 
-    /// Adds to the LocalQueue twin of one of Kueue's ClusterQueue metrics.
+    /// Adds to the LocalQueue twin of a ClusterQueue's metric.
     pub fn add_local(&mut self, metric: &Metric, queue: &LocalQueueId, more: &Labels, value: f64) {
-        let stem = metric.name.trim_start_matches("kueue_").trim_start_matches("cluster_queue_");
+        let (project, stem) = metric.name.split_once('_').unwrap_or_default();
+        let stem = stem.trim_start_matches("cluster_queue_");
         let labels = [&[("name", &*queue.name), ("namespace", &*queue.namespace)], more].concat();
-        self.add_as(&format!("kueue_local_queue_{stem}"), metric, &labels, value);
+        self.add_as(&format!("{project}_local_queue_{stem}"), metric, &labels, value);
     }
 
     fn add_as(&mut self, name: &str, metric: &Metric, labels: &Labels, value: f64) {

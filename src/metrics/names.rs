@@ -64,6 +64,10 @@ metrics! {
     RETRIES: Counter, "muster_retries_total", "Restarts of an AppWrapper's gang";
     RECENT_RETRIES: Gauge, "muster_job_recent_retries", "An unfinished AppWrapper's restarts in the last hour, if it had any";
     RECOVERY: Histogram(WAITS), "muster_recovery_seconds", "From the end of a failed attempt to every pod running again";
+    BUDGET: Gauge, "muster_budget_gpu_seconds", "The GPU time that a queue may spend in a day, a week or a month";
+    BUDGET_SPENT: Gauge, "muster_budget_spent_gpu_seconds", "What it has spent of that";
+    HISTORY_WRITES: Counter, "muster_history_writes_total", "Batches of records of jobs: stored, spooled while the database is away, or failed";
+    HISTORY_BACKLOG: Gauge, "muster_history_backlog", "Jobs whose latest news has been neither stored nor spooled";
     AWAITING_FENCE: Gauge, "muster_jobs_waiting_for_fence", "Jobs that cannot restart until a lost node is fenced";
     ARRAY_MEMBERS: Gauge, "muster_array_members", "The members of each unfinished array, by how they have ended";
     MAINTENANCE: Gauge, "muster_node_maintenance", "0 for each node that is due for maintenance, and 1 during it";

@@ -3,7 +3,7 @@
 mod messages;
 
 pub use self::messages::counted;
-use super::{Amount, Due, Name, ScaleUp, Taint};
+use super::{Amount, Due, Limit, Name, ScaleUp, Taint};
 
 /// The kind of a blocker. Its name is the reason of the `muster.dev/Waiting` condition.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -18,6 +18,10 @@ pub enum Cause {
     ScalingUp,
     /// A job ahead of it, or a reservation, comes first.
     JobAhead,
+    /// Its submitter has as many GPUs as its queue gives one user.
+    UserLimit,
+    /// Its queue has spent its GPU-hours.
+    Budget,
     /// It waits for its victims to stop.
     Preempting,
     /// It was preempted or evicted and its pods are stopping.
@@ -108,6 +112,7 @@ pub enum Blocker {
         needed: Amount,
         short_by: Amount,
     },
+    Limit(Box<Limit>),
     Room(Box<Shortage>),
     Maintenance(Due),
     ScalingUp(Box<ScaleUp>),
@@ -203,6 +208,7 @@ impl Blocker {
             | Self::Tainted(_)
             | Self::PodTooLarge { .. } => Cause::Never,
             Self::Quota { .. } => Cause::Quota,
+            Self::Limit(limit) => limit.cause(),
             Self::Room(shortage) if shortage.is_fragmented() => Cause::Fragmentation,
             Self::Room(_) => Cause::Capacity,
             Self::Maintenance(_) => Cause::Maintenance,
@@ -251,6 +257,7 @@ impl Blocker {
             Self::Tainted(_) => "Add a toleration for the taint, to the pods or to the ResourceFlavor.",
             Self::PodTooLarge { .. } => "Split the work into more and smaller pods, or add larger nodes.",
             Self::Quota { .. } => "Wait for running jobs to end, ask for less, or use a higher priority.",
+            Self::Limit(limit) => limit.advice(),
             Self::Room(shortage) => shortage.advice(),
             Self::Maintenance(_) => Due::ADVICE,
             Self::ScalingUp(_) => {

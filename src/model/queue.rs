@@ -1,6 +1,6 @@
 //! What administrators configure: flavors, cohorts and queues.
 
-use super::{Amount, Labels, Name, Resources, Selector, Span, Taint, Time, Toleration};
+use super::{Account, Amount, Labels, Limits, Name, Resources, Selector, Span, Taint, Time, Toleration};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum PlacementMode {
@@ -136,6 +136,9 @@ pub struct ClusterQueue {
     pub min_runtime: Option<Span>,
     /// `None` is `DEFAULT_MAX_NOTICE`.
     pub max_notice: Option<Span>,
+    pub limits: Limits,
+    /// As last stored. Read only when the scheduler first hears of the queue.
+    pub account: Account,
     /// Why its stored form makes no sense. Such a queue is inactive.
     pub invalid: Option<String>,
 }
@@ -155,4 +158,7 @@ pub struct LocalQueue {
     pub weight: Option<Amount>,
     /// Past usage as last stored, and when. Read only when the scheduler first hears of the queue.
     pub consumed: Option<(Resources, Time)>,
+    /// Read only then, too.
+    pub account: Account,
+    pub limits: Limits,
 }

@@ -18,6 +18,8 @@ pub struct Workload {
     /// The name that its submitter knows it by. Messages show it only within its namespace.
     pub title: Name,
     pub queue: LocalQueueId,
+    /// Its submitter. Empty if that is not known.
+    pub user: Name,
     pub priority: i32,
     pub queued_at: Time,
     /// Breaks ties in `queued_at`, which has whole seconds. Lower goes first.

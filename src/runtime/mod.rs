@@ -12,11 +12,13 @@ use tokio::sync::{mpsc, oneshot, watch};
 use tokio::task::{AbortHandle, JoinSet};
 
 use crate::api::config::Config;
+use crate::api::history::Receipt;
 use crate::api::watch::Update;
 use crate::cluster::lease::Leadership;
 use crate::cluster::watch::Watch;
 use crate::cluster::writer::Writer;
 use crate::controller::{Controller, Effect, Input, Readiness, Report, Role, Subscription, WatchEvent};
+use crate::history::Recorder;
 use crate::model::Time;
 use crate::server::Question;
 use crate::server::probes::Scrape;
@@ -29,6 +31,8 @@ pub struct Lines {
     pub questions: mpsc::Receiver<Question>,
     pub scrapes: mpsc::Receiver<Scrape>,
     pub readiness: watch::Sender<Readiness>,
+    /// `None` if no history is kept.
+    pub recorder: Option<Recorder>,
 }
 
 /// Stands by until `elected`, then leads until `stop`. It returns with no write in flight.
@@ -68,6 +72,7 @@ struct Runtime {
     requests: JoinSet<()>,
     watches: HashMap<usize, AbortHandle>,
     batches: JoinSet<Report>,
+    receipts: JoinSet<Receipt>,
     wake_at: Option<Time>,
 }
 
@@ -87,6 +92,7 @@ impl Runtime {
             requests: JoinSet::new(),
             watches: HashMap::new(),
             batches: JoinSet::new(),
+            receipts: JoinSet::new(),
             wake_at: None,
         }
     }
@@ -100,6 +106,9 @@ impl Runtime {
                 Some(update) = self.updates.recv() => self.step(Some(Input::Watch(update)), lines),
                 Some(report) = self.batches.join_next() => {
                     self.step(Some(Input::Done(report.expect("a batch panicked"))), lines);
+                }
+                Some(receipt) = self.receipts.join_next() => {
+                    self.step(Some(Input::Recorded(receipt.unwrap_or(Receipt::Failed))), lines);
                 }
                 Some(Question { job, reply }) = lines.questions.recv() => {
                     self.step(None, lines);
@@ -130,6 +139,11 @@ impl Runtime {
         for effect in effects {
             match effect {
                 Effect::Run(batch) => drop(self.batches.spawn(requests::send(batch, self.writer.clone()))),
+                Effect::Record(entries) => {
+                    if let Some(recorder) = lines.recorder.clone() {
+                        self.receipts.spawn(recorder.record(entries));
+                    }
+                }
                 Effect::Watch(subscription) => self.watch(subscription),
                 Effect::Unwatch(watch) => {
                     self.watches.remove(&watch).into_iter().for_each(|request| request.abort())

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 use super::base::{Footprint, ONE, OwnerId, PoolId, Resource, Tense, View, WorkloadKey, times_in};
-use super::cache::{Cache, Request};
+use super::cache::{Cache, Request, least_gpus};
 use super::flavors::{Choice, Choices};
 use super::nodes::{NodeInfo, Nodes};
 use super::placement::{Demand, Part, Placer};
@@ -40,8 +40,14 @@ impl Explainer {
         if let Some(closure) = config.closure(&workload.queue).filter(|why| why.cause() == Cause::Never) {
             return Some(closure);
         }
-        let queue = config.locals()[config.locals().find(&workload.queue)?].parent?;
+        let local = config.locals().find(&workload.queue)?;
+        let queue = config.locals()[local].parent?;
         let pod_sets = cache.pod_sets_of(&workload.pod_sets);
+        // No user has a name like this, so nothing that is held counts.
+        let limit = cache.limit(local, &" ".into(), least_gpus(&pod_sets), None);
+        if let Some(limit) = limit.filter(|limit| limit.cause() == Cause::Never) {
+            return Some(Blocker::Limit(limit.into()));
+        }
         let choices = cache.choices(queue, &pod_sets, u64::MAX);
         in_every_flavor(cache, queue, &choices, |choice| match self.when_empty(cache, queue, choice) {
             Some(Blocker::Room(shortage)) if shortage.closed_nodes > 0 => None,
@@ -62,6 +68,8 @@ impl Explainer {
         if let Some(nomination) = cache.nominations().of(key) {
             return Some(Blocker::Preempting { victims: nomination.victims });
         }
+        let limit = cache.limit_on(key, least_gpus(&cache[key].pod_sets));
+        let has_turn = has_turn && limit.is_none();
         let choices = cache.smallest_choices(queue, key);
         let found = in_every_flavor(cache, queue, &choices, |choice| {
             let lasting = self
@@ -72,6 +80,7 @@ impl Explainer {
                     .then(|| self.at_present(cache, &Request::before_scale_up(cache, key, queue, choice)))?
             })
         });
+        let found = found.or(limit.map(|limit| Blocker::Limit(limit.into())));
         found.or_else(|| (!has_turn).then(|| Blocker::Behind { queue: cache.queue(queue).name.clone() }))
     }
 

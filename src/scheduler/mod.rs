@@ -12,7 +12,7 @@
 //! 4. `cache`: owns all of the above and keeps it in step, with the nominations and reservations.
 //! 5. `explain`, `decisions`, `queue`: why a workload waits, what a pass has decided, and who waits for what.
 //! 6. `preemption`, `resize`, `backfill`, `repair`, `scale_up`, `offer`: searches over those parts.
-//! 7. This module, `pass`, `resizing` and `reports`: `Scheduler`, which joins the parts.
+//! 7. This module, `pass`, `limits`, `resizing` and `reports`: `Scheduler`, which joins the parts.
 
 mod backfill;
 mod base;
@@ -21,6 +21,7 @@ mod config;
 mod decisions;
 mod explain;
 mod flavors;
+mod limits;
 mod nodes;
 mod offer;
 mod pass;
@@ -38,7 +39,7 @@ mod tests;
 mod workloads;
 
 use self::base::{WorkloadKey, sorted};
-use self::cache::Cache;
+use self::cache::{Cache, Payer};
 use self::decisions::Decisions;
 use self::explain::Explainer;
 use self::preemption::{Backoff, History};
@@ -75,6 +76,7 @@ impl Scheduler {
             }
             Event::Released(id) => self.find(&id).map_or((), |key| self.requeue(key)),
             Event::WorkloadGone(id) => self.find(&id).map_or((), |key| self.remove_workload(key)),
+            Event::ClusterQueue(queue) => self.set_cluster_queue(queue),
             Event::LocalQueue(local) => self.set_local_queue(local),
             other => self.cache.apply(other),
         }
@@ -222,6 +224,7 @@ impl Scheduler {
             self.history.end_backoffs(&mut self.queues, |_, _| true);
             self.wake_everything();
             self.queues.schedule_sampling(&self.cache);
+            self.doubt_all_limits();
         }
     }
 
@@ -233,8 +236,10 @@ impl Scheduler {
     fn set_local_queue(&mut self, mut local: LocalQueue) {
         let (id, consumed, locals) = (local.id.clone(), local.consumed.take(), self.cache.config().locals());
         let is_new = locals.find(&id).is_none_or(|id| locals[id].spec.is_none());
+        let account = std::mem::take(&mut local.account);
         self.cache.apply(Event::LocalQueue(local));
         if let Some(id) = self.cache.config().locals().find(&id).filter(|_| is_new) {
+            *self.cache.account_mut(Payer::Local(id)) = account;
             self.queues.restore_usage(id, consumed.unwrap_or((Resources::default(), self.cache.now())));
         }
     }
@@ -249,6 +254,7 @@ impl Scheduler {
             Some(old) => {
                 let keeps_promises = (&old.pod_sets, old.local, old.preemptible, &old.obstacle)
                     == (&spec.pod_sets, spec.local, spec.preemptible, &spec.obstacle)
+                    && old.user == spec.user
                     && old.priority() <= spec.priority();
                 self.withdraw(key, keeps_promises);
                 self.cache.set_spec(key, spec);

@@ -45,7 +45,7 @@ impl Offers<'_> {
         let mut best: Option<Offer> = None;
         for class in self.queues.line_of(self.cache, self.queue) {
             let head = self.queues.classes()[class].head()?.workload;
-            if best.as_ref().is_some_and(|offer| self.place(offer.workload) < self.place(head)) {
+            if best.as_ref().is_some_and(|offer| self.place(offer.workload) <= self.place(head)) {
                 break;
             }
             let is_awake =
@@ -109,6 +109,11 @@ impl Offers<'_> {
     /// Nodes that are there come before nodes that an autoscaler would add, and those before preemption.
     fn without(&mut self, key: WorkloadKey, fewer: u64) -> Result<Offer, Refusal> {
         let choices = self.cache.choices(self.queue, &self.cache[key].pod_sets.clone(), fewer);
+        if choices.list.first().is_some_and(|choice| self.cache.limit_on(key, choice.pod_sets.gpus).is_some())
+        {
+            let conditions = vec![WakeCondition::Usage(self.queue)];
+            return Err(Refusal { conditions, rank: Rank::best(self.cache[key].turn) });
+        }
         let (queue, rules) = (self.queue, self.cache.queue(self.queue).fungibility);
         let (mut conditions, mut unfit) = (Vec::new(), Vec::new());
         let (mut borrowing, mut by_both) = (Vec::new(), None);

@@ -22,6 +22,7 @@ impl Scheduler {
         self.cache.set_time(now);
         self.refresh();
         self.ring_timers(now);
+        self.follow_limits();
         for key in self.cache.find_broken() {
             self.decisions.push(Decision::Broken { workload: self.id_of(key) });
         }
@@ -37,6 +38,7 @@ impl Scheduler {
             if self.decisions.count() >= MOST_DECISIONS || self.is_paused() || !self.step() {
                 break;
             }
+            self.follow_limits();
         }
         let mut decisions = self.decisions.send();
         decisions.extend(self.cache.take_estimates());
@@ -51,6 +53,7 @@ impl Scheduler {
             match timer {
                 Timer::Queue(queue) => self.queues.wake_queue(queue),
                 Timer::Notice(class) => self.queues.notice_class(class),
+                Timer::Budget(payer) => _ = self.cache.due().accounts.insert(payer),
                 Timer::Growth => self.cache.consider_growth(),
                 Timer::Sample => self.queues.sample_usage(&self.cache),
                 Timer::Backoff => self.history.end_backoffs(&mut self.queues, |_, it| it.until <= now),
@@ -261,7 +264,7 @@ impl Scheduler {
     }
 
     /// Those of its victims stay whose evictions are still unsent.
-    fn undo_nomination(&mut self, key: WorkloadKey) {
+    pub(super) fn undo_nomination(&mut self, key: WorkloadKey) {
         for eviction in self.decisions.retract_evictions(key, self.cache.workloads()) {
             self.history.uncount(eviction.victim);
             self.cache

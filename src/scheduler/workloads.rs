@@ -27,6 +27,7 @@ pub struct Turn {
 #[derive(PartialEq)]
 pub struct Spec {
     pub local: LocalId,
+    pub user: Name,
     pub turn: Turn,
     pub pod_sets: PodSets,
     pub elastic: Option<Box<Elastic>>,
@@ -169,10 +170,22 @@ pub struct Totals {
     pub admitted: u32,
     /// Reserved, and the admitted part of that.
     pub usage: BTreeMap<Cell, (Amount, Amount)>,
+    /// The GPUs of each submitter who is known.
+    pub users: BTreeMap<Name, Amount>,
 }
 
 impl Totals {
-    fn count(&mut self, held: &Held, change: Change) {
+    fn count(&mut self, spec: &Spec, held: &Held, change: Change) {
+        let of_set = |(set, pods): (Option<usize>, u32)| Some(spec.pod_sets.pods[set?].gpus * pods);
+        let assignments = held.allocation.admission.assignments.iter().filter(|_| !spec.user.is_empty());
+        let gpus: Amount = assignments.filter_map(|one| of_set(spec.needs(one))).sum();
+        if gpus > Amount::ZERO {
+            let total = self.users.entry(spec.user.clone()).or_default();
+            *total += change.of(gpus);
+            if *total == Amount::ZERO {
+                self.users.remove(&spec.user);
+            }
+        }
         let admitted = matches!(held.allocation.stage, Stage::Admitted(_) | Stage::Draining(_));
         let step = if change == Change::Add { 1 } else { -1 };
         self.reserving = self.reserving.saturating_add_signed(step);
@@ -211,8 +224,8 @@ impl Holders {
     fn count(&mut self, workload: &WorkloadInfo, change: Change) {
         let (key, Some(held)) = (workload.turn.workload, &workload.held) else { return };
         change.apply(&mut self.by_queue[held.queue], (workload.priority(), key));
-        self.queue_totals[held.queue].count(held, change);
-        self.local_totals[workload.local].count(held, change);
+        self.queue_totals[held.queue].count(workload, held, change);
+        self.local_totals[workload.local].count(workload, held, change);
         let by_end = if held.outlook.leaving { &mut self.leaving } else { &mut self.staying };
         change.apply(by_end, (held.outlook.until, key));
         if held.allocation.stage == Stage::Placing {

@@ -18,9 +18,10 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tokio::sync::{SemaphorePermit, oneshot};
 
-use super::{Context, Question, access, lookups, slim, webhooks};
+use super::{Context, Question, access, lookups, slim, submitter, webhooks};
 use crate::api::{kueue, names};
 use crate::jobs::kinds::{self, Adapter, Hold, KindInfo};
+use crate::validation::syntax::annotation;
 use crate::webhook::{self, Circumstances, FieldErrors};
 
 /// How long a submission waits to hear whether the job could ever start.
@@ -118,11 +119,23 @@ async fn judge(context: &Context, request: &Request) -> Result<Verdict> {
         None if group == kueue::GROUP => {
             verdict.errors =
                 webhook::check_kueue_object(&request.object, request.old_object.as_ref(), &context.config);
+            verdict.defaulted =
+                (kind == "Workload").then(|| with_submitter(request, request.old_object.as_ref()));
+        }
+        None if (group.as_str(), kind.as_str()) == submitter::CRON_JOB => {
+            let vouched = request.old_object.as_ref().filter(|old| annotation(old, names::USER).is_some());
+            verdict.defaulted = Some(with_submitter(request, vouched));
         }
         None if kind == "Namespace" => verdict.errors.refuse_as(webhooks::PROBE_ANSWER.to_owned()),
         None => {}
     }
     Ok(verdict)
+}
+
+fn with_submitter(request: &Request, vouched: Option<&Value>) -> Value {
+    let mut object = request.object.clone();
+    webhook::stamp(&mut object, vouched, request.user_info.username.as_deref());
+    object
 }
 
 async fn judge_job(context: &Context, request: &Request, adapter: &'static dyn Adapter) -> Result<Verdict> {
@@ -205,6 +218,19 @@ async fn circumstances(context: &Context, request: &Request, kind: &KindInfo) ->
     } else if webhook::owner_matters(kind, job, old, &found, &context.config) {
         found.parent = lookups::parent(context, request, &found).await?;
     }
+    let asks_for_a_queue = webhook::queue_of(job).is_some()
+        || found.default_queue.is_some()
+        || context.config.manage_jobs_without_queue_name;
+    if old.is_none() && asks_for_a_queue && found.parent.is_none() && found.maker.is_none() {
+        found.owners_submitter = submitter::of_owner(context, request, &found).await?;
+    }
+    let asks =
+        |job: &Value| [names::QUEUE, names::MAX_EXEC_TIME].map(|key| job["metadata"]["labels"][key].clone());
+    let is_timed_anew = asks(job)[1].is_string() && old.is_none_or(|old| asks(old) != asks(job));
+    if let Some(queue) = webhook::queue_of(job).or(found.default_queue.as_deref()).filter(|_| is_timed_anew) {
+        found.max_time_limit = lookups::max_time_limit(context, &request.namespace, queue).await?;
+    }
+    found.is_admin = webhook::changes_hold(job, old) && submitter::is_admin(context, request).await?;
     Ok(found)
 }
 

@@ -15,10 +15,12 @@ use serde_json::value::RawValue;
 use super::admission::Request;
 use super::{Context, access, slim};
 use crate::api::appwrapper::AppWrapper;
-use crate::api::kueue::LocalQueue;
+use crate::api::kueue::{ClusterQueue, LocalQueue};
 use crate::api::names;
 use crate::jobs::kinds::{self, Adapter, Hold, KindInfo, Origin};
 use crate::jobs::{Job, ownership};
+use crate::model::Span;
+use crate::translate::limits;
 use crate::validation::syntax::{object_name, to_label_value};
 use crate::webhook::{Chained, Circumstances, REQUIRE_QUEUE};
 
@@ -81,6 +83,24 @@ pub async fn default_queue(
         Some(name) if exists(&name).await? => name,
         _ => DEFAULT_QUEUE.to_owned(),
     }))
+}
+
+/// That of a LocalQueue and its ClusterQueue together.
+pub async fn max_time_limit(context: &Context, namespace: &str, queue: &str) -> Result<Option<Span>> {
+    // The names are users' text, and go into URLs.
+    if object_name(queue).is_err() {
+        return Ok(None);
+    }
+    let local = Api::<LocalQueue>::namespaced(context.client.clone(), namespace).get_opt(queue).await;
+    let Some(local) = local.with_context(|| format!("cannot read the LocalQueue {queue}"))? else {
+        return Ok(None);
+    };
+    let outer = match local.spec.cluster_queue.as_deref().filter(|name| object_name(name).is_ok()) {
+        Some(name) => Api::<ClusterQueue>::all(context.client.clone()).get_metadata_opt(name).await,
+        None => Ok(None),
+    };
+    let outer = outer.context("cannot read the job's ClusterQueue")?.map(|queue| queue.metadata);
+    Ok(outer.iter().chain([&local.metadata]).filter_map(|queue| limits::limits(queue).0.time.max).min())
 }
 
 pub struct Served {
@@ -222,7 +242,7 @@ pub async fn job(
 }
 
 /// `None` if it does not exist, or muster may not read its kind and so cannot have created it.
-async fn fetch(
+pub async fn fetch(
     context: &Context,
     namespace: &str,
     owner: &OwnerReference,

@@ -4,7 +4,7 @@
 
 pub mod access;
 mod admission;
-mod certificates;
+pub mod certificates;
 mod conversion;
 mod field_owners;
 pub mod https;
@@ -15,6 +15,7 @@ mod lookups;
 pub mod probes;
 pub mod scrapers;
 mod slim;
+mod submitter;
 pub mod visibility;
 pub mod webhooks;
 
@@ -32,6 +33,7 @@ use self::visibility::registration::Registration;
 use crate::api::config::Config;
 use crate::api::crds;
 use crate::cluster::install;
+use crate::history::Store;
 
 /// Asks whether a newly submitted job could ever start. The answer is a warning for each cause.
 pub struct Question {
@@ -44,6 +46,7 @@ pub struct Options {
     pub client: kube::Client,
     /// For the long lists of the visibility API. Without it, that API is off.
     pub lists: Option<kube::Client>,
+    pub history: Option<Arc<Store>>,
     pub config: Arc<Config>,
     pub listener: TcpListener,
     /// Served on a port of their own, with the same certificate.
@@ -78,10 +81,10 @@ struct Context {
 
 /// Returns once the CRDs are served. The server and its upkeep run on in the background.
 pub async fn start(options: Options) -> anyhow::Result<Option<Registration>> {
-    let Options { client, lists, config, listener, metrics, mode, questions } = options;
+    let Options { client, lists, history, config, listener, metrics, mode, questions } = options;
     let username = install::username(&client).await?;
     let review_bytes = Semaphore::new(admission::BYTES_AT_ONCE);
-    let visibility = lists.map(|lists| Visibility::new(client.clone(), lists, config.clone()));
+    let visibility = lists.map(|lists| Visibility::new(client.clone(), lists, history, config.clone()));
     let took_over = Arc::<Notify>::default();
     let context =
         Arc::new(Context { client, config, username, questions, review_bytes, took_over: took_over.clone() });

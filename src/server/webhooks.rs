@@ -132,7 +132,8 @@ fn job_webhooks(target: &WebhookClientConfig, config: &Config) -> Vec<Value> {
         [required, unlabelled].into_iter().filter(|_| !config.manage_jobs_without_queue_name);
     let others =
         [queued, parts("wrapped", names::WRAPPER), parts("parts", names::PART_OF), unqueued, with_gpus];
-    let all = run.chain(others).chain(for_unlabelled).chain(pod_webhooks(target, config));
+    let all =
+        run.chain(others).chain(for_unlabelled).chain(pod_webhooks(target, config)).chain(submitters(target));
     all.filter(|webhook| webhook["rules"] != json!([])).collect()
 }
 
@@ -156,6 +157,24 @@ fn pod_webhooks(target: &WebhookClientConfig, config: &Config) -> [Value; 2] {
     let mut queued = webhook("queued-pods", target, rules("UPDATE"));
     queued["objectSelector"] = json!({"matchLabels": {names::MANAGED: "true"}});
     [new, queued]
+}
+
+/// Notes the submitter of what is no job: a Workload that someone makes, and a CronJob whose Jobs are queued.
+fn submitters(target: &WebhookClientConfig) -> [Value; 2] {
+    let said = |object: &str| format!("{object}.metadata.?annotations[?{}].orValue('')", json!(names::USER));
+    let edits_it = format!("oldObject != null && {} != {}", said("object"), said("oldObject"));
+    let when = |expression: String| json!([{"name": "needs-a-submitter", "expression": expression}]);
+    let mut workloads =
+        webhook("workload-submitters", target, vec![kueues(&["workloads"], &["CREATE", "UPDATE"])]);
+    workloads["matchConditions"] = when(format!("oldObject == null || {edits_it}"));
+    let rules = vec![rule("batch", &["v1"], &["cronjobs"], &["CREATE", "UPDATE"])];
+    let mut cron_jobs = webhook("cronjob-submitters", target, rules);
+    let is_queued =
+        format!("object.spec.?jobTemplate.?metadata.?labels[?{}].hasValue()", json!(names::QUEUE));
+    let has_none = format!("{} == ''", said("object"));
+    cron_jobs["matchConditions"] =
+        when(format!("({has_none} ? {is_queued} : oldObject == null) || {edits_it}"));
+    [workloads, cron_jobs]
 }
 
 /// For muster's own changes to the spec of a job that someone applies server-side.

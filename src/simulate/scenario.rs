@@ -96,6 +96,7 @@ pub(super) struct Route {
     pub queue: LocalQueueId,
     pub cluster_queue: Name,
     pub max_notice: Option<Span>,
+    pub time_limits: crate::model::TimeLimits,
     gpu: Name,
     gpus_per_node: u32,
 }
@@ -204,9 +205,14 @@ impl Scenario {
 
     /// A limit counts from admission, so one that is made up leaves time to start.
     pub(super) fn time_limit(&self, job: &TracedJob) -> Option<Millis> {
+        let of_queue = self.route(job).map(|route| route.time_limits).unwrap_or_default();
         let made_up = |factor: f64| (job.duration as f64 * factor).ceil() as Millis;
         let made_up = self.limit_factor.map(|factor| made_up(factor) + self.delays.start.num_milliseconds());
-        job.time_limit.or(made_up).into_iter().chain(self.max_time.map(|most| most.num_milliseconds())).min()
+        let asked = job.time_limit.or(made_up).or(of_queue.default.map(|default| default.num_milliseconds()));
+        asked
+            .into_iter()
+            .chain(self.max_time.into_iter().chain(of_queue.max).map(|most| most.num_milliseconds()))
+            .min()
     }
 }
 
@@ -353,11 +359,13 @@ impl Objects {
         let is_in_a_flavor = |node: &Node| selectors.iter().any(|selector| selector.matches(&node.labels));
         let sizes = self.open_nodes().map(|node| (is_in_a_flavor(node), whole(node.allocatable.get(&gpu))));
         let gpus_per_node = sizes.filter(|&(_, gpus)| gpus > 0).max().map_or(1, |(_, gpus)| gpus);
-        let max_notice = self.cluster_queues.get(&queue.cluster_queue).and_then(|queue| queue.max_notice);
+        let outer = self.cluster_queues.get(&queue.cluster_queue);
+        let max_notice = outer.and_then(|queue| queue.max_notice);
         Route {
             queue: queue.id.clone(),
             cluster_queue: queue.cluster_queue.clone(),
             max_notice,
+            time_limits: queue.limits.time.within(outer.map(|outer| outer.limits.time).unwrap_or_default()),
             gpu,
             gpus_per_node,
         }

@@ -16,8 +16,6 @@ use crate::validation::syntax::name_of;
 pub const COPIED_KINDS: [&str; 5] =
     ["ConfigMap", "PersistentVolumeClaim", "ResourceClaim", "ResourceClaimTemplate", "Secret"];
 
-const HELD_BY: &str = "muster.dev/held-by";
-
 /// Where a pod names another object: the field that holds the reference, the key in it, and the kind.
 const REFERENCES: [(&str, &str, &str); 11] = [
     ("configMap", "name", "ConfigMap"),
@@ -76,7 +74,7 @@ pub fn member(array: &Value, index: u32) -> Value {
         names::CHAINED,
         names::ESTIMATED_START,
         names::HOLD,
-        HELD_BY,
+        names::HELD_BY,
     ];
     let is_inherited = |key: &str| !own.contains(&key) && chain::Need::ALL.iter().all(|it| it.key() != key);
     for part in ["labels", "annotations"] {

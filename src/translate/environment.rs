@@ -21,6 +21,7 @@ pub struct Environment {
     pub limit_ranges: BTreeMap<(Name, Name), LimitRange>,
     pub resource_quotas: BTreeMap<(Name, Name), ResourceQuota>,
     pub storage: Storage,
+    pub time_limits: super::limits::QueueTimeLimits,
     pub device_classes: Classes,
     pub claim_templates: BTreeMap<(Name, Name), ClaimTemplate>,
     pub priority_classes: BTreeMap<Name, PriorityClass>,

@@ -6,6 +6,7 @@ pub mod devices;
 mod environment;
 mod fields;
 mod limit_range;
+pub mod limits;
 pub mod manifests;
 mod matching;
 pub mod node;

@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 
-use super::{matching, quantity};
+use super::{limits, matching, quantity};
 use crate::api::config::Config;
 use crate::api::kueue::{self, AdmissionMode, FungibilityPolicy, FungibilityPreference, PreemptionPolicy};
 use crate::api::{Quantity, conditions, duration, names, time};
@@ -58,7 +58,7 @@ pub fn cohort(cohort: &kueue::Cohort) -> Cohort {
 
 pub fn cluster_queue(queue: &kueue::ClusterQueue) -> ClusterQueue {
     let (metadata, spec) = (&queue.metadata, &queue.spec);
-    let mut invalid = None;
+    let (limits, mut invalid) = limits::limits(metadata);
     let namespaces = spec.namespace_selector.as_ref().map(matching::selector).transpose();
     let rules = spec.admission_checks_strategy.iter().flat_map(|strategy| &strategy.admission_checks);
     let scope = spec.admission_scope.as_ref().map(|scope| scope.admission_mode);
@@ -83,6 +83,8 @@ pub fn cluster_queue(queue: &kueue::ClusterQueue) -> ClusterQueue {
         reserve_after: or_note(span(metadata, names::RESERVE_AFTER), &mut invalid),
         min_runtime: or_note(span(metadata, names::MIN_RUNTIME), &mut invalid),
         max_notice: or_note(max_notice(queue), &mut invalid),
+        limits,
+        account: limits::account(queue.status.as_ref()),
         invalid,
     }
 }
@@ -108,6 +110,8 @@ pub fn local_queue(queue: &kueue::LocalQueue) -> LocalQueue {
         stop: stop(queue.spec.stop_policy),
         weight: weight(&queue.spec.fair_sharing).ok().flatten(),
         consumed: consumed(),
+        account: limits::account(queue.status.as_ref()),
+        limits: limits::limits(&queue.metadata).0,
     }
 }
 

@@ -43,6 +43,7 @@ fn of_queue(
         pending_workloads: Some(stored(report.pending)),
         reserving_workloads: Some(stored(report.reserving)),
         admitted_workloads: Some(stored(report.admitted)),
+        gpu_account: None,
         fair_sharing: fair_sharing(report),
     }
 }

@@ -4,6 +4,7 @@
 //! with kubectl. `watches.rs`, `visibility.rs` and `evidence.rs` do the reading; the rest is pure.
 
 mod arrays;
+pub mod budgets;
 mod cache;
 mod capacity;
 mod chains;
@@ -13,9 +14,11 @@ mod elastic;
 pub mod evidence;
 mod gpu_time;
 mod gpus;
+pub mod history;
 mod jobs;
 mod link;
 mod nodes;
+pub mod past;
 mod records;
 pub mod report;
 #[cfg(test)]

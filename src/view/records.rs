@@ -154,7 +154,11 @@ impl JobRecord {
             owner: owner.map(|owner| (owner.kind.clone(), owner.uid.clone())),
             created: meta.creation_timestamp.as_ref().map(time::to_model).unwrap_or_default(),
             deleting: meta.deletion_timestamp.is_some(),
-            user: label("workload.codeflare.dev/user"),
+            user: meta
+                .annotations
+                .as_ref()
+                .and_then(|all| all.get(names::USER).cloned())
+                .or(label(names::WRAPPER_USER)),
             queue: label(names::QUEUE),
             part_of: label(names::PART_OF),
             held: annotation(names::HOLD).is_some_and(|value| value == "true"),
@@ -240,6 +244,7 @@ pub struct WorkloadRecord {
     pub is_out_of_time: bool,
     pub admitted_to: Option<String>,
     pub ticket: Ticket,
+    pub user: String,
     /// The quota that it holds.
     pub usage: Vec<Share>,
     pub elastic: Option<Box<ElasticView>>,
@@ -276,6 +281,7 @@ impl WorkloadRecord {
             time_limit: workload.spec.maximum_execution_time_seconds,
             admitted_to: workload.admission().map(|admission| admission.cluster_queue.clone()),
             ticket: Ticket::of(workload, config),
+            user: crate::lifecycle::history::submitter(workload, None).into(),
             usage: usage(workload),
             elastic: ElasticView::of(workload).map(Box::new),
             gpu_time: workload.status.as_ref().and_then(|status| status.gpu_time.clone()),

@@ -9,7 +9,8 @@ use std::collections::BTreeMap;
 use super::records::WorkloadRecord;
 use super::{Cache, Reach, tree};
 use crate::api::kueue::LocalQueue;
-use crate::model::{Amount, Time, is_gpu};
+use crate::model::{Amount, Time, deal_by_score, is_gpu};
+use crate::translate::limits::UserOrder;
 use crate::translate::queues;
 
 #[derive(Clone, Copy, Default)]
@@ -69,6 +70,22 @@ impl Cache {
         });
         let mut line: Vec<_> = in_line.collect();
         line.sort_by_key(|(turn, ..)| *turn);
+        let of_clusters = self.cluster_queues.values().map(|queue| (&queue.metadata, &queue.status));
+        let all = of_clusters.chain(self.local_queues.values().map(|queue| (&queue.metadata, &queue.status)));
+        let orders: BTreeMap<_, _> = all
+            .map(|(it, status)| {
+                ((it.namespace.as_deref(), it.name.as_deref()), UserOrder::of(it, status.as_ref()))
+            })
+            .collect();
+        deal_by_score(&mut line, |((past_usage, order), queue, workload)| {
+            let local = (Some(&*workload.own.namespace), workload.own.queue.as_deref());
+            let own = orders.get(&local)?;
+            let users = orders.get(&(None, Some(queue))).map_or(own, |shared| shared.or(own));
+            Some((
+                (queue, (!users.is_shared).then_some(local), past_usage, order.priority),
+                users.score(&workload.user)?,
+            ))
+        });
         let mut lengths = BTreeMap::new();
         for (_, queue, workload) in line {
             let mut next = |key| *lengths.entry(key).and_modify(|length| *length += 1).or_insert(1);

@@ -178,6 +178,8 @@ impl Why {
             "Evicted" => "it was evicted",
             "Backoff" => "it is in back-off",
             "Held" => "it or its queue is held",
+            "UserLimit" => "its submitter has as many GPUs as its queue gives one user",
+            "Budget" => "its queue has spent its GPU-hours",
             "Checks" => "its admission checks are not ready",
             "Volume" => "a volume that it mounts is not ready",
             "ResourceQuota" => "its namespace's ResourceQuota has no room for all of its pods",

@@ -14,9 +14,11 @@ use crate::api::{duration, names};
 use crate::jobs::kinds::{self, KindInfo};
 use crate::jobs::templates;
 use crate::model::Span;
+use crate::translate::limits;
 
 /// Stands for a Workload, and for every kind in the registry.
 const JOBS: &[&str] = &["jobs"];
+const QUEUES: &[&str] = &["ClusterQueue", "LocalQueue"];
 
 const TOPOLOGY_PREFIX: &str = "kueue.x-k8s.io/podset-";
 
@@ -33,11 +35,18 @@ const OWN: &[(&str, &[&str], Check)] = &[
     (names::RESERVE_AFTER, &["ClusterQueue"], span),
     (names::MIN_RUNTIME, &["ClusterQueue"], span),
     (names::MAX_NOTICE, &["ClusterQueue"], span),
+    (names::MAX_GPUS_PER_USER, QUEUES, |value| limits::gpus(value).map(drop)),
+    (names::FAIR_USERS, QUEUES, |value| limits::half_life(value).map(drop)),
+    (names::GPU_HOURS, QUEUES, |value| limits::budget(value).map(drop)),
+    (names::DEFAULT_TIME_LIMIT, QUEUES, |value| limits::time_limit(value).map(drop)),
+    (names::MAX_TIME_LIMIT, QUEUES, |value| limits::time_limit(value).map(drop)),
     (names::NOTICE, JOBS, span),
     (names::CHECKPOINT_INTERVAL, JOBS, period),
     (names::REQUEUE_AT_LIMIT, JOBS, |value| syntax::one_of(value, &["true", "false"])),
     (names::PREEMPTIBLE, JOBS, |value| syntax::one_of(value, &["true", "false"])),
     (names::HOLD, JOBS, |value| syntax::one_of(value, &["true", "false"])),
+    (names::HELD_BY, JOBS, |_| Ok(())),
+    (names::USER, JOBS, |_| Ok(())),
     (names::RESIZE, JOBS, |value| syntax::one_of(value, &["true", "false"])),
     (names::RESIZE_INTERVAL, &["AppWrapper", "PyTorchJob"], span),
     (names::HANG_TIMEOUT, &["AppWrapper"], span),
@@ -125,7 +134,10 @@ pub fn check_job(kind: &KindInfo, job: &Value, config: &Config, errors: &mut Fie
     if syntax::annotation(job, names::REQUEUE_AT_LIMIT) == Some("true")
         && label(job, names::MAX_EXEC_TIME).is_none()
     {
-        let concern = format!("has no effect without a time limit: the label {}", names::MAX_EXEC_TIME);
+        let concern = format!(
+            "has no effect without a time limit: the label {}, or its queue's default",
+            names::MAX_EXEC_TIME
+        );
         errors.warn(annotation_path(names::REQUEUE_AT_LIMIT), concern);
     }
     for (key, value) in entries(job, "annotations") {

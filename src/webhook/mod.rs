@@ -14,6 +14,7 @@ mod provisioning;
 mod queueing;
 mod queues;
 mod reapply;
+mod submitter;
 mod workload;
 
 pub use crate::validation::FieldErrors;
@@ -27,11 +28,13 @@ pub use queueing::{
 pub use reapply::is_apply;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
+pub use submitter::{changes_hold, stamp};
 
 use crate::api::config::Config;
-use crate::api::kueue;
-use crate::jobs::kinds::{Adapter, Context, Origin, Workloads};
+use crate::api::{kueue, names};
+use crate::jobs::kinds::{Adapter, Context, KindInfo, Origin, Workloads};
 use crate::jobs::{Job, templates};
+use crate::translate::limits;
 
 /// Applies the defaults to a job that is being created or updated, and checks it.
 pub fn admit_job(
@@ -48,6 +51,7 @@ pub fn admit_job(
         }
         Some(old) if kind.is_pod() => {
             gating::update_pod(job, old, &mut errors);
+            note_people(kind, job, Some(old), around, config, &mut errors);
             return errors;
         }
         None => queueing::create(kind, job, around, config, &mut errors),
@@ -57,10 +61,12 @@ pub fn admit_job(
             arrays::check_update(job, old, &mut errors);
         }
     }
+    note_people(kind, job, old, around, config, &mut errors);
     if is_queued(kind, job, around, config) {
         if !kind.is_wrapper() {
             notice::provide(adapter, job, old, &mut errors);
         }
+        check_time_limit(job, around, &mut errors);
         workload::check_admission_gates(job, old, &mut errors);
         old.into_iter().for_each(|old| options::update(adapter, job, old, &mut errors));
     }
@@ -71,6 +77,32 @@ pub fn admit_job(
         check_job(adapter, job, is_queued(kind, job, around, config), config, errors);
     });
     errors
+}
+
+/// muster sees every change to a job from when it is queued, and every change to an AppWrapper.
+fn note_people(
+    kind: &KindInfo,
+    job: &mut Value,
+    old: Option<&Value>,
+    around: &Circumstances,
+    config: &Config,
+    errors: &mut FieldErrors,
+) {
+    let is_seen = |job: &Value| kind.is_wrapper() || is_queued(kind, job, around, config);
+    let old = old.filter(|old| is_seen(old));
+    let is_member = around.maker.is_some();
+    let user =
+        Some(around.owners_submitter.as_ref().unwrap_or(&around.user)).filter(|_| is_seen(job) && !is_member);
+    stamp(job, old, user.map(String::as_str).filter(|user| !user.is_empty()));
+    submitter::guard_hold(job, old, around, errors);
+}
+
+fn check_time_limit(job: &Value, around: &Circumstances, errors: &mut FieldErrors) {
+    let asked = syntax::label(job, names::MAX_EXEC_TIME).and_then(|seconds| seconds.parse().ok());
+    let queue = queue_of(job).unwrap_or_default();
+    if let Some(why) = asked.and_then(|asked| limits::too_long(asked, around.max_time_limit, queue)) {
+        errors.refuse(queueing::label_path(names::MAX_EXEC_TIME), why);
+    }
 }
 
 fn check_job(

@@ -23,7 +23,6 @@ use crate::validation::join;
 
 /// On a Namespace: `"true"` lets no job run there outside a queue.
 pub const REQUIRE_QUEUE: &str = "muster.dev/require-queue";
-const USER: &str = "workload.codeflare.dev/user";
 const USER_ID: &str = "workload.codeflare.dev/userid";
 
 /// What is known about a request besides the object.
@@ -32,6 +31,12 @@ pub struct Circumstances {
     pub namespace: String,
     pub user: String,
     pub user_id: String,
+    /// For a new job that a controller makes: who submitted the object that it does so for.
+    pub owners_submitter: Option<String>,
+    /// It is looked up only for a change to a hold.
+    pub is_admin: bool,
+    /// That of its queue. It is looked up only for a job that asks for a time limit anew.
+    pub max_time_limit: Option<crate::model::Span>,
     pub in_managed_namespace: bool,
     /// The request applies a file.
     pub is_apply: bool,
@@ -168,7 +173,7 @@ pub fn create(
         return;
     }
     if kind.is_wrapper() {
-        set_label(job, USER, &to_label_value(&around.user));
+        set_label(job, names::WRAPPER_USER, &to_label_value(&around.user));
         set_label(job, USER_ID, &to_label_value(&around.user_id));
     }
     match (queue_of(job), &around.default_queue) {
@@ -285,7 +290,7 @@ pub fn update(
         errors.refuse("metadata.ownerReferences", why);
     }
     if kind.is_wrapper() {
-        keep_label(USER, job, old, "", errors);
+        keep_label(names::WRAPPER_USER, job, old, "", errors);
         keep_label(USER_ID, job, old, "", errors);
     }
     if needs_wrapper(kind, config) && gains_a_queue {

@@ -59,7 +59,9 @@ fn two_replicas_share_rotated_certificates_and_either_serves_the_webhooks() {
     let applied = apply_base(&w);
     assert_eq!(applied.stderr, "", "nothing may draw a warning");
     let system = w.in_namespace(MUSTER_NAMESPACE);
-    until("the restricted namespace has let both pods in", || system.list("Pod").len() == 2);
+    until("the restricted namespace has let both replicas and the history in", || {
+        system.list("Pod").len() == 3
+    });
     until("AppWrappers are refused while no replica serves", || {
         w.in_namespace("default").try_create(job("early", 1, 0)).text.contains("appwrappers.muster.dev")
     });

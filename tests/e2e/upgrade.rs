@@ -73,7 +73,7 @@ fn an_upgrade_restarts_no_pod_and_keeps_the_order_the_attempts_and_the_logs() {
 
 /// Installs today's manifests over the stored objects, and starts no controller.
 fn restore(w: &World) -> Team {
-    let manifests = w.kustomize("base").into_iter().filter(|object| object["kind"] != "Deployment");
+    let manifests = w.kustomize("base").into_iter().filter(|object| object["spec"]["replicas"].is_null());
     let (crds, rest): (Vec<_>, Vec<_>) = manifests.partition(|it| it["kind"] == "CustomResourceDefinition");
     for crd in crds {
         let crd = w.create(crd);

@@ -50,6 +50,13 @@ spec:
             {{- range .Values.extraArgs }}
             - {{ quote . }}
             {{- end }}
+          env:
+            - name: MUSTER_HISTORY_URL
+              valueFrom:
+                secretKeyRef:
+                  name: {{ .Values.history.postgres.secretName | default "muster-history-database" | quote }}
+                  key: {{ quote .Values.history.postgres.key }}
+                  optional: {{ not .Values.history.postgres.secretName }}
           ports:
             - {name: metrics, containerPort: 8443}
             - {name: health, containerPort: 8081}

@@ -53,6 +53,7 @@ sections! {
         pub appwrapper: AppWrapperConfig,
         pub autoscaling: Autoscaling,
         pub faults: Faults,
+        pub history: History,
         pub pytorch: PyTorchConfig,
         pub listen: Listen,
     }
@@ -129,6 +130,12 @@ sections! {
         pub within: Span = Span::hours(1),
         pub duration: Span = Span::hours(1),
         pub max_percent: u32 = 10,
+    }
+
+    pub struct History {
+        pub is_kept: bool = true,
+        /// Zero is for ever. The default reaches back to the same month of last year.
+        pub retention: Span = Span::days(400),
     }
 
     pub struct PyTorchConfig {

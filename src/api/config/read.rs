@@ -72,6 +72,8 @@ impl Config {
         self.read_device_classes(&mut from)?;
         self.read_autoscaling(&mut from)?;
         self.read_faults(&mut from)?;
+        from.set("history.enabled", &mut self.history.is_kept)?;
+        from.set_span("history.retention", &mut self.history.retention)?;
         self.read_pytorch(&mut from)?;
         self.read_addresses(&mut from)?;
         self.appwrapper.read(&mut from)?;

@@ -1,5 +1,6 @@
 //! Kueue's kinds, in the stored version, v1beta2. v1beta1 exists only as a conversion on JSON.
 
+mod account;
 mod admission;
 mod classes;
 mod convert;
@@ -7,6 +8,7 @@ mod provisioning;
 mod queues;
 mod workload;
 
+pub use account::*;
 pub use admission::*;
 pub use classes::*;
 pub use convert::*;

@@ -163,6 +163,7 @@ records! {
         pub pending_workloads: Option<i32>,
         pub reserving_workloads: Option<i32>,
         pub admitted_workloads: Option<i32>,
+        pub gpu_account: Option<super::GpuAccount>,
         pub fair_sharing: Option<FairSharingStatus>,
     }
 

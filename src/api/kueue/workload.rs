@@ -9,6 +9,7 @@ use crate::api::attempt::Attempt;
 use crate::api::gpu_time::GpuTime;
 use crate::api::record::{choices, keyed, kind, records};
 use crate::api::resize::ResizeStatus;
+use crate::api::run::Run;
 use crate::api::{Json, Quantity};
 
 kind! {
@@ -111,6 +112,8 @@ records! {
         /// When the notice of its latest eviction ends, or ended.
         pub stop_at: Option<Time>,
         pub gpu_time: Option<GpuTime>,
+        /// Its latest attempt, and earlier ones that the history does not have yet.
+        pub runs: Vec<Run>,
     }
 
     pub struct ScaleUpBackoff {

@@ -10,6 +10,7 @@ mod fate;
 mod faults;
 mod gated;
 mod groups;
+mod history;
 mod maintenance;
 mod meter;
 mod notice;
@@ -34,6 +35,7 @@ use super::cache::{Related, Shapes};
 use super::checks::Checks;
 use super::dependents::Dependents;
 use super::entry::{self, JobEntry, Objects, ReconcileState};
+use super::history::Outbox;
 use super::placeholders::Placeholders;
 use super::setup_cache::SetupCache;
 use super::watches::Watches;
@@ -93,6 +95,7 @@ struct Reconciler<'a> {
     checks: &'a Checks,
     watches: &'a mut Watches,
     counters: &'a mut Registry,
+    outbox: &'a mut Outbox,
     clock: Clock,
     sequences: Vec<Sequence>,
 }
@@ -163,6 +166,7 @@ impl Controller {
             related: related.as_ref(),
             watches: &mut self.watches,
             counters: &mut self.counters,
+            outbox: &mut self.outbox,
             clock: Clock::new(now),
             sequences: Vec::new(),
         };

@@ -15,6 +15,7 @@ use crate::controller::commit::Awaited;
 use crate::jobs::kinds::Origin;
 use crate::jobs::{Job, ownership};
 use crate::lifecycle::eviction::Evict;
+use crate::lifecycle::history;
 use crate::lifecycle::job::{self, Drift};
 use crate::lifecycle::request::{Request, Waiting, pod_as_seen};
 use crate::lifecycle::scale_up;
@@ -103,11 +104,13 @@ impl Reconciler<'_> {
             RealPods::Pending => return,
         }
         draft.annotations_mut().extend(workload::annotations(job.meta(), self.state.arrival));
+        draft.annotations_mut().extend(history::annotations(job));
         self.send([Write::create(&self.objects.namespace, json!(draft))]);
     }
 
     fn follow(&mut self, job: Option<&Job>, workload: &Workload, has_slots: bool) -> Standing {
         let owner = self.owner(workload);
+        let is_recorded = self.tell_history(workload, &owner);
         let live_job = job.filter(|job| !job.is_deleted() && job.outcome().is_none());
         let copy = live_job.and_then(|job| self.copy_references(job));
         let drift = live_job.filter(|_| copy.is_none()).map_or(Drift::None, |job| self.drift(job, workload));
@@ -121,6 +124,7 @@ impl Reconciler<'_> {
             .or(copy);
         let has_ended = job.is_some_and(|job| job.outcome().is_some());
         let waiting = (live_job.and_then(|job| self.prebuilt_has_ended(job)))
+            .or_else(|| live_job.and_then(admins_hold))
             .or_else(|| workload::own_reason(workload, &owner))
             .or_else(|| self.reason(workload))
             .filter(|_| !has_ended);
@@ -131,7 +135,7 @@ impl Reconciler<'_> {
                 .filter(|_| awaited == Awaited::DryRun)
                 .and_then(|job| self.sync_real_pods(job, workload)),
             Drift::None | Drift::Readmit => self
-                .store_status(workload, &owner, waiting.as_ref())
+                .store_status(workload, &owner, waiting.as_ref(), is_recorded)
                 .or_else(|| {
                     workload::sync_annotations(workload, job.map(|job| job.meta()), self.state.arrival)
                 })
@@ -251,7 +255,10 @@ impl Reconciler<'_> {
         let drift = match draft {
             Ok(_) if job.outgrows(workload) && is_reserved => Drift::Readmit,
             Ok(draft) if self.is_prebuilt(job) => self.prebuilt_drift(job, workload, &draft),
-            Ok(draft) => job::drift(job, workload, &draft, self.state.new_priority),
+            Ok(draft) => match job::drift(job, workload, &draft, self.state.new_priority) {
+                Drift::None => history::follow_program(job, workload).map_or(Drift::None, Drift::Patch),
+                drift => drift,
+            },
             Err(_) if job.has_references() && !job.is_suspended() => Drift::None,
             Err(_) if is_reserved && !job.info().is_wrapper() && !job.info().is_pod() => Drift::Readmit,
             Err(_) => Drift::None,
@@ -321,7 +328,9 @@ impl Reconciler<'_> {
         workload: &Workload,
         owner: &Owner,
         waiting: Option<&Waiting>,
+        is_recorded: bool,
     ) -> Option<Write> {
+        let are_runs_due = self.are_runs_due(workload);
         let (has_pods, is_gpu_time_due) = (self.has_pods(), self.is_gpu_time_due(workload));
         let checked = self.answer_checks(workload);
         // Its own pods come only once the placeholders have made room for them.
@@ -346,12 +355,13 @@ impl Reconciler<'_> {
         let (assumed, config) = (&self.state.assumed, self.config);
         let out_of_reach = self.pods.unfinished().filter(|pod| self.pods.is_out_of_reach(pod));
         let silent_nodes: Vec<_> = out_of_reach.filter_map(|pod| pod.node.clone()).collect();
+        let node_of = |hostname: &str| self.setup_cache.node_of(hostname);
         let seen = workload::Seen {
             workload,
             owner,
             has_pods,
             silent_nodes: &silent_nodes,
-            node_of: &|hostname| self.setup_cache.node_of(hostname),
+            node_of: &node_of,
             assumed,
             waiting,
             requests: &requests,
@@ -359,6 +369,9 @@ impl Reconciler<'_> {
             checked: &checked,
             gpu_time: self.state.meter.gpu_time.as_ref(),
             is_gpu_time_due,
+            runs: self.keeps_history(workload).then(|| self.state.history.facts(self.objects, &node_of)),
+            are_runs_due,
+            is_recorded,
             config,
         };
         let write = workload::step(&seen, &mut self.clock)?;
@@ -377,6 +390,13 @@ impl Reconciler<'_> {
         self.send(deletes);
         self.force_out();
     }
+}
+
+fn admins_hold(job: &Job) -> Option<Waiting> {
+    let annotations = job.meta().annotations.as_ref();
+    let admin = annotations?.get(names::HELD_BY).filter(|_| job::is_flagged(annotations, names::HOLD))?;
+    let what = format!("the job is on hold, by the admin {admin}");
+    Some(Waiting::new(Cause::Held, &what, "an admin releases it with `muster release`."))
 }
 
 fn unlock(job: &Job) -> Option<Write> {

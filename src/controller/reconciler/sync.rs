@@ -291,6 +291,17 @@ impl Reconciler<'_> {
         if let Some(dependency) = super::dependency(self.objects, self.chains) {
             return Some(dependency);
         }
+        let queue = self.queue_of(workload);
+        let max = self.setup_cache.environment.time_limits.of(&queue).max;
+        let asked = workload.spec.maximum_execution_time_seconds;
+        if let Some(why) = asked.and_then(|asked| translate::limits::too_long(asked.into(), max, &queue.name))
+        {
+            return outside(
+                Cause::Never,
+                &why,
+                "ask for less time, or have an admin raise muster.dev/max-time-limit.",
+            );
+        }
         if let Commit::Refused { why, until } = &self.state.commit
             && !self.clock.reached(*until)
         {
@@ -368,6 +379,7 @@ impl Reconciler<'_> {
             id: self.objects.workload_id().unwrap_or_default(),
             title: meta.name.as_deref().unwrap_or_default().into(),
             queue: self.queue_of(workload),
+            user: crate::lifecycle::history::submitter(workload, self.objects.job()).into(),
             priority: feasibility::priority(workload, &self.setup_cache.environment).unwrap_or(0),
             queued_at: eviction::requeued_at(workload, self.config).unwrap_or(created),
             arrival: workload::arrival(workload).unwrap_or(self.state.arrival),

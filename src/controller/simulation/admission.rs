@@ -33,7 +33,12 @@ pub fn admit(
     let observed = match (kinds::find(group, &kind), kind.as_str()) {
         (Some(kind), _) if !is_pod || asks => {
             let namespace = namespace.clone();
-            let around = Circumstances { namespace, in_managed_namespace: true, ..Circumstances::default() };
+            let around = Circumstances {
+                namespace,
+                user: super::limits::user_of(object),
+                in_managed_namespace: true,
+                ..Circumstances::default()
+            };
             webhook::admit_job(kind, object, old, &around, config)
         }
         (None, "Workload" | "ClusterQueue" | "LocalQueue" | "ResourceFlavor") => {

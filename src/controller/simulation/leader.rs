@@ -7,6 +7,7 @@ use super::faults::Fault;
 use super::requests::unanswered;
 use super::watches::Watch;
 use super::{Action, Actor, Situation, World};
+use crate::api::history::{Entry, Receipt};
 use crate::controller::{Batch, Controller, Effect, Input, Report, Response, Role};
 use crate::lifecycle::request::Request;
 use crate::model::{Span, Time};
@@ -26,6 +27,9 @@ pub enum Signal {
     Call(Option<Place>, Box<Request>),
     Answer(Place, Option<Response>),
     Report(u64),
+    /// Entries reach the history, which may fail to say so.
+    Record(Vec<Entry>),
+    Recorded(Receipt),
     /// It has not renewed its lease in time, or has at last.
     MayWrite(bool),
     /// A standby takes its lease.
@@ -99,6 +103,8 @@ impl World {
             }
             (Signal::Call(None, request), _) => drop(self.perform(Actor::Cancelled, *request)),
             (Signal::Call(Some(_), request), None) => drop(self.perform(Actor::Muster, *request)),
+            (Signal::Record(entries), _) => self.record(number, entries),
+            (Signal::Recorded(receipt), Some(_)) => self.step(vec![Input::Recorded(receipt)]),
             (Signal::Wake(at), Some(leader)) if leader.wake_at == Some(at) => self.step(Vec::new()),
             (Signal::Deliver(watch), Some(_)) => self.deliver(watch),
             (Signal::Disconnect(watches), Some(_)) => self.disconnect(watches),
@@ -137,6 +143,7 @@ impl World {
                     }
                 }
                 Effect::Readiness(_) => {}
+                Effect::Record(entries) => self.send_records(entries),
                 Effect::Run(Batch { key, lane, sequences, .. }) => {
                     let (batch, count) = (self.planned, sequences.len());
                     let sequences = sequences

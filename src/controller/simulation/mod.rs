@@ -10,11 +10,13 @@ mod checker;
 mod edits;
 mod faults;
 mod gated;
+mod history;
 mod jobs;
 mod kubelet;
 mod kubernetes;
 mod leader;
 mod ledger;
+mod limits;
 mod maintenance;
 mod moments;
 mod notices;
@@ -157,6 +159,8 @@ struct World {
     processes: BTreeMap<String, Process>,
     /// The job of each pod that is or was queued itself, by its UID.
     gated_pods: BTreeMap<String, usize>,
+    archive: history::Archive,
+    limits: limits::Limits,
     checker: Checker,
     met: BTreeSet<Situation>,
 }
@@ -188,10 +192,13 @@ impl World {
             machines: BTreeMap::new(),
             processes: BTreeMap::new(),
             gated_pods: BTreeMap::new(),
+            archive: history::Archive::default(),
+            limits: limits::Limits::default(),
             checker: Checker::default(),
             met: BTreeSet::new(),
         };
         world.api.now = Time::UNIX_EPOCH + Span::days(20_000);
+        world.limits.are_set = seed % 6 == 3;
         world.set_up();
         world.plan_jobs();
         if seed % 11 == 3 {
@@ -227,7 +234,8 @@ impl World {
         self.cancel_array();
         (0..self.plans.len()).for_each(|job| self.delete(&self.plans[job].key()));
         self.run_for(Span::minutes(2))?;
-        self.check_nothing_is_left()
+        self.check_nothing_is_left()?;
+        self.check_history()
     }
 
     fn run_for(&mut self, span: Span) -> Result<(), String> {
@@ -314,6 +322,8 @@ impl World {
             self.check(actor, &change);
             self.check_demand(actor, &change);
             self.follow_notices(actor, &change);
+            self.note_admissions(actor, &change);
+            self.check_limits(actor, &change);
             self.watch_for_moments(&change);
             self.notify_kubernetes(&change);
             self.notify_makers(&change);

@@ -79,6 +79,9 @@ impl World {
         if self.is_autoscaled {
             super::autoscaler::autoscale(&mut objects);
         }
+        if self.limits.are_set {
+            self.set_limits(&mut objects);
+        }
         self.set_up = objects.iter().map(|object| (key_of(object), object.clone())).collect();
         objects.into_iter().for_each(|object| self.create(object));
     }

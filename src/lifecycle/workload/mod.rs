@@ -18,7 +18,7 @@ pub use self::order::{arrival, queue_order};
 use super::eviction::{self, Evict};
 use super::pods::Fault;
 use super::request::{Clock, Waiting};
-use super::{attempts, resize};
+use super::{attempts, resize, runs};
 use crate::api::config::Config;
 use crate::api::gpu_time::GpuTime;
 use crate::api::kueue::{
@@ -113,6 +113,11 @@ pub struct Seen<'a> {
     /// It is stored with any other change to the status, and by itself only if it is due.
     pub gpu_time: Option<&'a GpuTime>,
     pub is_gpu_time_due: bool,
+    /// `None` if it has no history. Its runs are stored as its GPU time is.
+    pub runs: Option<runs::Facts<'a>>,
+    pub are_runs_due: bool,
+    /// Whether the history has all that there is to tell of it.
+    pub is_recorded: bool,
     pub config: &'a Config,
 }
 
@@ -196,7 +201,8 @@ pub fn own_reason(workload: &Workload, owner: &Owner) -> Option<Waiting> {
 /// The next write, if the stored Workload is behind.
 pub fn step(seen: &Seen, clock: &mut Clock) -> Option<Write> {
     let workload = seen.workload;
-    let let_go = || set_finalizer(workload, names::IN_USE, false).filter(|_| !seen.has_pods);
+    let let_go =
+        || set_finalizer(workload, names::IN_USE, false).filter(|_| !seen.has_pods && seen.is_recorded);
     let is_deleted = workload.metadata.deletion_timestamp.is_some();
     let is_charged = is_reserved(workload) || seen.assumed.grant.is_some();
     if holds(workload, FINISHED) || (!is_charged && (is_deleted || *seen.owner == Owner::Gone)) {
@@ -212,6 +218,9 @@ pub fn step(seen: &Seen, clock: &mut Clock) -> Option<Write> {
     if status != stored || seen.is_gpu_time_due {
         let record = seen.gpu_time.cloned().or(status.gpu_time.take());
         status.gpu_time = record.map(|record| if is_over { record.closed(clock.now) } else { record });
+    }
+    if let Some(facts) = seen.runs.filter(|_| status != stored || seen.are_runs_due) {
+        status.runs = runs::next(workload, &status, &facts, clock.now);
     }
     conditions::observe(&mut status.conditions, &stored.conditions, workload.metadata.generation);
     (status != stored).then(|| Target::of(workload).put_status(&status))

@@ -53,6 +53,9 @@ impl Story {
                 checked: &self.checked,
                 gpu_time: None,
                 is_gpu_time_due: false,
+                runs: None,
+                are_runs_due: false,
+                is_recorded: true,
                 config: &Config::default(),
             };
             let write = step(&seen, &mut clock);

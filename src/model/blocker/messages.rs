@@ -59,6 +59,7 @@ impl fmt::Display for Blocker {
                      {flavor} is {short} short."
                 )
             }
+            Self::Limit(limit) => limit.fmt(f),
             Self::Room(shortage) => shortage.fmt(f),
             Self::Maintenance(due) => due.fmt(f),
             Self::ScalingUp(scale_up) => scale_up.fmt(f),

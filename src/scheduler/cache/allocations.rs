@@ -21,6 +21,7 @@ impl Cache {
         let order = QueueOrder { priority: Reverse(priority), queued_at, arrival };
         Spec {
             local: self.config.local_named(&workload.queue),
+            user: workload.user,
             turn: Turn { order, workload: self.workloads.find(&id).unwrap_or(self.workloads.next_id()) },
             pod_sets: self.pod_sets_of(&pod_sets),
             elastic: workload.elastic.map(Box::new),
@@ -133,6 +134,7 @@ impl Cache {
         self.due.reports.queues.insert(held.queue);
         self.due.reports.locals.insert(self.workloads[key].local);
         self.due.placing |= held.allocation.stage == Stage::Placing;
+        self.note_accounts(key, held.queue);
     }
 
     /// All that hold quota, by queue and then by priority.

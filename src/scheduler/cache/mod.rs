@@ -3,6 +3,7 @@
 //! The ledgers are always the sum of the pods, allocations, nominations and reservations, because only
 //! this module writes to either side. It decides nothing. What a change calls for is noted in `Due`.
 
+mod accounts;
 mod allocations;
 mod audit;
 mod gangs;
@@ -17,6 +18,8 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashSet;
 
+use self::accounts::Accounts;
+pub use self::accounts::{Payer, least_gpus};
 pub use self::audit::ensure;
 use self::gangs::Gang;
 pub use self::promises::Reservation;
@@ -44,6 +47,8 @@ pub struct Due {
     pub nominations: BTreeSet<WorkloadKey>,
     /// Queues that may ask for a reservation again.
     pub retries: Vec<OwnerId>,
+    /// Queues whose users hold more or less than before, or whose limits may allow something else.
+    pub accounts: BTreeSet<Payer>,
     pub nodes: bool,
     pub drains: bool,
     pub placing: bool,
@@ -77,6 +82,7 @@ pub struct Cache {
     nominations: Nominations,
     reservations: Reservations,
     gangs: BTreeMap<WorkloadKey, Gang>,
+    accounts: Accounts,
     due: Due,
 }
 
@@ -141,10 +147,22 @@ impl Cache {
     }
 
     pub fn is_busy(&self) -> bool {
-        let Due { freed, taken, nominations, retries, nodes, drains, placing, gangs, growth, reports: _ } =
-            &self.due;
+        let Due {
+            freed,
+            taken,
+            nominations,
+            retries,
+            accounts,
+            nodes,
+            drains,
+            placing,
+            gangs,
+            growth,
+            reports: _,
+        } = &self.due;
         (*nodes || *drains || *placing || *gangs || *growth)
             || !(freed.is_empty() && taken.is_empty() && nominations.is_empty() && retries.is_empty())
+            || !accounts.is_empty()
             || self.config.is_stale()
             || self.terms.is_outdated()
             || self.nodes.has_news()

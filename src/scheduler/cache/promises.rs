@@ -146,6 +146,7 @@ impl Cache {
         self.due.taken.insert(plan.queue);
         self.due.nominations.insert(key);
         self.nominations.by_queue[plan.queue].insert(key);
+        self.note_accounts(key, plan.queue);
         self.nominations.all.insert(key, Nomination { plan, victims, start, has_quota: false });
         self.count_nomination(key, Ledgers::BOTH, Change::Add);
     }
@@ -160,6 +161,7 @@ impl Cache {
         let nominated = nomination.map(|nomination| nomination.plan);
         let Some(plan) = nominated.or_else(|| Some(self.unbook(key)?.0.plan)) else { return false };
         self.nominations.by_queue[plan.queue].remove(&key);
+        self.note_accounts(key, plan.queue);
         self.end_promise(&plan);
         true
     }

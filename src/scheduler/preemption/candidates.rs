@@ -84,7 +84,10 @@ impl Candidates {
         for key in held.map(|held| held.1).chain(promised) {
             let theirs = &cache[key];
             let allowed = match policy {
-                Victims::LowerOrNewerEqualPriority => ours.turn < theirs.turn,
+                // Where users take turns, a newer workload that runs has had its turn.
+                Victims::LowerOrNewerEqualPriority if cache.user_score(theirs.local, "").is_none() => {
+                    ours.turn < theirs.turn
+                }
                 Victims::Any if relation != Relation::Own => true,
                 // A nomination has nothing to lose yet, so between equals the shares decide who starts.
                 _ if by_shares && cache.nominations().of(key).is_some() => {

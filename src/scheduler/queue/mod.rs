@@ -4,6 +4,7 @@
 //! one exception is a workload with a shorter time limit, which may pass a reservation.
 
 mod conditions;
+mod limits;
 mod notices;
 mod parking;
 mod usage;
@@ -18,9 +19,9 @@ use self::notices::{BlockerKind, Notice};
 pub use self::parking::{Item, Rank};
 use self::parking::{Parking, WorkQueue};
 use self::usage::PastUsage;
-use crate::model::{Span, Strategy, Time};
+use crate::model::{Name, QueueOrder, Span, Strategy, Time, deal_by_score};
 use crate::scheduler::base::{ClassId, Column, ConditionId, LocalId, OwnerId, Table, WorkloadKey};
-use crate::scheduler::cache::{Cache, ensure};
+use crate::scheduler::cache::{Cache, Payer, ensure, least_gpus};
 use crate::scheduler::flavors::PodSets;
 use crate::scheduler::workloads::{Spec, Turn};
 
@@ -28,6 +29,7 @@ use crate::scheduler::workloads::{Spec, Turn};
 pub struct SchedulingKey {
     pub local: LocalId,
     pub pod_sets: PodSets,
+    user: Name,
     preemptible: bool,
     stays_in_queue: bool,
     /// A workload with an obstacle, a nomination or a reservation is like no other.
@@ -70,6 +72,8 @@ pub enum Timer {
     Backoff,
     /// An elastic gang may grow again.
     Growth,
+    /// It runs out, or renews.
+    Budget(Payer),
 }
 
 #[derive(Default)]
@@ -83,6 +87,8 @@ pub struct Queues {
     parking: Parking,
     work_queue: WorkQueue,
     timers: BTreeSet<(Time, Timer)>,
+    /// The one timer of each budget.
+    alarms: std::collections::BTreeMap<Payer, Time>,
     /// The kind of blocker that the caller last heard of.
     told: Column<WorkloadKey, Option<BlockerKind>>,
     /// Classes whose members may have a new blocker to hear of.
@@ -128,7 +134,9 @@ impl Queues {
     pub fn enqueue(&mut self, cache: &Cache, key: WorkloadKey, stays_in_queue: bool) {
         let Spec { local, turn, span, preemptible, ref pod_sets, ref obstacle, .. } = cache[key].spec;
         let alone = (obstacle.is_some() || cache.promise_to(key).is_some()).then_some(key);
-        let alike = SchedulingKey { local, pod_sets: pod_sets.clone(), preemptible, stays_in_queue, alone };
+        let user = cache[key].user.clone();
+        let alike =
+            SchedulingKey { local, user, pod_sets: pod_sets.clone(), preemptible, stays_in_queue, alone };
         let class = self.classes.intern(&alike, || Class { queue: alike.queue(cache), ..Class::default() });
         self.pending[local].classes.insert(class);
         self.pending[local].count += 1;
@@ -191,12 +199,24 @@ impl Queues {
         if cache.queue(queue).usage_based {
             line.sort_by_key(|&class| self.score_of(self.classes.key(class).local));
         }
+        deal_by_score(&mut line, |class| {
+            let SchedulingKey { local, user, .. } = self.classes.key(class);
+            let (payer, score) = cache.user_score(*local, user)?;
+            let (usage, turn) = self.place_in_line(cache, queue, self.classes[class].head()?.workload);
+            Some(((payer, usage, turn.order.priority), score))
+        });
         line
     }
 
-    /// What orders workloads of different classes within a queue: past usage, and then their turns.
+    /// What orders workloads of different classes within a queue: past usage, and then their turns. Where users
+    /// are ordered by their use, equal priorities are equal here, and `line_of` has the last word.
     pub fn place_in_line(&self, cache: &Cache, queue: OwnerId, key: WorkloadKey) -> (u64, Turn) {
-        (if cache.queue(queue).usage_based { self.score_of(cache[key].local) } else { 0 }, cache[key].turn)
+        let Spec { local, mut turn, .. } = cache[key].spec;
+        if cache.user_score(local, "").is_some() {
+            let order = QueueOrder { priority: turn.order.priority, ..QueueOrder::default() };
+            turn = Turn { order, workload: WorkloadKey::default() };
+        }
+        (if cache.queue(queue).usage_based { self.score_of(local) } else { 0 }, turn)
     }
 
     /// The workload that holds up all others in a strict queue.
@@ -204,10 +224,12 @@ impl Queues {
         let spec = cache.queue(queue);
         let first = match spec.strategy {
             Strategy::BestEffortFifo => return None,
-            Strategy::StrictFifo if spec.usage_based => {
-                self.classes[*self.line_of(cache, queue).first()?].head()?
-            }
-            Strategy::StrictFifo => self.lines[queue].first()?.0,
+            Strategy::StrictFifo => match self.lines[queue].first()?.0 {
+                first if !spec.usage_based && cache.user_score(cache[first.workload].local, "").is_none() => {
+                    first
+                }
+                _ => self.classes[*self.line_of(cache, queue).first()?].head()?,
+            },
         };
         Some(first.workload).filter(|&first| cache.reservations().of(first).is_none())
     }
@@ -228,13 +250,22 @@ impl Queues {
                 pending.inadmissible += u32::from(self.told[key].is_some_and(|kind| kind.tried));
             }
         }
+        let is_in_its_line =
+            |(_, alike, class): (_, &SchedulingKey, &Class)| class.queue == alike.queue(cache);
+        ensure(
+            cache.is_busy()
+                || self.next_timer().is_some_and(|at| at <= cache.now())
+                || self.classes.iter().all(is_in_its_line),
+            || "a class is not in the line that its limits put it in".into(),
+        )?;
         ensure(pending == self.pending, || "what waits in the LocalQueues is miscounted".into())
     }
 }
 
 impl SchedulingKey {
     fn queue(&self, cache: &Cache) -> Option<OwnerId> {
-        let hindered = self.alone.is_some_and(|key| cache[key].obstacle.is_some());
+        let hindered = self.alone.is_some_and(|key| cache[key].obstacle.is_some())
+            || cache.limit(self.local, &self.user, least_gpus(&self.pod_sets), self.alone).is_some();
         cache.config().locals()[self.local].open_to.filter(|_| !hindered)
     }
 }

@@ -75,6 +75,9 @@ fn has_quota(cache: &Cache, Growth { workload, may_borrow, .. }: Growth, pods: u
     (may_borrow || !charge.iter().any(|(cell, amount)| ledger[held.queue].borrows(cell, amount)))
         && ledger.shortage(held.queue, &charge, view).is_none()
         && !ledger.is_withheld(held.queue, &charge)
+        && cache.elastic_set(workload).is_some_and(|(set, _)| {
+            cache.limit_on(workload, cache[workload].pod_sets.pods[set].gpus * pods).is_none()
+        })
 }
 
 /// Nodes for more pods, in the topology domain of rank 0 where the gang requires or prefers one.

@@ -4,6 +4,7 @@ mod backfill;
 mod build;
 mod constraints;
 mod devices;
+mod limits;
 mod maintenance;
 mod notice;
 mod oracle;

@@ -21,6 +21,8 @@ pub struct Mix {
 pub struct Chaos {
     pub world: World,
     pub random: Rng,
+    /// Its jobs have submitters.
+    pub has_users: bool,
     mix: Mix,
     made: u32,
 }
@@ -45,7 +47,7 @@ impl Chaos {
         let strategies = vec![FairStrategy::LessThanOrEqualToFinalShare, FairStrategy::LessThanInitialShare];
         let settings =
             Settings { fair_sharing: (random.u8(..3) == 0).then_some(strategies), ..Settings::default() };
-        let mut chaos = Self { world: World::with(settings, &[]), random, mix, made: 0 };
+        let mut chaos = Self { world: World::with(settings, &[]), random, has_users: false, mix, made: 0 };
         chaos.world.note(Event::Topology(Topology {
             name: "racks".into(),
             levels: vec![RACK.into(), HOSTNAME.into()],
@@ -140,6 +142,9 @@ impl Chaos {
             (self.pick(&[1, 1, 1, 2, 3]), self.pick(&[0, 1, 2, 2, 4, 8]), self.pick(&[1, 1, 24]));
         let mut job = Workload { pod_sets: vec![pod_set("main", pods, gpus, cpus)], ..job(&name, 0, 0) };
         job.priority = self.random.i32(0..3);
+        if self.has_users {
+            job.user = self.pick(&["ada", "bob", "eve"]).into();
+        }
         if self.mix.reservations {
             job.time_limit = (!self.one_in(5)).then(|| seconds(self.random.i64(5..200)));
             job.preemptible = self.one_in(8);

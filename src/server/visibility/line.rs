@@ -8,8 +8,10 @@ use serde::{Deserialize, Serialize};
 use crate::api::config::Config;
 use crate::api::kueue::{LocalQueue, Workload};
 use crate::api::{conditions, names, time};
+use crate::lifecycle::history;
 use crate::lifecycle::workload::{self, FINISHED, QUOTA_RESERVED, queue_order};
-use crate::model::{ClusterQueue, LocalQueueId, QueueOrder, StopPolicy, Strategy, Time};
+use crate::model::{ClusterQueue, LocalQueueId, QueueOrder, StopPolicy, Strategy, Time, deal_by_score};
+use crate::translate::limits::UserOrder;
 use crate::translate::queues;
 
 const DEFAULT_LIMIT: i64 = 1000;
@@ -54,7 +56,7 @@ impl Ticket {
             _ if is_out => Stage::Out,
             "Held" => Stage::Held,
             "Never" => Stage::Unfit,
-            "Dependency" | "ResourceQuota" => Stage::Hindered,
+            "Budget" | "Dependency" | "ResourceQuota" | "UserLimit" => Stage::Hindered,
             _ => Stage::Queued,
         };
         let requeue = workload.status.as_ref().and_then(|status| status.requeue_state.as_ref());
@@ -77,6 +79,7 @@ impl Ticket {
 struct Waiter {
     queue: LocalQueueId,
     name: String,
+    user: String,
     created: Option<Stamp>,
     owners: Vec<OwnerReference>,
     ticket: Ticket,
@@ -85,6 +88,7 @@ struct Waiter {
 struct Route {
     cluster_queue: crate::model::Name,
     past_usage: u64,
+    users: UserOrder,
 }
 
 /// Every Workload that waits, and the LocalQueues that are not stopped.
@@ -116,12 +120,14 @@ pub struct PendingWorkload {
 
 impl Waiting {
     pub fn add_workload(&mut self, workload: Workload, config: &Config) {
+        let user = history::submitter(&workload, None).to_owned();
         let (ticket, meta) = (Ticket::of(&workload, config), workload.metadata);
         let Some(queue) = workload.spec.queue_name.filter(|_| ticket.stage != Stage::Out) else { return };
         let plain = |owner| OwnerReference { controller: None, block_owner_deletion: None, ..owner };
         self.waiters.push(Waiter {
             queue: LocalQueueId { namespace: meta.namespace.unwrap_or_default().into(), name: queue.into() },
             name: meta.name.unwrap_or_default(),
+            user,
             created: meta.creation_timestamp,
             owners: meta.owner_references.iter().flatten().cloned().map(plain).collect(),
             ticket,
@@ -131,7 +137,8 @@ impl Waiting {
     pub fn add_local_queue(&mut self, stored: &LocalQueue, config: &Config) {
         let (queue, past_usage) = (queues::local_queue(stored), queues::past_usage(stored, config));
         if queue.stop == StopPolicy::None {
-            self.routes.insert(queue.id, Route { cluster_queue: queue.cluster_queue, past_usage });
+            let users = UserOrder::of(&stored.metadata, stored.status.as_ref());
+            self.routes.insert(queue.id, Route { cluster_queue: queue.cluster_queue, past_usage, users });
         }
     }
 
@@ -153,6 +160,13 @@ impl Waiting {
         };
         let mut line: Vec<_> = self.waiters.iter().filter(is_counted).filter_map(with_usage).collect();
         line.sort_by_key(|(past_usage, waiter)| (*past_usage, waiter.ticket.order));
+        let shared = UserOrder::shared(queue);
+        deal_by_score(&mut line, |(past_usage, waiter)| {
+            let order = shared.or(&self.routes.get(&waiter.queue)?.users);
+            let group =
+                ((!order.is_shared).then_some(&waiter.queue), past_usage, waiter.ticket.order.priority);
+            Some((group, order.score(&waiter.user)?))
+        });
         let mut lengths = HashMap::new();
         let numbered = line.into_iter().enumerate().map(move |(position, (_, waiter))| {
             (waiter, position, *lengths.entry(&waiter.queue).and_modify(|length| *length += 1).or_insert(0))

@@ -3,6 +3,7 @@
 //! No request is answered unless the API server has sent it, and none about a queue unless RBAC allows it.
 
 mod front_proxy;
+mod history;
 pub mod line;
 mod reader;
 pub mod registration;
@@ -30,6 +31,7 @@ use super::access;
 use super::https::Peer;
 use crate::api::config::Config;
 use crate::api::kueue::{ClusterQueue, LocalQueue};
+use crate::history::Store;
 use crate::model::LocalQueueId;
 use crate::translate::queues;
 use crate::validation::syntax;
@@ -48,6 +50,7 @@ pub struct Visibility {
     client: Client,
     front_proxy: FrontProxy,
     reader: Reader,
+    history: Option<Arc<Store>>,
     is_closing: AtomicBool,
 }
 
@@ -90,9 +93,9 @@ impl IntoResponse for Refusal {
 
 impl Visibility {
     /// `lists` is for requests that may take long.
-    pub fn new(client: Client, lists: Client, config: Arc<Config>) -> Arc<Self> {
+    pub fn new(client: Client, lists: Client, history: Option<Arc<Store>>, config: Arc<Config>) -> Arc<Self> {
         let (front_proxy, reader) = (FrontProxy::new(client.clone()), Reader::spawn(lists, config));
-        Arc::new(Self { client, front_proxy, reader, is_closing: AtomicBool::new(false) })
+        Arc::new(Self { client, front_proxy, reader, history, is_closing: AtomicBool::new(false) })
     }
 
     /// The API server's request for `/apis` gets a 404, on which it asks for each version.
@@ -111,6 +114,7 @@ impl Visibility {
             .route(&format!("{root}/clusterqueues/{{name}}/{PENDING}"), get(pending))
             .route(&format!("{local_queue}/{PENDING}"), get(pending))
             .route(&format!("{local_queue}/{QUOTA}"), get(quota))
+            .merge(history::routes(&root))
             .route_layer(guard(TRUSTED_FOR))
             .merge(discovery)
             .fallback(async || not_found("such resource"))
@@ -228,12 +232,20 @@ async fn quota(
     Path(address): Path<Address>,
 ) -> Result<Json<Value>, Refusal> {
     api.authorize(user, &address, QUOTA).await?;
-    let queue =
+    let mut queue =
         api.queues(&address).await?.1.ok_or_else(|| not_found("ClusterQueue behind this LocalQueue"))?;
+    // Its users may be other teams'.
+    queue
+        .status
+        .iter_mut()
+        .flat_map(|status| &mut status.gpu_account)
+        .for_each(|account| account.users.clear());
+    let mut limits = queue.metadata.annotations.unwrap_or_default();
+    limits.retain(|key, _| key == crate::api::names::GPU_HOURS);
     Ok(Json(json!({
         "apiVersion": format!("{GROUP}/{}", address.version),
         "kind": "Quota",
-        "metadata": {"name": queue.metadata.name},
+        "metadata": {"name": queue.metadata.name, "annotations": limits},
         "spec": {"queueingStrategy": queue.spec.queueing_strategy, "resourceGroups": queue.spec.resource_groups},
         "status": queue.status,
     })))

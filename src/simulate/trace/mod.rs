@@ -2,6 +2,7 @@
 
 mod cell;
 mod clock;
+mod logs;
 #[cfg(test)]
 mod tests;
 
@@ -34,6 +35,8 @@ pub struct TracedJob {
     pub duration: Millis,
     pub gpus: u32,
     pub queue: Option<String>,
+    /// Empty if it is not known.
+    pub user: String,
     pub priority: i32,
     pub time_limit: Option<Millis>,
     pub preemptible: bool,
@@ -46,6 +49,7 @@ impl Trace {
     pub fn parse(text: &str) -> Result<Self, String> {
         // The CSV reader counts only line feeds, and counts them late where a return comes first.
         let text = text.replace("\r\n", "\n").replace('\r', "\n");
+        let (text, left_out) = logs::rewrite(&text).transpose()?.unwrap_or((text, None));
         let header = Header::find(&text)?;
         let body = || {
             rows(&text, header.separator).filter(|row| row.line > header.line && !header.is_repeated_by(row))
@@ -55,7 +59,7 @@ impl Trace {
             .find_map(|row| numeric.iter().find_map(|&at| Numbers::shown_by(row.cell(at))))
             .unwrap_or(Numbers::usual_with(header.separator));
 
-        let mut warnings = Vec::new();
+        let mut warnings = Vec::from_iter(left_out);
         if !header.ignored.is_empty() {
             warnings.push(format!("these columns are not used: {:?}", header.ignored));
         }
@@ -134,6 +138,7 @@ fn column_named(heading: &str) -> Option<&'static str> {
         "duration" => "duration",
         "numgpu" | "numgpus" => "num_gpu",
         "queue" | "queuename" => "queue",
+        "user" => "user",
         "priority" => "priority",
         "timelimit" => "time_limit",
         "preemptible" => "preemptible",
@@ -252,6 +257,7 @@ impl Header {
             duration: self.required(row, "duration", |text| numbers.span(text))?,
             gpus: self.required(row, "num_gpu", |text| numbers.whole(text, 0, MAX_GPUS))? as u32,
             queue: self.optional(row, "queue", |name| Ok(name.to_lowercase()))?,
+            user: self.optional(row, "user", |name| Ok(name.to_owned()))?.unwrap_or_default(),
             priority: self.optional(row, "priority", priority)?.unwrap_or(0) as i32,
             time_limit: self.optional(row, "time_limit", |text| numbers.limit(text))?.flatten(),
             preemptible: self.optional(row, "preemptible", cell::flag)?.unwrap_or(false),

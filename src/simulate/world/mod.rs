@@ -216,6 +216,7 @@ impl<'a> World<'a> {
             id: id_of(index),
             title: record.job.id.as_str().into(),
             queue: record.route.queue.clone(),
+            user: record.job.user.as_str().into(),
             priority: record.priority,
             queued_at: time(record.queued_at),
             arrival: index as u64,

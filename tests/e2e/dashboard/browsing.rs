@@ -189,3 +189,40 @@ fn an_array_and_the_chain_after_it_can_be_followed() {
     browser.sees("h1", "of sweep");
     assert_eq!(browser.complaints(), json!([]));
 }
+
+#[test]
+#[ignore = "needs chromium and chromedriver"]
+fn a_deleted_job_stays_in_the_history_and_in_its_teams_usage_and_budget() {
+    let w = World::new();
+    w.nodes([8]);
+    let team = w.team_with("a", 8, |queue| queue.annotate("muster.dev/gpu-hours", "1/week"));
+    let pods = team.start(job("spent", 1, 8));
+    let (dashboard, browser) = (dashboard_of(&w, &team), Browser::start());
+    let address = format!("/jobs/{}/spent", team.name);
+    dashboard.shows(&address, &["spent is running"]);
+    browser.open(&dashboard.url(&address));
+    team.undisturbed("spent", &pods);
+    team.delete("AppWrapper", "spent");
+    browser.sees("h1", "Cancelled");
+    browser.sees("#attempts", pods[0].node());
+
+    dashboard.shows("/usage", &["By queue</th>"]);
+    browser.click("header a[href='/usage']");
+    browser.sees(&format!("#budget-{}", team.name), "of its 1 GPU-hours for this week");
+    let has_columns = |place: &str| {
+        browser.value(&format!("document.querySelector('{place} rect')?.getBBox().height > 0")) == true
+    };
+    until("both charts show it", || has_columns("#usage") && has_columns(&format!("#budget-{}", team.name)));
+    browser.click("#by-user");
+    browser.sees(".totals", "admin");
+    browser.click(".totals a[href^='/history']");
+    browser.sees("#history", "spent");
+    assert_eq!(browser.value("location.search"), "?user=admin");
+    for screen in SCREENS {
+        browser.resize(screen);
+        for (name, path) in [("usage", "/usage"), ("history", "/history"), ("deleted", &address)] {
+            browser.open(&dashboard.url(path));
+            browser.fits(name);
+        }
+    }
+}

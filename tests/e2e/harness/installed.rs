@@ -27,11 +27,12 @@ impl Cluster {
         documents(&self.kubectl(&["kustomize", repository("manifests").join(folder).to_str().unwrap()]).ok())
     }
 
-    /// Creates the base, once. Its Deployment is left out, or its pods would take room on the test's nodes.
+    /// Creates the base, once. What makes pods is left out, or they would take room on the test's nodes.
     #[track_caller]
     pub fn install(&self) {
         if !self.exists("Namespace", MUSTER_NAMESPACE) {
-            let objects = self.kustomize("base").into_iter().filter(|object| object["kind"] != "Deployment");
+            let objects =
+                self.kustomize("base").into_iter().filter(|object| object["spec"]["replicas"].is_null());
             objects.for_each(|object| _ = self.create(object));
         }
     }

@@ -48,7 +48,7 @@ pub fn command(program: impl AsRef<OsStr>) -> Command {
     command
         .args(["sandbox-helper", "tether", "--gently", &std::process::id().to_string(), "--"])
         .arg(program);
-    command.stdin(Stdio::null());
+    command.stdin(Stdio::null()).env("XDG_DATA_HOME", concat!(env!("CARGO_TARGET_TMPDIR"), "/data"));
     command
 }
 

@@ -82,3 +82,17 @@ tests:
       - expr: count by (alertname, namespace) (ALERTS{alertstate="firing"})
         eval_time: 16m
         exp_samples: [{labels: '{alertname="MusterGPUsOutsideQueues", namespace="team"}', value: 1}]
+
+  - name: only an outage of the history that lasts is worth an alert
+    interval: 1m
+    input_series:
+      - {series: muster_scheduling, values: 1+0x40}
+      - {series: 'muster_history_writes_total{outcome="stored"}', values: 0+5x40}
+      - {series: 'muster_history_writes_total{outcome="spooled"}', values: 0 1+0x19 2+1x19}
+    promql_expr_test:
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 15m
+        exp_samples: []
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 35m
+        exp_samples: [{labels: '{alertname="MusterHistoryAway"}', value: 1}]
