@@ -360,6 +360,48 @@ spec:
                       type: array
                   type: object
                 type: array
+              gpuAccount:
+                description: >-
+                  GPU-seconds up to the time in `since`, in the day, the week and the month of
+                  that time, in UTC.
+                properties:
+                  day:
+                    format: int64
+                    type: integer
+                  gpus:
+                    description: What it has held since then.
+                    format: int32
+                    minimum: 0.0
+                    type: integer
+                  month:
+                    format: int64
+                    type: integer
+                  since:
+                    format: date-time
+                    type: string
+                  users:
+                    description: Only with the annotation muster.dev/fair-users.
+                    items:
+                      properties:
+                        gpuSeconds:
+                          description: Up to the time in `since`, and faded until then.
+                          format: int64
+                          type: integer
+                        gpus:
+                          format: int32
+                          minimum: 0.0
+                          type: integer
+                        name:
+                          type: string
+                        since:
+                          format: date-time
+                          type: string
+                      type: object
+                    type: array
+                  week:
+                    format: int64
+                    type: integer
+                type: object
               pendingWorkloads:
                 format: int32
                 type: integer
@@ -703,6 +745,48 @@ spec:
                       type: array
                   type: object
                 type: array
+              gpuAccount:
+                description: >-
+                  GPU-seconds up to the time in `since`, in the day, the week and the month of
+                  that time, in UTC.
+                properties:
+                  day:
+                    format: int64
+                    type: integer
+                  gpus:
+                    description: What it has held since then.
+                    format: int32
+                    minimum: 0.0
+                    type: integer
+                  month:
+                    format: int64
+                    type: integer
+                  since:
+                    format: date-time
+                    type: string
+                  users:
+                    description: Only with the annotation muster.dev/fair-users.
+                    items:
+                      properties:
+                        gpuSeconds:
+                          description: Up to the time in `since`, and faded until then.
+                          format: int64
+                          type: integer
+                        gpus:
+                          format: int32
+                          minimum: 0.0
+                          type: integer
+                        name:
+                          type: string
+                        since:
+                          format: date-time
+                          type: string
+                      type: object
+                    type: array
+                  week:
+                    format: int64
+                    type: integer
+                type: object
               pendingWorkloads:
                 format: int32
                 type: integer

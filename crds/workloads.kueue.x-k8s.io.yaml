@@ -541,6 +541,72 @@ spec:
                       type: object
                   type: object
                 type: array
+              runs:
+                description: Its latest attempt, and earlier ones that the history does not have yet.
+                items:
+                  description: One attempt, for as long as it held its admission.
+                  properties:
+                    attempt:
+                      description: Which of an AppWrapper's attempts it is.
+                      format: int32
+                      minimum: 0.0
+                      type: integer
+                    clusterQueue:
+                      type: string
+                    end:
+                      description: Absent while it runs.
+                      properties:
+                        at:
+                          format: date-time
+                          type: string
+                        cause:
+                          type: string
+                        exitCode:
+                          format: int32
+                          type: integer
+                        message:
+                          type: string
+                        nodes:
+                          items:
+                            type: string
+                          type: array
+                        outcome:
+                          type: string
+                      type: object
+                    flavor:
+                      type: string
+                    gpuSeconds:
+                      description: Up to resizedAt, or else to its end.
+                      format: int64
+                      type: integer
+                    gpus:
+                      description: The most that it held at once.
+                      format: int32
+                      minimum: 0.0
+                      type: integer
+                    gpusNow:
+                      description: "Set once its size has changed: it has held this many GPUs since resizedAt."
+                      format: int32
+                      minimum: 0.0
+                      type: integer
+                    number:
+                      format: int32
+                      minimum: 0.0
+                      type: integer
+                    pods:
+                      format: int32
+                      minimum: 0.0
+                      type: integer
+                    queue:
+                      type: string
+                    resizedAt:
+                      format: date-time
+                      type: string
+                    startedAt:
+                      format: date-time
+                      type: string
+                  type: object
+                type: array
               scaleUpBackoff:
                 description: Set when an autoscaler has not added its nodes in time, until it is admitted.
                 properties:
@@ -1092,6 +1158,72 @@ spec:
                       additionalProperties:
                         x-kubernetes-int-or-string: true
                       type: object
+                  type: object
+                type: array
+              runs:
+                description: Its latest attempt, and earlier ones that the history does not have yet.
+                items:
+                  description: One attempt, for as long as it held its admission.
+                  properties:
+                    attempt:
+                      description: Which of an AppWrapper's attempts it is.
+                      format: int32
+                      minimum: 0.0
+                      type: integer
+                    clusterQueue:
+                      type: string
+                    end:
+                      description: Absent while it runs.
+                      properties:
+                        at:
+                          format: date-time
+                          type: string
+                        cause:
+                          type: string
+                        exitCode:
+                          format: int32
+                          type: integer
+                        message:
+                          type: string
+                        nodes:
+                          items:
+                            type: string
+                          type: array
+                        outcome:
+                          type: string
+                      type: object
+                    flavor:
+                      type: string
+                    gpuSeconds:
+                      description: Up to resizedAt, or else to its end.
+                      format: int64
+                      type: integer
+                    gpus:
+                      description: The most that it held at once.
+                      format: int32
+                      minimum: 0.0
+                      type: integer
+                    gpusNow:
+                      description: "Set once its size has changed: it has held this many GPUs since resizedAt."
+                      format: int32
+                      minimum: 0.0
+                      type: integer
+                    number:
+                      format: int32
+                      minimum: 0.0
+                      type: integer
+                    pods:
+                      format: int32
+                      minimum: 0.0
+                      type: integer
+                    queue:
+                      type: string
+                    resizedAt:
+                      format: date-time
+                      type: string
+                    startedAt:
+                      format: date-time
+                      type: string
                   type: object
                 type: array
               scaleUpBackoff:
