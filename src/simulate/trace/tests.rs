@@ -34,7 +34,7 @@ fn jobs_submitted_together_keep_the_order_of_the_file() {
 #[test]
 fn optional_columns_are_read_and_unknown_ones_are_named() {
     let text = format!(
-        "{HEADER},queue,priority,time_limit,preemptible,user\n\
+        "{HEADER},queue,priority,time_limit,preemptible,colour\n\
          a,2025-01-31 14:30:00,1-00:00:10,1,Red,-5,2d,TRUE,x\n\
          b,2025-01-31T15:30:01+01:00,1,1,,,UNLIMITED\n"
     );
@@ -46,7 +46,7 @@ fn optional_columns_are_read_and_unknown_ones_are_named() {
     );
     assert_eq!((a.queue.as_deref(), b.queue.as_deref(), b.time_limit), (Some("red"), None, None));
     assert_eq!(b.submitted - a.submitted, 1000);
-    assert_eq!(warnings, [r#"these columns are not used: ["user"]"#]);
+    assert_eq!(warnings, [r#"these columns are not used: ["colour"]"#]);
 }
 
 #[test]

@@ -72,7 +72,8 @@ fn only_its_parents_controller_makes_and_starts_a_part_of_a_queued_job() {
         queued(ray()).with("", json!({"metadata": {"ownerReferences": [owner]}, "spec": {"suspend": true}}));
     let running = |job: Value| job.with("/spec", json!({"suspend": false}));
     door().refuses(child.clone().label(names::PART_OF, "parent"), None, &[names::PART_OF, "did not create"]);
-    assert_eq!(door().accepts(running(child.clone()), None), child);
+    let noted = child.clone().annotate(names::USER, door().around.user.as_str());
+    assert_eq!(door().accepts(running(child.clone()), None), noted);
 
     let mut operator = door();
     operator.around.parent = Some((names::PART_OF, "parent".into()));
