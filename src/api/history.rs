@@ -16,7 +16,7 @@ pub const PAGE: usize = 1000;
 /// How often the record of a running job is brought up to date.
 pub const REFRESH_EVERY: Span = Span::minutes(1);
 /// After this long without that, nobody knows what became of it.
-const STALE_AFTER: Span = Span::minutes(10);
+pub const STALE_AFTER: Span = Span::minutes(10);
 
 /// How an attempt ended, or how far a job has come.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
@@ -58,6 +58,8 @@ impl fmt::Display for Outcome {
 pub struct JobRecord {
     pub name: String,
     pub namespace: String,
+    /// The array that it is a member of, or the Deployment that it is a pod of.
+    pub part_of: String,
     pub uid: String,
     pub kind: String,
     /// Empty for a job that is older than the webhook that notes submitters.
@@ -111,6 +113,13 @@ impl JobRecord {
 
     pub fn ran(&self) -> Span {
         self.attempts.iter().map(|attempt| attempt.ended_at - attempt.started_at).sum()
+    }
+
+    /// Its state, or for what only an attempt can come to, the end of any of those.
+    pub fn has_come_to(&self, outcome: Outcome) -> bool {
+        use Outcome::{Evicted, Held, NodeFailure, Preempted};
+        let is_passing = matches!(outcome, Preempted | NodeFailure | Held | Evicted);
+        self.state == outcome || (is_passing && self.attempts.iter().any(|it| it.outcome == outcome))
     }
 
     /// Calls `Unknown` what was last heard of as running, long ago.
@@ -178,6 +187,7 @@ impl Receipt {
 pub struct Filter {
     /// In a request, it is part of the path.
     pub namespace: Option<String>,
+    /// Its own, or that of what it is part of.
     pub name: Option<String>,
     pub user: Option<String>,
     /// A LocalQueue or a ClusterQueue.

@@ -122,6 +122,8 @@ pub const ESTIMATED_START: &str = "muster.dev/estimated-start";
 pub const ARRAY: &str = "muster.dev/array";
 /// On an array: the indexes to cancel, whether or not their members have been made.
 pub const ARRAY_SKIP: &str = "muster.dev/array-skip";
+/// On a new array: the indexes that have succeeded already, and are not run.
+pub const ARRAY_DONE: &str = "muster.dev/array-done";
 /// These two label a member and its pods.
 pub const ARRAY_NAME: &str = "muster.dev/array-name";
 pub const ARRAY_INDEX: &str = "muster.dev/array-index";

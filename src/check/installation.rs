@@ -9,10 +9,12 @@ use kube::{Api, Client};
 
 use super::{Finding, Problem};
 use crate::api::config::Config;
+use crate::api::history::Filter;
 use crate::api::names;
 use crate::jobs::kinds::{KindInfo, Origin};
 use crate::server::access;
 use crate::server::visibility::{GROUP, VERSIONS, registration};
+use crate::view::history::{self, Unread};
 use crate::view::{Gap, Kind, Watches};
 
 /// What the caller may not read is passed over.
@@ -27,6 +29,13 @@ pub async fn check(client: &Client, watches: &Watches, config: &Config) -> Vec<F
                 "does not answer ({why}), which stalls the deletion of every namespace. Start muster, or delete it"
             ),
         }));
+    }
+    if let Err(Unread::Away(why)) = history::jobs(client, &Filter::default(), 1).await {
+        findings.push(Finding {
+            problem: Problem::HistoryAway,
+            object: "The history".into(),
+            message: format!("is kept in Secrets for now, because {why}"),
+        });
     }
     let (gaps, account) = (watches.gaps(), account(client).await);
     for kind in Kind::all().filter(|kind| kind.0.origin != Origin::Muster && kind.0.is_queued(config)) {

@@ -36,6 +36,7 @@ pub enum Problem {
     RunsOutsideQuota,
     KindNotWatched,
     DeadApiService,
+    HistoryAway,
 }
 
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -154,7 +155,10 @@ impl Setup {
                 && (!it.info().is_pod() || object["metadata"]["labels"][names::QUEUE].is_string())
         });
         let known = &mut self.environment;
-        match object["kind"].as_str().ok_or("it has no kind")? {
+        match object["kind"]
+            .as_str()
+            .ok_or("it has no kind; a settings file is checked by `muster submit --dry-run -f`")?
+        {
             kind if kind == "Workload" || is_job => self.jobs.push(object),
             "PriorityClass" => drop(known.priority_classes.insert(name, read(&object)?)),
             "RuntimeClass" => drop(known.runtime_classes.insert(name, read(&object)?)),

@@ -54,7 +54,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         if let Some(selector) = &args.selector {
             let found = answered(api.list_metadata(&ListParams::default().labels(selector))).await?;
             nodes = found.iter().map(ResourceExt::name_any).collect();
-            ensure!(!nodes.is_empty(), "no node has the labels {selector}");
+            ensure!(!nodes.is_empty(), "no node has the labels {selector}; write a label's whole key, as `kubectl get nodes --show-labels` does");
         }
         for name in &nodes {
             match announce(&api, name, window, args.dry_run).await.with_context(|| format!("node {name}")) {

@@ -19,6 +19,26 @@ const GROUPS: [(&str, &[&str]); 7] = [
     ("Install", &["run", "crds", "roles", "completions"]),
 ];
 
+/// What people type from habit, and what to type instead.
+const HABITS: [(&[&str], &str); 16] = [
+    (&["sbatch"], "`muster submit`"),
+    (&["squeue", "get", "status"], "`muster list`"),
+    (&["scancel", "delete", "kill", "rm"], "`muster cancel`"),
+    (&["srun", "salloc"], "`muster shell`"),
+    (&["sacct", "sreport"], "`muster history` or `muster usage`"),
+    (&["sinfo"], "`muster nodes` or `muster queues`"),
+    (&["scontrol"], "`muster describe`"),
+    (&["--gres", "--gpus-per-task", "-G"], "--gpus, which is for each pod, and --gpu-type"),
+    (&["--dependency", "-d"], "--after, --after-any or --after-failure"),
+    (&["--cpus-per-task", "-c"], "--cpus, which is for each pod"),
+    (&["-N", "--ntasks"], "--pods"),
+    (&["-p"], "--queue"),
+    (&["-t"], "--time"),
+    (&["-J"], "--name"),
+    (&["--qos"], "--priority"),
+    (&["--export"], "--env"),
+];
+
 pub fn grouped(command: Command) -> Command {
     let (heading, literal) = (command.get_styles().get_header(), command.get_styles().get_literal());
     let mut text = String::new();
@@ -44,8 +64,14 @@ pub fn grouped(command: Command) -> Command {
 
 /// The mistake in muster's words, where the parser's own would be a programmer's.
 pub fn reword(error: &Error, command: Option<&Command>) -> Option<String> {
-    let argument = error.get(ContextKind::InvalidArg)?.to_string();
+    let argument =
+        error.get(ContextKind::InvalidArg).or(error.get(ContextKind::InvalidSubcommand))?.to_string();
+    let habit = HABITS.iter().find(|(words, _)| words.contains(&argument.as_str())).map(|(_, own)| *own);
+    let takes_a_program = command.is_some_and(|it| it.get_positionals().any(|it| it.is_last_set()));
     match error.kind() {
+        ErrorKind::InvalidSubcommand if command.is_none() => {
+            Some(format!("{} is not a command; try {}", quoted(&argument), habit?))
+        }
         ErrorKind::ValueValidation => {
             let value = quoted(&error.get(ContextKind::InvalidValue)?.to_string());
             let source = error.source()?;
@@ -61,8 +87,16 @@ pub fn reword(error: &Error, command: Option<&Command>) -> Option<String> {
             };
             Some(format!("{}: {why}", argument.split(' ').next()?.trim_matches(['<', '>', '.'])))
         }
-        ErrorKind::UnknownArgument if !argument.starts_with('-') => {
-            command?.get_positionals().find(|positional| positional.is_last_set())?;
+        ErrorKind::UnknownArgument if argument.starts_with('-') => {
+            let near = error.get(ContextKind::SuggestedArg).map(ToString::to_string);
+            let instead = habit.filter(|_| takes_a_program).or(near.as_deref()).unwrap_or("--help");
+            Some(format!(
+                "{} is not a flag of `muster {}`; try {instead}",
+                quoted(&argument),
+                command?.get_name()
+            ))
+        }
+        ErrorKind::UnknownArgument if takes_a_program => {
             Some(format!("{} is not a flag; what is to run comes last, after `--`", quoted(&argument)))
         }
         _ => None,
@@ -91,6 +125,9 @@ mod tests {
     fn mistakes_are_told_in_plain_words() {
         for (typed, expected) in [
             ("submit --time 2:30", r#"--time: "2:30" could be hours or minutes; write 2h30m or 2m30s"#),
+            ("submit -N 2", r#""-N" is not a flag of `muster submit`; try --pods"#),
+            ("submit --imag x", r#""--imag" is not a flag of `muster submit`; try --image"#),
+            ("delete a", r#""delete" is not a command; try `muster cancel`"#),
             ("submit --retries 101", r#"--retries: "101" is not a whole number from 0 to 100"#),
             ("simulate --nodes 0", r#"--nodes: "0" is not a whole number from 1 to 100000"#),
             ("logs a --tail many", r#"--tail: "many" is not a whole number that it can take"#),

@@ -46,7 +46,7 @@ const CSV_COLUMNS: [&str; 24] = [
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Only jobs of this name
+    /// Only jobs of this name, or the parts of this array or Deployment
     name: Option<String>,
     /// Every namespace
     #[arg(short = 'A', long)]
@@ -132,7 +132,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
                 }
                 page => page?,
             };
-            page.items.retain(|job| args.state.is_empty() || args.state.contains(&job.state));
+            page.items.retain(|job| args.wants(job));
             page.items.truncate(left);
             (left, next) = (left - page.items.len(), page.next);
             match args.output {
@@ -165,6 +165,14 @@ pub fn run(args: Args) -> anyhow::Result<()> {
 }
 
 impl Args {
+    fn wants(&self, job: &JobRecord) -> bool {
+        let is_met = |state: &Outcome| match self.attempts {
+            true => job.attempts.iter().any(|attempt| attempt.outcome == *state),
+            false => job.has_come_to(*state),
+        };
+        self.state.is_empty() || self.state.iter().any(is_met)
+    }
+
     /// The job, or with `--attempts` a job for each of them.
     fn parts(&self, job: &JobRecord) -> Vec<JobRecord> {
         let alone = |attempt: &AttemptRecord| JobRecord {
@@ -178,7 +186,9 @@ impl Args {
             attempts: vec![attempt.clone()],
             ..job.clone()
         };
-        if self.attempts { job.attempts.iter().map(alone).collect() } else { vec![job.clone()] }
+        let wanted =
+            job.attempts.iter().filter(|it| self.state.is_empty() || self.state.contains(&it.outcome));
+        if self.attempts { wanted.map(alone).collect() } else { vec![job.clone()] }
     }
 
     fn table(&self, jobs: &[JobRecord]) -> Table {
@@ -271,7 +281,20 @@ pub async fn describe_deleted(
         terminal::warn(&unread.to_string());
         Vec::new()
     });
-    jobs.retain(|job| wanted.kind.is_none_or(|kind| job.kind.eq_ignore_ascii_case(kind.0.name)));
+    if jobs.first().is_some_and(|newest| newest.name != wanted.name) {
+        jobs.retain(|job| job.name != wanted.name);
+        if !terminal::print_data(output, &jobs)? {
+            let (name, namespace) = (&wanted.name, client.default_namespace());
+            terminal::remark(&format!(
+                "{name} is deleted. These are its newest parts; `muster history {name} -n {namespace}` has more."
+            ));
+            describe::print_section(&past::parts(&jobs))?;
+        }
+        return Ok(true);
+    }
+    jobs.retain(|job| {
+        job.name == wanted.name && wanted.kind.is_none_or(|kind| job.kind.eq_ignore_ascii_case(kind.0.name))
+    });
     let Some(job) = jobs.first() else { return Ok(false) };
     if terminal::print_data(output, job)? {
         return Ok(true);

@@ -10,9 +10,6 @@ use crate::view::{State, listed, report};
 /// The running pod of this rank, or else the first that runs.
 pub fn pod(target: &Target, rank: Option<u32>) -> anyhow::Result<&Pod> {
     let (job, mut pods) = (&target.job, logs::ranked(&target.cache));
-    if job.array.is_some() {
-        bail!("{0} is an array; name one of its members, as in {0}-0", job.name);
-    }
     anyhow::ensure!(job.array.is_none(), "{0} is an array; name one of its members, as in {0}-0", job.name);
     pods.retain(|(_, pod)| pod.phase == PodPhase::Running && !pod.is_terminating());
     if let Some((_, pod)) = pods.iter().find(|(own, _)| rank.is_none_or(|wanted| wanted == *own)) {

@@ -31,9 +31,9 @@ pub struct JobFlags {
     /// Set an environment variable
     #[arg(short, long = "env", value_name = "NAME=VALUE", value_parser = variable)]
     env: Vec<(String, String)>,
-    /// Mount a persistent volume claim
+    /// Mount a persistent volume claim; add `:ro` to only read it
     #[arg(long = "volume", value_name = "CLAIM:PATH", value_parser = claim)]
-    volumes: Vec<(String, String)>,
+    volumes: Vec<(String, String, bool)>,
     /// Keep each pod's whole log in this folder: a path on a --volume, or CLAIM:FOLDER
     #[arg(long, value_name = "DIR", value_parser = checked(log_dir::parse))]
     log_dir: Option<String>,
@@ -296,9 +296,12 @@ fn variable(text: &str) -> Result<(String, String), String> {
     Ok((scalars::variable(name)?, value))
 }
 
-fn claim(text: &str) -> Result<(String, String), String> {
-    let (claim, path) = text.split_once(':').ok_or("expected CLAIM:PATH")?;
-    Ok((scalars::name(claim)?, scalars::path(path)?))
+fn claim(text: &str) -> Result<(String, String, bool), String> {
+    match text.split(':').collect::<Vec<_>>()[..] {
+        [claim, path] | [claim, path, "rw"] => Ok((scalars::name(claim)?, scalars::path(path)?, false)),
+        [claim, path, "ro"] => Ok((scalars::name(claim)?, scalars::path(path)?, true)),
+        _ => Err("write CLAIM:PATH, or CLAIM:PATH:ro for a claim that is only read".into()),
+    }
 }
 
 #[cfg(test)]
@@ -310,6 +313,16 @@ mod tests {
 
     fn command() -> Command {
         JobFlags::augment_args(Command::new("submit"))
+    }
+
+    #[test]
+    fn a_claim_is_mounted_read_only_as_docker_writes_it() {
+        assert!(
+            render(&["--volume=data:/d:ro"])
+                .to_string()
+                .contains(r#""mountPath":"/d","name":"claim-0","readOnly":true"#)
+        );
+        assert!(claim("data:/d:z").is_err());
     }
 
     fn render(words: &[&str]) -> Value {

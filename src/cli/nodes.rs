@@ -1,5 +1,6 @@
 //! `muster nodes`: what each rack's nodes are doing.
 
+use anyhow::Context;
 use console::Style;
 use serde_json::json;
 
@@ -29,7 +30,9 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         watches.add(&Subject::DEVICES, Scope::Widest);
         watches.add_unfinished_pods(Scope::Widest);
         watches.settle(|subject, change| cache.apply(subject, change)).await?;
-        watches.require(Subject::Node)?;
+        watches
+            .require(Subject::Node)
+            .context("this takes the right to list nodes, which the role muster-admin has")?;
         Ok((cache, watches.reach(Subject::Pod) == Reach::Cluster))
     })?;
     let nodes = cache.node_views(view::now());

@@ -12,12 +12,12 @@ use serde_json::{Value, json};
 use super::connection::{Connection, answered, stored};
 use super::selection::Selection;
 use super::target::{JobName, Target};
-use crate::api::array::Array;
+use crate::api::array::Indexes;
 use crate::api::names;
 use crate::generator::scalars;
 use crate::jobs::kinds::Hold;
 use crate::sweeps::{array, resubmit};
-use crate::view::JobView;
+use crate::view::{self, Cache, JobView, Scope, State, Subject, Watches};
 
 /// How long the old job may take to go. Its pods have ended already.
 const PATIENCE: Duration = Duration::from_secs(120);
@@ -47,7 +47,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
             "--name is for one job, and these are {}",
             names.len()
         );
-        for name in &names {
+        for name in &in_turn(names, &Jobs::read(&client).await?) {
             match args.resubmit(&client, name).await {
                 Ok(done) => drop(writeln!(io::stdout(), "{done}")),
                 Err(error) => code = super::report(&error),
@@ -55,6 +55,42 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         }
         Ok(code)
     })
+}
+
+/// The jobs of the namespace.
+struct Jobs<'a> {
+    all: Vec<JobView>,
+    watches: Watches,
+    client: &'a Client,
+}
+
+impl<'a> Jobs<'a> {
+    async fn read(client: &'a Client) -> anyhow::Result<Self> {
+        let (mut watches, mut cache) = (Watches::new(client), Cache::default());
+        watches.add(&Subject::jobs(), Scope::Own);
+        watches.settle(|subject, change| cache.apply(subject, change)).await?;
+        Ok(Self { all: cache.jobs(view::now()), watches, client })
+    }
+
+    fn find(&self, name: &JobName) -> Option<JobView> {
+        name.among(&self.all, &self.watches, self.client).ok()
+    }
+}
+
+/// Each comes after those that it runs after, or it would take their old ends for the new.
+fn in_turn(names: Vec<JobName>, jobs: &Jobs) -> Vec<JobName> {
+    let before = |name: &JobName| {
+        let named = jobs.find(name).into_iter().flat_map(|job| job.after);
+        let found = named.filter_map(|it| jobs.find(&it.job.parse().ok()?));
+        Vec::from_iter(found.flat_map(|job| [job.member_of.map(|it| it.array), Some(job.name)]).flatten())
+    };
+    let (mut left, mut ordered) = (Vec::from_iter(names.into_iter().map(|it| (before(&it), it))), Vec::new());
+    while !left.is_empty() {
+        let is_left = |name: &String| left.iter().any(|(_, other)| other.name == *name);
+        let next = left.iter().position(|(before, _)| !before.iter().any(is_left));
+        ordered.push(left.remove(next.unwrap_or(0)).1);
+    }
+    ordered
 }
 
 impl Args {
@@ -70,9 +106,8 @@ impl Args {
             "{title} has not ended ({:?}); --name submits a copy beside it",
             job.state
         );
-        let fresh = self.copy(&api, &job).await?;
-        let indexes =
-            fresh["metadata"]["annotations"][names::ARRAY].as_str().map(|it| format!(", members {it}"));
+        let (fresh, indexes) = self.copy(client, &api, &job).await?;
+        let indexes = indexes.map(|it| format!(", members {it}"));
         let new_name = self.name.as_ref().unwrap_or(&job.name);
         let done = format!("{}/{new_name} submitted again{}", job.kind.word(), indexes.unwrap_or_default());
         let object: DynamicObject = serde_json::from_value(fresh)?;
@@ -109,7 +144,13 @@ impl Args {
         Ok(done)
     }
 
-    async fn copy(&self, api: &Api<DynamicObject>, job: &JobView) -> anyhow::Result<Value> {
+    /// With the members that will run, if it is an array.
+    async fn copy(
+        &self,
+        client: &Client,
+        api: &Api<DynamicObject>,
+        job: &JobView,
+    ) -> anyhow::Result<(Value, Option<Indexes>)> {
         let source = match job.member_of.as_ref().filter(|_| !job.exists()) {
             Some(it) => array::member(&json!(answered(api.get(&it.array)).await?), it.index),
             None => json!(answered(api.get(&job.name)).await?),
@@ -118,12 +159,31 @@ impl Args {
         if let Some(seconds) = &self.time {
             fresh["metadata"]["labels"][names::MAX_EXEC_TIME] = json!(seconds);
         }
-        if let Some(array) = job.array.as_ref().filter(|_| !self.all) {
-            let indexes = array.spec.indexes.without(&array.tally.succeeded);
-            ensure!(!indexes.is_empty(), "every member of {} has succeeded; --all runs them again", job.name);
-            fresh["metadata"]["annotations"][names::ARRAY] =
-                Array { indexes, ..array.spec }.to_string().into();
+        if job.after.is_empty() && job.array.is_none() {
+            return Ok((fresh, None));
         }
-        Ok(fresh)
+        let others = Jobs::read(client).await?;
+        resubmit::forget_ends(&mut fresh, |name| name.parse().is_ok_and(|name| others.find(&name).is_some()));
+        let Some(array) = &job.array else { return Ok((fresh, None)) };
+        let mut done = if self.all { Indexes::default() } else { array.tally.succeeded.clone() };
+        // A member that was resubmitted by itself has that member's name.
+        for other in others.all.iter().filter(|other| other.kind == job.kind) {
+            let is_member = |(of, index): &(&str, u32)| {
+                of == self.name.as_ref().unwrap_or(&job.name) && array.spec.indexes.contains(*index)
+            };
+            let Some((_, index)) = array::split_name(&other.name).filter(is_member) else { continue };
+            ensure!(
+                done.contains(index) || (other.state == State::Succeeded && !self.all),
+                "member {index} cannot run while another job is named {0}; `muster cancel {0}` deletes that",
+                other.name
+            );
+            done = done.with(&Indexes::from_iter([index]));
+        }
+        let left = array.spec.indexes.without(&done);
+        ensure!(!left.is_empty(), "every member of {} has succeeded; --all runs them again", job.name);
+        if !done.is_empty() {
+            fresh["metadata"]["annotations"][names::ARRAY_DONE] = done.to_string().into();
+        }
+        Ok((fresh, Some(left)))
     }
 }

@@ -76,7 +76,8 @@ pub async fn enter(client: &Client, target: &mut Target, entry: Entry<'_>) -> Re
             terminal::remark(&if target.is_gone {
                 format!("{} was deleted.", target.job.name)
             } else {
-                report::headline(&target.job)
+                let detail = target.job.why.as_ref().map(|why| format!(" {}", why.message));
+                report::headline(&target.job) + &detail.unwrap_or_default()
             });
         }
     }

@@ -46,6 +46,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let period = duration::parse(&keep_alive).map_err(anyhow::Error::msg)?.to_std()? / BEATS;
     connection.namespace = wrapper["metadata"]["namespace"].as_str().map(Into::into);
     connection.run(async |client| {
+        super::submit::check_dependencies(&client, &wrapper).await?;
         let (stored, warnings) = creation::create(&client, &wrapper, false).await?;
         let interruption = session::interruption()?;
         let [name, uid] = ["name", "uid"].map(|key| stored["metadata"][key].as_str().unwrap_or_default());

@@ -102,6 +102,10 @@ async fn act(client: &Client, name: &JobName, action: Action) -> anyhow::Result<
     if hold {
         ensure!(!job.state.is_over(), "{title} cannot be held: it has ended ({:?})", job.state);
         ensure!(job.queue.is_some(), "{title} cannot be held: it is in no queue");
+        ensure!(
+            !(job.kind.0.is_pod() && job.is_admitted),
+            "{title} cannot be held: a pod that has started can only be deleted, which `muster cancel` does"
+        );
     }
     stored(change(&api, &job.name, &job.uid, action)).await?;
     Ok(format!("{title} {}", action.done()))

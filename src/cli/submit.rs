@@ -65,7 +65,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
 }
 
 /// In a file, a job may come before those that it runs after. On a command line, that is a slip.
-async fn check_dependencies(client: &Client, wrapper: &Value) -> anyhow::Result<()> {
+pub async fn check_dependencies(client: &Client, wrapper: &Value) -> anyhow::Result<()> {
     let annotations = serde_json::from_value(wrapper["metadata"]["annotations"].clone()).ok();
     let all = chain::dependencies(annotations.as_ref()).map_err(anyhow::Error::msg)?;
     for each in all.iter().filter(|it| wrapper["metadata"]["name"] != it.name()) {

@@ -54,8 +54,10 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
 /// That of a job that is over: its program's, if that is known.
 pub fn exit_code(job: &JobView) -> u8 {
     let last = job.attempts.last().and_then(|attempt| u8::try_from(attempt.exit_code?).ok());
+    let mut members = job.array.iter().flat_map(|array| &array.members);
     match job.state {
         State::Succeeded => 0,
+        State::Failed if let Some(member) = members.find(|it| it.state == State::Failed) => exit_code(member),
         State::Failed => last.unwrap_or(1).max(1),
         _ => 1,
     }

@@ -50,7 +50,7 @@ impl Controller {
     pub(super) fn follow_array(&mut self, id: &Name) -> bool {
         self.follow_member(id);
         let objects = self.cache.jobs.get(id).map(|entry| &entry.objects);
-        let found = objects.and_then(|objects| Some((array_in(objects)?, self.cache.is_held(objects))));
+        let found = objects.and_then(|objects| Some((array_in(objects)?, self.is_held(objects))));
         let orders =
             found.as_ref().map(|((it, _), is_held)| (*is_held, it.metadata.deletion_timestamp.is_some()));
         let before = match orders {
@@ -154,7 +154,6 @@ impl Controller {
                 .any(|id| wrapper_of(id).is_some())
         };
         let held = self
-            .cache
             .is_held(objects)
             .then(|| Waiting::new(Cause::Held, "the array is on hold", "release it with `muster release`."));
         let seen = Seen {

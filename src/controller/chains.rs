@@ -48,7 +48,7 @@ impl Controller {
 
     /// A job that deletes itself as it ends may be gone within the same step.
     pub(super) fn note_outcome(&mut self, uid: &str, job: &Job) {
-        if let Some(outcome) = job.outcome() {
+        if let Some(outcome) = job.own_report().and_then(|report| report.outcome.as_ref()) {
             self.chains.set_fate(uid, Fate::of_outcome(outcome.succeeded), job.is_deleted());
         }
     }

@@ -27,6 +27,8 @@ pub struct Progress {
     pub kept: Stage,
     /// Where pods of its open run were seen.
     pub nodes: BTreeSet<Name>,
+    /// When the last of them ended, once all have.
+    pub pods_ended_at: Option<Time>,
     /// The version of the Workload and the attempt for which its runs were last worth a write.
     pub written_for: Option<(Option<String>, Option<u32>)>,
 }
@@ -35,7 +37,8 @@ impl Progress {
     pub fn facts<'a>(&'a self, objects: &'a Objects, node_of: &'a dyn Fn(&str) -> Name) -> Facts<'a> {
         Facts {
             wrapper: latest_attempt(objects).map(|latest| (latest, objects.attempts())),
-            report: objects.job().map(Job::report),
+            report: objects.job().and_then(Job::own_report),
+            pods_ended_at: self.pods_ended_at,
             nodes: &self.nodes,
             node_of,
             recorded: self.kept.closed,

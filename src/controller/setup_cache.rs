@@ -69,6 +69,8 @@ pub struct SetupCache {
     pub autoscalers: BTreeSet<Name>,
     /// Whether each namespace's jobs may be queued.
     pub managed: BTreeMap<Name, bool>,
+    /// The namespaces that are being deleted.
+    pub terminating: BTreeSet<Name>,
     by_hostname: BTreeMap<String, BTreeSet<Name>>,
 }
 
@@ -90,10 +92,15 @@ impl SetupCache {
                     translate::selector(&config.managed_namespaces).is_ok_and(|s| s.matches(&labels));
                 sync_scheduler(Event::Namespace(id.name.clone(), labels));
                 let changed = self.managed.insert(id.name.clone(), managed) != Some(managed);
-                if changed { Affected::Jobs(Some(id.name)) } else { Affected::None }
+                let is_going = match namespace.metadata.deletion_timestamp {
+                    Some(_) => self.terminating.insert(id.name.clone()),
+                    None => self.terminating.remove(&id.name),
+                };
+                if changed || is_going { Affected::Jobs(Some(id.name)) } else { Affected::None }
             }
             Setup::Namespace(Change::Gone(id)) => {
                 self.managed.remove(&id.name);
+                self.terminating.remove(&id.name);
                 sync_scheduler(Event::NamespaceGone(id.name));
                 Affected::None
             }

@@ -43,7 +43,7 @@ impl Depth {
             }
         }
         self.queues.values_mut().for_each(|counts| counts[POINTS - 1] = 0);
-        for job in jobs.iter().filter(|job| job.state == State::Waiting) {
+        for job in jobs.iter().flat_map(JobView::singly).filter(|job| job.state == State::Waiting) {
             self.counts(job)[POINTS - 1] += 1;
         }
         self.queues.retain(|_, counts| counts.iter().any(|count| *count > 0));
@@ -63,7 +63,7 @@ impl Depth {
         let point = |seconds: i64| {
             (seconds / STEP_SECONDS - step + POINTS as i64 - 1).clamp(first as i64, POINTS as i64) as usize
         };
-        for job in jobs.iter().filter(|job| job.state != State::Held) {
+        for job in jobs.iter().flat_map(JobView::singly).filter(|job| job.state != State::Held) {
             let is_waiting = job.state == State::Waiting;
             let from =
                 if is_waiting { step * STEP_SECONDS - job.wait_seconds } else { job.created.timestamp() };

@@ -35,7 +35,7 @@ pub fn page(filter: &Filter, records: &Records) -> Page {
         let find = filter.find.as_deref().unwrap_or_default().to_lowercase();
         let is_wanted = |job: &&JobRecord| {
             let text = format!("{}/{} {} {}", job.namespace, job.name, job.queue, job.user).to_lowercase();
-            filter.outcome.as_ref().is_none_or(|outcome| *outcome == job.state.to_string())
+            filter.outcome.as_ref().is_none_or(|outcome| job.has_come_to(Outcome::named(outcome)))
                 && find.split_whitespace().all(|word| text.contains(word))
         };
         let named = read_or_why(&records.named).unwrap_or_default().iter();
@@ -96,10 +96,22 @@ fn table(filter: &Filter, jobs: &[&JobRecord]) -> Markup {
 }
 
 /// The page of a job that is no longer in the cluster: the newest of `records`, unless the address says which.
-pub fn job_page(filter: &Filter, records: &[JobRecord]) -> Option<Page> {
+pub fn job_page(name: &str, filter: &Filter, records: &[JobRecord]) -> Option<Page> {
+    if let Some(part) = records.first().filter(|newest| newest.part_of == name && filter.uid.is_none()) {
+        let parts = Vec::from_iter(records.iter().filter(|job| job.part_of == name).take(PAGE));
+        let body = html! {
+            h1 { span.faint { (part.namespace) "/" } (name) }
+            section #record {
+                h2 { "Its parts, from the history" (job::history_link(&part.namespace, name)) }
+                (table(&Filter::default(), &parts))
+            }
+        };
+        return Some(Page::new(format!("{}/{name}", part.namespace), body));
+    }
     let kind = filter.kind.as_deref().and_then(Kind::parse);
     let job = records.iter().find(|job| {
-        filter.uid.as_ref().is_none_or(|uid| *uid == job.uid)
+        job.name == name
+            && filter.uid.as_ref().is_none_or(|uid| *uid == job.uid)
             && kind.is_none_or(|kind| job.kind.eq_ignore_ascii_case(kind.0.name))
     })?;
     let body = html! {

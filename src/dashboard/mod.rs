@@ -169,7 +169,7 @@ async fn job_page(
             let records = reader.jobs(named.of_history(snapshot)).await;
             let mut missing = job::missing(snapshot, namespace, name);
             match read_or_why(&records) {
-                Ok(records) => return history::job_page(filter, records).unwrap_or(missing),
+                Ok(records) => return history::job_page(name, filter, records).unwrap_or(missing),
                 Err(why) => missing.body.0 += &why.0,
             }
             missing

@@ -308,7 +308,7 @@ fn the_history_finds_an_old_job_by_its_name_and_tells_jobs_of_one_name_apart() {
     let rows =
         |query| history::page(&Filter::parse(query).unwrap(), &records).body.0.matches("?uid=").count();
     assert_eq!(["find=ml/fit", "find=ml/fit&outcome=failed"].map(rows), [2, 1]);
-    let title = |query| history::job_page(&Filter::parse(query).unwrap(), &named)?.title;
+    let title = |query| history::job_page(&named[0].name, &Filter::parse(query).unwrap(), &named)?.title;
     assert_eq!(
         ["", "uid=old", "uid=none"].map(title),
         [Some("ml/fit · Cancelled".into()), Some("ml/fit · Failed".into()), None]

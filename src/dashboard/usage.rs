@@ -203,7 +203,7 @@ fn budget(snapshot: &Snapshot, budget: &BudgetView, figures: &Figures) -> Markup
     });
     html! {
         section id={ "budget-" (name) } {
-            h2 { span { "Budget of " (name) (tag(budget)) } }
+            h2 { span { span { "Budget of " (name) } (tag(budget)) } }
             p { (budget.to_string()) }
             @match chart {
                 Ok(chart) => { (chart) (notice(&format!("{caption}. The dashed line is the budget."))) }

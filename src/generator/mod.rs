@@ -42,8 +42,8 @@ pub struct Request {
     /// Used if nothing else names the job.
     pub fallback_name: Option<String>,
     pub variables: Vec<(String, String)>,
-    /// Claims and where to mount them.
-    pub claims: Vec<(String, String)>,
+    /// Claims, where to mount them, and whether they are only read.
+    pub claims: Vec<(String, String, bool)>,
     /// The program and its arguments, in place of the file's.
     pub words: Vec<String>,
     /// What `to_ship` named.
@@ -123,9 +123,10 @@ fn settings(request: &Request) -> Result<(Settings, Option<Manifest>), String> {
     }
     let variables = request.variables.iter();
     settings.env.extend(variables.map(|(name, value)| serde_json::json!({"name": name, "value": value})));
-    for (claim, path) in &request.claims {
-        let first = request.claims.iter().take_while(|(other, _)| other != claim).count();
-        settings.volumes.push(Volume::claim(&format!("claim-{first}"), claim, path));
+    for (claim, path, read_only) in &request.claims {
+        let first = request.claims.iter().take_while(|(other, ..)| other != claim).count();
+        let volume = Volume::claim(&format!("claim-{first}"), claim, path);
+        settings.volumes.push(Volume { read_only: *read_only, ..volume });
     }
     Ok((settings, manifest))
 }

@@ -9,7 +9,7 @@ use anyhow::Result;
 use super::connection::{Connection, Row, Statement};
 use super::daily::{DAY, Stretch};
 use super::schema::{self, ATTEMPT_COLUMNS, AttemptRow, JOB_COLUMNS};
-use crate::api::history::{Filter, Group, PAGE, Page, Usage, UsageRow};
+use crate::api::history::{Filter, Group, PAGE, Page, STALE_AFTER, Usage, UsageRow};
 use crate::model::Time;
 
 /// The jobs that existed at some time from `since` to `until`.
@@ -23,11 +23,15 @@ pub async fn jobs(
     let most = most.clamp(1, PAGE);
     let mut select =
         whose(Statement::new(format!("SELECT {JOB_COLUMNS} FROM muster_jobs WHERE 1 = 1")), filter)
-            .bind_some(" AND name = ", filter.name.as_ref())
             .bind_some(" AND submitted >= ", submitted_since)
             .bind_some(" AND submitted < ", filter.until);
+    if let Some(name) = filter.name.as_ref().filter(|name| !name.is_empty()) {
+        select = select.bind(" AND (name = ", name).bind(" OR part_of = ", name).then(")");
+    }
     if let Some(since) = filter.since {
-        select = select.bind(" AND (state = 'Pending' OR updated >= ", since).then(")");
+        let still_runs = since.timestamp() - STALE_AFTER.num_seconds();
+        select = select.bind(" AND (state = 'Pending' OR updated >= ", since);
+        select = select.bind(" OR (state = 'Running' AND updated >= ", still_runs).then("))");
     }
     if let Some(queue) = &filter.queue {
         let ran_in = " OR EXISTS (SELECT 1 FROM muster_attempts WHERE job = id AND cluster_queue = ";

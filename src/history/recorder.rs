@@ -69,6 +69,18 @@ impl Keeper {
             .map(drop)
     }
 
+    /// Whether the store took them all. One that it refuses does not keep the others out.
+    async fn add_singly(&self, entries: Vec<Entry>) -> Result<bool> {
+        let mut has_all = true;
+        for entry in entries {
+            if self.add(vec![entry], PATIENCE).await.is_err() {
+                self.add(Vec::new(), PATIENCE).await?;
+                has_all = false;
+            }
+        }
+        Ok(has_all)
+    }
+
     fn note_outage(&self, error: &anyhow::Error) {
         if !self.is_away.send_replace(true) {
             tracing::warn!("the history's database is away, so records wait in the cluster: {error:#}");
@@ -124,7 +136,12 @@ impl Keeper {
         for name in within(UPKEEP_PATIENCE, spool.names()).await.map_err(warn).unwrap_or_default() {
             let read = within(UPKEEP_PATIENCE, spool.read(&name)).await.map_err(warn).unwrap_or_default();
             if let Some((entries, as_read)) = read {
-                self.add(entries, UPKEEP_PATIENCE).await?;
+                if let Err(error) = self.add(entries.clone(), UPKEEP_PATIENCE).await {
+                    if !self.add_singly(entries).await? {
+                        warn(error.context(format!("the database refuses a record in the Secret {name}")));
+                        continue;
+                    }
+                }
                 within(UPKEEP_PATIENCE, spool.remove(&name, as_read)).await.unwrap_or_else(warn);
             }
         }

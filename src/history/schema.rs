@@ -12,10 +12,11 @@ const MIGRATIONS: &[&str] = &["
         uid TEXT NOT NULL, kind TEXT NOT NULL, submitter TEXT NOT NULL, queue TEXT NOT NULL,
         priority BIGINT NOT NULL, image TEXT NOT NULL, command TEXT NOT NULL, gpus BIGINT NOT NULL,
         pods BIGINT NOT NULL, time_limit BIGINT, submitted BIGINT NOT NULL, updated BIGINT NOT NULL,
-        state TEXT NOT NULL, cause TEXT NOT NULL, message TEXT NOT NULL);
+        state TEXT NOT NULL, cause TEXT NOT NULL, message TEXT NOT NULL, part_of TEXT NOT NULL);
     CREATE INDEX muster_jobs_by_time ON muster_jobs (submitted, id);
     CREATE INDEX muster_jobs_by_namespace ON muster_jobs (namespace, submitted, id);
-    CREATE INDEX muster_jobs_by_name ON muster_jobs (namespace, name, submitted, id);
+    CREATE INDEX muster_jobs_by_name ON muster_jobs (name, namespace);
+    CREATE INDEX muster_jobs_by_whole ON muster_jobs (part_of, namespace);
 
     CREATE TABLE muster_attempts (
         job TEXT NOT NULL, workload TEXT NOT NULL, number BIGINT NOT NULL, namespace TEXT NOT NULL,
@@ -33,7 +34,7 @@ const MIGRATIONS: &[&str] = &["
 "];
 
 pub const JOB_COLUMNS: &str = "id, revision, namespace, name, uid, kind, submitter, queue, priority, image, \
-    command, gpus, pods, time_limit, submitted, updated, state, cause, message";
+    command, gpus, pods, time_limit, submitted, updated, state, cause, message, part_of";
 pub const ATTEMPT_COLUMNS: &str = "job, workload, number, namespace, submitter, queue, cluster_queue, flavor, \
     gpus, pods, nodes, started, ended, gpu_seconds, outcome, cause, message, exit_code";
 
@@ -67,7 +68,7 @@ pub fn job_row(Entry { revision, job }: &Entry) -> Vec<Cell> {
     row.extend([i64::from(job.priority).into(), (&job.image).into(), (&job.command).into()]);
     row.extend([job.gpus.into(), job.pods.into(), Cell::Number(job.time_limit_seconds.map(i64::from))]);
     row.extend([job.submitted_at, job.updated_at].map(Cell::from));
-    row.extend([&job.state.to_string(), &job.cause, &job.message].map(Cell::from));
+    row.extend([&job.state.to_string(), &job.cause, &job.message, &job.part_of].map(Cell::from));
     row
 }
 
@@ -92,6 +93,7 @@ pub fn read_job(mut row: Row) -> Entry {
         state: Outcome::named(&row.text()),
         cause: row.text(),
         message: row.text(),
+        part_of: row.text(),
         ..JobRecord::default()
     };
     Entry { revision, job }

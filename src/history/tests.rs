@@ -167,3 +167,14 @@ async fn a_database_from_a_newer_muster_is_left_alone() {
     let error = Database::in_file(path).call(Call::Prune { kept_since: at(0) }).await.unwrap_err();
     assert!(error.to_string().contains("newer muster"), "{error}");
 }
+
+#[tokio::test]
+async fn a_job_is_found_by_its_arrays_name_and_between_two_refreshes() {
+    let (kept, mut member) = (Kept::new(), entry("lab", 1, 1, attempt(1, 0, 100, 8, Outcome::Running)));
+    member.job.part_of = "sweep".into();
+    kept.add(&[member, entry("lab", 2, 1, attempt(1, 0, 100, 8, Outcome::Failed))]).await;
+    let names = async |filter| Vec::from_iter(kept.jobs(&filter).await.into_iter().map(|job| job.name));
+    assert_eq!(names(Filter { name: Some("sweep".into()), ..Filter::default() }).await, ["job-1"]);
+    assert_eq!(names(Filter { since: Some(at(150)), ..Filter::default() }).await, ["job-1"]);
+    assert_eq!(names(Filter { since: Some(at(DAY)), ..Filter::default() }).await, [""; 0]);
+}

@@ -59,9 +59,12 @@ async fn add_jobs(connection: &Connection, entries: &[Entry]) -> Result<()> {
 fn completed(mut entry: Entry, other: &JobRecord) -> Entry {
     let job = &mut entry.job;
     job.submitted_at = job.submitted_at.min(other.submitted_at);
-    for (own, known) in
-        [(&mut job.user, &other.user), (&mut job.image, &other.image), (&mut job.command, &other.command)]
-    {
+    for (own, known) in [
+        (&mut job.user, &other.user),
+        (&mut job.image, &other.image),
+        (&mut job.command, &other.command),
+        (&mut job.part_of, &other.part_of),
+    ] {
         if own.is_empty() {
             own.clone_from(known);
         }

@@ -181,6 +181,11 @@ impl Job {
         self.is_ours
     }
 
+    /// Its report, unless it is a pod that is being deleted, whose phase says only how it took being told to stop.
+    pub fn own_report(&self) -> Option<&Report> {
+        (!(self.is_gated() && self.is_deleted())).then_some(&self.report)
+    }
+
     /// Whether it is held by gates on its pods. It is then never suspended, and is stopped by deleting them.
     pub fn is_gated(&self) -> bool {
         self.info().hold == Hold::Gate

@@ -10,7 +10,7 @@ use rustc_hash::FxHashMap;
 use crate::api::array::{Indexes, Tally};
 use crate::jobs::kinds::KindInfo;
 use crate::model::{Blocker, Cause, Fate, Name, Span, Time, after};
-use crate::sweeps::chain::{self, Dependency};
+use crate::sweeps::chain::{self, Dependency, Need};
 
 /// How long a job that has ended is kept as it is, for those that wait for it to store that.
 const STORING: Span = Span::seconds(10);
@@ -194,13 +194,13 @@ impl Chains {
                 it.need.verb(),
                 it.wrong_end()?.phrase()
             );
-            Some((
-                what,
-                format!(
-                    "Submit {} again under that name, as `muster resubmit {0}` does, or cancel this job.",
-                    it.job
-                ),
-            ))
+            let exists = self.find(namespace, it).iter().any(|(id, _)| !self.jobs[*id].is_deleted);
+            let advice = match (it.need, &it.job) {
+                (Need::Failure, _) => format!("Nothing; {name} is not needed, and can be cancelled."),
+                (_, job) if exists => format!("Run `muster resubmit {job}`, or cancel this job."),
+                (_, job) => format!("Submit {job} again under that name, or cancel this job."),
+            };
+            Some((what, advice))
         });
         let before = self.waiters_before(namespace, &seen);
         let upstream = || before.iter().find_map(|id| self.waiters[*id].dead_end.clone());

@@ -1,5 +1,7 @@
 //! What the history is told of a job. It is read off the stored Workload, so any leader tells the same.
 
+use k8s_openapi::Resource;
+use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use serde_json::json;
 
@@ -12,6 +14,7 @@ use crate::api::write::{Target, Write};
 use crate::api::{conditions, names, time};
 use crate::jobs::{Job, ownership};
 use crate::model::Time;
+use crate::sweeps::array;
 use crate::translate::count;
 
 const LONGEST_NAME: usize = 256;
@@ -110,7 +113,12 @@ pub fn entry(workload: &Workload, job: Option<&Job>, stage: Stage, facts: &Facts
         *open = runs::cut_short(open, workload, facts, finished.unwrap_or(now));
     }
     let last_end = all.last().and_then(|last| last.end.as_ref());
-    let (state, cause, message) = state(workload, stage, last_end, facts);
+    let (kind, name) = title(workload, job);
+    let (state, cause, message) = match last_end.filter(|_| kind == Pod::KIND && stage.is_over) {
+        // A pod has one attempt, and whatever ends that ends the pod.
+        Some(end) => (Outcome::named(&end.outcome), end.cause.clone(), end.message.clone()),
+        None => state(workload, stage, last_end, facts),
+    };
     let ended_at = last_end.and_then(|end| end.at.as_ref()).map(time::to_model);
     let updated_at = match state {
         Outcome::Running => None,
@@ -122,13 +130,13 @@ pub fn entry(workload: &Workload, job: Option<&Job>, stage: Stage, facts: &Facts
         Some(job) if !is_drafted(workload) => job.program(),
         _ => (said(names::IMAGE), said(names::COMMAND)),
     };
-    let (kind, name) = title(workload, job);
     let meta = job.map_or(&workload.metadata, Job::meta);
     let (gpus, pods) = all.last().map_or_else(|| asked(workload), |last| (last.gpus, last.pods));
     let news = all.iter().filter(|run| run.number > facts.recorded);
     let job = JobRecord {
         name,
         namespace: workload.namespace().unwrap_or_default(),
+        part_of: cut(part_of(workload, job), LONGEST_NAME),
         uid: identity(workload),
         kind,
         user: cut(submitter(workload, job), LONGEST_NAME),
@@ -162,6 +170,11 @@ fn identity(workload: &Workload) -> String {
         (Some(job), None) => job.clone(),
         (None, _) => workload.uid().unwrap_or_default(),
     }
+}
+
+fn part_of<'a>(workload: &'a Workload, job: Option<&'a Job>) -> &'a str {
+    let array = job.and_then(|job| array::membership(job.meta())).map(|(array, _)| &array.name);
+    array.or(workload.labels().get(names::PART_OF)).map_or("", String::as_str)
 }
 
 fn title(workload: &Workload, job: Option<&Job>) -> (String, String) {

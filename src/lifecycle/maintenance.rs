@@ -69,7 +69,8 @@ pub struct Stay {
     pub admitted: Option<Time>,
     /// What is left of its time limit, from its admission.
     pub limit: Option<Span>,
-    pub is_preemptible: bool,
+    /// It is preemptible, or has its nodes already. Either way it may stay until it has to be moved.
+    pub is_movable: bool,
     pub notice: Span,
     /// How long its pods may take to stop.
     pub grace: Span,
@@ -84,7 +85,7 @@ impl Stay {
     /// The start of the first maintenance that pods which start now are sure not to run into.
     pub fn ends_before(&self, calendar: &Calendar, clock: &mut Clock) -> Option<Time> {
         let limit = self.limit.filter(|_| self.admitted.is_none());
-        let shortest = limit.into_iter().chain(self.is_preemptible.then_some(self.notice)).min();
+        let shortest = limit.into_iter().chain(self.is_movable.then_some(self.notice)).min();
         let from_now = shortest.and_then(|span| {
             let gone = [span, self.grace, MARGIN].into_iter().fold(clock.now, after);
             let start = calendar.first_start_from(after(gone, Span::nanoseconds(1)))?;
@@ -151,10 +152,7 @@ mod tests {
             ends_before(Stay { admitted: Some(at(364)), ..stay(Some(600)) }, 900),
             (Some(at(1000)), None)
         );
-        assert_eq!(
-            ends_before(Stay { is_preemptible: true, ..stay(None) }, 0),
-            (Some(at(1000)), Some(at(905)))
-        );
+        assert_eq!(ends_before(Stay { is_movable: true, ..stay(None) }, 0), (Some(at(1000)), Some(at(905))));
     }
 
     #[test]
@@ -178,11 +176,10 @@ mod tests {
         let mut random = fastrand::Rng::with_seed(1);
         for _ in 0..2000 {
             let (starts, now) = ([(); 3].map(|()| random.i64(0..2000)), at(random.i64(0..1000)));
-            let stay =
-                Stay { is_preemptible: random.bool(), ..stay(random.bool().then(|| random.i64(1..900))) };
+            let stay = Stay { is_movable: random.bool(), ..stay(random.bool().then(|| random.i64(1..900))) };
             let first = stay.ends_before(&calendar(&starts), &mut Clock::new(now));
             let (admitted, last) =
-                (Stay { admitted: Some(now), ..stay }, if stay.is_preemptible { now } else { at(9999) });
+                (Stay { admitted: Some(now), ..stay }, if stay.is_movable { now } else { at(9999) });
             for start in starts.into_iter().filter(|start| first.is_some_and(|first| first <= at(*start))) {
                 assert_eq!(
                     admitted.departure(&running("rank", "a"), window(start), &mut Clock::new(last)),

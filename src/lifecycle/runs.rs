@@ -13,13 +13,14 @@ use crate::api::kueue::{PodSetAssignment, Workload, WorkloadStatus};
 use crate::api::run::{Run, RunEnd};
 use crate::api::{conditions, quantity, time};
 use crate::jobs::kinds::Report;
-use crate::model::{Amount, Name, NodeAssignment, Time, is_gpu};
+use crate::model::{Amount, Name, NodeAssignment, Span, Time, is_gpu};
 use crate::translate::{admission, count};
 
 /// Runs that wait for the history behind this many lose their details, so that the Workload stays storable.
 const DETAILED: usize = 16;
 const MOST_NODES: usize = 1024;
 const LONGEST_MESSAGE: usize = 512;
+const CLOCK_SKEW: Span = Span::seconds(10);
 
 /// What only the job and its pods can tell.
 #[derive(Clone, Copy)]
@@ -28,6 +29,8 @@ pub struct Facts<'a> {
     pub wrapper: Option<(u32, &'a [Attempt])>,
     /// It counts even if the job is being deleted.
     pub report: Option<&'a Report>,
+    /// When the last of its pods ended, if all have.
+    pub pods_ended_at: Option<Time>,
     /// Where pods of the open run were seen.
     pub nodes: &'a BTreeSet<Name>,
     pub node_of: &'a dyn Fn(&str) -> Name,
@@ -185,16 +188,16 @@ fn close(run: &mut Run, stored: &Workload, status: &WorkloadStatus, facts: &Fact
     let fault = own_record.filter(|attempt| attempt.is_fault()).map(end_of);
     let finished = conditions::find(&status.conditions, FINISHED).filter(|it| it.status == "True");
     let reported = facts.report.and_then(|report| report.outcome.as_ref()).filter(|_| finished.is_some());
-    let (ending, at) = match (reported, fault) {
-        // It may have ended while no leader ran.
-        (Some(outcome), _) if outcome.succeeded => {
-            let ended_at = facts.report.and_then(|report| report.ended_at);
-            (end(Outcome::Succeeded, "", ""), ended_at.map_or(now, |at| at.min(now)))
-        }
-        (_, Some(fault)) => (fault, now),
-        (Some(outcome), None) => (end(Outcome::Failed, "Failed", &outcome.message), now),
-        (None, None) => (stopped(stored), now),
+    let ending = match (reported, fault) {
+        (Some(outcome), _) if outcome.succeeded => end(Outcome::Succeeded, "", ""),
+        (_, Some(fault)) => fault,
+        (Some(outcome), None) => end(Outcome::Failed, "Failed", &outcome.message),
+        (None, None) => stopped(stored),
     };
+    // It may have ended while no leader ran. Pods' times are by their nodes' clocks, so a short lag is not believed.
+    let of_pods = facts.pods_ended_at.filter(|at| now - *at > CLOCK_SKEW);
+    let ends = reported.and(facts.report).into_iter().flat_map(|report| [report.ended_at, of_pods]).flatten();
+    let at = ends.fold(now, Time::min);
     run.finish(RunEnd { nodes: nodes(stored, facts), ..ending }, at);
 }
 
@@ -300,6 +303,7 @@ mod tests {
             let facts = Facts {
                 wrapper: self.wrapper.as_ref().map(|(latest, ended)| (*latest, &ended[..])),
                 report: None,
+                pods_ended_at: None,
                 nodes: &BTreeSet::new(),
                 node_of: &|host| host.into(),
                 recorded: self.recorded,

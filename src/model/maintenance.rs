@@ -44,8 +44,8 @@ pub struct Due {
 }
 
 impl Due {
-    pub const ADVICE: &str = "Wait for its end. A time limit that ends before its start, or the annotation \
-        muster.dev/preemptible: \"true\", lets a job use the nodes until then.";
+    pub const ADVICE: &str = "Wait for its end. Until it is about to start, the nodes take jobs whose time \
+        limit ends before then, and those with the annotation muster.dev/preemptible: \"true\".";
 }
 
 impl fmt::Display for Due {

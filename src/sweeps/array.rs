@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::chain;
 use crate::api::appwrapper::AppWrapper;
-use crate::api::array::{Array, Tally};
+use crate::api::array::{Array, Indexes, Tally};
 use crate::api::names;
 use crate::jobs::{list, ownership, section};
 use crate::validation::syntax::name_of;
@@ -37,7 +37,13 @@ pub fn of(wrapper: &ObjectMeta) -> Option<Result<Array, String>> {
 }
 
 pub fn tally(array: &AppWrapper) -> Tally {
-    Tally::of(array.status.as_ref().and_then(|status| status.array.as_ref()))
+    let stored = array.status.as_ref().and_then(|status| status.array.as_ref());
+    let done = || {
+        let done: Indexes = array.metadata.annotations.as_ref()?.get(names::ARRAY_DONE)?.parse().ok()?;
+        let succeeded = done.without(&done.without(&of(&array.metadata)?.ok()?.indexes));
+        Some(Tally { succeeded, ..Tally::default() })
+    };
+    stored.is_none().then(done).flatten().unwrap_or_else(|| Tally::of(stored))
 }
 
 pub fn member_name(array: &str, index: u32) -> String {
@@ -69,6 +75,7 @@ pub fn member(array: &Value, index: u32) -> Value {
     });
     let own = [
         names::ARRAY,
+        names::ARRAY_DONE,
         names::ARRAY_SKIP,
         names::AFTER_SEEN,
         names::CHAINED,

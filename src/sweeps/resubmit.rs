@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::array;
+use super::{array, chain};
 use crate::api::kueue::Workload;
 use crate::api::names;
 use crate::jobs::{Job, pointer, templates};
@@ -23,7 +23,7 @@ pub fn afresh(stored: &Value, new_name: Option<&str>) -> Option<Value> {
     }
     let (kind, is_queued) = (Job::of_value(&job)?.info(), label(&job, names::QUEUE).is_some());
     kind.set_suspended(&mut job, is_queued);
-    let passing = [names::HOLD, names::ESTIMATED_START, names::ARRAY_SKIP];
+    let passing = [names::HOLD, names::ESTIMATED_START, names::ARRAY_SKIP, names::ARRAY_DONE];
     remove(&mut job, "/metadata/annotations", |key, _| passing.contains(&key));
     // The API server gives a batch Job these, and refuses another Job's.
     let is_generated =
@@ -44,6 +44,15 @@ pub fn afresh(stored: &Value, new_name: Option<&str>) -> Option<Value> {
         None => {}
     }
     Some(job)
+}
+
+/// Has it look again at the jobs that it runs after. Of those that are gone, only its own record tells.
+pub fn forget_ends(job: &mut Value, exists: impl Fn(&str) -> bool) {
+    let annotations = serde_json::from_value(job["metadata"]["annotations"].clone()).ok();
+    let mut all = chain::dependencies(annotations.as_ref()).unwrap_or_default();
+    all.retain(|each| !exists(&each.job));
+    let record = Some(chain::record(&all)).filter(|record| !record.is_empty());
+    json_patch::merge(job, &json!({"metadata": {"annotations": {names::AFTER_SEEN: record}}}));
 }
 
 fn remove(job: &mut Value, map: &str, is_unwanted: impl Fn(&str, &Value) -> bool) {

@@ -18,6 +18,9 @@ pub enum Unread {
     Forbidden(String),
     #[error("the history cannot be read: {0}")]
     Unavailable(String),
+    /// muster answers, and its database does not.
+    #[error("the history cannot be read: {0}")]
+    Away(String),
 }
 
 /// Newest first, with those that still run.
@@ -73,6 +76,7 @@ async fn get<T: DeserializeOwned>(
         kube::Error::Api(status) if status.code == 404 => {
             unavailable(&"muster is not running, or its visibility API is off")
         }
+        kube::Error::Api(status) if status.code == 502 => Unread::Away(status.message),
         kube::Error::Api(status) => unavailable(&status.message.trim()),
         other => unavailable(&other),
     })

@@ -17,6 +17,7 @@ pub fn facts(job: &JobRecord) -> Vec<Line> {
     let mut facts = vec![
         ("Namespace", job.namespace.clone()),
         ("Kind", job.kind.clone()),
+        ("Part of", job.part_of.clone()),
         ("Cause", cause(job).into()),
         ("User", job.user.clone()),
         ("Queue", job.queue.clone()),
@@ -50,4 +51,14 @@ pub fn attempts(job: &JobRecord) -> Section {
     });
     let columns = &["Number", "Started", "Ran", "GPUs", "Flavor", "Nodes", "Outcome", "Exit code", "Message"];
     Section { title: "Attempts", columns, rows: rows.collect() }
+}
+
+/// The members of an array, or the pods of a Deployment.
+pub fn parts(jobs: &[JobRecord]) -> Section {
+    let row = |job: &JobRecord| {
+        let (ran, cause) = (brief(job.ran()), cause(job).into());
+        vec![job.name.clone(), job.state.to_string(), ran, gpu_hours(job.gpu_seconds), cause]
+    };
+    let columns = &["Name", "State", "Ran", "GPU-hours", "Cause"];
+    Section { title: "Parts", columns, rows: jobs.iter().map(row).collect() }
 }

@@ -94,6 +94,8 @@ pub struct JobRecord {
     pub user: Option<String>,
     pub queue: Option<String>,
     pub held: bool,
+    /// The admin who holds it.
+    pub held_by: Option<String>,
     pub estimated_start: Option<Time>,
     pub suspended: bool,
     pub is_scaled_to_zero: bool,
@@ -162,6 +164,7 @@ impl JobRecord {
             queue: label(names::QUEUE),
             part_of: label(names::PART_OF),
             held: annotation(names::HOLD).is_some_and(|value| value == "true"),
+            held_by: annotation(names::HELD_BY).map(|admin| admin.to_string()),
             estimated_start: annotation(names::ESTIMATED_START).and_then(|time| time.parse().ok()),
             ..Self::default()
         }

@@ -108,6 +108,11 @@ impl<'a> Report<'a> {
         lines.extend(job.after.iter().take(MOST_DEPENDENCIES).map(|it| ("Runs after", it.sentence())));
         if let Some(array) = &job.array {
             lines.push(("Members", array.summary()));
+            let next =
+                array.members.iter().find(|it| it.state == State::Waiting && job.state < State::Waiting);
+            lines.extend(
+                next.and_then(|it| Some(("Next", format!("{}: {}", it.name, it.why.as_ref()?.message)))),
+            );
             lines.extend(
                 [("Failed", &array.failed_indexes), ("Cancelled", &array.cancelled_indexes)]
                     .map(|(label, it)| (label, it.clone())),
@@ -120,7 +125,8 @@ impl<'a> Report<'a> {
         if job.state == State::Waiting {
             lines.push(("Has waited", brief(Span::seconds(job.wait_seconds))));
             let start = job.estimated_start.or(job.retry_at).zip(job.starts_in(self.now));
-            if !matches!(job.cause(), "Never" | "Dependency") {
+            // These say themselves what they wait for, and until when.
+            if !matches!(job.cause(), "Never" | "Dependency" | "Budget" | "Maintenance") {
                 let start = start.map(|(time, from_now)| format!("{} ({from_now})", stamp(time)));
                 lines.push(("Earliest start", start.unwrap_or("not known".into())));
             }

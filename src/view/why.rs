@@ -107,6 +107,10 @@ impl Why {
             State::Running | State::Starting if job.is_ungated => {
                 Some(Self::new("OutsideQuota", &format!("No queue holds it: {UNGATED}."), None))
             }
+            State::Held if let Some(admin) = &job.held_by => {
+                let advice = format!("Ask an admin to run `muster release {}`.", job.name);
+                Some(Self::new("Held", &format!("The job is on hold, by the admin {admin}."), Some(&advice)))
+            }
             State::Held => {
                 let advice = format!("Run `muster release {}`.", job.name);
                 Some(Self::new("Held", "The job is on hold.", Some(&advice)))

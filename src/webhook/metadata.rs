@@ -54,6 +54,7 @@ const OWN: &[(&str, &[&str], Check)] = &[
     (names::HEARTBEAT, &["AppWrapper"], |_| Ok(())),
     ("muster.dev/success-grace-period", JOBS, span),
     (names::ARRAY, &["AppWrapper"], |value| value.parse::<Array>().map(drop)),
+    (names::ARRAY_DONE, &["AppWrapper"], |value| value.parse::<Indexes>().map(drop)),
     (names::ARRAY_SKIP, &["AppWrapper"], |value| value.parse::<Indexes>().map(drop)),
     // These are checked together.
     (names::AFTER, JOBS, |_| Ok(())),

@@ -85,6 +85,7 @@ fn loses_nothing_in_an_outage(w: &World, team: &Team, come_back: impl FnOnce()) 
     until("nothing of the jobs is left", || team.list("Workload").is_empty());
     assert!(spooled(w) > 0);
     assert_contains(w.muster(&["history", "-n", &team.name]).failure(), &["the history cannot be read"]);
+    assert_contains(w.muster(&["check"]).stdout, &["The history is kept in Secrets for now"]);
 
     w.controller().kill();
     w.controller().start();
@@ -154,11 +155,23 @@ fn the_default_install_keeps_every_attempt_and_shows_it_to_those_who_may_see_it(
     );
     assert_eq!(other.as_user("bob").send("GET", &sly, &Value::Null).object()["items"], json!([]));
 
+    assert_contains(by("=ada", &["history", "--state", "preempted"]).ok(), &["low"]);
     let trace = w.file("history.csv", by("=ada", &["history", "-o", "csv"]).ok());
     let replay =
         w.muster(&["simulate", "--trace", &trace, "--nodes", "1", "--gpus-per-node", "8", "-o", "json"]);
     assert_contains(&replay.stderr, &["left out 1 job that never started"]);
     assert_eq!(replay.ok().parse::<Value>().unwrap()["jobs"], 4);
+
+    team.create(job("sweep", 1, 4).annotate("muster.dev/array", "0-1"));
+    ["sweep-0", "sweep-1"].into_iter().for_each(|member| drop(recorded(&w, &team, member, "Running")));
+    team.delete("AppWrapper", "sweep");
+    until("the array is gone", || team.list("Workload").len() == 1);
+    assert_contains(by("=ada", &["describe", "sweep"]).ok(), &["sweep-0", "sweep-1", "Cancelled"]);
+
+    // Its pods go first, which is no failure of the job's.
+    team.start(job("last", 1, 8));
+    w.delete("Namespace", &team.name);
+    assert_eq!(outcomes(&recorded(&w, &team, "last", "Cancelled")), ["Held"]);
 }
 
 /// PostgreSQL will not run as root.

@@ -100,6 +100,7 @@ fn only_an_admin_releases_an_admins_hold() {
     by(ada, "hold").ok();
     by(admin, "hold").ok();
     team.is_told("job", "on hold, by the admin");
+    assert_contains(by(ada, "why").ok(), &["by the admin", "Ask an admin"]);
     assert_contains(by(ada, "release").failure(), &["only an admin can release it"]);
     by(admin, "release").ok();
     team.runs("job", 1);

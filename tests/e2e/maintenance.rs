@@ -56,3 +56,16 @@ fn running_jobs_get_notice_and_move_and_the_node_returns_by_itself() {
     muster(&w, &format!("drain {due} --for 3s"));
     assert_eq!(team.runs("whole", 1)[0].node(), due);
 }
+
+#[test]
+fn a_job_keeps_its_node_until_it_has_to_move() {
+    let w = World::new();
+    let [node] = w.nodes([8]);
+    let team = w.team("a", 16);
+    let first = team.start(job("long", 2, 2));
+    muster(&w, &format!("drain {node} --at 14d --for 4h"));
+    team.submit(job("new", 1, 1));
+    team.is_told("new", "maintenance");
+    team.exit(&first[0], 1);
+    team.reruns("long", &first);
+}

@@ -197,7 +197,7 @@ fn a_gang_with_a_master_grows_only_as_far_as_its_resource_quota() {
     let policy = json!({"spec": {"elasticPolicy": {"minReplicas": 2, "maxReplicas": 4}}});
     team.create(resized(pytorch("gang", 2, 8).with(policy).queued()));
     team.undisturbed("gang", &team.runs("gang", 3));
-    assert_eq!(team.usage(GPU), "24");
+    until("three pods are charged", || team.usage(GPU) == "24");
     team.patch("ResourceQuota", "cap", json!({"spec": hard(80)}));
     team.undisturbed("gang", &team.runs("gang", 4));
 }

@@ -177,7 +177,13 @@ fn what_is_older_than_the_webhook_or_cannot_be_watched_is_not_passed_off_as_queu
     admin_sees(
         &w,
         &["check"],
-        &[findings[0], findings[1], "Kind JobSet cannot be watched", "Found 3 problems"],
+        &[
+            findings[0],
+            findings[1],
+            "Kind JobSet cannot be watched",
+            "The history is kept in Secrets",
+            "Found 4 problems",
+        ],
     );
 }
 

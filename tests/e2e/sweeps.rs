@@ -119,10 +119,11 @@ fn a_chain_that_cannot_go_on_says_why_and_is_mended_by_resubmitting() {
     team.is_told("report", "train waits for prepare to succeed, and that has failed");
     assert_eq!(ask("wait report").code, Some(1));
 
-    assert_contains(ask("resubmit prepare").ok(), &["members 1%1"]);
+    assert_contains(ask("resubmit prepare").ok(), &["members 1\n"]);
     team.runs("prepare-1", 1);
     team.finish("prepare-1");
     team.runs("train", 1);
+    assert_eq!(team.wrapper("prepare").text("/status/array/succeeded"), "1-2");
     assert_contains(ask("resubmit train").failure(), &["has not ended"]);
 }
 
@@ -140,7 +141,24 @@ fn a_job_that_deletes_itself_or_runs_out_of_time_lets_the_next_start() {
     team.runs("resume", 1);
     assert!(team.running("slow").is_empty());
 
-    muster(&w, &team, "resubmit kept slow --time 1h").ok();
+    muster(&w, &team, "resubmit slow kept --time 1h").ok();
     team.runs("kept", 1);
+    team.is_told("slow", "It waits for kept to succeed.");
+    team.finish("kept");
     team.runs("slow", 1);
+}
+
+#[test]
+fn a_pod_that_exits_cleanly_when_it_is_stopped_has_not_succeeded() {
+    let w = World::new();
+    w.nodes([8]);
+    let team = w.team("a", 8);
+    team.create(pod("saver", 1).queued().annotate("sandbox.muster.dev/stop-delay", "forever"));
+    until("it runs", || team.get("Pod", "saver").phase() == "Running");
+    team.submit(job("report", 1, 1).annotate(AFTER, "saver"));
+    assert_contains(muster(&w, &team, "hold saver").failure(), &["can only be deleted"]);
+    muster(&w, &team, "cancel saver").ok();
+    team.exit(&team.get("Pod", "saver"), 0);
+    team.is_told("report", "Submit saver again under that name");
+    assert!(team.pods("report").is_empty());
 }

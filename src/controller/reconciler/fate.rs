@@ -24,7 +24,7 @@ impl Reconciler<'_> {
     /// A job that is stopped has ended only once its pods have, so that what follows it cannot overlap with them.
     pub(super) fn fate(&mut self) -> Fate {
         let (job, workload) = (self.objects.job(), self.workload());
-        if let Some(outcome) = job.and_then(Job::outcome) {
+        if let Some(outcome) = job.and_then(|job| job.own_report()?.outcome.as_ref()) {
             return Fate::of_outcome(outcome.succeeded);
         } else if workload.is_some_and(eviction::is_given_up) {
             return Fate::Failed;

@@ -6,6 +6,7 @@ use super::Reconciler;
 use crate::api::kueue::Workload;
 use crate::api::names;
 use crate::controller::history::{has_history, latest_attempt};
+use crate::jobs::kinds::Origin;
 use crate::lifecycle::history::{Stage, is_drafted};
 use crate::lifecycle::runs;
 use crate::lifecycle::workload::{self, FINISHED, Owner};
@@ -28,6 +29,11 @@ impl Reconciler<'_> {
             let is_current = |pod: &&&crate::model::Pod| !pod.is_finished();
             progress.nodes.extend(self.pods.all.iter().filter(is_current).filter_map(|pod| pod.node.clone()));
         }
+        let ends = self.pods.all.iter().flat_map(|pod| &pod.exits).filter_map(|exit| exit.at);
+        // Other kinds say for themselves when they ended, whether or not muster ran.
+        let is_own = self.objects.job().is_some_and(|job| job.info().origin == Origin::Muster);
+        let have_ended = self.pods.departed.is_empty() && self.pods.unfinished().next().is_none();
+        progress.pods_ended_at = ends.max().filter(|_| is_own && have_ended);
         // An earlier leader let it go, and so had its receipt.
         if progress.offered == Stage::default()
             && workload::holds(workload, FINISHED)

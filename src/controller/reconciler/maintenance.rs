@@ -1,5 +1,7 @@
 //! Keeps a job off the nodes whose maintenance it would run into, and moves it off them in time.
 
+use std::collections::BTreeSet;
+
 use kube::ResourceExt;
 
 use super::Reconciler;
@@ -11,8 +13,9 @@ use crate::jobs::kinds::Coupling;
 use crate::lifecycle::eviction::Evict;
 use crate::lifecycle::job::is_flagged;
 use crate::lifecycle::maintenance::Stay;
+use crate::lifecycle::resize;
 use crate::lifecycle::workload::{self, ADMITTED};
-use crate::model::{Event, Span, Time};
+use crate::model::{Admission, Event, Name, NodeAssignment, Span, Time};
 use crate::translate;
 
 impl Controller {
@@ -28,11 +31,10 @@ impl Controller {
         }
         if std::mem::take(&mut self.setup_cache.calendar.has_changed) {
             let can_end_before = self.cache.jobs.iter().filter(|(_, entry)| {
-                entry
-                    .state
-                    .synced
-                    .as_ref()
-                    .is_some_and(|it| it.workload.time_limit.is_some() || it.workload.preemptible)
+                let synced = entry.state.synced.as_ref();
+                synced.is_some_and(|it| {
+                    it.is_charged || it.workload.time_limit.is_some() || it.workload.preemptible
+                })
             });
             self.cache.touched.extend(can_end_before.map(|(id, _)| id.clone()));
         }
@@ -53,7 +55,7 @@ impl Reconciler<'_> {
             admitted: conditions::since(workload.conditions(), ADMITTED)
                 .filter(|_| workload::holds(workload, ADMITTED)),
             limit: workload::time_left(workload),
-            is_preemptible: self.is_preemptible(workload),
+            is_movable: self.is_preemptible(workload),
             notice: self.notice_in(workload),
             grace: known.unwrap_or_else(|| translate::workload::stop_grace(workload)),
         }
@@ -72,7 +74,24 @@ impl Reconciler<'_> {
     /// See `Shape::ends_before`.
     pub(super) fn ends_before(&mut self, workload: &Workload) -> Option<Time> {
         let calendar = Some(&self.setup_cache.calendar).filter(|calendar| !calendar.is_empty())?;
-        self.stay(workload).ends_before(calendar, &mut self.clock)
+        let mut stay = self.stay(workload);
+        // An elastic gang would grow onto such nodes, and loses little by leaving them.
+        stay.is_movable |= stay.admitted.is_some() && resize::pod_set(workload).is_none();
+        stay.ends_before(calendar, &mut self.clock)
+    }
+
+    /// The nodes that it does not have, and on which it could not start now.
+    pub(super) fn nodes_due(&mut self, own: &Admission) -> Vec<Name> {
+        let calendar = &self.setup_cache.calendar;
+        let Some(workload) = self.workload().filter(|_| !calendar.is_empty()) else { return Vec::new() };
+        let gone = self.stay(workload).ends_before(calendar, &mut self.clock);
+        let placements = own.assignments.iter().filter_map(|it| match &it.node_assignment {
+            NodeAssignment::Placed(placement) => Some(placement),
+            _ => None,
+        });
+        let own = BTreeSet::from_iter(placements.flatten().map(|(node, _)| node));
+        let due = calendar.nodes().filter(|(_, window)| gone.is_none_or(|gone| window.start < gone));
+        due.map(|(node, _)| node).filter(|node| !own.contains(node)).cloned().collect()
     }
 
     /// As from any node that is about to go, but a job that takes no notice has to leave too.

@@ -11,6 +11,7 @@ mod faults;
 mod gated;
 mod groups;
 mod history;
+mod holds;
 mod maintenance;
 mod meter;
 mod notice;
@@ -123,7 +124,7 @@ impl Controller {
         let has_queued_parent = parent
             .and_then(|owner| self.cache.jobs.get(&*owner.uid))
             .is_some_and(|it| it.objects.workload.is_some());
-        let is_held = self.cache.is_held(&self.cache.jobs.get(id)?.objects);
+        let is_held = self.is_held(&self.cache.jobs.get(id)?.objects);
         let related = self.cache.related(id);
         let JobEntry { objects, state } = &mut **self.cache.jobs.get_mut(id)?;
         let pods = self.cache.pods.of(objects);

@@ -215,7 +215,7 @@ impl<'a> Reconciler<'a> {
     }
 
     fn replace(&mut self, id: &WorkloadId, old: &Admission, kept: &[Kept]) -> Result<(), Blocker> {
-        let shun = self.nodes_to_shun();
+        let shun = [self.nodes_to_shun(), self.nodes_due(old)].concat();
         let new = self.scheduler.replace(id, kept, &shun, self.clock.now)?;
         if new != *old {
             tracing::info!(workload = %id.0, "moving its placement");

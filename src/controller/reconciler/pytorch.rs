@@ -154,8 +154,8 @@ impl Reconciler<'_> {
         // Pods go first, since they take far longer to start. The Service that every rank looks up goes beside them.
         let (mut new_pods, mut services) =
             (new_pods.map(create), plan.create_services.into_iter().map(create));
-        let first_service = if stale.is_empty() { services.next() } else { None };
         let trial = usize::from(self.state.attempt.observed.pod_refusal.is_some());
+        let first_service = if stale.is_empty() && trial == 0 { services.next() } else { None };
         let stages = vec![
             new_pods.by_ref().take(trial).collect(),
             new_pods.by_ref().take(FIRST_PODS).collect(),

@@ -124,7 +124,7 @@ impl Reconciler<'_> {
             .or(copy);
         let has_ended = job.is_some_and(|job| job.outcome().is_some());
         let waiting = (live_job.and_then(|job| self.prebuilt_has_ended(job)))
-            .or_else(|| live_job.and_then(admins_hold))
+            .or_else(|| live_job.and_then(|job| self.others_hold(job)))
             .or_else(|| workload::own_reason(workload, &owner))
             .or_else(|| self.reason(workload))
             .filter(|_| !has_ended);
@@ -390,13 +390,6 @@ impl Reconciler<'_> {
         self.send(deletes);
         self.force_out();
     }
-}
-
-fn admins_hold(job: &Job) -> Option<Waiting> {
-    let annotations = job.meta().annotations.as_ref();
-    let admin = annotations?.get(names::HELD_BY).filter(|_| job::is_flagged(annotations, names::HOLD))?;
-    let what = format!("the job is on hold, by the admin {admin}");
-    Some(Waiting::new(Cause::Held, &what, "an admin releases it with `muster release`."))
 }
 
 fn unlock(job: &Job) -> Option<Write> {

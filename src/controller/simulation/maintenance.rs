@@ -54,7 +54,14 @@ impl World {
         let (Some((job, _)), Some(start)) = (rank_of(pod), self.maintenance_of(node)) else { return };
         let (now, is_known) = (self.api.now, self.api.now - self.announced[node] > LAG + LAG);
         let is_released = !pod.is_gated() && before.as_deref().is_none_or(Value::is_gated);
-        let may_end_before = self.plans[job].time_limit.is_some() && now < start;
+        let name = &pod["metadata"]["annotations"][names::WORKLOAD];
+        let workload = self.api.list("Workload").find(|it| name == it.name());
+        let conditions = workload.into_iter().flat_map(|it| it.items("/status/conditions"));
+        let admitted =
+            conditions.filter(|it| it["type"] == "Admitted").find_map(|it| it.time("/lastTransitionTime"));
+        // A job keeps the nodes that it had, until it has to move.
+        let came_first = admitted.is_some_and(|at| at - self.announced[node] <= LAG + LAG);
+        let may_end_before = (self.plans[job].time_limit.is_some() || came_first) && now < start;
         if is_released && actor == Actor::Muster && is_known && !may_end_before {
             self.checker
                 .breaks(format!("{} starts on {node}, and would run into its maintenance", pod.name()));

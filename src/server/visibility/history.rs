@@ -73,8 +73,10 @@ impl Visibility {
         if !access::allows(&self.client, user, action).await? {
             return Err(Refusal(StatusCode::FORBIDDEN, refusal));
         }
-        if !VERSIONS.contains(&&*version) || namespace.iter().any(|name| syntax::object_name(name).is_err()) {
+        if !VERSIONS.contains(&&*version) {
             return Err(not_found("such resource"));
+        } else if let Some(name) = namespace.as_ref().filter(|name| syntax::object_name(name).is_err()) {
+            return Err(bad(format!("{name:?} is no name of a namespace")));
         }
         let found = match &namespace {
             Some(name) => Api::<Namespace>::all(self.client.clone()).get_metadata_opt(name).await?,
@@ -93,7 +95,8 @@ impl Visibility {
             self.history.as_ref().context("this cluster keeps none; the setting is history.enabled")?;
         let answer = tokio::time::timeout(PATIENCE, store.call(call)).await;
         let answer = answer.context("no answer").flatten();
-        Ok(answer.context("its database is away, and new records wait until it is back")?)
+        let away = |why| format!("its database is away, and new records wait until it is back: {why:#}");
+        answer.map_err(|why| Refusal(StatusCode::BAD_GATEWAY, away(why)))
     }
 }
 

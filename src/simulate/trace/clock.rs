@@ -13,6 +13,7 @@ const DAY: f64 = 86_400.0;
 const SERIAL_DAYS: std::ops::Range<f64> = 40_000.0..60_000.0;
 /// 1970-01-01 in that count.
 const SERIAL_EPOCH: f64 = 25_569.0;
+const LONGEST_IN_DAYS: f64 = 100.0;
 const SAY_WHICH: &str = "head the column submission_days or submission_seconds to say which";
 
 /// What a time counts, if it is a number.
@@ -75,6 +76,17 @@ impl Clock {
             ));
         }
         Ok(clock)
+    }
+
+    /// A spreadsheet that has lost the format of its dates has lost that of its durations too.
+    pub fn doubt(&self, span: &str) -> Result<(), String> {
+        let may_be_days = |number: f64| number.fract() != 0.0 && number < LONGEST_IN_DAYS;
+        match self.numbers.number(span) {
+            Ok(Some(number)) if self.unit == Unit::SerialDays && may_be_days(number) => {
+                Err("could be seconds, or days as the submission times are; save it as H:MM:SS, or in whole seconds".into())
+            }
+            _ => Ok(()),
+        }
     }
 
     /// A date is in UTC unless it says otherwise.

@@ -249,6 +249,9 @@ impl Header {
         if row.cells.iter().any(swallows_rows) {
             return Err("a quotation mark is not closed".into());
         }
+        for name in ["duration", "time_limit", "checkpoint_interval", "notice"] {
+            self.optional(row, name, |text| clock.doubt(text))?;
+        }
         let priority = |text: &str| numbers.whole(text, i32::MIN.into(), i32::MAX.into());
         Ok(TracedJob {
             line: row.line,

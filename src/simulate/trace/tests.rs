@@ -70,6 +70,8 @@ fn one_date_that_has_one_meaning_shows_the_order_of_the_others() {
 
 #[test]
 fn a_spreadsheets_serial_dates_are_read_as_dates_or_refused() {
+    let in_days = format!("{HEADER}\na,45670.604166667,0.0416666667,1\nb,45671.5,0.125,1\n");
+    assert!(Trace::parse(&in_days).unwrap_err().contains("could be seconds, or days"));
     let trace = |heading, first, second| {
         Trace::parse(&format!("job_id,{heading},duration,num_gpu\na,{first},1,1\nb,{second},1,1\n"))
     };
