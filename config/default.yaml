@@ -160,6 +160,19 @@ history:
   # How long after its end a job is forgotten. 0s is never.
   retention: 400d
 
+# For a manager, which dispatches jobs to other clusters.
+multiKueue:
+  # Tells this manager's objects in a worker from another manager's.
+  origin: multikueue
+  # Or kueue.x-k8s.io/multikueue-dispatcher-incremental. Any other name leaves nominating to another controller.
+  dispatcherName: kueue.x-k8s.io/multikueue-dispatcher-all-at-once
+  incrementalDispatcherConfig:
+    stepSize: 3
+  # When a job with muster.dev/move-if-unreachable: "true" leaves an unreachable cluster. No other job does.
+  workerLostTimeout: 15m
+  # How long a job that has ended stays in its cluster, with its logs.
+  keepFinished: 0s
+
 pytorch:
   # false leaves PyTorchJobs to an installed training operator, and only queues them.
   reconciler: true

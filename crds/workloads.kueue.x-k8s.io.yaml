@@ -133,7 +133,7 @@ spec:
                 - name
                 x-kubernetes-list-type: map
               preemptionGates:
-                description: Kept, but not acted on.
+                description: Until all are open, it preempts nothing and has no nodes added.
                 items:
                   properties:
                     name:
@@ -394,6 +394,29 @@ spec:
                 x-kubernetes-list-map-keys:
                 - type
                 x-kubernetes-list-type: map
+              dispatch:
+                description: What a manager must remember of a Workload, besides its clusters.
+                properties:
+                  favoured:
+                    description: The one cluster in which it may preempt, or have nodes added.
+                    type: string
+                  favouredAt:
+                    format: date-time
+                    type: string
+                  refusedBy:
+                    description: The clusters that admitted it and would not take its job.
+                    items:
+                      type: string
+                    type: array
+                  round:
+                    description: Copies that were made in an earlier round are stale.
+                    format: int32
+                    minimum: 0.0
+                    type: integer
+                  server:
+                    description: The address at which the chosen cluster was seen to have it.
+                    type: string
+                type: object
               gpuTime:
                 description: Totals in GPU-seconds, up to the time in `since`.
                 properties:
@@ -551,6 +574,9 @@ spec:
                       format: int32
                       minimum: 0.0
                       type: integer
+                    cluster:
+                      description: The worker cluster in which it ran, if it was dispatched.
+                      type: string
                     clusterQueue:
                       type: string
                     end:
@@ -756,7 +782,7 @@ spec:
                 - name
                 x-kubernetes-list-type: map
               preemptionGates:
-                description: Kept, but not acted on.
+                description: Until all are open, it preempts nothing and has no nodes added.
                 items:
                   properties:
                     name:
@@ -1013,6 +1039,29 @@ spec:
                 x-kubernetes-list-map-keys:
                 - type
                 x-kubernetes-list-type: map
+              dispatch:
+                description: What a manager must remember of a Workload, besides its clusters.
+                properties:
+                  favoured:
+                    description: The one cluster in which it may preempt, or have nodes added.
+                    type: string
+                  favouredAt:
+                    format: date-time
+                    type: string
+                  refusedBy:
+                    description: The clusters that admitted it and would not take its job.
+                    items:
+                      type: string
+                    type: array
+                  round:
+                    description: Copies that were made in an earlier round are stale.
+                    format: int32
+                    minimum: 0.0
+                    type: integer
+                  server:
+                    description: The address at which the chosen cluster was seen to have it.
+                    type: string
+                type: object
               gpuTime:
                 description: Totals in GPU-seconds, up to the time in `since`.
                 properties:
@@ -1170,6 +1219,9 @@ spec:
                       format: int32
                       minimum: 0.0
                       type: integer
+                    cluster:
+                      description: The worker cluster in which it ran, if it was dispatched.
+                      type: string
                     clusterQueue:
                       type: string
                     end:

@@ -11,7 +11,7 @@ roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: muster-c
 subjects:
   - {kind: ServiceAccount, name: muster}
 ---
-# Its Lease, its certificates, and the Secrets in which records wait while the history's database is away.
+# Its Lease, its certificates, its workers' kubeconfigs, and the Secrets in which records wait while the history's database is away.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:
@@ -26,7 +26,7 @@ rules:
     verbs: [get, update]
   - apiGroups: [""]
     resources: [secrets]
-    verbs: [get, list, create, update, delete]
+    verbs: [get, list, watch, create, update, delete]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

@@ -38,7 +38,7 @@ webhooks:
     rules:
       - apiGroups: [kueue.x-k8s.io]
         apiVersions: [v1beta1, v1beta2]
-        resources: [admissionchecks, clusterqueues, cohorts, localqueues, provisioningrequestconfigs, resourceflavors, topologies, workloads]
+        resources: [admissionchecks, clusterqueues, cohorts, localqueues, multikueueclusters, multikueueconfigs, provisioningrequestconfigs, resourceflavors, topologies, workloads]
         operations: [CREATE, UPDATE]
         scope: "*"
     admissionReviewVersions: [v1]

@@ -40,7 +40,7 @@ rules:
 
   # Queues. Patches add and remove the in-use finalizer.
   - apiGroups: [kueue.x-k8s.io]
-    resources: [admissionchecks, cohorts, provisioningrequestconfigs, workloadpriorityclasses]
+    resources: [admissionchecks, cohorts, multikueueclusters, multikueueconfigs, provisioningrequestconfigs, workloadpriorityclasses]
     verbs: [list, watch]
   - apiGroups: [kueue.x-k8s.io]
     resources: [clusterqueues, localqueues]
@@ -52,7 +52,7 @@ rules:
     resources: [workloads]
     verbs: [get, list, watch, create, patch, delete]
   - apiGroups: [kueue.x-k8s.io]
-    resources: [admissionchecks/status, clusterqueues/status, cohorts/status, localqueues/status, workloads/status]
+    resources: [admissionchecks/status, clusterqueues/status, cohorts/status, localqueues/status, multikueueclusters/status, workloads/status]
     verbs: [update]
 
   # Which operators' kinds of job exist. The rights to the jobs are in job-kinds.yaml.
@@ -139,6 +139,7 @@ rules:
     resourceNames:
       - clusterqueues.kueue.x-k8s.io
       - localqueues.kueue.x-k8s.io
+      - multikueueclusters.kueue.x-k8s.io
       - workloads.kueue.x-k8s.io
     verbs: [get, patch]
   - apiGroups: [apiextensions.k8s.io]
@@ -147,6 +148,7 @@ rules:
       - admissionchecks.kueue.x-k8s.io
       - appwrappers.workload.codeflare.dev
       - cohorts.kueue.x-k8s.io
+      - multikueueconfigs.kueue.x-k8s.io
       - provisioningrequestconfigs.kueue.x-k8s.io
       - pytorchjobs.kubeflow.org
       - resourceflavors.kueue.x-k8s.io

@@ -34,7 +34,10 @@ rules:
 - {"apiGroups":["ray.io"],"resources":["rayclusters/finalizers","rayjobs/finalizers"],"verbs":["update"]}
 - {"apiGroups":["trainer.kubeflow.org"],"resources":["trainjobs/finalizers"],"verbs":["update"]}
 - {"apiGroups":["workload.codeflare.dev"],"resources":["appwrappers/finalizers"],"verbs":["update"]}
-- {"apiGroups":["kubeflow.org"],"resources":["pytorchjobs/status"],"verbs":["update"]}
+- {"apiGroups":["jobset.x-k8s.io"],"resources":["jobsets/status"],"verbs":["update"]}
+- {"apiGroups":["kubeflow.org"],"resources":["pytorchjobs/status","tfjobs/status","mpijobs/status","xgboostjobs/status","paddlejobs/status","jaxjobs/status"],"verbs":["update"]}
+- {"apiGroups":["ray.io"],"resources":["rayclusters/status","rayjobs/status"],"verbs":["update"]}
+- {"apiGroups":["trainer.kubeflow.org"],"resources":["trainjobs/status"],"verbs":["update"]}
 - {"apiGroups":["workload.codeflare.dev"],"resources":["appwrappers/status"],"verbs":["update"]}
 - {"apiGroups":["batch"],"resources":["jobs/status"],"verbs":["patch"]}
 ---
@@ -81,3 +84,32 @@ rules:
 - {"apiGroups":["ray.io"],"resources":["rayclusters/scale","rayjobs/scale"],"verbs":["get","update","patch"]}
 - {"apiGroups":["trainer.kubeflow.org"],"resources":["trainjobs/scale"],"verbs":["get","update","patch"]}
 - {"apiGroups":["workload.codeflare.dev"],"resources":["appwrappers/scale"],"verbs":["get","update","patch"]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  labels: {}
+  name: muster-fleet-watch
+rules:
+- {"apiGroups":["kueue.x-k8s.io"],"resources":["workloads"],"verbs":["get","list","watch"]}
+- {"apiGroups":["batch"],"resources":["jobs"],"verbs":["get","list","watch"]}
+- {"apiGroups":["jobset.x-k8s.io"],"resources":["jobsets"],"verbs":["get","list","watch"]}
+- {"apiGroups":["kubeflow.org"],"resources":["pytorchjobs","tfjobs","mpijobs","xgboostjobs","paddlejobs","jaxjobs"],"verbs":["get","list","watch"]}
+- {"apiGroups":["ray.io"],"resources":["rayclusters","rayjobs"],"verbs":["get","list","watch"]}
+- {"apiGroups":["trainer.kubeflow.org"],"resources":["trainjobs"],"verbs":["get","list","watch"]}
+- {"apiGroups":["workload.codeflare.dev"],"resources":["appwrappers"],"verbs":["get","list","watch"]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  labels: {}
+  name: muster-fleet-dispatch
+rules:
+- {"apiGroups":["kueue.x-k8s.io"],"resources":["workloads"],"verbs":["create","patch","delete"]}
+- {"apiGroups":["batch"],"resources":["jobs"],"verbs":["create","patch","delete"]}
+- {"apiGroups":["jobset.x-k8s.io"],"resources":["jobsets"],"verbs":["create","patch","delete"]}
+- {"apiGroups":["kubeflow.org"],"resources":["pytorchjobs","tfjobs","mpijobs","xgboostjobs","paddlejobs","jaxjobs"],"verbs":["create","patch","delete"]}
+- {"apiGroups":["ray.io"],"resources":["rayclusters","rayjobs"],"verbs":["create","patch","delete"]}
+- {"apiGroups":["trainer.kubeflow.org"],"resources":["trainjobs"],"verbs":["create","patch","delete"]}
+- {"apiGroups":["workload.codeflare.dev"],"resources":["appwrappers"],"verbs":["create","patch","delete"]}
+- {"apiGroups":[""],"resources":["configmaps","services"],"verbs":["create"]}

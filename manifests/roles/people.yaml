@@ -84,6 +84,8 @@ rules:
       - clusterqueues
       - cohorts
       - localqueues
+      - multikueueclusters
+      - multikueueconfigs
       - provisioningrequestconfigs
       - resourceflavors
       - topologies

@@ -11,8 +11,8 @@ use serde_json::{Map, Value, json};
 
 use super::appwrapper::AppWrapper;
 use super::kueue::{
-    self, AdmissionCheck, ClusterQueue, Cohort, LocalQueue, ProvisioningRequestConfig, ResourceFlavor,
-    Topology, Workload, WorkloadPriorityClass,
+    self, AdmissionCheck, ClusterQueue, Cohort, LocalQueue, MultiKueueCluster, MultiKueueConfig,
+    ProvisioningRequestConfig, ResourceFlavor, Topology, Workload, WorkloadPriorityClass,
 };
 use super::names;
 use super::pytorchjob::PyTorchJob;
@@ -31,6 +31,8 @@ pub fn all() -> Vec<CustomResourceDefinition> {
         cluster_queues(),
         define::<Cohort>(&["co"], Vec::new()),
         local_queues(),
+        define::<MultiKueueCluster>(&["mkc"], vec![condition_column("Connected", "Active"), age()]),
+        define::<MultiKueueConfig>(&["mkconf"], Vec::new()),
         define::<ProvisioningRequestConfig>(&["prc"], Vec::new()),
         pytorch_jobs(),
         define::<ResourceFlavor>(&["flavor", "flavors", "rf"], Vec::new()),
@@ -224,11 +226,12 @@ fn serve_v1beta1(spec: &mut Value) {
     match kind.as_str() {
         "ClusterQueue" => old_cluster_queue(&mut old),
         "Workload" => old_workload(&mut old),
+        "MultiKueueCluster" => *fields(&mut old, "spec") = fields(&mut old, "spec.clusterSource").take(),
         _ => {}
     }
 
     spec["versions"] = json!([old, new]);
-    if kueue::RENAMED.iter().any(|renamed| renamed.0 == kind) {
+    if kind == "MultiKueueCluster" || kueue::RENAMED.iter().any(|renamed| renamed.0 == kind) {
         let service = json!({"namespace": DEFAULT_NAMESPACE, "name": WEBHOOK_SERVICE, "path": CONVERSION_PATH, "port": 9443});
         spec["conversion"] = json!({
             "strategy": "Webhook",

@@ -92,6 +92,9 @@ pub struct AttemptRecord {
     pub queue: String,
     pub cluster_queue: String,
     pub flavor: String,
+    /// The worker cluster in which it ran. Empty if it was not dispatched.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub cluster: String,
     /// The most that it held at once.
     pub gpus: u32,
     pub pods: u32,

@@ -15,6 +15,7 @@ pub mod gpu_time;
 pub mod history;
 pub mod indexes;
 mod json;
+pub mod kubeconfig;
 pub mod kueue;
 pub mod names;
 pub mod policy;

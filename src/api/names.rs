@@ -32,6 +32,18 @@ pub const PREBUILT: &str = "kueue.x-k8s.io/prebuilt-workload-name";
 pub const ELASTIC: &str = "kueue.x-k8s.io/elastic-job";
 /// On a Workload that asks for more pods for a running job: the name of that job's Workload.
 pub const GROWS: &str = "muster.dev/grows";
+/// A label of what a manager has made in a worker cluster: the name that the manager goes by.
+pub const ORIGIN: &str = "kueue.x-k8s.io/multikueue-origin";
+/// On those objects: the UID of the manager's Workload, and the round in which they were made.
+pub const TICKET: &str = "muster.dev/ticket";
+/// On those objects: the name of the MultiKueueCluster through which they were made.
+pub const CLUSTER: &str = "muster.dev/cluster";
+/// On the Workload of a job that is to run in another cluster: `"true"`.
+pub const DISPATCHED: &str = "muster.dev/dispatched";
+/// On a MultiKueueCluster: `"true"` declares that nothing runs there any more, so that its jobs move.
+pub const LOST: &str = "muster.dev/lost";
+/// On a job: a duration, or `"true"`. It moves once its cluster has been unreachable for so long.
+pub const MOVE_IF_UNREACHABLE: &str = "muster.dev/move-if-unreachable";
 
 pub const WRAPPER: &str = "workload.codeflare.dev/appwrapper";
 /// On a job that the controller of a queued job has made, or on its Workload: the name of that job.

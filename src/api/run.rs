@@ -13,6 +13,8 @@ records! {
         pub queue: String,
         pub cluster_queue: String,
         pub flavor: String,
+        /// The worker cluster in which it ran, if it was dispatched.
+        pub cluster: Option<String>,
         /// The most that it held at once.
         pub gpus: u32,
         pub pods: u32,

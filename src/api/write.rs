@@ -75,7 +75,7 @@ impl Target {
         Self { version: String::new(), ..self }
     }
 
-    /// Replaces the status. The API server takes nothing else from the body, so nothing else is sent.
+    /// Replaces the status of a custom resource. The API server takes nothing else from the body, so nothing else is sent.
     pub fn put_status(self, status: &impl Serialize) -> Write {
         let mut body = json!({
             "apiVersion": self.kind.api_version,

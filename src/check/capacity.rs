@@ -6,7 +6,9 @@ use fixedbitset::FixedBitSet;
 
 use super::{Problem, Report, Setup};
 use crate::api::config::Config;
-use crate::model::{Amount, Flavor, Name, PlacementMode, Resources, Selector, autoscales, is_gpu};
+use crate::model::{
+    Amount, ClusterQueue, Flavor, Name, PlacementMode, Resources, Selector, autoscales, is_gpu,
+};
 use crate::view::figure;
 
 struct Pool<'a> {
@@ -27,7 +29,14 @@ pub fn check(setup: &Setup, default: PlacementMode, config: &Config, report: &mu
     let (mut quotas, mut pools) = (quotas(setup), Vec::new());
     let is_fixed =
         |it: &&Flavor| it.placement.unwrap_or(default) == PlacementMode::Nodes && !autoscales([*it], false);
-    for flavor in setup.flavors.values().filter(is_fixed) {
+    let users = |flavor: &Flavor| {
+        let has = |queue: &&ClusterQueue| {
+            queue.groups.iter().flat_map(|it| &it.flavors).any(|it| it.flavor == flavor.name)
+        };
+        Vec::from_iter(setup.cluster_queues.values().filter(has).map(|queue| setup.dispatches(queue)))
+    };
+    let is_here = |it: &&Flavor| users(it).into_iter().reduce(|a, b| a && b) != Some(true);
+    for flavor in setup.flavors.values().filter(is_fixed).filter(is_here) {
         let selector = Selector::exactly(&flavor.node_labels);
         let members: FixedBitSet =
             (0..nodes.len()).filter(|&at| selector.matches(&nodes[at].labels)).collect();
@@ -76,7 +85,8 @@ pub fn check(setup: &Setup, default: PlacementMode, config: &Config, report: &mu
 
 /// The nominal quota of all queues and cohorts, by flavor.
 fn quotas(setup: &Setup) -> BTreeMap<&Name, Resources> {
-    let of_queues = setup.cluster_queues.values().flat_map(|queue| &queue.groups);
+    let of_queues =
+        setup.cluster_queues.values().filter(|it| !setup.dispatches(it)).flat_map(|queue| &queue.groups);
     let groups = of_queues.chain(setup.cohorts.values().flat_map(|cohort| &cohort.groups));
     let mut sums: BTreeMap<_, Resources> = BTreeMap::new();
     for each in groups.flat_map(|group| &group.flavors) {

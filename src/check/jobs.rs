@@ -54,14 +54,20 @@ pub fn check(setup: &Setup, origin: Origin, config: &Config, scheduler: &mut Sch
         if job.as_ref().is_some_and(escapes) {
             report.add(Problem::RunsOutsideQuota, title(object), format!("runs outside quota: {UNGATED}"));
         }
+        let goes_elsewhere = |job: &Job| {
+            job.label(names::QUEUE).is_some_and(|it| setup.leads_elsewhere(namespace(object), it))
+        };
         let why = match job {
+            Some(job) if goes_elsewhere(&job) && !job.is_dispatched() && job.meta().uid.is_none() => {
+                Some(job.info().why_not_dispatched())
+            }
             None => bare_workload(stored).and_then(|workload| misfit(&workload, known, config, scheduler)),
             Some(job)
                 if job.report().outcome.is_some()
                     || !(job.is_suspended() || job.is_gated() && job.meta().uid.is_none())
                     // Only the controller gives it the pod templates that it refers to.
                     || job.has_references() && origin == Origin::Files
-                    || !job.is_queued(is_managed, config) =>
+                    || !(job.is_queued(is_managed, config) || job.is_dispatched() && goes_elsewhere(&job)) =>
             {
                 None
             }
@@ -99,6 +105,9 @@ fn as_stored(object: &Value, setup: &Setup, is_managed: bool, config: &Config) -
     let around = Circumstances {
         namespace: namespace.into(),
         in_managed_namespace: is_managed,
+        dispatches: webhook::queue_of(&job)
+            .or(default_queue)
+            .is_some_and(|it| setup.leads_elsewhere(namespace, it)),
         default_queue: default_queue.map(String::from),
         ..Circumstances::default()
     };

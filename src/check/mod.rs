@@ -2,6 +2,7 @@
 //! `installation`.
 
 mod capacity;
+mod fleet;
 pub mod installation;
 mod jobs;
 mod queues;
@@ -14,8 +15,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::api::config::Config;
-use crate::api::names;
 use crate::api::write::Kind;
+use crate::api::{kueue, names};
 use crate::jobs::kinds;
 use crate::model::{
     ClusterQueue, Cohort, Event, Flavor, Labels, LocalQueue, Name, Node, PlacementMode, Selector, Time,
@@ -31,6 +32,7 @@ pub enum Problem {
     QuotaAboveCapacity,
     FlavorWithoutNodes,
     DanglingQueue,
+    WorkerUnusable,
     JobNeverStarts,
     NodeNeedsFencing,
     RunsOutsideQuota,
@@ -82,6 +84,7 @@ struct Setup {
     cluster_queues: BTreeMap<Name, ClusterQueue>,
     local_queues: Vec<LocalQueue>,
     slices: Slices,
+    fleet: fleet::Fleet,
     others: Vec<Event>,
     environment: Environment,
     jobs: Vec<Value>,
@@ -102,6 +105,12 @@ pub fn check(objects: Vec<Value>, origin: Origin, config: &Config) -> Report {
         settings.default_placement = PlacementMode::QuotaOnly;
         setup.flavors.values_mut().for_each(|flavor| flavor.placement = None);
     }
+    // A file cannot say whether the clusters answer.
+    for event in setup.others.iter_mut().filter(|_| origin == Origin::Files) {
+        if let Event::Check(name, is_active) = event {
+            *is_active |= setup.fleet.checks.get(name).is_some_and(|check| check.status.is_none());
+        }
+    }
     if origin == Origin::AutoscaledCluster {
         setup.flavors.values_mut().for_each(|flavor| _ = flavor.autoscale.get_or_insert(true));
     }
@@ -112,6 +121,7 @@ pub fn check(objects: Vec<Value>, origin: Origin, config: &Config) -> Report {
     let mut scheduler = Scheduler::new(settings);
     setup.events().for_each(|event| scheduler.apply(event, Time::UNIX_EPOCH));
     scheduler.pass(Time::UNIX_EPOCH);
+    fleet::check(&setup, origin, &mut report);
     queues::check(&setup, &scheduler, &mut report);
     jobs::check(&setup, origin, config, &mut scheduler, &mut report);
     report.findings.sort();
@@ -154,6 +164,10 @@ impl Setup {
             it.info().is_queued(config)
                 && (!it.info().is_pod() || object["metadata"]["labels"][names::QUEUE].is_string())
         });
+        let latest = || kueue::convert(object.clone(), kueue::V1BETA2);
+        if object["kind"] == "AdmissionCheck" && object["spec"]["controllerName"] == kueue::MULTIKUEUE {
+            self.fleet.checks.insert(name.clone(), read(&latest()?)?);
+        }
         let known = &mut self.environment;
         match object["kind"]
             .as_str()
@@ -171,6 +185,8 @@ impl Setup {
                 drop(known.claim_templates.insert((namespace(&object).into(), name), read(&object)?))
             }
             "ProvisioningRequestConfig" => {}
+            "MultiKueueConfig" => drop(self.fleet.configs.insert(name, read(&latest()?)?)),
+            "MultiKueueCluster" => drop(self.fleet.clusters.insert(name, read(&latest()?)?)),
             "WorkloadPriorityClass" => {
                 known
                     .workload_priorities

@@ -146,3 +146,31 @@ fn files_without_nodes_are_checked_as_far_as_they_go() {
         Problem::FlavorWithoutNodes
     );
 }
+
+#[test]
+fn a_manager_needs_no_nodes_and_an_unusable_worker_is_named() {
+    let object = |kind: &str, name: &str, spec: Value| json!({"apiVersion": KUEUE, "kind": kind, "metadata": {"name": name}, "spec": spec});
+    let parameters = json!({"apiGroup": "kueue.x-k8s.io", "kind": "MultiKueueConfig", "name": "all"});
+    let source = |kind| json!({"clusterSource": {"kubeConfig": {"location": "east", "locationType": kind}}});
+    let [mut outer, inner] = team("a", "far", 64);
+    outer["spec"]["admissionChecksStrategy"] = json!({"admissionChecks": [{"name": "fleet"}]});
+    let objects = vec![
+        node("small", "none"),
+        flavor("far", json!({"model": "h100"})),
+        outer,
+        inner,
+        object(
+            "AdmissionCheck",
+            "fleet",
+            json!({"controllerName": kueue::MULTIKUEUE, "parameters": parameters}),
+        ),
+        object("MultiKueueConfig", "all", json!({"clusters": ["east", "west", "north"]})),
+        object("MultiKueueCluster", "east", source("Secret")),
+        object("MultiKueueCluster", "west", source("Path")),
+        job("fits", 8, 8),
+        job("huge", 9, 8),
+    ];
+    let found = check(objects, Origin::Files, &Config::default()).findings;
+    let objects = Vec::from_iter(found.iter().map(|it| &*it.object));
+    assert_eq!(objects, ["MultiKueueCluster west", "MultiKueueConfig all", "Job a/huge"], "{found:?}");
+}

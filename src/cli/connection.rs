@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow};
-use kube::config::{KubeConfigOptions, Kubeconfig, KubeconfigError};
+use kube::config::{KubeConfigOptions, Kubeconfig, KubeconfigError, NamedContext};
 use kube::{Client, Config};
 
 use super::terminal;
@@ -58,7 +58,23 @@ impl Connection {
             .collect()
     }
 
-    async fn config(&self) -> anyhow::Result<Config> {
+    /// The same, through the context that leads to a worker's `server`, or else the one of its name.
+    pub fn to_worker(&self, name: &str, server: Option<&str>) -> Option<(String, Self)> {
+        let file = self.kubeconfig.as_ref().map_or_else(Kubeconfig::read, Kubeconfig::read_from).ok()?;
+        let leads_there = |context: &NamedContext| {
+            let cluster = file
+                .clusters
+                .iter()
+                .find(|it| context.context.as_ref().is_some_and(|own| own.cluster == it.name));
+            let address = cluster.and_then(|it| it.cluster.as_ref()?.server.as_deref());
+            address.zip(server).is_some_and(|(a, b)| a.trim_end_matches('/') == b.trim_end_matches('/'))
+        };
+        let ranked = file.contexts.iter().map(|it| ((leads_there(it), it.name == name), &it.name));
+        let (_, best) = ranked.filter(|(rank, _)| rank.0 || rank.1).max_by_key(|(rank, _)| *rank)?;
+        Some((best.clone(), Self { context: Some(best.clone()), ..self.clone() }))
+    }
+
+    pub async fn config(&self) -> anyhow::Result<Config> {
         let options = KubeConfigOptions { context: self.context.clone(), ..KubeConfigOptions::default() };
         let mut config = match (&self.kubeconfig, &self.context) {
             (Some(file), _) => match Kubeconfig::read_from(file) {

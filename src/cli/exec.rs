@@ -31,7 +31,8 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let command =
         if command.is_empty() { ["sh", "-c", INTERACTIVE].map(String::from).into() } else { command };
     connection.run(async |client| {
-        let mut target = Target::find(&client, &job).await?.with_pods().await?;
+        let target = Target::find(&client, &job).await?.with_pods().await?;
+        let (client, mut target) = super::elsewhere::reach(&connection, &client, target, "exec").await?;
         let interruption = session::interruption()?;
         tokio::select! {
             outcome = session::enter(&client, &mut target, Entry { rank, container, command, streams: &streams }) => outcome,

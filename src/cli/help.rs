@@ -14,7 +14,7 @@ const GROUPS: [(&str, &[&str]); 7] = [
     ("Follow them", &["list", "why", "describe", "logs", "wait", "exec", "port-forward"]),
     ("Stop them", &["cancel", "hold", "release"]),
     ("See the cluster and its use", &["queues", "nodes", "history", "usage", "dashboard"]),
-    ("Administer", &["check", "drain", "simulate"]),
+    ("Administer", &["check", "drain", "fleet", "simulate"]),
     ("Try it on this machine", &["demo", "sandbox"]),
     ("Install", &["run", "crds", "roles", "completions"]),
 ];

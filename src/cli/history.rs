@@ -17,7 +17,7 @@ use crate::view::{self, brief, stamp};
 
 /// The jobs in a table, unless it is asked for a number or a time.
 const SCREENFUL: usize = 50;
-const CSV_COLUMNS: [&str; 24] = [
+const CSV_COLUMNS: [&str; 25] = [
     "name",
     "namespace",
     "kind",
@@ -42,6 +42,7 @@ const CSV_COLUMNS: [&str; 24] = [
     "image",
     "command",
     "message",
+    "cluster",
 ];
 
 #[derive(clap::Args)]
@@ -201,9 +202,10 @@ impl Args {
         } else {
             1 + usual.len()
         };
+        let has_clusters = jobs.iter().flat_map(|job| &job.attempts).any(|it| !it.cluster.is_empty());
         let mut table = Table::default();
         if !self.no_headers {
-            table.heading(&columns[shown.clone()]);
+            table.heading(&[&columns[shown.clone()], has_clusters.then_some("CLUSTER").as_slice()].concat());
         }
         for job in jobs.iter().rev().flat_map(|job| self.parts(job)) {
             let last = job.attempts.last();
@@ -225,7 +227,8 @@ impl Args {
                 or_dash(&job.image),
                 or_dash(&job.command),
             ];
-            table.row(cells.into_iter().take(shown.end).skip(shown.start));
+            let cluster = has_clusters.then(|| or_dash(last.map_or("", |last| &last.cluster)));
+            table.row(cells.into_iter().take(shown.end).skip(shown.start).chain(cluster));
         }
         table
     }
@@ -251,7 +254,7 @@ fn csv_row(job: &JobRecord) -> Vec<String> {
     }
     let time = |time: Time| time.to_rfc3339_opts(SecondsFormat::Secs, true);
     let (none, last) = (AttemptRecord::default(), job.attempts.last());
-    let AttemptRecord { cluster_queue, flavor, exit_code, nodes, .. } = last.unwrap_or(&none);
+    let AttemptRecord { cluster_queue, flavor, exit_code, nodes, cluster, .. } = last.unwrap_or(&none);
     let names = [&job.name, &job.namespace, &job.kind, &job.user, &job.queue, cluster_queue, flavor];
     let mut row: Vec<String> = names.map(|name| sheet::text(name)).into();
     row.extend([
@@ -265,7 +268,9 @@ fn csv_row(job: &JobRecord) -> Vec<String> {
     row.extend([job.ran().num_seconds().to_string(), or_blank(job.time_limit_seconds)]);
     row.extend([job.pods.to_string(), job.gpus.to_string(), job.gpu_seconds.to_string()]);
     row.push(or_blank(last.map(|last| last.number)));
-    row.extend([&nodes.join(" "), &job.image, &job.command, &job.message].map(|text| sheet::text(text)));
+    row.extend(
+        [&nodes.join(" "), &job.image, &job.command, &job.message, cluster].map(|text| sheet::text(text)),
+    );
     row
 }
 

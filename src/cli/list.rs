@@ -46,12 +46,14 @@ pub struct Args {
     /// Leave out the line of column names
     #[arg(long)]
     no_headers: bool,
+    #[arg(skip)]
+    shows_clusters: bool,
     #[command(flatten)]
     connection: Connection,
 }
 
-pub fn run(args: Args) -> anyhow::Result<ExitCode> {
-    args.connection.run(async |client| {
+pub fn run(mut args: Args) -> anyhow::Result<ExitCode> {
+    args.connection.clone().run(async |client| {
         let scope = if args.all_namespaces { Scope::Widest } else { Scope::Own };
         let (watches, cache) = read_labelled(&client, scope, args.selector.as_deref()).await?;
         let namespace = client.default_namespace();
@@ -61,6 +63,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
             ));
         }
         let jobs = args.select(&cache);
+        args.shows_clusters = jobs.iter().flat_map(JobView::with_members).any(|job| job.is_dispatched);
         let mut table = Table::default();
         if !args.no_headers {
             table.heading(&args.columns());
@@ -144,7 +147,8 @@ async fn watch(
 ) -> anyhow::Result<ExitCode> {
     let essence = |job: &JobView| {
         let members = job.array.as_ref().map(|array| array.summary());
-        (job.state, job.place(), job.gpus, job.retries, job.estimated_start, job.cause().to_owned(), members)
+        let place = (job.place(), job.cluster.clone());
+        (job.state, place, job.gpus, job.retries, job.estimated_start, job.cause().to_owned(), members)
     };
     let mut shown: BTreeMap<String, JobView> = BTreeMap::new();
     let mut blindness = Blindness::default();
@@ -211,6 +215,9 @@ impl Args {
     fn columns(&self) -> Vec<&'static str> {
         let mut columns =
             vec!["NAME", "STATE", "QUEUE", "POSITION", "GPUS", "RETRIES", "WAIT", "START", "WHY"];
+        if self.shows_clusters {
+            columns.insert(3, "CLUSTER");
+        }
         if self.all_namespaces {
             columns.insert(0, "NAMESPACE");
         }
@@ -236,10 +243,9 @@ impl Args {
             .map(String::from)
             .reduce(|a, b| format!("{a}; {b}"));
         let mut row = Vec::from_iter(self.all_namespaces.then(|| Cell::from(&job.namespace)));
+        row.extend([name.into(), state(job.state), Cell::or_dash(job.queue.as_ref())]);
+        row.extend(self.shows_clusters.then(|| Cell::or_dash(job.cluster.as_ref())));
         row.extend([
-            name.into(),
-            state(job.state),
-            Cell::or_dash(job.queue.as_ref()),
             Cell::or_dash(job.place()),
             job.gpus.to_string().into(),
             job.retries.to_string().into(),

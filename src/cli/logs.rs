@@ -18,6 +18,7 @@ use kube::api::LogParams;
 use kube::{Api, Client};
 
 use super::connection::{Blindness, Connection, answered};
+use super::elsewhere;
 use super::selection::Selection;
 use super::target::{JobName, Target};
 use super::terminal::{self, paint, plain};
@@ -88,7 +89,15 @@ pub fn run(mut args: Args) -> anyhow::Result<ExitCode> {
 
 async fn show(args: &Args, client: &Client, name: &JobName) -> anyhow::Result<ExitCode> {
     let mut target = Target::find(client, name).await?.with_pods().await?;
-    let job = &target.job;
+    if args.follow && target.job.is_dispatched && target.job.array.is_none() {
+        elsewhere::follow(&args.connection, &mut target, &args.choice, |_| {}).await?;
+        return Ok(ExitCode::SUCCESS);
+    }
+    let (client, mut target) = elsewhere::reach(&args.connection, client, target, "logs").await?;
+    let (client, job) = (&client, &target.job);
+    if let Some(member) = job.with_members().skip(1).find(|it| it.cluster.is_some()) {
+        bail!("the members of {} run in other clusters; name one, as in {}", job.name, member.name);
+    }
     for member in job.with_members().skip(1).filter(|it| !it.attempts.is_empty()) {
         for (number, tail) in answered(evidence::kept_tails(client, member)).await? {
             print_tail(member, number, &tail, &args.choice, &job.name)?;

@@ -11,8 +11,10 @@ mod dashboard;
 mod demo;
 mod describe;
 mod drain;
+mod elsewhere;
 mod exec;
 mod files;
+mod fleet;
 mod help;
 mod history;
 mod history_server;
@@ -102,6 +104,9 @@ enum Command {
     Nodes(nodes::Args),
     /// Announce maintenance: keep jobs off nodes, and move those that run there in time
     Drain(drain::Args),
+    /// Let a manager into a worker cluster, or declare a worker lost
+    #[command(subcommand)]
+    Fleet(fleet::Command),
     /// Find mistakes in a cluster's queues and jobs, or in files
     Check(check::Args),
     /// Serve a live, read-only web page of queues, jobs and GPUs
@@ -157,6 +162,7 @@ pub fn main() -> ExitCode {
         Command::Queues(args) => queues::run(args).map(Termination::report),
         Command::Nodes(args) => nodes::run(args).map(Termination::report),
         Command::Drain(args) => drain::run(args),
+        Command::Fleet(command) => fleet::run(command).map(Termination::report),
         Command::Check(args) => check::run(args),
         Command::Dashboard(args) => dashboard::run(args).map(Termination::report),
         #[cfg(feature = "sandbox")]

@@ -32,7 +32,9 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<ExitCode> {
     args.connection.run(async |client| {
-        let mut target = Target::find(&client, &args.job).await?.with_pods().await?;
+        let target = Target::find(&client, &args.job).await?.with_pods().await?;
+        let (client, mut target) =
+            super::elsewhere::reach(&args.connection, &client, target, "port-forward").await?;
         let first = inside::pod(&target, args.rank)?.name.clone();
         let mut listeners = Vec::new();
         for &(local, remote) in &args.ports {

@@ -35,6 +35,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
             &[Subject::Cohort, Subject::ClusterQueue, Subject::LocalQueue, Subject::Workload, Subject::Node],
             scope,
         );
+        watches.add(&[Subject::MultiKueueCluster], scope);
         watches.add_unfinished_pods(scope);
         watches.settle(|subject, change| cache.apply(subject, change)).await?;
         watches.require(Subject::ClusterQueue).or_else(|_| watches.require(Subject::LocalQueue))?;
@@ -43,10 +44,12 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     })?;
     let (tree, closed, unqueued) = (cache.tree(), cache.closed(None), cache.unqueued());
     let budgets = cache.budgets(crate::view::now());
-    if terminal::print_data(
-        args.output,
-        &json!({"items": tree, "closedNodes": closed, "unqueued": unqueued, "budgets": budgets}),
-    )? {
+    let clusters = cache.clusters();
+    let mut data = json!({"items": tree, "closedNodes": closed, "unqueued": unqueued, "budgets": budgets});
+    if !clusters.is_empty() {
+        data["clusters"] = json!(clusters);
+    }
+    if terminal::print_data(args.output, &data)? {
         return Ok(());
     }
     if tree.is_empty() {
@@ -58,6 +61,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     budgets
         .iter()
         .try_for_each(|budget| writeln!(io::stdout(), "{}", terminal::plain(&budget.to_string())))?;
+    clusters.iter().try_for_each(|it| writeln!(io::stdout(), "{}", terminal::plain(&it.to_string())))?;
     Ok(print_capacity(&closed, &unqueued)?)
 }
 

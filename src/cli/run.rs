@@ -92,7 +92,7 @@ pub(super) enum LogFormat {
 
 pub fn run(args: Args) -> Result<ExitCode> {
     start_logging(args.log_format);
-    let config = Arc::new(args.settings()?);
+    let config = args.settings()?;
     runtime()?.block_on(async {
         let (mut interrupt, mut terminate) =
             (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
@@ -204,7 +204,7 @@ struct Replica {
 }
 
 impl Replica {
-    async fn start(args: &Args, config: Arc<Config>) -> Result<Self> {
+    async fn start(args: &Args, mut config: Config) -> Result<Self> {
         let cluster = kube::Config::infer()
             .await
             .context("found no cluster; set KUBECONFIG, or try `muster sandbox`")?;
@@ -213,6 +213,8 @@ impl Replica {
             .clone()
             .filter(|name| !name.is_empty())
             .unwrap_or(cluster.default_namespace.clone());
+        config.multi_kueue.namespace.clone_from(&namespace);
+        let config = Arc::new(config);
         tracing::info!(
             version = env!("CARGO_PKG_VERSION"),
             "managing the cluster at {}",

@@ -44,6 +44,10 @@ fn introduce(sandbox: &Sandbox, options: &Options) -> Result<()> {
     if let Some(metrics) = &sandbox.metrics_address {
         writeln!(out, "Metrics:   {metrics}/metrics")?;
     }
+    if options.clusters > 1 {
+        let workers = sandbox.worker_names().join(", ");
+        writeln!(out, "Workers:   {workers}, each a context of the kubeconfig. Only they have nodes.")?;
+    }
     let pods = if options.exec { "run as local processes" } else { "are simulated" };
     writeln!(
         out,

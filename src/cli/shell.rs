@@ -57,7 +57,8 @@ pub fn run(args: Args) -> Result<ExitCode> {
         let stay = async {
             ensure!(never.is_empty(), "{}", never.join("\n"));
             terminal::remark(&format!("{name} is queued. Ctrl-C gives up."));
-            let mut target = admitted(&client, name).await?;
+            let target = admitted(&client, name).await?;
+            let (client, mut target) = super::elsewhere::reach(&connection, &client, target, "exec").await?;
             session::enter(
                 &client,
                 &mut target,
@@ -91,7 +92,13 @@ async fn admitted(client: &Client, name: &str) -> Result<Target> {
         target.require_pods()?;
         ensure!(!target.is_gone, "{name} was deleted before it started");
         let job = &target.job;
-        if let (State::Running, Ok(pod)) = (job.state, inside::pod(&target, None)) {
+        if let (State::Running, Some(cluster)) = (job.state, &job.cluster) {
+            let size = counted(job.gpus, "GPU");
+            terminal::remark(&format!(
+                "{name} has {size} in cluster {cluster}. Entering it; leave to free them."
+            ));
+            return Ok(target);
+        } else if let (State::Running, Ok(pod)) = (job.state, inside::pod(&target, None)) {
             let (size, node) = (counted(job.gpus, "GPU"), pod.node.as_deref().unwrap_or_default());
             terminal::remark(&format!(
                 "{name} has {size}. Entering {} on {node}; leave to free them.",

@@ -58,7 +58,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         }
         warnings.iter().for_each(|warning| terminal::warn(warning));
         if args.wait {
-            return wait(&client, name).await;
+            return wait(&connection, &client, name).await;
         }
         Ok(if args.dry_run && is_never { ExitCode::FAILURE } else { ExitCode::SUCCESS })
     })
@@ -75,7 +75,7 @@ pub async fn check_dependencies(client: &Client, wrapper: &Value) -> anyhow::Res
     Ok(())
 }
 
-async fn wait(client: &Client, name: &str) -> anyhow::Result<ExitCode> {
+async fn wait(connection: &Connection, client: &Client, name: &str) -> anyhow::Result<ExitCode> {
     let name = JobName { kind: Some(Kind::WRAPPER), name: name.into() };
     let mut target = Target::find(client, &name).await?.with_pods().await?;
     let mut last = None;
@@ -88,7 +88,11 @@ async fn wait(client: &Client, name: &str) -> anyhow::Result<ExitCode> {
         }
     };
     // Passed on as it is, a closed pipe would look like the job's success.
-    if let Err(error) = logs::follow(client, &mut target, &logs::Choice::default(), tell).await {
+    let followed = match target.job.is_dispatched && target.job.array.is_none() {
+        true => super::elsewhere::follow(connection, &mut target, &logs::Choice::default(), tell).await,
+        false => logs::follow(client, &mut target, &logs::Choice::default(), tell).await,
+    };
+    if let Err(error) = followed {
         bail!("stopped following {}, which goes on: {error}", name.name);
     }
     let job = &target.job;

@@ -14,11 +14,13 @@ use kube::{Client, Config};
 use tokio_rustls::rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use tokio_rustls::rustls::client::{WebPkiServerVerifier, verify_server_name};
 use tokio_rustls::rustls::crypto::{CryptoProvider, ring};
+use tokio_rustls::rustls::pki_types::pem::PemObject;
 use tokio_rustls::rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use tokio_rustls::rustls::server::ParsedCertificate;
 use tokio_rustls::rustls::{CertificateError, DigitallySignedStruct, Error, RootCertStore, SignatureScheme};
 
 use super::pool::{self, Reads};
+use crate::api::kubeconfig::Credentials;
 
 /// Bounds what each connection buffers of a reply.
 const READ_BUFFER: usize = 64 << 10;
@@ -37,6 +39,23 @@ pub fn connect(config: Config) -> anyhow::Result<Client> {
 /// A client for a caller that has only seconds to answer, and so cannot wait out a dead connection.
 pub fn connect_for_lookups(config: Config) -> anyhow::Result<Client> {
     pool::renewing(Box::new(move || open(config.clone())), Reads::Hedged)
+}
+
+/// A client for a worker cluster. The error says nothing of what the credentials hold.
+pub fn connect_to_worker(credentials: &Credentials) -> Result<Client, &'static str> {
+    let mut config = Config::new(credentials.server.parse().map_err(|_| "its server is not a URL")?);
+    if let Some(pem) = &credentials.authority {
+        let roots = CertificateDer::pem_slice_iter(pem).map(|it| it.map(|der| der.to_vec()));
+        let roots = roots.collect::<Result<Vec<_>, _>>().ok().filter(|all| !all.is_empty());
+        config.root_cert = Some(roots.ok_or("its certificate-authority-data holds no certificate")?);
+    }
+    let (certificate, key) = credentials.identity.clone().unzip();
+    let user = serde_json::json!({"token": credentials.token, "client-certificate-data": certificate, "client-key-data": key});
+    let unusable = "its kubeconfig's certificates, key or token cannot be used";
+    config.auth_info = serde_json::from_value(user).map_err(|_| unusable)?;
+    config.tls_server_name.clone_from(&credentials.server_name);
+    config.connect_timeout = Some(std::time::Duration::from_secs(10));
+    connect(config).map_err(|_| unusable)
 }
 
 fn open(mut config: Config) -> anyhow::Result<Client> {

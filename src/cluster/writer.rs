@@ -34,6 +34,9 @@ const METADATA: &str = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;
 pub struct Writer {
     pub client: Client,
     pub paths: Paths,
+    /// For the cluster whose objects have the bulk.
+    home: Client,
+    field_manager: &'static str,
     leadership: Leadership,
     throttle: Arc<Throttle>,
     /// The pieces of the objects last read, by digest.
@@ -65,11 +68,19 @@ impl Writer {
     pub fn new(client: Client, leadership: Leadership) -> Self {
         Self {
             paths: Paths::new(client.clone()),
+            home: client.clone(),
+            field_manager: "muster",
             client,
             leadership,
             throttle: Arc::default(),
             bulk: Arc::default(),
         }
+    }
+
+    /// A writer to a worker cluster, whose webhooks must not take it for their own controller.
+    pub fn for_worker(&self, client: Client) -> Self {
+        let (home, field_manager) = (self.home.clone(), "muster-fleet");
+        Self { home, field_manager, ..Self::new(client, self.leadership.clone()) }
     }
 
     pub fn may_write(&self) -> bool {
@@ -147,14 +158,17 @@ impl Writer {
         accept: &str,
     ) -> Result<T, Outcome> {
         let (method, tail, content_type) = match write.verb {
-            Verb::Create => (Method::POST, "?fieldManager=muster", JSON),
-            Verb::Apply => (Method::PATCH, "?fieldManager=muster&force=true", "application/apply-patch+yaml"),
-            Verb::PutStatus => (Method::PUT, "/status?fieldManager=muster", JSON),
-            Verb::Patch => (Method::PATCH, "?fieldManager=muster", "application/merge-patch+json"),
-            Verb::PatchStatus => {
-                (Method::PATCH, "/status?fieldManager=muster", "application/strategic-merge-patch+json")
-            }
+            Verb::Create => (Method::POST, "?", JSON),
+            Verb::Apply => (Method::PATCH, "?force=true&", "application/apply-patch+yaml"),
+            Verb::PutStatus => (Method::PUT, "/status?", JSON),
+            Verb::Patch => (Method::PATCH, "?", "application/merge-patch+json"),
+            Verb::PatchStatus => (Method::PATCH, "/status?", "application/strategic-merge-patch+json"),
             Verb::Delete => (Method::DELETE, "", JSON),
+        };
+        let tail = if tail.is_empty() {
+            String::new()
+        } else {
+            format!("{tail}fieldManager={}", self.field_manager)
         };
         let (Target { kind, namespace, .. }, text) = (&write.target, write.text());
         let parts = bulk::parts(&text);
@@ -174,7 +188,7 @@ impl Writer {
             }
             self.while_leading(
                 write.verb,
-                self.call(method, path + tail + options, content_type, accept, body),
+                self.call(method, path + &tail + options, content_type, accept, body),
             )
             .await
         };
@@ -185,7 +199,8 @@ impl Writer {
     async fn restore(&self, reference: &Reference<'_>, body: &mut String) -> Result<(), Outcome> {
         let mut kept = self.bulk.lock().await;
         if !kept.iter().any(|pieces| pieces.contains_key(reference.digest)) {
-            let object: Box<RawValue> = self.get(reference.path, JSON).await?;
+            let home = Self { client: self.home.clone(), ..self.clone() };
+            let object: Box<RawValue> = home.get(reference.path, JSON).await?;
             kept.truncate(BULK_KEPT - 1);
             kept.push_front(bulk::pieces(&object));
         }

@@ -42,7 +42,11 @@ pub struct Arrays {
 fn array_in(objects: &Objects) -> Option<(&AppWrapper, Result<Array, String>)> {
     let has_not_run = |it: &&AppWrapper| it.status.as_ref().is_none_or(|status| status.attempt.is_none());
     let wrapper = objects.wrapper().filter(has_not_run).filter(|_| objects.workload.is_none())?;
-    Some((wrapper, array::of(&wrapper.metadata).filter(|_| objects.job().is_some_and(|job| job.is_ours()))?))
+    Some((
+        wrapper,
+        array::of(&wrapper.metadata)
+            .filter(|_| objects.job().is_some_and(|job| job.is_ours() || job.is_dispatched()))?,
+    ))
 }
 
 impl Controller {

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::Controller;
+use super::fleet::Fleet;
 use super::provisioning::Provisioning;
 use super::work_queue::Key;
 use crate::api::kueue::{AdmissionCheck, AdmissionCheckState};
@@ -41,6 +42,8 @@ pub trait CheckController {
 #[derive(Default)]
 pub struct Checks {
     pub provisioning: Provisioning,
+    /// Its check decides where a job runs, and so is answered by `reconciler::dispatch`.
+    pub fleet: Fleet,
 }
 
 impl Checks {
@@ -48,8 +51,13 @@ impl Checks {
         [&self.provisioning]
     }
 
-    pub fn serving(&self, check: &AdmissionCheck) -> Option<&dyn CheckController> {
-        self.controllers().into_iter().find(|it| it.controller_name() == check.spec.controller_name)
+    /// `None` if it is not served here.
+    pub fn activity(&self, check: &AdmissionCheck) -> Option<Activity> {
+        let serving =
+            self.controllers().into_iter().find(|it| it.controller_name() == check.spec.controller_name);
+        serving
+            .map(|it| it.activity(check))
+            .or_else(|| check.dispatches().then(|| self.fleet.activity(check)))
     }
 
     /// The states of the Workload's checks that are served here, and what else they ask for.
@@ -90,7 +98,8 @@ impl Controller {
         keys.into_iter().for_each(|key| self.add_setup(key));
         let checked = self.cache.jobs.iter().filter(|(_, entry)| {
             let status = entry.objects.workload.as_ref().and_then(|workload| workload.status.as_ref());
-            status.is_some_and(|status| !status.admission_checks.is_empty())
+            status.is_some_and(|status| !status.admission_checks.is_empty() || status.cluster_name.is_some())
+                || entry.objects.job().is_some_and(|job| job.is_dispatched())
         });
         self.cache.touched.extend(checked.map(|(id, _)| id.clone()));
     }

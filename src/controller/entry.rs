@@ -7,7 +7,7 @@ use std::sync::Arc;
 use kube::ResourceExt;
 
 use super::commit::{Awaited, Commit};
-use super::reconciler::{Answered, Layouts, Meter};
+use super::reconciler::{Answered, Layouts, Memo, Meter};
 use crate::api::appwrapper::AppWrapper;
 use crate::api::attempt::Attempt;
 use crate::api::config::Config;
@@ -86,6 +86,7 @@ pub struct ReconcileState {
     /// The Workload is gone, and is kept here only so that its pods stay charged until they stop.
     pub deleted_workload: Option<Identity>,
     pub meter: Meter,
+    pub dispatch: Memo,
     pub history: super::history::Progress,
 }
 
@@ -155,6 +156,8 @@ pub struct TranslationSource {
     pub generation: Option<i64>,
     pub reclaimable: Vec<ReclaimablePod>,
     pub has_struck_out: bool,
+    pub has_closed_gate: bool,
+    pub is_dispatched: bool,
     /// A digest of the real pods.
     pub real_pods: u64,
     pub exhausted: Vec<Name>,

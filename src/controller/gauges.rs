@@ -32,6 +32,7 @@ impl Controller {
             self.read_queues(&mut registry, now);
             self.read_jobs(&mut registry, now);
             self.read_arrays(&mut registry);
+            self.read_fleet(&mut registry);
             self.read_nodes(&mut registry, now);
             registry.add(&names::HISTORY_BACKLOG, &[], self.outbox.backlog() as f64);
             registry.retain(|labels| exists(&self.setup_cache, labels));

@@ -11,9 +11,9 @@ use crate::api::history::{Entry, REFRESH_EVERY, Receipt};
 use crate::api::kueue::Workload;
 use crate::api::watch::Identity;
 use crate::jobs::Job;
-use crate::lifecycle::growth;
 use crate::lifecycle::history::{self, Stage};
 use crate::lifecycle::runs::Facts;
+use crate::lifecycle::{dispatch, growth};
 use crate::metrics::names;
 use crate::model::{Name, Span, Time, after};
 
@@ -51,9 +51,9 @@ pub fn latest_attempt(objects: &Objects) -> Option<u32> {
     Some(objects.wrapper()?.status.as_ref().and_then(|status| status.attempt).unwrap_or(0))
 }
 
-/// A Workload that only adds pods to another is counted with that one.
+/// A Workload that only adds pods to another is counted with that one, and a manager's offer is no job yet.
 pub fn has_history(workload: &Workload) -> bool {
-    workload.metadata.uid.is_some() && growth::base_of(workload).is_none()
+    workload.metadata.uid.is_some() && growth::base_of(workload).is_none() && !dispatch::is_offer(workload)
 }
 
 #[derive(Default)]

@@ -34,6 +34,8 @@ pub struct AffectedJobs {
     kinds: BTreeSet<Kind>,
     /// An AdmissionCheck, or its settings.
     pub checks: bool,
+    /// A worker cluster, or its Secret.
+    fleet: bool,
     /// Whether a flavor is autoscaled, or for how long gangs wait for its nodes.
     scale_ups: bool,
 }
@@ -92,6 +94,9 @@ impl Controller {
                 {
                     self.remove_workload(id.clone(), now);
                 }
+                if let Change::Gone(id) = &change {
+                    self.checks.fleet.touch(&workload_id(&id.namespace, &id.name), |_| false);
+                }
                 self.ingest_workload(change, now);
             }
             WatchEvent::Component(change) => self.cache.part(self.watches.kind(watch), change),
@@ -101,6 +106,11 @@ impl Controller {
                 self.affected.checks |= matches!(*event, ProvisioningEvent::Config(_));
                 self.cache.touch(self.checks.provisioning.observe(*event));
             }
+            WatchEvent::Fleet(event) => {
+                self.affected.fleet = true;
+                self.checks.fleet.observe(*event);
+            }
+            WatchEvent::Remote(_) => {}
             WatchEvent::Predecessor(change) => self.predecessors.observe(change, now),
         }
     }
@@ -157,12 +167,16 @@ impl Controller {
         }
     }
 
-    pub(super) fn enqueue_affected(&mut self) {
+    pub(super) fn enqueue_affected(&mut self, now: Time) {
         self.affected.namespaces.append(&mut self.setup_cache.retimed);
         self.affected.claims.extend(std::mem::take(&mut self.setup_cache.has_new_quotas).then_some(None));
-        let AffectedJobs { nodes, namespaces, claims, priority_classes, kinds, checks, scale_ups } =
+        let AffectedJobs { nodes, namespaces, claims, priority_classes, kinds, checks, fleet, scale_ups } =
             std::mem::take(&mut self.affected);
-        if checks || kinds.contains(&Kind::of::<ProvisioningRequest>()) {
+        let fleet = fleet || kinds.contains(&super::watches::secret()) || !self.started;
+        if fleet {
+            self.review_fleet(now);
+        }
+        if checks || fleet || kinds.contains(&Kind::of::<ProvisioningRequest>()) {
             self.review_checks();
         }
         if scale_ups {

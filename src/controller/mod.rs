@@ -17,6 +17,7 @@ mod deleted;
 mod dependents;
 mod entry;
 pub mod feasibility;
+mod fleet;
 mod gauges;
 mod halt;
 mod history;
@@ -46,6 +47,7 @@ use self::arrays::Arrays;
 pub use self::batch::{Batch, Report, Response};
 use self::cache::Cache;
 use self::checks::Checks;
+pub use self::fleet::{WorkerEffect, WorkerInput};
 use self::halt::Halt;
 pub use self::halt::Readiness;
 use self::history::Outbox;
@@ -83,6 +85,8 @@ pub enum Input {
     Recorded(Receipt),
     /// Whether the lease has been renewed lately. Until it is told, it has.
     MayWrite(bool),
+    /// From the connection of this number to a worker cluster.
+    Worker(u32, WorkerInput),
 }
 
 pub enum Effect {
@@ -91,6 +95,7 @@ pub enum Effect {
     Record(Vec<Entry>),
     Watch(Subscription),
     Unwatch(usize),
+    Worker(u32, WorkerEffect),
     Readiness(Readiness),
     /// When to step again if nothing arrives. It replaces the time that an earlier step gave.
     WakeAt(Time),
@@ -187,6 +192,7 @@ impl Controller {
                 Input::Done(report) => self.ended(report, now),
                 Input::Recorded(receipt) => self.take_receipt(receipt, now),
                 Input::MayWrite(may_write) => self.may_write = may_write,
+                Input::Worker(connection, input) => self.hear_worker(connection, input, now),
             }
         }
         let halt = self.halt(now);
@@ -199,6 +205,7 @@ impl Controller {
             }
         };
         effects.append(&mut self.watches.effects);
+        effects.append(&mut self.checks.fleet.effects);
         effects.extend(wake_at.map(Effect::WakeAt));
         effects
     }
@@ -239,7 +246,7 @@ impl Controller {
                 setup => self.add_setup(setup),
             }
         }
-        self.enqueue_affected();
+        self.enqueue_affected(now);
         self.follow_calendar(now);
         if !self.started {
             self.recover_charges(now);
@@ -260,6 +267,7 @@ impl Controller {
         let timers = [
             reopening,
             resend_at,
+            self.serve_workers(effects, now),
             self.work_queue.next_wake(),
             self.scheduler.next_wake(),
             Some(self.refresh_at),

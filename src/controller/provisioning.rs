@@ -154,7 +154,9 @@ impl CheckController for Provisioning {
     }
 
     fn reconcile(&self, id: &WorkloadId, subject: &Subject, checks: &mut [Served]) -> Vec<Write> {
-        if self.is_blind() {
+        // Behind a preemption gate it has no nodes added.
+        let is_new = !self.made.contains_key(id);
+        if self.is_blind() || (is_new && subject.workload.has_closed_gate()) {
             return Vec::new();
         }
         let nothing = Made::default();

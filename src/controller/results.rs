@@ -5,6 +5,7 @@ use super::batch::{Report, Response};
 use super::entry::JobEntry;
 use super::work_queue::Key;
 use crate::api::names::PLACEHOLDER_PREFIX;
+use crate::api::watch::version_number;
 use crate::api::write::{Outcome, Target, Verb};
 use crate::lifecycle::eviction::Evict;
 use crate::lifecycle::workload;
@@ -86,6 +87,11 @@ fn learn(entry: &mut JobEntry, result: Response, now: Time) {
         }
         (Verb::Create, "AppWrapper") => entry.state.job_refusal = refusal,
         (Verb::PutStatus, "Workload") => status_ended(entry, outcome, now),
+        (Verb::PutStatus | Verb::PatchStatus, _)
+            if outcome == Outcome::Stored(version_number(&target.version)) =>
+        {
+            entry.state.dispatch.mirrored.iter_mut().for_each(|(_, is_futile)| *is_futile = true);
+        }
         (Verb::Patch, _) if *target.uid == *entry.objects.id => {
             let is_start = entry.objects.workload.as_deref().is_some_and(workload::may_run)
                 && entry.objects.job().is_some_and(|job| job.is_suspended());

@@ -67,6 +67,7 @@ impl Controller {
         }
         if let Key::ClusterQueue(_) | Key::LocalQueue(_) = key {
             self.track_series(&key);
+            self.affected.checks |= !self.checks.fleet.is_unused();
         }
         self.pace.written.remove(&key);
         self.add_setup(key);
@@ -96,6 +97,7 @@ impl Controller {
             Key::Flavor(name) => self.reconcile_flavor(name),
             Key::Topology(name) => self.reconcile_topology(name),
             Key::Check(name) => self.activate_check(name, now),
+            Key::Worker(name) => self.activate_worker(name, now),
             _ => self.reconcile_queue(key, now),
         };
         let Some(write) = write else {
@@ -130,6 +132,7 @@ impl Controller {
                 put(cohort, &cohort.status, status::cohort(cohort, &report, now))
             }
             Key::JobEntry(_) | Key::Flavor(_) | Key::Topology(_) | Key::Check(_) | Key::Node(_) => None,
+            Key::Worker(_) | Key::Copy(_) => None,
         }
     }
 
@@ -153,7 +156,7 @@ impl Controller {
 
     fn activate_check(&self, name: &Name, now: Time) -> Option<Write> {
         let check = self.setup_cache.checks.get(name)?;
-        let (is_active, reason, message) = match self.checks.serving(check)?.activity(check) {
+        let (is_active, reason, message) = match self.checks.activity(check)? {
             Activity::Active => (true, "Active", "muster serves this check".to_owned()),
             Activity::Inactive { reason, message } => (false, reason, message),
             Activity::Unknown => return None,

@@ -1,6 +1,6 @@
 //! The controller's watches: which there are, whether each is live, and how far each has read.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::api::rbac::v1::{ClusterRole, ClusterRoleBinding};
@@ -12,12 +12,13 @@ use serde_json::value::RawValue;
 
 use super::Effect;
 use super::claims::{self, Claimable};
+use super::fleet::{FleetEvent, RemoteEvent};
 use super::predecessors::{self, Evidence};
 use super::provisioning::ProvisioningEvent;
 use crate::api::config::Config;
 use crate::api::kueue::{
-    AdmissionCheck, ClusterQueue, Cohort, LocalQueue, ProvisioningRequestConfig, ResourceFlavor, Topology,
-    Workload, WorkloadPriorityClass,
+    AdmissionCheck, ClusterQueue, Cohort, LocalQueue, MultiKueueCluster, MultiKueueConfig,
+    ProvisioningRequestConfig, ResourceFlavor, Topology, Workload, WorkloadPriorityClass,
 };
 use crate::api::names;
 use crate::api::provisioning_request::{self, ProvisioningRequest};
@@ -99,6 +100,9 @@ pub enum WatchEvent {
     Service(Change<Outline>),
     Autoscaler(Change<Outline>),
     Provisioning(Box<ProvisioningEvent>),
+    Fleet(Box<FleetEvent>),
+    /// From a watch of a worker cluster.
+    Remote(Box<RemoteEvent>),
     Predecessor(Evidence),
 }
 
@@ -127,6 +131,10 @@ pub fn setup(change: Setup) -> serde_json::Result<WatchEvent> {
 
 fn provisioning(event: ProvisioningEvent) -> serde_json::Result<WatchEvent> {
     Ok(WatchEvent::Provisioning(Box::new(event)))
+}
+
+fn fleet(event: FleetEvent) -> serde_json::Result<WatchEvent> {
+    Ok(WatchEvent::Fleet(Box::new(event)))
 }
 
 fn definitions() -> Source {
@@ -188,6 +196,8 @@ pub struct Watches {
     jobs: BTreeMap<Kind, usize>,
     components: BTreeMap<Kind, usize>,
     provisioning_requests: Option<usize>,
+    /// By the name of the Secret that has a worker's kubeconfig.
+    secrets: BTreeMap<String, usize>,
     /// The watches to start and stop.
     pub effects: Vec<Effect>,
 }
@@ -254,6 +264,28 @@ impl Watches {
         self.provisioning_requests.map_or(State::Absent, |at| self.watches[at].state.clone())
     }
 
+    /// Watches these Secrets and no others.
+    pub fn follow_secrets(&mut self, namespace: &str, wanted: &BTreeSet<&str>) {
+        for (_, at) in self.secrets.extract_if(.., |name, _| !wanted.contains(name.as_str())) {
+            self.watches[at].state = State::Absent;
+            self.effects.push(Effect::Unwatch(at));
+        }
+        for name in wanted {
+            if self.secrets.contains_key(*name) {
+                continue;
+            }
+            let (at, fields) = (self.add(secret(), Purpose::Operator), Some(format!("metadata.name={name}")));
+            self.watches[at].label = Some("kubeconfig");
+            self.secrets.insert((*name).into(), at);
+            let source = Source { namespace: namespace.into(), fields, ..Source::all(secret()) };
+            self.start(at, source, |c| fleet(FleetEvent::Secret(c.parse()?)));
+        }
+    }
+
+    pub fn of_secret(&self, name: &str) -> State {
+        self.secrets.get(name).map_or(State::Absent, |at| self.watches[*at].state.clone())
+    }
+
     pub fn follow_jobs(&mut self, config: &Config) {
         self.follow(Source::all(Kind::pod()), |c| {
             Ok(WatchEvent::Pod(c.parse::<RawPod>()?.map(|pod| Box::new(pod.into()))))
@@ -282,6 +314,8 @@ impl Watches {
         }
         self.follow(definitions(), |c| c.parse().map(WatchEvent::Definition));
         self.follow_provisioning();
+        self.follow(optional::<MultiKueueConfig>(), |c| fleet(FleetEvent::Config(c.parse()?)));
+        self.follow(optional::<MultiKueueCluster>(), |c| fleet(FleetEvent::Cluster(c.parse()?.map(lean))));
         self.follow(without_bulk(Source::all(Kind::of::<Workload>())), |c| {
             Ok(WatchEvent::Workload(c.parse()?.map(boxed)))
         });
@@ -469,6 +503,10 @@ impl Watches {
     pub fn has_reached(&self, watch: usize, version: u64) -> bool {
         self.watches[watch].reached >= version
     }
+}
+
+pub fn secret() -> Kind {
+    Kind::new("v1", "Secret")
 }
 
 pub fn service() -> Kind {

@@ -10,7 +10,7 @@ use std::collections::VecDeque;
 use priority_queue::PriorityQueue;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
-use crate::model::{LocalQueueId, Name, Span, Time, after};
+use crate::model::{LocalQueueId, Name, Span, Time, WorkloadId, after};
 
 const FIRST_RETRY: Span = Span::milliseconds(50);
 const LONGEST_RETRY: Span = Span::seconds(10);
@@ -28,6 +28,10 @@ pub enum Key {
     Topology(Name),
     Check(Name),
     Node(Name),
+    /// A MultiKueueCluster.
+    Worker(Name),
+    /// In the queue of a worker cluster: what that has of a Workload.
+    Copy(WorkloadId),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

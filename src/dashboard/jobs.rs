@@ -112,6 +112,7 @@ fn row(snapshot: &Snapshot, filter: &Filter, job: &JobView) -> Markup {
                 } @else if let Some(last) = job.attempts.last() {
                     span.faint { "Attempt " (last.number) " ended: " (last.message) }
                 }
+                @if let Some(cluster) = &job.cluster { span.tag { "cluster " (cluster) } }
                 @if let Some(it) = &job.elastic { span.tag { "elastic " (it.min_pods) ":" (it.max_pods) } }
                 @if let Some(loan) = job.loan() { span.tag.warm[job.borrowing.is_some()] { (loan) } }
                 @if let Some(start) = job.starts_in(snapshot.now) { span.tag { "starts " (start) } }

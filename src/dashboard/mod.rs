@@ -7,6 +7,7 @@
 
 mod arrays;
 mod chains;
+mod clusters;
 mod days;
 mod depth;
 mod filter;

@@ -4,7 +4,7 @@ use maud::{Markup, html};
 
 use super::filter::{ADMITTED, BORROWING, FREE, Filter};
 use super::frame::{Page, notice};
-use super::{Snapshot, gpus, jobs, usage};
+use super::{Snapshot, clusters, gpus, jobs, usage};
 use crate::model::{Amount, Span};
 use crate::view::{
     Branch, GpuSeconds, Level, NodeGpus, Reach, Share, State, Subject, Unqueued, brief, counted, figure,
@@ -29,6 +29,7 @@ pub fn page(snapshot: &Snapshot) -> Page {
             section #queues { h2 { "Queues" } (tree(snapshot)) }
             section #depth { h2 { "Queue depth" } (snapshot.depth.chart(&snapshot.palette)) }
         }
+        (clusters::section(snapshot))
         section #gpus {
             h2 { "GPUs" @if nodes.len() > MOST_NODES { a href="/gpus" { "All " (nodes.len()) " nodes →" } } }
             (gpus::map(snapshot, &all, &Vec::from_iter(nodes.iter().take(MOST_NODES))))

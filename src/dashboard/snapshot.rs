@@ -13,8 +13,8 @@ use super::palette::Palette;
 use crate::model::Time;
 use crate::view::budgets::BudgetView;
 use crate::view::{
-    self, Branch, Cache, Closed, Gap, GpuMap, JobView, Outage, Reach, Scope, Subject, Unqueued, Watches,
-    report,
+    self, Branch, Cache, Closed, ClusterView, Gap, GpuMap, JobView, Outage, Reach, Scope, Subject, Unqueued,
+    Watches, report,
 };
 
 const GATHER: Duration = Duration::from_secs(1);
@@ -36,6 +36,7 @@ pub struct Snapshot {
     pub jobs: Vec<JobView>,
     pub tree: Vec<Branch>,
     pub budgets: Vec<BudgetView>,
+    pub clusters: Vec<ClusterView>,
     pub gpus: GpuMap,
     pub depth: Depth,
     pub palette: Palette,
@@ -62,6 +63,7 @@ impl Snapshot {
             reach: cache.reach.clone(),
             tree: cache.tree_counting(&jobs),
             budgets: cache.budgets(as_of).into_iter().filter(is_shown).collect(),
+            clusters: cache.clusters(),
             gpus: gpu_map(cache, as_of),
             closed,
             closed_by_queue: short.into_iter().map(|it| (it.clone(), cache.closed(Some(it)))).collect(),
@@ -118,7 +120,7 @@ pub async fn observe(
     let mut palette = Palette::default();
     cache.gpu_pods_only = true;
     watches.add_jobs(scope);
-    watches.add(&[Cohort, Topology, Node, ResourceFlavor], scope);
+    watches.add(&[Cohort, Topology, Node, ResourceFlavor, Subject::MultiKueueCluster], scope);
     // A map of nodes with only one namespace's pods on it would show others' GPUs as free.
     watches.add_unfinished_pods(Scope::Widest);
     loop {

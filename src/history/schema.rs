@@ -23,7 +23,7 @@ const MIGRATIONS: &[&str] = &["
         submitter TEXT NOT NULL, queue TEXT NOT NULL, cluster_queue TEXT NOT NULL, flavor TEXT NOT NULL,
         gpus BIGINT NOT NULL, pods BIGINT NOT NULL, nodes TEXT NOT NULL, started BIGINT NOT NULL,
         ended BIGINT NOT NULL, gpu_seconds BIGINT NOT NULL, outcome TEXT NOT NULL, cause TEXT NOT NULL,
-        message TEXT NOT NULL, exit_code BIGINT, PRIMARY KEY (job, workload, number));
+        message TEXT NOT NULL, exit_code BIGINT, cluster TEXT NOT NULL, PRIMARY KEY (job, workload, number));
     CREATE INDEX muster_attempts_by_end ON muster_attempts (ended, started);
     CREATE INDEX muster_attempts_long ON muster_attempts (ended) WHERE ended - started > 86400;
 
@@ -36,7 +36,7 @@ const MIGRATIONS: &[&str] = &["
 pub const JOB_COLUMNS: &str = "id, revision, namespace, name, uid, kind, submitter, queue, priority, image, \
     command, gpus, pods, time_limit, submitted, updated, state, cause, message, part_of";
 pub const ATTEMPT_COLUMNS: &str = "job, workload, number, namespace, submitter, queue, cluster_queue, flavor, \
-    gpus, pods, nodes, started, ended, gpu_seconds, outcome, cause, message, exit_code";
+    gpus, pods, nodes, started, ended, gpu_seconds, outcome, cause, message, exit_code, cluster";
 
 pub async fn migrate(connection: &Connection) -> Result<()> {
     connection.begin().await?;
@@ -120,7 +120,7 @@ impl AttemptRow {
         row.extend([it.gpus.into(), it.pods.into(), (&it.nodes.join(",")).into()]);
         row.extend([it.started_at.into(), it.ended_at.into(), it.gpu_seconds.into()]);
         row.extend([&it.outcome.to_string(), &it.cause, &it.message].map(Cell::from));
-        row.push(Cell::Number(it.exit_code.map(i64::from)));
+        row.extend([Cell::Number(it.exit_code.map(i64::from)), (&it.cluster).into()]);
         row
     }
 
@@ -143,6 +143,7 @@ impl AttemptRow {
             cause: row.text(),
             message: row.text(),
             exit_code: row.optional(),
+            cluster: row.text(),
         };
         Self { job, namespace, user, attempt }
     }

@@ -96,6 +96,7 @@ pub fn draft_workload(job: &Job, environment: &Environment, config: &Config) -> 
         name: Some(job.workload_name(None)),
         namespace: job.meta().namespace.clone(),
         labels: Some([(names::JOB_UID.into(), owner.uid.clone())].into()),
+        annotations: job.is_dispatched().then(|| [(names::DISPATCHED.into(), "true".into())].into()),
         finalizers: Some(vec![names::IN_USE.into()]),
         owner_references: Some(vec![owner]),
         ..ObjectMeta::default()

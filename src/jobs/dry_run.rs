@@ -2,12 +2,14 @@
 
 use std::hash::BuildHasher;
 
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use rustc_hash::FxBuildHasher;
 use serde_json::{Value, json};
 
 use super::Job;
 use super::template::{self, REQUIRED, list, section};
 use crate::api::config::Config;
+use crate::api::kueue::Workload;
 use crate::model::Loss;
 
 const STAND_IN: &str = "dry-run";
@@ -35,17 +37,21 @@ pub fn questions(job: &Job, config: &Config) -> Result<Vec<Question>, String> {
     if job.info().is_pod() {
         return Ok(Vec::new());
     }
-    let question = |draft: super::draft::PodSetDraft| {
-        let pod = pod(draft.template, job.name());
-        let marks = json!([
-            template::cut_down(&pod),
-            pod["metadata"]["annotations"],
-            pod["spec"]["serviceAccountName"]
-        ]);
-        let digest = FxBuildHasher.hash_one((&job.meta().namespace, marks.to_string()));
-        Question { pod_set: draft.name, digest, pod }
-    };
-    Ok(job.drafts(config)?.into_iter().map(question).collect())
+    let ask = |draft: super::draft::PodSetDraft| question(draft.name, draft.template, job.meta());
+    Ok(job.drafts(config)?.into_iter().map(ask).collect())
+}
+
+/// For a Workload that has whole templates, and no job yet.
+pub fn questions_of_offer(offer: &Workload) -> Vec<Question> {
+    let sets = offer.spec.pod_sets.iter();
+    sets.map(|set| question(set.name.clone(), set.template.value(), &offer.metadata)).collect()
+}
+
+fn question(pod_set: String, template: Value, owner: &ObjectMeta) -> Question {
+    let pod = pod(template, owner.name.as_deref().unwrap_or_default());
+    let marks =
+        json!([template::cut_down(&pod), pod["metadata"]["annotations"], pod["spec"]["serviceAccountName"]]);
+    Question { pod_set, digest: FxBuildHasher.hash_one((&owner.namespace, marks.to_string())), pod }
 }
 
 /// A valid pod with neither the job's name nor its commands and environment.

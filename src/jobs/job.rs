@@ -79,6 +79,7 @@ pub struct Job {
     object: Box<dyn Object>,
     is_suspended: bool,
     is_ours: bool,
+    is_dispatched: bool,
     is_elastic: bool,
     has_references: bool,
     workloads: Workloads,
@@ -121,7 +122,8 @@ impl Job {
             object,
             is_suspended: info.is_suspended(&value),
             is_ours: info.is_held(&value),
-            is_elastic: info.is_elastic(&value) && workloads == Workloads::One,
+            is_dispatched: info.is_dispatched(&value),
+            is_elastic: info.is_elastic(&value) && workloads == Workloads::One && !info.is_dispatched(&value),
             has_references: !adapter.references(&value).is_empty(),
             workloads,
             report: adapter.report(&value["status"]),
@@ -184,6 +186,11 @@ impl Job {
     /// Its report, unless it is a pod that is being deleted, whose phase says only how it took being told to stop.
     pub fn own_report(&self) -> Option<&Report> {
         (!(self.is_gated() && self.is_deleted())).then_some(&self.report)
+    }
+
+    /// Whether it is to run in another cluster. Admission then changes nothing in it but `suspend`.
+    pub fn is_dispatched(&self) -> bool {
+        self.is_dispatched
     }
 
     /// Whether it is held by gates on its pods. It is then never suspended, and is stopped by deleting them.
@@ -301,18 +308,30 @@ impl Job {
 
     /// A patch of its status that must be stored before `start` or `stop` can go on.
     pub fn unlock(&self) -> Option<Value> {
-        until_none(&self.is_unlocked, || self.adapter.unlock(self))
+        until_none(&self.is_unlocked, || (!self.is_dispatched).then(|| self.adapter.unlock(self))?)
     }
 
     /// The merge patch that unsuspends it, given one `Start` for each of its pod sets.
     pub fn start(&self, starts: &[Start], workload: &Workload) -> Result<Value, String> {
+        if self.is_dispatched {
+            return Ok(self.suspension(false));
+        }
         self.adapter.start(self, starts, workload)
     }
 
     /// The next merge patch that suspends it and takes back what `start` added. `None` when that is
     /// done, or waits for `unlock`. The Workload is read only if Kueue started the job.
     pub fn stop(&self, workload: &Workload) -> Option<Value> {
+        if self.is_dispatched {
+            return (!self.is_suspended).then(|| self.suspension(true));
+        }
         until_none(&self.is_stopped, || (!self.is_gated()).then(|| self.adapter.stop(self, workload))?)
+    }
+
+    fn suspension(&self, is_suspended: bool) -> Value {
+        let mut patch = serde_json::json!({});
+        self.info().set_suspended(&mut patch, is_suspended);
+        patch
     }
 }
 

@@ -5,6 +5,7 @@
 
 pub mod bare;
 pub mod component;
+mod dispatch;
 mod draft;
 pub mod dry_run;
 mod job;

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use serde_json::{Value, json};
 
 use super::kinds::{self, KindInfo, Origin};
+use crate::api::kueue;
 
 /// One rule for each API group, on `subresource` of the kinds that are wanted.
 fn rules(is_wanted: impl Fn(&KindInfo) -> bool, subresource: &str, verbs: &[&str]) -> Vec<Value> {
@@ -34,7 +35,26 @@ fn role(name: &str, aggregates_to: &[&str], rules: Vec<Value>) -> Value {
     })
 }
 
-pub fn all() -> [Value; 3] {
+/// What a manager may do in a worker cluster. Only the first need be bound for the whole cluster.
+pub fn of_manager() -> [Value; 2] {
+    let can_go = |kind: &KindInfo| kind.managed_by.is_some();
+    let on = |group: &str, resources: &[&str], verbs: &[&str]| {
+        vec![json!({"apiGroups": [group], "resources": resources, "verbs": verbs})]
+    };
+    let with_workloads = |verbs| [on(kueue::GROUP, &["workloads"], verbs), rules(can_go, "", verbs)].concat();
+    // The submitter of an AppWrapper must be allowed to create what it wraps.
+    let wrapped = on("", &["configmaps", "services"], &["create"]);
+    [
+        role("muster-fleet-watch", &[], with_workloads(&["get", "list", "watch"])),
+        role(
+            "muster-fleet-dispatch",
+            &[],
+            [with_workloads(&["create", "patch", "delete"]), wrapped].concat(),
+        ),
+    ]
+}
+
+pub fn all() -> [Value; 5] {
     const USER: &str = "muster.dev/aggregate-to-user";
     const READ: &[&str] = &["get", "list", "watch"];
     let controller = [
@@ -44,7 +64,12 @@ pub fn all() -> [Value; 3] {
         rules(|_| true, "", &["create", "delete"]),
         // Where owner references are guarded, as on OpenShift, a child needs its owner's finalizers.
         rules(|_| true, "/finalizers", &["update"]),
-        rules(|kind| kind.origin == Origin::Muster, "/status", &["update"]),
+        // Those that it operates, and those whose status it brings back from another cluster.
+        rules(
+            |kind| kind.origin == Origin::Muster || (kind.managed_by.is_some() && !kind.shows_waiting()),
+            "/status",
+            &["update"],
+        ),
         rules(KindInfo::shows_waiting, "/status", &["patch"]),
     ];
     // Nothing makes a bare pod ask for a queue.
@@ -53,6 +78,7 @@ pub fn all() -> [Value; 3] {
         rules(is_for_users, "", &["create", "update", "patch", "delete", "deletecollection"]),
         rules(is_for_users, "/scale", &["get", "update", "patch"]),
     ];
+    let [watch, dispatch] = of_manager();
     [
         role("muster-run-job-kinds", &["muster.dev/aggregate-to-controller"], controller.concat()),
         role(
@@ -61,5 +87,7 @@ pub fn all() -> [Value; 3] {
             [rules(|_| true, "", READ), rules_on(kinds::referents(), "", READ)].concat(),
         ),
         role("muster-edit-job-kinds", &[USER, "rbac.authorization.k8s.io/aggregate-to-edit"], user.concat()),
+        watch,
+        dispatch,
     ]
 }

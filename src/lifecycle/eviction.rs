@@ -119,6 +119,11 @@ impl Evict {
         Self::new("OutOfSync", "", "the job was changed and must be admitted again")
     }
 
+    /// For a dispatched job whose queue no longer has the check that would ask for this.
+    pub fn recalled(message: String) -> Self {
+        Self::new(CHECK, "", message)
+    }
+
     pub fn shrunk() -> Self {
         Self::new("OutOfSync", "", "its retry needs quota that it had given back")
     }
@@ -184,6 +189,11 @@ fn out_of_time(workload: &Workload, owner: &Owner, admitted_at: Time, clock: &mu
     if !clock.elapsed(admitted_at, left - notice::lead(notice, left)) {
         return None;
     }
+    at_limit(workload, requeues)
+}
+
+/// The eviction of a workload that has used up its time.
+pub fn at_limit(workload: &Workload, requeues: bool) -> Option<Evict> {
     let limit = duration::format(Span::seconds(workload.spec.maximum_execution_time_seconds?.into()));
     let message = format!("it reached its time limit of {limit}");
     Some(match requeues {
@@ -357,6 +367,23 @@ pub fn has_struck_out(workload: &Workload) -> bool {
     stats.is_some_and(|stats| {
         stats.evictions.iter().any(|e| e.underlying_cause == UNSCHEDULABLE && e.count >= STRIKES)
     })
+}
+
+/// Whether kube-scheduler has refused any of its placements.
+pub fn has_strikes(workload: &Workload) -> bool {
+    was_evicted_for(workload, UNSCHEDULABLE)
+}
+
+/// Whether it has been stopped for good at its time limit, or is being.
+pub fn is_out_of_time(workload: &Workload) -> bool {
+    let target = conditions::find(workload.conditions(), DEACTIVATION);
+    !workload::is_active(workload)
+        && (was_evicted_for(workload, OUT_OF_TIME) || target.is_some_and(|it| it.reason == OUT_OF_TIME))
+}
+
+fn was_evicted_for(workload: &Workload, underlying: &str) -> bool {
+    let stats = workload.status.iter().flat_map(|status| &status.scheduling_stats);
+    stats.flat_map(|stats| &stats.evictions).any(|it| it.underlying_cause == underlying)
 }
 
 /// How the attempt of an evicted workload's job ends.

@@ -246,6 +246,7 @@ fn attempt(run: &Run, workload: &Workload, facts: &Facts, now: Time) -> AttemptR
         queue: cut(&run.queue, LONGEST_NAME),
         cluster_queue: cut(&run.cluster_queue, LONGEST_NAME),
         flavor: cut(&run.flavor, LONGEST_NAME),
+        cluster: cut(run.cluster.as_deref().unwrap_or_default(), LONGEST_NAME),
         gpus: run.gpus,
         pods: run.pods,
         nodes: end.nodes,

@@ -103,7 +103,7 @@ pub fn drift(job: &Job, stored: &Workload, draft: &Workload, new_value: bool) ->
         new.controller.is_none() && stored.owner_references().iter().all(|old| old.uid != new.uid)
     });
     let has_news = draft.annotations().iter().any(|(key, new)| stored.annotations().get(key) != Some(new));
-    if has_new_owner || (has_news && job.info().is_pod()) {
+    if has_new_owner || (has_news && (job.info().is_pod() || job.is_dispatched())) {
         let metadata =
             json!({"ownerReferences": draft.owner_references(), "annotations": draft.annotations()});
         Drift::Patch(Target::of(stored).patch(json!({"metadata": metadata})))

@@ -3,6 +3,7 @@
 pub mod array;
 pub mod attempts;
 pub mod chains;
+pub mod dispatch;
 pub mod eviction;
 pub mod gpu_time;
 pub mod group;

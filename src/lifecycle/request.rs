@@ -85,6 +85,11 @@ impl Waiting {
         Self { cause, obstacle, advice: advice.into() }
     }
 
+    /// The same, after some words that say where.
+    pub fn within(self, place: &str) -> Self {
+        Self { obstacle: format!("{place} {}", self.obstacle), ..self }
+    }
+
     pub fn reason(&self) -> String {
         format!("{:?}", self.cause)
     }

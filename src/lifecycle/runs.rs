@@ -111,6 +111,7 @@ fn begin(
         queue: workload.spec.queue_name.clone().unwrap_or_default(),
         flavor: flavor(&admission.pod_set_assignments),
         cluster_queue: admission.cluster_queue,
+        cluster: status.cluster_name.clone(),
         gpus,
         pods,
         started_at: Some(time::from_model(conditions::since(&status.conditions, ADMITTED).unwrap_or(now))),

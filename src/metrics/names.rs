@@ -71,6 +71,9 @@ metrics! {
     AWAITING_FENCE: Gauge, "muster_jobs_waiting_for_fence", "Jobs that cannot restart until a lost node is fenced";
     ARRAY_MEMBERS: Gauge, "muster_array_members", "The members of each unfinished array, by how they have ended";
     MAINTENANCE: Gauge, "muster_node_maintenance", "0 for each node that is due for maintenance, and 1 during it";
+    WORKER_ACTIVE: Gauge, "muster_worker_active", "1 for each worker cluster that takes jobs, and 0 for the others";
+    WORKER_JOBS: Gauge, "muster_worker_jobs", "Unfinished jobs that have been sent to a worker cluster";
+    WORKER_WRITES: Counter, "muster_worker_writes_total", "Writes to a worker cluster, by how they ended";
     SET_ASIDE: Gauge, "muster_node_set_aside", "1 for each node that is set aside";
 }
 

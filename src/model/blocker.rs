@@ -41,8 +41,23 @@ pub enum Cause {
     Dependency,
     /// It would run into the maintenance of nodes that it needs.
     Maintenance,
+    /// It could preempt, or have nodes added, if its preemption gates were open.
+    PreemptionGate,
+    /// Its worker cluster does not answer.
+    Unreachable,
     /// It cannot start until someone changes it, its queue or the cluster.
     Never,
+}
+
+impl Cause {
+    /// The cause that another muster has given as a condition's reason.
+    pub fn named(reason: &str) -> Option<Self> {
+        use Cause::*;
+        let of_room = [Quota, Capacity, Fragmentation, ScalingUp, JobAhead, Preempting, PreemptionGate];
+        let of_limits = [UserLimit, Budget, ResourceQuota, Held, Checks, Maintenance, Never];
+        let others = [Evicted, Backoff, Fencing, Volume, Dependency, Unreachable];
+        of_room.into_iter().chain(of_limits).chain(others).find(|cause| format!("{cause:?}") == reason)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -70,6 +70,8 @@ pub struct Shape {
     pub exhausted: Vec<Name>,
     /// `preemptionPolicy: Never`.
     pub never_preempts: bool,
+    /// Behind a preemption gate it takes nothing from others, and asks no autoscaler for nodes.
+    pub is_gated: bool,
     pub node_selector: Labels,
     /// The pod's required affinity and its volumes'. A node must match one term of every list.
     pub affinity: Vec<Vec<NodeTerm>>,

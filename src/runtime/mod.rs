@@ -1,6 +1,7 @@
 //! Runs the controller: gives it the time and what the watches deliver, and carries out its effects.
 
 mod requests;
+mod workers;
 
 use std::collections::HashMap;
 use std::pin::pin;
@@ -11,6 +12,7 @@ use kube::Client;
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::task::{AbortHandle, JoinSet};
 
+use self::workers::Workers;
 use crate::api::config::Config;
 use crate::api::history::Receipt;
 use crate::api::watch::Update;
@@ -73,6 +75,7 @@ struct Runtime {
     watches: HashMap<usize, AbortHandle>,
     batches: JoinSet<Report>,
     receipts: JoinSet<Receipt>,
+    workers: Workers,
     wake_at: Option<Time>,
 }
 
@@ -93,6 +96,7 @@ impl Runtime {
             watches: HashMap::new(),
             batches: JoinSet::new(),
             receipts: JoinSet::new(),
+            workers: Workers::new(),
             wake_at: None,
         }
     }
@@ -104,6 +108,7 @@ impl Runtime {
             tokio::select! {
                 _ = &mut stop => break,
                 Some(update) = self.updates.recv() => self.step(Some(Input::Watch(update)), lines),
+                Some(input) = self.workers.inputs.recv() => self.step(Some(input), lines),
                 Some(report) = self.batches.join_next() => {
                     self.step(Some(Input::Done(report.expect("a batch panicked"))), lines);
                 }
@@ -122,12 +127,14 @@ impl Runtime {
                 () = sleep_until(self.wake_at) => self.step(None, lines),
             }
         }
+        drop(self.workers);
         while self.batches.join_next().await.is_some() {}
     }
 
     /// Takes in `first`, and whatever else is ready.
     fn step(&mut self, first: Option<Input>, lines: &Lines) {
         let updates = std::iter::from_fn(|| self.updates.try_recv().ok()).take(STRIDE).map(Input::Watch);
+        let updates = updates.chain(std::iter::from_fn(|| self.workers.inputs.try_recv().ok()).take(STRIDE));
         let reports = std::iter::from_fn(|| self.batches.try_join_next());
         let reports = reports.map(|report| Input::Done(report.expect("a batch panicked")));
         let inputs =
@@ -148,6 +155,7 @@ impl Runtime {
                 Effect::Unwatch(watch) => {
                     self.watches.remove(&watch).into_iter().for_each(|request| request.abort())
                 }
+                Effect::Worker(number, effect) => self.workers.carry_out(number, effect, &self.writer),
                 Effect::Readiness(readiness) => drop(lines.readiness.send_replace(readiness)),
                 Effect::WakeAt(time) => self.wake_at = Some(time),
             }

@@ -12,7 +12,7 @@ use anyhow::{Context, Result, ensure};
 
 const LOCK: &str = "sandbox.lock";
 const GO_WHEN_STOPPED: [&str; 4] = ["state", "bin", "kubeconfig", "controller.kubeconfig"];
-const STAY_WHEN_STOPPED: [&str; 2] = ["logs", "claims"];
+const STAY_WHEN_STOPPED: [&str; 3] = ["logs", "claims", "workers"];
 
 pub struct Folder {
     path: PathBuf,

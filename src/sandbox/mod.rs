@@ -9,6 +9,7 @@ mod control_plane;
 mod daemon;
 mod devices;
 mod exec;
+mod fleet;
 mod folder;
 mod helper;
 mod identity;
@@ -51,6 +52,10 @@ pub struct Options {
     #[arg(long, value_name = "N", default_value_t = 0, value_parser = clap::value_parser!(u32).range(..=5000))]
     #[arg(conflicts_with_all = ["no_queue", "no_controller"])]
     pub dra_nodes: u32,
+    /// More than 1 makes a manager without nodes, and the others its workers, each with these nodes
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..=9))]
+    #[arg(conflicts_with = "no_controller")]
+    pub clusters: u32,
     /// Run each pod's command as a local process, with your rights; images are not used
     #[arg(long)]
     pub exec: bool,
@@ -80,6 +85,7 @@ pub struct Options {
 }
 
 pub struct Sandbox {
+    workers: Vec<(String, Sandbox)>,
     _kubelet: Option<kubelet::Running>,
     plane: ControlPlane,
     /// Where the controller serves `/metrics`, if the sandbox runs one.
@@ -98,7 +104,7 @@ impl Sandbox {
             let mut interrupt = signal(SignalKind::interrupt())?;
             let mut terminate = signal(SignalKind::terminate())?;
             let mut hangup = signal(SignalKind::hangup())?;
-            let life = async { work(&mut Self::start(options, muster, programs, folder).await?).await };
+            let life = async { work(&mut Self::start_all(options, muster, programs, folder).await?).await };
             tokio::select! {
                 outcome = life => outcome.map(Some),
                 _ = interrupt.recv() => Ok(None),
@@ -108,11 +114,32 @@ impl Sandbox {
         })
     }
 
+    async fn start_all(
+        options: &Options,
+        muster: PathBuf,
+        programs: install::Programs,
+        folder: Folder,
+    ) -> Result<Self> {
+        let is_manager = options.clusters > 1;
+        let mut first = Self::start(options, muster.clone(), programs.clone(), folder, is_manager).await?;
+        for name in (1..options.clusters).map(|number| format!("worker-{number}")) {
+            let folder = Folder::take(Some(&first.path("workers").join(&name)))?;
+            first
+                .workers
+                .push((name, Self::start(options, muster.clone(), programs.clone(), folder, false).await?));
+        }
+        if is_manager {
+            first.manage(options, &muster).await?;
+        }
+        Ok(first)
+    }
+
     async fn start(
         options: &Options,
         muster: PathBuf,
         programs: install::Programs,
         folder: Folder,
+        is_manager: bool,
     ) -> Result<Self> {
         let runner = match options.exec {
             true => Some(exec::Runner::new(&muster, &folder).await?),
@@ -128,7 +155,7 @@ impl Sandbox {
                 Some(kubelet::start(client.clone(), authority.kubelet_tls()?, options.script, runner).await?)
             }
         };
-        objects::create(&client, options.nodes.objects()).await?;
+        objects::create(&client, options.nodes.objects().filter(|_| !is_manager)).await?;
         let metrics_address = match options.no_controller {
             true => None,
             false => Some(plane.start_controller(&options.controller_flags).await?),
@@ -140,16 +167,16 @@ impl Sandbox {
         if !options.no_queue {
             objects::create(&client, objects::priority_classes()).await?;
         }
-        if !options.no_queue && !options.no_controller {
+        if !options.no_queue && !options.no_controller && !is_manager {
             let queues = objects::queues("default", &options.nodes.room(options.nodes.count));
             objects::create(&client, objects::flavor().into_iter().chain(queues)).await?;
             let pool = autoscaler::pool(options.nodes, options.autoscaled_nodes);
             objects::create(&client, pool.into_iter().filter(|_| options.autoscaled_nodes > 0)).await?;
         }
-        if options.dra_nodes > 0 {
+        if options.dra_nodes > 0 && !is_manager {
             objects::create(&client, devices::pool(options.nodes, options.dra_nodes)).await?;
         }
-        Ok(Self { _kubelet: kubelet, plane, metrics_address })
+        Ok(Self { workers: Vec::new(), _kubelet: kubelet, plane, metrics_address })
     }
 
     pub fn client(&self) -> Client {
@@ -167,6 +194,7 @@ impl Sandbox {
         let mut restart = std::pin::pin!(restart);
         loop {
             self.plane.check()?;
+            self.workers.iter_mut().try_for_each(|(_, worker)| worker.plane.check())?;
             self.plane.notice_crds().await?;
             if tokio::time::timeout(Duration::from_millis(300), &mut restart).await.is_ok() {
                 return self.plane.restart_api_server().await;

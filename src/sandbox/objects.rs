@@ -5,7 +5,7 @@ use kube::Client;
 use serde_json::{Value, json};
 
 pub const GPU: &str = "nvidia.com/gpu";
-const KUEUE: &str = "kueue.x-k8s.io/v1beta2";
+pub(super) const KUEUE: &str = "kueue.x-k8s.io/v1beta2";
 const FLAVOR: &str = "default-flavor";
 const RACK: &str = "topology.kubernetes.io/rack";
 const HOSTNAME: &str = "kubernetes.io/hostname";

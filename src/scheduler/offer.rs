@@ -3,6 +3,7 @@
 use super::base::{Charge, ClassId, OwnerId, WorkloadKey};
 use super::cache::{Cache, Plan, Request};
 use super::explain::Explainer;
+use super::flavors::Choices;
 use super::preemption::{History, Targets};
 use super::queue::{Conditions, Queues, Rank, Timer, WakeCondition};
 use super::resize::find_targets;
@@ -104,11 +105,23 @@ impl Offers<'_> {
         Ok(best)
     }
 
-    /// Leaves out `fewer` pods, and goes through the flavors as the queue's `flavorFungibility` says.
-    ///
-    /// Nodes that are there come before nodes that an autoscaler would add, and those before preemption.
+    /// Whether it would have an offer if its preemption gates were open.
+    pub fn exists_ungated(&mut self, key: WorkloadKey) -> bool {
+        let pod_sets = self.cache.ungated(key);
+        let choices = self.cache.choices(self.queue, &pod_sets, u64::MAX);
+        self.among(key, &choices).is_ok()
+    }
+
+    /// Leaves out `fewer` pods.
     fn without(&mut self, key: WorkloadKey, fewer: u64) -> Result<Offer, Refusal> {
         let choices = self.cache.choices(self.queue, &self.cache[key].pod_sets.clone(), fewer);
+        self.among(key, &choices)
+    }
+
+    /// Goes through the flavors as the queue's `flavorFungibility` says.
+    ///
+    /// Nodes that are there come before nodes that an autoscaler would add, and those before preemption.
+    fn among(&mut self, key: WorkloadKey, choices: &Choices) -> Result<Offer, Refusal> {
         if choices.list.first().is_some_and(|choice| self.cache.limit_on(key, choice.pod_sets.gpus).is_some())
         {
             let conditions = vec![WakeCondition::Usage(self.queue)];
@@ -163,6 +176,10 @@ impl Offers<'_> {
     }
 
     fn preemption(&mut self, request: &Request, conditions: &mut Conditions) -> Option<Offer> {
+        // Not even an elastic gang's spare pods are taken.
+        if request.choice.pod_sets.is_gated {
+            return None;
+        }
         let targets =
             find_targets(request, self.cache, self.explainer, self.queues, self.history, conditions)?;
         Some(Offer { workload: request.workload, rank: targets.rank, act: Act::Preempt(targets) })

@@ -160,6 +160,19 @@ impl Scheduler {
         }
     }
 
+    /// Whether only its preemption gates keep a waiting workload from preempting, or from having nodes added.
+    pub fn waits_at_its_gate(&mut self, id: &WorkloadId) -> bool {
+        self.refresh();
+        let Some(key) = self.find(id) else { return false };
+        let info = &self.cache[key];
+        let waits = info.pod_sets.is_gated && info.held.is_none() && info.obstacle.is_none();
+        let open_to = self.cache.config().locals()[info.local].open_to.filter(|_| waits && !self.is_paused());
+        open_to.is_some_and(|queue| {
+            self.queues.first_in(&mut self.cache, queue).is_none_or(|first| first == key)
+                && self.offers(queue).exists_ungated(key)
+        })
+    }
+
     fn offers(&mut self, queue: OwnerId) -> Offers<'_> {
         let Self { cache, queues, explainer, history, .. } = self;
         Offers { queue, cache, queues, explainer, history }

@@ -230,6 +230,14 @@ async fn circumstances(context: &Context, request: &Request, kind: &KindInfo) ->
     if let Some(queue) = webhook::queue_of(job).or(found.default_queue.as_deref()).filter(|_| is_timed_anew) {
         found.max_time_limit = lookups::max_time_limit(context, &request.namespace, queue).await?;
     }
+    found.dispatches = match (old, webhook::queue_of(job).or(found.default_queue.as_deref())) {
+        (Some(old), _) => kind.is_dispatched(old) && !lookups::fleet_checks(context).await?.is_empty(),
+        // A controller that makes a pod would not show the warning to anyone.
+        (None, Some(queue)) if !kind.is_pod() || job["metadata"]["ownerReferences"].is_null() => {
+            lookups::dispatches(context, &request.namespace, queue).await?
+        }
+        (None, _) => false,
+    };
     found.is_admin = webhook::changes_hold(job, old) && submitter::is_admin(context, request).await?;
     Ok(found)
 }

@@ -15,7 +15,7 @@ use serde_json::value::RawValue;
 use super::admission::Request;
 use super::{Context, access, slim};
 use crate::api::appwrapper::AppWrapper;
-use crate::api::kueue::{ClusterQueue, LocalQueue};
+use crate::api::kueue::{AdmissionCheck, ClusterQueue, LocalQueue};
 use crate::api::names;
 use crate::jobs::kinds::{self, Adapter, Hold, KindInfo, Origin};
 use crate::jobs::{Job, ownership};
@@ -101,6 +101,32 @@ pub async fn max_time_limit(context: &Context, namespace: &str, queue: &str) -> 
     };
     let outer = outer.context("cannot read the job's ClusterQueue")?.map(|queue| queue.metadata);
     Ok(outer.iter().chain([&local.metadata]).filter_map(|queue| limits::limits(queue).0.time.max).min())
+}
+
+/// The names of the AdmissionChecks that send jobs to other clusters.
+pub async fn fleet_checks(context: &Context) -> Result<Vec<String>> {
+    let all = match Api::<AdmissionCheck>::all(context.client.clone()).list(&ListParams::default()).await {
+        Err(kube::Error::Api(status)) if status.code == 404 => Vec::new(),
+        other => other.context("cannot list the AdmissionChecks")?.items,
+    };
+    Ok(all.iter().filter(|check| check.dispatches()).map(ResourceExt::name_any).collect())
+}
+
+/// Whether a LocalQueue leads to other clusters.
+pub async fn dispatches(context: &Context, namespace: &str, queue: &str) -> Result<bool> {
+    let checks = fleet_checks(context).await?;
+    if checks.is_empty() || object_name(queue).is_err() {
+        return Ok(false);
+    }
+    let local = Api::<LocalQueue>::namespaced(context.client.clone(), namespace).get_opt(queue).await;
+    let local = local.with_context(|| format!("cannot read the LocalQueue {queue}"))?;
+    let Some(name) = local.and_then(|it| it.spec.cluster_queue).filter(|name| object_name(name).is_ok())
+    else {
+        return Ok(false);
+    };
+    let outer = Api::<ClusterQueue>::all(context.client.clone()).get_opt(&name).await;
+    let outer = outer.context("cannot read the job's ClusterQueue")?;
+    Ok(outer.iter().flat_map(ClusterQueue::common_checks).any(|name| checks.iter().any(|it| it == name)))
 }
 
 pub struct Served {

@@ -47,6 +47,8 @@ pub fn configurations(
         "clusterqueues",
         "cohorts",
         "localqueues",
+        "multikueueclusters",
+        "multikueueconfigs",
         "provisioningrequestconfigs",
         "resourceflavors",
         "topologies",

@@ -23,6 +23,10 @@ pub fn afresh(stored: &Value, new_name: Option<&str>) -> Option<Value> {
     }
     let (kind, is_queued) = (Job::of_value(&job)?.info(), label(&job, names::QUEUE).is_some());
     kind.set_suspended(&mut job, is_queued);
+    // Its next queue says whether it is dispatched.
+    if kind.is_dispatched(&job) {
+        kind.set_manager(&mut job, None);
+    }
     let passing = [names::HOLD, names::ESTIMATED_START, names::ARRAY_SKIP, names::ARRAY_DONE];
     remove(&mut job, "/metadata/annotations", |key, _| passing.contains(&key));
     // The API server gives a batch Job these, and refuses another Job's.

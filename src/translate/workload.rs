@@ -11,8 +11,10 @@ use super::template::Template;
 use super::{constraints, count, quantity, requests};
 use crate::api::config::Config;
 use crate::api::kueue::{self, PodSetTopologyRequest, Workload};
-use crate::api::names;
+use crate::api::{Json, names};
 use crate::model::{Amount, Level, Name, PODS, PodSet, Resources, Shape, TopologyRequest};
+
+const ELSEWHERE: &str = "its pods run in another cluster";
 
 /// The error says why the workload's pods could not be made as things stand. It can also befall a
 /// running workload, when a LimitRange or a RuntimeClass changes under it.
@@ -37,7 +39,9 @@ pub fn pod_sets_with(
 
     let mut gang = Vec::new();
     for set in declared {
-        let mut template = Template::parse(set.template.text()).map_err(|why| within(set, why))?;
+        let quota_part = workload.is_dispatched().then(|| quota_part(&set.template, environment));
+        let text = quota_part.as_ref().unwrap_or(&set.template).text();
+        let mut template = Template::parse(text).map_err(|why| within(set, why))?;
         template.spec.admit(namespace, environment).map_err(|why| within(set, why))?;
         template.metadata.0.labels.0.insert(names::POD_SET.into(), set.name.clone());
         gang.push(template);
@@ -55,6 +59,8 @@ pub fn pod_sets_with(
         let done = reclaimable.clone().find(|pods| pods.name == set.name).map_or(0, |pods| count(pods.count));
         let needed = count(set.count).saturating_sub(done);
         let min_count = set.min_count.map(|fewest| count(fewest).max(1)).filter(|fewest| *fewest < needed);
+        // Its cluster may admit it with any number of pods.
+        let min_count = min_count.filter(|_| !workload.is_dispatched());
         let pods = volumes::Pods { count: needed, fewest: min_count.unwrap_or(needed), names: &pods };
         let mut shape = constraints::shape(&template.spec, environment)?;
         let mut identity = inter_pod::of_template(template, &gang, (namespace, name), &shape.affinity)?;
@@ -66,7 +72,8 @@ pub fn pod_sets_with(
         let has_devices =
             !needs.requests.is_empty() || (awaits.is_none() && !template.spec.resource_claims.is_empty());
         let charge = charge(&chargeable, config)?;
-        let shape = Shape {
+        let mut shape = Shape {
+            is_gated: workload.has_closed_gate(),
             zero_requests: zero_requests(template, &charge, config),
             charge,
             never_preempts: class_never_preempts || shape.never_preempts,
@@ -76,6 +83,9 @@ pub fn pod_sets_with(
             gpu_type: template.metadata.labels.get(names::GPU_TYPE).cloned(),
             ..shape
         };
+        if workload.is_dispatched() {
+            (shape.unmodelled, shape.topology) = (Some(ELSEWHERE.into()), TopologyRequest::default());
+        }
         Ok(PodSet {
             name: set.name.as_str().into(),
             count: needed,
@@ -86,6 +96,17 @@ pub fn pod_sets_with(
     };
     let sets = declared.iter().zip(&gang);
     sets.map(|(set, template)| pod_set(set, template).map_err(|why| within(set, why))).collect()
+}
+
+/// A template without what only the cluster that runs its pods need have.
+fn quota_part(template: &Json, environment: &Environment) -> Json {
+    let mut template = template.value();
+    let class = template["spec"]["runtimeClassName"]
+        .as_str()
+        .filter(|it| environment.runtime_classes.contains_key(*it));
+    let patch = serde_json::json!({"spec": {"volumes": null, "runtimeClassName": class}});
+    json_patch::merge(&mut template, &patch);
+    Json::new(&template)
 }
 
 /// Whether its pod sets may change with volumes, devices and their claims.

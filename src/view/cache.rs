@@ -14,7 +14,9 @@ use super::visibility::Told;
 use super::watches::RawChange;
 use super::{Reach, Subject, Watches};
 use crate::api::config::Config;
-use crate::api::kueue::{ClusterQueue, Cohort, LocalQueue, ResourceFlavor, Topology, Workload};
+use crate::api::kueue::{
+    ClusterQueue, Cohort, LocalQueue, MultiKueueCluster, ResourceFlavor, Topology, Workload,
+};
 use crate::api::names;
 use crate::api::watch::Change;
 use crate::jobs::kinds::{Workloads, pod_group};
@@ -37,6 +39,7 @@ pub struct Cache {
     pub(super) local_queues: BTreeMap<Name, LocalQueue>,
     pub(super) cluster_queues: BTreeMap<Name, ClusterQueue>,
     pub(super) cohorts: BTreeMap<Name, Cohort>,
+    pub(super) workers: BTreeMap<Name, MultiKueueCluster>,
     pub(super) topologies: BTreeMap<Name, Topology>,
     pub(super) nodes: BTreeMap<Name, Machine>,
     pub(super) flavors: BTreeMap<Name, ResourceFlavor>,
@@ -142,6 +145,7 @@ impl Cache {
             Subject::LocalQueue => store(&mut self.local_queues, uid, decode(text)),
             Subject::ClusterQueue => store(&mut self.cluster_queues, uid, decode(text)),
             Subject::Cohort => store(&mut self.cohorts, uid, decode(text)),
+            Subject::MultiKueueCluster => store(&mut self.workers, uid, decode(text)),
             Subject::Topology => store(&mut self.topologies, uid, decode(text)),
             Subject::ResourceFlavor => store(&mut self.flavors, uid, decode(text)),
             Subject::DeviceClass => {

@@ -20,7 +20,7 @@ pub fn complete(text: &str, job: &str, namespace: &str, flags: &str) -> String {
             ["muster" | "kubectl", _, ..] => {}
             _ => return command.to_owned(),
         }
-        if !words.iter().any(|word| ["-n", "-A", "node"].contains(word)) {
+        if !words.iter().any(|word| ["-n", "-A", "node", "fleet"].contains(word)) {
             words.extend(["-n", namespace]);
         }
         format!("{}{flags}{program}", words.join(" "))

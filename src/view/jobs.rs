@@ -44,6 +44,13 @@ pub struct JobView {
     pub state: State,
     pub queue: Option<String>,
     pub cluster_queue: Option<String>,
+    /// The worker cluster that was chosen for it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cluster: Option<String>,
+    #[serde(skip)]
+    pub server: Option<String>,
+    #[serde(skip)]
+    pub is_dispatched: bool,
     /// From 1, in the order in which its ClusterQueue tries jobs. If other namespaces are hidden, only the
     /// visibility API can tell.
     pub position: Option<usize>,
@@ -277,6 +284,9 @@ impl JobView {
             state,
             queue: job.queue.clone().or_else(|| workload?.own.queue.clone()),
             cluster_queue: workload.and_then(|workload| workload.admitted_to.clone()),
+            cluster: workload.and_then(|workload| workload.cluster.clone()),
+            server: workload.and_then(|workload| workload.server.clone()),
+            is_dispatched: job.is_dispatched,
             position: standing.position.filter(|_| state == State::Waiting),
             position_in_namespace: standing.position_in_namespace.filter(|_| state == State::Waiting),
             priority: workload.map(|workload| workload.priority),

@@ -2,7 +2,7 @@
 
 use super::report::{Line, Section, or_dash};
 use super::{brief, counted, listed, stamp};
-use crate::api::history::JobRecord;
+use crate::api::history::{AttemptRecord, JobRecord};
 use crate::model::Span;
 
 pub fn cause(job: &JobRecord) -> &str {
@@ -21,6 +21,7 @@ pub fn facts(job: &JobRecord) -> Vec<Line> {
         ("Cause", cause(job).into()),
         ("User", job.user.clone()),
         ("Queue", job.queue.clone()),
+        ("Cluster", job.attempts.last().map(|last| last.cluster.clone()).unwrap_or_default()),
         ("Priority", job.priority.to_string()),
         ("Size", format!("{}, {}", counted(job.pods, "pod"), counted(job.gpus, "GPU"))),
         ("Time limit", job.time_limit_seconds.map(|it| brief(Span::seconds(it.into()))).unwrap_or_default()),
@@ -34,6 +35,15 @@ pub fn facts(job: &JobRecord) -> Vec<Line> {
     facts
 }
 
+/// A manager knows the cluster, and not its nodes.
+fn place(attempt: &AttemptRecord) -> String {
+    if attempt.cluster.is_empty() {
+        listed(&attempt.nodes)
+    } else {
+        format!("in cluster {}", attempt.cluster)
+    }
+}
+
 pub fn attempts(job: &JobRecord) -> Section {
     let text = |text: &str| or_dash(Some(text).filter(|text| !text.is_empty()));
     let rows = job.attempts.iter().map(|attempt| {
@@ -43,7 +53,7 @@ pub fn attempts(job: &JobRecord) -> Section {
             brief(attempt.ended_at - attempt.started_at),
             attempt.gpus.to_string(),
             text(&attempt.flavor),
-            text(&listed(&attempt.nodes)),
+            text(&place(attempt)),
             attempt.outcome.to_string(),
             or_dash(attempt.exit_code),
             text(&attempt.message),

@@ -100,6 +100,8 @@ pub struct JobRecord {
     pub suspended: bool,
     pub is_scaled_to_zero: bool,
     pub is_ungated: bool,
+    /// It is to run in another cluster.
+    pub is_dispatched: bool,
     /// For a pod that waits with others: their group.
     pub group: Option<String>,
     /// The name of the Workload that someone else makes for it.
@@ -194,6 +196,7 @@ impl JobRecord {
         let (named, is_ungated) = (Self::named(Kind(job.info()), job.meta()), is_ungated(job));
         Self {
             is_ungated,
+            is_dispatched: job.is_dispatched(),
             prebuilt: job.prebuilt_workload().map(Into::into),
             queue: named.queue.clone().filter(|_| !is_ungated),
             suspended: job.is_suspended(),
@@ -254,6 +257,9 @@ pub struct WorkloadRecord {
     pub gpu_time: Option<GpuTime>,
     /// When its notice ends.
     pub stop_at: Option<Time>,
+    /// The cluster that was chosen for it, and that one's address.
+    pub cluster: Option<String>,
+    pub server: Option<String>,
 }
 
 impl WorkloadRecord {
@@ -289,6 +295,8 @@ impl WorkloadRecord {
             elastic: ElasticView::of(workload).map(Box::new),
             gpu_time: workload.status.as_ref().and_then(|status| status.gpu_time.clone()),
             stop_at: eviction::notice(workload).map(|(_, stop_at)| stop_at),
+            cluster: workload.cluster().map(Into::into),
+            server: workload.dispatch().and_then(|it| it.server.clone()),
         }
     }
 

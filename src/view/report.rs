@@ -36,6 +36,9 @@ pub struct Report<'a> {
 
 /// The job's state and its cause, as one sentence.
 pub fn headline(job: &JobView) -> String {
+    if let Some(cluster) = job.cluster.as_ref().filter(|_| job.cause() == "Unreachable") {
+        return format!("{} was last seen in cluster {cluster}, which is unreachable.", job.name);
+    }
     let state = match job.state {
         State::Running if job.has_pods_waiting => "is running, but some of its pods wait",
         State::Starting | State::Retrying if job.has_pods_waiting => "has its quota, but waits",
@@ -58,12 +61,14 @@ pub fn headline(job: &JobView) -> String {
         State::Succeeded => "has succeeded",
     };
     let because = job.why.as_ref().and_then(Why::headline).map(|cause| format!(" because {cause}"));
-    format!("{} {state}{}.", job.name, because.unwrap_or_default())
+    let place = job.cluster.as_ref().map(|cluster| format!(", in cluster {cluster},"));
+    format!("{}{} {state}{}.", job.name, place.unwrap_or_default(), because.unwrap_or_default())
 }
 
 /// Whether nodes that are out of use may be a reason for its wait.
 pub fn lacks_nodes(job: &JobView) -> bool {
     job.state <= State::Waiting
+        && !job.is_dispatched
         && !job.has_dead_chain()
         && matches!(
             job.cause(),
@@ -84,6 +89,7 @@ impl<'a> Report<'a> {
             ("User", job.user.clone()),
             ("Queue", job.queue.clone()),
             ("ClusterQueue", job.cluster_queue.as_ref().map(|name| format!("{name}{borrowing}"))),
+            ("Cluster", job.cluster.clone()),
             ("Priority", job.priority.map(|priority| priority.to_string())),
             ("Array", job.array.as_ref().map(|it| it.spec.to_string())),
             ("Member of", job.member_of.as_ref().map(|it| format!("{}, with index {}", it.array, it.index))),

@@ -36,6 +36,8 @@ pub enum Subject {
     ResourceFlavor,
     Topology,
     AdmissionCheck,
+    MultiKueueConfig,
+    MultiKueueCluster,
     WorkloadPriorityClass,
     PriorityClass,
     RuntimeClass,
@@ -48,7 +50,7 @@ pub enum Subject {
 impl Subject {
     pub const WRAPPER: Self = Self::Job(super::Kind::WRAPPER);
 
-    pub const SETUP: [Self; 12] = [
+    pub const SETUP: [Self; 14] = [
         Self::LocalQueue,
         Self::LimitRange,
         Self::ClusterQueue,
@@ -56,6 +58,8 @@ impl Subject {
         Self::ResourceFlavor,
         Self::Topology,
         Self::AdmissionCheck,
+        Self::MultiKueueConfig,
+        Self::MultiKueueCluster,
         Self::WorkloadPriorityClass,
         Self::PriorityClass,
         Self::RuntimeClass,
@@ -87,6 +91,7 @@ impl Subject {
     /// Workloads are shown instead.
     pub fn is_optional(self) -> bool {
         Self::DEVICES.contains(&self)
+            || matches!(self, Self::MultiKueueConfig | Self::MultiKueueCluster)
             || matches!(self, Self::Job(kind) if kind.0.origin == Origin::Operator || kind.0.hold == Hold::Gate)
     }
 

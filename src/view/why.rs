@@ -32,7 +32,9 @@ impl Why {
     /// What holds up pods of a job that is no longer in line. A fence also holds up a job that is stopping.
     pub(super) fn of_pods(state: State, job: &JobRecord, workload: Option<&WorkloadRecord>) -> Option<Self> {
         let applies = |condition: &&Condition| {
-            state < State::Stopping || (condition.reason == "Fencing" && state != State::Waiting)
+            let holds_up_a_stop =
+                condition.reason == "Fencing" || (condition.reason == "Unreachable" && !state.is_over());
+            state < State::Stopping || (holds_up_a_stop && state != State::Waiting)
         };
         // Where muster cannot write to the job's status, its Workload says it.
         let admitted = workload.filter(|workload| workload.is_admitted()).map(|workload| &workload.own);
@@ -193,6 +195,8 @@ impl Why {
             "ReplacementPods" => "some of its pods have yet to be replaced",
             "Dependency" => "a job that it runs after has not ended",
             "Maintenance" => "it would run into maintenance",
+            "Unreachable" => "its cluster is unreachable",
+            "PreemptionGate" => "it may not preempt, or have nodes added, yet",
             "Never" => "it can never start as things are",
             _ => return None,
         })

@@ -45,6 +45,10 @@ const OWN: &[(&str, &[&str], Check)] = &[
     (names::REQUEUE_AT_LIMIT, JOBS, |value| syntax::one_of(value, &["true", "false"])),
     (names::PREEMPTIBLE, JOBS, |value| syntax::one_of(value, &["true", "false"])),
     (names::HOLD, JOBS, |value| syntax::one_of(value, &["true", "false"])),
+    (names::MOVE_IF_UNREACHABLE, JOBS, |value| {
+        if ["true", "false"].contains(&value) { Ok(()) } else { period(value) }
+    }),
+    (names::LOST, &["MultiKueueCluster"], |value| syntax::one_of(value, &["true", "false"])),
     (names::HELD_BY, JOBS, |_| Ok(())),
     (names::USER, JOBS, |_| Ok(())),
     (names::RESIZE, JOBS, |value| syntax::one_of(value, &["true", "false"])),

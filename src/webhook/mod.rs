@@ -5,6 +5,7 @@
 
 mod arrays;
 mod chains;
+mod fleet;
 mod footprint;
 mod gating;
 mod metadata;
@@ -47,7 +48,8 @@ pub fn admit_job(
     let (kind, mut errors) = (adapter.info(), FieldErrors::default());
     match old {
         None if kind.is_pod() && kind.is_queued(config) => {
-            gating::create_pod(job, around, config, &mut errors)
+            gating::create_pod(job, around, config, &mut errors);
+            fleet::create(kind, job, around, config, &mut errors);
         }
         Some(old) if kind.is_pod() => {
             gating::update_pod(job, old, &mut errors);
@@ -56,6 +58,7 @@ pub fn admit_job(
         }
         None => queueing::create(kind, job, around, config, &mut errors),
         Some(old) => {
+            fleet::update(kind, job, old, around);
             queueing::update(adapter, job, old, around, config, &mut errors);
             adapter.validate_update(job, old, &mut errors);
             arrays::check_update(job, old, &mut errors);
@@ -184,6 +187,11 @@ fn check_kueue_spec(object: &Value, config: &Config, errors: &mut FieldErrors) -
         "ClusterQueue" => queues::cluster_queue(&spec(object, errors)?, config, errors),
         "Cohort" => queues::cohort(&spec(object, errors)?, config, errors),
         "LocalQueue" => queues::local_queue(&spec(object, errors)?, errors),
+        "MultiKueueCluster" => fleet::cluster(
+            &kueue::MultiKueueCluster { spec: spec(object, errors)?, ..Default::default() },
+            errors,
+        ),
+        "MultiKueueConfig" => fleet::config(&spec(object, errors)?, errors),
         "ProvisioningRequestConfig" => provisioning::config(&spec(object, errors)?, errors),
         "ResourceFlavor" => queues::flavor(&spec(object, errors)?, errors),
         "Topology" => queues::topology(&spec(object, errors)?, errors),

@@ -11,7 +11,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::syntax::{annotation, label, to_label_value};
-use super::{FieldErrors, footprint, gating, reapply};
+use super::{FieldErrors, fleet, footprint, gating, reapply};
 use crate::api::config::Config;
 use crate::api::names;
 use crate::jobs::kinds::{Adapter, Hold, KindInfo, Origin, Workloads};
@@ -38,6 +38,8 @@ pub struct Circumstances {
     /// That of its queue. It is looked up only for a job that asks for a time limit anew.
     pub max_time_limit: Option<crate::model::Span>,
     pub in_managed_namespace: bool,
+    /// Its queue leads to other clusters.
+    pub dispatches: bool,
     /// The request applies a file.
     pub is_apply: bool,
     /// These two are for a new job that names no queue.
@@ -57,7 +59,7 @@ pub fn queue_of(job: &Value) -> Option<&str> {
 
 /// Whether muster gives the job a Workload of its own.
 pub fn is_queued(kind: &KindInfo, job: &Value, around: &Circumstances, config: &Config) -> bool {
-    let is_ours = kind.is_held(job);
+    let is_ours = kind.is_held(job) || (around.dispatches && kind.is_dispatched(job));
     ownership::is_queued(kind, &meta(job), is_ours, around.in_managed_namespace, config)
 }
 
@@ -192,6 +194,8 @@ pub fn create(
         _ => {}
     }
 
+    fleet::create(kind, job, around, config, errors);
+    let is_dispatched = around.dispatches && kind.is_dispatched(job);
     let needs_quota = needs_quota(job, around, config) || around.requires_queue;
     if needs_wrapper(kind, config) && needs_quota {
         must_be_wrapped(job, errors);
@@ -201,7 +205,7 @@ pub fn create(
     } else if let Some((path, name)) = parent_label(job).filter(|_| needs_quota && !kind.is_wrapper()) {
         errors.refuse(path, format!("{name} did not create this object; remove the label"));
     } else if let Some((path, manager)) =
-        kind.other_manager(job).filter(|_| needs_quota || kind.origin == Origin::Muster)
+        kind.other_manager(job).filter(|_| !is_dispatched && (needs_quota || kind.origin == Origin::Muster))
     {
         errors.warn(path, format!("muster neither queues nor runs a job that is managed by {manager:?}"));
     } else if kind.hold == Hold::Gate && self::needs_quota(job, around, config) {

@@ -122,6 +122,10 @@ pub fn admission_check(spec: &AdmissionCheckSpec, written: &Value, errors: &mut 
         if !spec.parameters.as_ref().is_some_and(|it| it.is_provisioning_config()) {
             errors.warn("spec.parameters", "names no ProvisioningRequestConfig, so the check stays inactive");
         }
+    } else if spec.controller_name == crate::api::kueue::MULTIKUEUE {
+        if spec.parameters.as_ref().is_none_or(|it| it.kind != "MultiKueueConfig") {
+            errors.warn("spec.parameters", "names no MultiKueueConfig, so the check stays inactive");
+        }
     } else if spec.controller_name.starts_with("kueue.x-k8s.io/") {
         let concern = format!(
             "muster does not include {}, so something else must answer this check",

@@ -37,9 +37,6 @@ pub fn check(spec: &WorkloadSpec, errors: &mut FieldErrors) {
             );
         }
     }
-    if !spec.preemption_gates.is_empty() {
-        errors.not_acted_on("spec.preemptionGates");
-    }
 }
 
 fn check_pod_set(path: &str, set: &PodSet, errors: &mut FieldErrors) {

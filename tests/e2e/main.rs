@@ -15,6 +15,7 @@ mod differential;
 mod door;
 mod elastic;
 mod faults;
+mod fleet;
 mod gang;
 mod gated;
 mod goodput;

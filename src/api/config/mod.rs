@@ -54,6 +54,7 @@ sections! {
         pub autoscaling: Autoscaling,
         pub faults: Faults,
         pub history: History,
+        pub multi_kueue: MultiKueue,
         pub pytorch: PyTorchConfig,
         pub listen: Listen,
     }
@@ -138,6 +139,20 @@ sections! {
         pub retention: Span = Span::days(400),
     }
 
+    pub struct MultiKueue {
+        /// muster's own, which has the kubeconfigs. No file sets it.
+        pub namespace: String = super::crds::DEFAULT_NAMESPACE.into(),
+        /// Tells this manager's objects in a worker from another's.
+        pub origin: String = "multikueue".into(),
+        pub dispatcher: Dispatcher,
+        /// How many more clusters the incremental dispatcher tries at a time.
+        pub step_size: usize = 3,
+        /// After this, a job that has opted in leaves its unreachable cluster.
+        pub worker_lost_timeout: Span = Span::minutes(15),
+        /// How long a job that has ended stays in its cluster, with its logs.
+        pub keep_finished: Span,
+    }
+
     pub struct PyTorchConfig {
         pub reconciler: bool = true,
         /// `None` leaves the init container out.
@@ -151,6 +166,15 @@ sections! {
         pub health: Option<String>,
         pub webhook: Option<String>,
     }
+}
+
+/// Who nominates the clusters to which a Workload is offered.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Dispatcher {
+    #[default]
+    AllAtOnce,
+    Incremental,
+    External,
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -9,7 +9,8 @@ use serde_json::Value;
 
 use super::document::{Document, choose};
 use super::{
-    AppWrapperConfig, Autopilot, Config, DeviceClassMapping, HealthLabel, Transformation, WaitForPodsReady,
+    AppWrapperConfig, Autopilot, Config, DeviceClassMapping, Dispatcher, HealthLabel, Transformation,
+    WaitForPodsReady,
 };
 use crate::api::syntax::{self, EFFECTS};
 use crate::api::{Quantity, duration, quantity};
@@ -74,6 +75,7 @@ impl Config {
         self.read_faults(&mut from)?;
         from.set("history.enabled", &mut self.history.is_kept)?;
         from.set_span("history.retention", &mut self.history.retention)?;
+        self.read_multi_kueue(&mut from)?;
         self.read_pytorch(&mut from)?;
         self.read_addresses(&mut from)?;
         self.appwrapper.read(&mut from)?;
@@ -233,6 +235,29 @@ impl Config {
         match faults.set_aside.max_percent {
             0..=100 => Ok(()),
             percent => Err(format!("faults.setAside.maxPercent: {percent} is above 100")),
+        }
+    }
+
+    fn read_multi_kueue(&mut self, from: &mut Document) -> Result<(), String> {
+        let own = &mut self.multi_kueue;
+        from.set("multiKueue.origin", &mut own.origin)?;
+        syntax::label_value(&own.origin).map_err(|why| format!("multiKueue.origin: {why}"))?;
+        own.dispatcher = match from.take::<String>("multiKueue.dispatcherName")?.as_deref() {
+            None => own.dispatcher,
+            Some("" | "kueue.x-k8s.io/multikueue-dispatcher-all-at-once") => Dispatcher::AllAtOnce,
+            Some("kueue.x-k8s.io/multikueue-dispatcher-incremental") => Dispatcher::Incremental,
+            Some(_) => Dispatcher::External,
+        };
+        from.set("multiKueue.incrementalDispatcherConfig.stepSize", &mut own.step_size)?;
+        from.set_span("multiKueue.workerLostTimeout", &mut own.worker_lost_timeout)?;
+        from.set_span("multiKueue.keepFinished", &mut own.keep_finished)?;
+        if from.span("multiKueue.gcInterval")?.is_some_and(|interval| interval.is_zero()) {
+            from.warnings
+                .push("multiKueue.gcInterval: 0s is not honoured; stale copies are always deleted".into());
+        }
+        match own.step_size {
+            0 => Err("multiKueue.incrementalDispatcherConfig.stepSize: must be 1 or more".to_owned()),
+            _ => Ok(()),
         }
     }
 

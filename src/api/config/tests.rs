@@ -70,7 +70,7 @@ fn a_later_file_keeps_the_settings_that_it_does_not_mention() {
 fn each_setting_that_is_not_honoured_is_named() {
     for (text, part) in [
         ("clientConnection: {qps: 50}", "clientConnection.qps is not honoured"),
-        ("multiKueue: {}", "multiKueue is not honoured"),
+        ("multiKueue: {gcInterval: 0s}", "multiKueue.gcInterval: 0s is not honoured"),
         ("appwrapper: {slackQueueName: slack}", "appwrapper.slackQueueName is not honoured"),
         ("webhooksEnabled: true", "webhooksEnabled is not honoured"),
         ("fault: {keepLogs: false}", "did you mean faults.keepLogs?"),

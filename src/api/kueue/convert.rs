@@ -16,7 +16,7 @@ const MAX_DOMAINS: usize = 200_000;
 pub const WORKLOAD_SOURCE: &str = "kueue.x-k8s.io/workloadpriorityclass";
 pub const POD_SOURCE: &str = "scheduling.k8s.io/priorityclass";
 
-/// Kind, part, v1beta1's name and v1beta2's. Kinds not listed here are the same in both versions.
+/// Kind, part, v1beta1's name and v1beta2's. Other kinds are the same in both, but for MultiKueueCluster.
 pub const RENAMED: [(&str, &str, &str, &str); 3] = [
     ("ClusterQueue", "spec", "cohort", "cohortName"),
     ("LocalQueue", "status", "flavorUsage", "flavorsUsage"),
@@ -117,6 +117,9 @@ fn upgrade_spec(kind: &str, spec: &mut Value) {
             }
         }
     }
+    if kind == "MultiKueueCluster" {
+        *spec = json!({"clusterSource": spec});
+    }
     if kind == "Workload" {
         let source = take(spec, "priorityClassSource").unwrap_or_default();
         if let Some(Value::String(name)) = take(spec, "priorityClassName").filter(|name| name != "") {
@@ -132,6 +135,9 @@ fn upgrade_spec(kind: &str, spec: &mut Value) {
 
 fn downgrade_spec(kind: &str, spec: &mut Value) {
     renames(kind, "spec").for_each(|(old, new)| rename(spec, new, old));
+    if kind == "MultiKueueCluster" {
+        *spec = take(spec, "clusterSource").unwrap_or_else(|| json!({}));
+    }
     if kind == "Workload"
         && let Some(class) = take(spec, "priorityClassRef")
     {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
 
-use super::{Admission, AdmissionCheckState};
+use super::{Admission, AdmissionCheckState, Dispatch};
 use crate::api::attempt::Attempt;
 use crate::api::gpu_time::GpuTime;
 use crate::api::record::{choices, keyed, kind, records};
@@ -37,7 +37,7 @@ records! {
         pub active: Option<bool>,
         #[schemars(range(min = 1))]
         pub maximum_execution_time_seconds: Option<i32>,
-        /// Kept, but not acted on.
+        /// Until all are open, it preempts nothing and has no nodes added.
         pub preemption_gates: Vec<PreemptionGate>,
     }
 
@@ -104,6 +104,7 @@ records! {
         pub unhealthy_nodes: Vec<UnhealthyNode>,
         pub cluster_name: Option<String>,
         pub nominated_cluster_names: Vec<String>,
+        pub dispatch: Option<Dispatch>,
         pub preemption_gates: Vec<PreemptionGateState>,
         /// The last ten attempts that ended, of a job that is not an AppWrapper.
         pub attempts: Vec<Attempt>,

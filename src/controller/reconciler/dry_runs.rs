@@ -10,6 +10,7 @@ use crate::api::write::Write;
 use crate::controller::commit::{Awaited, Commit};
 use crate::jobs::Job;
 use crate::jobs::dry_run::{self, Question};
+use crate::lifecycle::dispatch;
 use crate::lifecycle::request::{Request, repeat_pause};
 use crate::model::{Name, Span, Time, after};
 use crate::translate::real_pods::{self, Patches};
@@ -81,9 +82,14 @@ pub enum RealPods {
 }
 
 impl Reconciler<'_> {
-    pub(super) fn needs_dry_run(&mut self, job: &Job) -> bool {
+    /// Whether it is a manager's copy, whose own templates stand in for its job's.
+    pub(super) fn is_offer(&self) -> bool {
+        self.objects.job().is_none() && self.workload().is_some_and(dispatch::is_offer)
+    }
+
+    pub(super) fn needs_dry_run(&mut self, job: Option<&Job>) -> bool {
         self.state.answered.is_none_or(|answered| {
-            answered.generation != job.meta().generation
+            answered.generation != job.and_then(|job| job.meta().generation)
                 || answered.again_at.is_some_and(|at| self.clock.reached(at))
         })
     }
@@ -97,19 +103,27 @@ impl Reconciler<'_> {
         if self.state.answered.is_some_and(is_stale) && !std::mem::replace(has_repeated_dry_run, true) {
             (self.state.answered, self.state.retries_dry_run) = (None, true);
         }
-        if self.objects.job().is_some_and(|job| self.needs_dry_run(job))
+        let job = self.objects.job();
+        if (job.is_some() || self.is_offer())
+            && self.needs_dry_run(job)
             && let Commit::Unsent { awaits, .. } = &mut self.state.commit
         {
             *awaits = Some(Awaited::DryRun);
         }
     }
 
-    pub(super) fn real_pods(&mut self, job: &Job, workload: &Workload) -> RealPods {
+    pub(super) fn real_pods(&mut self, job: Option<&Job>, workload: &Workload) -> RealPods {
         let (mut patches, mut asks, mut is_pending, mut again_at) = (Patches::new(), Vec::new(), false, None);
         let retries = std::mem::take(&mut self.state.retries_dry_run);
         let may_ask = std::mem::take(&mut self.state.wants_dry_run);
         let (id, namespace) = (&self.objects.id, &self.objects.namespace);
-        for Question { pod_set, digest, pod } in dry_run::questions(job, self.config).unwrap_or_default() {
+        let questions = match job {
+            // This cluster cannot say what another will make of its pods.
+            Some(job) if job.is_dispatched() => Vec::new(),
+            Some(job) => dry_run::questions(job, self.config).unwrap_or_default(),
+            None => dry_run::questions_of_offer(workload),
+        };
+        for Question { pod_set, digest, pod } in questions {
             let entry = self.dry_runs.entries.entry(digest).or_default();
             if retries && entry.refusals > 0 {
                 entry.expires = self.clock.now;
@@ -141,7 +155,7 @@ impl Reconciler<'_> {
         };
         RealPods::Known(
             annotation,
-            Answered { generation: job.meta().generation, again_at, at: self.clock.now },
+            Answered { generation: job.and_then(|job| job.meta().generation), again_at, at: self.clock.now },
         )
     }
 }

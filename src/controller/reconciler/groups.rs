@@ -25,7 +25,7 @@ pub fn layouts(objects: &Objects, has_pods: bool, known: Option<Layouts>) -> Opt
     let runs = |job: &&Job| {
         if job.is_gated() { is_reserved } else { has_pods || is_deployed || !job.is_suspended() }
     };
-    let job = objects.job().filter(runs)?;
+    let job = objects.job().filter(|job| runs(job) && !job.is_dispatched())?;
     let generation = job.meta().generation;
     known.filter(|known| known.0 == generation).or_else(|| {
         let layout = match objects.wrapper() {

@@ -118,6 +118,7 @@ impl Reconciler<'_> {
 
     fn is_whole(&mut self) -> bool {
         let has_all = match self.objects.wrapper() {
+            _ if self.is_dispatched() => self.objects.job().is_some_and(|job| job.report().is_running),
             Some(wrapper) => conditions::holds(wrapper.conditions(), PODS_READY),
             None => self.pods.count(PodPhase::Running) > 0 && self.pods.count(PodPhase::Pending) == 0,
         };

@@ -4,6 +4,7 @@
 
 mod autoscaling;
 mod bare;
+mod dispatch;
 mod dry_runs;
 mod elastic;
 mod fate;
@@ -26,6 +27,7 @@ mod wrapped;
 
 use kube::ResourceExt;
 
+pub use self::dispatch::Memo;
 pub use self::dry_runs::{Answered, DryRuns, RealPods};
 pub use self::fate::dependency;
 pub use self::groups::Layouts;
@@ -50,6 +52,7 @@ use crate::api::{conditions, names, time};
 use crate::jobs::kinds::Origin;
 use crate::jobs::{Job, ownership};
 use crate::lifecycle::chains::Chains;
+use crate::lifecycle::dispatch::Route;
 use crate::lifecycle::group::{AFTERMATH, Group};
 use crate::lifecycle::layout::Layout;
 use crate::lifecycle::loss::LossPolicy;
@@ -97,6 +100,8 @@ struct Reconciler<'a> {
     watches: &'a mut Watches,
     counters: &'a mut Registry,
     outbox: &'a mut Outbox,
+    /// For a job that holds quota to run in another cluster.
+    route: Option<Route>,
     clock: Clock,
     sequences: Vec<Sequence>,
 }
@@ -168,6 +173,7 @@ impl Controller {
             watches: &mut self.watches,
             counters: &mut self.counters,
             outbox: &mut self.outbox,
+            route: None,
             clock: Clock::new(now),
             sequences: Vec::new(),
         };
@@ -231,6 +237,9 @@ impl<'a> Reconciler<'a> {
     fn reconcile(&mut self) {
         if self.is_unseen() {
             return;
+        }
+        if let Some(job) = self.objects.job().filter(|job| job.is_dispatched()) {
+            return self.reconcile_dispatched(job);
         }
         if self.is_spent_growth() {
             let delete =
@@ -319,7 +328,7 @@ impl<'a> Reconciler<'a> {
             self.clock.reached(after(self.clock.now, Span::seconds(1)));
             return true;
         }
-        if !self.placeholders.is_empty() {
+        if !self.placeholders.is_empty() || self.has_pods_elsewhere() {
             return true;
         }
         let has_job = self.objects.job().is_some_and(|job| job.outcome().is_none() && !job.is_gated());
@@ -343,6 +352,7 @@ impl<'a> Reconciler<'a> {
                     notice: self.useful_notice(job),
                     requeues_at_limit: self.policy.requeues_at_limit,
                     reclaimable: match wrapper {
+                        _ if job.is_dispatched() => self.reclaimable_elsewhere(workload),
                         _ if job.is_elastic() && workload::may_run(workload) => {
                             elastic::reclaimable(workload)
                         }
@@ -416,11 +426,13 @@ impl<'a> Reconciler<'a> {
             |it: &AppWrapper| matches!(it.phase(), Some(Phase::Resuming | Phase::Running | Phase::Resetting));
         (job.is_suspended() || job.is_gated())
             && self.objects.parts.is_empty()
-            && !self.objects.wrapper().is_some_and(is_deployed)
+            && (job.is_dispatched() || !self.objects.wrapper().is_some_and(is_deployed))
     }
 
     fn is_ready(&self, job: &Job, workload: &Workload) -> bool {
-        if let Some(wrapper) = self.objects.wrapper() {
+        if job.is_dispatched() {
+            return job.report().is_running;
+        } else if let Some(wrapper) = self.objects.wrapper() {
             return conditions::holds(wrapper.conditions(), appwrapper::PODS_READY);
         }
         let assignments =

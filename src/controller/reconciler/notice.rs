@@ -25,7 +25,9 @@ impl Reconciler<'_> {
     /// The notice that it would get if it were evicted now.
     pub(super) fn useful_notice(&self, job: &Job) -> Span {
         let notice = self.notice();
-        let can_save = !notice.is_zero() && self.is_deployed(job) && self.groups.iter().any(Group::can_save);
+        let has_work =
+            || self.groups.iter().any(Group::can_save) || (job.is_dispatched() && job.report().is_running);
+        let can_save = !notice.is_zero() && self.is_deployed(job) && has_work();
         if can_save { notice } else { Span::zero() }
     }
 

@@ -9,6 +9,7 @@ use crate::api::write::{self, Target};
 use crate::api::{conditions, names};
 use crate::controller::entry;
 use crate::jobs::{Job, ownership};
+use crate::lifecycle::dispatch;
 use crate::lifecycle::job::{self, Drift};
 use crate::lifecycle::request::Waiting;
 use crate::lifecycle::workload::FINISHED;
@@ -28,7 +29,9 @@ impl Reconciler<'_> {
         };
         let is_taken = ownership::controller(&found.metadata).is_some()
             || (entry::home_of(found).is_some() && !found.owner_references().is_empty());
-        if is_taken {
+        let is_its =
+            self.objects.job().is_none_or(|job| dispatch::belong_together(job.meta(), &found.metadata));
+        if is_taken || !is_its {
             return waiting("belongs to something else", "submit the job again with a Workload of its own.");
         }
         let mut metadata = json!({

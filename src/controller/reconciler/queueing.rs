@@ -38,7 +38,8 @@ impl Reconciler<'_> {
         let meta = job.meta();
         let is_deleted = meta.deletion_timestamp.is_some();
         let is_managed = is_deleted || *self.setup_cache.managed.get(&self.objects.namespace)?;
-        let is_queued = job.is_queued(is_managed, self.config);
+        let is_queued =
+            job.is_queued(is_managed, self.config) || self.is_queued_for_dispatch(job, is_managed);
         // The AppWrapper controller labelled only the pods of what its components made.
         let is_adopted = !job.is_suspended()
             && !job.info().is_wrapper()
@@ -94,7 +95,7 @@ impl Reconciler<'_> {
     }
 
     fn create_workload(&mut self, job: &Job, mut draft: Workload) {
-        match self.real_pods(job, &draft) {
+        match self.real_pods(Some(job), &draft) {
             RealPods::Known(real_pods, answered) => {
                 self.state.answered = Some(answered);
                 draft.annotations_mut().extend(real_pods.map(|text| (names::REAL_PODS.into(), text)));
@@ -123,23 +124,29 @@ impl Reconciler<'_> {
             .and_then(|job| self.start_or_stop(job, workload, is_matched))
             .or(copy);
         let has_ended = job.is_some_and(|job| job.outcome().is_some());
+        // Its manager would act on a reason that a dry run then proves wrong.
+        let real_pods = self.is_offer().then(|| self.sync_real_pods(None, workload)).flatten();
+        let is_unknown = self.is_offer() && self.state.answered.is_none() && !workload::is_reserved(workload);
         let waiting = (live_job.and_then(|job| self.prebuilt_has_ended(job)))
             .or_else(|| live_job.and_then(|job| self.others_hold(job)))
+            .or_else(|| self.route.as_ref()?.waiting.clone())
             .or_else(|| workload::own_reason(workload, &owner))
             .or_else(|| self.reason(workload))
-            .filter(|_| !has_ended);
+            .map(|waiting| self.blame_gate(workload, waiting))
+            .filter(|_| !has_ended && !is_unknown);
         let workload_write = match drift {
             Drift::Patch(write) => Some(write),
             _ if awaits_verdict => None,
+            _ if real_pods.is_some() => real_pods,
             _ if let Some(awaited) = self.state.commit.awaits() => live_job
                 .filter(|_| awaited == Awaited::DryRun)
-                .and_then(|job| self.sync_real_pods(job, workload)),
+                .and_then(|job| self.sync_real_pods(Some(job), workload)),
             Drift::None | Drift::Readmit => self
                 .store_status(workload, &owner, waiting.as_ref(), is_recorded)
                 .or_else(|| {
                     workload::sync_annotations(workload, job.map(|job| job.meta()), self.state.arrival)
                 })
-                .or_else(|| self.sync_real_pods(live_job?, workload)),
+                .or_else(|| self.sync_real_pods(Some(live_job?), workload)),
         };
         let estimate = self.state.estimate;
         let workload_write = workload_write.or_else(|| {
@@ -212,7 +219,7 @@ impl Reconciler<'_> {
     }
 
     /// The write that gives a waiting Workload the pods that the cluster would make now.
-    fn sync_real_pods(&mut self, job: &Job, workload: &Workload) -> Option<Write> {
+    fn sync_real_pods(&mut self, job: Option<&Job>, workload: &Workload) -> Option<Write> {
         let waits = !workload::is_reserved(workload) && !workload::holds(workload, FINISHED);
         let holds_up_grant = self.state.commit.awaits() == Some(Awaited::DryRun);
         if !waits || (self.state.assumed.grant.is_some() && !holds_up_grant) || !self.needs_dry_run(job) {
@@ -332,7 +339,8 @@ impl Reconciler<'_> {
     ) -> Option<Write> {
         let are_runs_due = self.are_runs_due(workload);
         let (has_pods, is_gpu_time_due) = (self.has_pods(), self.is_gpu_time_due(workload));
-        let checked = self.answer_checks(workload);
+        let mut checked = self.answer_checks(workload);
+        checked.extend(self.workload().into_iter().flat_map(|it| self.answer_fleet_checks(it)));
         // Its own pods come only once the placeholders have made room for them.
         if self.state.assumed.moved.is_some()
             && self.state.assumed.evict.is_none()
@@ -367,6 +375,7 @@ impl Reconciler<'_> {
             requests: &requests,
             requires: &requires,
             checked: &checked,
+            route: self.route.as_ref(),
             gpu_time: self.state.meter.gpu_time.as_ref(),
             is_gpu_time_due,
             runs: self.keeps_history(workload).then(|| self.state.history.facts(self.objects, &node_of)),

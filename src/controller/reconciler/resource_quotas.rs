@@ -52,6 +52,7 @@ impl Promises {
 impl Reconciler<'_> {
     fn is_capped(&self) -> bool {
         !self.setup_cache.environment.resource_quotas_in(&self.objects.namespace).is_empty()
+            && !self.is_dispatched()
     }
 
     /// `counts` are the pods that each pod set is promised.

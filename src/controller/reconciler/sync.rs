@@ -77,6 +77,7 @@ impl Controller {
             self.cache.unready.remove(id)
         };
         self.follow_fate(id, fate);
+        self.follow_dispatch(id);
         let is_array = self.follow_array(id);
         self.work_queue.add(
             Key::JobEntry(id.clone()),
@@ -124,7 +125,9 @@ impl Reconciler<'_> {
             .filter(|_| self.workload().is_some())
             .filter_map(|pod| suspects::rejection(id, pod))
             .collect();
-        let Some(status) = self.objects.wrapper().and_then(|wrapper| wrapper.status.as_ref()) else {
+        // The nodes that a dispatched job names are another cluster's.
+        let wrapper = self.objects.wrapper().filter(|_| !self.is_dispatched());
+        let Some(status) = wrapper.and_then(|wrapper| wrapper.status.as_ref()) else {
             return found;
         };
         let ready = conditions::find(&status.conditions, PODS_READY).filter(|ready| ready.status == "True");
@@ -207,6 +210,8 @@ impl Reconciler<'_> {
             generation: workload.metadata.generation,
             reclaimable: reclaimable.unwrap_or_default(),
             has_struck_out: struck_out,
+            has_closed_gate: workload.has_closed_gate(),
+            is_dispatched: workload.is_dispatched(),
             real_pods: FxBuildHasher.hash_one(real_pods::stored(workload)),
         });
         let is_current = |known: &Translation| {
@@ -288,8 +293,10 @@ impl Reconciler<'_> {
         if let Err(unknown) = feasibility::priority(workload, &self.setup_cache.environment) {
             return outside(Cause::Never, &unknown, "name one of those, or have an admin create the class.");
         }
-        if let Some(dependency) = super::dependency(self.objects, self.chains) {
-            return Some(dependency);
+        if let Some(obstacle) =
+            super::dependency(self.objects, self.chains).or_else(|| self.dispatch_obstacle(workload))
+        {
+            return Some(obstacle);
         }
         let queue = self.queue_of(workload);
         let max = self.setup_cache.environment.time_limits.of(&queue).max;

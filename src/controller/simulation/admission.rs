@@ -37,6 +37,7 @@ pub fn admit(
                 namespace,
                 user: super::limits::user_of(object),
                 in_managed_namespace: true,
+                dispatches: api.list("MultiKueueConfig").next().is_some(),
                 ..Circumstances::default()
             };
             webhook::admit_job(kind, object, old, &around, config)

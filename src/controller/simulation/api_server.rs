@@ -205,6 +205,10 @@ fn set(object: &mut Value, field: &str, value: Value) {
 
 /// A strategic merge, in which conditions are matched by their type.
 fn merge_status(status: &mut Value, patch: &Value) {
+    if patch["$patch"] == "replace" {
+        *status = patch.clone();
+        return set(status, "$patch", Value::Null);
+    }
     let mut conditions = status["conditions"].as_array().cloned().unwrap_or_default();
     for new in patch["conditions"].as_array().into_iter().flatten() {
         conditions.retain(|old| old["type"] != new["type"]);

@@ -95,7 +95,7 @@ impl World {
 
     /// An Indexed Job with no limit on failures. A pod counts only while it has the tracking finalizer.
     pub(super) fn sync_job(&mut self, key: &Key) {
-        let job = self.api.get(key).cloned();
+        let job = self.api.get(key).filter(|job| job["spec"]["managedBy"].is_null()).cloned();
         let is_its = |pod: &&Rc<Value>| {
             pod.text("/metadata/ownerReferences/0/name") == key.2 && owner_of(pod).as_ref() == Some(key)
         };

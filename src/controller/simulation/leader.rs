@@ -143,6 +143,10 @@ impl World {
                     }
                 }
                 Effect::Readiness(_) => {}
+                Effect::Worker(connection, effect) => {
+                    let member = self.member.as_mut().expect("only a manager has workers");
+                    member.effects.push(((self.leaders, connection), effect));
+                }
                 Effect::Record(entries) => self.send_records(entries),
                 Effect::Run(Batch { key, lane, sequences, .. }) => {
                     let (batch, count) = (self.planned, sequences.len());

@@ -9,6 +9,7 @@ mod chains;
 mod checker;
 mod edits;
 mod faults;
+mod fleet;
 mod gated;
 mod history;
 mod jobs;
@@ -163,10 +164,12 @@ struct World {
     limits: limits::Limits,
     checker: Checker,
     met: BTreeSet<Situation>,
+    /// If it is one cluster of a fleet, whose rules are then the only ones.
+    member: Option<fleet::Member>,
 }
 
 impl World {
-    fn new(seed: u64, keeps_history: bool) -> Self {
+    fn empty(seed: u64, keeps_history: bool) -> Self {
         let mut world = Self {
             random: fastrand::Rng::with_seed(seed),
             config: Arc::default(),
@@ -196,8 +199,14 @@ impl World {
             limits: limits::Limits::default(),
             checker: Checker::default(),
             met: BTreeSet::new(),
+            member: None,
         };
         world.api.now = Time::UNIX_EPOCH + Span::days(20_000);
+        world
+    }
+
+    fn new(seed: u64, keeps_history: bool) -> Self {
+        let mut world = Self::empty(seed, keeps_history);
         world.limits.are_set = seed % 6 == 3;
         world.set_up();
         world.plan_jobs();
@@ -239,7 +248,12 @@ impl World {
     }
 
     fn run_for(&mut self, span: Span) -> Result<(), String> {
-        let until = self.api.now + span;
+        self.run_until(self.api.now + span)?;
+        self.check_half_gangs();
+        self.checker.broken.take().map_or(Ok(()), Err)
+    }
+
+    fn run_until(&mut self, until: Time) -> Result<(), String> {
         while let Some(next) = self.timeline.first_entry().filter(|next| next.key().0 <= until) {
             let ((at, _), action) = next.remove_entry();
             self.api.now = at;
@@ -259,11 +273,10 @@ impl World {
             if self.planned > MOST_ACTIONS {
                 return Err("nothing comes to rest".into());
             }
-            self.checker.broken.take().map_or(Ok(()), Err)?;
+            self.checker.broken.take().filter(|_| self.member.is_none()).map_or(Ok(()), Err)?;
         }
         self.api.now = until;
-        self.check_half_gangs();
-        self.checker.broken.take().map_or(Ok(()), Err)
+        Ok(())
     }
 
     /// Plans an action for some milliseconds from now.
@@ -315,16 +328,20 @@ impl World {
             self.excuse_refusal(&key.1, body);
         }
         for change in std::mem::take(&mut self.api.changes) {
-            self.follow_resizes(&change);
-            self.follow_array(actor, &change);
-            self.follow_chains(&change);
-            self.follow_maintenance(actor, &change);
-            self.check(actor, &change);
-            self.check_demand(actor, &change);
-            self.follow_notices(actor, &change);
-            self.note_admissions(actor, &change);
-            self.check_limits(actor, &change);
-            self.watch_for_moments(&change);
+            if let Some(member) = &mut self.member {
+                member.changes.push(change.clone());
+            } else {
+                self.follow_resizes(&change);
+                self.follow_array(actor, &change);
+                self.follow_chains(&change);
+                self.follow_maintenance(actor, &change);
+                self.check(actor, &change);
+                self.check_demand(actor, &change);
+                self.follow_notices(actor, &change);
+                self.note_admissions(actor, &change);
+                self.check_limits(actor, &change);
+                self.watch_for_moments(&change);
+            }
             self.notify_kubernetes(&change);
             self.notify_makers(&change);
             self.notify_autoscaler(&change);

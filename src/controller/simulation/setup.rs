@@ -16,7 +16,7 @@ pub const TEAMS: [&str; 2] = ["red", "blue"];
 pub const APPS: &str = "apps";
 pub const LEVELS: i32 = 3;
 
-fn kueue(kind: &str, namespace: Option<&str>, name: &str, spec: Value) -> Value {
+pub fn kueue(kind: &str, namespace: Option<&str>, name: &str, spec: Value) -> Value {
     object("kueue.x-k8s.io/v1beta2", kind, namespace, name, spec)
 }
 
@@ -32,7 +32,7 @@ fn local_queues(namespace: &str) -> [Value; 2] {
     })
 }
 
-fn resource_groups(gpus: u32) -> Value {
+pub fn resource_groups(gpus: u32) -> Value {
     let resources = json!([{"name": GPU, "nominalQuota": gpus}, {"name": "cpu", "nominalQuota": 999}]);
     json!([{"coveredResources": [GPU, "cpu"], "flavors": [{"name": "gpus", "resources": resources}]}])
 }

@@ -12,13 +12,13 @@ use crate::controller::entry::workload_id;
 use crate::model::Span;
 
 /// `MUSTER_SEEDS=0..5000` runs more.
-fn asked_seeds() -> Option<std::ops::Range<u64>> {
+pub(super) fn asked_seeds() -> Option<std::ops::Range<u64>> {
     let range = std::env::var("MUSTER_SEEDS").ok()?;
     let (from, to) = range.split_once("..").expect("MUSTER_SEEDS is FROM..TO");
     Some(from.parse().unwrap()..to.parse().unwrap())
 }
 
-fn describe(object: &Value) -> String {
+pub(super) fn describe(object: &Value) -> String {
     let conditions = || object.items("/status/conditions").iter().filter(|each| each["status"] == "True");
     let marks = [
         (object.is_terminating(), "terminating"),

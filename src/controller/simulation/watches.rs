@@ -6,7 +6,7 @@ use std::rc::Rc;
 use serde_json::Value;
 
 use super::World;
-use super::api_server::{self, Key, key_of};
+use super::api_server::{self, ApiServer, Key, key_of};
 use super::leader::Signal;
 use super::objects::Object;
 use crate::api::watch::{Change, Health, Identity, News, Update};
@@ -43,11 +43,51 @@ impl Watch {
         &self.subscription.source.kind.name
     }
 
+    /// Whether a delivery must be planned for it.
+    pub fn note(&mut self, change: &api_server::Change) -> bool {
+        let is_its = self.kind() == change.key.0;
+        self.missed.iter_mut().filter(|_| is_its).for_each(|missed| missed.push_back(change.clone()));
+        is_its && !std::mem::replace(&mut self.is_due, true)
+    }
+
+    pub fn expire(&mut self) {
+        self.missed = None;
+    }
+
+    pub fn end(&mut self) -> Input {
+        (self.is_live, self.is_due) = (false, true);
+        let status = if self.missed.is_none() { 410 } else { 0 };
+        let news = News::Health(Health::Down { status, message: "it has ended".into() });
+        Input::Watch(Update { watch: self.subscription.watch, version: 0, news })
+    }
+
+    /// What it has missed, or the first half of that.
+    pub fn drain(&mut self, api: &ApiServer, is_partial: bool) -> Vec<Input> {
+        let mut inputs = Vec::new();
+        let mut missed = self.missed.take().unwrap_or_else(|| {
+            let listed = api.list(self.kind()).map(|object| key_of(object));
+            for key in self.known.keys().cloned().chain(listed).collect::<BTreeSet<_>>() {
+                self.follow(&key, api.get(&key), 0, &mut inputs);
+            }
+            VecDeque::new()
+        });
+        for change in missed.drain(..if is_partial { missed.len() / 2 } else { missed.len() }) {
+            self.follow(&change.key, change.after.as_ref(), change.version, &mut inputs);
+        }
+        self.is_due = !missed.is_empty();
+        self.missed = Some(missed);
+        if !self.is_due && !std::mem::replace(&mut self.is_live, true) {
+            let news = News::Health(Health::Live);
+            inputs.push(Input::Watch(Update { watch: self.subscription.watch, version: api.version, news }));
+        }
+        inputs
+    }
+
     /// Adds the updates that bring its receiver from what it knew of an object to `object`.
     fn follow(&mut self, key: &Key, object: Option<&Rc<Value>>, version: u64, inputs: &mut Vec<Input>) {
         let Subscription { watch, source, decode } = &self.subscription;
-        let is_selected =
-            |it: &&Rc<Value>| source.labels.iter().all(|label| it["metadata"]["labels"][label].is_string());
+        let label = source.labels.as_ref().and_then(|selector| selector.split('=').next());
+        let is_selected = |it: &&Rc<Value>| label.is_none_or(|key| it["metadata"]["labels"][key].is_string());
         let name = source.fields.as_ref().and_then(|fields| fields.strip_prefix("metadata.name="));
         let object = object.filter(|it| name.is_none_or(|name| it.name() == name));
         let new = object.filter(is_selected).map(|object| (identity(object), object));
@@ -69,11 +109,8 @@ impl World {
     }
 
     pub(super) fn notify_leader(&mut self, change: &api_server::Change) {
-        let mut idle = Vec::new();
-        for (number, watch) in self.watches().filter(|(_, watch)| watch.kind() == change.key.0) {
-            watch.missed.iter_mut().for_each(|missed| missed.push_back(change.clone()));
-            idle.extend((!std::mem::replace(&mut watch.is_due, true)).then_some(*number));
-        }
+        let idle =
+            Vec::from_iter(self.watches().filter_map(|(number, it)| it.note(change).then_some(*number)));
         for number in idle {
             let slowest = if self.mishap(300) {
                 LONGEST_SILENCE
@@ -101,18 +138,13 @@ impl World {
 
     pub(super) fn expire_watches(&mut self) {
         let expired = self.some_watches();
-        self.watches().filter(|(number, _)| expired.contains(number)).for_each(|(_, it)| it.missed = None);
+        self.watches().filter(|(number, _)| expired.contains(number)).for_each(|(_, it)| it.expire());
         self.disconnect(expired);
     }
 
     pub(super) fn disconnect(&mut self, numbers: Vec<usize>) {
-        let mut inputs = Vec::new();
-        for (number, watch) in self.watches().filter(|(number, _)| numbers.contains(number)) {
-            (watch.is_live, watch.is_due) = (false, true);
-            let status = if watch.missed.is_none() { 410 } else { 0 };
-            let news = News::Health(Health::Down { status, message: "it has ended".into() });
-            inputs.push(Input::Watch(Update { watch: *number, version: 0, news }));
-        }
+        let ended = self.watches().filter(|(number, _)| numbers.contains(number));
+        let inputs = ended.map(|(_, watch)| watch.end()).collect();
         self.step(inputs);
         numbers.into_iter().for_each(|number| self.tell_leader(100..8000, Signal::Deliver(number)));
     }
@@ -122,24 +154,10 @@ impl World {
         let Some(watch) = self.leader.as_mut().and_then(|leader| leader.watches.get_mut(&number)) else {
             return;
         };
-        let (mut inputs, lists_pods) = (Vec::new(), watch.missed.is_none() && watch.kind() == "Pod");
-        let mut missed = watch.missed.take().unwrap_or_else(|| {
-            let listed = self.api.list(watch.kind()).map(|object| key_of(object));
-            for key in watch.known.keys().cloned().chain(listed).collect::<BTreeSet<_>>() {
-                watch.follow(&key, self.api.get(&key), 0, &mut inputs);
-            }
-            VecDeque::new()
-        });
-        for change in missed.drain(..if is_partial { missed.len() / 2 } else { missed.len() }) {
-            watch.follow(&change.key, change.after.as_ref(), change.version, &mut inputs);
-        }
-        watch.is_due = !missed.is_empty();
-        watch.missed = Some(missed);
+        let lists_pods = watch.missed.is_none() && watch.kind() == "Pod";
+        let mut inputs = watch.drain(&self.api, is_partial);
         if watch.is_due {
             self.tell_leader(1..300, Signal::Deliver(number));
-        } else if !std::mem::replace(&mut watch.is_live, true) {
-            let news = News::Health(Health::Live);
-            inputs.push(Input::Watch(Update { watch: number, version: self.api.version, news }));
         }
         if lists_pods {
             self.excuse_collected_pods();

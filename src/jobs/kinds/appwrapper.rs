@@ -94,6 +94,10 @@ impl Adapter for AppWrapper {
         items(&object["spec"]["components"]).iter().enumerate().flat_map(of_component).collect()
     }
 
+    fn mirror(&self, _: &Value, copy: Option<Value>) -> Value {
+        copy.unwrap_or_else(|| json!({"phase": "Suspended"}))
+    }
+
     fn parse(&self, text: &str) -> serde_json::Result<Box<dyn Object>> {
         job::parse::<api::AppWrapper>(text)
     }

@@ -147,6 +147,19 @@ impl Adapter for BatchJob {
             .then(|| json!({"completedIndexes": indexes::format(&all), "succeeded": all.len()}))
     }
 
+    /// The API server lets no count fall and no start move, though a copy in another cluster starts afresh.
+    fn mirror(&self, own: &Value, copy: Option<Value>) -> Value {
+        let started = Some(&own["startTime"]).filter(|it| it.is_string() && copy.is_some());
+        let mut status = copy.filter(Value::is_object).unwrap_or_else(|| json!({}));
+        started.into_iter().for_each(|started| status["startTime"] = started.clone());
+        for count in ["succeeded", "failed"] {
+            if number(&own[count]) > number(&status[count]) {
+                status[count] = own[count].clone();
+            }
+        }
+        status
+    }
+
     /// The API server judges a change to the template by the Job as it was before the patch.
     fn is_locked(&self, object: &Value) -> bool {
         object["spec"]["suspend"] != true || !object["status"]["startTime"].is_null()

@@ -3,6 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::api::config::Config;
+use crate::api::kueue::MULTIKUEUE;
 use crate::api::names;
 use crate::api::write::Kind;
 use crate::jobs::templates;
@@ -56,6 +57,11 @@ pub enum Hold {
 
 pub fn at<'a>(object: &'a Value, path: &str) -> &'a Value {
     path.split('.').fold(object, |value, key| &value[key])
+}
+
+/// Null removes the field.
+pub fn set(object: &mut Value, path: &str, value: Value) {
+    json_patch::merge(object, &path.rsplit('.').fold(value, |inner, key| json!({key: inner})));
 }
 
 impl KindInfo {
@@ -149,6 +155,31 @@ impl KindInfo {
         }
     }
 
+    /// Whether it is to run in another cluster.
+    pub fn is_dispatched(&self, object: &Value) -> bool {
+        self.other_manager(object).is_some_and(|(_, manager)| manager == MULTIKUEUE)
+            && self.own_pods.is_none_or(|path| !at(object, path).is_null())
+    }
+
+    /// Why a job of this kind that is not dispatched cannot be.
+    pub fn why_not_dispatched(&self) -> String {
+        match self.managed_by {
+            Some((path, _)) => format!(
+                "a {} goes to another cluster only if it is created with {path}: {MULTIKUEUE}; submit it again",
+                self.name
+            ),
+            None => format!(
+                "a {} has no managedBy, so it goes to another cluster only inside an AppWrapper",
+                self.name
+            ),
+        }
+    }
+
+    /// Sets or removes `managedBy`, if the kind has it.
+    pub fn set_manager(&self, object: &mut Value, manager: Option<&str>) {
+        self.managed_by.into_iter().for_each(|(path, _)| set(object, path, json!(manager)));
+    }
+
     /// Whether muster adds the reason for waiting to a status that another controller writes.
     pub fn shows_waiting(&self) -> bool {
         self.origin == Origin::Kubernetes && matches!(self.hold, Hold::Suspend(_))
@@ -160,10 +191,7 @@ impl KindInfo {
 
     pub fn set_suspended(&self, object: &mut Value, suspended: bool) {
         if let Hold::Suspend(path) = self.hold {
-            json_patch::merge(
-                object,
-                &path.rsplit('.').fold(json!(suspended), |inner, key| json!({key: inner})),
-            );
+            set(object, path, json!(suspended));
         }
     }
 

@@ -15,6 +15,7 @@ use serde_json::Value;
 
 pub use self::custom::{Uncounted, uncounted};
 pub use self::info::{Hold, KindInfo, Origin};
+pub(super) use self::info::{at, set};
 pub use self::report::{Outcome, Report};
 use super::draft::PodSetDraft;
 use super::job::{self, Object, Untyped};
@@ -134,6 +135,11 @@ pub trait Adapter: Sync {
     /// A patch of its status that counts the pods of these indexes as succeeded, if its controller has not.
     fn credit(&self, _object: &Value, _indexes: &[u32]) -> Option<Value> {
         None
+    }
+
+    /// The status that a dispatched job, now at `own`, may store for that of its copy, or while it has none.
+    fn mirror(&self, _own: &Value, copy: Option<Value>) -> Value {
+        copy.unwrap_or_else(|| serde_json::json!({}))
     }
 
     fn parse(&self, text: &str) -> serde_json::Result<Box<dyn Object>> {

@@ -18,12 +18,12 @@ pub use self::order::{arrival, queue_order};
 use super::eviction::{self, Evict};
 use super::pods::Fault;
 use super::request::{Clock, Waiting};
-use super::{attempts, resize, runs};
+use super::{attempts, dispatch, resize, runs};
 use crate::api::config::Config;
 use crate::api::gpu_time::GpuTime;
 use crate::api::kueue::{
-    Admission, AdmissionCheckState, CheckState, DelayedTopologyRequest, PodSetRequest, ReclaimablePod,
-    Workload, WorkloadStatus,
+    Admission, AdmissionCheckState, BLOCKED_ON_GATES, CheckState, DelayedTopologyRequest, PodSetRequest,
+    ReclaimablePod, Workload, WorkloadStatus,
 };
 use crate::api::resize::ResizeStatus;
 use crate::api::write::{Target, Write, set_finalizer};
@@ -110,6 +110,8 @@ pub struct Seen<'a> {
     pub requires: &'a RequiredChecks,
     /// What the admission checks that muster serves say now.
     pub checked: &'a [AdmissionCheckState],
+    /// For a job that runs in another cluster, while it holds quota.
+    pub route: Option<&'a dispatch::Route>,
     /// It is stored with any other change to the status, and by itself only if it is due.
     pub gpu_time: Option<&'a GpuTime>,
     pub is_gpu_time_due: bool,
@@ -214,6 +216,10 @@ pub fn step(seen: &Seen, clock: &mut Clock) -> Option<Write> {
     let stored = workload.status.clone().unwrap_or_default();
     let mut status = stored.clone();
     advance(seen, &mut status, clock);
+    dispatch::store(workload, &mut status, seen.route, seen.has_pods, clock.now);
+    if !workload.is_dispatched() {
+        note_gate(&mut status.conditions, clock.now);
+    }
     let is_over = status.admission.is_none() || conditions::holds(&status.conditions, FINISHED);
     if status != stored || seen.is_gpu_time_due {
         let record = seen.gpu_time.cloned().or(status.gpu_time.take());
@@ -454,6 +460,17 @@ pub fn show(all: &mut Vec<Condition>, waiting: Option<&Waiting>, now: Time) {
             conditions::set(all, names::WAITING, true, &waiting.reason(), &waiting.message(), now)
         }
         None => all.retain(|condition| condition.type_ != names::WAITING),
+    }
+}
+
+/// Tells whoever keeps its preemption gates that opening them would help.
+fn note_gate(all: &mut Vec<Condition>, now: Time) {
+    let waiting = conditions::find(all, names::WAITING).map(|it| Cause::named(&it.reason));
+    if waiting == Some(Some(Cause::PreemptionGate)) {
+        let message = "It would preempt, or have nodes added, if its preemption gates were open";
+        conditions::set(all, BLOCKED_ON_GATES, true, "PreemptionGated", message, now);
+    } else {
+        all.retain(|condition| condition.type_ != BLOCKED_ON_GATES);
     }
 }
 

@@ -51,6 +51,7 @@ impl Story {
                 requests: &Vec::new,
                 requires: &self.required,
                 checked: &self.checked,
+                route: None,
                 gpu_time: None,
                 is_gpu_time_due: false,
                 runs: None,

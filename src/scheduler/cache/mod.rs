@@ -292,6 +292,10 @@ impl Cache {
         self.assigner.choices(queue, pod_sets, &mut Chooser { config, units, nodes, terms, serial })
     }
 
+    pub fn ungated(&mut self, key: WorkloadKey) -> PodSets {
+        self.pod_sets.ungated(&self.workloads[key].pod_sets, &mut self.units)
+    }
+
     /// The choices of a workload with the fewest pods that it can start with.
     pub fn smallest_choices(&mut self, queue: OwnerId, key: WorkloadKey) -> Arc<Choices> {
         self.choices(queue, &self[key].pod_sets.clone(), u64::MAX)

@@ -219,7 +219,7 @@ impl Chooser<'_> {
                 && autoscales(self.config.flavors_of(flavors.values()), self.config.has_autoscaler())
                 && !set.shape.names_its_nodes()
             {
-                match flavors.values().all(|flavor| set.shape.exhausted.contains(flavor)) {
+                match set.shape.is_gated || flavors.values().all(|it| set.shape.exhausted.contains(it)) {
                     true => is_exhausted = true,
                     false => scaling |= bit(at),
                 }

@@ -40,6 +40,7 @@ pub struct Interned {
     pub pods: Vec<Arc<Footprint>>,
     pub gpus: Amount,
     pub may_preempt: bool,
+    pub is_gated: bool,
 }
 
 impl PartialEq for Interned {
@@ -98,6 +99,13 @@ impl PodSetsCache {
         self.intern(with_marks(pod_sets.sets.clone(), marks), units)
     }
 
+    /// The same with their preemption gates open.
+    pub fn ungated(&mut self, pod_sets: &PodSets, units: &mut Units) -> PodSets {
+        let mut sets = pod_sets.sets.clone();
+        sets.iter_mut().for_each(|set| Arc::make_mut(&mut set.shape).is_gated = false);
+        self.intern(sets, units)
+    }
+
     pub fn resized(&mut self, pod_sets: &PodSets, counts: &[u32], units: &mut Units) -> PodSets {
         let resize = |(set, &count): (&PodSetInfo, _)| PodSetInfo { count, least: count, ..set.clone() };
         self.intern(pod_sets.sets.iter().zip(counts).map(resize).collect(), units)
@@ -130,8 +138,9 @@ impl PodSetsCache {
             };
             let pods: Vec<_> = sets.iter().map(pod).collect();
             let gpus = sets.iter().zip(&pods).map(|(set, pod)| pod.gpus * set.count).sum();
-            let may_preempt = sets.iter().all(|set| !set.shape.never_preempts);
-            Arc::new(Interned { serial: self.made, sets: sets.clone(), pods, gpus, may_preempt })
+            let is_gated = sets.iter().any(|set| set.shape.is_gated);
+            let may_preempt = !is_gated && sets.iter().all(|set| !set.shape.never_preempts);
+            Arc::new(Interned { serial: self.made, sets: sets.clone(), pods, gpus, may_preempt, is_gated })
         });
         pod_sets.clone()
     }

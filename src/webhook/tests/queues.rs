@@ -140,10 +140,6 @@ fn fields_that_are_only_kept_draw_a_warning() {
     door().warns(queue().with("/spec", json!({"fairSharing": {"weight": "5u"}})), &["5u counts as 0.001"]);
     door().warns(queue().with("/spec", json!({"fairSharing": {"weight": 2}})), &["weight", "no effect"]);
     door().warns(
-        workload().with("/spec", json!({"preemptionGates": [{"name": "a"}]})),
-        &["spec.preemptionGates"],
-    );
-    door().warns(
         kueue("AdmissionCheck", json!({"controllerName": "a", "retryDelayMinutes": 1})),
         &["retryDelayMinutes"],
     );

@@ -17,12 +17,13 @@ pub(super) static RUNTIME: LazyLock<Runtime> =
     LazyLock::new(|| Builder::new_multi_thread().worker_threads(2).enable_all().build().unwrap());
 
 /// Each API version with its kinds. `*` marks those that belong to no namespace; the rest are `v1`.
-const KINDS: [(&str, &str); 19] = [
+const KINDS: [(&str, &str); 20] = [
     ("v1", "*Namespace *Node *PersistentVolume"),
     ("workload.codeflare.dev/v1beta2", "AppWrapper"),
     ("kubeflow.org/v1", "PyTorchJob TFJob MPIJob"),
     ("kueue.x-k8s.io/v1beta2", "Workload LocalQueue *ClusterQueue *ResourceFlavor *Cohort *Topology"),
     ("kueue.x-k8s.io/v1beta2", "*WorkloadPriorityClass *AdmissionCheck *ProvisioningRequestConfig"),
+    ("kueue.x-k8s.io/v1beta2", "*MultiKueueConfig *MultiKueueCluster"),
     ("batch/v1", "Job CronJob"),
     ("apps/v1", "Deployment StatefulSet ReplicaSet DaemonSet"),
     ("autoscaling/v2", "HorizontalPodAutoscaler"),

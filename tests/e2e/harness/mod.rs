@@ -8,6 +8,7 @@
 mod api;
 mod build;
 mod cluster;
+mod fleet;
 mod history;
 mod installed;
 mod process;
@@ -23,6 +24,7 @@ pub use {
     api::*,
     build::*,
     cluster::*,
+    fleet::*,
     history::*,
     installed::*,
     process::*,

@@ -76,6 +76,16 @@ impl World {
         Self { cluster: cluster.clone(), name, nodes: Mutex::default(), namespaces: Mutex::default() }
     }
 
+    /// A world of the same name in another cluster.
+    pub fn twin(&self, cluster: &Arc<Cluster>) -> Self {
+        Self {
+            cluster: cluster.clone(),
+            name: self.name.clone(),
+            nodes: Mutex::default(),
+            namespaces: Mutex::default(),
+        }
+    }
+
     /// A name for a cluster-wide object that no other test uses.
     pub fn named(&self, suffix: &str) -> String {
         format!("{}-{suffix}", self.name)
