@@ -5,6 +5,7 @@
 
 mod api;
 mod controller;
+mod fleet;
 mod kubelet;
 mod objects;
 mod scale;
@@ -61,6 +62,15 @@ struct Options {
     /// Pods that belong to no job
     #[arg(long, default_value_t = 20_000)]
     foreign_pods: u32,
+    /// The kubeconfigs of throwaway clusters with controllers of their own, for `fleet`
+    #[arg(long, value_name = "FILES", value_delimiter = ',')]
+    workers: Vec<PathBuf>,
+    /// The controller's namespace, for the workers' Secrets
+    #[arg(long, default_value = "default")]
+    namespace: String,
+    /// Jobs that wait in every worker
+    #[arg(long, default_value_t = 1000, value_parser = value_parser!(u32).range(1..))]
+    offered: u32,
     /// A shell command that stops the controller, for the start-up time
     #[arg(long, requires = "start_command")]
     stop_command: Option<String>,
@@ -94,6 +104,8 @@ enum Scenario {
     Backlog,
     /// Memory and start-up time beside pods that belong to no job
     Neighbours,
+    /// Time, writes and memory for jobs that run in other clusters
+    Fleet,
 }
 
 #[derive(Serialize)]
@@ -123,7 +135,7 @@ impl Bench {
 
     /// A namespace with a queue that has quota for this many gangs.
     async fn team(&self, name: &str, gangs: u32) -> Result<Team> {
-        Team::create(&self.cluster, &self.run, name, gangs).await
+        Team::create(&self.cluster, &self.run, name, gangs, None).await
     }
 
     async fn play(&mut self, scenario: Scenario) -> Result<()> {
@@ -135,6 +147,7 @@ impl Bench {
             Scenario::Idle => scale::idle(self).await,
             Scenario::Backlog => scale::backlog(self).await,
             Scenario::Neighbours => scale::neighbours(self).await,
+            Scenario::Fleet => fleet::fleet(self).await,
         }
     }
 

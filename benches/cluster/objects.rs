@@ -15,7 +15,7 @@ pub const JOB_LABEL: &str = "bench.muster.dev/job";
 pub const RUN_LABEL: &str = "bench.muster.dev/run";
 const GPUS_PER_POD: u32 = 8;
 const FOREIGN_PODS_PER_NODE: u32 = 100;
-const KUEUE: &str = "kueue.x-k8s.io/v1beta2";
+pub const KUEUE: &str = "kueue.x-k8s.io/v1beta2";
 const WRAPPER: &str = "workload.codeflare.dev/v1beta2";
 
 /// Nodes for so many gangs, and the flavor that selects them.
@@ -85,10 +85,16 @@ pub struct Team {
 
 impl Team {
     /// Returns once the controller has called the queue active.
-    pub async fn create(cluster: &Cluster, run: &str, team: &str, gangs: u32) -> Result<Self> {
+    pub async fn create(
+        cluster: &Cluster,
+        run: &str,
+        team: &str,
+        gangs: u32,
+        check: Option<&str>,
+    ) -> Result<Self> {
         let name = format!("{run}-{team}");
         let quota = [
-            ("cpu", 10_000),
+            ("cpu", 1_000_000),
             ("memory", 1_u64 << 50),
             ("nvidia.com/gpu", (gangs * GANG * GPUS_PER_POD).into()),
         ];
@@ -97,7 +103,9 @@ impl Team {
             "flavors": [{"name": run, "resources": quota.map(|(name, most)| json!({"name": name, "nominalQuota": most.to_string()}))}],
         });
         create_namespace(cluster, &name).await?;
-        let spec = json!({"namespaceSelector": {}, "resourceGroups": [group]});
+        let checks = check.map(|name| json!({"admissionChecks": [{"name": name}]}));
+        let spec =
+            json!({"namespaceSelector": {}, "resourceGroups": [group], "admissionChecksStrategy": checks});
         cluster.create(&json!({"apiVersion": KUEUE, "kind": "ClusterQueue", "metadata": {"name": name}, "spec": spec})).await?;
         let (metadata, spec) = (json!({"name": name, "namespace": name}), json!({"clusterQueue": name}));
         cluster

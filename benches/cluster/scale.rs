@@ -15,7 +15,7 @@ use crate::writes::Writes;
 use crate::{Bench, objects};
 
 /// Reading the API server's metrics costs it CPU, so a long wait reads them less often.
-const LONG_QUIET: Duration = Duration::from_secs(6);
+pub const LONG_QUIET: Duration = Duration::from_secs(6);
 
 /// One job runs and two wait.
 pub async fn idle(bench: &mut Bench) -> Result<()> {

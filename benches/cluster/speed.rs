@@ -114,7 +114,7 @@ pub async fn recovery(bench: &mut Bench) -> Result<()> {
     Ok(())
 }
 
-fn record_spread(bench: &mut Bench, name: &str, mut spans: Vec<Duration>) {
+pub fn record_spread(bench: &mut Bench, name: &str, mut spans: Vec<Duration>) {
     spans.sort();
     bench.record(format!("{name}, median"), spans[spans.len() / 2].as_secs_f64(), "s");
     bench.record(format!("{name}, longest"), spans[spans.len() - 1].as_secs_f64(), "s");

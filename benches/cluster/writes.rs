@@ -66,6 +66,11 @@ impl Writes {
         difference
     }
 
+    /// The total, for each of so many jobs.
+    pub fn each(&self, jobs: u32) -> f64 {
+        self.0.values().sum::<i64>() as f64 / f64::from(jobs)
+    }
+
     /// The total and then each of its parts, for each of so many jobs.
     pub fn figures(&self, name: &str, jobs: u32) -> Vec<(String, f64)> {
         let each = |count: i64| count as f64 / f64::from(jobs);
@@ -73,7 +78,7 @@ impl Writes {
             .0
             .iter()
             .map(|((resource, verb), &count)| (format!("{name}: {verb} {resource}"), each(count)));
-        [(name.to_owned(), each(self.0.values().sum()))].into_iter().chain(parts).collect()
+        [(name.to_owned(), self.each(jobs))].into_iter().chain(parts).collect()
     }
 }
 
