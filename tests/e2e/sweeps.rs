@@ -159,6 +159,7 @@ fn a_pod_that_exits_cleanly_when_it_is_stopped_has_not_succeeded() {
     assert_contains(muster(&w, &team, "hold saver").failure(), &["can only be deleted"]);
     muster(&w, &team, "cancel saver").ok();
     team.exit(&team.get("Pod", "saver"), 0);
-    team.is_told("report", "Submit saver again under that name");
+    team.is_told("report", "and that was cancelled");
+    assert_contains(team.workload("report").message(WAITING), &["Submit saver again under that name"]);
     assert!(team.pods("report").is_empty());
 }
