@@ -111,7 +111,7 @@ impl Grant {
         }
         let spec =
             TokenRequestSpec { expiration_seconds: Some(self.duration.num_seconds()), ..Default::default() };
-        let request = TokenRequest { spec: spec.into(), ..TokenRequest::default() };
+        let request = TokenRequest { spec, ..TokenRequest::default() };
         let accounts = Api::<ServiceAccount>::namespaced(client.clone(), self.namespace());
         let reply =
             answered(accounts.create_token_request(&self.account, &PostParams::default(), &request)).await;

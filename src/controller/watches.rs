@@ -102,7 +102,7 @@ pub enum WatchEvent {
     Provisioning(Box<ProvisioningEvent>),
     Fleet(Box<FleetEvent>),
     /// From a watch of a worker cluster.
-    Remote(Box<RemoteEvent>),
+    Remote(RemoteEvent),
     Predecessor(Evidence),
 }
 

@@ -46,7 +46,7 @@ pub enum Call {
 pub enum Store {
     Database(Database),
     /// The SQLite file of `muster history-server`, which several replicas can share.
-    Remote(Remote),
+    Remote(Box<Remote>),
 }
 
 impl Store {
@@ -55,7 +55,7 @@ impl Store {
     pub async fn choose(url: Option<&str>, namespace: Option<&str>, client: &Client) -> Result<Self> {
         Ok(match (url, namespace) {
             (Some(url), _) => Self::Database(Database::at(url)?),
-            (None, Some(namespace)) => Self::Remote(Remote::new(client, namespace)),
+            (None, Some(namespace)) => Self::Remote(Remote::new(client, namespace).into()),
             (None, None) => Self::Database(Database::in_file(own_file(client).await?)),
         })
     }

@@ -136,11 +136,11 @@ impl Keeper {
         for name in within(UPKEEP_PATIENCE, spool.names()).await.map_err(warn).unwrap_or_default() {
             let read = within(UPKEEP_PATIENCE, spool.read(&name)).await.map_err(warn).unwrap_or_default();
             if let Some((entries, as_read)) = read {
-                if let Err(error) = self.add(entries.clone(), UPKEEP_PATIENCE).await {
-                    if !self.add_singly(entries).await? {
-                        warn(error.context(format!("the database refuses a record in the Secret {name}")));
-                        continue;
-                    }
+                if let Err(error) = self.add(entries.clone(), UPKEEP_PATIENCE).await
+                    && !self.add_singly(entries).await?
+                {
+                    warn(error.context(format!("the database refuses a record in the Secret {name}")));
+                    continue;
                 }
                 within(UPKEEP_PATIENCE, spool.remove(&name, as_read)).await.unwrap_or_else(warn);
             }

@@ -168,7 +168,7 @@ impl Scheduler {
         let waits = info.pod_sets.is_gated && info.held.is_none() && info.obstacle.is_none();
         let open_to = self.cache.config().locals()[info.local].open_to.filter(|_| waits && !self.is_paused());
         open_to.is_some_and(|queue| {
-            self.queues.first_in(&mut self.cache, queue).is_none_or(|first| first == key)
+            self.queues.first_in(&self.cache, queue).is_none_or(|first| first == key)
                 && self.offers(queue).exists_ungated(key)
         })
     }

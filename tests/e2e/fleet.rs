@@ -221,15 +221,16 @@ fn a_manager_that_is_killed_in_mid_dispatch_starts_each_job_once() {
         })
     });
     // It dies as soon as a copy is made, as soon as one is admitted, and as soon as a job is made.
-    let moments: [(&str, fn(&Value) -> bool); 3] =
-        [("Workload", |_| true), ("Workload", |copy| copy.holds("Admitted")), ("AppWrapper", |_| true)];
+    let moments = [("Workload", None), ("Workload", Some("Admitted")), ("AppWrapper", None)];
     let mut names = Vec::new();
-    for (round, (kind, is_due)) in moments.into_iter().enumerate() {
+    for (round, (kind, condition)) in moments.into_iter().enumerate() {
         let (tell, told) = std::sync::mpsc::channel();
         let watches = workers.map(|worker| {
             let tell = tell.clone();
             worker.world.watch(kind, move |it, _| {
-                _ = (it.name().contains(&format!("round{round}")) && is_due(it)).then(|| tell.send(()));
+                _ = (it.name().contains(&format!("round{round}"))
+                    && condition.is_none_or(|kind| it.holds(kind)))
+                .then(|| tell.send(()));
             })
         });
         names.push(format!("round{round}"));

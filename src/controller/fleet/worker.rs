@@ -31,8 +31,8 @@ pub struct JobOutline {
 
 #[derive(Debug)]
 pub enum RemoteEvent {
-    Copy(Change<Workload>),
-    Job(Change<JobOutline>),
+    Copy(Box<Change<Workload>>),
+    Job(Box<Change<JobOutline>>),
 }
 
 #[derive(PartialEq, Eq)]
@@ -111,8 +111,8 @@ impl Worker {
             return;
         }
         let decode: Decode<WatchEvent> = match self.watches.is_empty() {
-            true => |change| Ok(WatchEvent::Remote(Box::new(RemoteEvent::Copy(change.parse()?.map(slim))))),
-            false => |change| Ok(WatchEvent::Remote(Box::new(RemoteEvent::Job(change.parse()?)))),
+            true => |change| Ok(WatchEvent::Remote(RemoteEvent::Copy(change.parse()?.map(slim).into()))),
+            false => |change| Ok(WatchEvent::Remote(RemoteEvent::Job(Box::new(change.parse()?)))),
         };
         let source =
             Source { labels: Some(format!("{}={origin}", names::ORIGIN)), ..Source::all(kind.clone()) };
@@ -245,7 +245,7 @@ impl Worker {
     ) -> Vec<WorkloadId> {
         self.watches[watch].reached = version.max(self.watches[watch].reached);
         let changed = match news {
-            News::Change(WatchEvent::Remote(event)) => self.file(watch, *event),
+            News::Change(WatchEvent::Remote(event)) => self.file(watch, event),
             News::Health(health) => {
                 self.report(watch, health, now);
                 Vec::new()
