@@ -191,7 +191,12 @@ async fn stand_by(context: Arc<Context>, own: WebhookClientConfig) {
         };
         tokio::select! {
             Some(change) = changes.next() => if let Ok(configuration) = change {
-                holder = webhooks::target(configuration).filter(|to| to.ca_bundle != own.ca_bundle).and_then(|to| to.url);
+                let other = webhooks::target(configuration).filter(|to| to.ca_bundle != own.ca_bundle);
+                // The watch may show this replica's registration before the reply does.
+                if other.is_none() && holder.is_some() {
+                    context.took_over.notify_one();
+                }
+                holder = other.and_then(|to| to.url);
             },
             () = outlive => holder = None,
         }
