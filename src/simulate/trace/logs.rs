@@ -62,7 +62,10 @@ impl Headings {
                 lacking.join(", ")
             ));
         }
-        let body: Box<dyn Iterator<Item = Row>> = match separator == b'|' && !self.is_history() {
+        // A spreadsheet that has saved it may have quoted every cell.
+        let is_quoted = text.lines().nth(self.line as usize - 1).is_some_and(|header| header.contains('"'));
+        let body: Box<dyn Iterator<Item = Row>> = match separator == b'|' && !self.is_history() && !is_quoted
+        {
             true => Box::new(text.lines().zip(1..).map(|(line, number)| self.unquoted(line, number))),
             false => Box::new(rows(text, separator)),
         };
@@ -208,7 +211,9 @@ JobID|JobName|User|Partition|Submit|Start|Elapsed|Timelimit|AllocTRES|State
             "4: 8_1 by bob in gpu at 60 for 600 of Some(1800) on 3",
             "6: 9 by bob in cpu at 180 for 9 of None on 0",
         ];
-        for text in [text.to_owned(), text.replace('\n', "|\r\n")] {
+        let quote = |line: &str| format!("\"{}\"\n", line.replace('|', "\"|\""));
+        let quoted = text.replace("\"a|b", "a").lines().map(quote).collect();
+        for text in [text.to_owned(), text.replace('\n', "|\r\n"), quoted] {
             assert_eq!(
                 jobs(&text),
                 (expected.map(String::from).into(), vec!["left out 1 job that never started".into()])
