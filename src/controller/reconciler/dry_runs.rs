@@ -2,16 +2,18 @@
 
 use std::collections::{HashMap, HashSet};
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::Reconciler;
 use crate::api::kueue::Workload;
-use crate::api::write::Write;
+use crate::api::names;
+use crate::api::write::{Target, Write};
 use crate::controller::commit::{Awaited, Commit};
 use crate::jobs::Job;
 use crate::jobs::dry_run::{self, Question};
 use crate::lifecycle::dispatch;
 use crate::lifecycle::request::{Request, repeat_pause};
+use crate::lifecycle::workload::{self, FINISHED};
 use crate::model::{Name, Span, Time, after};
 use crate::translate::real_pods::{self, Patches};
 
@@ -82,6 +84,21 @@ pub enum RealPods {
 }
 
 impl Reconciler<'_> {
+    /// The write that gives a waiting Workload the pods that the cluster would make now.
+    pub(super) fn sync_real_pods(&mut self, job: Option<&Job>, workload: &Workload) -> Option<Write> {
+        let waits = !workload::is_reserved(workload) && !workload::holds(workload, FINISHED);
+        let holds_up_grant = self.state.commit.awaits() == Some(Awaited::DryRun);
+        if !waits || (self.state.assumed.grant.is_some() && !holds_up_grant) || !self.needs_dry_run(job) {
+            return None;
+        }
+        let RealPods::Known(wanted, answered) = self.real_pods(job, workload) else { return None };
+        if wanted.as_ref() == real_pods::stored(workload) {
+            self.state.answered = Some(answered);
+            return None;
+        }
+        Some(Target::of(workload).patch(json!({"metadata": {"annotations": {names::REAL_PODS: wanted}}})))
+    }
+
     /// Whether it is a manager's copy, whose own templates stand in for its job's.
     pub(super) fn is_offer(&self) -> bool {
         self.objects.job().is_none() && self.workload().is_some_and(dispatch::is_offer)

@@ -22,6 +22,8 @@ mod pytorch;
 mod queueing;
 mod resize;
 mod resource_quotas;
+mod status;
+mod suspension;
 mod sync;
 mod wrapped;
 

@@ -1,5 +1,4 @@
-//! Keeps a job and its Workload in step: makes the Workload, stores its status, and starts and stops
-//! the job as that status says.
+//! Keeps a job and its Workload in step: makes the Workload, and decides which of the two is written next.
 
 use std::hash::BuildHasher;
 
@@ -7,12 +6,12 @@ use kube::ResourceExt;
 use rustc_hash::FxBuildHasher;
 use serde_json::json;
 
+use super::suspension::stop;
 use super::{RealPods, Reconciler, Standing};
-use crate::api::kueue::{PodSetRequest, Workload};
-use crate::api::write::{self, Target, Verb, Write};
-use crate::api::{Json, names};
+use crate::api::kueue::Workload;
+use crate::api::names;
+use crate::api::write::{Target, Write};
 use crate::controller::commit::Awaited;
-use crate::jobs::kinds::Origin;
 use crate::jobs::{Job, ownership};
 use crate::lifecycle::eviction::Evict;
 use crate::lifecycle::history;
@@ -22,7 +21,6 @@ use crate::lifecycle::scale_up;
 use crate::lifecycle::workload::{self, FINISHED, Owner};
 use crate::model::{Cause, Pod};
 use crate::operators::appwrapper::Permit;
-use crate::translate::{quantity, real_pods};
 
 impl Reconciler<'_> {
     /// `None` if it cannot be told yet whether the job is queued.
@@ -195,44 +193,6 @@ impl Reconciler<'_> {
         Standing { queued: true, permit, waiting, is_written, writes_workload }
     }
 
-    /// A job to whose status muster cannot write has what holds it up on its admitted Workload.
-    pub(super) fn show_stall(&mut self, stall: Option<&Waiting>) {
-        let is_mute = self
-            .objects
-            .job()
-            .is_some_and(|it| it.info().origin != Origin::Muster && !it.info().shows_waiting());
-        let has_news = |it: &&Workload| {
-            workload::holds(it, workload::ADMITTED)
-                && !workload::holds(it, FINISHED)
-                && (stall.is_some() || workload::holds(it, names::WAITING))
-        };
-        let Some(stored) =
-            self.workload().filter(|_| is_mute && self.state.assumed.is_empty()).filter(has_news)
-        else {
-            return;
-        };
-        let mut status = stored.status.clone().unwrap_or_default();
-        workload::show(&mut status.conditions, stall, self.clock.now);
-        if stored.status.as_ref() != Some(&status) {
-            self.send([Target::of(stored).put_status(&status)]);
-        }
-    }
-
-    /// The write that gives a waiting Workload the pods that the cluster would make now.
-    fn sync_real_pods(&mut self, job: Option<&Job>, workload: &Workload) -> Option<Write> {
-        let waits = !workload::is_reserved(workload) && !workload::holds(workload, FINISHED);
-        let holds_up_grant = self.state.commit.awaits() == Some(Awaited::DryRun);
-        if !waits || (self.state.assumed.grant.is_some() && !holds_up_grant) || !self.needs_dry_run(job) {
-            return None;
-        }
-        let RealPods::Known(wanted, answered) = self.real_pods(job, workload) else { return None };
-        if wanted.as_ref() == real_pods::stored(workload) {
-            self.state.answered = Some(answered);
-            return None;
-        }
-        Some(Target::of(workload).patch(json!({"metadata": {"annotations": {names::REAL_PODS: wanted}}})))
-    }
-
     /// The scheduler's reason for not admitting it.
     fn reason(&mut self, workload: &Workload) -> Option<Waiting> {
         let synced = self
@@ -290,106 +250,6 @@ impl Reconciler<'_> {
         }
     }
 
-    /// Has a suspended job count the pods that succeeded as it stopped, so that their work is not run again.
-    fn credit(&mut self, job: &Job) -> Option<Write> {
-        const MOST_TRIES: u8 = 5;
-        let is_open = job.is_suspended() && job.report().outcome.is_none();
-        let is_own =
-            |pod: &&Pod| pod.owner.as_ref().is_some_and(|it| Some(&*it.uid) == job.meta().uid.as_deref());
-        let successes = self.pods.everyone().filter(|pod| is_open && pod.has_succeeded()).filter(is_own);
-        let indexes: Vec<u32> = successes.filter_map(|pod| pod.index).collect();
-        let patch = (!indexes.is_empty()).then(|| job.adapter.credit(&job.value(), &indexes)).flatten();
-        let tries = &mut self.state.attempt.credits;
-        *tries = if patch.is_some() { tries.saturating_add(1) } else { 0 };
-        patch.filter(|_| *tries <= MOST_TRIES).map(|status| job.target().patch_status(status))
-    }
-
-    fn start_or_stop(&mut self, job: &Job, workload: &Workload, is_matched: bool) -> Option<Write> {
-        if let Some(credit) = self.credit(job) {
-            return Some(credit);
-        }
-        if !workload::may_run(workload) {
-            return stop(job, workload);
-        }
-        if !job.is_suspended() || !is_matched || self.state.assumed.evict.is_some() {
-            return None;
-        }
-        let unlock = unlock(job);
-        if unlock.is_some() || job.report().outcome.is_some() {
-            return unlock;
-        }
-        let refusal = self.state.job_refusal.take();
-        let started = refusal.map_or_else(|| job.start(&self.starts(workload), workload), Err);
-        let mut patch = started.map_err(|why| self.evict(Evict::failed_to_start(&why))).ok()?;
-        let is_our_wrapper = job.info().is_wrapper() && job.is_ours();
-        if let Some(all) =
-            write::finalizers(job.meta(), names::WRAPPER_FINALIZER, true).filter(|_| is_our_wrapper)
-        {
-            patch["metadata"]["finalizers"] = json!(all);
-        }
-        Some(job.target().patch(patch))
-    }
-
-    fn store_status(
-        &mut self,
-        workload: &Workload,
-        owner: &Owner,
-        waiting: Option<&Waiting>,
-        is_recorded: bool,
-    ) -> Option<Write> {
-        let are_runs_due = self.are_runs_due(workload);
-        let (has_pods, is_gpu_time_due) = (self.has_pods(), self.is_gpu_time_due(workload));
-        let mut checked = self.answer_checks(workload);
-        checked.extend(self.workload().into_iter().flat_map(|it| self.answer_fleet_checks(it)));
-        // Its own pods come only once the placeholders have made room for them.
-        if self.state.assumed.moved.is_some()
-            && self.state.assumed.evict.is_none()
-            && !self.placeholders.is_empty()
-        {
-            return None;
-        }
-        let requests = || {
-            let pod_sets =
-                self.state.translation.iter().flat_map(|translation| &translation.pod_sets).flatten();
-            let request = |set: &crate::model::PodSet| PodSetRequest {
-                name: set.name.to_string(),
-                resources: Json::new(&serde_json::json!(quantity::spell_all(
-                    &set.shape.charge.times(set.count)
-                ))),
-            };
-            pod_sets.map(request).collect()
-        };
-        let requires = workload::RequiredChecks::of(workload, &self.setup_cache.cluster_queues);
-        let (assumed, config) = (&self.state.assumed, self.config);
-        let out_of_reach = self.pods.unfinished().filter(|pod| self.pods.is_out_of_reach(pod));
-        let silent_nodes: Vec<_> = out_of_reach.filter_map(|pod| pod.node.clone()).collect();
-        let node_of = |hostname: &str| self.setup_cache.node_of(hostname);
-        let seen = workload::Seen {
-            workload,
-            owner,
-            has_pods,
-            silent_nodes: &silent_nodes,
-            node_of: &node_of,
-            assumed,
-            waiting,
-            requests: &requests,
-            requires: &requires,
-            checked: &checked,
-            route: self.route.as_ref(),
-            gpu_time: self.state.meter.gpu_time.as_ref(),
-            is_gpu_time_due,
-            runs: self.keeps_history(workload).then(|| self.state.history.facts(self.objects, &node_of)),
-            are_runs_due,
-            is_recorded,
-            config,
-        };
-        let write = workload::step(&seen, &mut self.clock)?;
-        if write.verb == Verb::PutStatus && self.state.assumed.grant.is_some() {
-            self.state.commit.send(workload);
-        }
-        Some(write)
-    }
-
     /// The garbage collector can take most of a minute to notice a new kind of owner. A pod that has
     /// been orphaned on purpose is at a later version, and so is spared.
     fn delete_orphans(&mut self) {
@@ -399,12 +259,4 @@ impl Reconciler<'_> {
         self.send(deletes);
         self.force_out();
     }
-}
-
-fn unlock(job: &Job) -> Option<Write> {
-    job.unlock().map(|status| job.target().patch_status(status))
-}
-
-fn stop(job: &Job, workload: &Workload) -> Option<Write> {
-    unlock(job).or_else(|| Some(job.target().patch(job.stop(workload)?)))
 }
