@@ -113,3 +113,11 @@ rules:
 - {"apiGroups":["trainer.kubeflow.org"],"resources":["trainjobs"],"verbs":["create","patch","delete"]}
 - {"apiGroups":["workload.codeflare.dev"],"resources":["appwrappers"],"verbs":["create","patch","delete"]}
 - {"apiGroups":[""],"resources":["configmaps","services"],"verbs":["create"]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  labels: {}
+  name: muster-fleet-kueue
+rules:
+- {"apiGroups":["kueue.x-k8s.io"],"resources":["workloads","workloads/status"],"verbs":["update","patch"]}

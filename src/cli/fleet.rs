@@ -41,6 +41,9 @@ pub struct Grant {
     /// Let it create jobs only in these namespaces [default: in all]
     #[arg(long, value_name = "NAMESPACES", value_delimiter = ',', value_parser = scalars::short_name)]
     only: Vec<String>,
+    /// Add the rights that Kueue needs as the manager
+    #[arg(long)]
+    kueue: bool,
     /// How long the token lasts; the API server may shorten it
     #[arg(long, value_name = "DURATION", default_value = "365d", value_parser = typed::span)]
     duration: Span,
@@ -102,10 +105,11 @@ impl Grant {
             let title = crate::check::title(&object);
             apply(client, object).await.with_context(|| format!("cannot create {title}"))?;
         }
-        if !self.only.is_empty() {
-            let (bindings, name) =
-                (Api::<ClusterRoleBinding>::all(client.clone()), self.binding_name("dispatch"));
-            if answered(bindings.get_metadata_opt(&name)).await?.is_some() {
+        let bindings = Api::<ClusterRoleBinding>::all(client.clone());
+        for right in ["dispatch", "kueue"] {
+            let (name, is_wanted) =
+                (self.binding_name(right), self.only.is_empty() && self.writes().contains(&right));
+            if !is_wanted && answered(bindings.get_metadata_opt(&name)).await?.is_some() {
                 stored(bindings.delete(&name, &Default::default())).await?;
             }
         }
@@ -124,6 +128,10 @@ impl Grant {
             terminal::remark(&format!("Its token lasts until {end}. Run this again for another."));
         }
         Ok(())
+    }
+
+    fn writes(&self) -> &[&str] {
+        if self.kueue { &["dispatch", "kueue"] } else { &["dispatch"] }
     }
 
     fn binding_name(&self, right: &str) -> String {
@@ -147,8 +155,10 @@ impl Grant {
         ];
         all.extend(roles::of_manager());
         all.push(binding("watch", None));
-        all.extend(self.only.is_empty().then(|| binding("dispatch", None)));
-        all.extend(self.only.iter().map(|it| binding("dispatch", Some(it))));
+        for right in self.writes() {
+            all.extend(self.only.is_empty().then(|| binding(right, None)));
+            all.extend(self.only.iter().map(|it| binding(right, Some(it))));
+        }
         all
     }
 

@@ -14,7 +14,7 @@ const CONTAINERS: [&str; 2] = ["containers", "initContainers"];
 impl Job {
     /// The template of each pod set, for the Workload that another cluster is offered.
     ///
-    /// The containers are whole and as they were written, because Kueue holds them against the job's.
+    /// Its containers are as Kueue would make them of the job, since a Kueue worker compares the two.
     pub fn whole_templates(&self, config: &Config) -> Result<Vec<Json>, String> {
         let job = self.value();
         let written = templates("spec", &job["spec"]).into_iter();
@@ -28,16 +28,15 @@ impl Job {
             };
             let found =
                 written.iter().copied().find(|it| *it == made).or(written.iter().copied().find(|it| has(it)));
-            found.or((made["name"] != names::INIT_CONTAINER).then_some(made)).cloned()
+            let found = found.or((made["name"] != names::INIT_CONTAINER).then_some(made));
+            found.map(|it| self.adapter.as_kueue_records(it.clone()))
         };
         let whole = |mut template: Value| {
-            // There, a port that the operator adds decides which pods can share a node.
-            let keys = if template["spec"]["hostNetwork"] == true { &[][..] } else { &CONTAINERS };
-            for key in keys {
+            for key in CONTAINERS {
                 let all: Vec<Value> = items(&template["spec"][key]).iter().filter_map(&as_written).collect();
                 match all.is_empty() {
-                    true => section(&mut template, &["spec"]).remove(*key),
-                    false => section(&mut template, &["spec"]).insert((*key).into(), all.into()),
+                    true => section(&mut template, &["spec"]).remove(key),
+                    false => section(&mut template, &["spec"]).insert(key.into(), all.into()),
                 };
             }
             // A wrapped Pod is its own template.

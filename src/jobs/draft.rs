@@ -5,7 +5,7 @@ use serde_json::Value;
 
 use super::Job;
 use super::kinds::{Adapter, PodSetSpec};
-use super::{owner_reference, template};
+use super::{offer, owner_reference, template};
 use crate::api::config::Config;
 use crate::api::kueue::{PodSet, PodSetTopologyRequest, PriorityClassRef, Workload, WorkloadSpec};
 use crate::api::{Json, names};
@@ -139,8 +139,18 @@ fn same_pod_set(a: &PodSet, b: &PodSet) -> bool {
     let partly_admitted = |whole: &PodSet, part: &PodSet| {
         is_kueues(whole) && whole.min_count.is_some_and(|fewest| (fewest..=whole.count).contains(&part.count))
     };
-    let needs = |set: &PodSet| {
-        let mut spec = Template::parse(set.template.text()).ok()?.spec;
+    // Of an AppWrapper's pods, Kueue records neither the runtime class nor which init containers are sidecars.
+    let mut templates = [a, b].map(|set| set.template.value());
+    let gpus = |template: &Value| Some(Template::parse(&template.to_string()).ok()?.spec.requests().gpus());
+    for (at, other) in [(0, 1), (1, 0)].into_iter().filter(|(at, _)| is_kueues([a, b][*at])) {
+        let mut whole = templates[at].clone();
+        offer::restore(&mut whole, &templates[other]);
+        if gpus(&whole) == gpus(&templates[at]) {
+            templates[at] = whole;
+        }
+    }
+    let needs = |template: &Value| {
+        let mut spec = Template::parse(&template.to_string()).ok()?.spec;
         if from_kueue {
             spec.init_containers.0.retain(|container| &*container.name != names::INIT_CONTAINER);
             spec.overhead = Default::default();
@@ -149,5 +159,6 @@ fn same_pod_set(a: &PodSet, b: &PodSet) -> bool {
             Vec::from_iter(spec.resource_claims.iter().map(|it| it.resource_claim_template_name.clone()));
         Some((spec.requests(), claims, spec.runtime_class_name))
     };
-    (a.count == b.count || partly_admitted(a, b) || partly_admitted(b, a)) && needs(a) == needs(b)
+    (a.count == b.count || partly_admitted(a, b) || partly_admitted(b, a))
+        && needs(&templates[0]) == needs(&templates[1])
 }

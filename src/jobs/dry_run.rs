@@ -9,8 +9,9 @@ use serde_json::{Value, json};
 use super::Job;
 use super::template::{self, REQUIRED, list, section};
 use crate::api::config::Config;
-use crate::api::kueue::Workload;
+use crate::api::kueue::{PodSet, Workload};
 use crate::model::Loss;
+use crate::translate::real_pods;
 
 const STAND_IN: &str = "dry-run";
 /// What is taken from the answer.
@@ -43,8 +44,12 @@ pub fn questions(job: &Job, config: &Config) -> Result<Vec<Question>, String> {
 
 /// For a Workload that has whole templates, and no job yet.
 pub fn questions_of_offer(offer: &Workload) -> Vec<Question> {
-    let sets = offer.spec.pod_sets.iter();
-    sets.map(|set| question(set.name.clone(), set.template.value(), &offer.metadata)).collect()
+    let ask = |(set, real): (&PodSet, &PodSet)| {
+        let mut template = set.template.value();
+        super::offer::restore(&mut template, &real.template.value());
+        question(set.name.clone(), template, &offer.metadata)
+    };
+    offer.spec.pod_sets.iter().zip(&real_pods::of(offer).spec.pod_sets).map(ask).collect()
 }
 
 fn question(pod_set: String, template: Value, owner: &ObjectMeta) -> Question {

@@ -10,6 +10,7 @@ mod draft;
 pub mod dry_run;
 mod job;
 pub mod kinds;
+pub mod offer;
 pub mod ownership;
 mod program;
 pub mod references;

@@ -35,8 +35,9 @@ fn role(name: &str, aggregates_to: &[&str], rules: Vec<Value>) -> Value {
     })
 }
 
-/// What a manager may do in a worker cluster. Only the first need be bound for the whole cluster.
-pub fn of_manager() -> [Value; 2] {
+/// What a manager may do in a worker cluster. Only the first need be bound for the whole cluster, and only
+/// Kueue needs the last.
+pub fn of_manager() -> [Value; 3] {
     let can_go = |kind: &KindInfo| kind.managed_by.is_some();
     let on = |group: &str, resources: &[&str], verbs: &[&str]| {
         vec![json!({"apiGroups": [group], "resources": resources, "verbs": verbs})]
@@ -51,10 +52,15 @@ pub fn of_manager() -> [Value; 2] {
             &[],
             [with_workloads(&["create", "patch", "delete"]), wrapped].concat(),
         ),
+        role(
+            "muster-fleet-kueue",
+            &[],
+            on(kueue::GROUP, &["workloads", "workloads/status"], &["update", "patch"]),
+        ),
     ]
 }
 
-pub fn all() -> [Value; 5] {
+pub fn all() -> [Value; 6] {
     const USER: &str = "muster.dev/aggregate-to-user";
     const READ: &[&str] = &["get", "list", "watch"];
     let controller = [
@@ -78,7 +84,7 @@ pub fn all() -> [Value; 5] {
         rules(is_for_users, "", &["create", "update", "patch", "delete", "deletecollection"]),
         rules(is_for_users, "/scale", &["get", "update", "patch"]),
     ];
-    let [watch, dispatch] = of_manager();
+    let [watch, dispatch, for_kueue] = of_manager();
     [
         role("muster-run-job-kinds", &["muster.dev/aggregate-to-controller"], controller.concat()),
         role(
@@ -89,5 +95,6 @@ pub fn all() -> [Value; 5] {
         role("muster-edit-job-kinds", &[USER, "rbac.authorization.k8s.io/aggregate-to-edit"], user.concat()),
         watch,
         dispatch,
+        for_kueue,
     ]
 }

@@ -59,6 +59,8 @@ impl ControlPlane {
         etcd_arguments(etcd.current_dir(&state), etcd_port, peer_port);
         let mut api_server = Daemon::command(muster, &programs["kube-apiserver"]);
         api_server_arguments(api_server.current_dir(&state), etcd_port, port);
+        // This etcd cannot serve such watches, and a client that gives no version would get one.
+        api_server.arg("--feature-gates=WatchList=false");
         if !options.no_kubelet {
             // The stand-in kubelet speaks WebSockets, so the API server is not to turn them into SPDY.
             api_server.arg("--feature-gates=TranslateStreamCloseWebsocketRequests=false");

@@ -94,6 +94,30 @@ fn a_kind_with_an_operator_of_its_own_is_handed_to_the_workers_operator() {
 }
 
 #[test]
+fn a_worker_makes_up_for_what_a_kueue_manager_leaves_out_of_its_offers() {
+    let w = World::new();
+    w.nodes([8, 8]);
+    let team = w.team("a", 16);
+    let mut made = batch_job("ported", 2, 1).queued().label("kueue.x-k8s.io/prebuilt-workload-name", "offer");
+    let sets = json!([{"name": "main", "count": 2, "template": made["spec"]["template"]}]);
+    let offer = |name| {
+        object("Workload", name, json!({"queueName": "default-queue", "podSets": sets}))
+            .label("kueue.x-k8s.io/multikueue-origin", "multikueue")
+    };
+    team.create(offer("offer"));
+    team.gains("Workload", "offer", "Admitted");
+    made["spec"]["template"]["spec"]["containers"][0]["ports"] =
+        json!([{"containerPort": 80, "hostPort": 80}]);
+    team.create(made);
+    let pods = team.runs("ported", 2);
+    assert_ne!(pods[0]["spec"]["nodeName"], pods[1]["spec"]["nodeName"]);
+    assert!(team.get("Workload", "offer")["status"]["schedulingStats"].is_null());
+
+    team.create(offer("inactive").with(json!({"spec": {"active": false}})));
+    assert_eq!(team.gains("Workload", "inactive", "Evicted").reason("Evicted"), "Deactivated");
+}
+
+#[test]
 fn a_job_preempts_in_one_cluster_and_only_if_none_has_room() {
     let f = Fleet::new(8);
     let workers = [&f.east, &f.west];

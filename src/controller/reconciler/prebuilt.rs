@@ -8,7 +8,7 @@ use crate::api::kueue::Workload;
 use crate::api::write::{self, Target};
 use crate::api::{conditions, names};
 use crate::controller::entry;
-use crate::jobs::{Job, ownership};
+use crate::jobs::{Job, offer, ownership};
 use crate::lifecycle::dispatch;
 use crate::lifecycle::job::{self, Drift};
 use crate::lifecycle::request::Waiting;
@@ -39,6 +39,12 @@ impl Reconciler<'_> {
             "annotations": draft.annotations(),
             "ownerReferences": ([found.owner_references(), draft.owner_references()].concat()),
         });
+        // Slots that its real pods do not fit then break, and move before any pod is made.
+        if let Some(text) =
+            offer::annotation(found, &draft.spec.pod_sets).filter(|_| dispatch::is_offer(found))
+        {
+            metadata["annotations"][names::REAL_PODS] = text.into();
+        }
         if let Some(all) = write::finalizers(&found.metadata, names::IN_USE, true) {
             metadata["finalizers"] = json!(all);
         }

@@ -98,6 +98,30 @@ impl Adapter for AppWrapper {
         copy.unwrap_or_else(|| json!({"phase": "Suspended"}))
     }
 
+    /// Kueue keeps few of its fields, and gives those the API server's defaults.
+    fn as_kueue_records(&self, container: Value) -> Value {
+        let name = container["image"].as_str().unwrap_or_default().rsplit('/').next().unwrap_or_default();
+        let is_latest =
+            !name.contains(':') || name.split('@').next().is_some_and(|it| it.ends_with(":latest"));
+        let mut kept = json!({
+            "imagePullPolicy": if is_latest { "Always" } else { "IfNotPresent" },
+            "terminationMessagePath": "/dev/termination-log",
+            "terminationMessagePolicy": "File",
+        });
+        let defaulted = ["imagePullPolicy", "terminationMessagePath", "terminationMessagePolicy"];
+        for key in defaulted.into_iter().chain(["name", "image", "command", "args", "securityContext"]) {
+            container
+                .get(key)
+                .filter(|it| !it.is_null() && *it != "")
+                .into_iter()
+                .for_each(|it| kept[key] = it.clone());
+        }
+        for key in ["requests", "limits"] {
+            container["resources"].get(key).into_iter().for_each(|it| kept["resources"][key] = it.clone());
+        }
+        kept
+    }
+
     fn parse(&self, text: &str) -> serde_json::Result<Box<dyn Object>> {
         job::parse::<api::AppWrapper>(text)
     }

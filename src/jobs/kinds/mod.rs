@@ -142,6 +142,11 @@ pub trait Adapter: Sync {
         copy.unwrap_or_else(|| serde_json::json!({}))
     }
 
+    /// One of its containers, as that stands in a Workload of Kueue's.
+    fn as_kueue_records(&self, container: Value) -> Value {
+        container
+    }
+
     fn parse(&self, text: &str) -> serde_json::Result<Box<dyn Object>> {
         job::parse::<Untyped>(text)
     }

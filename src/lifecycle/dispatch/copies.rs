@@ -10,7 +10,7 @@ use super::{Local, RemoteJob, Site, annotation};
 use crate::api::kueue::{ADMISSION_GATED_BY, BLOCKED_ON_GATES, MULTIKUEUE, PreemptionGate, Workload};
 use crate::api::write::{Target, Write};
 use crate::api::{conditions, names, syntax};
-use crate::jobs::{Job, section};
+use crate::jobs::{self, Job, section};
 use crate::lifecycle::eviction;
 use crate::lifecycle::request::Clock;
 use crate::lifecycle::workload::{self, EVICTED, FINISHED, holds};
@@ -175,6 +175,8 @@ fn offer(local: &Local, job: &Job, site: &Site) -> Option<Write> {
     // No job is there yet to say so.
     let is_preemptible = annotation(job.meta(), names::PREEMPTIBLE).or(job.label(names::PREEMPTIBLE));
     copy.annotations_mut().extend(is_preemptible.map(|it| (names::PREEMPTIBLE.into(), it.into())));
+    let real_pods = jobs::offer::annotation(&copy, &own.spec.pod_sets);
+    copy.annotations_mut().extend(real_pods.map(|text| (names::REAL_PODS.into(), text)));
     let mut body = json!(copy);
     json_patch::merge(&mut body, &marks(local, site));
     Some(Write::create(&own.namespace()?, body))

@@ -435,6 +435,17 @@ fn wait(seen: &Seen, status: &mut WorkloadStatus, clock: &mut Clock) {
     // Whoever reactivates it gives it a fresh start.
     if seen.workload.spec.active == Some(false) {
         status.requeue_state = None;
+        // A Kueue manager keeps its job's quota until the inactive copy says this.
+        if dispatch::is_offer(seen.workload) && !holds(seen.workload, EVICTED) {
+            conditions::set(
+                &mut status.conditions,
+                EVICTED,
+                true,
+                eviction::DEACTIVATED,
+                eviction::INACTIVE,
+                clock.now,
+            );
+        }
     }
     let Some(waiting) = seen.waiting else { return };
     let is_blocked = matches!(waiting.cause, Cause::Held | Cause::Backoff | Cause::Evicted);
