@@ -403,6 +403,14 @@ spec:
                   favouredAt:
                     format: date-time
                     type: string
+                  isHopeless:
+                    description: >-
+                      No cluster could ever have run it, as things were. Until one admits it, it
+                      preempts nobody.
+                    type: boolean
+                  passedOver:
+                    description: The cluster from which it was withdrawn.
+                    type: string
                   refusedBy:
                     description: The clusters that admitted it and would not take its job.
                     items:
@@ -1047,6 +1055,14 @@ spec:
                     type: string
                   favouredAt:
                     format: date-time
+                    type: string
+                  isHopeless:
+                    description: >-
+                      No cluster could ever have run it, as things were. Until one admits it, it
+                      preempts nobody.
+                    type: boolean
+                  passedOver:
+                    description: The cluster from which it was withdrawn.
                     type: string
                   refusedBy:
                     description: The clusters that admitted it and would not take its job.

@@ -113,6 +113,9 @@ rules:
 - {"apiGroups":["trainer.kubeflow.org"],"resources":["trainjobs"],"verbs":["create","patch","delete"]}
 - {"apiGroups":["workload.codeflare.dev"],"resources":["appwrappers"],"verbs":["create","patch","delete"]}
 - {"apiGroups":[""],"resources":["configmaps","services"],"verbs":["create"]}
+- {"apiGroups":[""],"resources":["pods"],"verbs":["create"]}
+- {"apiGroups":["apps"],"resources":["deployments","statefulsets"],"verbs":["create"]}
+- {"apiGroups":["leaderworkerset.x-k8s.io"],"resources":["leaderworkersets"],"verbs":["create"]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole

@@ -45,7 +45,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     if terminal::print_data(args.output, &json!({"items": nodes}))? {
         return Ok(());
     } else if nodes.is_empty() {
-        terminal::remark("No nodes with GPUs found.");
+        terminal::remark("No nodes with GPUs found. For those of a fleet's worker, give its --context.");
         return Ok(());
     }
     let (mut table, is_wide) = (Table::default(), args.output == Some(Format::Wide));

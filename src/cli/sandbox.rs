@@ -54,7 +54,7 @@ fn introduce(sandbox: &Sandbox, options: &Options) -> Result<()> {
         "Nodes:     {}, with {} GPUs each; pods {pods}.",
         options.nodes.count, options.nodes.gpus_per_node
     )?;
-    if options.autoscaled_nodes > 0 && !options.no_queue && !options.no_controller {
+    if options.autoscaled_nodes > 0 && options.clusters == 1 && !options.no_queue && !options.no_controller {
         writeln!(
             out,
             "           Up to {} more come for jobs in the queue `autoscaled`.",

@@ -108,6 +108,13 @@ async fn act(client: &Client, name: &JobName, action: Action) -> anyhow::Result<
         );
     }
     stored(change(&api, &job.name, &job.uid, action)).await?;
+    let is_out_of_reach =
+        action != Action::Release && job.why.as_ref().is_some_and(|why| why.cause == "Unreachable");
+    if let Some(cluster) = job.cluster.as_ref().filter(|_| is_out_of_reach) {
+        super::terminal::warn(&format!(
+            "{title} may run on in cluster {cluster} until that answers again. Start nothing that writes to its files before then."
+        ));
+    }
     Ok(format!("{title} {}", action.done()))
 }
 

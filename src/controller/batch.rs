@@ -28,10 +28,10 @@ pub enum Response {
     /// Whether a component exists, if the API server answered.
     Exists(Option<bool>),
     Heard(Logs),
-    /// The pod as it would be stored, without its bulk. `None` if it was refused, or nothing answered.
+    /// The pod as it would be stored, without its bulk.
     DryRun {
         digest: u64,
-        pod: Option<Box<RawValue>>,
+        pod: Result<Box<RawValue>, Outcome>,
     },
 }
 

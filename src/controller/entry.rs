@@ -158,6 +158,7 @@ pub struct TranslationSource {
     pub has_struck_out: bool,
     pub has_closed_gate: bool,
     pub is_dispatched: bool,
+    pub is_hopeless: bool,
     /// A digest of the real pods.
     pub real_pods: u64,
     pub exhausted: Vec<Name>,

@@ -19,7 +19,7 @@ impl Controller {
         let mut versions = Vec::new();
         for result in &results {
             if let Response::DryRun { digest, pod } = result {
-                let pod = pod.as_ref().and_then(|pod| serde_json::from_str(pod.get()).ok());
+                let pod = pod.as_ref().map(|pod| serde_json::from_str(pod.get()).unwrap_or_default());
                 self.cache.touched.extend(self.cache.dry_runs.answered(*digest, pod, now));
             }
             let Response::Wrote { target, is_component, outcome, .. } = result else { continue };

@@ -44,7 +44,9 @@ pub fn of_manager() -> [Value; 3] {
     };
     let with_workloads = |verbs| [on(kueue::GROUP, &["workloads"], verbs), rules(can_go, "", verbs)].concat();
     // The submitter of an AppWrapper must be allowed to create what it wraps.
-    let wrapped = on("", &["configmaps", "services"], &["create"]);
+    let wrapped =
+        [on("", &["configmaps", "services"], &["create"]), rules(|kind| !can_go(kind), "", &["create"])]
+            .concat();
     [
         role("muster-fleet-watch", &[], with_workloads(&["get", "list", "watch"])),
         role(

@@ -181,7 +181,8 @@ pub fn due_for(workload: &Workload, owner: &Owner, config: &Config, clock: &mut 
 
 /// The notice lies within the limit, which others count on.
 fn out_of_time(workload: &Workload, owner: &Owner, admitted_at: Time, clock: &mut Clock) -> Option<Evict> {
-    let left = workload::time_left(workload)?;
+    // Only its own cluster knows how long a dispatched job has run.
+    let left = workload::time_left(workload).filter(|_| !workload.is_dispatched())?;
     let (notice, requeues) = match owner {
         Owner::Job(job) => (job.notice, job.requeues_at_limit),
         _ => (Span::zero(), false),

@@ -35,6 +35,8 @@ pub struct Workload {
     pub restarted_at: Option<Time>,
     /// It may use reserved room, and is evicted when the holder can start.
     pub preemptible: bool,
+    /// The worker cluster that runs it.
+    pub cluster: Option<Name>,
     /// Nodes to use only when there is no other room.
     pub avoid: Vec<Name>,
     /// Something outside the scheduler, such as a back-off, that keeps it from being tried.

@@ -54,7 +54,7 @@ impl Sender {
                 let failed = |outcome: &Outcome| tracing::debug!(namespace = %self.0.namespace, ?outcome, "a dry run failed");
                 Some(Response::DryRun {
                     digest,
-                    pod: Box::pin(writer.dry_run(&write)).await.inspect_err(failed).ok(),
+                    pod: Box::pin(writer.dry_run(&write)).await.inspect_err(failed),
                 })
             }
             Request::Note(write) => {

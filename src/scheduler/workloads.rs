@@ -41,6 +41,7 @@ pub struct Spec {
     pub checkpoints: Checkpoints,
     pub restarted_at: Option<Time>,
     pub preemptible: bool,
+    pub cluster: Option<Name>,
     pub avoid: Box<[Name]>,
     pub obstacle: Option<Box<Blocker>>,
 }

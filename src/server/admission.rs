@@ -171,7 +171,8 @@ async fn judge_job(context: &Context, request: &Request, adapter: &'static dyn A
         && old.is_none_or(moves)
         && webhook::is_queued(kind, &job, &circumstances, config)
     {
-        match ask(context, request, &job).await {
+        // A manager knows its own quota, and nothing of its workers' nodes.
+        match ask(context, request, &job).await.filter(|all| !(all.is_empty() && circumstances.dispatches)) {
             Some(causes) => {
                 for cause in causes {
                     errors.note(format!("{}{}", names::NEVER, cause.trim_start_matches(names::NEVER)));
@@ -231,12 +232,15 @@ async fn circumstances(context: &Context, request: &Request, kind: &KindInfo) ->
         found.max_time_limit = lookups::max_time_limit(context, &request.namespace, queue).await?;
     }
     found.dispatches = match (old, webhook::queue_of(job).or(found.default_queue.as_deref())) {
-        (Some(old), _) => kind.is_dispatched(old) && !lookups::fleet_checks(context).await?.is_empty(),
+        (Some(old), _) if kind.is_dispatched(old) => !lookups::fleet_checks(context).await?.is_empty(),
+        (Some(old), Some(queue)) if webhook::queue_of(job) != webhook::queue_of(old) => {
+            lookups::dispatches(context, &request.namespace, queue).await?
+        }
         // A controller that makes a pod would not show the warning to anyone.
         (None, Some(queue)) if !kind.is_pod() || job["metadata"]["ownerReferences"].is_null() => {
             lookups::dispatches(context, &request.namespace, queue).await?
         }
-        (None, _) => false,
+        _ => false,
     };
     found.is_admin = webhook::changes_hold(job, old) && submitter::is_admin(context, request).await?;
     Ok(found)

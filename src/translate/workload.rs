@@ -76,7 +76,7 @@ pub fn pod_sets_with(
             is_gated: workload.has_closed_gate(),
             zero_requests: zero_requests(template, &charge, config),
             charge,
-            never_preempts: class_never_preempts || shape.never_preempts,
+            never_preempts: class_never_preempts || shape.never_preempts || workload.is_hopeless(),
             devices: has_devices.then(|| needs.into()),
             awaits: awaits.or(awaited_volume),
             topology: topology(set)?,

@@ -149,7 +149,9 @@ impl<'a> Report<'a> {
         if job.state == State::Starting {
             lines.extend(pods.iter().filter_map(trouble).take(MOST_NAMED).map(|trouble| ("Pod", trouble)));
         }
-        if matches!(job.state, State::Failed | State::Retrying | State::Stopped) {
+        if matches!(job.state, State::Failed | State::Retrying | State::Stopped)
+            && !(job.cluster.is_some() && job.state.is_over())
+        {
             lines.push(("Logs", self.pasteable("`muster logs`")));
         }
         lines.retain(|(_, text)| !text.is_empty());

@@ -10,7 +10,7 @@ use crate::api::config::Config;
 use crate::api::kueue::{MULTIKUEUE, MultiKueueCluster, MultiKueueConfigSpec, QuotaManagement};
 use crate::api::names;
 use crate::jobs::items;
-use crate::jobs::kinds::KindInfo;
+use crate::jobs::kinds::{Adapter, KindInfo};
 use crate::validation::entries;
 
 /// Keeps this cluster's operator from running a new job that is to go to another.
@@ -39,10 +39,29 @@ pub fn create(
     }
 }
 
-/// A file that replaces the job knows nothing of its `managedBy`.
-pub fn update(kind: &KindInfo, job: &mut Value, old: &Value, around: &Circumstances) {
-    if around.dispatches && kind.is_dispatched(old) && kind.other_manager(job).is_none() {
+pub fn update(
+    adapter: &dyn Adapter,
+    job: &mut Value,
+    old: &Value,
+    around: &Circumstances,
+    errors: &mut FieldErrors,
+) {
+    let kind = adapter.info();
+    if !around.dispatches {
+        return;
+    } else if !kind.is_dispatched(old) {
+        let why = format!("that queue leads to other clusters, and {}", kind.why_not_dispatched());
+        return errors.refuse(label_path(names::QUEUE), why);
+    }
+    // A file that replaces the job knows nothing of its `managedBy`.
+    if kind.other_manager(job).is_none() {
         kind.set_manager(job, Some(MULTIKUEUE));
+    }
+    let sizes =
+        |job: &Value| Vec::from_iter(adapter.pod_sets(job).into_iter().flatten().map(|set| set.replicas));
+    if !kind.is_suspended(old) && sizes(job) != sizes(old) {
+        let why = "its size cannot change while it runs in another cluster, where its finished work would be run again";
+        errors.refuse("spec", why);
     }
 }
 

@@ -58,7 +58,7 @@ pub fn admit_job(
         }
         None => queueing::create(kind, job, around, config, &mut errors),
         Some(old) => {
-            fleet::update(kind, job, old, around);
+            fleet::update(adapter, job, old, around, &mut errors);
             queueing::update(adapter, job, old, around, config, &mut errors);
             adapter.validate_update(job, old, &mut errors);
             arrays::check_update(job, old, &mut errors);

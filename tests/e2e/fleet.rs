@@ -136,6 +136,35 @@ fn a_job_preempts_in_one_cluster_and_only_if_none_has_room() {
 }
 
 #[test]
+fn a_job_that_a_worker_would_refuse_goes_to_another_or_gives_its_quota_back() {
+    let f = Fleet::new(8);
+    [&f.east, &f.west].into_iter().for_each(|worker| _ = worker.world.nodes([8]));
+    f.team.create(job("huge", 12, 8));
+    f.waits_for("huge", "Never");
+    let rare = object("PriorityClass", &f.manager.named("rare"), Value::Null).with(json!({"value": 3}));
+    [&f.manager, &f.west.world].into_iter().for_each(|world| _ = world.create(rare.clone()));
+    let busy = f.west.team.start(job("local", 1, 8).priority("high"));
+    f.team.create(
+        batch_job("picky", 2, 4)
+            .queued()
+            .with_at("/spec/template/spec", json!({"priorityClassName": rare.name()})),
+    );
+    until("it gets the quota, and one cluster refuses it", || {
+        f.team.workload("picky").message(WAITING).contains("refuses its pods: no PriorityClass")
+    });
+    f.west.team.undisturbed("local", &busy);
+    f.west.team.finish("local");
+    f.west.team.runs("picky", 2);
+    assert_eq!(f.east.team.peak_gpus(), 0);
+
+    until("the manager has started it", || f.team.get("Job", "picky")["spec"]["suspend"] == false);
+    let shrink = ["patch", "job", "picky", "-n", &f.team.name, "-p", r#"{"spec": {"parallelism": 1}}"#];
+    assert_contains(f.manager.kubectl(&shrink).failure(), &["its size cannot change"]);
+    f.muster(&["cancel", "huge", "picky"]).ok();
+    f.east.empties();
+}
+
+#[test]
 fn the_manager_shows_the_workers_reasons_and_its_orders_reach_them() {
     let f = Fleet::new(8);
     f.east.world.nodes([4, 4]);

@@ -79,7 +79,12 @@ records! {
         pub server: Option<String>,
         /// The one cluster in which it may preempt, or have nodes added.
         pub favoured: Option<String>,
+        /// When that was granted, or last withdrawn.
         pub favoured_at: Option<Time>,
+        /// The cluster from which it was withdrawn.
+        pub passed_over: Option<String>,
+        /// No cluster could ever have run it, as things were. Until one admits it, it preempts nobody.
+        pub is_hopeless: bool,
         /// The clusters that admitted it and would not take its job.
         pub refused_by: Vec<String>,
     }
@@ -137,6 +142,10 @@ impl Workload {
     /// Whether its job is to run in another cluster.
     pub fn is_dispatched(&self) -> bool {
         self.metadata.annotations.as_ref().is_some_and(|all| all.contains_key(names::DISPATCHED))
+    }
+
+    pub fn is_hopeless(&self) -> bool {
+        self.dispatch().is_some_and(|it| it.is_hopeless)
     }
 
     /// The cluster that was chosen for it.

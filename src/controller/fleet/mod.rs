@@ -119,6 +119,7 @@ impl Fleet {
                 name,
                 server,
                 link,
+                exists: false,
                 is_lost: false,
                 serves: true,
                 copy: None,

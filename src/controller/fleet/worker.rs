@@ -165,6 +165,7 @@ impl Worker {
             name,
             server: if let Access::Granted(credentials) = &self.access { &credentials.server } else { "" },
             link: self.link(kind),
+            exists: true,
             is_lost: false,
             serves: kind.and_then(|kind| self.watch_of(kind)).is_none_or(|watch| watch.status != 404),
             copy: remote.and_then(|it| it.copy.as_ref()),
@@ -344,10 +345,12 @@ impl Worker {
                     );
                 }
                 (Verb::Create, Outcome::Refused { status, message }) if *status != 401 => {
-                    refusal = Some(self.redact(message));
+                    refusal = Some((self.redact(message), true));
                 }
+                (Verb::Create, Outcome::Unknown(message)) => refusal = Some((self.redact(message), false)),
                 (Verb::Create, Outcome::Taken { .. }) => {
-                    refusal = Some(format!("it has another {} named {}", target.kind.name, target.name));
+                    refusal =
+                        Some((format!("it has another {} named {}", target.kind.name, target.name), false));
                 }
                 _ => {}
             }
@@ -363,7 +366,7 @@ impl Worker {
         let mut is_news = false;
         self.edit(&id, |remote| {
             let since = remote.refusal.as_ref().map_or(now, |it| it.since);
-            let new = refusal.map(|message| Refusal { message, since });
+            let new = refusal.map(|(message, is_certain)| Refusal { message, since, is_certain });
             is_news = std::mem::replace(&mut remote.refusal, new.clone()) != new;
         });
         Vec::from_iter(is_news.then_some(id))

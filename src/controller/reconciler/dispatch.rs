@@ -53,6 +53,11 @@ impl<'a> Reconciler<'a> {
         self.chosen().is_some_and(|(local, site)| local.may_have_pods(&site, &mut self.clock))
     }
 
+    pub(super) fn ended_elsewhere(&self) -> Option<Time> {
+        let copy = self.chosen()?.1.copy.filter(|copy| workload::holds(copy, FINISHED))?;
+        conditions::since(copy.conditions(), FINISHED)
+    }
+
     /// Whether a queue hands all its jobs to other clusters.
     fn dispatches(&self, queue: &str) -> bool {
         let id = LocalQueueId { namespace: self.objects.namespace.clone(), name: queue.into() };

@@ -7,14 +7,14 @@ use serde_json::{Value, json};
 use super::Reconciler;
 use crate::api::kueue::Workload;
 use crate::api::names;
-use crate::api::write::{Target, Write};
+use crate::api::write::{Outcome, Target, Write};
 use crate::controller::commit::{Awaited, Commit};
 use crate::jobs::Job;
 use crate::jobs::dry_run::{self, Question};
 use crate::lifecycle::dispatch;
 use crate::lifecycle::request::{Request, repeat_pause};
 use crate::lifecycle::workload::{self, FINISHED};
-use crate::model::{Name, Span, Time, after};
+use crate::model::{Blocker, Cause, Name, Span, Time, after};
 use crate::translate::real_pods::{self, Patches};
 
 /// How long an answer serves jobs that are submitted later.
@@ -29,6 +29,8 @@ struct Entry {
     /// The last answer. A refusal, as by a full ResourceQuota, leaves it standing.
     patch: Option<Value>,
     refusals: u32,
+    /// Why the cluster would have no such pod, however few it had.
+    forbidden: Option<String>,
     asked: Time,
     expires: Time,
     /// While it is being asked: the jobs that wait for the answer.
@@ -43,7 +45,7 @@ pub struct DryRuns {
 
 impl DryRuns {
     /// Returns the jobs that waited for it.
-    pub fn answered(&mut self, digest: u64, pod: Option<Value>, now: Time) -> Vec<Name> {
+    pub fn answered(&mut self, digest: u64, answer: Result<Value, &Outcome>, now: Time) -> Vec<Name> {
         if self.entries.len().is_power_of_two() {
             self.entries.retain(|_, entry| !entry.askers.is_empty() || now - entry.expires < FORGET_AFTER);
         }
@@ -52,6 +54,14 @@ impl DryRuns {
             true => self.slow_namespaces.insert(entry.namespace.clone()),
             false => self.slow_namespaces.remove(&entry.namespace),
         };
+        entry.forbidden = match answer {
+            // The API server gives a full ResourceQuota no code of its own.
+            Err(Outcome::Refused { status: 403, message }) if !message.contains("exceeded quota") => {
+                Some(message.clone())
+            }
+            _ => None,
+        };
+        let pod = answer.ok();
         entry.refusals = if pod.is_some() { 0 } else { entry.refusals.saturating_add(1) };
         let lasts = if pod.is_some() { ANSWER_LASTS } else { repeat_pause(entry.refusals.saturating_add(2)) };
         entry.expires = after(now, lasts);
@@ -102,6 +112,22 @@ impl Reconciler<'_> {
     /// Whether it is a manager's copy, whose own templates stand in for its job's.
     pub(super) fn is_offer(&self) -> bool {
         self.objects.job().is_none() && self.workload().is_some_and(dispatch::is_offer)
+    }
+
+    /// An offer whose pods this cluster forbids is left to the others.
+    pub(super) fn forbidden_offer(&mut self, workload: &Workload) -> Option<Blocker> {
+        if !self.is_offer() || workload::is_reserved(workload) {
+            return None;
+        }
+        let questions = dry_run::questions_of_offer(workload);
+        let mut entries = questions.iter().filter_map(|it| self.dry_runs.entries.get(&it.digest));
+        let (why, expires) = entries.find_map(|entry| Some((entry.forbidden.as_ref()?, entry.expires)))?;
+        self.clock.reached(expires);
+        Some(Blocker::Outside {
+            cause: Cause::Never,
+            message: format!("the cluster refuses its pods: {}", why.rsplit("is forbidden: ").next()?),
+            advice: "correct the job, or have an admin give that cluster what it lacks.".into(),
+        })
     }
 
     pub(super) fn needs_dry_run(&mut self, job: Option<&Job>) -> bool {

@@ -21,6 +21,7 @@ impl Reconciler<'_> {
         if !self.keeps_history(workload) {
             return true;
         }
+        let ended_elsewhere = self.ended_elsewhere();
         let (stage, progress) = (Stage::of(workload, *owner == Owner::Gone), &mut self.state.history);
         if stage.closed != progress.offered.closed && runs::open(workload).is_some() {
             progress.nodes.clear();
@@ -33,7 +34,7 @@ impl Reconciler<'_> {
         // Other kinds say for themselves when they ended, whether or not muster ran.
         let is_own = self.objects.job().is_some_and(|job| job.info().origin == Origin::Muster);
         let have_ended = self.pods.departed.is_empty() && self.pods.unfinished().next().is_none();
-        progress.pods_ended_at = ends.max().filter(|_| is_own && have_ended);
+        progress.pods_ended_at = ends.max().filter(|_| is_own && have_ended).or(ended_elsewhere);
         // An earlier leader let it go, and so had its receipt.
         if progress.offered == Stage::default()
             && workload::holds(workload, FINISHED)

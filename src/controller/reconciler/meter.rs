@@ -75,7 +75,8 @@ impl Reconciler<'_> {
             in_both_queues(self.counters, self.setup_cache, workload, &names::READY_WAIT, &labels, waited);
         }
         let is_done = job.is_deleted() || job.report().outcome.as_ref().is_some_and(|it| it.succeeded);
-        if is_done || (gpus == 0 && self.state.meter.gpu_time.is_none()) {
+        // Only the cluster that has its pods can tell what they saved.
+        if is_done || job.is_dispatched() || (gpus == 0 && self.state.meter.gpu_time.is_none()) {
             self.state.meter.flush(self.counters, now);
             self.state.meter.held = None;
             return;

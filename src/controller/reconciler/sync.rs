@@ -168,10 +168,16 @@ impl Reconciler<'_> {
         self.translate(workload);
         self.check_resource_quotas(workload);
         self.check_dry_run();
+        let forbidden = self.forbidden_offer(workload);
+        if forbidden.is_some() && !matches!(self.state.commit, Commit::Sent { .. }) {
+            self.state.withdraw_grant();
+        }
         let is_charged = self.state.assumed.grant.is_some() || holds_quota;
         let obstacle = match is_charged {
             true => None,
-            false => self.obstacle(workload, has_pods).or_else(|| awaits_recount(workload, &owner)),
+            false => {
+                self.obstacle(workload, has_pods).or_else(|| awaits_recount(workload, &owner)).or(forbidden)
+            }
         };
         self.sync_scheduler(workload, obstacle);
     }
@@ -212,6 +218,7 @@ impl Reconciler<'_> {
             has_struck_out: struck_out,
             has_closed_gate: workload.has_closed_gate(),
             is_dispatched: workload.is_dispatched(),
+            is_hopeless: workload.is_hopeless(),
             real_pods: FxBuildHasher.hash_one(real_pods::stored(workload)),
         });
         let is_current = |known: &Translation| {
@@ -324,11 +331,11 @@ impl Reconciler<'_> {
             let why =
                 conditions::find(workload.conditions(), EVICTED).map_or("it was evicted", |c| &c.message);
             let until = until.to_rfc3339_opts(chrono::SecondsFormat::Secs, true);
-            return outside(
-                Cause::Backoff,
-                &format!("it backs off until {until}, because {why}"),
-                "nothing: it is then tried again.",
-            );
+            let (cause, advice) = match workload.is_hopeless() {
+                true => (Cause::Never, "correct the job, or have an admin change one of those clusters."),
+                false => (Cause::Backoff, "nothing: it is then tried again."),
+            };
+            return outside(cause, &format!("it backs off until {until}, because {why}"), advice);
         }
         if let Some(fence) = loss::fence_needed(&self.state.unfenced) {
             return outside(Cause::Fencing, &fence.obstacle, &fence.advice);
@@ -397,6 +404,7 @@ impl Reconciler<'_> {
             checkpoints: self.policy.checkpoints,
             restarted_at: self.objects.attempts().last().map(|last| time::to_model(&last.ended_at)),
             preemptible: self.is_preemptible(workload),
+            cluster: workload.cluster().map(Name::from),
             avoid: self.nodes_to_avoid(workload),
             obstacle,
         }

@@ -33,7 +33,9 @@ pub fn unanswered(request: &Request, now: Time) -> Option<Response> {
             let is_component = matches!(request, Request::Component(_));
             wrote(write.verb, write.target.clone(), is_component, Outcome::Unknown("no reply".into()))
         }
-        Request::DryRun { digest, .. } => Response::DryRun { digest: *digest, pod: None },
+        Request::DryRun { digest, .. } => {
+            Response::DryRun { digest: *digest, pod: Err(Outcome::Unknown("no reply".into())) }
+        }
         Request::Confirm(_) => Response::Exists(None),
         Request::Listen { .. } => Response::Heard(Logs::UnreadableAt(now)),
         Request::Ungate { .. } | Request::Note(_) | Request::KeepLog { .. } => return None,
@@ -82,8 +84,9 @@ impl World {
                 wrote(write.verb, write.target, is_component, outcome)
             }
             Request::DryRun { digest, write } => {
-                let pod = self.request(actor, Verb::DryRun, &key(&write.target), &body(&write)).ok();
-                let pod = pod.and_then(|pod| serde_json::value::to_raw_value(&*pod).ok());
+                let pod = self.request(actor, Verb::DryRun, &key(&write.target), &body(&write));
+                let pod = pod.map(|pod| serde_json::value::to_raw_value(&*pod).unwrap());
+                let pod = pod.map_err(|(status, why)| Outcome::of_status(status, why, write.verb));
                 Response::DryRun { digest, pod }
             }
             Request::Confirm(target) => Response::Exists(Some(self.api.get(&key(&target)).is_some())),

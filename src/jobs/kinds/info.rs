@@ -165,11 +165,10 @@ impl KindInfo {
     pub fn why_not_dispatched(&self) -> String {
         match self.managed_by {
             Some((path, _)) => format!(
-                "a {} goes to another cluster only if it is created with {path}: {MULTIKUEUE}; submit it again",
-                self.name
+                "a job goes to another cluster only if it is created with {path}: {MULTIKUEUE}; submit it again"
             ),
             None => format!(
-                "a {} has no managedBy, so it goes to another cluster only inside an AppWrapper",
+                "the kind {} has no managedBy, so it goes to another cluster only inside an AppWrapper",
                 self.name
             ),
         }

@@ -62,6 +62,8 @@ impl RemoteJob {
 pub struct Refusal {
     pub message: String,
     pub since: Time,
+    /// Otherwise the cluster may only be unwell, or have the very object, if an earlier reply was lost.
+    pub is_certain: bool,
 }
 
 /// One cluster, as far as it concerns one Workload.
@@ -70,6 +72,8 @@ pub struct Site<'a> {
     pub name: &'a str,
     pub server: &'a str,
     pub link: Link,
+    /// Whether it has a MultiKueueCluster.
+    pub exists: bool,
     /// An admin has declared it so.
     pub is_lost: bool,
     /// Whether it has the job's kind.

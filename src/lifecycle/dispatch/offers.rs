@@ -4,11 +4,11 @@
 use super::route::{Route, next_round};
 use super::{Link, Local, Site};
 use crate::api::config::Dispatcher;
-use crate::api::kueue::{BLOCKED_ON_GATES, CheckState, Workload};
+use crate::api::kueue::{BLOCKED_ON_GATES, CheckState, Dispatch, Workload};
 use crate::api::{conditions, names, time};
 use crate::lifecycle::request::{Clock, Waiting};
 use crate::lifecycle::workload::{self, ADMITTED, QUOTA_RESERVED, holds};
-use crate::model::{Cause, Span, after};
+use crate::model::{Cause, Span, Time, after};
 
 /// How often the incremental dispatcher adds clusters.
 const INCREMENT: Span = Span::minutes(5);
@@ -16,6 +16,8 @@ const INCREMENT: Span = Span::minutes(5);
 const ANSWER_WITHIN: Span = Span::seconds(2);
 /// After this, a cluster that may preempt and does not makes way for one that would.
 const FAVOUR_LASTS: Span = Span::minutes(5);
+/// How long a job keeps its quota the first time that no cluster could ever run it.
+const HOPE_LASTS: Span = Span::seconds(30);
 
 pub(super) fn weigh(route: &mut Route, local: &Local, sites: &[Site], may_start: bool, clock: &mut Clock) {
     let stored = local.workload.nominated_clusters();
@@ -32,7 +34,7 @@ pub(super) fn weigh(route: &mut Route, local: &Local, sites: &[Site], may_start:
     let stale = sites.iter().find(|site| site.link == Link::Live && !site.jobs.is_empty());
     if let Some((site, _)) = first.filter(|_| may_start && stale.is_none()) {
         (route.cluster, route.nominated) = (Some(site.name.into()), Vec::new());
-        route.dispatch.server = Some(site.server.into());
+        (route.dispatch.server, route.dispatch.is_hopeless) = (Some(site.server.into()), false);
         (route.state, route.message) = (CheckState::Ready, format!("cluster {} has admitted it", site.name));
         return;
     }
@@ -54,7 +56,22 @@ pub(super) fn weigh(route: &mut Route, local: &Local, sites: &[Site], may_start:
         };
         Waiting::new(Cause::Checks, &what, "nothing, unless this lasts. Then tell an admin.")
     });
+    let is_asked = |site: &Site| {
+        !site.serves || route.nominated.iter().chain(&route.dispatch.refused_by).any(|name| name == site.name)
+    };
+    let patience = if route.dispatch.is_hopeless { ANSWER_WITHIN } else { HOPE_LASTS };
+    let began = began(route, local, clock);
+    if waiting.cause == Cause::Never && sites.iter().all(is_asked) && clock.elapsed(began, patience) {
+        route.dispatch.is_hopeless = true;
+        route.retry(waiting.obstacle.clone());
+    }
     (route.message, route.waiting) = (waiting.obstacle.clone(), Some(waiting));
+}
+
+/// When the present round of offers did, or its favour was granted.
+fn began(route: &Route, local: &Local, clock: &Clock) -> Time {
+    let reserved = conditions::since(local.workload.conditions(), QUOTA_RESERVED).unwrap_or(clock.now);
+    route.dispatch.favoured_at.as_ref().map_or(reserved, time::to_model)
 }
 
 fn nominate(route: &mut Route, local: &Local, sites: &[Site], clock: &mut Clock) {
@@ -93,17 +110,19 @@ fn favour(
     offers: &[(&Site, &Workload)],
     clock: &mut Clock,
 ) {
-    let Some((eager, _)) = offers.iter().find(|(site, copy)| {
+    let eager = offers.iter().filter(|(site, copy)| {
         holds(copy, BLOCKED_ON_GATES) && route.dispatch.favoured.as_deref() != Some(site.name)
-    }) else {
-        return;
-    };
+    });
+    // They take turns.
+    let place = |name: Option<&str>| asked.iter().position(|site| Some(site.name) == name);
+    let last = place(route.dispatch.passed_over.as_deref());
+    let Some((eager, _)) = eager.min_by_key(|(site, _)| place(Some(site.name)) <= last) else { return };
+    let began = began(route, local, clock);
     let Some(favoured) = &route.dispatch.favoured else {
         let has_answered = |site: &&Site| match local.copy_in(site) {
             Some(copy) => answer(copy).is_some(),
             None => site.refusal.is_some() || matches!(site.link, Link::Down { .. }),
         };
-        let began = conditions::since(local.workload.conditions(), QUOTA_RESERVED).unwrap_or(clock.now);
         let has_all = route.nominated.len() == asked.len() && asked.iter().all(has_answered);
         // The copy of an earlier round may have its gate open.
         let is_stale =
@@ -114,16 +133,16 @@ fn favour(
         }
         return;
     };
-    let since = route.dispatch.favoured_at.as_ref().map_or(clock.now, time::to_model);
     let is_at_work = |copy: &Workload| {
         workload::is_reserved(copy) || answer(copy).is_some_and(|it| it.cause == Cause::Preempting)
     };
     let is_spent = asked.iter().find(|site| site.name == favoured).is_none_or(|site| {
         let is_idle = site.link == Link::Live && !local.copy_in(site).is_some_and(is_at_work);
-        local.gives_up(site, clock) || (is_idle && clock.elapsed(since, FAVOUR_LASTS))
+        local.gives_up(site, clock) || (is_idle && clock.elapsed(began, FAVOUR_LASTS))
     });
     if is_spent {
-        route.dispatch = next_round(route.dispatch.clone());
+        let (passed_over, favoured_at) = (Some(favoured.clone()), Some(time::from_model(clock.now)));
+        route.dispatch = Dispatch { passed_over, favoured_at, ..next_round(route.dispatch.clone()) };
     }
 }
 
@@ -146,10 +165,20 @@ fn explain(route: &Route, local: &Local, sites: &[Site], clock: &mut Clock) -> O
     let mut is_awaited = false;
     let mut says = |site: &Site| match (local.outage(site, clock), local.copy_in(site), site.refusal) {
         _ if site.is_lost => Some(Waiting::new(Cause::Unreachable, "It was declared lost", "tell an admin.")),
+        (Some(why), ..) if route.dispatch.favoured.as_deref() == Some(site.name) => {
+            let what = format!(
+                "It is unreachable, and no other may preempt until it returns or is declared lost: {why}"
+            );
+            Some(Waiting::new(Cause::Unreachable, &what, "tell an admin."))
+        }
         (Some(why), ..) => {
             Some(Waiting::new(Cause::Unreachable, &format!("It is unreachable: {why}"), "tell an admin."))
         }
         _ if !site.serves => Some(Waiting::new(Cause::Never, "It lacks the job's kind", "tell an admin.")),
+        (_, None, Some(refusal)) if !refusal.is_certain => {
+            let what = format!("It has not taken the Workload: {}", refusal.message);
+            Some(Waiting::new(Cause::Unreachable, &what, "tell an admin, if this lasts."))
+        }
         (_, None, Some(refusal)) => {
             let what = format!("It refuses the Workload: {}", refusal.message);
             Some(Waiting::new(

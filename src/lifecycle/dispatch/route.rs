@@ -67,13 +67,14 @@ fn unreachable(site: &Site, why: &str) -> Waiting {
     let name = site.name;
     let what = format!("its cluster {name} is unreachable ({why}), and the job may still be running there");
     let advice = format!(
-        "nothing, if the cluster returns. If it has gone for good, an admin runs `muster fleet lost {name}`."
+        "nothing, if the cluster returns. If it has gone for good, an admin {} `muster fleet lost {name}`.",
+        if site.exists { "runs" } else { "creates its MultiKueueCluster again, and runs" }
     );
     Waiting::new(Cause::Unreachable, &what, &advice)
 }
 
 impl Route {
-    fn retry(&mut self, message: String) {
+    pub(super) fn retry(&mut self, message: String) {
         (self.state, self.message) = (CheckState::Retry, message);
     }
 
@@ -122,9 +123,10 @@ impl Route {
             }
         } else if let Some(refusal) = site.refusal.filter(|_| job.is_none()) {
             let what = format!("cluster {name} refuses the job: {}", refusal.message);
-            self.stall = Some(Waiting::new(Cause::Backoff, &what, "correct the job, or tell an admin."));
-            // The name may be taken by the job itself, if the reply to its creation was lost.
-            if clock.elapsed(refusal.since, LONGEST_LAG) {
+            let advice =
+                "correct the job, or have an admin see to that cluster and to the manager's rights in it.";
+            self.stall = Some(Waiting::new(Cause::Backoff, &what, advice));
+            if refusal.is_certain || clock.elapsed(refusal.since, LONGEST_LAG) {
                 self.leave_for_good(site, what);
             }
         } else if let Some(held_up) = said(names::WAITING).and(offers::answer(copy)) {
@@ -159,5 +161,6 @@ pub fn store(
 }
 
 pub(super) fn next_round(last: Dispatch) -> Dispatch {
-    Dispatch { round: last.round.wrapping_add(1), refused_by: last.refused_by, ..Dispatch::default() }
+    let Dispatch { round, refused_by, is_hopeless, .. } = last;
+    Dispatch { round: round.wrapping_add(1), refused_by, is_hopeless, ..Dispatch::default() }
 }

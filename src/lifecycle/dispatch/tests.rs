@@ -48,6 +48,7 @@ fn site<'a>(name: &'a str, copy: Option<&'a Workload>) -> Site<'a> {
         name,
         server: name,
         link: Link::Live,
+        exists: true,
         is_lost: false,
         serves: true,
         copy,
@@ -112,6 +113,41 @@ fn one_cluster_may_preempt_once_the_others_have_had_time_to_show_room() {
     assert_eq!(favoured(&silent, 4).as_deref(), Some("east"));
     assert_eq!(favoured(&eager, 1).as_deref(), Some("east"));
     assert_eq!(favoured(&copy(&["QuotaReserved", "Admitted"], "u/0"), 4), None);
+}
+
+#[test]
+fn a_cluster_that_does_not_use_its_turn_to_preempt_makes_way_for_the_next() {
+    let (mut stored, mut turns) = (offered(), Vec::new());
+    for seconds in (1..1000).step_by(10) {
+        let round = stored.dispatch().map_or(0, |it| it.round);
+        let eager = copy(&[BLOCKED_ON_GATES, names::WAITING], &format!("u/{round}"));
+        let sites = [site("east", Some(&eager)), site("west", Some(&eager))];
+        let dispatch = routed(&stored, &job(json!({})), &sites, seconds).dispatch;
+        turns.extend(dispatch.favoured.clone());
+        stored.status.as_mut().unwrap().dispatch = Some(dispatch);
+    }
+    turns.dedup();
+    assert_eq!(turns, ["east", "west", "east", "west"]);
+}
+
+#[test]
+fn a_job_gives_its_quota_back_only_if_no_cluster_could_ever_run_it() {
+    let (full, mut small) = (copy(&[names::WAITING], "u/0"), copy(&[names::WAITING], "u/0"));
+    small.status.as_mut().unwrap().conditions[0].reason = "Never".into();
+    let outcome = |west, seconds| {
+        let route = routed(&offered(), &job(json!({})), &[site("east", Some(&small)), west], seconds);
+        (route.state, route.dispatch.is_hopeless)
+    };
+    let down = Site { link: Link::Down { since: at(0), why: "silence".into() }, ..site("west", None) };
+    assert_eq!(outcome(site("west", Some(&small)), 40), (CheckState::Retry, true));
+    for (west, seconds) in [
+        (site("west", Some(&small)), 5),
+        (site("west", Some(&full)), 40),
+        (site("west", None), 40),
+        (down, 40),
+    ] {
+        assert_eq!(outcome(west, seconds), (CheckState::Pending, false));
+    }
 }
 
 #[test]

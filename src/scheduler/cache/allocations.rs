@@ -32,6 +32,7 @@ impl Cache {
             checkpoints: workload.checkpoints,
             restarted_at: workload.restarted_at,
             preemptible: workload.preemptible,
+            cluster: workload.cluster,
             avoid: workload.avoid.into(),
             obstacle: workload.obstacle.map(Box::new),
         }

@@ -9,7 +9,7 @@ mod history;
 mod preemptor;
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use self::candidates::Candidates;
 pub use self::history::{Backoff, History};
@@ -80,7 +80,8 @@ pub fn find_targets(
         return None;
     }
     candidates.sort(cache, queues, &choice.charge);
-    match find_victims(cache, &preemptor, candidates.list) {
+    let in_one_cluster = victims_in_one_cluster(cache, &preemptor, &candidates.list);
+    match in_one_cluster.map_or_else(|| find_victims(cache, &preemptor, candidates.list), Ok) {
         Ok(targets) if !targets.victims.is_empty() => return Some(targets),
         Ok(targets) if candidates.leaving > 0 => {
             return Some(Targets { already_leaving: candidates.leaving, ..targets });
@@ -150,6 +151,25 @@ enum Failure {
     Hopeless,
     /// It would fit, but this victim would then be entitled to come straight back.
     Unjust(WorkloadKey),
+}
+
+/// A gang runs in one worker cluster, so what its victims free is of most use if they are all in one.
+fn victims_in_one_cluster(
+    cache: &mut Cache,
+    preemptor: &Preemptor,
+    candidates: &[Candidate],
+) -> Option<Targets> {
+    let clusters: BTreeSet<Name> =
+        candidates.iter().filter_map(|one| cache[one.workload].cluster.clone()).collect();
+    let found = clusters.into_iter().filter_map(|cluster| {
+        let is_there =
+            |one: &&Candidate| cache[one.workload].cluster.as_ref().is_none_or(|it| *it == cluster);
+        let there = candidates.iter().filter(is_there).copied().collect();
+        find_victims(cache, preemptor, there).ok()
+    });
+    found.min_by_key(|targets| {
+        candidates.iter().rposition(|one| targets.victims.iter().any(|(victim, _)| *victim == one.workload))
+    })
 }
 
 fn find_victims(cache: &mut Cache, preemptor: &Preemptor, mut candidates: Vec<Candidate>) -> Outcome {

@@ -164,6 +164,20 @@ fn fair_sharing_divides_spare_quota_by_weight() {
 }
 
 #[test]
+fn a_manager_takes_its_victims_from_one_cluster_if_that_frees_enough() {
+    for (pods, expected) in [(2, &["a/east-1", "a/east-2"][..]), (3, &["a/east-1", "a/east-2", "a/west-2"])] {
+        let mut world = World::new(&[8; 8]).team(assertive("a", 32, "all"));
+        for (name, priority) in [("a/west-1", 2), ("a/east-1", 1), ("a/west-2", 0), ("a/east-2", 0)] {
+            world.run(Workload { cluster: Some(name[2..6].into()), ..job(name, 1, 8).priority(priority) });
+        }
+        world.submit(job("a/high", pods, 8).priority(9));
+        let mut victims = Vec::from_iter(world.evictions().into_iter().map(|(name, _)| name));
+        victims.sort_unstable();
+        assert_eq!(victims, expected);
+    }
+}
+
+#[test]
 fn a_minimum_runtime_delays_preemption() {
     let mut world =
         World::new(&[8]).team(ClusterQueue { min_runtime: Some(seconds(15)), ..assertive("a", 8, "all") });
