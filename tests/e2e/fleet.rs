@@ -53,6 +53,13 @@ fn each_kind_runs_where_its_whole_gang_fits_and_reports_back() {
     assert_eq!(f.team.reaches("failing", "Failed").number("/status/attempts/0/exitCode"), 3);
     f.west.empties();
 
+    f.team.create(job("slow", 1, 8).label("kueue.x-k8s.io/max-exec-time-seconds", "3"));
+    until("its worker stops it at its limit", || {
+        f.team.workload("slow").message("Evicted").contains("time limit")
+    });
+    f.west.empties();
+    assert_eq!(f.team.workload("slow")["spec"]["active"], false);
+
     assert_contains(f.team.warns(pod("lone", 1).queued()), &["will be rejected", "managedBy"]);
     until("it is rejected", || {
         f.team.workload("lone")["spec"]["active"] == false || !f.team.exists("Pod", "lone")
