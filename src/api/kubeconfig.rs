@@ -42,7 +42,7 @@ impl fmt::Debug for Credentials {
 impl Credentials {
     /// Those of its current context.
     pub fn parse(kubeconfig: &[u8]) -> Result<Self, String> {
-        let documents = str::from_utf8(kubeconfig).ok().and_then(|text| crate::yaml::documents(text).ok());
+        let documents = crate::yaml::documents(&encoding_rs::UTF_8.decode(kubeconfig).0).ok();
         let file = documents.and_then(|all| all.into_iter().next()).filter(Value::is_object);
         let file = file.ok_or("it is not a kubeconfig in YAML or JSON")?;
         let named = |kind: &str, name: &Value| {

@@ -38,6 +38,8 @@ pub const ORIGIN: &str = "kueue.x-k8s.io/multikueue-origin";
 pub const TICKET: &str = "muster.dev/ticket";
 /// On those objects: the name of the MultiKueueCluster through which they were made.
 pub const CLUSTER: &str = "muster.dev/cluster";
+/// On a job that a manager made: the indexes that it completed in its earlier stays, as in `0-3,7`.
+pub const COMPLETED: &str = "muster.dev/completed-indexes";
 /// On the Workload of a job that is to run in another cluster: `"true"`.
 pub const DISPATCHED: &str = "muster.dev/dispatched";
 /// On a MultiKueueCluster: `"true"` declares that nothing runs there any more, so that its jobs move.

@@ -6,10 +6,13 @@ use super::kinds::{self, Origin};
 use super::{Job, items, section, templates};
 use crate::api::config::Config;
 use crate::api::write::Write;
-use crate::api::{Json, names};
+use crate::api::{Json, indexes, names};
 use crate::model::Span;
 
 const CONTAINERS: [&str; 2] = ["containers", "initContainers"];
+/// An object's annotations may take 256 KiB in all.
+const LONGEST_LIST: usize = 64 << 10;
+const MOST_COMPLETED: usize = 100_000;
 
 impl Job {
     /// The template of each pod set, for the Workload that another cluster is offered.
@@ -50,6 +53,18 @@ impl Job {
     pub fn hand_over(&self, copy: &mut Value) {
         self.info().set_manager(copy, None);
         self.info().ttl.into_iter().for_each(|path| kinds::set(copy, path, Value::Null));
+        let own = self.value();
+        if let Some(done) =
+            self.adapter.completed_indexes(&own["status"]).filter(|it| it.len() <= LONGEST_LIST)
+        {
+            section(copy, &["metadata", "annotations"]).insert(names::COMPLETED.into(), done.into());
+        }
+    }
+
+    /// The indexes that it completed before its manager sent it here.
+    pub fn completed_elsewhere(&self) -> impl Iterator<Item = u32> {
+        let listed = self.meta().annotations.as_ref().and_then(|all| all.get(names::COMPLETED));
+        listed.into_iter().flat_map(|text| indexes::parse(text)).flatten().take(MOST_COMPLETED)
     }
 
     /// An update of a built-in kind's status would also replace its labels and annotations.

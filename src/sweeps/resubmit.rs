@@ -27,7 +27,8 @@ pub fn afresh(stored: &Value, new_name: Option<&str>) -> Option<Value> {
     if kind.is_dispatched(&job) {
         kind.set_manager(&mut job, None);
     }
-    let passing = [names::HOLD, names::ESTIMATED_START, names::ARRAY_SKIP, names::ARRAY_DONE];
+    let passing =
+        [names::HOLD, names::ESTIMATED_START, names::ARRAY_SKIP, names::ARRAY_DONE, names::COMPLETED];
     remove(&mut job, "/metadata/annotations", |key, _| passing.contains(&key));
     // The API server gives a batch Job these, and refuses another Job's.
     let is_generated =

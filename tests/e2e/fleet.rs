@@ -41,10 +41,10 @@ fn each_kind_runs_where_its_whole_gang_fits_and_reports_back() {
     f.muster(&["hold", "paused"]).ok();
     f.west.empties();
     f.muster(&["release", "paused"]).ok();
-    let done = until("it ends", || {
-        f.west.team.finish("paused");
-        Some(f.team.get("Job", "paused")).filter(|it| it.holds("Complete"))
-    });
+    let last = f.west.team.runs("paused", 1).remove(0);
+    assert_eq!(last["metadata"]["annotations"]["batch.kubernetes.io/job-completion-index"], "1");
+    f.west.team.finish("paused");
+    let done = f.team.gains("Job", "paused", "Complete");
     assert_eq!(done.text("/metadata/annotations/note"), "mine");
     f.west.empties();
 

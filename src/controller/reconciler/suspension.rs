@@ -12,14 +12,17 @@ use crate::lifecycle::workload;
 use crate::model::Pod;
 
 impl Reconciler<'_> {
-    /// Has a suspended job count the pods that succeeded as it stopped, so that their work is not run again.
+    /// Has a suspended job count the pods that succeeded as it stopped, or in another cluster, so that their work is not run again.
     fn credit(&mut self, job: &Job) -> Option<Write> {
         const MOST_TRIES: u8 = 5;
         let is_open = job.is_suspended() && job.report().outcome.is_none();
         let is_own =
             |pod: &&Pod| pod.owner.as_ref().is_some_and(|it| Some(&*it.uid) == job.meta().uid.as_deref());
         let successes = self.pods.everyone().filter(|pod| is_open && pod.has_succeeded()).filter(is_own);
-        let indexes: Vec<u32> = successes.filter_map(|pod| pod.index).collect();
+        let indexes: Vec<u32> = successes
+            .filter_map(|pod| pod.index)
+            .chain(job.completed_elsewhere().take_while(|_| is_open))
+            .collect();
         let patch = (!indexes.is_empty()).then(|| job.adapter.credit(&job.value(), &indexes)).flatten();
         let tries = &mut self.state.attempt.credits;
         *tries = if patch.is_some() { tries.saturating_add(1) } else { 0 };

@@ -147,7 +147,11 @@ impl Adapter for BatchJob {
             .then(|| json!({"completedIndexes": indexes::format(&all), "succeeded": all.len()}))
     }
 
-    /// The API server lets no count fall and no start move, though a copy in another cluster starts afresh.
+    fn completed_indexes<'a>(&self, status: &'a Value) -> Option<&'a str> {
+        status["completedIndexes"].as_str().filter(|it| !it.is_empty())
+    }
+
+    /// The API server lets no count fall and no start move, whatever a copy in another cluster says.
     fn mirror(&self, own: &Value, copy: Option<Value>) -> Value {
         let started = Some(&own["startTime"]).filter(|it| it.is_string() && copy.is_some());
         let mut status = copy.filter(Value::is_object).unwrap_or_else(|| json!({}));
@@ -156,6 +160,14 @@ impl Adapter for BatchJob {
             if number(&own[count]) > number(&status[count]) {
                 status[count] = own[count].clone();
             }
+        }
+        // Its next copy is told of them. No index may be both completed and failed.
+        if let Some(known) =
+            self.completed_indexes(own).filter(|_| status["failedIndexes"].as_str().is_none_or(str::is_empty))
+        {
+            let both = [known, self.completed_indexes(&status).unwrap_or_default()];
+            let all: BTreeSet<u32> = both.into_iter().flat_map(indexes::parse).flatten().collect();
+            status["completedIndexes"] = indexes::format(&Vec::from_iter(all)).into();
         }
         status
     }

@@ -137,6 +137,11 @@ pub trait Adapter: Sync {
         None
     }
 
+    /// Those that its status counts as succeeded, in the form that Kubernetes gives them.
+    fn completed_indexes<'a>(&self, _status: &'a Value) -> Option<&'a str> {
+        None
+    }
+
     /// The status that a dispatched job, now at `own`, may store for that of its copy, or while it has none.
     fn mirror(&self, _own: &Value, copy: Option<Value>) -> Value {
         copy.unwrap_or_else(|| serde_json::json!({}))

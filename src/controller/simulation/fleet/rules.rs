@@ -9,7 +9,7 @@ use super::super::jobs::rank_of;
 use super::super::objects::Object;
 use super::super::tests::describe;
 use super::{Fleet, Situation, WORKERS};
-use crate::api::names;
+use crate::api::{indexes, names};
 
 #[derive(Default)]
 pub struct Watched {
@@ -97,12 +97,15 @@ impl Fleet {
         let starts = kind == "Pod"
             && object.phase() == "Running"
             && change.before.as_ref().is_some_and(|it| it.phase() == "Pending");
-        let Some((job, _)) = rank_of(object).filter(|_| starts) else { return Ok(()) };
+        let Some((job, rank)) = rank_of(object).filter(|_| starts) else { return Ok(()) };
+        let completed = self.manager.job_object(job).map_or("", |it| it.text("/status/completedIndexes"));
+        let is_repeated = indexes::parse(completed).any(|run| run.contains(&rank));
         let elsewhere = || self.workers[1 - worker].processes.values().filter(|it| it.job == job);
         self.met.extend(elsewhere().next().map(|_| Situation::JobMoves));
         match elsewhere().any(|it| it.runs()) {
             _ if self.watched.may_run_twice.contains(&job) => Ok(()),
             true => Err(format!("{name} starts while its job runs in the other cluster")),
+            false if is_repeated => Err(format!("{name} starts after the manager has counted its index")),
             false if self.watched.done.contains(&job) => {
                 Err(format!("{name} starts after its job has succeeded"))
             }
