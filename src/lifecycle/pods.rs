@@ -98,13 +98,15 @@ impl<'a> JobPods<'a> {
 
     /// The rank that failed first. The others usually die because it did.
     pub fn first_failure(&self) -> Option<Fault> {
+        const SIGTERM: i32 = 143;
         let failed = self.everyone().filter(|pod| pod.phase == PodPhase::Failed);
-        // Exit times have whole seconds. Within one, a rank that loses a peer exits with 1, and
-        // resource versions tell which the API server heard of first.
+        // Exit times have whole seconds. Within one, a pod that is stopped for another's failure exits by
+        // SIGTERM, a rank that loses a peer with 1, and resource versions hint at which was heard of first.
         let pod = failed.min_by_key(|pod| {
             let exit = bad_exit(pod);
             let at = exit.and_then(|exit| exit.at).unwrap_or(Time::MAX_UTC);
-            (at, exit.is_none_or(|exit| exit.code == 1), pod.version.len(), &pod.version)
+            let follows = [SIGTERM, 1].map(|code| exit.is_none_or(|exit| exit.code == code));
+            (at, follows, pod.is_terminating(), pod.version.len(), &pod.version)
         })?;
         let Some(exit) = bad_exit(pod) else {
             return Some(Fault::of_job("PodFailed", format!("pod {} failed", pod.name)).at(pod));
@@ -162,9 +164,12 @@ mod tests {
     fn ranks_that_die_because_a_peer_did_are_not_blamed() {
         let nodes = healthy(&["a", "b", "c"]);
         let pods = [failed("master", "a", 1, 5), failed("late", "c", 137, 6)];
-        let (mut gang, culprit) = (gang(&pods, &nodes), failed("culprit", "b", 139, 5));
-        gang.departed.push(&culprit);
-        let fault = gang.first_failure().unwrap();
+        let (mut all, culprit) = (gang(&pods, &nodes), failed("culprit", "b", 139, 5));
+        all.departed.push(&culprit);
+        let fault = all.first_failure().unwrap();
         assert_eq!((fault.node.as_deref(), fault.exit_code, fault.cluster), (Some("b"), Some(139), false));
+
+        let pods = [failed("stopped", "a", 143, 5), failed("culprit", "b", 1, 5)];
+        assert_eq!(gang(&pods, &nodes).first_failure().unwrap().exit_code, Some(1));
     }
 }
