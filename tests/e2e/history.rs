@@ -38,14 +38,14 @@ pub fn member(team: &Team, name: &str) -> Api {
 }
 
 /// The server that the default install has beside its replicas, with the rights that it has there.
-struct Server {
+pub struct Server {
     command: Box<dyn Fn() -> Command>,
     log: PathBuf,
     process: Option<Background>,
 }
 
 impl Server {
-    fn new(w: &World) -> Self {
+    pub fn new(w: &World) -> Self {
         let (home, kubeconfig) = (scratch("history"), w.kubeconfig_of(MUSTER_NAMESPACE, "muster-history"));
         let log = home.join("server.log");
         let command = move || {
@@ -60,7 +60,7 @@ impl Server {
         Self { command: Box::new(command), log, process: None }
     }
 
-    fn start(&mut self) {
+    pub fn start(&mut self) {
         self.process = Some(Background::start((self.command)(), &self.log));
     }
 }

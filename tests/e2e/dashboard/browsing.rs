@@ -193,7 +193,9 @@ fn an_array_and_the_chain_after_it_can_be_followed() {
 #[test]
 #[ignore = "needs chromium and chromedriver"]
 fn a_deleted_job_stays_in_the_history_and_in_its_teams_usage_and_budget() {
-    let w = World::new();
+    let w = World::private(&[]);
+    let mut history = crate::history::Server::new(&w);
+    history.start();
     w.nodes([8]);
     let team = w.team_with("a", 8, |queue| queue.annotate("muster.dev/gpu-hours", "1/week"));
     let pods = team.start(job("spent", 1, 8));
