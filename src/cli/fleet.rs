@@ -9,6 +9,7 @@ use k8s_openapi::api::core::v1::ServiceAccount;
 use k8s_openapi::api::rbac::v1::ClusterRoleBinding;
 use kube::api::{ApiResource, DynamicObject, GroupVersionKind, Patch, PatchParams, PostParams};
 use kube::{Api, Client, Config};
+use pem::{EncodeConfig, LineEnding, Pem};
 use serde_json::{Value, json};
 
 use super::connection::{Connection, answered, stored};
@@ -185,8 +186,7 @@ impl Grant {
 }
 
 fn pem(der: &[u8]) -> String {
-    let lines: Vec<String> = der.chunks(48).map(|line| BASE64_STANDARD.encode(line)).collect();
-    format!("-----BEGIN CERTIFICATE-----\n{}\n-----END CERTIFICATE-----\n", lines.join("\n"))
+    pem::encode_config(&Pem::new("CERTIFICATE", der), EncodeConfig::new().set_line_ending(LineEnding::LF))
 }
 
 async fn apply(client: &Client, object: Value) -> Result<()> {

@@ -132,17 +132,18 @@ fn same_pod_set(a: &PodSet, b: &PodSet) -> bool {
     if a.count == b.count && a.template.text() == b.template.text() {
         return true;
     }
-    // muster stores no images.
-    let is_kueues = |set: &PodSet| set.template.value()["spec"]["containers"][0]["image"].is_string();
-    let from_kueue = is_kueues(a) || is_kueues(b);
-    // Kueue leaves no trace on a partly admitted Job of the size that it asked for.
-    let partly_admitted = |whole: &PodSet, part: &PodSet| {
-        is_kueues(whole) && whole.min_count.is_some_and(|fewest| (fewest..=whole.count).contains(&part.count))
-    };
-    // Of an AppWrapper's pods, Kueue records neither the runtime class nor which init containers are sidecars.
     let mut templates = [a, b].map(|set| set.template.value());
+    // muster stores no images.
+    let is_kueues = templates.each_ref().map(|it| it["spec"]["containers"][0]["image"].is_string());
+    let from_kueue = is_kueues.contains(&true);
+    // Kueue leaves no trace on a partly admitted Job of the size that it asked for.
+    let admits = |whole: &PodSet, part: &PodSet| {
+        whole.min_count.is_some_and(|fewest| (fewest..=whole.count).contains(&part.count))
+    };
+    let is_partly_admitted = (is_kueues[0] && admits(a, b)) || (is_kueues[1] && admits(b, a));
+    // Of an AppWrapper's pods, Kueue records neither the runtime class nor which init containers are sidecars.
     let gpus = |template: &Value| Some(Template::parse(&template.to_string()).ok()?.spec.requests().gpus());
-    for (at, other) in [(0, 1), (1, 0)].into_iter().filter(|(at, _)| is_kueues([a, b][*at])) {
+    for (at, other) in [(0, 1), (1, 0)].into_iter().filter(|(at, _)| is_kueues[*at]) {
         let mut whole = templates[at].clone();
         offer::restore(&mut whole, &templates[other]);
         if gpus(&whole) == gpus(&templates[at]) {
@@ -159,6 +160,5 @@ fn same_pod_set(a: &PodSet, b: &PodSet) -> bool {
             Vec::from_iter(spec.resource_claims.iter().map(|it| it.resource_claim_template_name.clone()));
         Some((spec.requests(), claims, spec.runtime_class_name))
     };
-    (a.count == b.count || partly_admitted(a, b) || partly_admitted(b, a))
-        && needs(&templates[0]) == needs(&templates[1])
+    (a.count == b.count || is_partly_admitted) && needs(&templates[0]) == needs(&templates[1])
 }

@@ -6,7 +6,7 @@ pub use self::messages::counted;
 use super::{Amount, Due, Limit, Name, ScaleUp, Taint};
 
 /// The kind of a blocker. Its name is the reason of the `muster.dev/Waiting` condition.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Deserialize)]
 pub enum Cause {
     /// Quota is in use.
     Quota,
@@ -52,11 +52,7 @@ pub enum Cause {
 impl Cause {
     /// The cause that another muster has given as a condition's reason.
     pub fn named(reason: &str) -> Option<Self> {
-        use Cause::*;
-        let of_room = [Quota, Capacity, Fragmentation, ScalingUp, JobAhead, Preempting, PreemptionGate];
-        let of_limits = [UserLimit, Budget, ResourceQuota, Held, Checks, Maintenance, Never];
-        let others = [Evicted, Backoff, Fencing, Volume, Dependency, Unreachable];
-        of_room.into_iter().chain(of_limits).chain(others).find(|cause| format!("{cause:?}") == reason)
+        serde_json::from_value(reason.into()).ok()
     }
 }
 

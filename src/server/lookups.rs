@@ -85,16 +85,18 @@ pub async fn default_queue(
     }))
 }
 
-/// That of a LocalQueue and its ClusterQueue together.
-pub async fn max_time_limit(context: &Context, namespace: &str, queue: &str) -> Result<Option<Span>> {
-    // The names are users' text, and go into URLs.
-    if object_name(queue).is_err() {
+async fn local_queue(context: &Context, namespace: &str, name: &str) -> Result<Option<LocalQueue>> {
+    // Queues' names are users' text, and go into URLs.
+    if object_name(name).is_err() {
         return Ok(None);
     }
-    let local = Api::<LocalQueue>::namespaced(context.client.clone(), namespace).get_opt(queue).await;
-    let Some(local) = local.with_context(|| format!("cannot read the LocalQueue {queue}"))? else {
-        return Ok(None);
-    };
+    let found = Api::<LocalQueue>::namespaced(context.client.clone(), namespace).get_opt(name).await;
+    found.with_context(|| format!("cannot read the LocalQueue {name}"))
+}
+
+/// That of a LocalQueue and its ClusterQueue together.
+pub async fn max_time_limit(context: &Context, namespace: &str, queue: &str) -> Result<Option<Span>> {
+    let Some(local) = local_queue(context, namespace, queue).await? else { return Ok(None) };
     let outer = match local.spec.cluster_queue.as_deref().filter(|name| object_name(name).is_ok()) {
         Some(name) => Api::<ClusterQueue>::all(context.client.clone()).get_metadata_opt(name).await,
         None => Ok(None),
@@ -115,11 +117,10 @@ pub async fn fleet_checks(context: &Context) -> Result<Vec<String>> {
 /// Whether a LocalQueue leads to other clusters.
 pub async fn dispatches(context: &Context, namespace: &str, queue: &str) -> Result<bool> {
     let checks = fleet_checks(context).await?;
-    if checks.is_empty() || object_name(queue).is_err() {
+    if checks.is_empty() {
         return Ok(false);
     }
-    let local = Api::<LocalQueue>::namespaced(context.client.clone(), namespace).get_opt(queue).await;
-    let local = local.with_context(|| format!("cannot read the LocalQueue {queue}"))?;
+    let local = local_queue(context, namespace, queue).await?;
     let Some(name) = local.and_then(|it| it.spec.cluster_queue).filter(|name| object_name(name).is_ok())
     else {
         return Ok(false);

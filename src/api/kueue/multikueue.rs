@@ -111,6 +111,10 @@ impl MultiKueueCluster {
     pub fn activity(&self) -> Option<&Condition> {
         conditions::find(&self.status.as_ref()?.conditions, "Active")
     }
+
+    pub fn is_active(&self) -> bool {
+        self.activity().is_some_and(|it| it.status == "True")
+    }
 }
 
 impl AdmissionCheck {

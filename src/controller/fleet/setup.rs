@@ -32,7 +32,7 @@ impl Fleet {
             return inactive("BadConfig", format!("MultiKueueConfig {config:?} does not exist"));
         };
         let known = || members.iter().filter_map(|name| self.clusters.get(name.as_str()));
-        if known().any(|cluster| cluster.activity().is_some_and(|it| it.status == "True")) {
+        if known().any(MultiKueueCluster::is_active) {
             Activity::Active
         } else if known().any(|cluster| cluster.activity().is_none()) {
             Activity::Unknown
@@ -99,7 +99,6 @@ impl Controller {
     /// The write that brings a MultiKueueCluster's `Active` condition up to date.
     pub(in crate::controller) fn activate_worker(&mut self, name: &Name, now: Time) -> Option<Write> {
         let (cluster, worker) = (self.checks.fleet.clusters.get(name)?, self.checks.fleet.workers.get(name)?);
-        let was_active = cluster.activity().is_some_and(|it| it.status == "True");
         let (is_active, reason, message) = match worker.link(None) {
             _ if cluster.is_lost() => {
                 (false, LOST, format!("an admin has declared it lost, with {}", names::LOST))
@@ -107,7 +106,7 @@ impl Controller {
             Link::Live => (true, "Active", "Connected".into()),
             Link::Connecting => return None,
             Link::Down { why, .. } if !worker.has_credentials() => (false, "BadKubeConfig", why),
-            Link::Down { since, .. } if was_active && now < after(since, HICCUP) => {
+            Link::Down { since, .. } if cluster.is_active() && now < after(since, HICCUP) => {
                 self.work_queue.wake(Key::Worker(name.clone()), after(since, HICCUP));
                 return None;
             }
@@ -122,8 +121,11 @@ impl Controller {
 
     pub(in crate::controller) fn read_fleet(&self, registry: &mut Registry) {
         for (name, cluster) in &self.checks.fleet.clusters {
-            let is_active = cluster.activity().is_some_and(|it| it.status == "True");
-            registry.add(&metrics::names::WORKER_ACTIVE, &[("cluster", name)], f64::from(is_active));
+            registry.add(
+                &metrics::names::WORKER_ACTIVE,
+                &[("cluster", name)],
+                f64::from(cluster.is_active()),
+            );
             registry.add(&metrics::names::WORKER_JOBS, &[("cluster", name)], 0.0);
         }
         let workloads = self.cache.jobs.values().filter_map(|entry| entry.objects.workload.as_deref());

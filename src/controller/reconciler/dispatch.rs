@@ -106,7 +106,9 @@ impl<'a> Reconciler<'a> {
         let stall = self.route.as_ref().and_then(|route| route.stall.clone());
         self.announce(stall.as_ref());
         if standing.is_written || !standing.queued || job.is_deleted() {
-        } else if job.outcome().is_none() {
+            return;
+        }
+        if job.outcome().is_none() {
             self.mirror(job, stall.or(standing.waiting).as_ref());
         } else {
             let ended = self.workload().and_then(|it| conditions::since(it.conditions(), FINISHED));

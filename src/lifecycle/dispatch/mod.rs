@@ -186,10 +186,9 @@ pub fn mirror(
 ) -> Option<Value> {
     let mut object = job.value();
     let own = plain(object["status"].take());
-    let mut status = match copy
-        .filter(|it| it.metadata.deletion_timestamp.is_none() || it.report.outcome.is_some())
-    {
-        Some(copy) if copy.status.value().is_object() => job.adapter.mirror(&own, Some(copy.status.value())),
+    let source = copy.filter(|it| it.metadata.deletion_timestamp.is_none() || it.report.outcome.is_some());
+    let mut status = match source.map(|it| it.status.value()) {
+        Some(theirs) if theirs.is_object() => job.adapter.mirror(&own, Some(theirs)),
         _ if has_cluster || !job.is_suspended() => without_waiting(own.clone()),
         _ if own.is_null() && waiting.is_none() => return None,
         _ => job.adapter.mirror(&own, None),

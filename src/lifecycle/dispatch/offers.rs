@@ -21,7 +21,7 @@ const HOPE_LASTS: Span = Span::seconds(30);
 
 pub(super) fn weigh(route: &mut Route, local: &Local, sites: &[Site], may_start: bool, clock: &mut Clock) {
     let stored = local.workload.nominated_clusters();
-    let asked: Vec<&Site> = sites.iter().filter(|it| stored.iter().any(|name| name == it.name)).collect();
+    let asked: Vec<&Site> = sites.iter().filter(|it| is_in(stored, it)).collect();
     let live = asked.iter().filter(|site| site.link == Link::Live && !site.is_lost);
     let offers: Vec<(&Site, &Workload)> = live
         .filter_map(|site| Some((*site, local.copy_in(site)?)))
@@ -57,7 +57,7 @@ pub(super) fn weigh(route: &mut Route, local: &Local, sites: &[Site], may_start:
         Waiting::new(Cause::Checks, &what, "nothing, unless this lasts. Then tell an admin.")
     });
     let is_asked = |site: &Site| {
-        !site.serves || route.nominated.iter().chain(&route.dispatch.refused_by).any(|name| name == site.name)
+        !site.serves || is_in(&route.nominated, site) || is_in(&route.dispatch.refused_by, site)
     };
     let patience = if route.dispatch.is_hopeless { ANSWER_WITHIN } else { HOPE_LASTS };
     let began = began(route, local, clock);
@@ -68,10 +68,17 @@ pub(super) fn weigh(route: &mut Route, local: &Local, sites: &[Site], may_start:
     (route.message, route.waiting) = (waiting.obstacle.clone(), Some(waiting));
 }
 
+fn is_in(names: &[String], site: &Site) -> bool {
+    names.iter().any(|name| name == site.name)
+}
+
+fn reserved_at(local: &Local, clock: &Clock) -> Time {
+    conditions::since(local.workload.conditions(), QUOTA_RESERVED).unwrap_or(clock.now)
+}
+
 /// When the present round of offers did, or its favour was granted.
 fn began(route: &Route, local: &Local, clock: &Clock) -> Time {
-    let reserved = conditions::since(local.workload.conditions(), QUOTA_RESERVED).unwrap_or(clock.now);
-    route.dispatch.favoured_at.as_ref().map_or(reserved, time::to_model)
+    route.dispatch.favoured_at.as_ref().map_or(reserved_at(local, clock), time::to_model)
 }
 
 fn nominate(route: &mut Route, local: &Local, sites: &[Site], clock: &mut Clock) {
@@ -80,7 +87,7 @@ fn nominate(route: &mut Route, local: &Local, sites: &[Site], clock: &mut Clock)
         Dispatcher::External => return,
         Dispatcher::AllAtOnce => usize::MAX,
         Dispatcher::Incremental => {
-            let began = conditions::since(local.workload.conditions(), QUOTA_RESERVED).unwrap_or(clock.now);
+            let began = reserved_at(local, clock);
             let steps =
                 ((clock.now - began).num_seconds() / INCREMENT.num_seconds()).clamp(0, 100) as i32 + 1;
             let most = settings.step_size.saturating_mul(steps as usize);
@@ -89,7 +96,6 @@ fn nominate(route: &mut Route, local: &Local, sites: &[Site], clock: &mut Clock)
         }
     };
     let Route { nominated, dispatch, .. } = route;
-    let is_in = |all: &[String], site: &Site| all.iter().any(|name| name == site.name);
     let is_usable = |site: &&Site| site.link == Link::Live && !site.is_lost && site.serves;
     // They get another chance once there is no other.
     if sites.iter().filter(is_usable).all(|site| is_in(&dispatch.refused_by, site)) {
@@ -161,7 +167,6 @@ pub(super) fn answer(copy: &Workload) -> Option<Waiting> {
 
 /// What each cluster says, the most hopeful first. `None` while none has anything to say.
 fn explain(route: &Route, local: &Local, sites: &[Site], clock: &mut Clock) -> Option<Waiting> {
-    let is_in = |all: &[String], site: &Site| all.iter().any(|name| name == site.name);
     let mut is_awaited = false;
     let mut says = |site: &Site| match (local.outage(site, clock), local.copy_in(site), site.refusal) {
         _ if site.is_lost => Some(Waiting::new(Cause::Unreachable, "It was declared lost", "tell an admin.")),
@@ -199,7 +204,7 @@ fn explain(route: &Route, local: &Local, sites: &[Site], clock: &mut Clock) -> O
     let mut each: Vec<(&str, Waiting)> =
         sites.iter().filter_map(|site| Some((site.name, says(site)?))).collect();
     // A cluster that is about to admit it would make all that untrue.
-    let began = conditions::since(local.workload.conditions(), QUOTA_RESERVED).unwrap_or(clock.now);
+    let began = reserved_at(local, clock);
     if is_awaited && !clock.elapsed(began, ANSWER_WITHIN) {
         return None;
     }
