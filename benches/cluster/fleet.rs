@@ -11,7 +11,7 @@ use tokio::time::sleep;
 use crate::Bench;
 use crate::api::Cluster;
 use crate::kubelet::Kubelet;
-use crate::objects::{self, KUEUE, Team};
+use crate::objects::{self, GANG, KUEUE, Team};
 use crate::scale::LONG_QUIET;
 use crate::speed::{QUIET, record_spread};
 use crate::writes::Writes;
@@ -82,9 +82,9 @@ async fn dispatch(bench: &mut Bench, workers: &[Worker]) -> Result<()> {
         sleep(QUIET).await;
         let (submitted, job) = (Instant::now(), team.job(index));
         team.submit([index]).await?;
-        let gangs = workers
-            .iter()
-            .map(|it| Box::pin(async { it.kubelet.gang(&job, 1).await.map(|gang| (gang, &it.kubelet)) }));
+        let gangs = workers.iter().map(|it| {
+            Box::pin(async { it.kubelet.gang(&job, GANG, 1).await.map(|gang| (gang, &it.kubelet)) })
+        });
         let ((gang, kubelet), _) = select_ok(gangs).await?;
         spans.push(gang.bound_at - submitted);
         sleep(Duration::from_secs(1)).await;

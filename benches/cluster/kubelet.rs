@@ -6,16 +6,19 @@ use std::collections::{HashMap, HashSet};
 use std::time::Instant;
 
 use anyhow::Result;
-use futures::TryStreamExt;
 use futures::future::try_join_all;
+use futures::{StreamExt, TryStreamExt, stream};
 use k8s_openapi::jiff::Timestamp;
 use kube::ResourceExt;
 use kube::api::DynamicObject;
 use serde_json::{Value, json};
-use tokio::sync::watch;
+use tokio::sync::{Semaphore, watch};
 
 use crate::api::Cluster;
-use crate::objects::{GANG, JOB_LABEL, RUN_LABEL};
+use crate::objects::{JOB_LABEL, RUN_LABEL};
+
+/// Requests at once, each of which takes a connection.
+const IN_FLIGHT: usize = 64;
 
 #[derive(Clone)]
 struct BoundPod {
@@ -25,13 +28,14 @@ struct BoundPod {
     has_started: bool,
 }
 
-/// By job, in the order of binding. Each `GANG` of them are one attempt.
+/// By job, in the order of binding, and so one attempt after another.
 type Pods = HashMap<String, Vec<BoundPod>>;
 
 /// The pods of one attempt of a job, all of which have started.
 pub struct Gang {
     pods: Vec<BoundPod>,
-    /// When the benchmark saw the last of them bound.
+    /// When the benchmark saw the first of them bound, and the last.
+    pub began_at: Instant,
     pub bound_at: Instant,
 }
 
@@ -48,7 +52,7 @@ impl Kubelet {
         let kubelet = Self { cluster: cluster.clone(), pods };
         let work = async move {
             let mut removed = HashSet::new();
-            let cluster = &cluster;
+            let (cluster, turns) = (&cluster, &Semaphore::new(IN_FLIGHT));
             let tend = |pod: DynamicObject| {
                 let bound = BoundPod::of(&pod);
                 let is_new = bound.as_ref().is_some_and(|bound| note(&sender, &pod, bound));
@@ -56,11 +60,9 @@ impl Kubelet {
                 let must_go =
                     pod.metadata.deletion_grace_period_seconds > Some(0) && removed.insert(pod.uid());
                 async move {
-                    match bound {
-                        Some(bound) if must_go => remove(cluster, bound).await,
-                        Some(bound) if is_new => start(cluster, bound, pod).await,
-                        _ => Ok(()),
-                    }
+                    let Some(bound) = bound.filter(|_| must_go || is_new) else { return Ok(()) };
+                    let _turn = turns.acquire().await?;
+                    if must_go { remove(cluster, bound).await } else { start(cluster, bound, pod).await }
                 }
             };
             versions.try_for_each_concurrent(None, tend).await
@@ -69,11 +71,11 @@ impl Kubelet {
     }
 
     /// Waits for an attempt of a job, counted from 1.
-    pub async fn gang(&self, job: &str, attempt: usize) -> Result<Gang> {
+    pub async fn gang(&self, job: &str, size: u32, attempt: usize) -> Result<Gang> {
         let find = |pods: &Pods| {
-            let pods = pods.get(job)?.chunks_exact(GANG as usize).nth(attempt - 1)?;
-            let bound_at = pods.last()?.bound_at;
-            pods.iter().all(|pod| pod.has_started).then(|| Gang { pods: pods.to_vec(), bound_at })
+            let pods = pods.get(job)?.chunks_exact(size as usize).nth(attempt - 1)?;
+            let (began_at, bound_at) = (pods.first()?.bound_at, pods.last()?.bound_at);
+            pods.iter().all(|pod| pod.has_started).then(|| Gang { pods: pods.to_vec(), began_at, bound_at })
         };
         let mut pods = self.pods.clone();
         loop {
@@ -86,8 +88,13 @@ impl Kubelet {
 
     /// Every pod exits with code 0. Gives the time when the API server had stored that.
     pub async fn succeed(&self, gang: &Gang) -> Result<Instant> {
-        try_join_all(gang.pods.iter().map(|pod| exit(&self.cluster, pod, 0))).await?;
+        let exits = stream::iter(&gang.pods).map(Ok);
+        exits.try_for_each_concurrent(IN_FLIGHT, |pod| exit(&self.cluster, pod, 0)).await?;
         Ok(Instant::now())
+    }
+
+    pub async fn remove(&self, gang: &Gang) -> Result<()> {
+        try_join_all(gang.pods.iter().map(|pod| remove(&self.cluster, pod.clone()))).await.map(drop)
     }
 
     /// One worker exits with code 1.
@@ -112,7 +119,9 @@ impl BoundPod {
 
 /// Whether the pod is new.
 fn note(sender: &watch::Sender<Pods>, pod: &DynamicObject, bound: &BoundPod) -> bool {
-    let job = pod.labels().get(JOB_LABEL).cloned().unwrap_or_default();
+    // The members of an array share a template.
+    let [own, shared] = ["training.kubeflow.org/job-name", JOB_LABEL].map(|key| pod.labels().get(key));
+    let job = own.or(shared).cloned().unwrap_or_default();
     let mut is_new = false;
     sender.send_modify(|pods| {
         let pods = pods.entry(job).or_default();

@@ -1,12 +1,14 @@
 //! Measures whichever queueing controller serves a kubeconfig, through the Kubernetes API alone.
 //!
-//! It brings its own nodes and plays their kubelets. It deletes nothing, so give it a control plane
+//! It brings its own nodes and plays their kubelets. It does not clean up, so give it a control plane
 //! that you will throw away. docs/performance.md defines each figure.
 
 mod api;
 mod controller;
 mod fleet;
+mod gang;
 mod kubelet;
+mod mixed;
 mod objects;
 mod scale;
 mod speed;
@@ -59,6 +61,18 @@ struct Options {
     /// Jobs that one team leaves waiting
     #[arg(long, default_value_t = 5000, value_parser = value_parser!(u32).range(1..))]
     waiting: u32,
+    /// Pods of the large gang
+    #[arg(long, default_value_t = 1024, value_parser = value_parser!(u32).range(2..))]
+    gang: u32,
+    /// Jobs of each kind in a mixed load
+    #[arg(long, default_value_t = 48, value_parser = value_parser!(u32).range(1..))]
+    mixed: u32,
+    /// Minutes for which the soak repeats the mixed load
+    #[arg(long, default_value_t = 30)]
+    soak: u64,
+    /// Seconds between its rounds
+    #[arg(long, default_value_t = 20)]
+    soak_pause: u64,
     /// Pods that belong to no job
     #[arg(long, default_value_t = 20_000)]
     foreign_pods: u32,
@@ -78,7 +92,7 @@ struct Options {
     #[arg(long, requires = "stop_command")]
     start_command: Option<String>,
     /// Seconds after which a scenario fails
-    #[arg(long, default_value_t = 1200)]
+    #[arg(long, default_value_t = 2400)]
     timeout: u64,
     /// Also write the figures to this file
     #[arg(long, value_name = "FILE")]
@@ -102,6 +116,14 @@ enum Scenario {
     Idle,
     /// The cost of waiting jobs, and whether they hold up another team or the lease
     Backlog,
+    /// From the leader's end until the next has bound a gang. Run it after `backlog`
+    Failover,
+    /// The start and the restart of a large gang
+    Gang,
+    /// Plain pods, RayJobs and an array in one queue
+    Mixed,
+    /// Memory while the mixed load is repeated
+    Soak,
     /// Memory and start-up time beside pods that belong to no job
     Neighbours,
     /// Time, writes and memory for jobs that run in other clusters
@@ -133,6 +155,10 @@ impl Bench {
         self.figures.push(Figure { name, value, unit });
     }
 
+    fn record_all(&mut self, counts: Vec<(String, f64)>) {
+        counts.into_iter().for_each(|(name, count)| self.record(name, count, ""));
+    }
+
     /// A namespace with a queue that has quota for this many gangs.
     async fn team(&self, name: &str, gangs: u32) -> Result<Team> {
         Team::create(&self.cluster, &self.run, name, gangs, None).await
@@ -146,6 +172,10 @@ impl Bench {
             Scenario::Recovery => speed::recovery(self).await,
             Scenario::Idle => scale::idle(self).await,
             Scenario::Backlog => scale::backlog(self).await,
+            Scenario::Failover => scale::failover(self).await,
+            Scenario::Gang => gang::gang(self).await,
+            Scenario::Mixed => mixed::mixed(self).await,
+            Scenario::Soak => mixed::soak(self).await,
             Scenario::Neighbours => scale::neighbours(self).await,
             Scenario::Fleet => fleet::fleet(self).await,
         }
@@ -176,9 +206,6 @@ async fn main() -> Result<()> {
         eprintln!("The cluster benchmark was NOT run: it needs --kubeconfig. See docs/performance.md.");
         return Ok(());
     };
-    // The sandbox brings a second TLS provider into the build, and rustls will not choose between them.
-    #[expect(deprecated, reason = "ring has no post-quantum key exchange, but is what kube builds with")]
-    let _ = tokio_rustls::rustls::crypto::ring::default_provider().install_default();
     let cluster = Cluster::connect(kubeconfig).await?;
     let run = format!("bench-{:04x}", fastrand::u16(..));
     let (kubelet, kubelet_loop) = Kubelet::new(cluster.clone(), &run);

@@ -1,6 +1,7 @@
 //! What the benchmark creates: nodes, queues, jobs and other people's pods.
 
 use std::collections::HashSet;
+use std::ops::Range;
 
 use anyhow::{Result, bail};
 use futures::TryStreamExt;
@@ -20,7 +21,7 @@ const WRAPPER: &str = "workload.codeflare.dev/v1beta2";
 
 /// Nodes for so many gangs, and the flavor that selects them.
 pub async fn create_pool(cluster: &Cluster, run: &str, gangs: u32) -> Result<()> {
-    create_nodes(cluster, &format!("{run}-gpu"), gangs * GANG, GPUS_PER_POD).await?;
+    grow_pool(cluster, run, 0..gangs).await?;
     let spec = json!({"nodeLabels": {RUN_LABEL: format!("{run}-gpu")}});
     cluster
         .create(
@@ -29,9 +30,13 @@ pub async fn create_pool(cluster: &Cluster, run: &str, gangs: u32) -> Result<()>
         .await
 }
 
-async fn create_nodes(cluster: &Cluster, pool: &str, count: u32, gpus: u32) -> Result<()> {
+pub async fn grow_pool(cluster: &Cluster, run: &str, gangs: Range<u32>) -> Result<()> {
+    create_nodes(cluster, &format!("{run}-gpu"), gangs.start * GANG..gangs.end * GANG, GPUS_PER_POD).await
+}
+
+async fn create_nodes(cluster: &Cluster, pool: &str, numbers: Range<u32>, gpus: u32) -> Result<()> {
     let room = json!({"cpu": "96", "memory": "1Ti", "pods": "110", "nvidia.com/gpu": gpus.to_string()});
-    for name in (0..count).map(|index| format!("{pool}-{index}")) {
+    for name in numbers.map(|index| format!("{pool}-{index}")) {
         let node = json!({
             "apiVersion": "v1", "kind": "Node",
             "metadata": {"name": name, "labels": {"kubernetes.io/hostname": name, RUN_LABEL: pool}},
@@ -53,7 +58,7 @@ async fn create_namespace(cluster: &Cluster, name: &str) -> Result<()> {
 /// Pods like a web service's, bound to nodes of their own.
 pub async fn create_foreign_pods(cluster: &Cluster, run: &str, count: u32) -> Result<()> {
     let name = format!("{run}-web");
-    create_nodes(cluster, &name, count.div_ceil(FOREIGN_PODS_PER_NODE), 0).await?;
+    create_nodes(cluster, &name, 0..count.div_ceil(FOREIGN_PODS_PER_NODE), 0).await?;
     create_namespace(cluster, &name).await?;
     let pod = |index: u32| {
         json!({
@@ -80,7 +85,7 @@ fn settings() -> Vec<Value> {
 pub struct Team {
     cluster: Cluster,
     run: String,
-    name: String,
+    pub name: String,
 }
 
 impl Team {
@@ -122,7 +127,7 @@ impl Team {
     }
 
     pub async fn submit(&self, indexes: impl IntoIterator<Item = u32>) -> Result<()> {
-        self.cluster.create_all(indexes.into_iter().map(|index| self.wrapper(&self.job(index)))).await
+        self.cluster.create_all(indexes.into_iter().map(|index| self.wrapper(&self.job(index), GANG))).await
     }
 
     pub async fn until_succeeded(&self, jobs: u32) -> Result<()> {
@@ -133,9 +138,19 @@ impl Team {
         self.until(WRAPPER, "AppWrapper", jobs, |status| holds(status, "PodsReady")).await
     }
 
-    /// Until so many jobs have a Workload that says why it waits.
+    pub async fn until_array_succeeded(&self) -> Result<()> {
+        let is_done = |status: &Value| status["phase"] == "Succeeded" && status["array"].is_object();
+        self.until(WRAPPER, "AppWrapper", 1, is_done).await
+    }
+
+    /// Until so many jobs have a Workload, and say on that or on themselves why they wait.
     pub async fn until_queued(&self, jobs: u32) -> Result<()> {
-        self.until(KUEUE, "Workload", jobs, |status| condition(status, "QuotaReserved").is_some()).await
+        self.until(KUEUE, "Workload", jobs, |_| true).await?;
+        let is_told = |status: &Value| condition(status, "QuotaReserved").is_some();
+        tokio::select! {
+            outcome = self.until(KUEUE, "Workload", jobs, is_told) => outcome,
+            outcome = self.until(WRAPPER, "AppWrapper", jobs, is_told) => outcome,
+        }
     }
 
     async fn until(
@@ -159,11 +174,18 @@ impl Team {
         Ok(())
     }
 
-    /// An AppWrapper around a PyTorchJob, which restarts with no grace or pause.
-    fn wrapper(&self, job: &str) -> Value {
+    /// An object in its queue.
+    pub fn queued(&self, api_version: &str, kind: &str, name: &str) -> Value {
+        let labels = json!({"kueue.x-k8s.io/queue-name": self.name});
+        let metadata = json!({"name": name, "namespace": self.name, "labels": labels});
+        json!({"apiVersion": api_version, "kind": kind, "metadata": metadata})
+    }
+
+    /// Of a pod that takes a whole node.
+    pub fn template(&self, job: &str) -> Value {
         let room = json!({"cpu": "8", "memory": "64Gi", "nvidia.com/gpu": GPUS_PER_POD});
         let script = "torchrun --nnodes=${WORLD_SIZE} --node_rank=${RANK} --nproc_per_node=8 train.py";
-        let template = json!({
+        json!({
             "metadata": {"labels": {RUN_LABEL: self.run, JOB_LABEL: job}},
             "spec": {
                 "volumes": [{"name": "shm", "emptyDir": {"medium": "Memory"}}],
@@ -173,23 +195,22 @@ impl Team {
                     "resources": {"requests": room, "limits": room},
                 }],
             },
-        });
-        let role =
-            |replicas: u32| json!({"replicas": replicas, "restartPolicy": "Never", "template": template});
-        json!({
-            "apiVersion": WRAPPER, "kind": "AppWrapper",
-            "metadata": {
-                "name": job, "namespace": self.name, "labels": {"kueue.x-k8s.io/queue-name": self.name},
-                "annotations": {
-                    "workload.codeflare.dev.appwrapper/failureGracePeriodDuration": "0s",
-                    "workload.codeflare.dev.appwrapper/retryPausePeriodDuration": "0s",
-                },
-            },
-            "spec": {"components": [{"template": {
-                "apiVersion": "kubeflow.org/v1", "kind": "PyTorchJob", "metadata": {"name": job},
-                "spec": {"pytorchReplicaSpecs": {"Master": role(1), "Worker": role(GANG - 1)}},
-            }}]},
         })
+    }
+
+    /// An AppWrapper around a PyTorchJob, which restarts with no grace or pause.
+    pub fn wrapper(&self, job: &str, pods: u32) -> Value {
+        let role = |replicas: u32| json!({"replicas": replicas, "restartPolicy": "Never", "template": self.template(job)});
+        let mut wrapper = self.queued(WRAPPER, "AppWrapper", job);
+        wrapper["metadata"]["annotations"] = json!({
+            "workload.codeflare.dev.appwrapper/failureGracePeriodDuration": "0s",
+            "workload.codeflare.dev.appwrapper/retryPausePeriodDuration": "0s",
+        });
+        wrapper["spec"] = json!({"components": [{"template": {
+            "apiVersion": "kubeflow.org/v1", "kind": "PyTorchJob", "metadata": {"name": job},
+            "spec": {"pytorchReplicaSpecs": {"Master": role(1), "Worker": role(pods - 1)}},
+        }}]});
+        wrapper
     }
 }
 

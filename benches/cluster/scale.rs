@@ -10,6 +10,7 @@ use tokio::time::sleep;
 
 use crate::api::Cluster;
 use crate::controller::{self, Controller};
+use crate::objects::{GANG, Team};
 use crate::speed::{self, QUIET};
 use crate::writes::Writes;
 use crate::{Bench, objects};
@@ -26,11 +27,7 @@ pub async fn idle(bench: &mut Bench) -> Result<()> {
     let (before, _) = Writes::settled(&bench.cluster, LONG_QUIET).await?;
     sleep(Duration::from_secs(bench.options.idle)).await;
     let writes = Writes::so_far(&bench.cluster).await?.since(&before);
-    for (name, count) in
-        writes.figures(&format!("Writes in {} s when nothing changes", bench.options.idle), 1)
-    {
-        bench.record(name, count, "");
-    }
+    bench.record_all(writes.figures(&format!("Writes in {} s when nothing changes", bench.options.idle), 1));
     futures::future::try_join_all((0..3).map(|index| speed::run(bench, &team, index))).await?;
     team.until_succeeded(3).await
 }
@@ -51,7 +48,7 @@ pub async fn backlog(bench: &mut Bench) -> Result<()> {
         let single = async {
             let submitted = Instant::now();
             other.submit([0]).await?;
-            Ok(bench.kubelet.gang(&other.job(0), 1).await?.bound_at - submitted)
+            Ok(bench.kubelet.gang(&other.job(0), GANG, 1).await?.bound_at - submitted)
         };
         let rest = async { busy.submit(most + 1..=jobs).await.map(|()| began.elapsed()) };
         let (single, submitting) = tokio::try_join!(single, rest)?;
@@ -65,7 +62,7 @@ pub async fn backlog(bench: &mut Bench) -> Result<()> {
     let usage = bench.controller.usage()?;
     // A controller that ignored the jobs would have the best figures.
     let queued = tokio::time::timeout(Duration::from_secs(120), busy.until_queued(jobs + 1));
-    queued.await.context("writes stopped before every job had a Workload that says why it waits")??;
+    queued.await.context("writes stopped before every job had a Workload and said why it waits")??;
 
     let name = format!("{jobs} jobs waiting");
     bench.record(format!("{name}: time to submit"), submitting.as_secs_f64(), "s");
@@ -83,9 +80,7 @@ pub async fn backlog(bench: &mut Bench) -> Result<()> {
         bench.record(format!("{name}: memory"), usage.memory_mib, "MiB");
         bench.record(format!("{name}: peak memory"), usage.peak_memory_mib, "MiB");
     }
-    for (name, count) in after.since(&before).figures(&format!("{name}: writes for each"), jobs) {
-        bench.record(name, count, "");
-    }
+    bench.record_all(after.since(&before).figures(&format!("{name}: writes for each"), jobs));
     Ok(())
 }
 
@@ -112,10 +107,26 @@ pub async fn neighbours(bench: &mut Bench) -> Result<()> {
         bench.record(format!("{name}: memory"), usage.memory_mib, "MiB");
     }
 
-    let (Some(stop), Some(start)) = (&bench.options.stop_command, &bench.options.start_command) else {
+    if bench.options.stop_command.is_none() {
         eprintln!("--stop-command and --start-command were not given, so start-up is not measured.");
         return Ok(());
-    };
+    }
+    restart(bench, &team, &name).await
+}
+
+/// The new process has nothing cached, and neither has a standby of the jobs.
+pub async fn failover(bench: &mut Bench) -> Result<()> {
+    let team = bench.team(&format!("next{}", bench.figures.len()), 1).await?;
+    let (before, _) = Writes::settled(&bench.cluster, QUIET).await?;
+    restart(bench, &team, "A new leader").await?;
+    let (after, _) = Writes::settled(&bench.cluster, LONG_QUIET).await?;
+    bench.record_all(after.since(&before).figures("A new leader: writes, with those for that job", 1));
+    Ok(())
+}
+
+async fn restart(bench: &mut Bench, team: &Team, name: &str) -> Result<()> {
+    let commands = bench.options.stop_command.as_ref().zip(bench.options.start_command.as_ref());
+    let (stop, start) = commands.context("it needs --stop-command and --start-command")?;
     controller::shell(stop).await?;
     let began = Instant::now();
     bench.controller = Controller::start(start).await?;
@@ -126,7 +137,7 @@ pub async fn neighbours(bench: &mut Bench) -> Result<()> {
         }
         sleep(Duration::from_millis(100)).await;
     }
-    let bound_at = speed::run(bench, &team, 0).await?;
+    let bound_at = speed::run(bench, team, 0).await?;
     bench.record(format!("{name}: start-up to a first gang bound"), (bound_at - began).as_secs_f64(), "s");
     if let Some(usage) = bench.controller.usage()? {
         bench.record(format!("{name}: peak memory since start-up"), usage.peak_memory_mib, "MiB");

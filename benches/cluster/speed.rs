@@ -9,10 +9,10 @@ use futures::stream::FuturesUnordered;
 use tokio::time::{sleep, sleep_until};
 
 use crate::Bench;
-use crate::objects::Team;
+use crate::objects::{GANG, Team};
 use crate::writes::Writes;
 
-const RUN_TIME: Duration = Duration::from_secs(1);
+pub const RUN_TIME: Duration = Duration::from_secs(1);
 /// Longer than Kueue's batching delay.
 pub const QUIET: Duration = Duration::from_secs(2);
 
@@ -26,7 +26,11 @@ pub async fn warm_up(bench: &Bench) -> Result<()> {
 
 /// Lets a job run for its time once it is bound, and gives the time when it was bound.
 pub async fn run(bench: &Bench, team: &Team, index: u32) -> Result<Instant> {
-    let gang = bench.kubelet.gang(&team.job(index), 1).await?;
+    run_gang(bench, &team.job(index), GANG).await
+}
+
+pub async fn run_gang(bench: &Bench, job: &str, pods: u32) -> Result<Instant> {
+    let gang = bench.kubelet.gang(job, pods, 1).await?;
     sleep(RUN_TIME).await;
     bench.kubelet.succeed(&gang).await?;
     Ok(gang.bound_at)
@@ -50,9 +54,7 @@ pub async fn burst(bench: &mut Bench) -> Result<()> {
         bench.record("CPU for a job", (after.cpu_seconds - before.cpu_seconds) / f64::from(jobs), "s");
         bench.record("Peak memory in the burst", after.peak_memory_mib, "MiB");
     }
-    for (name, count) in writes.since(&writes_before).figures("Writes for a job", jobs) {
-        bench.record(name, count, "");
-    }
+    bench.record_all(writes.since(&writes_before).figures("Writes for a job", jobs));
     Ok(())
 }
 
@@ -64,7 +66,7 @@ pub async fn latency(bench: &mut Bench) -> Result<()> {
         sleep(QUIET).await;
         let submitted = Instant::now();
         team.submit([index]).await?;
-        let gang = bench.kubelet.gang(&team.job(index), 1).await?;
+        let gang = bench.kubelet.gang(&team.job(index), GANG, 1).await?;
         spans.push(gang.bound_at - submitted);
         bench.kubelet.succeed(&gang).await?;
         team.until_succeeded(index + 1).await?;
@@ -78,7 +80,7 @@ pub async fn handover(bench: &mut Bench) -> Result<()> {
     let team = bench.team("handover", 1).await?;
     team.submit(0..jobs).await?;
     let names: Vec<_> = (0..jobs).map(|index| team.job(index)).collect();
-    let mut gangs: FuturesUnordered<_> = names.iter().map(|name| bench.kubelet.gang(name, 1)).collect();
+    let mut gangs: FuturesUnordered<_> = names.iter().map(|name| bench.kubelet.gang(name, GANG, 1)).collect();
     let (mut spans, mut ended) = (Vec::new(), None);
     while let Some(gang) = gangs.try_next().await? {
         spans.extend(ended.map(|ended| gang.bound_at - ended));
@@ -101,10 +103,10 @@ pub async fn recovery(bench: &mut Bench) -> Result<()> {
     let (began, gap) = (Instant::now(), Duration::from_secs(bench.options.failure_spread) / jobs);
     let fail_one = async |index: u32| {
         let (kubelet, job) = (&bench.kubelet, team.job(index));
-        let first = kubelet.gang(&job, 1).await?;
+        let first = kubelet.gang(&job, GANG, 1).await?;
         sleep_until((began + gap * index).into()).await;
         let failed = kubelet.fail(&first).await?;
-        let second = kubelet.gang(&job, 2).await?;
+        let second = kubelet.gang(&job, GANG, 2).await?;
         anyhow::Ok((second.bound_at - failed, second))
     };
     let (spans, gangs): (Vec<_>, Vec<_>) = try_join_all((0..jobs).map(fail_one)).await?.into_iter().unzip();
