@@ -119,8 +119,9 @@ fn download(package: &Package) -> Result<impl Read + use<>> {
     let channel = Channel::from_str(&name, &ChannelConfig::default_with_root_dir("/".into()))?;
     let address = channel.platform_url(Subdir::Linux64).join(package.file)?;
     eprintln!("Fetching {} ({} MB), once", package.file, package.bytes / 1_000_000);
+    let tls = TlsConfig::builder().unversioned_rustls_crypto_provider(crate::cluster::client::crypto());
     let agent = ureq::Agent::config_builder()
-        .tls_config(TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).build())
+        .tls_config(tls.root_certs(RootCerts::PlatformVerifier).build())
         .timeout_connect(Some(Duration::from_secs(30)))
         .timeout_recv_response(Some(Duration::from_secs(180)))
         .timeout_recv_body(Some(Duration::from_secs(1800)))
