@@ -38,7 +38,7 @@ impl Identity {
         // The API server's clock may be behind this one.
         params.not_before = day(now - Span::days(1));
         params.not_after = day(now + lifetime);
-        let key = KeyPair::generate()?;
+        let key = KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?;
         Ok(Self { certificate: params.self_signed(&key)?.pem(), key: key.serialize_pem() })
     }
 }
