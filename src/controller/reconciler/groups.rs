@@ -55,7 +55,9 @@ pub fn groups<'a>(
         let (group, masters) = (&mut groups[at], layout[at].pod_sets.len() as u32 - 1);
         // Once its admission is gone, it may have had as many as it can.
         let workers = size.map_or(count(set.count), Size::admitted);
-        [group.size, group.early, group.due] = [workers.saturating_add(masters); 3];
+        [group.size, group.due] = [workers.saturating_add(masters); 2];
+        // Those that are leaving need never start.
+        group.early = size.map_or(workers, |it| it.workers.len() as u32).saturating_add(masters);
         group.pods =
             group.pods.only(|pod| !(pod.is_finished() && size.is_some_and(|it| it.has_given_up(pod))));
     }
