@@ -79,8 +79,8 @@ impl Controller {
             Decision::Wait { blocker, .. } => {
                 let fresh = Waiting::from(&blocker);
                 // After a restart, what is stored stands if it is of the same kind.
-                let stored = job::shown_on(workload, &fresh)
-                    .filter(|_| state.waiting.is_none() && fresh.cause != Cause::Never);
+                let is_first = state.waiting.is_none() && fresh.cause != Cause::Never;
+                let stored = is_first.then(|| job::shown_on(workload, objects.job(), &fresh)).flatten();
                 state.waiting = Some(stored.unwrap_or(fresh));
             }
             Decision::Estimate { start, .. } => state.estimate = start,

@@ -1,47 +1,60 @@
-//! The Services or the autoscalers that PyTorchJobs control.
+//! The Services or the autoscalers that have been made for PyTorchJobs.
+//!
+//! A wrapped job's Services are controlled by its AppWrapper, so that they outlast an attempt.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, HashMap};
 
 use super::watches::Outline;
 use crate::api::watch::Change;
-use crate::jobs::kinds::pytorchjob;
+use crate::api::write::{Kind, Target, Write};
+use crate::jobs::kinds::pytorchjob::{self, JOB_NAME};
+use crate::jobs::{component, ownership};
 use crate::model::Name;
 
 #[derive(Default)]
 pub struct Dependents {
-    /// By namespace and name: its UID, and its job's.
-    by_name: HashMap<(Name, Name), (Name, Name)>,
-    by_job: HashMap<Name, BTreeSet<Name>>,
+    /// By namespace and name: its UID, and its controller's unless it has been orphaned.
+    by_name: HashMap<(Name, Name), (Name, Option<Name>)>,
+    /// By the controller's UID, and then by name: the name of the job that it serves.
+    by_owner: HashMap<Name, BTreeMap<Name, Name>>,
 }
 
 impl Dependents {
-    pub fn of(&self, job: &str) -> Vec<Name> {
-        self.by_job.get(job).into_iter().flatten().cloned().collect()
+    /// The name of each that this owner controls, and that of its job.
+    pub fn of(&self, owner: &str) -> impl Iterator<Item = (&Name, &Name)> {
+        self.by_owner.get(owner).into_iter().flatten()
     }
 
-    /// Its UID, and its job's.
-    pub fn get(&self, namespace: &Name, name: &str) -> Option<&(Name, Name)> {
-        self.by_name.get(&(namespace.clone(), name.into()))
+    /// The write that deletes the one of this name, if there is one.
+    pub fn delete(&self, kind: Kind, namespace: &Name, name: &str) -> Option<Write> {
+        let (uid, _) = self.by_name.get(&(namespace.clone(), name.into()))?;
+        Some(Target::named(kind, namespace, name, uid).delete())
     }
 
-    /// Returns the jobs that gain or lose one.
+    /// Returns the owners that gain or lose one.
     pub fn apply(&mut self, change: Change<Outline>) -> [Option<Name>; 2] {
         let (id, outline) = change.split();
         let key = (id.namespace, id.name);
-        let before = self.by_name.remove(&key).map(|(_, job)| job);
-        if let Some(job) = &before
-            && self.by_job.get_mut(job).is_some_and(|names| names.remove(&key.1) && names.is_empty())
+        let before = self.by_name.remove(&key).and_then(|(_, owner)| owner);
+        if let Some(owner) = &before
+            && self.by_owner.get_mut(owner).is_some_and(|all| all.remove(&key.1).is_some() && all.is_empty())
         {
-            self.by_job.remove(job);
+            self.by_owner.remove(owner);
         }
-        let owner = outline.as_ref().and_then(|outline| outline.metadata.controller());
-        let after = owner
-            .filter(|owner| owner.kind == pytorchjob::INFO.name)
-            .map(|owner| Name::from(owner.uid.as_str()));
-        if let Some(job) = &after {
-            self.by_job.entry(job.clone()).or_default().insert(key.1.clone());
-            self.by_name.insert(key, (id.uid, job.clone()));
+        let Some(Outline { metadata, .. }) = outline else { return [before, None] };
+        let job = metadata.labels.get(JOB_NAME).map(String::as_str);
+        let is_component = metadata.labels.contains_key(component::INDEX);
+        let (after, job) = match (metadata.controller(), job) {
+            (Some(owner), _) if owner.kind == pytorchjob::INFO.name => (Some(owner), owner.name.as_str()),
+            (Some(owner), Some(job)) if ownership::is_wrapper(owner) && !is_component => (Some(owner), job),
+            (None, Some(job)) if metadata.owner_references.is_empty() => (None, job),
+            _ => return [before, None],
+        };
+        let after = after.map(|owner| Name::from(owner.uid.as_str()));
+        if let Some(owner) = &after {
+            self.by_owner.entry(owner.clone()).or_default().insert(key.1.clone(), job.into());
         }
+        self.by_name.insert(key, (id.uid, after.clone()));
         [before, after]
     }
 }

@@ -31,7 +31,8 @@ pub fn ties(pod: &Pod) -> impl Iterator<Item = Tie> + use<> {
 #[derive(Default)]
 pub struct PodIndex {
     by_uid: HashMap<Name, Box<Pod>>,
-    by_tie: HashMap<Tie, BTreeSet<Name>>,
+    /// Each pod's name and UID.
+    by_tie: HashMap<Tie, BTreeSet<(Name, Name)>>,
 }
 
 impl PodIndex {
@@ -42,8 +43,13 @@ impl PodIndex {
         let owners = owners.chain([objects.id.clone()]).map(Tie::Owner);
         let wrapper = objects.wrapper_name().map(|name| Tie::Wrapper(objects.namespace.clone(), name.into()));
         let ties = owners.chain(wrapper).chain(objects.workload_id().map(Tie::Workload));
-        let uids = ties.filter_map(|tie| self.by_tie.get(&tie)).flatten();
-        let mut pods: Vec<&Pod> = uids.map(|uid| &*self.by_uid[uid]).collect();
+        let mut sets: Vec<_> = ties.filter_map(|tie| self.by_tie.get(&tie)).collect();
+        // Most pods have every tie of their job.
+        sets.dedup();
+        let mut found: Vec<_> = sets.into_iter().flatten().collect();
+        found.sort();
+        found.dedup();
+        let mut pods: Vec<&Pod> = found.into_iter().map(|(_, uid)| &*self.by_uid[uid]).collect();
         // The label names an AppWrapper, and a deleted one may have a successor of the same name.
         if let (None, Some(workload), Some(_)) =
             (objects.wrapper(), &objects.workload, objects.wrapper_name())
@@ -58,8 +64,6 @@ impl PodIndex {
         pods.retain(|pod| {
             pod.namespace == objects.namespace && !(objects.wrapper().is_some() && is_a_bare_jobs(pod))
         });
-        pods.sort_unstable_by_key(|pod| &pod.name);
-        pods.dedup_by_key(|pod| &pod.uid);
         pods
     }
 
@@ -69,15 +73,16 @@ impl PodIndex {
 
     pub fn insert(&mut self, pod: Box<Pod>) {
         for tie in ties(&pod) {
-            self.by_tie.entry(tie).or_default().insert(pod.uid.clone());
+            self.by_tie.entry(tie).or_default().insert((pod.name.clone(), pod.uid.clone()));
         }
         self.by_uid.insert(pod.uid.clone(), pod);
     }
 
     pub fn remove(&mut self, uid: &str) -> Option<Box<Pod>> {
         let pod = self.by_uid.remove(uid)?;
+        let key = (pod.name.clone(), pod.uid.clone());
         for tie in ties(&pod) {
-            if self.by_tie.get_mut(&tie).is_some_and(|tied| tied.remove(uid) && tied.is_empty()) {
+            if self.by_tie.get_mut(&tie).is_some_and(|tied| tied.remove(&key) && tied.is_empty()) {
                 self.by_tie.remove(&tie);
             }
         }

@@ -152,10 +152,11 @@ pub fn show_waiting(job: &Job, waiting: Option<&Waiting>, now: Time) -> Option<W
     Some(job.target().patch_status(json!({"conditions": [condition]})))
 }
 
-/// The words in which a Workload already says that it waits for the same cause.
-pub fn shown_on(workload: &Workload, fresh: &Waiting) -> Option<Waiting> {
-    let shown =
-        conditions::find(workload.conditions(), names::WAITING).filter(|it| it.reason == fresh.reason())?;
+/// The words in which a Workload, or else its job, already says that it waits for the same cause.
+pub fn shown_on(workload: &Workload, job: Option<&Job>, fresh: &Waiting) -> Option<Waiting> {
+    let own = job.filter(|_| workload.status.is_none()).map(Job::conditions);
+    let all = own.as_deref().unwrap_or(workload.conditions());
+    let shown = conditions::find(all, names::WAITING).filter(|it| it.reason == fresh.reason())?;
     let (obstacle, advice) = shown.message.rsplit_once(names::ADVICE).unwrap_or((&shown.message, ""));
     Some(Waiting::new(fresh.cause, obstacle, advice))
 }

@@ -137,5 +137,8 @@ pub fn retry_pause(in_a_row: u32) -> Span {
     fault_pause(in_a_row.saturating_add(1))
 }
 
+/// How long a report waits for the rest of a gang's pods to start or end, counted from a stored time.
+pub const SETTLING: Span = Span::seconds(2);
+
 /// A run that lasted this long ends a series of repeated faults.
 pub const STEADY_RUN: Span = Span::minutes(10);

@@ -47,3 +47,4 @@ mod verdicts;
 mod visibility;
 mod whole_gangs;
 mod wrapped_kinds;
+mod writes;

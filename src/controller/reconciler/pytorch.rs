@@ -1,6 +1,6 @@
 //! Drives a PyTorchJob's reconciler. A queued job's pods are created already pinned to their slots.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use kube::ResourceExt;
 
@@ -8,12 +8,13 @@ use super::Reconciler;
 use crate::api::names;
 use crate::api::pytorchjob::PyTorchJob;
 use crate::api::write::{Target, Write};
+use crate::controller::dependents::Dependents;
 use crate::controller::watches::{autoscaler, service};
 use crate::jobs::{Job, section};
 use crate::lifecycle::request::{Request, Sequence, Waiting, pod_as_seen};
 use crate::lifecycle::slots::{self, FreeSlots};
 use crate::lifecycle::workload;
-use crate::model::Pod;
+use crate::model::{Name, Pod};
 use crate::operators::pytorch::{self, NewPod, Plan};
 use crate::translate::count;
 
@@ -34,9 +35,8 @@ pub enum Leeway {
 pub type Roles<'a> = BTreeMap<String, &'a str>;
 
 impl Reconciler<'_> {
-    /// Whether muster itself makes the job's pods.
     pub(super) fn operates(&self, job: &Job) -> bool {
-        self.config.pytorch.reconciler && job.is_ours() && job.typed::<PyTorchJob>().is_some()
+        pytorch::operates(job, self.config)
     }
 
     /// `roles` is `None` for a job that is not queued.
@@ -57,7 +57,9 @@ impl Reconciler<'_> {
         // They have notice, and `see_off_workers` deletes them.
         let (leaving, pods): (Vec<&Pod>, Vec<&Pod>) =
             self.pods.all.iter().copied().filter(is_own).partition(is_leaving);
-        let mut services = self.services.of(uid);
+        let kept = self.services.of(&self.objects.id).filter(|_| self.objects.wrapper().is_some());
+        let kept = kept.filter(|(_, serves)| ***serves == *whole.name());
+        let mut services: Vec<_> = self.services.of(uid).chain(kept).map(|(name, _)| name.clone()).collect();
         services.retain(|name| leaving.iter().all(|pod| pod.name != *name));
         let collected: Vec<&Pod> = self.pods.departed.iter().copied().filter(is_own).collect();
         let admitted = roles.map(|roles| self.admitted(roles));
@@ -67,7 +69,7 @@ impl Reconciler<'_> {
             collected: &collected,
             success_grace: self.policy.success_grace,
             services: &services,
-            has_autoscaler: !self.autoscalers.of(uid).is_empty(),
+            has_autoscaler: self.autoscalers.of(uid).next().is_some(),
             admitted: admitted.as_ref(),
             workers: size.map(|size| &size.workers),
         };
@@ -134,16 +136,15 @@ impl Reconciler<'_> {
         mut slots: Option<&mut FreeSlots>,
     ) {
         let namespace = &self.objects.namespace;
-        let delete = |kind, known: &crate::controller::dependents::Dependents, name: &str| {
-            known.get(namespace, name).map(|(uid, _)| Target::named(kind, namespace, name, uid).delete())
-        };
-        let unwanted = pods.iter().filter(|pod| plan.delete_pods.contains(&pod.name));
+        let delete = |kind, known: &Dependents, name: &str| known.delete(kind, namespace, name);
+        let unwanted: BTreeSet<&Name> = plan.delete_pods.iter().collect();
+        let unwanted = pods.iter().filter(|pod| unwanted.contains(&pod.name));
         let mut deletes: Vec<Write> = unwanted.map(|pod| pod_as_seen(pod).delete()).collect();
         deletes.extend(plan.delete_services.iter().filter_map(|name| delete(service(), self.services, name)));
         deletes.extend(
             delete(autoscaler(), self.autoscalers, &job.name_any()).filter(|_| plan.delete_autoscaler),
         );
-        // An earlier job of this name may have left Services that the garbage collector has not reached.
+        // An earlier job of this name may have left Services, orphaned or not yet collected.
         let names = plan.create_services.iter().filter_map(|body| body["metadata"]["name"].as_str());
         let stale: Vec<Write> = names.filter_map(|name| delete(service(), self.services, name)).collect();
         let new_pods = plan.create_pods.into_iter().filter_map(|pod| match roles {

@@ -4,10 +4,16 @@ use super::Reconciler;
 use crate::api::kueue::{PodSetRequest, Workload};
 use crate::api::write::{Target, Verb, Write};
 use crate::api::{Json, names};
+use crate::jobs::Job;
 use crate::jobs::kinds::Origin;
 use crate::lifecycle::request::Waiting;
 use crate::lifecycle::workload::{self, FINISHED, Owner};
+use crate::model::Cause;
 use crate::translate::quantity;
+use crate::translate::workload::has_claims;
+
+/// Waiting jobs of one LocalQueue.
+const LONG_LINE: u32 = 100;
 
 impl Reconciler<'_> {
     pub(super) fn store_status(
@@ -17,6 +23,7 @@ impl Reconciler<'_> {
         waiting: Option<&Waiting>,
         is_recorded: bool,
     ) -> Option<Write> {
+        let waiting = waiting.filter(|waiting| !self.is_left_to_its_job(workload, waiting));
         let are_runs_due = self.are_runs_due(workload);
         let (has_pods, is_gpu_time_due) = (self.has_pods(), self.is_gpu_time_due(workload));
         let mut checked = self.answer_checks(workload);
@@ -68,6 +75,21 @@ impl Reconciler<'_> {
             self.state.commit.send(workload);
         }
         Some(write)
+    }
+
+    /// In a long line, a job that says in its own status why it waits is spared the write of its Workload's.
+    /// Readers take a Workload that has no status to be waiting its turn.
+    fn is_left_to_its_job(&self, workload: &Workload, waiting: &Waiting) -> bool {
+        let has_voice = |job: &Job| {
+            job.is_ours() && (job.info().is_wrapper() || self.operates(job) || job.info().shows_waiting())
+        };
+        let pending = || self.scheduler.local_queue(&self.queue_of(workload)).map(|report| report.pending);
+        workload.status.is_none()
+            && matches!(waiting.cause, Cause::Quota | Cause::Capacity | Cause::Fragmentation | Cause::JobAhead)
+            && self.objects.job().is_some_and(|job| has_voice(job) && !job.is_dispatched())
+            && pending() > Some(LONG_LINE)
+            // Only its Workload's status says how many GPUs its claims come to.
+            && !has_claims(workload)
     }
 
     /// A job to whose status muster cannot write has what holds it up on its admitted Workload.

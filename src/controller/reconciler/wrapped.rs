@@ -6,13 +6,16 @@ use super::pytorch::Leeway;
 use super::{Reconciler, Standing};
 use crate::api::appwrapper::{AppWrapper, Phase};
 use crate::api::write::Verb;
-use crate::controller::watches::{REFUSAL_LASTS, State};
+use crate::controller::watches::{REFUSAL_LASTS, State, service};
 use crate::lifecycle::eviction;
 use crate::lifecycle::layout::Layout;
 use crate::lifecycle::request::{Request, Waiting};
 use crate::lifecycle::slots::FreeSlots;
-use crate::model::{Span, Time, after};
+use crate::model::{Cause, Span, Time, after};
 use crate::operators::appwrapper::{self, Permit, Refusal, Seen};
+
+/// Of Services in one batch, so that an admission need not wait for all of a large gang's.
+const MOST_DELETED: usize = 64;
 
 impl Reconciler<'_> {
     /// Pods that went missing while no leader could make them again get their whole grace.
@@ -58,6 +61,7 @@ impl Reconciler<'_> {
         }
         let Some(may_create) = self.follow_parts(self.layout) else { return };
         self.start_timing();
+        self.delete_idle_services(wrapper, standing);
         let seen = Seen {
             wrapper,
             policy: self.policy,
@@ -94,6 +98,25 @@ impl Reconciler<'_> {
             _ => return,
         };
         self.run_wrapped_torch_jobs(wrapper, standing, leeway, free);
+    }
+
+    /// Services outlast their PyTorchJob only while its next attempt is at hand.
+    fn delete_idle_services(&mut self, wrapper: &AppWrapper, standing: &Standing) {
+        let is_brief = |waiting: &Waiting| matches!(waiting.cause, Cause::Evicted | Cause::Backoff);
+        let is_between_attempts = match wrapper.phase() {
+            Some(Phase::Resetting | Phase::Resuming | Phase::Suspending) => true,
+            None | Some(Phase::Suspended) if standing.queued => {
+                standing.waiting.as_ref().is_none_or(is_brief)
+            }
+            _ => false,
+        };
+        let objects = self.objects;
+        let is_idle = |job: &str| {
+            !is_between_attempts && objects.parts.iter().flat_map(|it| &it.job).all(|it| it.name() != job)
+        };
+        let idle = self.services.of(&objects.id).filter(|(_, job)| is_idle(job)).take(MOST_DELETED);
+        let deletes = idle.filter_map(|(name, _)| self.services.delete(service(), &objects.namespace, name));
+        self.send(deletes.collect::<Vec<_>>());
     }
 
     fn run_wrapped_torch_jobs(

@@ -98,6 +98,8 @@ pub struct Checker {
     pub cannot_know_pods: bool,
     /// The namespaces whose ResourceQuota an admin has changed.
     new_caps: BTreeSet<String>,
+    /// Each Service that is missing or idle, and since when.
+    pub services_wrong_since: BTreeMap<String, Time>,
     pub writes: u64,
     pub broken: Option<String>,
 }
@@ -317,11 +319,12 @@ impl World {
             _ => self.api.list("Workload").find(|it| it.text(OWNER_UID) == unit),
         };
         let is_unadmitted = workload.is_some_and(|it| it["status"]["admission"].is_null());
-        let is_in_doubt = self.crash_came_first(job);
+        let (is_in_doubt, only_joins) = (self.crash_came_first(job), self.joins_a_fresh_success(job, pod));
         let (plan, record) = (&self.plans[job], &mut self.checker.jobs[job]);
         let is_late = matches!(actor, Actor::Deposed | Actor::Cancelled);
-        let is_rerun = record.shown.len() as u32 >= plan.ranks && !is_in_doubt;
-        if plan.kind == Kind::PyTorchJob || (plan.is_wrapped && record.shown.contains(&rank)) {
+        let is_rerun = record.shown.len() as u32 >= plan.ranks && !is_in_doubt && !only_joins;
+        if (plan.kind == Kind::PyTorchJob && !only_joins) || (plan.is_wrapped && record.shown.contains(&rank))
+        {
             record.shown.clear();
         }
         record.done.remove(&rank);

@@ -25,6 +25,7 @@ mod objects;
 mod requests;
 mod resizes;
 mod rivals;
+mod services;
 mod setup;
 mod tests;
 mod watches;
@@ -105,10 +106,12 @@ enum Situation {
     ArrayEnds,
     ChainGoesOn,
     NodeIsCleared,
+    ServiceIsKept,
 }
 
 impl Situation {
-    const ALL: [Self; 11] = [
+    const ALL: [Self; 12] = [
+        Self::ServiceIsKept,
         Self::ArrayEnds,
         Self::ChainGoesOn,
         Self::NodeIsCleared,
@@ -250,6 +253,9 @@ impl World {
     fn run_for(&mut self, span: Span) -> Result<(), String> {
         self.run_until(self.api.now + span)?;
         self.check_half_gangs();
+        if !self.is_stormy {
+            self.check_services();
+        }
         self.checker.broken.take().map_or(Ok(()), Err)
     }
 
@@ -340,6 +346,7 @@ impl World {
                 self.follow_notices(actor, &change);
                 self.note_admissions(actor, &change);
                 self.check_limits(actor, &change);
+                self.follow_services(actor, &change);
                 self.watch_for_moments(&change);
             }
             self.notify_kubernetes(&change);

@@ -75,6 +75,16 @@ impl World {
                 .all(|(from, to)| crashes().any(|(_, at)| (from - REPORTING..to + REPORTING).contains(&at)))
     }
 
+    /// Whether a new Worker joins an elastic gang whose success has yet to reach muster. It is no new run.
+    pub(super) fn joins_a_fresh_success(&self, job: usize, pod: &Value) -> bool {
+        let is_fresh = |peer: &Value| {
+            let process = self.processes.get(peer.uid()).filter(|it| it.did_its_work());
+            peer.text(OWNER_UID) == pod.text(OWNER_UID)
+                && process.and_then(|it| it.ended).is_some_and(|(_, at)| self.api.now - at < LAG)
+        };
+        self.plans[job].fewest.is_some() && self.pods_of(job).iter().any(|peer| is_fresh(peer))
+    }
+
     fn follow_worker(&mut self, job: usize, pod: &Value) {
         if self.processes.get(pod.uid()).is_some_and(|process| process.did_its_work()) {
             // The others are given a minute.

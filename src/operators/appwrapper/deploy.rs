@@ -3,13 +3,14 @@
 use serde_json::json;
 
 use super::status::{DEPLOYED, Draft, is_component_done};
-use super::{LiveComponent, Permit, Refusal, Seen, retry};
+use super::{LiveComponent, Permit, Refusal, Seen, health, retry};
 use crate::api::appwrapper::{AppWrapper, ComponentPodSet, ComponentStatus, Phase};
 use crate::api::write::{Target, Write};
 use crate::jobs::component;
 use crate::lifecycle::layout::Layout;
 use crate::lifecycle::pods::Fault;
-use crate::lifecycle::request::{Clock, Request, Sequence};
+use crate::lifecycle::request::{Clock, Request, SETTLING, Sequence};
+use crate::model::after;
 
 impl Layout {
     pub fn status(&self) -> ComponentStatus {
@@ -51,6 +52,14 @@ pub fn resume(seen: &Seen, draft: &mut Draft, clock: &mut Clock) -> Sequence {
     let found = |index: usize| seen.layout[index].find(seen.wrapper, index, seen.parts);
     let missing: Vec<usize> = (0..seen.layout.len()).filter(|index| found(*index).is_none()).collect();
     let Some(&next) = missing.first() else {
+        // One write can say both that it runs and that its pods are ready, if those are quick.
+        if seen.permit == Permit::Run && health::is_untroubled(seen) {
+            if health::is_ready(seen, clock) {
+                draft.ready();
+            } else if !clock.reached(after(draft.since(DEPLOYED), SETTLING)) {
+                return Vec::new();
+            }
+        }
         for (index, layout) in seen.layout.iter().enumerate() {
             found(index).into_iter().for_each(|part| draft.component_created(index, layout, &part.target));
         }

@@ -8,7 +8,7 @@ use crate::api::duration;
 use crate::lifecycle::group::{Group, Verdict};
 use crate::lifecycle::pods::Fault;
 use crate::lifecycle::request::{Clock, Request, Sequence};
-use crate::model::{Container, PodPhase, Span, Time, after};
+use crate::model::{Container, Pod, PodPhase, Span, Time, after};
 
 /// How soon logs that could not be read are tried again.
 const READ_AGAIN: Span = Span::seconds(30);
@@ -45,6 +45,19 @@ pub fn succeed(seen: &Seen, draft: &mut Draft, clock: &mut Clock) -> bool {
         done().for_each(|(index, _)| draft.component_succeeded(index));
     }
     has_succeeded
+}
+
+/// Whether nothing of it has been refused, has ended or has been told to stop.
+pub fn is_untroubled(seen: &Seen) -> bool {
+    let is_well = |pod: &Pod| !pod.is_finished() && !pod.is_terminating() && pod.disruption.is_none();
+    seen.observed.pod_refusal.is_none()
+        && seen.parts.iter().all(|part| !part.deleting && part.report.outcome.is_none())
+        && seen.pods.everyone().all(is_well)
+}
+
+/// Whether all the pods that it needs for a start are ready.
+pub fn is_ready(seen: &Seen, clock: &mut Clock) -> bool {
+    verdicts(seen, clock).into_iter().all(|(_, group, _)| group.shortfall(false, clock).is_none())
 }
 
 pub fn check(seen: &Seen, draft: &mut Draft, clock: &mut Clock) -> Sequence {
@@ -98,7 +111,7 @@ fn pods(seen: &Seen, draft: &mut Draft, groups: &[&Group], clock: &mut Clock) ->
     let has_started = has_started(seen.wrapper);
     let short = groups.iter().filter_map(|group| Some((group, group.shortfall(has_started, clock)?)));
     let Some((group, shortfall)) = short.min_by_key(|(_, shortfall)| shortfall.grace(seen.policy)) else {
-        draft.set(PODS_READY, true, "SufficientPodsReady", "");
+        draft.ready();
         return hang(seen, draft, clock);
     };
     if draft.holds(PODS_READY) {

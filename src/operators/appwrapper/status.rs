@@ -76,6 +76,10 @@ impl<'a> Draft<'a> {
         conditions::since(&self.status.conditions, kind).unwrap_or(self.now)
     }
 
+    pub fn ready(&mut self) {
+        self.set(PODS_READY, true, "SufficientPodsReady", "");
+    }
+
     /// The time for which it was ready still counts towards earning a retry back.
     pub fn not_ready(&mut self, reason: &str) {
         if self.holds(PODS_READY) && self.status.resetting_count > Some(0) {

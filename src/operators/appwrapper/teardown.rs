@@ -2,25 +2,29 @@
 
 use std::collections::BTreeSet;
 
-use super::Seen;
+use super::{LiveComponent, Seen};
 use crate::lifecycle::group::{AFTERMATH, VERDICT_WAIT};
 use crate::lifecycle::request::{Clock, Request, Sequence, pod_as_seen, pod_target};
 use crate::model::{Name, Pod, PodPhase, Time, after};
+use crate::operators::pytorch;
 
 pub fn is_done(seen: &Seen) -> bool {
     seen.parts.is_empty() && seen.pods.all.is_empty()
 }
 
-/// Components go first, so that nothing makes the pods again. The pods are deleted directly,
-/// because the garbage collector can take most of a minute.
+/// The pods are deleted directly, because the garbage collector can take most of a minute. Components go
+/// before them, so that nothing makes them again. One whose pods muster makes goes after them, or the
+/// garbage collector would delete each a second time.
 pub fn remove(seen: &Seen, since: Time, clock: &mut Clock) -> Sequence {
     let parts = seen.parts.iter().filter(|part| !part.deleting);
+    let (last, first): (Vec<_>, Vec<_>) =
+        parts.partition(|part| part.job.as_ref().is_some_and(|job| pytorch::operates(job, seen.config)));
+    let deletes = |parts: Vec<&LiveComponent>| {
+        parts.iter().map(|part| Request::Component(part.target.clone().any_version().delete())).collect()
+    };
     let is_part = |pod: &Pod| seen.parts.iter().any(|part| *part.target.uid == *pod.uid);
     let pods = seen.pods.all.iter().copied().filter(|pod| pod.is_terminating() || !is_part(pod));
-    vec![
-        parts.map(|part| Request::Component(part.target.clone().any_version().delete())).collect(),
-        delete(seen, pods.collect(), since, clock),
-    ]
+    vec![deletes(first), delete(seen, pods.collect(), since, clock), deletes(last)]
 }
 
 /// Removes a job that is evicted, and may have succeeded just now.

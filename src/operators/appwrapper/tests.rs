@@ -126,6 +126,27 @@ impl Story {
 }
 
 #[test]
+fn pods_that_are_soon_ready_are_reported_in_the_write_that_says_running() {
+    let resuming = |pods| {
+        let mut story = Story::running();
+        let parts = std::mem::take(&mut story.parts);
+        (story.wrapper.status, story.pods) = (None, Vec::new());
+        assert_eq!(story.phase_at(10), Phase::Resuming);
+        (story.parts, story.pods) = (parts, pods);
+        story
+    };
+    let is_ready = |story: &Story| conditions::holds(story.wrapper.conditions(), PODS_READY);
+    let mut quick = resuming(vec![running("master", "a"), running("worker", "b")]);
+    assert!(quick.phase_at(10) == Phase::Running && is_ready(&quick));
+
+    let mut slow = resuming(vec![running("master", "a")]);
+    assert_eq!((slow.phase_at(10), slow.wake_at), (Phase::Resuming, Some(at(12))));
+    assert!(slow.phase_at(12) == Phase::Running && !is_ready(&slow));
+    let mut troubled = resuming(vec![running("master", "a"), failed("worker", "b", 1, 10)]);
+    assert_eq!(troubled.phase_at(10), Phase::Running);
+}
+
+#[test]
 fn a_failed_pod_gets_its_grace_and_the_retry_its_pause_counted_from_stored_times() {
     let mut story = Story::running();
     story.policy.retry_pause = Some(Span::seconds(90));

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use crate::api::Json;
 use crate::api::pytorchjob::RunPolicy;
 use crate::jobs::kinds::pytorchjob::{JOB_NAME, REPLICA_TYPE};
-use crate::jobs::{list, section};
+use crate::jobs::{list, ownership, section};
 
 const OPERATOR_NAME: &str = "training.kubeflow.org/operator-name";
 const REPLICA_INDEX: &str = "training.kubeflow.org/replica-index";
@@ -114,8 +114,8 @@ impl Blueprint<'_> {
         self.roles[at].has(index).then_some((at, index))
     }
 
-    pub fn is_wrapped(&self) -> bool {
-        self.meta.owner_references.iter().flatten().any(|owner| owner.kind == "AppWrapper")
+    pub fn wrapper(&self) -> Option<&OwnerReference> {
+        ownership::controller(self.meta).filter(|owner| ownership::is_wrapper(owner))
     }
 
     /// Why it could never run. Validation normally keeps such a job out.
@@ -211,6 +211,8 @@ impl Blueprint<'_> {
         });
         let mut metadata = self.metadata(&self.replica_name(role, index));
         metadata["labels"] = self.labels(role, index);
+        // An AppWrapper makes its job anew for each attempt, and the Services are the same in all.
+        metadata["ownerReferences"] = json!([self.wrapper().unwrap_or(&self.owner)]);
         let spec =
             json!({"clusterIP": "None", "selector": metadata["labels"], "ports": ports.collect::<Vec<_>>()});
         json!({"apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": spec})

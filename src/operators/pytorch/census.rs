@@ -88,7 +88,7 @@ impl<'a> Census<'a> {
 
     fn judge(&self, pod: &Pod, role: &Role) -> State {
         let is_elastic = self.blueprint.success == Success::Any;
-        let is_for_its_queue = self.blueprint.queued && (is_elastic || !self.blueprint.is_wrapped());
+        let is_for_its_queue = self.blueprint.queued && (is_elastic || self.blueprint.wrapper().is_none());
         if pod.is_untracked || (pod.disruption.is_some() && is_for_its_queue) {
             return State::Disrupted;
         }

@@ -16,6 +16,7 @@ use serde_json::Value;
 pub use self::conditions::show_waiting;
 use crate::api::config::Config;
 use crate::api::pytorchjob::{JobStatus, PyTorchJob};
+use crate::jobs::Job;
 use crate::model::{Name, Pod, Span, Time};
 
 /// A job and what it owns. The effects of the last plan must show in it.
@@ -73,6 +74,11 @@ pub struct Note {
 /// Whether its status says that it is suspended, which it does until all its old pods are gone.
 pub fn is_suspended(job: &PyTorchJob) -> bool {
     job.status.as_ref().is_some_and(|status| conditions::holds(status, conditions::SUSPENDED))
+}
+
+/// Whether muster itself makes the job's pods.
+pub fn operates(job: &Job, config: &Config) -> bool {
+    config.pytorch.reconciler && job.is_ours() && job.typed::<PyTorchJob>().is_some()
 }
 
 pub fn step(seen: &Seen, config: &Config, now: Time) -> Plan {

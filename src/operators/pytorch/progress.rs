@@ -11,11 +11,9 @@ use super::conditions::{self, CREATED, FAILED, RESTARTING, RUNNING, SUCCEEDED, S
 use super::{NewPod, Note, Plan, Seen};
 use crate::api::pytorchjob::JobStatus;
 use crate::api::time;
-use crate::lifecycle::request::{STEADY_RUN, fault_pause};
+use crate::lifecycle::request::{SETTLING, STEADY_RUN, fault_pause};
 use crate::model::{Name, Pod, Span, Time, after};
 
-/// How long a report waits for the rest of the pods to start or end, counted from a stored time.
-const SETTLING: Span = Span::seconds(2);
 /// Bounds the memory of one plan, whatever the number of replicas.
 const MOST_CREATED: usize = 256;
 
@@ -283,7 +281,10 @@ impl<'a> Step<'a> {
         }
 
         let served: BTreeSet<_> = self.seen.services.iter().filter_map(|name| job.replica(name)).collect();
-        let missing = census::replicas(job).filter(|replica| !served.contains(replica));
+        // Until every pod is made, only the Service that all ranks look up is.
+        let planned = self.plan.create_pods.len();
+        let due = if planned > 0 && census.missing().nth(planned).is_some() { 1 } else { usize::MAX };
+        let missing = census::replicas(job).take(due).filter(|replica| !served.contains(replica));
         self.plan.create_services =
             missing.take(MOST_CREATED).map(|(at, index)| job.service(&job.roles[at], index)).collect();
 

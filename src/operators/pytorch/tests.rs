@@ -176,6 +176,18 @@ impl World {
 }
 
 #[test]
+fn only_the_masters_service_is_made_before_the_last_pod() {
+    let mut world = World::before("Never", json!({"pytorchReplicaSpecs": {"Worker": {"replicas": 599}}}));
+    while world.pods.len() < 600 {
+        assert!(world.services.keys().all(|name| &**name == "job-master-0"));
+        world.carry_out(world.plan());
+        assert!(world.services.contains_key("job-master-0"));
+    }
+    world.settle();
+    assert_eq!(world.services.len(), 600);
+}
+
+#[test]
 fn each_replica_gets_a_pod_a_service_and_its_rank() {
     let world = World::running("ExitCode", json!({"nprocPerNode": "8"}));
     assert_eq!(
