@@ -90,9 +90,11 @@ impl World {
             && (branch.used <= branch.kept || self.within_limits(parent, ask))
     }
 
-    pub fn assert_within_quota(&self, id: &WorkloadId) {
+    /// What it `had` before may be of a flavor that its queue has lost since.
+    pub fn assert_within_quota(&self, id: &WorkloadId, had: &[Assignment]) {
         let admission = &self.allocations[id].admission;
-        for (resource, flavor) in admission.assignments.iter().flat_map(|assignment| &assignment.flavors) {
+        let new = admission.assignments.iter().filter(|assignment| !had.contains(assignment));
+        for (resource, flavor) in new.flat_map(|assignment| &assignment.flavors) {
             let ask = Ask { flavor, resource, without: &[], extra: ("", Amount::ZERO) };
             assert!(
                 self.within_limits(&admission.cluster_queue, &ask),

@@ -250,6 +250,12 @@ fn backfill_never_delays_a_reserved_start() {
 }
 
 #[test]
+fn a_gang_grows_though_its_queue_has_lost_the_flavor_of_another_pod_set() {
+    let mut chaos = Chaos::new(1065, Mix { preemption: false, elastic: true, ..EVERYTHING });
+    (0..STEPS).for_each(|_| drop(chaos.step()));
+}
+
+#[test]
 fn a_reservation_that_moves_starts_over_no_other() {
     assert!(estimates_hold(1221).0 > 0);
 }

@@ -125,7 +125,7 @@ impl World {
                     Allocation { admission, since: self.now, stage, leaving: Vec::new() },
                 );
                 assert_eq!(earlier, None, "{workload:?} is admitted twice");
-                self.assert_within_quota(&workload);
+                self.assert_within_quota(&workload, &[]);
                 self.assert_within_nodes(&workload);
             }
             Decision::Place { workload, admission } => {
@@ -145,7 +145,7 @@ impl World {
                     after.count <= self.workloads[&workload].pod_sets[0].count,
                     "{workload:?} is too large"
                 );
-                self.assert_within_quota(&workload);
+                self.assert_within_quota(&workload, &before.assignments);
                 self.assert_room_on(&workload, &after.pod_nodes()[before.assignments[0].count as usize..]);
             }
             Decision::Shrink { workload, pods, .. } => {
