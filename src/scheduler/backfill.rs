@@ -3,7 +3,10 @@
 //! A reservation stays where it is until a plan with an earlier start is found, or its own can no
 //! longer be kept.
 
-use super::base::{OwnerId, Stay, Tense, View, WorkloadKey, sorted};
+use std::collections::VecDeque;
+use std::ops::Bound::{Excluded, Unbounded};
+
+use super::base::{NodeId, OwnerId, Stay, Tense, View, WorkloadKey};
 use super::cache::{Cache, Ledgers, Plan, Request, Reservation};
 use super::explain::Explainer;
 use super::flavors::Choice;
@@ -15,7 +18,8 @@ use crate::model::{Stage, Time};
 const PLANNING: View = View::new(Tense::Later, Stay::Planning);
 const ON_EMPTY_NODES: View = View::new(Tense::Empty, Stay::Planning);
 /// To better a reservation, this many of the workloads that end first are tried, and those on its own nodes.
-const MOST_TRIED_ELSEWHERE: usize = 256;
+/// A new one goes on to the next so many.
+const ENDS_AT_ONCE: usize = 256;
 
 /// Returns whether the workload got its queue's reservation. It takes that over from a lower priority.
 pub fn reserve(cache: &mut Cache, explainer: &mut Explainer, key: WorkloadKey, queue: OwnerId) -> bool {
@@ -80,7 +84,7 @@ fn forecast(
             continue;
         }
         let in_time = |time: &Time| to_beat.is_none_or(|to_beat| *time < to_beat);
-        let Some(quota_at) = quota_free_at(cache, &request).filter(in_time) else { continue };
+        let Some(quota_at) = quota_free_at(cache, &request, &in_time) else { continue };
         let Some((plan, room_at)) = room_free_at(cache, &request, &in_time, home) else { continue };
         let start = leavers_gone_at(cache, &plan).max(quota_at).max(room_at);
         if in_time(&start) {
@@ -91,16 +95,31 @@ fn forecast(
     best
 }
 
-fn quota_free_at(cache: &mut Cache, request: &Request) -> Option<Time> {
+fn quota_free_at(cache: &mut Cache, request: &Request, in_time: &dyn Fn(&Time) -> bool) -> Option<Time> {
     if request.shortage(cache).is_none() {
-        return Some(cache.now());
+        return Some(cache.now()).filter(in_time);
     }
-    let ends = sorted(cache.ends_in_tree(request.queue));
-    let mut trial = cache.trial();
-    ends.into_iter().find_map(|(end, key)| {
-        trial.lift(key, Ledgers::QUOTA);
-        request.shortage(&trial).is_none().then_some(end)
-    })
+    let ends = cache.ends_in_tree(request.queue).flat_map(|ends| ends.take_while(in_time));
+    let (mut times, mut trial) = (Vec::from_iter(ends), cache.trial());
+    let (mut too_early, mut earliest) = (None, None);
+    // A bisection. It begins with the last time, at which most reviews find that they cannot do better.
+    let mut next = times.iter().max().copied();
+    while let Some(time) = next {
+        let is_short = trial.nested(|cache| {
+            let mut further = cache.trial();
+            further.lift_ending(request.queue, too_early, time);
+            request.shortage(&further).is_some()
+        });
+        times.retain(|&other| if is_short { other > time } else { other < time });
+        if !is_short {
+            earliest = Some(time);
+        } else if !times.is_empty() {
+            trial.lift_ending(request.queue, too_early.replace(time), time);
+        }
+        let middle = times.len() / 2;
+        next = (!times.is_empty()).then(|| *times.select_nth_unstable(middle).1);
+    }
+    earliest
 }
 
 fn room_free_at(
@@ -113,24 +132,26 @@ fn room_free_at(
         return Some((request.plan(slots), cache.now()));
     }
     request.in_view(ON_EMPTY_NODES).find_slots(cache)?;
-    let most = if home.is_some() { MOST_TRIED_ELSEWHERE } else { usize::MAX };
-    let by_end = cache.holders().staying.iter().copied();
-    let mut ends: Vec<_> = by_end.take(most).take_while(|next| in_time(&next.0)).collect();
+    let mut ends = ends_after(cache, None, request.choice, in_time);
     // Both are in order, and those at home that end before the last of the first are among them.
-    let last = ends.last().copied();
+    let last = ends.back().map(|last| last.0);
     let at_home = home.into_iter().flat_map(|plan| cache.ends_on(plan));
-    ends.extend(at_home.filter(|next| Some(*next) > last && in_time(&next.0)));
-    let mut ends = ends.into_iter().peekable();
+    let at_home = at_home.filter(|next| Some(*next) > last && in_time(&next.0));
+    let is_in_the_way = |key| cache.nodes_of(key).iter().any(|&node| is_usable(cache, node, request.choice));
+    ends.extend(at_home.map(|(end, key)| ((end, key), is_in_the_way(key))));
     let mut trial = cache.trial();
     trial.watch(&request.choice.parts, PLANNING);
     // Under a topology, many placements may fail though there are slots. They are spaced out.
     let (mut failures, mut to_skip, mut changed) = (0, 0, false);
-    while let Some((end, ending)) = ends.next() {
-        if is_in_the_way(&trial, ending, request.choice) {
+    while let Some(((end, ending), in_the_way)) = ends.pop_front() {
+        if ends.is_empty() && home.is_none() {
+            ends = ends_after(&trial, Some((end, ending)), request.choice, in_time);
+        }
+        if in_the_way {
             trial.lift(ending, Ledgers::ROOM);
             changed = true;
         }
-        let last_known = ends.peek().is_none_or(|next| next.0 == Time::MAX_UTC && end < next.0);
+        let last_known = ends.front().is_none_or(|&((next, _), _)| next == Time::MAX_UTC && end < next);
         if !changed || !trial.may_have_room() {
             continue;
         }
@@ -146,11 +167,28 @@ fn room_free_at(
     None
 }
 
-/// Whether a running workload is on a node that the gang could use if it were empty.
-fn is_in_the_way(cache: &Cache, key: WorkloadKey, choice: &Choice) -> bool {
+/// The next few workloads to end, and whether each is on a node that the gang could use.
+fn ends_after(
+    cache: &Cache,
+    last: Option<(Time, WorkloadKey)>,
+    choice: &Choice,
+    in_time: &dyn Fn(&Time) -> bool,
+) -> VecDeque<((Time, WorkloadKey), bool)> {
+    let rest = cache.holders().staying.range((last.map_or(Unbounded, Excluded), Unbounded));
+    let next = rest.take(ENDS_AT_ONCE).take_while(|((end, _), _)| in_time(end));
+    // Read in a loop without branches, the first nodes of many are fetched from memory at once.
+    let next = next.map(|(end, usage_id)| (*end, cache.nodes().used_by(*usage_id)));
+    let next = Vec::from_iter(next.map(|(end, nodes)| (end, nodes.first().copied(), nodes)));
+    let judged = next.into_iter().map(|(end, first, nodes)| {
+        (end, first.iter().chain(nodes.iter().skip(1)).any(|&node| is_usable(cache, node, choice)))
+    });
+    judged.collect()
+}
+
+/// Whether the gang could use a node if it were empty.
+fn is_usable(cache: &Cache, node: NodeId, choice: &Choice) -> bool {
     let placer = Placer::counter(cache.nodes(), ON_EMPTY_NODES);
-    let usable = |&node: &_| choice.parts.iter().any(|part| placer.capacity_alone(&part.demand, node) > 0);
-    cache.nodes_of(key).iter().any(usable)
+    choice.parts.iter().any(|part| placer.capacity_alone(&part.demand, node) > 0)
 }
 
 /// When a preemptor starts at the latest, if it has a notice to wait out.

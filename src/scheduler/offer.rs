@@ -8,7 +8,7 @@ use super::preemption::{History, Targets};
 use super::queue::{Conditions, Queues, Rank, Timer, WakeCondition};
 use super::resize::find_targets;
 use super::workloads::Turn;
-use crate::model::{Span, Strategy, Victims, after};
+use crate::model::{Preemption, Span, Strategy, Victims, after};
 
 pub struct Offer {
     pub workload: WorkloadKey,
@@ -193,16 +193,18 @@ impl Offers<'_> {
         if self.cache.reservations().is_empty() || shortest >= too_long {
             return None;
         }
+        let preempts = self.cache.queue(self.queue).preemption != Preemption::default();
+        if !preempts && refusal.conditions.iter().all(WakeCondition::is_exempt) {
+            return None;
+        }
         if let Err(also) = self.of(quickest) {
             refusal.conditions.extend(also.conditions);
             return None;
         }
         loop {
-            let shorter =
-                |turn: &Turn| Some((*turn, self.cache[turn.workload].span.filter(|s| *s < too_long)?));
-            let next = self.queues.classes()[class].members.range(last..).find_map(shorter);
-            let Some(next) = next else { return self.of(quickest).ok() };
-            (last, too_long) = next;
+            let next = self.queues.classes()[class].members.range(last..).find(|(_, span)| **span < too_long);
+            let Some((&turn, &span)) = next else { return self.of(quickest).ok() };
+            (last, too_long) = (turn, span);
             if let Ok(offer) = self.of(last.workload) {
                 return Some(offer);
             }

@@ -119,7 +119,9 @@ impl Scheduler {
         let (mut backlog, known) = (Backlog::default(), self.cache.config().queues());
         let locals = known.find(cluster_queue).into_iter().flat_map(|queue| &known[queue].locals);
         let classes = locals.flat_map(|&local| &self.queues.pending(local).classes);
-        for &Turn { order, workload } in classes.flat_map(|&class| &self.queues.classes()[class].members) {
+        for &Turn { order, workload } in
+            classes.flat_map(|&class| self.queues.classes()[class].members.keys())
+        {
             let is_ready = self.queues.cause_told(workload) != Some(Cause::Dependency);
             backlog.oldest = backlog.oldest.into_iter().chain(is_ready.then_some(order.queued_at)).min();
             if let Some(cause) = self.queues.cause_told(workload) {

@@ -210,8 +210,10 @@ pub struct Holders {
     pub queue_totals: Column<OwnerId, Totals>,
     pub local_totals: Column<LocalId, Totals>,
     /// Those that are not leaving, by when they are certain to be gone.
-    pub staying: BTreeSet<(Time, WorkloadKey)>,
-    /// The others, by the same.
+    pub staying: BTreeMap<(Time, WorkloadKey), UsageId>,
+    /// The same in each queue, with what they are charged.
+    pub ends: Column<OwnerId, BTreeMap<(Time, WorkloadKey), Charge>>,
+    /// The others, by when they are certain to be gone.
     pub leaving: BTreeSet<(Time, WorkloadKey)>,
     pub preemptible: BTreeSet<WorkloadKey>,
     pub placing: BTreeSet<Turn>,
@@ -227,8 +229,18 @@ impl Holders {
         change.apply(&mut self.by_queue[held.queue], (workload.priority(), key));
         self.queue_totals[held.queue].count(workload, held, change);
         self.local_totals[workload.local].count(workload, held, change);
-        let by_end = if held.outlook.leaving { &mut self.leaving } else { &mut self.staying };
-        change.apply(by_end, (held.outlook.until, key));
+        let end = (held.outlook.until, key);
+        match change {
+            _ if held.outlook.leaving => change.apply(&mut self.leaving, end),
+            Change::Add => {
+                self.staying.insert(end, held.usage_id);
+                self.ends[held.queue].insert(end, held.charge.clone());
+            }
+            Change::Remove => {
+                self.staying.remove(&end);
+                self.ends[held.queue].remove(&end);
+            }
+        }
         if held.allocation.stage == Stage::Placing {
             change.apply(&mut self.placing, workload.turn);
         }

@@ -38,6 +38,10 @@ ids! {
     OwnerId,
 }
 
+impl WorkloadKey {
+    pub const LAST: Self = Self(u32::MAX);
+}
+
 impl ResourceId {
     pub const FIRST: Self = Self(0);
 }

@@ -120,6 +120,16 @@ impl Charge {
         }
     }
 
+    pub fn add_all(&mut self, other: &Self) {
+        for (at, (cell, amount)) in other.iter().enumerate() {
+            // Most charges have the same cells.
+            match self.0.get_mut(at) {
+                Some((same, sum)) if *same == cell => *sum = demand(*sum + amount),
+                _ => self.add(cell, amount),
+            }
+        }
+    }
+
     pub fn subtract(&mut self, other: &Self) {
         self.0.iter_mut().for_each(|(cell, amount)| *amount = demand(*amount - other.get(*cell)));
     }

@@ -48,6 +48,9 @@ fn audit_nodes(cache: &Cache) -> Result<(), String> {
     let mut booked = cache.reservations.plans().flat_map(Plan::slots).count() as i64;
     for (id, name, info) in cache.nodes.iter() {
         booked -= info.bookings.iter().filter(|booking| !booking.suspended).count() as i64;
+        ensure(cache.nodes.unreserved_gpus(id) == info.unreserved_gpus(), || {
+            format!("node {name} has miscounted its unreserved GPUs")
+        })?;
         for (claim, at) in info.devices.iter().flat_map(|devices| &devices.unowned) {
             for (resource, amount) in claim.iter() {
                 let (now, later) = used.entry((id, resource)).or_default();
@@ -93,14 +96,14 @@ fn audit_quota(cache: &Cache) -> Result<(), String> {
         }
     }
     for (id, owner) in (0..).map(OwnerId::new).map_while(|id| Some((id, cache.ledger.get(id)?))) {
-        for &Account { cell, now, later, .. } in &owner.accounts {
+        for &Account { cell, now, later, ended, .. } in &owner.accounts {
             let mut counted = used.remove(&(id, cell)).unwrap_or_default();
             for child in owner.children.iter().filter_map(|&child| cache.ledger[child].account(cell)) {
                 counted.0 += (child.now - child.guaranteed).max(Amount::ZERO);
                 counted.1 += (child.later - child.guaranteed).max(Amount::ZERO);
             }
             let fault = || format!("the quota of {} is miscounted", cache.units.resource_name(cell.resource));
-            ensure(counted == (now, later), fault)?;
+            ensure(counted == (now, later) && ended == Amount::ZERO, fault)?;
         }
     }
     ensure(used.is_empty(), || "the quota ledger lacks an account that is in use".into())

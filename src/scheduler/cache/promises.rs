@@ -77,13 +77,13 @@ impl Reservation {
     fn book(&self, nodes: &mut Nodes) {
         let (seniority, start, suspended) = (self.seniority, self.start, false);
         for Slots { node, pod: slot, count: slots } in self.plan.slots() {
-            nodes.bookings_mut(node).push(Booking { seniority, start, slot, slots, suspended });
+            nodes.edit_bookings(node, |all| all.push(Booking { seniority, start, slot, slots, suspended }));
         }
     }
 
     fn unbook(&self, nodes: &mut Nodes) {
         for node in self.plan.nodes() {
-            nodes.bookings_mut(node).retain(|booking| booking.seniority != self.seniority);
+            nodes.edit_bookings(node, |all| all.retain(|booking| booking.seniority != self.seniority));
         }
     }
 }
@@ -296,8 +296,10 @@ impl Cache {
         if let Some(Reservation { seniority, plan, .. }) = self.reservations.of(key) {
             self.ledger.suspend(plan.queue, &plan.choice.charge, *seniority, suspended);
             for node in plan.nodes() {
-                let own = self.nodes.bookings_mut(node).iter_mut().filter(|it| it.seniority == *seniority);
-                own.for_each(|booking| booking.suspended = suspended);
+                self.nodes.edit_bookings(node, |all| {
+                    let own = all.iter_mut().filter(|booking| booking.seniority == *seniority);
+                    own.for_each(|booking| booking.suspended = suspended);
+                });
             }
         }
     }

@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
+use std::ops::Bound::{Excluded, Included, Unbounded};
 use std::ops::Deref;
 
 use super::Cache;
@@ -9,7 +10,7 @@ use super::gangs::Gang;
 use super::request::Plan;
 use crate::model::{Amount, Time};
 use crate::scheduler::base::{
-    Change, Id, NodeId, OwnerId, Presence, Resource, UsageId, View, WorkloadKey, sorted, times_in,
+    Change, Charge, Id, NodeId, OwnerId, Presence, Resource, UsageId, View, WorkloadKey, sorted, times_in,
 };
 use crate::scheduler::nodes::Outlook;
 use crate::scheduler::placement::{Demand, Part, Placer};
@@ -30,6 +31,8 @@ impl Ledgers {
 pub struct Trial<'a> {
     pub(super) cache: &'a mut Cache,
     lifted: Vec<(WorkloadKey, Ledgers)>,
+    /// Quota that has been lifted in one sum for each queue.
+    sums: Vec<(OwnerId, Charge)>,
     /// The elastic gangs of which single pods have been lifted, as they were before.
     gangs: BTreeMap<WorkloadKey, Gang>,
     gauges: Vec<Gauge>,
@@ -53,6 +56,9 @@ impl Drop for Trial<'_> {
     fn drop(&mut self) {
         while let Some((key, ledgers)) = self.lifted.pop() {
             self.count_later(key, ledgers, Change::Add);
+        }
+        for (queue, sum) in &self.sums {
+            self.cache.ledger.change_ended(*queue, sum, Change::Add);
         }
         std::mem::take(&mut self.gangs).into_iter().for_each(|(key, was)| self.cache.restore_gang(key, was));
         self.cache.ledger.end_what_if();
@@ -116,6 +122,25 @@ impl Trial<'_> {
         self.shift(key, ledgers, Change::Remove);
     }
 
+    /// Lifts the quota of the workloads in a queue's cohort tree that are certain to be gone within these times.
+    /// Call it for the earliest times first, and lift no other quota in the same trial.
+    pub fn lift_ending(&mut self, queue: OwnerId, after: Option<Time>, until: Time) {
+        let from = after.map_or(Unbounded, |after| Excluded((after, WorkloadKey::LAST)));
+        for queue in self.ledger.queues_under(self.ledger[queue].root) {
+            let mut sum = Charge::default();
+            for (&(_, key), charge) in
+                self.holders().ends[queue].range((from, Included((until, WorkloadKey::LAST))))
+            {
+                sum.add_all(charge);
+                if let Some(gang) = self.gang(key) {
+                    sum.subtract(&gang.charge(gang.leaving.len() as u32));
+                }
+            }
+            self.cache.ledger.change_ended(queue, &sum, Change::Remove);
+            self.sums.push((queue, sum));
+        }
+    }
+
     pub fn put_back(&mut self, key: WorkloadKey) {
         if let Some(at) = self.lifted.iter().rposition(|entry| entry.0 == key) {
             let (_, ledgers) = self.lifted.remove(at);
@@ -172,17 +197,22 @@ impl Trial<'_> {
 impl Cache {
     pub fn trial(&mut self) -> Trial<'_> {
         self.ledger.begin_what_if();
-        Trial { cache: self, lifted: Vec::new(), gangs: BTreeMap::new(), gauges: Vec::new() }
+        Trial {
+            cache: self,
+            lifted: Vec::new(),
+            sums: Vec::new(),
+            gangs: BTreeMap::new(),
+            gauges: Vec::new(),
+        }
     }
 
     /// The quota, and perhaps the nodes, of a plan as they will be at `time`, or else in the end.
     pub fn trial_at(&mut self, plan: &Plan, time: Option<Time>, ledgers: Ledgers) -> Trial<'_> {
-        let in_tree = self.ends_in_tree(plan.queue);
         let on_nodes = if ledgers.room { self.ends_on(plan) } else { Vec::new() };
-        let mut trial = self.trial();
-        for (ends, ledgers) in [(in_tree, Ledgers::QUOTA), (on_nodes, Ledgers::ROOM)] {
-            let ended = ends.into_iter().filter(|(end, _)| time.is_none_or(|time| *end <= time));
-            ended.for_each(|(_, key)| trial.lift(key, ledgers));
+        let (mut trial, time) = (self.trial(), time.unwrap_or(Time::MAX_UTC));
+        trial.lift_ending(plan.queue, None, time);
+        for (_, key) in on_nodes.into_iter().filter(|(end, _)| *end <= time) {
+            trial.lift(key, Ledgers::ROOM);
         }
         trial
     }
@@ -203,14 +233,13 @@ impl Cache {
         }
     }
 
-    /// The workloads in a queue's cohort tree that are not leaving, with when they are certain to be gone.
-    pub fn ends_in_tree(&self, queue: OwnerId) -> Vec<(Time, WorkloadKey)> {
+    /// When the workloads in a queue's cohort tree that are not leaving are certain to be gone, by queue and in order.
+    pub fn ends_in_tree(&self, queue: OwnerId) -> impl Iterator<Item = impl Iterator<Item = Time>> {
         let queues = self.ledger.queues_under(self.ledger[queue].root);
-        let keys = queues.into_iter().flat_map(|queue| self.holders().of(queue));
-        keys.filter_map(|key| self.end_of(key)).collect()
+        queues.into_iter().map(|queue| self.holders().ends[queue].keys().map(|(end, _)| *end))
     }
 
-    /// The same on a plan's nodes, in order.
+    /// The workloads on a plan's nodes that are not leaving, in the order in which they are certain to be gone.
     pub fn ends_on(&self, plan: &Plan) -> Vec<(Time, WorkloadKey)> {
         let sets = plan.nodes().flat_map(|node| &self.nodes[node].sets);
         sorted(sets.filter_map(|set| self.end_of(self.holder_of(set)?.0)))

@@ -31,7 +31,8 @@ pub use self::terms::{Marks, Namespaces, Terms};
 use self::volumes::Volumes;
 use crate::model::{Amount, Name, Node, Occupant, PodIdentity, WorkloadId};
 use crate::scheduler::base::{
-    Change, Footprint, Id, NodeId, PoolId, Presence, Resource, Table, Tense, Units, UsageId, sorted, supply,
+    Change, Column, Footprint, Id, NodeId, PoolId, Presence, Resource, Table, Tense, Units, UsageId, sorted,
+    supply,
 };
 
 /// Slots for pods of one shape on one node.
@@ -71,6 +72,8 @@ pub struct Nodes {
     spares: usize,
     by_free: FreeGpuIndex,
     by_size: FreeGpuIndex,
+    /// The GPUs of each node that no reservation keeps.
+    unreserved: Column<NodeId, Amount>,
     /// Nodes that exist and take no new pods.
     closed: FixedBitSet,
     /// Nodes that may have more room than before.
@@ -91,6 +94,11 @@ impl Deref for Nodes {
 impl Nodes {
     pub fn gpu_index(&self, tense: Tense) -> &FreeGpuIndex {
         if matches!(tense, Tense::Both | Tense::Later) { &self.by_free } else { &self.by_size }
+    }
+
+    /// The most GPUs that a new reservation can have on a node.
+    pub fn unreserved_gpus(&self, node: NodeId) -> Amount {
+        self.unreserved[node]
     }
 
     /// The open nodes of a pool that may have this many free GPUs, tightest first.
@@ -193,6 +201,7 @@ impl Nodes {
         }
         info.resources = resources;
         let (gpus, _) = info.gpus();
+        self.unreserved[id] = info.unreserved_gpus();
         self.by_size.file(id, info.open.then_some((gpus, gpus)));
         self.refile(id);
         self.grown.push(id);
@@ -352,10 +361,11 @@ impl Nodes {
         self.refile(slots.node);
     }
 
-    /// The slots that reservations keep on a node.
-    pub fn bookings_mut(&mut self, node: NodeId) -> &mut Vec<Booking> {
+    /// Changes the slots that reservations keep on a node.
+    pub fn edit_bookings(&mut self, node: NodeId, edit: impl FnOnce(&mut Vec<Booking>)) {
+        edit(&mut self.infos[node].bookings);
+        self.unreserved[node] = self.infos[node].unreserved_gpus();
         self.version += 1;
-        &mut self.infos[node].bookings
     }
 
     fn each_set(&mut self, usage_id: UsageId, visit: impl Fn(&mut NodeInfo, usize)) {

@@ -291,6 +291,13 @@ impl NodeInfo {
         })
     }
 
+    /// Its GPUs that no reservation keeps, under every name that they have.
+    pub fn unreserved_gpus(&self) -> Amount {
+        let planning = View::new(Tense::Empty, Stay::Planning);
+        let gpus = self.resources.iter().filter(|entry| entry.resource.is_gpu());
+        gpus.map(|entry| self.free(entry.resource, &planning).max(Amount::ZERO)).sum()
+    }
+
     /// The pod sets whose unfilled slots must yield: to a pod that repels them or has their devices, or
     /// because the node is overbooked. There the newest yields first.
     pub fn crowded_out(&self) -> Vec<usize> {

@@ -14,7 +14,7 @@ use rustc_hash::FxHashMap;
 
 pub use self::rules::{Rule, RuleTest};
 use crate::model::{Amount, Placement};
-use crate::scheduler::base::{Footprint, Id, NodeId, PoolId, View};
+use crate::scheduler::base::{Footprint, Id, NodeId, PoolId, Stay, View};
 use crate::scheduler::nodes::{
     Levels, NO_GPUS, Nodes, Seeker, buckets_holding, partly_used_buckets, untouched_buckets,
 };
@@ -211,7 +211,9 @@ impl<'a> Placer<'a> {
     }
 
     pub fn capacity_alone(&self, demand: &Demand, node: NodeId) -> u32 {
-        let has_gpus = self.nodes.gpu_index(self.view.tense).gpus_of(node) >= Some(demand.pod.gpus);
+        let is_planning = matches!(self.view, View { stay: Stay::Planning, own: None, .. });
+        let has_gpus = !(is_planning && self.nodes.unreserved_gpus(node) < demand.pod.gpus)
+            && self.nodes.gpu_index(self.view.tense).gpus_of(node) >= Some(demand.pod.gpus);
         if has_gpus { self.capacity_beside(demand, node, &[]) } else { 0 }
     }
 

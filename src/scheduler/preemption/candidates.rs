@@ -31,7 +31,7 @@ impl Candidates {
         for charge in
             self.list.iter().filter(|one| one.is_in_usage(cache)).filter_map(|one| one.charge(cache))
         {
-            charge.iter().for_each(|(cell, amount)| sum.add(cell, amount));
+            sum.add_all(charge);
         }
         sum
     }

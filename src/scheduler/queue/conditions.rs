@@ -90,6 +90,15 @@ impl WakeCondition {
         }
     }
 
+    /// Whether it is a plain lack of quota or room, which no reservation has a part in.
+    pub fn is_exempt(&self) -> bool {
+        matches!(
+            self,
+            Self::Quota { planned_stay: PlannedStay::Exempt, .. }
+                | Self::Room { planned_stay: PlannedStay::Exempt, .. }
+        )
+    }
+
     pub fn holds(&self, cache: &Cache) -> bool {
         let (ledger, counter) = (cache.ledger(), |view| Placer::counter(cache.nodes(), view));
         match *self {

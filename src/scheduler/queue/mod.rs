@@ -9,7 +9,7 @@ mod notices;
 mod parking;
 mod usage;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::mem::take;
 
 use rustc_hash::FxHashMap;
@@ -38,7 +38,8 @@ pub struct SchedulingKey {
 
 #[derive(Default)]
 pub struct Class {
-    pub members: BTreeSet<Turn>,
+    /// Each with the longest that it can stay.
+    pub members: BTreeMap<Turn, Span>,
     /// The members that have a time limit.
     pub spans: BTreeSet<(Span, WorkloadKey)>,
     /// The queue in whose line it is.
@@ -50,7 +51,7 @@ pub struct Class {
 
 impl Class {
     pub fn head(&self) -> Option<Turn> {
-        self.members.first().copied()
+        self.members.first_key_value().map(|(turn, _)| *turn)
     }
 }
 
@@ -88,7 +89,7 @@ pub struct Queues {
     work_queue: WorkQueue,
     timers: BTreeSet<(Time, Timer)>,
     /// The one timer of each budget.
-    alarms: std::collections::BTreeMap<Payer, Time>,
+    alarms: BTreeMap<Payer, Time>,
     /// The kind of blocker that the caller last heard of.
     told: Column<WorkloadKey, Option<BlockerKind>>,
     /// Classes whose members may have a new blocker to hear of.
@@ -143,7 +144,7 @@ impl Queues {
         self.touched.insert(local);
         self.class_of[key] = Some(class);
         self.edit_class(class, |class| {
-            class.members.insert(turn);
+            class.members.insert(turn, span.unwrap_or(Span::MAX));
             class.spans.extend(span.map(|span| (span, key)));
             class.notice.newcomers.push(key);
         });
@@ -237,8 +238,11 @@ impl Queues {
     pub fn audit(&self, cache: &Cache) -> Result<(), String> {
         let mut pending = Column::<LocalId, Pending>::default();
         for (key, id, workload) in cache.workloads().iter() {
-            let is_member =
-                |&id: &ClassId| self.classes.get(id).is_some_and(|c| c.members.contains(&workload.turn));
+            let is_member = |&id: &ClassId| {
+                self.classes.get(id).is_some_and(|c| {
+                    c.members.get(&workload.turn) == Some(&workload.span.unwrap_or(Span::MAX))
+                })
+            };
             let class = self.class_of[key].filter(is_member);
             ensure(class.is_some() != workload.held.is_some(), || {
                 format!("{} must either wait or hold quota", id.0)

@@ -123,7 +123,7 @@ impl Queues {
         } else if news {
             reworded = lasts(&blocker) && notice.blocker.is_some();
             (notice.blocker, notice.at) = (Some(Box::new(blocker.clone())), now);
-            hearers = self.classes[id].members.iter().map(|turn| turn.workload).collect();
+            hearers = self.classes[id].members.keys().map(|turn| turn.workload).collect();
         }
         hearers.retain(|&key| Some(key) != first && self.class_of[key] == Some(id));
         let own = (first == Some(head)).then(|| explainer.explain(cache, head, true)).flatten();

@@ -38,6 +38,8 @@ pub struct Account {
     /// The most that this owner's own limits let it use.
     ceiling: Option<Amount>,
     bookings: Vec<Booking>,
+    /// What a trial has taken out of `later` for having ended by some time. It comes off every booking's credit.
+    pub ended: Amount,
     /// The most that it could use if nobody else used anything.
     potential: Amount,
     /// What the parent could lend of this resource, over all flavors.
@@ -135,7 +137,7 @@ impl Account {
             }
             total += booking.amount;
             if let Some(ceiling) = booking.ceiling.filter(|_| !view.passes(booking.start)) {
-                let own = if planning { ceiling } else { ceiling + booking.credit.max(ZERO) };
+                let own = if planning { ceiling } else { ceiling + (booking.credit - self.ended).max(ZERO) };
                 limit = Some(limit.map_or(own, |limit| limit.min(own)));
             }
         }
@@ -247,6 +249,25 @@ impl Ledger {
                 account.later += later;
                 exact &= account.guaranteed == ZERO;
                 (now, later) = spilt;
+            });
+            if !self.awaited.is_empty() {
+                self.recount_withheld(queue, cell);
+            }
+        }
+    }
+
+    /// Takes all of a queue's usage that ends by some time out of *later*, or puts it back, during a what-if.
+    ///
+    /// A reservation that starts after that time counted on all of it. One that starts before is left with no
+    /// credit, which is right too: all that it counted on has ended.
+    pub fn change_ended(&mut self, queue: OwnerId, charge: &Charge, change: Change) {
+        for (cell, amount) in charge.iter() {
+            let mut later = change.of(amount);
+            climb(&mut self.owners, queue, cell, |_, account| {
+                let spilt = account.spill(account.later, later);
+                account.later += later;
+                account.ended -= later;
+                later = spilt;
             });
             if !self.awaited.is_empty() {
                 self.recount_withheld(queue, cell);
