@@ -6,9 +6,10 @@ mod maintenance;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use fixedbitset::FixedBitSet;
 use rustc_hash::FxHashMap;
 
-use super::base::{Footprint, ONE, OwnerId, PoolId, Resource, Tense, View, WorkloadKey, times_in};
+use super::base::{Footprint, Id, ONE, OwnerId, PoolId, Resource, Tense, View, WorkloadKey, times_in};
 use super::cache::{Cache, Request, least_gpus};
 use super::flavors::{Choice, Choices};
 use super::nodes::{NodeInfo, Nodes};
@@ -175,12 +176,29 @@ fn in_every_flavor(
 /// What keeps the parts off the nodes, other than reservations.
 pub fn unplaced(cache: &Cache, parts: &[Part], beyond_cluster: bool) -> Option<Blocker> {
     let lack = lack_of_room(cache, parts, FREE, beyond_cluster)?;
-    let unnominated = Placer::new(cache.nodes(), parts, View::exempt(Tense::Now));
-    Some(if !cache.nominations().is_empty() && unnominated.place().is_some() {
-        Blocker::Nominated
-    } else {
-        lack
-    })
+    Some(if fits_but_for_nominations(cache, parts) { Blocker::Nominated } else { lack })
+}
+
+fn fits_but_for_nominations(cache: &Cache, parts: &[Part]) -> bool {
+    if cache.nominations().is_empty() {
+        return false;
+    }
+    // No index has what is free now. A node can have more of that than later only by a nomination.
+    let (nodes, mut roomy) = (cache.nodes(), FixedBitSet::new());
+    let placer = Placer::new(nodes, parts, View::exempt(Tense::Now));
+    let has_slots = parts.iter().all(|Part { demand, count, .. }| {
+        let free_later = nodes.with_gpus(demand.pool, demand.pod.gpus, Tense::Later);
+        let mut found = 0u32;
+        for node in free_later.chain(cache.nominations().nodes()) {
+            let slots = placer.capacity_alone(demand, node);
+            if slots > 0 {
+                roomy.grow_and_insert(node.index());
+                found = found.saturating_add(slots);
+            }
+        }
+        found >= *count
+    });
+    has_slots && Placer { shun: &|node| !roomy.contains(node.index()), ..placer }.place().is_some()
 }
 
 /// Whether some pod has no node at all, even among the closed ones, and no autoscaler to add one.

@@ -49,6 +49,11 @@ impl Nominations {
         self.all.values().map(|nomination| &nomination.plan)
     }
 
+    /// A node may come more than once.
+    pub fn nodes(&self) -> impl Iterator<Item = NodeId> {
+        self.plans().flat_map(Plan::nodes)
+    }
+
     /// Those that a change on these nodes, which are sorted, may end or let land.
     pub(super) fn affected_by(&self, nodes: &[NodeId]) -> impl Iterator<Item = WorkloadKey> {
         let touches = |plan: &Plan| plan.nodes().any(|node| nodes.binary_search(&node).is_ok());

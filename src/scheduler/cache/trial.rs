@@ -5,6 +5,8 @@ use std::collections::BTreeMap;
 use std::ops::Bound::{Excluded, Included, Unbounded};
 use std::ops::Deref;
 
+use rustc_hash::FxHashMap;
+
 use super::Cache;
 use super::gangs::Gang;
 use super::request::Plan;
@@ -102,6 +104,27 @@ impl Trial<'_> {
             });
             gains.map(i64::from).sum::<i64>() >= *missing
         })
+    }
+
+    /// The same for a part that must fit within one domain.
+    pub fn may_gain_domain(&self, part: &Part, view: View, keys: impl Iterator<Item = WorkloadKey>) -> bool {
+        let (demand, counter) = (&part.demand, Placer::counter(&self.nodes, view));
+        let Some((layout, level)) = demand.required_level(&self.nodes) else { return true };
+        let Some((resource, each)) = demand.pod.iter().next() else { return true };
+        let mut uses = Vec::new();
+        keys.for_each(|key| self.list_use(key, resource, &mut uses));
+        let mut freed = FxHashMap::<NodeId, Amount>::default();
+        uses.into_iter().for_each(|(node, amount)| *freed.entry(node).or_default() += amount);
+        let slots = |node: &NodeId| match freed.get(node) {
+            Some(&freed) => times_in(self.nodes[*node].resource_of(resource).later + freed, each),
+            None => counter.capacity_alone(demand, *node),
+        };
+        let suffices = |domain: usize| {
+            let nodes = &layout.order[layout.domains[level][domain].clone()];
+            nodes.iter().map(slots).fold(0, u32::saturating_add) >= part.count
+        };
+        sorted(freed.keys().filter_map(|&node| layout.domain_of(node, level))).into_iter().any(suffices)
+            || counter.count(demand, part.count) >= part.count
     }
 
     /// Adds how much of a resource a workload uses or is promised on each of its nodes.
@@ -223,6 +246,23 @@ impl Cache {
         let seen = look(self);
         self.nodes.count_workload(usage_id, Change::Add);
         seen
+    }
+
+    /// No more such pods than this fit on a node later, whichever workloads of a cohort tree are lifted. It goes
+    /// by their first resource.
+    pub fn most_slots_without_tree(&self, root: OwnerId, demand: &Demand, node: NodeId) -> u32 {
+        let Some((resource, each)) = demand.pod.iter().next() else { return u32::MAX };
+        let in_tree = |queue| self.ledger.get(queue).is_some_and(|owner| owner.root == root);
+        let (info, mut free) = (&self.nodes[node], Amount::ZERO);
+        for set in info.sets.iter().filter(|set| !set.outlook.leaving) {
+            if set.usage_id().and_then(|id| self.nodes.queue_of(id)).is_some_and(in_tree) {
+                free += set.charge(resource);
+            }
+        }
+        for plan in self.nominations.plans().filter(|plan| in_tree(plan.queue)) {
+            free += plan.slots().filter(|it| it.node == node).map(|it| it.pod.get(resource) * it.count).sum();
+        }
+        times_in(info.resource_of(resource).later + free, each)
     }
 
     /// The nodes that a workload is on, or is promised.

@@ -31,8 +31,8 @@ pub use self::terms::{Marks, Namespaces, Terms};
 use self::volumes::Volumes;
 use crate::model::{Amount, Name, Node, Occupant, PodIdentity, WorkloadId};
 use crate::scheduler::base::{
-    Change, Column, Footprint, Id, NodeId, PoolId, Presence, Resource, Table, Tense, Units, UsageId, sorted,
-    supply,
+    Change, Column, Footprint, Id, NodeId, OwnerId, PoolId, Presence, Resource, Table, Tense, Units, UsageId,
+    sorted, supply,
 };
 
 /// Slots for pods of one shape on one node.
@@ -50,7 +50,8 @@ struct WorkloadUsage {
     outlook: Outlook,
     /// The nodes that the caller has heard are broken.
     broken: BTreeSet<NodeId>,
-    held: bool,
+    /// Where it holds quota, if it does.
+    queue: Option<OwnerId>,
 }
 
 /// Where a pod is in the ledgers.
@@ -132,6 +133,10 @@ impl Nodes {
 
     pub fn workload_of(&self, usage_id: UsageId) -> &WorkloadId {
         self.workloads.key(usage_id)
+    }
+
+    pub fn queue_of(&self, usage_id: UsageId) -> Option<OwnerId> {
+        self.workloads[usage_id].queue
     }
 
     pub fn version(&self) -> u64 {
@@ -308,9 +313,9 @@ impl Nodes {
     }
 
     /// The usage of a workload that holds quota. It lasts until `release`.
-    pub fn hold(&mut self, workload: &WorkloadId) -> UsageId {
+    pub fn hold(&mut self, workload: &WorkloadId, queue: OwnerId) -> UsageId {
         let usage_id = self.workloads.intern(workload, WorkloadUsage::default);
-        self.workloads[usage_id].held = true;
+        self.workloads[usage_id].queue = Some(queue);
         usage_id
     }
 
@@ -403,7 +408,7 @@ impl Nodes {
                 (true, false) => entry.nodes.retain(|other| *other != node),
                 _ => {}
             }
-            if entry.nodes.is_empty() && !entry.held {
+            if entry.nodes.is_empty() && entry.queue.is_none() {
                 self.workloads.remove(usage_id);
             }
         }

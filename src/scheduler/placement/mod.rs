@@ -16,7 +16,7 @@ pub use self::rules::{Rule, RuleTest};
 use crate::model::{Amount, Placement};
 use crate::scheduler::base::{Footprint, Id, NodeId, PoolId, Stay, View};
 use crate::scheduler::nodes::{
-    Levels, NO_GPUS, Nodes, Seeker, buckets_holding, partly_used_buckets, untouched_buckets,
+    Layout, Levels, NO_GPUS, Nodes, Seeker, buckets_holding, partly_used_buckets, untouched_buckets,
 };
 
 /// A set of pod sets, by position. Kueue allows 18 pod sets.
@@ -67,6 +67,12 @@ impl Demand {
         let of_rule =
             |rule: &Rule| if let RuleTest::Even { among, .. } = rule.test { Some(among) } else { None };
         self.rules.iter().filter_map(of_rule).chain([self.pool])
+    }
+
+    /// The level of which one domain must hold all its pods, if there is one.
+    pub fn required_level<'a>(&self, nodes: &'a Nodes) -> Option<(&'a Layout, usize)> {
+        let spread = self.topology.as_ref().filter(|spread| spread.required)?;
+        nodes.layout(&spread.levels).zip(spread.level)
     }
 
     pub fn is_sliced(&self) -> bool {

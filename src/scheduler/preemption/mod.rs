@@ -76,7 +76,8 @@ pub fn find_targets(
     candidates.list.retain(|one| preemptor.gains_from(cache, one) && !is_ruled_out(one.workload));
     let usage = WakeCondition::Usage(cache.ledger()[queue].root);
     if preemptor.lacks_room && !may_make_room(cache, &preemptor, &candidates.list) {
-        conditions.extend([usage, WakeCondition::Nodes]);
+        conditions.push(usage);
+        preemptor.await_room(cache, conditions);
         return None;
     }
     candidates.sort(cache, queues, &choice.charge);
@@ -89,7 +90,10 @@ pub fn find_targets(
         // What it needs is coming free by itself, and it has no more right to that than others.
         Ok(_) => conditions.extend([usage, WakeCondition::loss_of_room(request)]),
         Err(Failure::Quota) if !preemptor.lacks_room => conditions.push(usage),
-        Err(_) => conditions.extend([usage, WakeCondition::Nodes]),
+        Err(_) => {
+            conditions.push(usage);
+            preemptor.await_room(cache, conditions);
+        }
     }
     None
 }
@@ -98,7 +102,10 @@ pub fn find_targets(
 fn may_make_room(cache: &mut Cache, preemptor: &Preemptor, candidates: &[Candidate]) -> bool {
     let trial = watched_trial(cache, preemptor);
     let possible = candidates.iter().filter(|one| preemptor.may_get_grounds(&trial, one));
-    trial.may_gain_room(possible.map(|one| one.workload))
+    let (keys, view) =
+        (Vec::from_iter(possible.map(|one| one.workload)), View { as_reserved: true, ..preemptor.view });
+    trial.may_gain_room(keys.iter().copied())
+        && preemptor.parts.iter().all(|part| trial.may_gain_domain(part, view, keys.iter().copied()))
 }
 
 fn watched_trial<'a>(cache: &'a mut Cache, preemptor: &Preemptor) -> Trial<'a> {

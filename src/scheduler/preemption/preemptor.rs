@@ -155,6 +155,20 @@ impl<'a> Preemptor<'a> {
         conditions.extend(plentiful.into_iter().filter(|_| !self.scarce.is_empty()));
     }
 
+    /// `conditions` gains the changes to nodes after which a search that has failed may succeed.
+    pub fn await_room(&self, cache: &Cache, conditions: &mut Conditions) {
+        // A reservation gives it victims in other trees. Rules, and what fair sharing counts as scarce,
+        // depend on nodes that it cannot use.
+        let has_rules = self.parts.iter().any(|part| !part.demand.rules.is_empty());
+        if self.view.own.is_some() || has_rules || cache.is_fair_sharing() {
+            return conditions.push(WakeCondition::Nodes);
+        }
+        let root = cache.ledger()[self.queue].root;
+        let room =
+            |part: &Part| WakeCondition::RoomBeside { root, demand: part.demand.clone(), pods: part.count };
+        conditions.extend(self.parts.iter().map(room));
+    }
+
     /// Whether it may look beyond its own queue. If it may not, `conditions` says what would change that.
     pub fn may_reach_out(&self, cache: &Cache, conditions: &mut Conditions) -> bool {
         let (ledger, rules) = (cache.ledger(), cache.queue(self.queue).preemption);

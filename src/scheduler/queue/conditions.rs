@@ -20,6 +20,8 @@ pub enum WakeCondition {
     Scarce { demand: Demand, pods: u32 },
     /// Usage has changed at or below the owner. Nothing more exact is known.
     Usage(OwnerId),
+    /// There is more room where this many pods might fit if all the workloads of the root's tree were gone.
+    RoomBeside { root: OwnerId, demand: Demand, pods: u32 },
     /// Some node has more room. Nothing more exact is known.
     Nodes,
     /// Someone has taken quota or room, perhaps what was coming free.
@@ -113,7 +115,7 @@ impl WakeCondition {
             Self::Scarce { ref demand, pods } => {
                 counter(View::new(Tense::Later, View::FOR_EVER)).count(demand, pods) < pods
             }
-            Self::Usage(_) | Self::Nodes | Self::Taken => false,
+            Self::Usage(_) | Self::RoomBeside { .. } | Self::Nodes | Self::Taken => false,
         }
     }
 
@@ -121,10 +123,35 @@ impl WakeCondition {
     pub(super) fn is_helped_by(&self, cache: &Cache, nodes: &[NodeId]) -> bool {
         /// With more changed nodes than this, asking the condition is cheaper than asking each node.
         const FEW_NODES: usize = 64;
-        let Self::Room { demand, planned_stay, .. } = self else { return true };
-        let counter = Placer::counter(cache.nodes(), view_for(cache, *planned_stay));
-        nodes.len() > FEW_NODES || nodes.iter().any(|&node| counter.capacity_alone(demand, node) > 0)
+        match *self {
+            _ if nodes.len() > FEW_NODES => true,
+            Self::Room { ref demand, planned_stay, .. } => {
+                let counter = Placer::counter(cache.nodes(), view_for(cache, planned_stay));
+                nodes.iter().any(|&node| counter.capacity_alone(demand, node) > 0)
+            }
+            Self::RoomBeside { root, ref demand, pods } => {
+                nodes.iter().any(|&node| may_host(cache, root, demand, pods, node))
+            }
+            _ => true,
+        }
     }
+}
+
+/// False only if no placement of these pods could use the node, even with all the workloads of a tree gone.
+fn may_host(cache: &Cache, root: OwnerId, demand: &Demand, pods: u32, node: NodeId) -> bool {
+    let slots = |&node: &NodeId| u64::from(cache.most_slots_without_tree(root, demand, node));
+    let domain = || {
+        let (layout, level) = demand.required_level(cache.nodes())?;
+        Some(&layout.order[layout.domains[level][layout.domain_of(node, level)?].clone()])
+    };
+    let suffices = |domain: &[NodeId]| {
+        let mut found = 0;
+        domain.iter().map(slots).any(|more| {
+            found += more;
+            found >= u64::from(pods)
+        })
+    };
+    slots(&node) > 0 && domain().is_none_or(suffices)
 }
 
 fn view_for(cache: &Cache, planned_stay: PlannedStay) -> View {

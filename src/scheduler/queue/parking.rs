@@ -83,7 +83,7 @@ fn topic_of(condition: &WakeCondition) -> Topic {
         WakeCondition::Quota { owner, .. } | WakeCondition::Nominal { owner, .. } => Topic::Quota(owner),
         WakeCondition::Usage(owner) => Topic::Quota(owner),
         WakeCondition::Share { cohort, .. } => Topic::Shares(cohort),
-        WakeCondition::Room { .. } | WakeCondition::Nodes => Topic::Room,
+        WakeCondition::Room { .. } | WakeCondition::RoomBeside { .. } | WakeCondition::Nodes => Topic::Room,
         WakeCondition::Scarce { .. } | WakeCondition::Taken => Topic::Taken,
     }
 }
@@ -184,8 +184,17 @@ impl Queues {
             // Waking the classes of one condition may have emptied another.
             let Some(waiting) = self.parking.waiting.get(id) else { continue };
             match self.parking.waiting.key(id) {
+                condition @ WakeCondition::RoomBeside { .. } if !may_hold(condition) => {
+                    // Its classes stay parked, but their queues take a turn as if they had been tried.
+                    for queue in waiting.iter().filter_map(|&(_, class)| self.classes[class].queue) {
+                        self.work_queue.add(Item::Queue(queue), None);
+                    }
+                }
                 condition if !may_hold(condition) => {}
-                WakeCondition::Usage(_) | WakeCondition::Nodes | WakeCondition::Taken => self.wake_all(id),
+                WakeCondition::Usage(_)
+                | WakeCondition::RoomBeside { .. }
+                | WakeCondition::Nodes
+                | WakeCondition::Taken => self.wake_all(id),
                 _ => self.work_queue.add(Item::Condition(id), waiting.first().map(|first| first.0)),
             }
         }

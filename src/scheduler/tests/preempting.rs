@@ -40,6 +40,30 @@ fn nobody_is_evicted_for_a_gang_that_still_would_not_fit() {
 }
 
 #[test]
+fn a_gang_that_needs_one_rack_preempts_once_another_cohort_has_left_the_rest_of_it() {
+    let mut world = World::new(&[]).team(assertive("a", 16, "ours")).team(assertive("b", 24, "theirs"));
+    world.note(Event::Topology(Topology { name: "racks".into(), levels: vec![RACK.into()] }));
+    world.note(Event::Flavor(Flavor {
+        name: "any".into(),
+        topology: Some("racks".into()),
+        ..Flavor::default()
+    }));
+    for (name, at, rack) in
+        [("a/low", "n0", "x"), ("b/near", "n1", "x"), ("b/far", "n2", "y"), ("b/4", "n3", "y")]
+    {
+        world.note(Event::Node(Node { labels: labels(&[(RACK, rack)]), ..node(at, 8) }));
+        world.run(job(name, 1, 8).shaped(on(at)));
+    }
+    world.submit(
+        job("a/gang", 2, 8).priority(1).shaped(|shape| shape.topology.level = Level::Required(RACK.into())),
+    );
+    world.finish("b/far");
+    assert_eq!(world.evictions(), []);
+    world.finish("b/near");
+    assert_eq!(world.evictions(), [("a/low", InClusterQueue)]);
+}
+
+#[test]
 fn a_job_within_its_quota_is_not_reclaimed_for_what_lower_priorities_borrow() {
     let teams = ["a", "b", "c"].map(|name| assertive(name, 8, "all"));
     let mut world = teams.into_iter().fold(World::new(&[8, 8]), World::team);
