@@ -19,6 +19,8 @@ pub struct ClusterQueueInfo {
     pub exists: bool,
     pub inactive: Option<Inactive>,
     pub locals: Vec<LocalId>,
+    /// It or one of its LocalQueues orders users by their recent use.
+    pub orders_users: bool,
 }
 
 #[derive(Default)]
@@ -173,13 +175,17 @@ impl Config {
         for id in self.queues.ids() {
             self.queues[id].inactive = self.inactivity(&self.queues[id].spec);
             self.queues[id].locals.clear();
+            self.queues[id].orders_users = self.queues[id].spec.limits.fair_users.is_some();
         }
         for id in self.locals.ids() {
             let named = self.locals[id].spec.as_ref().and_then(|spec| self.queues.find(&spec.cluster_queue));
             let parent = named.filter(|&queue| self.queues[queue].exists);
             self.locals[id].parent = parent;
             self.locals[id].open_to = parent.filter(|_| self.closure(self.locals.key(id)).is_none());
-            parent.into_iter().for_each(|parent| self.queues[parent].locals.push(id));
+            if let Some((parent, spec)) = parent.zip(self.locals[id].spec.as_ref()) {
+                self.queues[parent].locals.push(id);
+                self.queues[parent].orders_users |= spec.limits.fair_users.is_some();
+            }
         }
         let specs: Vec<_> = self.queues.iter().map(|(id, _, queue)| (id, &queue.spec)).collect();
         build_ledger(&specs, &self.cohorts, units)

@@ -44,8 +44,7 @@ impl Offers<'_> {
         let (mut strict, mut may_reserve) =
             (spec.strategy == Strategy::StrictFifo, spec.reserve_after.is_some());
         let mut best: Option<Offer> = None;
-        for class in self.queues.line_of(self.cache, self.queue) {
-            let head = self.queues.classes()[class].head()?.workload;
+        for (class, head) in self.queues.line_of(self.cache, self.queue) {
             if best.as_ref().is_some_and(|offer| self.place(offer.workload) <= self.place(head)) {
                 break;
             }

@@ -72,9 +72,12 @@ impl FreeGpuIndex {
         self.places[node].map(|place| place.1)
     }
 
+    pub fn has_nodes(&self, bucket: usize) -> bool {
+        self.buckets[bucket].0 > 0
+    }
+
     pub fn nodes<'a>(&'a self, bucket: usize, pool: &'a FixedBitSet) -> impl Iterator<Item = NodeId> + 'a {
-        let (count, nodes) = &self.buckets[bucket];
-        let words = if *count == 0 { &[] } else { nodes.as_slice() };
+        let words = self.buckets[bucket].1.as_slice();
         let common = words.iter().zip(pool.as_slice()).map(|(ours, theirs)| ours & theirs).enumerate();
         common.filter(|(_, word)| *word != 0).flat_map(|(at, word)| {
             let rests =

@@ -105,7 +105,8 @@ impl Nodes {
     /// The open nodes of a pool that may have this many free GPUs, tightest first.
     pub fn with_gpus(&self, pool: PoolId, gpus: Amount, tense: Tense) -> impl Iterator<Item = NodeId> {
         let (gpu_index, pool) = (self.gpu_index(tense), self.pool(pool));
-        buckets_holding(gpus).flat_map(move |bucket| gpu_index.nodes(bucket, pool))
+        let buckets = buckets_holding(gpus).filter(|&bucket| gpu_index.has_nodes(bucket));
+        buckets.flat_map(move |bucket| gpu_index.nodes(bucket, pool))
     }
 
     /// How many of a node's spare pods below a priority have a mark that stays in the ledger.

@@ -117,6 +117,8 @@ pub struct Layout {
     /// For each level, the runs of `order` that are its domains.
     pub domains: Vec<Vec<Range<usize>>>,
     positions: Column<NodeId, Option<usize>>,
+    /// For each level, the index of each node's domain.
+    homes: Vec<Column<NodeId, Option<u32>>>,
 }
 
 impl Layout {
@@ -146,13 +148,20 @@ impl Layout {
         let order: Vec<_> = rows.iter().map(|row| row.2).collect();
         let mut positions = Column::default();
         order.iter().enumerate().for_each(|(at, &node)| positions[node] = Some(at));
-        Self { domains: (0..levels.len()).map(runs).collect(), order, positions }
+        let domains: Vec<Vec<Range<usize>>> = (0..levels.len()).map(runs).collect();
+        let homes_in = |domains: &Vec<Range<usize>>| {
+            let mut homes = Column::default();
+            for (domain, index) in domains.iter().zip(0..) {
+                order[domain.clone()].iter().for_each(|&node| homes[node] = Some(index));
+            }
+            homes
+        };
+        Self { homes: domains.iter().map(homes_in).collect(), domains, order, positions }
     }
 
     /// The index of the node's domain among those of a level.
     pub fn domain_of(&self, node: NodeId, level: usize) -> Option<usize> {
-        let at = self.position(node)?;
-        Some(self.domains[level].partition_point(|domain| domain.end <= at))
+        self.homes[level][node].map(|index| index as usize)
     }
 
     pub fn position(&self, node: NodeId) -> Option<usize> {

@@ -324,6 +324,7 @@ impl<'a> Placer<'a> {
     ) -> impl Iterator<Item = (usize, NodeId, u32)> {
         let (gpu_index, tiers) =
             (self.nodes.gpu_index(self.view.tense), self.nodes.tiers(self.parts[part].demand.pool));
+        let order = order.filter(|&bucket| gpu_index.has_nodes(bucket));
         let order = order.flat_map(move |bucket| tiers.clone().map(move |tier| (bucket, tier)));
         let nodes = order
             .flat_map(move |(bucket, tier)| gpu_index.nodes(bucket, tier).map(move |node| (bucket, node)));

@@ -90,11 +90,13 @@ impl Placer<'_> {
         let placed = parts.iter().flat_map(|&part| &start.slots[part]);
         let placed: Vec<_> = placed.map(|slot| layout.position(slot.0)).collect();
         let widest = if spread.required { spread.level.unwrap_or(0) } else { 0 };
-        let free = self.survey_roughly(start, main, layout);
-        let total: u64 = free.iter().map(|slot| slot.1).sum();
-        if total < wanted {
+        let free = self.survey_roughly(start, main, layout, spread.level);
+        if free.iter().sum::<u64>() < wanted {
             return None;
         }
+        let narrowest = spread.level.map_or(&[][..], |level| &layout.domains[level]);
+        let free = narrowest.iter().map(|domain| domain.start).zip(free).filter(|(_, pods)| *pods > 0);
+        let free = Vec::from_iter(free);
         let arrange_in = |domain: &Domain| self.arrange_in(start, parts, layout, domain);
         for level in spread.level.into_iter().flat_map(|narrowest| (widest..=narrowest).rev()) {
             let holds_placed = |run: &Domain| placed.iter().all(|at| at.is_some_and(|at| run.contains(&at)));
@@ -112,20 +114,28 @@ impl Placer<'_> {
         self.nodes.liking(self.parts[part].demand.pool, layout.order[domain.clone()].iter().copied())
     }
 
-    /// The positions of nodes with slots for a part, in order, and the most that each may have.
-    fn survey_roughly(&self, draft: &Draft, part: usize, layout: &Layout) -> Vec<(usize, u64)> {
+    /// The most pods of a part that each domain of a level may hold. Without a level, all nodes are one domain.
+    fn survey_roughly(&self, draft: &Draft, part: usize, layout: &Layout, level: Option<usize>) -> Vec<u64> {
         let (demand, gpu_index) = (&self.parts[part].demand, self.nodes.gpu_index(self.view.tense));
-        let nodes: Vec<_> = self.nodes.with_gpus(demand.pool, demand.pod.gpus, self.view.tense).collect();
-        let by_gpus = nodes.len() > MOST_SURVEYED && demand.pod.gpus > Amount::ZERO;
-        let pods = |node| match gpu_index.gpus_of(node).filter(|_| by_gpus) {
-            Some(free) => times_in(free, demand.pod.gpus),
-            None => self.capacity(draft, part, node),
-        };
-        let slots =
-            nodes.into_iter().filter_map(|node| Some((layout.position(node)?, u64::from(pods(node)))));
-        let mut slots: Vec<_> = slots.filter(|slot| slot.1 > 0).collect();
-        slots.sort();
-        slots
+        let nodes = || self.nodes.with_gpus(demand.pool, demand.pod.gpus, self.view.tense);
+        let by_gpus = demand.pod.gpus > Amount::ZERO && nodes().nth(MOST_SURVEYED).is_some();
+        let mut sums = vec![0; level.map_or(1, |level| layout.domains[level].len())];
+        // Nodes come in runs that have as many GPUs free, and dividing is slow.
+        let mut last = (Amount::ZERO, 0);
+        nodes().for_each(|node| {
+            let pods = match gpu_index.gpus_of(node).filter(|_| by_gpus) {
+                Some(free) if free == last.0 => last.1,
+                Some(free) => {
+                    last = (free, times_in(free, demand.pod.gpus));
+                    last.1
+                }
+                None => self.capacity(draft, part, node),
+            };
+            let domain =
+                level.map_or_else(|| layout.position(node).map(|_| 0), |it| layout.domain_of(node, it));
+            domain.into_iter().for_each(|domain| sums[domain] += u64::from(pods));
+        });
+        sums
     }
 
     fn arrange_in(&self, start: &Draft, parts: &[usize], layout: &Layout, domain: &Domain) -> Option<Draft> {
@@ -143,8 +153,9 @@ impl Placer<'_> {
             let liking = &|domain: &Domain| self.liking(part, layout, domain);
             let survey = Survey { layout, slices, offset: domain.start, sums, liking };
             // Levels above the domain do not divide it.
-            let is_inside = |inner: &Domain| domain.start <= inner.start && inner.end <= domain.end;
-            let below = layout.domains.iter().take_while(|level| !level.iter().any(is_inside)).count();
+            let divides =
+                |&level: &usize| layout.within(level, domain).next().is_some_and(|it| it.end <= domain.end);
+            let below = (0..layout.domains.len()).find(divides).unwrap_or(layout.domains.len());
             // A last slice that is not full is planned as if it were.
             let planned = missing.next_multiple_of(survey.step(0));
             if survey.pods(domain, below) < planned {
@@ -214,10 +225,14 @@ impl Placer<'_> {
 }
 
 /// The domains that have any of these slots, which are in order, and how many.
-fn sum_by_domain<'a>(mut slots: &[(usize, u64)], domains: &'a [Domain]) -> Vec<(&'a Domain, u64)> {
+fn sum_by_domain<'a>(mut slots: &[(usize, u64)], mut domains: &'a [Domain]) -> Vec<(&'a Domain, u64)> {
     let mut sums = Vec::new();
     while let Some(&(first, _)) = slots.first() {
-        let domain = &domains[domains.partition_point(|domain| domain.end <= first)];
+        if domains[0].end <= first {
+            domains = &domains[domains.partition_point(|domain| domain.end <= first)..];
+        }
+        let domain = &domains[0];
+        domains = &domains[1..];
         let inside;
         (inside, slots) = slots.split_at(slots.iter().take_while(|slot| slot.0 < domain.end).count());
         sums.push((domain, inside.iter().map(|slot| slot.1).sum()));

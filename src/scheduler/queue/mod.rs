@@ -194,18 +194,21 @@ impl Queues {
         }
     }
 
-    /// A queue's classes in the order in which they are tried.
-    pub fn line_of(&self, cache: &Cache, queue: OwnerId) -> Vec<ClassId> {
-        let mut line: Vec<_> = self.lines[queue].iter().map(|entry| entry.1).collect();
+    /// A queue's classes, each with its first workload, in the order in which they are tried.
+    pub fn line_of(&self, cache: &Cache, queue: OwnerId) -> Vec<(ClassId, WorkloadKey)> {
+        let mut line: Vec<_> =
+            self.lines[queue].iter().map(|(head, class)| (*class, head.workload)).collect();
         if cache.queue(queue).usage_based {
-            line.sort_by_key(|&class| self.score_of(self.classes.key(class).local));
+            line.sort_by_key(|&(class, _)| self.score_of(self.classes.key(class).local));
         }
-        deal_by_score(&mut line, |class| {
-            let SchedulingKey { local, user, .. } = self.classes.key(class);
-            let (payer, score) = cache.user_score(*local, user)?;
-            let (usage, turn) = self.place_in_line(cache, queue, self.classes[class].head()?.workload);
-            Some(((payer, usage, turn.order.priority), score))
-        });
+        if cache.config().queues()[queue].orders_users {
+            deal_by_score(&mut line, |(class, head)| {
+                let SchedulingKey { local, user, .. } = self.classes.key(class);
+                let (payer, score) = cache.user_score(*local, user)?;
+                let (usage, turn) = self.place_in_line(cache, queue, head);
+                Some(((payer, usage, turn.order.priority), score))
+            });
+        }
         line
     }
 
@@ -227,12 +230,12 @@ impl Queues {
             Strategy::BestEffortFifo => return None,
             Strategy::StrictFifo => match self.lines[queue].first()?.0 {
                 first if !spec.usage_based && cache.user_score(cache[first.workload].local, "").is_none() => {
-                    first
+                    first.workload
                 }
-                _ => self.classes[*self.line_of(cache, queue).first()?].head()?,
+                _ => self.line_of(cache, queue).first()?.1,
             },
         };
-        Some(first.workload).filter(|&first| cache.reservations().of(first).is_none())
+        Some(first).filter(|&first| cache.reservations().of(first).is_none())
     }
 
     pub fn audit(&self, cache: &Cache) -> Result<(), String> {
