@@ -66,6 +66,13 @@ impl Scheduler {
         Self { cache: Cache::new(settings), ..Self::default() }
     }
 
+    /// Leaves out the `Decision::Wait`s of workloads in line, and the figures that reports take from them. It decides
+    /// the same, and `blocker` still answers.
+    pub fn without_notices(mut self) -> Self {
+        self.queues.silence();
+        self
+    }
+
     /// Updates the ledgers. Whatever follows from the event is decided by the next `pass`.
     pub fn apply(&mut self, event: Event, now: Time) {
         self.cache.set_time(now);

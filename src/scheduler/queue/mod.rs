@@ -94,6 +94,8 @@ pub struct Queues {
     told: Column<WorkloadKey, Option<BlockerKind>>,
     /// Classes whose members may have a new blocker to hear of.
     to_notify: BTreeSet<ClassId>,
+    /// The caller wants to hear of no waiting workload's blocker.
+    is_silent: bool,
     /// LocalQueues whose reports may have changed.
     touched: BTreeSet<LocalId>,
 }
@@ -146,9 +148,8 @@ impl Queues {
         self.edit_class(class, |class| {
             class.members.insert(turn, span.unwrap_or(Span::MAX));
             class.spans.extend(span.map(|span| (span, key)));
-            class.notice.newcomers.push(key);
         });
-        self.to_notify.insert(class);
+        self.notice_newcomer(class, key);
     }
 
     /// Returns whether it was waiting.

@@ -62,7 +62,21 @@ impl Queues {
         causes.any(|cause| matches!(cause, Cause::Capacity | Cause::Fragmentation))
     }
 
+    pub fn silence(&mut self) {
+        self.is_silent = true;
+    }
+
+    pub(super) fn notice_newcomer(&mut self, class: ClassId, key: WorkloadKey) {
+        if !self.is_silent {
+            self.classes[class].notice.newcomers.push(key);
+            self.to_notify.insert(class);
+        }
+    }
+
     pub(super) fn notice_conditions(&mut self, class: ClassId, conditions: &[WakeCondition]) {
+        if self.is_silent {
+            return;
+        }
         let (notice, digest) = (&mut self.classes[class].notice, FxBuildHasher.hash_one(conditions));
         if std::mem::replace(&mut notice.conditions, digest) != digest || notice.blocker.is_none() {
             self.to_notify.insert(class);
@@ -103,7 +117,7 @@ impl Queues {
 
     pub fn notify(&mut self, id: ClassId, cache: &mut Cache, explainer: &mut Explainer, out: &mut Decisions) {
         let (class, now) = (&self.classes[id], cache.now());
-        let Some(head) = class.head().map(|head| head.workload) else { return };
+        let Some(head) = class.head().map(|head| head.workload).filter(|_| !self.is_silent) else { return };
         let first = class.queue.and_then(|queue| self.first_in(cache, queue));
         let quiet_until = after(class.notice.at, INTERVAL);
         let quiet = now < quiet_until && class.notice.blocker.as_deref().is_some_and(|told| !lasts(told));

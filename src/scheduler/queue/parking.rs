@@ -11,7 +11,7 @@ use rustc_hash::FxBuildHasher;
 
 use super::Queues;
 use super::conditions::WakeCondition;
-use crate::model::Victims;
+use crate::model::{Preemption, Victims};
 use crate::scheduler::base::{ClassId, ConditionId, NodeId, OwnerId, Table, WorkloadKey, sorted};
 use crate::scheduler::cache::{Cache, Request};
 use crate::scheduler::config::Config;
@@ -211,7 +211,15 @@ impl Queues {
         // The ranks and the conditions of these queues were worked out from usage that has now fallen.
         let shifts = |&owner: &OwnerId| cache.is_fair_sharing() || ledger.has_guaranteed_left(owner);
         let top = ledger.branches(queue).filter(shifts).last().unwrap_or(queue);
-        ledger.queues_under(top).into_iter().for_each(|queue| self.wake_queue(queue));
+        // A queue that stands alone and evicts nobody would be parked again only to keep its blockers fresh.
+        if self.is_silent
+            && ledger[queue].parent.is_none()
+            && cache.queue(queue).preemption == Preemption::default()
+        {
+            self.work_queue.add(Item::Queue(queue), None);
+        } else {
+            ledger.queues_under(top).into_iter().for_each(|queue| self.wake_queue(queue));
+        }
         ledger.path(queue).for_each(|owner| self.recheck(Topic::Quota(owner), |_| true));
         // A workload that will not stop is counted again.
         self.shares_grown(cache, queue);

@@ -74,6 +74,23 @@ fn the_same_events_give_the_same_decisions() {
 }
 
 #[test]
+fn a_scheduler_without_notices_decides_the_same() {
+    for_seeds(0..80, |seed| {
+        let mix = Mix { preemption: seed % 4 == 0, elastic: seed % 3 == 0, ..EVERYTHING };
+        let [mut told, mut untold] = [(); 2].map(|()| Chaos::new(seed, mix));
+        untold.world.scheduler = std::mem::take(&mut untold.world.scheduler).without_notices();
+        // One event at a time, because the timer of a notice brings a pass forward.
+        for chaos in [&mut told, &mut untold] {
+            for _ in 0..2 * STEPS {
+                chaos.happen();
+                chaos.world.settle();
+            }
+        }
+        assert_eq!(acts(&told.world.heard), acts(&untold.world.heard));
+    });
+}
+
+#[test]
 fn nothing_that_fits_is_left_waiting() {
     for_seeds(0..60, |seed| {
         let mut chaos = Chaos::new(seed, Mix::default());

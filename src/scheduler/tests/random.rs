@@ -177,7 +177,7 @@ impl Chaos {
         self.world.settle()
     }
 
-    fn happen(&mut self) {
+    pub fn happen(&mut self) {
         let known: Vec<_> = self.world.workloads.keys().cloned().collect();
         let anyone = self.random.choice(known);
         let (node, queue) = (self.random.usize(..8), self.random.usize(..self.world.queues.len()));

@@ -213,8 +213,10 @@ impl Header {
 
     /// Logs that were joined end to end have the header more than once.
     fn is_repeated_by(&self, row: &Row) -> bool {
+        // A job's id, which comes first, is the longest cell to read.
         REQUIRED
             .into_iter()
+            .rev()
             .all(|name| self.position(name).and_then(|at| column_named(row.cell(at))) == Some(name))
     }
 

@@ -117,7 +117,7 @@ impl<'a> World<'a> {
         };
         let mut world = Self {
             scenario,
-            scheduler: Scheduler::new(scenario.settings.clone()),
+            scheduler: Scheduler::new(scenario.settings.clone()).without_notices(),
             now,
             timers: BinaryHeap::new(),
             records: trace.jobs.iter().map(record).collect::<Result<_, _>>()?,
