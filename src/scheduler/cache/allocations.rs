@@ -60,7 +60,7 @@ impl Cache {
     pub fn hold(&mut self, key: WorkloadKey, allocation: Allocation) {
         self.release(key);
         let queue = self.config.queue_named(&allocation.admission.cluster_queue);
-        let usage_id = self.nodes.hold(self.workloads.key(key), queue);
+        let usage_id = self.nodes.hold(self.workloads.key(key), key, queue);
         let (charge, outlook, shrunk) = Default::default();
         let held = Held { allocation, queue, usage_id, charge, outlook, shrunk };
         self.recharge(key, |workload| workload.held = Some(Box::new(held)));

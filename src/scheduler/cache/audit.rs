@@ -27,8 +27,8 @@ fn audit_workloads(cache: &Cache) -> Result<(), String> {
     for (key, id, workload) in cache.workloads.iter() {
         let Some(held) = &workload.held else { continue };
         ensure(cache.promise_to(key).is_none(), || format!("{} holds quota and is promised more", id.0))?;
-        ensure(cache.nodes.queue_of(held.usage_id) == Some(held.queue), || {
-            format!("the nodes have {} in another queue", id.0)
+        ensure(cache.nodes.holder(held.usage_id) == Some((key, held.queue)), || {
+            format!("the nodes take {} for another, or for another queue's", id.0)
         })?;
         for (set, needed, placement) in workload.placements() {
             let placed = placement.iter().map(|slot| u64::from(slot.1)).sum::<u64>().min(needed.into());

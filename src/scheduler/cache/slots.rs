@@ -25,7 +25,7 @@ impl Cache {
     }
 
     pub(super) fn holder_of(&self, set: &PodSetUsage) -> Option<(WorkloadKey, &Held)> {
-        let key = self.workloads.find(self.nodes.workload_of(set.usage_id()?))?;
+        let (key, _) = self.nodes.holder(set.usage_id()?)?;
         Some((key, self[key].held.as_ref()?))
     }
 

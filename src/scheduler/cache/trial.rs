@@ -255,7 +255,7 @@ impl Cache {
         let in_tree = |queue| self.ledger.get(queue).is_some_and(|owner| owner.root == root);
         let (info, mut free) = (&self.nodes[node], Amount::ZERO);
         for set in info.sets.iter().filter(|set| !set.outlook.leaving) {
-            if set.usage_id().and_then(|id| self.nodes.queue_of(id)).is_some_and(in_tree) {
+            if set.usage_id().and_then(|id| self.nodes.holder(id)).is_some_and(|(_, queue)| in_tree(queue)) {
                 free += set.charge(resource);
             }
         }

@@ -32,7 +32,7 @@ use self::volumes::Volumes;
 use crate::model::{Amount, Name, Node, Occupant, PodIdentity, WorkloadId};
 use crate::scheduler::base::{
     Change, Column, Footprint, Id, NodeId, OwnerId, PoolId, Presence, Resource, Table, Tense, Units, UsageId,
-    sorted, supply,
+    WorkloadKey, sorted, supply,
 };
 
 /// Slots for pods of one shape on one node.
@@ -50,8 +50,8 @@ struct WorkloadUsage {
     outlook: Outlook,
     /// The nodes that the caller has heard are broken.
     broken: BTreeSet<NodeId>,
-    /// Where it holds quota, if it does.
-    queue: Option<OwnerId>,
+    /// The workload and its queue, while it holds quota.
+    holder: Option<(WorkloadKey, OwnerId)>,
 }
 
 /// Where a pod is in the ledgers.
@@ -132,12 +132,8 @@ impl Nodes {
         &self.workloads[usage_id].nodes
     }
 
-    pub fn workload_of(&self, usage_id: UsageId) -> &WorkloadId {
-        self.workloads.key(usage_id)
-    }
-
-    pub fn queue_of(&self, usage_id: UsageId) -> Option<OwnerId> {
-        self.workloads[usage_id].queue
+    pub fn holder(&self, usage_id: UsageId) -> Option<(WorkloadKey, OwnerId)> {
+        self.workloads[usage_id].holder
     }
 
     pub fn version(&self) -> u64 {
@@ -314,9 +310,9 @@ impl Nodes {
     }
 
     /// The usage of a workload that holds quota. It lasts until `release`.
-    pub fn hold(&mut self, workload: &WorkloadId, queue: OwnerId) -> UsageId {
+    pub fn hold(&mut self, workload: &WorkloadId, key: WorkloadKey, queue: OwnerId) -> UsageId {
         let usage_id = self.workloads.intern(workload, WorkloadUsage::default);
-        self.workloads[usage_id].queue = Some(queue);
+        self.workloads[usage_id].holder = Some((key, queue));
         usage_id
     }
 
@@ -409,7 +405,7 @@ impl Nodes {
                 (true, false) => entry.nodes.retain(|other| *other != node),
                 _ => {}
             }
-            if entry.nodes.is_empty() && entry.queue.is_none() {
+            if entry.nodes.is_empty() && entry.holder.is_none() {
                 self.workloads.remove(usage_id);
             }
         }

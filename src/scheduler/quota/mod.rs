@@ -128,8 +128,8 @@ impl Account {
         }
         let planning = view.stay == Stay::Planning;
         // Younger reservations were planned around as much as it has booked here, and no more.
-        let juniors_too =
-            self.bookings.iter().any(|own| Some(own.seniority) == view.own && own.amount >= wanted);
+        let juniors_too = view.own.is_some()
+            && self.bookings.iter().any(|own| Some(own.seniority) == view.own && own.amount >= wanted);
         let (mut total, mut limit) = (ZERO, None::<Amount>);
         for booking in &self.bookings {
             if booking.suspended || view.ignores(booking.seniority, juniors_too) {
