@@ -37,6 +37,13 @@ pub fn buckets_holding(gpus: Amount) -> impl Iterator<Item = usize> {
     without.chain(partly_used_buckets(gpus)).chain(untouched_buckets(gpus))
 }
 
+/// How many pods with this many GPUs each node of a bucket has GPUs for, if that is the same for all.
+pub fn pods_in_bucket(bucket: usize, gpus: Amount) -> Option<u32> {
+    let (free, each) = (bucket.checked_sub(PARTLY_USED)? % (TOP + 1), level(gpus));
+    let is_exact = free < TOP && ONE * each as u32 == gpus;
+    free.checked_div(each).filter(|_| is_exact).map(|pods| pods as u32)
+}
+
 pub struct FreeGpuIndex {
     buckets: [(usize, FixedBitSet); BUCKETS],
     /// Each node's bucket and free GPUs.
@@ -84,5 +91,25 @@ impl FreeGpuIndex {
                 std::iter::successors(Some(word), |rest| Some(rest & (rest - 1)).filter(|rest| *rest != 0));
             rests.map(move |rest| NodeId::new(at * usize::BITS as usize + rest.trailing_zeros() as usize))
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn what_a_bucket_holds_is_what_each_of_its_nodes_holds() {
+        let halves = || (0..40).map(|halves| Amount::from_millis(halves * 500));
+        let (mut index, node, mut known) = (FreeGpuIndex::default(), NodeId::new(0), 0);
+        for (all, free) in halves().flat_map(|free| [(free, free), (free + ONE, free)]) {
+            index.file(node, Some((all, free)));
+            let (bucket, _) = index.places[node].unwrap();
+            for (gpus, pods) in halves().filter_map(|gpus| Some((gpus, pods_in_bucket(bucket, gpus)?))) {
+                assert_eq!(pods, times_in(free, gpus), "{free} of {all} free, {gpus} each");
+                known += 1;
+            }
+        }
+        assert!(known > 0);
     }
 }

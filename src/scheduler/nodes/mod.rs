@@ -22,7 +22,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 pub use self::capacity::Seeker;
 use self::claims::Claims;
 use self::gpu_index::FreeGpuIndex;
-pub use self::gpu_index::{NO_GPUS, buckets_holding, partly_used_buckets, untouched_buckets};
+pub use self::gpu_index::{NO_GPUS, buckets_holding, partly_used_buckets, pods_in_bucket, untouched_buckets};
 pub use self::node_info::{Booking, FreeResource, NodeInfo, Outlook, PodSetUsage};
 use self::node_info::{Member, NodeTable, Spare, charge_resource};
 use self::pools::Pools;

@@ -7,7 +7,7 @@ use std::ops::Range;
 use super::{Demand, Draft, Placer, Run, Spread};
 use crate::model::Amount;
 use crate::scheduler::base::times_in;
-use crate::scheduler::nodes::Layout;
+use crate::scheduler::nodes::{Layout, buckets_holding, pods_in_bucket};
 
 /// A run of positions in a layout.
 type Domain = Range<usize>;
@@ -117,24 +117,26 @@ impl Placer<'_> {
     /// The most pods of a part that each domain of a level may hold. Without a level, all nodes are one domain.
     fn survey_roughly(&self, draft: &Draft, part: usize, layout: &Layout, level: Option<usize>) -> Vec<u64> {
         let (demand, gpu_index) = (&self.parts[part].demand, self.nodes.gpu_index(self.view.tense));
-        let nodes = || self.nodes.with_gpus(demand.pool, demand.pod.gpus, self.view.tense);
-        let by_gpus = demand.pod.gpus > Amount::ZERO && nodes().nth(MOST_SURVEYED).is_some();
+        let (pool, gpus) = (self.nodes.pool(demand.pool), demand.pod.gpus);
+        let by_gpus = gpus > Amount::ZERO
+            && self.nodes.with_gpus(demand.pool, gpus, self.view.tense).nth(MOST_SURVEYED).is_some();
+        let pods_on = |node| match gpu_index.gpus_of(node).filter(|_| by_gpus) {
+            Some(free) => times_in(free, gpus),
+            None => self.capacity(draft, part, node),
+        };
         let mut sums = vec![0; level.map_or(1, |level| layout.domains[level].len())];
-        // Nodes come in runs that have as many GPUs free, and dividing is slow.
-        let mut last = (Amount::ZERO, 0);
-        nodes().for_each(|node| {
-            let pods = match gpu_index.gpus_of(node).filter(|_| by_gpus) {
-                Some(free) if free == last.0 => last.1,
-                Some(free) => {
-                    last = (free, times_in(free, demand.pod.gpus));
-                    last.1
-                }
-                None => self.capacity(draft, part, node),
-            };
+        let mut add = |node, pods: u32| {
             let domain =
                 level.map_or_else(|| layout.position(node).map(|_| 0), |it| layout.domain_of(node, it));
             domain.into_iter().for_each(|domain| sums[domain] += u64::from(pods));
-        });
+        };
+        for bucket in buckets_holding(gpus).filter(|&bucket| gpu_index.has_nodes(bucket)) {
+            let nodes = gpu_index.nodes(bucket, pool);
+            match pods_in_bucket(bucket, gpus).filter(|_| by_gpus) {
+                Some(pods) => nodes.for_each(|node| add(node, pods)),
+                None => nodes.for_each(|node| add(node, pods_on(node))),
+            }
+        }
         sums
     }
 
