@@ -27,6 +27,9 @@ fn audit_workloads(cache: &Cache) -> Result<(), String> {
     for (key, id, workload) in cache.workloads.iter() {
         let Some(held) = &workload.held else { continue };
         ensure(cache.promise_to(key).is_none(), || format!("{} holds quota and is promised more", id.0))?;
+        ensure(cache.nodes.holder(held.usage_id) == Some((key, held.queue)), || {
+            format!("the nodes take {} for another, or for another queue's", id.0)
+        })?;
         for (set, needed, placement) in workload.placements() {
             let placed = placement.iter().map(|slot| u64::from(slot.1)).sum::<u64>().min(needed.into());
             let slots_on = |&node| u64::from(cache.nodes.placed(held.usage_id, &workload.names[set], node).1);
@@ -48,6 +51,9 @@ fn audit_nodes(cache: &Cache) -> Result<(), String> {
     let mut booked = cache.reservations.plans().flat_map(Plan::slots).count() as i64;
     for (id, name, info) in cache.nodes.iter() {
         booked -= info.bookings.iter().filter(|booking| !booking.suspended).count() as i64;
+        ensure(cache.nodes.unreserved_gpus(id) == info.unreserved_gpus(), || {
+            format!("node {name} has miscounted its unreserved GPUs")
+        })?;
         for (claim, at) in info.devices.iter().flat_map(|devices| &devices.unowned) {
             for (resource, amount) in claim.iter() {
                 let (now, later) = used.entry((id, resource)).or_default();
@@ -93,14 +99,14 @@ fn audit_quota(cache: &Cache) -> Result<(), String> {
         }
     }
     for (id, owner) in (0..).map(OwnerId::new).map_while(|id| Some((id, cache.ledger.get(id)?))) {
-        for &Account { cell, now, later, .. } in &owner.accounts {
+        for &Account { cell, now, later, ended, .. } in &owner.accounts {
             let mut counted = used.remove(&(id, cell)).unwrap_or_default();
             for child in owner.children.iter().filter_map(|&child| cache.ledger[child].account(cell)) {
                 counted.0 += (child.now - child.guaranteed).max(Amount::ZERO);
                 counted.1 += (child.later - child.guaranteed).max(Amount::ZERO);
             }
             let fault = || format!("the quota of {} is miscounted", cache.units.resource_name(cell.resource));
-            ensure(counted == (now, later), fault)?;
+            ensure(counted == (now, later) && ended == Amount::ZERO, fault)?;
         }
     }
     ensure(used.is_empty(), || "the quota ledger lacks an account that is in use".into())

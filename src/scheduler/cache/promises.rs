@@ -49,6 +49,11 @@ impl Nominations {
         self.all.values().map(|nomination| &nomination.plan)
     }
 
+    /// A node may come more than once.
+    pub fn nodes(&self) -> impl Iterator<Item = NodeId> {
+        self.plans().flat_map(Plan::nodes)
+    }
+
     /// Those that a change on these nodes, which are sorted, may end or let land.
     pub(super) fn affected_by(&self, nodes: &[NodeId]) -> impl Iterator<Item = WorkloadKey> {
         let touches = |plan: &Plan| plan.nodes().any(|node| nodes.binary_search(&node).is_ok());
@@ -77,13 +82,13 @@ impl Reservation {
     fn book(&self, nodes: &mut Nodes) {
         let (seniority, start, suspended) = (self.seniority, self.start, false);
         for Slots { node, pod: slot, count: slots } in self.plan.slots() {
-            nodes.bookings_mut(node).push(Booking { seniority, start, slot, slots, suspended });
+            nodes.edit_bookings(node, |all| all.push(Booking { seniority, start, slot, slots, suspended }));
         }
     }
 
     fn unbook(&self, nodes: &mut Nodes) {
         for node in self.plan.nodes() {
-            nodes.bookings_mut(node).retain(|booking| booking.seniority != self.seniority);
+            nodes.edit_bookings(node, |all| all.retain(|booking| booking.seniority != self.seniority));
         }
     }
 }
@@ -296,8 +301,10 @@ impl Cache {
         if let Some(Reservation { seniority, plan, .. }) = self.reservations.of(key) {
             self.ledger.suspend(plan.queue, &plan.choice.charge, *seniority, suspended);
             for node in plan.nodes() {
-                let own = self.nodes.bookings_mut(node).iter_mut().filter(|it| it.seniority == *seniority);
-                own.for_each(|booking| booking.suspended = suspended);
+                self.nodes.edit_bookings(node, |all| {
+                    let own = all.iter_mut().filter(|booking| booking.seniority == *seniority);
+                    own.for_each(|booking| booking.suspended = suspended);
+                });
             }
         }
     }

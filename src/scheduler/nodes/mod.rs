@@ -22,7 +22,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 pub use self::capacity::Seeker;
 use self::claims::Claims;
 use self::gpu_index::FreeGpuIndex;
-pub use self::gpu_index::{NO_GPUS, buckets_holding, partly_used_buckets, untouched_buckets};
+pub use self::gpu_index::{NO_GPUS, buckets_holding, partly_used_buckets, pods_in_bucket, untouched_buckets};
 pub use self::node_info::{Booking, FreeResource, NodeInfo, Outlook, PodSetUsage};
 use self::node_info::{Member, NodeTable, Spare, charge_resource};
 use self::pools::Pools;
@@ -31,7 +31,8 @@ pub use self::terms::{Marks, Namespaces, Terms};
 use self::volumes::Volumes;
 use crate::model::{Amount, Name, Node, Occupant, PodIdentity, WorkloadId};
 use crate::scheduler::base::{
-    Change, Footprint, Id, NodeId, PoolId, Presence, Resource, Table, Tense, Units, UsageId, sorted, supply,
+    Change, Column, Footprint, Id, NodeId, OwnerId, PoolId, Presence, Resource, Table, Tense, Units, UsageId,
+    WorkloadKey, sorted, supply,
 };
 
 /// Slots for pods of one shape on one node.
@@ -49,7 +50,8 @@ struct WorkloadUsage {
     outlook: Outlook,
     /// The nodes that the caller has heard are broken.
     broken: BTreeSet<NodeId>,
-    held: bool,
+    /// The workload and its queue, while it holds quota.
+    holder: Option<(WorkloadKey, OwnerId)>,
 }
 
 /// Where a pod is in the ledgers.
@@ -71,6 +73,8 @@ pub struct Nodes {
     spares: usize,
     by_free: FreeGpuIndex,
     by_size: FreeGpuIndex,
+    /// The GPUs of each node that no reservation keeps.
+    unreserved: Column<NodeId, Amount>,
     /// Nodes that exist and take no new pods.
     closed: FixedBitSet,
     /// Nodes that may have more room than before.
@@ -93,10 +97,16 @@ impl Nodes {
         if matches!(tense, Tense::Both | Tense::Later) { &self.by_free } else { &self.by_size }
     }
 
+    /// The most GPUs that a new reservation can have on a node.
+    pub fn unreserved_gpus(&self, node: NodeId) -> Amount {
+        self.unreserved[node]
+    }
+
     /// The open nodes of a pool that may have this many free GPUs, tightest first.
     pub fn with_gpus(&self, pool: PoolId, gpus: Amount, tense: Tense) -> impl Iterator<Item = NodeId> {
         let (gpu_index, pool) = (self.gpu_index(tense), self.pool(pool));
-        buckets_holding(gpus).flat_map(move |bucket| gpu_index.nodes(bucket, pool))
+        let buckets = buckets_holding(gpus).filter(|&bucket| gpu_index.has_nodes(bucket));
+        buckets.flat_map(move |bucket| gpu_index.nodes(bucket, pool))
     }
 
     /// How many of a node's spare pods below a priority have a mark that stays in the ledger.
@@ -122,8 +132,8 @@ impl Nodes {
         &self.workloads[usage_id].nodes
     }
 
-    pub fn workload_of(&self, usage_id: UsageId) -> &WorkloadId {
-        self.workloads.key(usage_id)
+    pub fn holder(&self, usage_id: UsageId) -> Option<(WorkloadKey, OwnerId)> {
+        self.workloads[usage_id].holder
     }
 
     pub fn version(&self) -> u64 {
@@ -193,6 +203,7 @@ impl Nodes {
         }
         info.resources = resources;
         let (gpus, _) = info.gpus();
+        self.unreserved[id] = info.unreserved_gpus();
         self.by_size.file(id, info.open.then_some((gpus, gpus)));
         self.refile(id);
         self.grown.push(id);
@@ -299,9 +310,9 @@ impl Nodes {
     }
 
     /// The usage of a workload that holds quota. It lasts until `release`.
-    pub fn hold(&mut self, workload: &WorkloadId) -> UsageId {
+    pub fn hold(&mut self, workload: &WorkloadId, key: WorkloadKey, queue: OwnerId) -> UsageId {
         let usage_id = self.workloads.intern(workload, WorkloadUsage::default);
-        self.workloads[usage_id].held = true;
+        self.workloads[usage_id].holder = Some((key, queue));
         usage_id
     }
 
@@ -352,10 +363,11 @@ impl Nodes {
         self.refile(slots.node);
     }
 
-    /// The slots that reservations keep on a node.
-    pub fn bookings_mut(&mut self, node: NodeId) -> &mut Vec<Booking> {
+    /// Changes the slots that reservations keep on a node.
+    pub fn edit_bookings(&mut self, node: NodeId, edit: impl FnOnce(&mut Vec<Booking>)) {
+        edit(&mut self.infos[node].bookings);
+        self.unreserved[node] = self.infos[node].unreserved_gpus();
         self.version += 1;
-        &mut self.infos[node].bookings
     }
 
     fn each_set(&mut self, usage_id: UsageId, visit: impl Fn(&mut NodeInfo, usize)) {
@@ -393,7 +405,7 @@ impl Nodes {
                 (true, false) => entry.nodes.retain(|other| *other != node),
                 _ => {}
             }
-            if entry.nodes.is_empty() && !entry.held {
+            if entry.nodes.is_empty() && entry.holder.is_none() {
                 self.workloads.remove(usage_id);
             }
         }

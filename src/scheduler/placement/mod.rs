@@ -14,9 +14,9 @@ use rustc_hash::FxHashMap;
 
 pub use self::rules::{Rule, RuleTest};
 use crate::model::{Amount, Placement};
-use crate::scheduler::base::{Footprint, Id, NodeId, PoolId, View};
+use crate::scheduler::base::{Footprint, Id, NodeId, PoolId, Stay, View};
 use crate::scheduler::nodes::{
-    Levels, NO_GPUS, Nodes, Seeker, buckets_holding, partly_used_buckets, untouched_buckets,
+    Layout, Levels, NO_GPUS, Nodes, Seeker, buckets_holding, partly_used_buckets, untouched_buckets,
 };
 
 /// A set of pod sets, by position. Kueue allows 18 pod sets.
@@ -67,6 +67,12 @@ impl Demand {
         let of_rule =
             |rule: &Rule| if let RuleTest::Even { among, .. } = rule.test { Some(among) } else { None };
         self.rules.iter().filter_map(of_rule).chain([self.pool])
+    }
+
+    /// The level of which one domain must hold all its pods, if there is one.
+    pub fn required_level<'a>(&self, nodes: &'a Nodes) -> Option<(&'a Layout, usize)> {
+        let spread = self.topology.as_ref().filter(|spread| spread.required)?;
+        nodes.layout(&spread.levels).zip(spread.level)
     }
 
     pub fn is_sliced(&self) -> bool {
@@ -211,7 +217,9 @@ impl<'a> Placer<'a> {
     }
 
     pub fn capacity_alone(&self, demand: &Demand, node: NodeId) -> u32 {
-        let has_gpus = self.nodes.gpu_index(self.view.tense).gpus_of(node) >= Some(demand.pod.gpus);
+        let is_planning = matches!(self.view, View { stay: Stay::Planning, own: None, .. });
+        let has_gpus = !(is_planning && self.nodes.unreserved_gpus(node) < demand.pod.gpus)
+            && self.nodes.gpu_index(self.view.tense).gpus_of(node) >= Some(demand.pod.gpus);
         if has_gpus { self.capacity_beside(demand, node, &[]) } else { 0 }
     }
 
@@ -316,6 +324,7 @@ impl<'a> Placer<'a> {
     ) -> impl Iterator<Item = (usize, NodeId, u32)> {
         let (gpu_index, tiers) =
             (self.nodes.gpu_index(self.view.tense), self.nodes.tiers(self.parts[part].demand.pool));
+        let order = order.filter(|&bucket| gpu_index.has_nodes(bucket));
         let order = order.flat_map(move |bucket| tiers.clone().map(move |tier| (bucket, tier)));
         let nodes = order
             .flat_map(move |(bucket, tier)| gpu_index.nodes(bucket, tier).map(move |node| (bucket, node)));

@@ -9,7 +9,7 @@ mod notices;
 mod parking;
 mod usage;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::mem::take;
 
 use rustc_hash::FxHashMap;
@@ -38,7 +38,8 @@ pub struct SchedulingKey {
 
 #[derive(Default)]
 pub struct Class {
-    pub members: BTreeSet<Turn>,
+    /// Each with the longest that it can stay.
+    pub members: BTreeMap<Turn, Span>,
     /// The members that have a time limit.
     pub spans: BTreeSet<(Span, WorkloadKey)>,
     /// The queue in whose line it is.
@@ -50,7 +51,7 @@ pub struct Class {
 
 impl Class {
     pub fn head(&self) -> Option<Turn> {
-        self.members.first().copied()
+        self.members.first_key_value().map(|(turn, _)| *turn)
     }
 }
 
@@ -88,11 +89,13 @@ pub struct Queues {
     work_queue: WorkQueue,
     timers: BTreeSet<(Time, Timer)>,
     /// The one timer of each budget.
-    alarms: std::collections::BTreeMap<Payer, Time>,
+    alarms: BTreeMap<Payer, Time>,
     /// The kind of blocker that the caller last heard of.
     told: Column<WorkloadKey, Option<BlockerKind>>,
     /// Classes whose members may have a new blocker to hear of.
     to_notify: BTreeSet<ClassId>,
+    /// The caller wants to hear of no waiting workload's blocker.
+    is_silent: bool,
     /// LocalQueues whose reports may have changed.
     touched: BTreeSet<LocalId>,
 }
@@ -143,11 +146,10 @@ impl Queues {
         self.touched.insert(local);
         self.class_of[key] = Some(class);
         self.edit_class(class, |class| {
-            class.members.insert(turn);
+            class.members.insert(turn, span.unwrap_or(Span::MAX));
             class.spans.extend(span.map(|span| (span, key)));
-            class.notice.newcomers.push(key);
         });
-        self.to_notify.insert(class);
+        self.notice_newcomer(class, key);
     }
 
     /// Returns whether it was waiting.
@@ -193,18 +195,21 @@ impl Queues {
         }
     }
 
-    /// A queue's classes in the order in which they are tried.
-    pub fn line_of(&self, cache: &Cache, queue: OwnerId) -> Vec<ClassId> {
-        let mut line: Vec<_> = self.lines[queue].iter().map(|entry| entry.1).collect();
+    /// A queue's classes, each with its first workload, in the order in which they are tried.
+    pub fn line_of(&self, cache: &Cache, queue: OwnerId) -> Vec<(ClassId, WorkloadKey)> {
+        let mut line: Vec<_> =
+            self.lines[queue].iter().map(|(head, class)| (*class, head.workload)).collect();
         if cache.queue(queue).usage_based {
-            line.sort_by_key(|&class| self.score_of(self.classes.key(class).local));
+            line.sort_by_key(|&(class, _)| self.score_of(self.classes.key(class).local));
         }
-        deal_by_score(&mut line, |class| {
-            let SchedulingKey { local, user, .. } = self.classes.key(class);
-            let (payer, score) = cache.user_score(*local, user)?;
-            let (usage, turn) = self.place_in_line(cache, queue, self.classes[class].head()?.workload);
-            Some(((payer, usage, turn.order.priority), score))
-        });
+        if cache.config().queues()[queue].orders_users {
+            deal_by_score(&mut line, |(class, head)| {
+                let SchedulingKey { local, user, .. } = self.classes.key(class);
+                let (payer, score) = cache.user_score(*local, user)?;
+                let (usage, turn) = self.place_in_line(cache, queue, head);
+                Some(((payer, usage, turn.order.priority), score))
+            });
+        }
         line
     }
 
@@ -226,19 +231,22 @@ impl Queues {
             Strategy::BestEffortFifo => return None,
             Strategy::StrictFifo => match self.lines[queue].first()?.0 {
                 first if !spec.usage_based && cache.user_score(cache[first.workload].local, "").is_none() => {
-                    first
+                    first.workload
                 }
-                _ => self.classes[*self.line_of(cache, queue).first()?].head()?,
+                _ => self.line_of(cache, queue).first()?.1,
             },
         };
-        Some(first.workload).filter(|&first| cache.reservations().of(first).is_none())
+        Some(first).filter(|&first| cache.reservations().of(first).is_none())
     }
 
     pub fn audit(&self, cache: &Cache) -> Result<(), String> {
         let mut pending = Column::<LocalId, Pending>::default();
         for (key, id, workload) in cache.workloads().iter() {
-            let is_member =
-                |&id: &ClassId| self.classes.get(id).is_some_and(|c| c.members.contains(&workload.turn));
+            let is_member = |&id: &ClassId| {
+                self.classes.get(id).is_some_and(|c| {
+                    c.members.get(&workload.turn) == Some(&workload.span.unwrap_or(Span::MAX))
+                })
+            };
             let class = self.class_of[key].filter(is_member);
             ensure(class.is_some() != workload.held.is_some(), || {
                 format!("{} must either wait or hold quota", id.0)

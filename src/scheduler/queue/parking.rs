@@ -11,7 +11,7 @@ use rustc_hash::FxBuildHasher;
 
 use super::Queues;
 use super::conditions::WakeCondition;
-use crate::model::Victims;
+use crate::model::{Preemption, Victims};
 use crate::scheduler::base::{ClassId, ConditionId, NodeId, OwnerId, Table, WorkloadKey, sorted};
 use crate::scheduler::cache::{Cache, Request};
 use crate::scheduler::config::Config;
@@ -83,7 +83,7 @@ fn topic_of(condition: &WakeCondition) -> Topic {
         WakeCondition::Quota { owner, .. } | WakeCondition::Nominal { owner, .. } => Topic::Quota(owner),
         WakeCondition::Usage(owner) => Topic::Quota(owner),
         WakeCondition::Share { cohort, .. } => Topic::Shares(cohort),
-        WakeCondition::Room { .. } | WakeCondition::Nodes => Topic::Room,
+        WakeCondition::Room { .. } | WakeCondition::RoomBeside { .. } | WakeCondition::Nodes => Topic::Room,
         WakeCondition::Scarce { .. } | WakeCondition::Taken => Topic::Taken,
     }
 }
@@ -184,8 +184,17 @@ impl Queues {
             // Waking the classes of one condition may have emptied another.
             let Some(waiting) = self.parking.waiting.get(id) else { continue };
             match self.parking.waiting.key(id) {
+                condition @ WakeCondition::RoomBeside { .. } if !may_hold(condition) => {
+                    // Its classes stay parked, but their queues take a turn as if they had been tried.
+                    for queue in waiting.iter().filter_map(|&(_, class)| self.classes[class].queue) {
+                        self.work_queue.add(Item::Queue(queue), None);
+                    }
+                }
                 condition if !may_hold(condition) => {}
-                WakeCondition::Usage(_) | WakeCondition::Nodes | WakeCondition::Taken => self.wake_all(id),
+                WakeCondition::Usage(_)
+                | WakeCondition::RoomBeside { .. }
+                | WakeCondition::Nodes
+                | WakeCondition::Taken => self.wake_all(id),
                 _ => self.work_queue.add(Item::Condition(id), waiting.first().map(|first| first.0)),
             }
         }
@@ -202,7 +211,15 @@ impl Queues {
         // The ranks and the conditions of these queues were worked out from usage that has now fallen.
         let shifts = |&owner: &OwnerId| cache.is_fair_sharing() || ledger.has_guaranteed_left(owner);
         let top = ledger.branches(queue).filter(shifts).last().unwrap_or(queue);
-        ledger.queues_under(top).into_iter().for_each(|queue| self.wake_queue(queue));
+        // A queue that stands alone and evicts nobody would be parked again only to keep its blockers fresh.
+        if self.is_silent
+            && ledger[queue].parent.is_none()
+            && cache.queue(queue).preemption == Preemption::default()
+        {
+            self.work_queue.add(Item::Queue(queue), None);
+        } else {
+            ledger.queues_under(top).into_iter().for_each(|queue| self.wake_queue(queue));
+        }
         ledger.path(queue).for_each(|owner| self.recheck(Topic::Quota(owner), |_| true));
         // A workload that will not stop is counted again.
         self.shares_grown(cache, queue);
