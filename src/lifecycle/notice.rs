@@ -43,9 +43,11 @@ pub fn tell(pod: &Pod, stop_at: Time) -> Option<Write> {
     Some(pod_as_seen(pod).patch(json!({"metadata": metadata})))
 }
 
-/// The write that has a Job count a pod after all, because it finished its work during its notice.
+/// The write that has a Job count a pod after all, because it finished its work before it was stopped.
 pub fn track_again(pod: &Pod) -> Option<Write> {
-    let is_due = pod.stop_at.is_some() && pod.is_untracked && pod.has_succeeded() && !pod.is_terminating();
+    // Nothing would take the finalizer off any other pod.
+    let is_a_jobs = pod.owner.as_ref().is_some_and(|owner| &*owner.kind == "Job");
+    let is_due = is_a_jobs && pod.is_untracked && pod.has_succeeded() && !pod.is_terminating();
     is_due.then(|| {
         let finalizers: Vec<_> = pod.finalizers.iter().map(|name| &**name).chain([JOB_TRACKING]).collect();
         let annotations = json!({names::UNTRACKED: null});
@@ -197,7 +199,12 @@ mod tests {
         let pod = Pod { finalizers: vec![JOB_TRACKING.into()], ..running("rank", "a") };
         assert_eq!(tell(&pod, at(400)).unwrap().body["metadata"]["finalizers"], json!([]));
         assert_eq!(tell(&told(pod), at(500)), None);
-        let again = |pod| track_again(&Pod { is_untracked: true, ..told(pod) });
+        let of = |kind: &str, pod| {
+            let owner = Some(crate::model::Owner { kind: kind.into(), name: "job".into(), uid: "1".into() });
+            track_again(&Pod { is_untracked: true, owner, ..pod })
+        };
+        assert_eq!(of("PyTorchJob", told(succeeded("rank", "a"))), None);
+        let again = |pod| of("Job", pod);
         assert_eq!(
             again(succeeded("rank", "a")).unwrap().body["metadata"]["finalizers"],
             json!([JOB_TRACKING])

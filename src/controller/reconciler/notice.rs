@@ -72,7 +72,7 @@ impl Reconciler<'_> {
         true
     }
 
-    /// Has a Job count the pods that finished their work during a notice.
+    /// Has a Job count the pods that finished their work during a notice, or before their delete arrived.
     pub(super) fn count_late_successes(&mut self) {
         let gang = self.pods;
         self.send(gang.all.iter().copied().filter_map(notice::track_again));
