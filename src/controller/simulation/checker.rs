@@ -279,7 +279,7 @@ impl World {
         {
             record.sidecar_at = Some(now);
         }
-        if after.is_none() && actor == Actor::Others {
+        if after.is_none() && (actor == Actor::Others || self.leader.is_none()) {
             self.note_collection(job, pod);
         }
         if after.is_some() && !pod.is_gated() && before.is_none_or(Value::is_gated) {
@@ -347,10 +347,12 @@ impl World {
     fn check_stop(&mut self, job: usize, pod: &Value) {
         let (plan, record, process) = (&self.plans[job], &self.checker.jobs[job], &self.processes[pod.uid()]);
         let since = pod.time("/metadata/creationTimestamp").unwrap_or(process.started) - REACTION;
+        // Its notice comes out of its time.
+        let notice = plan.habits.map_or(0, |it| it.notice);
         let is_out_of_time = plan
             .time_limit
             .zip(record.submitted)
-            .is_some_and(|(limit, at)| (self.api.now - at).num_seconds() >= limit);
+            .is_some_and(|(limit, at)| (self.api.now - at).num_seconds() >= limit - notice);
         // A job that loses a slot while it starts goes back to its queue whole.
         let peers = self
             .processes

@@ -96,7 +96,9 @@ impl World {
             }
             (Some(end), _) if now < end && runs && actor == Actor::Muster => {
                 let is_stopped = new.is_terminating() && !old.is_terminating();
-                if is_stopped && self.is_left_alone(job) {
+                // One that had yet to start has nothing to save.
+                let given = end - Span::seconds(habits.map_or(0, |it| it.notice));
+                if is_stopped && self.processes[new.uid()].started < given && self.is_left_alone(job) {
                     self.checker.breaks(format!("the notice of {} is cut short", new.name()));
                 }
             }
@@ -113,7 +115,8 @@ impl World {
                 || self.api.get(&node_key(pod.node())).is_some_and(|it| is_well(it))
         };
         let is_there = |object: &std::rc::Rc<Value>| !object.is_terminating();
-        self.job_object(job).is_some_and(is_there)
+        self.checker.jobs[job].ended.is_none()
+            && self.job_object(job).is_some_and(is_there)
             && self.workload_of(job).is_some_and(is_there)
             && self.pods_of(job).iter().all(|pod| is_reached(pod))
             && self.checker.jobs[job].upset_at.is_none_or(|at| self.api.now - at > super::checker::REACTION)
