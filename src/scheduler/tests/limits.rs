@@ -111,7 +111,8 @@ fn gpus_by_user(world: &World) -> BTreeMap<(Name, Name), Amount> {
 
 #[test]
 fn nothing_is_given_past_a_limit_and_nothing_stays_out_of_line_without_one() {
-    for_seeds(0..60, |seed| {
+    // In the last, a gang that has GPUs grows by pods that have none, after its budget is spent.
+    for_seeds((0..60).chain([130]), |seed| {
         let mix = Mix { preemption: true, reservations: true, trimmings: true, elastic: seed % 2 == 0 };
         let mut chaos = Chaos::new(seed, mix);
         chaos.has_users = true;
@@ -128,15 +129,17 @@ fn nothing_is_given_past_a_limit_and_nothing_stays_out_of_line_without_one() {
         }
         for _ in 0..80 {
             for decision in chaos.step() {
-                let (Decision::Admit { workload, admission, .. } | Decision::Grow { workload, admission }) =
-                    decision
-                else {
-                    continue;
+                let (workload, admission, sets) = match decision {
+                    Decision::Admit { workload, admission, .. } => (workload, admission, usize::MAX),
+                    // Only the first pod set is given anything.
+                    Decision::Grow { workload, admission } => (workload, admission, 1),
+                    _ => continue,
                 };
                 let (world, name) = (&chaos.world, &admission.cluster_queue);
                 let account = world.scheduler.local_queue_account(&world.workloads[&workload].queue).unwrap();
                 let is_spent = all[name].budget.is_some_and(|it| account.has_spent(it, world.now));
-                assert!(!is_spent || admission.assignments.iter().all(|it| it.usage.gpus() == Amount::ZERO));
+                let mut given = admission.assignments.iter().take(sets);
+                assert!(!is_spent || given.all(|it| it.usage.gpus() == Amount::ZERO));
             }
             for ((queue, user), gpus) in gpus_by_user(&chaos.world) {
                 let most = all[&queue].gpus_per_user;
