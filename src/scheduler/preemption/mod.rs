@@ -180,9 +180,11 @@ fn victims_in_one_cluster(
 }
 
 fn find_victims(cache: &mut Cache, preemptor: &Preemptor, mut candidates: Vec<Candidate>) -> Outcome {
-    // A neighbour stops borrowing after a few evictions, which may not have been on the right
-    // nodes. So the second search lifts all that could go first, and checks the rights after.
-    let searches_twice = preemptor.lacks_room && candidates.iter().any(Candidate::is_neighbour);
+    // A neighbour stops borrowing after a few evictions, which may not have been on the right nodes, and with
+    // fair sharing it may lose its larger share to a victim that is too small. So the second search lifts all
+    // that could go first, and checks the rights after.
+    let searches_twice =
+        (preemptor.lacks_room || cache.is_fair_sharing()) && candidates.iter().any(Candidate::is_neighbour);
     let mut failure = Failure::Quota;
     for lenient in [false].into_iter().chain(searches_twice.then_some(true)) {
         for _ in 0..RETRIES {

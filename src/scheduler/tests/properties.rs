@@ -113,8 +113,9 @@ fn nothing_that_fits_is_left_waiting() {
 
 #[test]
 fn a_sweep_finds_no_missed_wake_up() {
-    // In the last three, a sweep forgets a term of anti-affinity that selects a preemptor.
-    for_seeds((0..120).chain([2436, 4348, 7608]), |seed| {
+    // In 158, the victim that loses least is too small. In the last three, a sweep forgets a term of
+    // anti-affinity that selects a preemptor.
+    for_seeds((0..120).chain([158, 2436, 4348, 7608]), |seed| {
         let mut chaos =
             Chaos::new(seed, Mix { preemption: seed % 2 == 0, trimmings: true, ..Mix::default() });
         for step in 0..STEPS {
