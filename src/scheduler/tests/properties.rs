@@ -7,6 +7,8 @@ use super::build::*;
 use super::random::{Chaos, Mix, for_seeds};
 use crate::model::*;
 use crate::scheduler::Scheduler;
+use crate::scheduler::base::{Tense, View};
+use crate::scheduler::cache::{Cache, Ledgers, Reservation};
 
 const STEPS: usize = 60;
 const EVERYTHING: Mix = Mix { preemption: true, reservations: true, trimmings: true, elastic: false };
@@ -265,6 +267,38 @@ fn backfill_never_delays_a_reserved_start() {
     });
     let (kept, passed) = sums.get();
     assert!(kept > 100 && passed > 100, "{kept} reservations, passed {passed} times");
+}
+
+#[test]
+fn lifting_what_ends_in_sums_leaves_the_quota_that_lifting_each_workload_does() {
+    for_seeds(0..60, |seed| {
+        let mut chaos = Chaos::new(seed, Mix { elastic: seed % 2 == 0, ..EVERYTHING });
+        for _ in 0..STEPS {
+            chaos.step();
+            let cache = &mut chaos.world.scheduler.cache;
+            for key in cache.workloads().ids() {
+                let Some(Reservation { plan, start, .. }) = cache.reservations().of(key).cloned() else {
+                    continue;
+                };
+                let shortfalls = |cache: &Cache| {
+                    let view = View::new(Tense::Later, View::FOR_EVER);
+                    let asks = plan
+                        .choice
+                        .charge
+                        .iter()
+                        .flat_map(|(cell, _)| (1..30).map(move |n| (cell, units(n))));
+                    let short = asks.map(|(cell, ask)| cache.ledger().short_of(plan.queue, cell, ask, &view));
+                    Vec::from_iter(short.map(|short| short.map(|short| short.by)))
+                };
+                let in_sums = shortfalls(&cache.trial_at(&plan, start, Ledgers::QUOTA));
+                let ends =
+                    cache.holders().staying.keys().filter(|end| start.is_none_or(|start| end.0 <= start));
+                let (ends, mut trial) = (Vec::from_iter(ends.copied()), cache.trial());
+                ends.into_iter().for_each(|(_, key)| trial.lift(key, Ledgers::QUOTA));
+                assert_eq!(in_sums, shortfalls(&trial));
+            }
+        }
+    });
 }
 
 #[test]
