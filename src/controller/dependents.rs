@@ -4,6 +4,8 @@
 
 use std::collections::{BTreeMap, HashMap};
 
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
+
 use super::watches::Outline;
 use crate::api::watch::Change;
 use crate::api::write::{Kind, Target, Write};
@@ -13,16 +15,25 @@ use crate::model::Name;
 
 #[derive(Default)]
 pub struct Dependents {
-    /// By namespace and name: its UID, and its controller's unless it has been orphaned.
-    by_name: HashMap<(Name, Name), (Name, Option<Name>)>,
-    /// By the controller's UID, and then by name: the name of the job that it serves.
+    /// By namespace and name: its UID, and its owner.
+    by_name: HashMap<(Name, Name), (Name, Name)>,
+    /// By its controller's UID or else `orphanage`, and then by name: the name of the job that it serves.
     by_owner: HashMap<Name, BTreeMap<Name, Name>>,
+}
+
+fn orphanage(namespace: &str, job: &str) -> Name {
+    format!("{namespace}/{job}").into()
 }
 
 impl Dependents {
     /// The name of each that this owner controls, and that of its job.
-    pub fn of(&self, owner: &str) -> impl Iterator<Item = (&Name, &Name)> {
+    pub fn of(&self, owner: &str) -> impl Iterator<Item = (&Name, &Name)> + use<'_> {
         self.by_owner.get(owner).into_iter().flatten()
+    }
+
+    /// Those that were made for a job of this name, and have no owner.
+    pub fn orphans(&self, namespace: &str, job: &str) -> impl Iterator<Item = (&Name, &Name)> + use<'_> {
+        self.of(&orphanage(namespace, job))
     }
 
     /// The write that deletes the one of this name, if there is one.
@@ -35,7 +46,7 @@ impl Dependents {
     pub fn apply(&mut self, change: Change<Outline>) -> [Option<Name>; 2] {
         let (id, outline) = change.split();
         let key = (id.namespace, id.name);
-        let before = self.by_name.remove(&key).and_then(|(_, owner)| owner);
+        let before = self.by_name.remove(&key).map(|(_, owner)| owner);
         if let Some(owner) = &before
             && self.by_owner.get_mut(owner).is_some_and(|all| all.remove(&key.1).is_some() && all.is_empty())
         {
@@ -44,17 +55,15 @@ impl Dependents {
         let Some(Outline { metadata, .. }) = outline else { return [before, None] };
         let job = metadata.labels.get(JOB_NAME).map(String::as_str);
         let is_component = metadata.labels.contains_key(component::INDEX);
-        let (after, job) = match (metadata.controller(), job) {
-            (Some(owner), _) if owner.kind == pytorchjob::INFO.name => (Some(owner), owner.name.as_str()),
-            (Some(owner), Some(job)) if ownership::is_wrapper(owner) && !is_component => (Some(owner), job),
-            (None, Some(job)) if metadata.owner_references.is_empty() => (None, job),
+        let uid = |owner: &OwnerReference| Name::from(owner.uid.as_str());
+        let (owner, job) = match (metadata.controller(), job) {
+            (Some(owner), _) if owner.kind == pytorchjob::INFO.name => (uid(owner), owner.name.as_str()),
+            (Some(owner), Some(job)) if ownership::is_wrapper(owner) && !is_component => (uid(owner), job),
+            (None, Some(job)) if metadata.owner_references.is_empty() => (orphanage(&key.0, job), job),
             _ => return [before, None],
         };
-        let after = after.map(|owner| Name::from(owner.uid.as_str()));
-        if let Some(owner) = &after {
-            self.by_owner.entry(owner.clone()).or_default().insert(key.1.clone(), job.into());
-        }
-        self.by_name.insert(key, (id.uid, after.clone()));
-        [before, after]
+        self.by_owner.entry(owner.clone()).or_default().insert(key.1.clone(), job.into());
+        self.by_name.insert(key, (id.uid, owner.clone()));
+        [before, Some(owner)]
     }
 }

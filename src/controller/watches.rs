@@ -319,8 +319,8 @@ impl Watches {
         self.follow(without_bulk(Source::all(Kind::of::<Workload>())), |c| {
             Ok(WatchEvent::Workload(c.parse()?.map(boxed)))
         });
+        self.follow(Source::labelled(service(), REPLICA_LABEL), |c| c.parse().map(WatchEvent::Service));
         if config.pytorch.reconciler {
-            self.follow(Source::labelled(service(), REPLICA_LABEL), |c| c.parse().map(WatchEvent::Service));
             self.follow(Source { metadata_only: true, ..Source::all(autoscaler()) }, |c| {
                 c.parse().map(WatchEvent::Autoscaler)
             });

@@ -46,6 +46,8 @@ pub struct Demand {
     pub pod: PodDemand,
     pub promised: u32,
     pub existing: u32,
+    /// Its Services, which outlast their pods during a retry.
+    pub kept_services: u32,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -105,7 +107,7 @@ impl PodDemand {
         match key.split_once('.') {
             _ if self.claims.get(key) > Amount::ZERO => self.claims.get(key),
             _ if matches!(key, "pods" | "count/pods") => Amount::from_units(1),
-            _ if matches!(key, "services" | "count/services") => Amount::from_units(self.has_service.into()),
+            _ if is_services(key) => Amount::from_units(self.has_service.into()),
             Some(("limits", resource)) => self.limits.get(resource),
             Some(("requests", resource)) => self.requests.get(resource),
             Some(_) => Amount::ZERO,
@@ -132,6 +134,10 @@ impl PodDemand {
     }
 }
 
+fn is_services(key: &str) -> bool {
+    matches!(key, "services" | "count/services")
+}
+
 impl ResourceQuota {
     fn counts(&self, pod: &PodDemand) -> bool {
         let mut tests = self.spec.scope_selector.match_expressions.iter().flatten();
@@ -145,12 +151,13 @@ impl ResourceQuota {
     pub fn shortage(&self, name: &str, own: &[Demand], others: &[&Demand]) -> Option<Shortage> {
         let own: Vec<&Demand> = own.iter().collect();
         let shortages = self.spec.hard.iter().filter_map(|(key, hard)| {
-            let sum = |all: &[&Demand], pods: fn(&Demand) -> u32| -> Amount {
+            let sum = |all: &[&Demand], pods: &dyn Fn(&Demand) -> u32| -> Amount {
                 all.iter().filter(|set| self.counts(&set.pod)).map(|set| set.pod.takes(key) * pods(set)).sum()
             };
-            let needed = Some(sum(&own, |set| set.promised)).filter(|needed| *needed > Amount::ZERO)?;
-            let admitted = sum(others, |set| set.promised.max(set.existing));
-            let known = sum(others, |set| set.existing) + sum(&own, |set| set.existing);
+            let existing = |set: &Demand| set.existing.max(if is_services(key) { set.kept_services } else { 0 });
+            let needed = Some(sum(&own, &|set| set.promised)).filter(|needed| *needed > Amount::ZERO)?;
+            let admitted = sum(others, &|set| set.promised.max(existing(set)));
+            let known = sum(others, &existing) + sum(&own, &existing);
             let foreign = (self.status.used.get(key).unwrap_or_default() - known).max(Amount::ZERO);
             let totals = [(Extent::Always, Amount::ZERO), (Extent::BesideAdmitted, admitted), (Extent::ByStatus, admitted + foreign)];
             let (extent, _) = totals.into_iter().find(|(_, taken)| needed + *taken > hard)?;
@@ -172,13 +179,27 @@ mod tests {
 
     fn gpus(promised: u32, existing: u32) -> Demand {
         let requests = [(Name::from("nvidia.com/gpu"), Amount::from_units(8))].into_iter().collect();
-        Demand { pod: PodDemand { requests, ..PodDemand::default() }, promised, existing }
+        Demand { pod: PodDemand { requests, ..PodDemand::default() }, promised, existing, kept_services: 0 }
     }
 
     fn quota(used: u32, mut spec: Value) -> ResourceQuota {
         spec["hard"] = json!({"requests.nvidia.com/gpu": "24"});
         serde_json::from_value(json!({"spec": spec, "status": {"used": {"requests.nvidia.com/gpu": used}}}))
             .unwrap()
+    }
+
+    #[test]
+    fn services_that_are_kept_for_a_retry_are_counted_once() {
+        let quota = json!({"spec": {"hard": {"services": "5"}}, "status": {"used": {"services": "3"}}});
+        let quota: ResourceQuota = serde_json::from_value(quota).unwrap();
+        let ranks = |promised, kept_services| Demand {
+            pod: PodDemand { has_service: true, ..PodDemand::default() },
+            promised,
+            existing: 0,
+            kept_services,
+        };
+        let fits = |pods| quota.shortage("cap", &[ranks(pods, 0)], &[&ranks(3, 3)]).is_none();
+        assert_eq!([2, 3].map(fits), [true, false]);
     }
 
     #[test]

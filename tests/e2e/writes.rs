@@ -50,6 +50,28 @@ fn a_service_that_an_earlier_job_left_with_no_owner_is_replaced() {
 }
 
 #[test]
+fn services_go_when_the_training_operator_takes_over_or_their_job_is_orphaned() {
+    let w = World::private(&[]);
+    w.nodes([8, 8, 8]);
+    let team = w.team("a", 24);
+    team.start(job("orphaned", 2, 8));
+    services(&team, 2);
+    let disown = json!({"metadata": {"ownerReferences": null}});
+    // As the garbage collector does for `--cascade=orphan`, when it is quicker than muster.
+    w.controller().kill();
+    team.list("Service").iter().for_each(|it| drop(team.patch("Service", it.name(), disown.clone())));
+    team.delete("AppWrapper", "orphaned");
+    w.controller().start();
+    services(&team, 0);
+
+    team.start(job("handed-over", 1, 8));
+    services(&team, 1);
+    w.controller().kill();
+    w.add_controller(&["--pytorch-reconciler=false"]);
+    services(&team, 0);
+}
+
+#[test]
 fn far_back_in_a_long_line_only_the_job_says_why_it_waits() {
     let w = World::new();
     w.nodes([8]);

@@ -63,12 +63,15 @@ impl Reconciler<'_> {
         let pods = translation
             .demands
             .get_or_insert_with(|| resource_quota::pod_demands(workload, &component, environment, config));
+        let mut services = self.services.of(&objects.id).count() as u32;
         let sets = pods.iter().zip(&workload.spec.pod_sets).zip(counts).map(|((pod, set), promised)| {
             let existing =
                 self.pods.unfinished().filter(|pod| pod.pod_set.as_deref() == Some(&set.name)).count();
             let existing = existing
                 + self.placeholders.iter().filter(|pod| placeholder::stands_for(pod, &set.name)).count();
-            Demand { pod: pod.clone(), promised: *promised, existing: existing as u32 }
+            let kept_services = services.min(count(set.count));
+            services -= kept_services;
+            Demand { pod: pod.clone(), promised: *promised, existing: existing as u32, kept_services }
         });
         sets.collect()
     }

@@ -11,7 +11,7 @@ use crate::lifecycle::eviction;
 use crate::lifecycle::layout::Layout;
 use crate::lifecycle::request::{Request, Waiting};
 use crate::lifecycle::slots::FreeSlots;
-use crate::model::{Cause, Span, Time, after};
+use crate::model::{Span, Time, after};
 use crate::operators::appwrapper::{self, Permit, Refusal, Seen};
 
 /// Of Services in one batch, so that an admission need not wait for all of a large gang's.
@@ -61,7 +61,7 @@ impl Reconciler<'_> {
         }
         let Some(may_create) = self.follow_parts(self.layout) else { return };
         self.start_timing();
-        self.delete_idle_services(wrapper, standing);
+        self.delete_idle_services(wrapper);
         let seen = Seen {
             wrapper,
             policy: self.policy,
@@ -100,23 +100,24 @@ impl Reconciler<'_> {
         self.run_wrapped_torch_jobs(wrapper, standing, leeway, free);
     }
 
-    /// Services outlast their PyTorchJob only while its next attempt is at hand.
-    fn delete_idle_services(&mut self, wrapper: &AppWrapper, standing: &Standing) {
-        let is_brief = |waiting: &Waiting| matches!(waiting.cause, Cause::Evicted | Cause::Backoff);
-        let is_between_attempts = match wrapper.phase() {
-            Some(Phase::Resetting | Phase::Resuming | Phase::Suspending) => true,
-            None | Some(Phase::Suspended) if standing.queued => {
-                standing.waiting.as_ref().is_none_or(is_brief)
-            }
-            _ => false,
+    /// Services outlast their PyTorchJob only for a retry. Another operator could not take them over.
+    fn delete_idle_services(&mut self, wrapper: &AppWrapper) {
+        let is_deleted = wrapper.metadata.deletion_timestamp.is_some();
+        let is_retrying = matches!(wrapper.phase(), Some(Phase::Resetting | Phase::Resuming));
+        let is_used = |job: &str| {
+            let exists = self.objects.all_jobs().any(|it| it.name() == job && self.operates(it));
+            let comes_again = is_retrying && self.layout.iter().any(|it| it.name == job);
+            !is_deleted && self.config.pytorch.reconciler && (exists || comes_again)
         };
-        let objects = self.objects;
-        let is_idle = |job: &str| {
-            !is_between_attempts && objects.parts.iter().flat_map(|it| &it.job).all(|it| it.name() != job)
-        };
-        let idle = self.services.of(&objects.id).filter(|(_, job)| is_idle(job)).take(MOST_DELETED);
-        let deletes = idle.filter_map(|(name, _)| self.services.delete(service(), &objects.namespace, name));
-        self.send(deletes.collect::<Vec<_>>());
+        let namespace = &self.objects.namespace;
+        let idle = self.services.of(&self.objects.id).filter(|(_, job)| !is_used(job));
+        // It takes its components with it, even if it is deleted with `--cascade=orphan`.
+        let components = self.layout.iter().enumerate().filter(|_| is_deleted);
+        let orphans =
+            components.flat_map(|(index, it)| self.services.orphans(namespace, it.name_in(wrapper, index)));
+        let deletes =
+            idle.chain(orphans).filter_map(|(name, _)| self.services.delete(service(), namespace, name));
+        self.send(deletes.take(if is_deleted { usize::MAX } else { MOST_DELETED }).collect::<Vec<_>>());
     }
 
     fn run_wrapped_torch_jobs(

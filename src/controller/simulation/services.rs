@@ -22,7 +22,9 @@ impl World {
         match (key.0.as_str(), before, after) {
             ("Service", Some(gone), None)
                 if actor == Actor::Muster
-                    && self.wrapper_of(gone).is_some_and(|it| it.phase() == "Resetting") =>
+                    && self
+                        .wrapper_of(gone)
+                        .is_some_and(|it| it.phase() == "Resetting" && !it.is_terminating()) =>
             {
                 self.checker.breaks(format!("the Service {} is deleted for a retry", key.2));
             }

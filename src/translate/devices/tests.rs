@@ -152,7 +152,7 @@ fn a_resource_quota_counts_the_claims_that_are_made_for_each_pod() {
     let sets = json!([{"template": {"spec": {"resourceClaims": [four()], "volumes": volumes}}}]);
     let workload = read(json!({"metadata": {"namespace": "team"}, "spec": {"podSets": sets}}));
     let pod = pod_demands(&workload, &|_, _| None, &environment(json!({}), json!({})), &Config::default());
-    let gang = [Demand { pod: pod[0].clone(), promised: 2, existing: 0 }];
+    let gang = [Demand { pod: pod[0].clone(), promised: 2, existing: 0, kept_services: 0 }];
     for (key, needed) in [
         ("gpus.deviceclass.resource.k8s.io/devices", 8),
         ("count/resourceclaims.resource.k8s.io", 2),
