@@ -85,7 +85,7 @@ struct Options {
     /// Jobs that wait in every worker
     #[arg(long, default_value_t = 1000, value_parser = value_parser!(u32).range(1..))]
     offered: u32,
-    /// A shell command that stops the controller, for the start-up time
+    /// A shell command that stops the controller and waits for its end, for the start-up time
     #[arg(long, requires = "start_command")]
     stop_command: Option<String>,
     /// A shell command that starts the controller in the background and prints its process ids

@@ -28,7 +28,7 @@ const READ_BUFFER: usize = 64 << 10;
 /// The one set of ciphers that muster uses, as a client and as a server.
 #[expect(deprecated, reason = "ring has no post-quantum key exchange, but is what kube builds with")]
 pub fn crypto() -> Arc<CryptoProvider> {
-    // P-384, which would be first, costs ten times as much for each connection.
+    // P-384, which would be first, is by far the slowest.
     let kx_groups = vec![ring::kx_group::X25519, ring::kx_group::SECP256R1, ring::kx_group::SECP384R1];
     Arc::new(CryptoProvider { kx_groups, ..ring::default_provider() })
 }

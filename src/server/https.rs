@@ -20,7 +20,9 @@ use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer, UnixTime};
 use tokio_rustls::rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
 use tokio_rustls::rustls::server::{ClientHello, ResolvesServerCert};
 use tokio_rustls::rustls::sign::CertifiedKey;
-use tokio_rustls::rustls::{DigitallySignedStruct, DistinguishedName, Error, ServerConfig, SignatureScheme};
+use tokio_rustls::rustls::{
+    DigitallySignedStruct, DistinguishedName, Error, NamedGroup, ServerConfig, SignatureScheme,
+};
 use tokio_rustls::server::TlsStream;
 
 use super::certificates::Identity;
@@ -97,7 +99,10 @@ pub struct Server(RwLock<Option<Arc<CertifiedKey>>>);
 impl Server {
     /// Serves these routes on one more port.
     pub fn listen(self: &Arc<Self>, listener: TcpListener, router: Router) -> anyhow::Result<()> {
-        let tls = ServerConfig::builder_with_provider(crypto())
+        // The API server opens many connections, and would choose the slowest curve. Every client has P-256.
+        let mut provider = Arc::unwrap_or_clone(crypto());
+        provider.kx_groups.retain(|group| group.name() != NamedGroup::secp384r1);
+        let tls = ServerConfig::builder_with_provider(provider.into())
             .with_safe_default_protocol_versions()?
             .with_client_cert_verifier(Arc::new(AnyKeyHolder(crypto().signature_verification_algorithms)))
             .with_cert_resolver(self.clone());
