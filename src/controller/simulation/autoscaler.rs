@@ -52,7 +52,9 @@ impl World {
             && !object.items("/status/conditions").is_empty();
         if is_refused || (key.0 == REQUEST && before.is_none()) {
             let slowest = if self.mishap(4) { 200_000 } else { 30_000 };
-            self.enqueue(1000..slowest, Duty::ScaleUp, key);
+            let millis =
+                if self.is_autoscaler_slow && self.is_stormy { 100_000..200_000 } else { 1000..slowest };
+            self.enqueue(millis, Duty::ScaleUp, key);
         }
     }
 

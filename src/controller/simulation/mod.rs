@@ -143,6 +143,8 @@ struct World {
     /// Half of its jobs are Deployments and pod groups.
     has_gated_kinds: bool,
     is_autoscaled: bool,
+    /// During the storm, its nodes come after a gang has given up on them.
+    is_autoscaler_slow: bool,
     /// Half of its jobs keep away from each other.
     has_rivals: bool,
     /// Most of its jobs take notice.
@@ -188,6 +190,7 @@ impl World {
             has_notices: seed % 3 == 1,
             has_elastic_gangs: seed % 4 == 3,
             is_autoscaled: seed % 7 == 5,
+            is_autoscaler_slow: seed % 14 == 5,
             has_rivals: seed % 11 == 6,
             plans: Vec::new(),
             array: None,

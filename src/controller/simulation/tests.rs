@@ -63,7 +63,7 @@ pub(super) fn story(world: &World, rule: &str) -> String {
 
 #[test]
 fn no_storm_makes_muster_break_a_rule() {
-    let (seeds, mut met) = (asked_seeds().unwrap_or(0..18), BTreeSet::new());
+    let (seeds, mut met) = (asked_seeds().unwrap_or(0..20), BTreeSet::new());
     let tells_story = seeds.end == seeds.start + 1;
     let run = |seed| {
         let mut world = World::new(seed, tells_story);
