@@ -80,7 +80,8 @@ pub struct Cache {
 }
 
 impl Cache {
-    pub fn forget_unused(&mut self) {
+    pub fn forget_unused(&mut self, now: Time) {
+        self.dry_runs.forget_old(now);
         self.shapes.0.retain(|shape| Arc::strong_count(shape) > 1);
         self.followers.retain(|_, entries| entries.iter().any(|id| self.jobs.contains_key(id)));
     }

@@ -297,7 +297,7 @@ impl Controller {
         if now >= self.sweep_at {
             self.sweep_at = after(now, SWEEP_EVERY);
             self.scheduler.sweep();
-            self.cache.forget_unused();
+            self.cache.forget_unused(now);
             self.forget_series();
             self.suspects.forget_old(&self.config.faults.set_aside, now);
         }

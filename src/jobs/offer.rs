@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use super::template::{cut_down, items};
 use crate::api::kueue::{PodSet, Workload};
-use crate::translate::real_pods::{self, Patches};
+use crate::translate::real_pods;
 
 const OF_PODS: [&str; 3] = ["hostNetwork", "runtimeClassName", "volumes"];
 const OF_CONTAINERS: [&str; 2] = ["ports", "restartPolicy"];
@@ -34,8 +34,7 @@ pub fn restore(template: &mut Value, source: &Value) {
 
 /// The annotation for `offer`, if the job's `own` pod sets say more than it does.
 pub fn annotation(offer: &Workload, own: &[PodSet]) -> Option<String> {
-    let stored = real_pods::stored(offer).and_then(|text| serde_json::from_str(text).ok());
-    let (mut patches, mut has_news): (Patches, _) = (stored.unwrap_or_default(), false);
+    let (mut patches, mut has_news) = (real_pods::patches(offer).unwrap_or_default(), false);
     for (set, own) in real_pods::of(offer).spec.pod_sets.iter().zip(own) {
         let known = cut_down(&set.template.value());
         let mut whole = known.clone();

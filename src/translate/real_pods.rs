@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use super::{Components, Environment, workload};
 use crate::api::config::Config;
-use crate::api::kueue::Workload;
+use crate::api::kueue::{self, Workload};
 use crate::api::{Json, names};
 use crate::model::{Name, PodSet};
 
@@ -17,6 +17,10 @@ pub type Patches = BTreeMap<String, Value>;
 
 pub fn stored(workload: &Workload) -> Option<&String> {
     workload.metadata.annotations.as_ref()?.get(names::REAL_PODS)
+}
+
+pub fn patches(workload: &Workload) -> Option<Patches> {
+    serde_json::from_str(stored(workload)?).ok()
 }
 
 fn patched(workload: &Workload, patches: &Patches) -> Workload {
@@ -34,10 +38,22 @@ fn patched(workload: &Workload, patches: &Patches) -> Workload {
 
 /// The Workload with the real pods for templates.
 pub fn of(workload: &Workload) -> Cow<'_, Workload> {
-    match stored(workload).and_then(|text| serde_json::from_str(text).ok()) {
+    match patches(workload) {
         Some(patches) => Cow::Owned(patched(workload, &patches)),
         None => Cow::Borrowed(workload),
     }
+}
+
+/// The fields of a patch that change a pod set. A quantity is the same with and without quotes.
+fn news(set: &kueue::PodSet, patch: &Value) -> Value {
+    let (template, unquoted) = (set.template.value(), |value: &Value| value.to_string().replace('"', ""));
+    let is_news = |(key, new): &(&String, &Value)| {
+        let mut merged = template["spec"][key].clone();
+        json_patch::merge(&mut merged, new);
+        unquoted(&merged) != unquoted(&template["spec"][key])
+    };
+    let fields = patch.as_object().into_iter().flatten().filter(is_news);
+    fields.map(|(key, new)| (key.clone(), new.clone())).collect()
 }
 
 /// The annotation to store, if the real pods differ from what their templates lead muster to expect.
@@ -48,7 +64,9 @@ pub fn annotation(
     config: &Config,
 ) -> Option<String> {
     let read = |workload: &Workload| workload::pod_sets(workload, environment, config);
-    (!patches.is_empty() && read(workload) != read(&patched(workload, patches)))
+    let of_set = |set: &kueue::PodSet| Some((set.name.clone(), news(set, patches.get(&set.name)?)));
+    let patches: Patches = workload.spec.pod_sets.iter().filter_map(of_set).collect();
+    (!patches.is_empty() && read(workload) != read(&patched(workload, &patches)))
         .then(|| json!(patches).to_string())
 }
 
@@ -93,6 +111,11 @@ mod tests {
         let usual =
             json!({"key": "node.kubernetes.io/unreachable", "operator": "Exists", "effect": "NoExecute"});
         assert_eq!(annotation(json!({"containers": [main], "tolerations": [usual]})), None);
+
+        let mut stored = main.clone();
+        stored["resources"]["limits"]["nvidia.com/gpu"] = "1".into();
+        let text = annotation(json!({"containers": [stored], "nodeSelector": {"pool": "a"}}));
+        assert_eq!(text.as_deref(), Some(r#"{"main":{"nodeSelector":{"pool":"a"}}}"#));
 
         let proxy = json!({"name": "proxy", "resources": {"requests": {"cpu": "100m", "memory": "1Mi"}}});
         let tolerations = json!([{"key": "nvidia.com/gpu", "operator": "Exists"}]);

@@ -6,8 +6,8 @@ use serde_json::{Value, json};
 
 use super::Reconciler;
 use crate::api::kueue::Workload;
-use crate::api::names;
 use crate::api::write::{Outcome, Target, Write};
+use crate::api::{Json, names};
 use crate::controller::commit::{Awaited, Commit};
 use crate::jobs::Job;
 use crate::jobs::dry_run::{self, Question};
@@ -21,13 +21,14 @@ use crate::translate::real_pods::{self, Patches};
 const ANSWER_LASTS: Span = Span::minutes(1);
 /// Where answers take longer, a job joins its queue before it has one, so that it keeps its turn.
 const SLOW: Span = Span::milliseconds(500);
-const FORGET_AFTER: Span = Span::hours(1);
+/// How long an answer that has expired is kept, in case the next is a refusal.
+const FORGET_AFTER: Span = Span::minutes(5);
 
 #[derive(Default)]
 struct Entry {
     namespace: Name,
     /// The last answer. A refusal, as by a full ResourceQuota, leaves it standing.
-    patch: Option<Value>,
+    patch: Option<Json>,
     refusals: u32,
     /// Why the cluster would have no such pod, however few it had.
     forbidden: Option<String>,
@@ -46,9 +47,6 @@ pub struct DryRuns {
 impl DryRuns {
     /// Returns the jobs that waited for it.
     pub fn answered(&mut self, digest: u64, answer: Result<Value, &Outcome>, now: Time) -> Vec<Name> {
-        if self.entries.len().is_power_of_two() {
-            self.entries.retain(|_, entry| !entry.askers.is_empty() || now - entry.expires < FORGET_AFTER);
-        }
         let entry = self.entries.entry(digest).or_default();
         match now - entry.asked > SLOW {
             true => self.slow_namespaces.insert(entry.namespace.clone()),
@@ -65,8 +63,12 @@ impl DryRuns {
         entry.refusals = if pod.is_some() { 0 } else { entry.refusals.saturating_add(1) };
         let lasts = if pod.is_some() { ANSWER_LASTS } else { repeat_pause(entry.refusals.saturating_add(2)) };
         entry.expires = after(now, lasts);
-        entry.patch = pod.as_ref().map(dry_run::answer).or(entry.patch.take());
+        entry.patch = pod.map(|pod| Json::new(&dry_run::answer(&pod))).or(entry.patch.take());
         std::mem::take(&mut entry.askers)
+    }
+
+    pub fn forget_old(&mut self, now: Time) {
+        self.entries.retain(|_, entry| !entry.askers.is_empty() || now - entry.expires < FORGET_AFTER);
     }
 
     pub fn is_slow(&self, namespace: &Name) -> bool {
@@ -184,21 +186,37 @@ impl Reconciler<'_> {
             } else if entry.refusals > 0 {
                 again_at = again_at.max(Some(entry.expires));
             }
-            patches.extend(entry.patch.clone().map(|patch| (pod_set, patch)));
+            // With no answer, what the Workload has from an earlier one stands.
+            let earlier = || real_pods::patches(workload)?.remove(&pod_set);
+            let patch = entry.patch.as_ref().map(Json::value).or_else(earlier);
+            patches.extend(patch.map(|patch| (pod_set, patch)));
         }
         self.sequences.push(vec![asks]);
         if is_pending {
             return RealPods::Pending;
         }
         again_at.into_iter().for_each(|at| _ = self.clock.reached(at));
-        // With no answer at all, what an earlier leader learnt stands.
-        let annotation = match real_pods::stored(workload) {
-            Some(stored) if again_at.is_some() && patches.is_empty() => Some(stored.clone()),
-            _ => real_pods::annotation(workload, &patches, &self.setup_cache.environment, self.config),
-        };
         RealPods::Known(
-            annotation,
+            real_pods::annotation(workload, &patches, &self.setup_cache.environment, self.config),
             Answered { generation: job.and_then(|job| job.meta().generation), again_at, at: self.clock.now },
         )
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_answer_is_forgotten_once_it_is_old_and_nobody_waits_for_it() {
+        let (mut dry_runs, now) = (DryRuns::default(), Time::UNIX_EPOCH);
+        for digest in 0..3 {
+            dry_runs.answered(digest, Ok(json!({"spec": {}})), now);
+        }
+        dry_runs.entries.get_mut(&2).unwrap().askers.push("job".into());
+        dry_runs.forget_old(now + ANSWER_LASTS);
+        assert_eq!(dry_runs.entries.len(), 3);
+        dry_runs.forget_old(now + ANSWER_LASTS + FORGET_AFTER);
+        assert_eq!(Vec::from_iter(dry_runs.entries.keys()), [&2]);
     }
 }
