@@ -18,6 +18,8 @@ pub struct Source {
     pub optional: bool,
     /// Large objects come with references in place of their bulk.
     pub without_bulk: bool,
+    /// A long list may come from the API server's cache, which is quicker and can be a moment behind.
+    pub may_lag: bool,
 }
 
 impl Source {
@@ -30,6 +32,7 @@ impl Source {
             metadata_only: false,
             optional: false,
             without_bulk: false,
+            may_lag: false,
         }
     }
 

@@ -89,8 +89,12 @@ impl Target {
             watches.add_where(subject, Scope::Own, None, Some(by_name.clone()));
         }
         watches.settle(|subject, change| cache.apply(subject, change)).await?;
-        for (labels, fields) in cache.workload_selectors() {
-            watches.add_where(Subject::Workload, Scope::Own, labels, fields);
+        for name in cache.workload_names() {
+            watches.add_where(Subject::Workload, Scope::Own, None, Some(format!("metadata.name={name}")));
+        }
+        watches.settle(|subject, change| cache.apply(subject, change)).await?;
+        for labels in cache.workload_labels() {
+            watches.add_where(Subject::Workload, Scope::Own, Some(labels), None);
         }
         watches.settle(|subject, change| cache.apply(subject, change)).await?;
         if let Some((array, _)) = wanted.as_member().filter(|_| cache.jobs(view::now()).is_empty()) {

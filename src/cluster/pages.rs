@@ -17,7 +17,7 @@ const SILENCE: SilenceLimit = SilenceLimit(Duration::from_secs(40));
 /// Where an item's own braces are: inside the page's, and inside the brackets of `items`.
 const ITEM_DEPTH: usize = 3;
 
-/// A consistent list, one object at a time.
+/// A list, one object at a time. It is consistent unless its parameters name a version.
 pub struct Listing<'a> {
     client: &'a Client,
     collection: Request,
@@ -32,7 +32,9 @@ pub struct Listing<'a> {
 
 impl<'a> Listing<'a> {
     pub fn new(client: &'a Client, collection: Request, params: ListParams, metadata_only: bool) -> Self {
-        let (params, page, items) = (params.limit(PAGE), Page::default(), Vec::new().into_iter());
+        // The API server's cache has no pages.
+        let params = if params.resource_version.is_some() { params } else { params.limit(PAGE) };
+        let (page, items) = (Page::default(), Vec::new().into_iter());
         Self { client, collection, params, metadata_only, body: None, page, items, version: None }
     }
 

@@ -13,6 +13,7 @@ use std::pin::pin;
 use std::time::Duration;
 
 use futures::{AsyncBufReadExt, TryStreamExt};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ListMeta;
 use kube::Client;
 use kube::api::{ListParams, WatchParams};
 use kube::core::Request;
@@ -35,6 +36,8 @@ const OVERDUE: Duration = Duration::from_secs(6);
 const LOOKUP_DEADLINE: Duration = Duration::from_secs(15);
 /// A resumed watch sends what it missed at once, so a pause this long means that it has.
 const CAUGHT_UP: Duration = Duration::from_millis(500);
+/// Of objects.
+const LONG_LIST: i64 = 1000;
 const FIRST_RETRY: Duration = Duration::from_millis(100);
 const LONGEST_RETRY: Duration = Duration::from_secs(3);
 
@@ -121,7 +124,10 @@ impl<C> Watch<C> {
         let collection = Request::new(timeout(LOOKUP_DEADLINE, path).await??);
         let (version, present) = match &mut cursor.version {
             Some(version) if cursor.is_current => (version, 0),
-            Some(version) => (version, timeout(LOOKUP_DEADLINE, self.present_version(&collection)).await??),
+            Some(version) => {
+                let present = self.peek(&collection).await?.resource_version;
+                (version, version_number(&present.unwrap_or_default()))
+            }
             unlisted => (unlisted.insert(self.list(&collection, &mut cursor.known).await?), 0),
         };
         let (seconds, began) = (fastrand::u32(WATCH_SECONDS), Instant::now());
@@ -130,17 +136,22 @@ impl<C> Watch<C> {
         Ok(())
     }
 
-    async fn present_version(&self, collection: &Request) -> anyhow::Result<u64> {
+    /// The version and length that a list would have now.
+    async fn peek(&self, collection: &Request) -> anyhow::Result<ListMeta> {
         let field_selector = self.source.fields.clone();
         let params = ListParams { field_selector, limit: Some(1), ..ListParams::default() };
         let mut page = Page::default();
-        page.push(self.client.request_text(collection.list_metadata(&params)?).await?.as_bytes());
-        Ok(version_number(&page.finish()?.resource_version.unwrap_or_default()))
+        let text = self.client.request_text(collection.list_metadata(&params)?);
+        page.push(timeout(LOOKUP_DEADLINE, text).await??.as_bytes());
+        Ok(page.finish()?)
     }
 
     async fn list(&self, collection: &Request, known: &mut Known) -> anyhow::Result<String> {
         let (label_selector, field_selector) = (self.source.labels.clone(), self.source.fields.clone());
-        let params = ListParams { label_selector, field_selector, ..ListParams::default() };
+        let mut params = ListParams { label_selector, field_selector, ..ListParams::default() };
+        if self.source.may_lag && self.peek(collection).await?.remaining_item_count > Some(LONG_LIST) {
+            params = params.match_any();
+        }
         let mut listing = Listing::new(&self.client, collection.clone(), params, self.source.metadata_only);
         let mut unseen = known.clone();
         while let Some(item) = listing.next().await? {

@@ -177,16 +177,22 @@ impl Cache {
         }
     }
 
-    /// The selectors, of labels and of fields, for the Workloads of the jobs that have been read.
-    pub fn workload_selectors(&self) -> Vec<(Option<String>, Option<String>)> {
-        let selector = |job: &JobRecord| match &job.prebuilt {
-            Some(name) => (None, Some(format!("metadata.name={name}"))),
-            None if job.kind.0.queues_pod_by_pod => {
-                (Some(format!("{}={}", names::PART_OF, to_label_value(&job.name))), None)
-            }
-            None => (Some(format!("{}={}", names::JOB_UID, job.uid)), None),
+    /// The names that the Workloads of the jobs that have been read should have.
+    pub fn workload_names(&self) -> Vec<String> {
+        self.submitted.values().filter_map(|job| job.workload.clone()).collect()
+    }
+
+    /// Label selectors for the Workloads that were not found by name. Each has the API server read them all.
+    pub fn workload_labels(&self) -> Vec<String> {
+        let is_found = |job: &JobRecord| {
+            job.prebuilt.is_some()
+                || self.workloads.values().any(|it| job.workload.as_ref() == Some(&it.own.name))
         };
-        self.submitted.values().map(selector).collect()
+        let selector = |job: &JobRecord| match job.kind.0.queues_pod_by_pod {
+            true => format!("{}={}", names::PART_OF, to_label_value(&job.name)),
+            false => format!("{}={}", names::JOB_UID, job.uid),
+        };
+        self.submitted.values().filter(|job| !is_found(job)).map(selector).collect()
     }
 }
 

@@ -106,6 +106,8 @@ pub struct JobRecord {
     pub group: Option<String>,
     /// The name of the Workload that someone else makes for it.
     pub prebuilt: Option<String>,
+    /// The name that muster gives its Workload, if it has just one.
+    pub workload: Option<String>,
     pub pods: u32,
     pub gpus: Amount,
     pub conditions: Vec<Condition>,
@@ -198,6 +200,8 @@ impl JobRecord {
             is_ungated,
             is_dispatched: job.is_dispatched(),
             prebuilt: job.prebuilt_workload().map(Into::into),
+            workload: (*job.workloads() == Workloads::One && !job.is_elastic())
+                .then(|| job.workload_name(None)),
             queue: named.queue.clone().filter(|_| !is_ungated),
             suspended: job.is_suspended(),
             is_scaled_to_zero: copies == 0,

@@ -230,7 +230,9 @@ impl Watches {
         };
         let is_confined = scope == Scope::Own && subject.is_namespaced();
         let namespace = if is_confined { self.client.default_namespace().into() } else { String::new() };
-        let source = Source { namespace, fields, ..Source::all(subject.kind()) };
+        // What is asked for by name or label may have been made a moment ago.
+        let may_lag = subject <= Subject::Workload && fields.is_none() && selectors == [None];
+        let source = Source { namespace, fields, may_lag, ..Source::all(subject.kind()) };
         selectors.into_iter().for_each(|labels| self.start(subject, Source { labels, ..source.clone() }));
     }
 
