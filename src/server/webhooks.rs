@@ -52,9 +52,10 @@ pub fn configurations(
         "provisioningrequestconfigs",
         "resourceflavors",
         "topologies",
-        "workloads",
     ];
-    let mut validating = webhook("queues", target, vec![kueues(&resources, &["CREATE", "UPDATE"])]);
+    // A new Workload is checked in the call that notes its submitter.
+    let rules = vec![kueues(&resources, &["CREATE", "UPDATE"]), kueues(&["workloads"], &["UPDATE"])];
+    let mut validating = webhook("queues", target, rules);
     validating["matchConditions"] = json!(conditions);
 
     let mut status =
