@@ -18,6 +18,7 @@ use tokio_rustls::rustls::server::WebPkiClientVerifier;
 use tokio_rustls::rustls::{RootCertStore, ServerConfig};
 
 use crate::cluster::client::crypto;
+use crate::server::certificates::new_key;
 
 pub struct Authority(CertifiedIssuer<'static, KeyPair>);
 
@@ -27,10 +28,7 @@ impl Authority {
         params.distinguished_name.push(DnType::CommonName, "muster sandbox");
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         params.key_usages = vec![rcgen::KeyUsagePurpose::KeyCertSign];
-        Ok(Self(CertifiedIssuer::self_signed(
-            params,
-            KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?,
-        )?))
+        Ok(Self(CertifiedIssuer::self_signed(params, new_key()?)?))
     }
 
     /// A certificate for an administrator called `user`, which can also serve as the API server.
@@ -39,7 +37,7 @@ impl Authority {
         params.distinguished_name.push(DnType::CommonName, user);
         params.distinguished_name.push(DnType::OrganizationName, "system:masters");
         params.use_authority_key_identifier_extension = true;
-        let key = KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?;
+        let key = new_key()?;
         Ok((params.signed_by(&key, &self.0)?, key))
     }
 

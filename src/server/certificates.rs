@@ -38,9 +38,14 @@ impl Identity {
         // The API server's clock may be behind this one.
         params.not_before = day(now - Span::days(1));
         params.not_after = day(now + lifetime);
-        let key = KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?;
+        let key = new_key()?;
         Ok(Self { certificate: params.self_signed(&key)?.pem(), key: key.serialize_pem() })
     }
+}
+
+/// P-256, which every client has and which signs quickly.
+pub fn new_key() -> Result<KeyPair, rcgen::Error> {
+    KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)
 }
 
 /// What the replicas share through a Secret.

@@ -7,6 +7,7 @@ use super::{Reconciler, Standing};
 use crate::api::appwrapper::{AppWrapper, Phase};
 use crate::api::write::Verb;
 use crate::controller::watches::{REFUSAL_LASTS, State, service};
+use crate::jobs::Job;
 use crate::lifecycle::eviction;
 use crate::lifecycle::layout::Layout;
 use crate::lifecycle::request::{Request, Waiting};
@@ -104,13 +105,12 @@ impl Reconciler<'_> {
     fn delete_idle_services(&mut self, wrapper: &AppWrapper) {
         let is_deleted = wrapper.metadata.deletion_timestamp.is_some();
         let is_retrying = matches!(wrapper.phase(), Some(Phase::Resetting | Phase::Resuming));
-        let is_used = |job: &str| {
-            let exists = self.objects.all_jobs().any(|it| it.name() == job && self.operates(it));
-            let comes_again = is_retrying && self.layout.iter().any(|it| it.name == job);
-            !is_deleted && self.config.pytorch.reconciler && (exists || comes_again)
-        };
+        let existing = self.objects.all_jobs().filter(|it| self.operates(it)).map(Job::name);
+        let coming_again = self.layout.iter().filter(|_| is_retrying).map(|it| it.name.as_str());
+        let used: Vec<&str> =
+            existing.chain(coming_again).filter(|_| !is_deleted && self.config.pytorch.reconciler).collect();
         let namespace = &self.objects.namespace;
-        let idle = self.services.of(&self.objects.id).filter(|(_, job)| !is_used(job));
+        let idle = self.services.of(&self.objects.id).filter(|(_, job)| !used.contains(&job.as_ref()));
         // It takes its components with it, even if it is deleted with `--cascade=orphan`.
         let components = self.layout.iter().enumerate().filter(|_| is_deleted);
         let orphans =

@@ -213,7 +213,8 @@ pub fn step(seen: &Seen, clock: &mut Clock) -> Option<Write> {
     if holds(workload, DEACTIVATION) && workload.spec.active != Some(false) {
         return Some(Target::of(workload).patch(json!({"spec": {"active": false}})));
     }
-    let stored = workload.status.clone().unwrap_or_default();
+    let none = WorkloadStatus::default();
+    let stored = workload.status.as_ref().unwrap_or(&none);
     let mut status = stored.clone();
     advance(seen, &mut status, clock);
     dispatch::store(workload, &mut status, seen.route, seen.has_pods, clock.now);
@@ -221,15 +222,15 @@ pub fn step(seen: &Seen, clock: &mut Clock) -> Option<Write> {
         note_gate(&mut status.conditions, clock.now);
     }
     let is_over = status.admission.is_none() || conditions::holds(&status.conditions, FINISHED);
-    if status != stored || seen.is_gpu_time_due {
+    if status != *stored || seen.is_gpu_time_due {
         let record = seen.gpu_time.cloned().or(status.gpu_time.take());
         status.gpu_time = record.map(|record| if is_over { record.closed(clock.now) } else { record });
     }
-    if let Some(facts) = seen.runs.filter(|_| status != stored || seen.are_runs_due) {
+    if let Some(facts) = seen.runs.filter(|_| status != *stored || seen.are_runs_due) {
         status.runs = runs::next(workload, &status, &facts, clock.now);
     }
     conditions::observe(&mut status.conditions, &stored.conditions, workload.metadata.generation);
-    (status != stored).then(|| Target::of(workload).put_status(&status))
+    (status != *stored).then(|| Target::of(workload).put_status(&status))
 }
 
 fn advance(seen: &Seen, status: &mut WorkloadStatus, clock: &mut Clock) {

@@ -13,8 +13,8 @@ pub fn is_done(seen: &Seen) -> bool {
 }
 
 /// The pods are deleted directly, because the garbage collector can take most of a minute. Components go
-/// before them, so that nothing makes them again. One whose pods muster makes goes after them, or the
-/// garbage collector would delete each a second time.
+/// before them, so that nothing makes them again. One whose pods muster makes goes after them, so that
+/// the garbage collector does not race muster for each.
 pub fn remove(seen: &Seen, since: Time, clock: &mut Clock) -> Sequence {
     let parts = seen.parts.iter().filter(|part| !part.deleting);
     let (last, first): (Vec<_>, Vec<_>) =
