@@ -59,6 +59,8 @@ pub struct ReconcileState {
     pub job_refusal: Option<String>,
     /// Why it refused a placeholder or a ProvisioningRequest.
     pub demand_refusal: Option<String>,
+    /// Until then a pod may exist that no watch has shown, because its create got no reply.
+    pub pod_in_doubt_until: Option<Time>,
     /// When a placeholder last gave its node up to another job's pod.
     pub yielded_at: Option<Time>,
     /// Why the job, as it is now, could have no Workload.
@@ -162,7 +164,7 @@ pub struct TranslationSource {
     /// A digest of the real pods.
     pub real_pods: u64,
     pub exhausted: Vec<Name>,
-    /// What its admission checks add to its pods.
+    /// What its admission checks add to its pods, and what they keep of flavors that have changed.
     pub updates: Vec<PodSetUpdate>,
 }
 

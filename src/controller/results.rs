@@ -3,14 +3,14 @@
 use super::Controller;
 use super::batch::{Report, Response};
 use super::entry::JobEntry;
-use super::work_queue::Key;
+use super::work_queue::{EXPECTATION_LIMIT, Key};
 use crate::api::names::PLACEHOLDER_PREFIX;
 use crate::api::watch::version_number;
 use crate::api::write::{Outcome, Target, Verb};
 use crate::lifecycle::eviction::Evict;
 use crate::lifecycle::workload;
 use crate::metrics::names;
-use crate::model::Time;
+use crate::model::{Time, after};
 use crate::operators::appwrapper::Refusal;
 
 impl Controller {
@@ -55,6 +55,9 @@ fn learn(entry: &mut JobEntry, result: Response, now: Time) {
         Outcome::Refused { message, .. } => Some(message.clone()),
         _ => None,
     };
+    if verb == Verb::Create && target.kind.name == "Pod" && matches!(outcome, Outcome::Unknown(_)) {
+        entry.state.pod_in_doubt_until = Some(after(now, EXPECTATION_LIMIT));
+    }
     match (verb, target.kind.name.as_str()) {
         (Verb::Delete, _) => {
             let is_gone =
@@ -136,6 +139,18 @@ fn status_ended(JobEntry { state, .. }: &mut JobEntry, outcome: Outcome, now: Ti
 mod tests {
     use super::*;
     use crate::api::write::Kind;
+
+    #[test]
+    fn a_pod_may_exist_if_its_create_got_no_reply() {
+        let is_in_doubt = |outcome| {
+            let mut entry = JobEntry { objects: Default::default(), state: Default::default() };
+            let target = Target::named(Kind::pod(), "team", "train-master-0", "");
+            let wrote = Response::Wrote { verb: Verb::Create, target, is_component: false, outcome };
+            learn(&mut entry, wrote, Time::UNIX_EPOCH);
+            entry.state.pod_in_doubt_until.is_some()
+        };
+        assert!(is_in_doubt(Outcome::Unknown("no reply".into())) && !is_in_doubt(Outcome::Stored(7)));
+    }
 
     #[test]
     fn a_workload_that_exists_already_is_not_taken_to_have_the_latest_dry_run() {

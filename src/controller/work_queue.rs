@@ -15,7 +15,7 @@ use crate::model::{LocalQueueId, Name, Span, Time, WorkloadId, after};
 const FIRST_RETRY: Span = Span::milliseconds(50);
 const LONGEST_RETRY: Span = Span::seconds(10);
 /// A live watch that has not delivered a write after this long never will: its selector misses it.
-const EXPECTATION_LIMIT: Span = Span::seconds(25);
+pub const EXPECTATION_LIMIT: Span = Span::seconds(25);
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Key {

@@ -16,6 +16,7 @@ use crate::api::appwrapper::PodSetInfo;
 use crate::api::config::Config;
 use crate::api::kueue::Workload;
 use crate::api::names;
+use crate::model::Labels;
 use crate::translate::count;
 use crate::translate::pod::PODS_PER_JOB;
 use crate::validation::syntax::annotation;
@@ -36,7 +37,11 @@ struct Change {
 }
 
 fn changes(object: &Value) -> BTreeMap<String, Change> {
-    annotation(object, CHANGES).and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default()
+    read_changes(annotation(object, CHANGES))
+}
+
+fn read_changes(text: Option<&str>) -> BTreeMap<String, Change> {
+    text.and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default()
 }
 
 /// The size of a pod set that can be lowered.
@@ -154,6 +159,12 @@ pub fn start(job: &Job, starts: &[Start], workload: &Workload) -> Result<Value, 
     section(&mut started, &["metadata", "annotations"])
         .insert(CHANGES.into(), json!(changes).to_string().into());
     Ok(template::difference(&stored, &started))
+}
+
+pub fn node_selectors(job: &Job) -> Vec<(String, Labels)> {
+    let changes =
+        read_changes(job.meta().annotations.as_ref().and_then(|all| all.get(CHANGES)).map(String::as_str));
+    changes.into_iter().map(|(pod_set, change)| (pod_set, change.added.node_selector)).collect()
 }
 
 pub fn stop(job: &Job, workload: &Workload) -> Option<Value> {

@@ -328,7 +328,8 @@ impl Job {
         until_none(&self.is_stopped, || (!self.is_gated()).then(|| self.adapter.stop(self, workload))?)
     }
 
-    fn suspension(&self, is_suspended: bool) -> Value {
+    /// The merge patch that sets its `suspend` and nothing else. It is empty for a kind that has none.
+    pub fn suspension(&self, is_suspended: bool) -> Value {
         let mut patch = serde_json::json!({});
         self.info().set_suspended(&mut patch, is_suspended);
         patch

@@ -10,11 +10,11 @@ use serde_json::{Map, json};
 use super::request::Waiting;
 use super::workload;
 use crate::api::appwrapper::PodSetInfo;
-use crate::api::kueue::{PodSetAssignment, ResourceFlavor, Workload};
+use crate::api::kueue::{PodSetAssignment, PodSetUpdate, ResourceFlavor, Workload};
 use crate::api::write::{Target, Write};
 use crate::api::{conditions, names, time};
 use crate::jobs::{self, Job, Start};
-use crate::model::{Name, Time};
+use crate::model::{Labels, Name, Time};
 
 pub fn is_flagged(annotations: Option<&BTreeMap<String, String>>, name: &str) -> bool {
     annotations.and_then(|all| all.get(name)).is_some_and(|value| value.eq_ignore_ascii_case("true"))
@@ -51,6 +51,22 @@ pub fn starts(workload: &Workload, flavors: &BTreeMap<Name, ResourceFlavor>) -> 
         Start { count: count.try_into().unwrap_or(0), info }
     });
     starts.collect()
+}
+
+/// The node selectors that a started job's pods keep although their flavors no longer have them.
+pub fn outdated_selectors(
+    job: &Job,
+    workload: &Workload,
+    flavors: &BTreeMap<Name, ResourceFlavor>,
+) -> Vec<PodSetUpdate> {
+    let Some(admission) = workload.admission().filter(|_| !job.is_suspended()) else { return Vec::new() };
+    let outdated = |(name, mut node_selector): (String, Labels)| {
+        let assignment = admission.pod_set_assignments.iter().find(|it| it.name == name)?;
+        let own = || assignment.flavors.values().filter_map(|name| flavors.get(name.as_str()));
+        node_selector.retain(|key, value| own().all(|it| it.spec.node_labels.get(key) != Some(value)));
+        (!node_selector.is_empty()).then(|| PodSetUpdate { name, node_selector, ..PodSetUpdate::default() })
+    };
+    job.adapter.node_selectors(job).into_iter().filter_map(outdated).collect()
 }
 
 fn from_flavors(assignment: &PodSetAssignment, flavors: &BTreeMap<Name, ResourceFlavor>) -> PodSetInfo {

@@ -3,6 +3,8 @@
 //! A notice is never withdrawn. Its deadline is stored before any pod hears of it, in the Workload for
 //! a whole job and on the pod for a single one, so a new leader keeps it.
 
+use std::collections::BTreeSet;
+
 use serde_json::json;
 
 use super::group::Group;
@@ -52,6 +54,17 @@ pub fn track_again(pod: &Pod) -> Option<Write> {
         let finalizers: Vec<_> = pod.finalizers.iter().map(|name| &**name).chain([JOB_TRACKING]).collect();
         let annotations = json!({names::UNTRACKED: null});
         pod_as_seen(pod).patch(json!({"metadata": {"finalizers": finalizers, "annotations": annotations}}))
+    })
+}
+
+/// Sorts out the `new` pods that a Job has made for work which is done, because it had yet to count that.
+pub fn repeats<'a>(gang: &JobPods<'a>, new: impl Iterator<Item = &'a Pod>) -> (Vec<&'a Pod>, Vec<&'a Pod>) {
+    let work = |pod: &'a Pod| Some((&pod.owner.as_ref()?.uid, pod.index?));
+    let done: BTreeSet<_> =
+        gang.all.iter().copied().filter(|pod| pod.has_succeeded()).filter_map(work).collect();
+    new.partition(|pod| {
+        (pod.is_untracked || pod.finalizers.iter().any(|name| &**name == JOB_TRACKING))
+            && work(pod).is_some_and(|it| done.contains(&it))
     })
 }
 
@@ -210,6 +223,23 @@ mod tests {
             json!([JOB_TRACKING])
         );
         assert_eq!([again(running("rank", "a")), again(failed("rank", "a", 75, 5))], [None, None]);
+    }
+
+    #[test]
+    fn a_jobs_new_pod_is_a_repeat_if_that_job_has_a_success_of_its_index() {
+        let of = |job: &str, index, pod| Pod {
+            owner: Some(crate::model::Owner { kind: "Job".into(), name: job.into(), uid: job.into() }),
+            index: Some(index),
+            finalizers: vec![JOB_TRACKING.into()],
+            ..pod
+        };
+        let old = [of("a", 0, succeeded("done", "n")), of("a", 1, failed("crashed", "n", 1, 5))];
+        let new = [("a", 0), ("a", 1), ("b", 0)].map(|(job, index)| of(job, index, running("new", "n")));
+        let nodes = healthy(&["n"]);
+        assert_eq!(repeats(&gang(&old, &nodes), new.iter()), (vec![&new[0]], vec![&new[1], &new[2]]));
+        // Its finalizer has been taken off, and the delete that follows has not arrived.
+        let half_removed = [Pod { is_untracked: true, finalizers: Default::default(), ..new[0].clone() }];
+        assert_eq!(repeats(&gang(&old, &nodes), half_removed.iter()).0.len(), 1);
     }
 
     #[test]

@@ -87,10 +87,11 @@ impl Reconciler<'_> {
         waiting: Option<&Waiting>,
         free: Option<&mut FreeSlots>,
     ) {
+        let is_new =
+            |typed: &PyTorchJob| typed.status.is_none() && job.is_suspended() && self.pods.all.is_empty();
         match job.typed::<PyTorchJob>() {
             // It may be admitted before there is anything to say.
-            Some(typed) if is_queued && typed.status.is_none() && job.is_suspended() && waiting.is_none() => {
-            }
+            Some(typed) if is_queued && is_new(typed) && waiting.is_none() => {}
             Some(_) if is_queued => self.run_queued_torch_job(job, waiting, free),
             Some(_) => self.run_torch_job(job, None, waiting, Leeway::All, None),
             // Between two reasons there is nothing to say, and the last one stands.

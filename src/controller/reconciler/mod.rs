@@ -330,7 +330,8 @@ impl<'a> Reconciler<'a> {
             self.clock.reached(after(self.clock.now, Span::seconds(1)));
             return true;
         }
-        if !self.placeholders.is_empty() || self.has_pods_elsewhere() {
+        let is_in_doubt = self.state.pod_in_doubt_until.is_some_and(|until| !self.clock.reached(until));
+        if is_in_doubt || !self.placeholders.is_empty() || self.has_pods_elsewhere() {
             return true;
         }
         let has_job = self.objects.job().is_some_and(|job| job.outcome().is_none() && !job.is_gated());

@@ -14,7 +14,7 @@ use crate::lifecycle::eviction::Evict;
 use crate::lifecycle::group::Group;
 use crate::lifecycle::request::{Request, STEADY_RUN, Waiting, pod_target};
 use crate::lifecycle::slots::{self, FreeSlots, Repair};
-use crate::lifecycle::{layout, workload};
+use crate::lifecycle::{layout, notice, workload};
 use crate::model::{
     Admission, Amount, Blocker, Cause, Kept, Name, Pod, PodPhase, PodSetSlots, Shape, Span, WorkloadId, after,
 };
@@ -232,11 +232,13 @@ impl<'a> Reconciler<'a> {
         let taken: BTreeSet<_> =
             gang.unfinished().filter(|pod| !slots::is_gated(pod)).filter_map(rank).collect();
         let gated = gang.live().filter(|pod| slots::is_releasable(pod));
+        let (repeats, gated) = notice::repeats(gang, gated);
+        repeats.into_iter().for_each(|pod| self.remove_blamelessly(pod));
         let mut cut_off: Vec<&Pod> =
             gang.unfinished().filter(|pod| pod.is_terminating() && gang.is_out_of_reach(pod)).collect();
         let (mut requests, mut stall) = (Vec::new(), None);
         let is_elastic = self.objects.job().is_some_and(Job::is_elastic);
-        for pod in gated.filter(|pod| rank(pod).is_none_or(|rank| !taken.contains(&rank))) {
+        for pod in gated.into_iter().filter(|pod| rank(pod).is_none_or(|rank| !taken.contains(&rank))) {
             let Some(pod_set) = pod.pod_set.as_ref().filter(|_| !self.awaits_growth(pod)) else { continue };
             // A pod with no rank may be the replacement of any that is stopping out of reach.
             if pod.index.is_none()

@@ -5,16 +5,17 @@ use std::collections::{BTreeMap, BTreeSet};
 use kube::ResourceExt;
 
 use super::Reconciler;
+use crate::api::appwrapper::Phase;
 use crate::api::names;
 use crate::api::pytorchjob::PyTorchJob;
 use crate::api::write::{Target, Write};
-use crate::controller::dependents::Dependents;
 use crate::controller::watches::{autoscaler, service};
 use crate::jobs::{Job, section};
 use crate::lifecycle::request::{Request, Sequence, Waiting, pod_as_seen};
 use crate::lifecycle::slots::{self, FreeSlots};
 use crate::lifecycle::workload;
 use crate::model::{Name, Pod};
+use crate::operators::appwrapper::is_component_done;
 use crate::operators::pytorch::{self, NewPod, Plan};
 use crate::translate::count;
 
@@ -68,6 +69,7 @@ impl Reconciler<'_> {
             pods: &pods,
             collected: &collected,
             success_grace: self.policy.success_grace,
+            is_done: self.is_on_record_as_done(uid),
             services: &services,
             has_autoscaler: self.autoscalers.of(uid).next().is_some(),
             admitted: admitted.as_ref(),
@@ -112,6 +114,14 @@ impl Reconciler<'_> {
         self.carry_out(job, &pods, plan, roles, slots);
     }
 
+    fn is_on_record_as_done(&self, component: &str) -> bool {
+        let index = self.objects.parts.iter().find(|it| it.target.uid == component).and_then(|it| it.index);
+        self.objects.wrapper().is_some_and(|wrapper| {
+            wrapper.phase() == Some(Phase::Succeeded)
+                || index.is_some_and(|at| is_component_done(wrapper, at))
+        })
+    }
+
     /// How many pods each role may have. An evicted job keeps its pods until it is suspended.
     fn admitted(&self, roles: &Roles) -> BTreeMap<String, u32> {
         let admitted =
@@ -136,17 +146,19 @@ impl Reconciler<'_> {
         mut slots: Option<&mut FreeSlots>,
     ) {
         let namespace = &self.objects.namespace;
-        let delete = |kind, known: &Dependents, name: &str| known.delete(kind, namespace, name);
+        let delete_service = |name: &str| self.services.delete(service(), namespace, name);
         let unwanted: BTreeSet<&Name> = plan.delete_pods.iter().collect();
         let unwanted = pods.iter().filter(|pod| unwanted.contains(&pod.name));
         let mut deletes: Vec<Write> = unwanted.map(|pod| pod_as_seen(pod).delete()).collect();
-        deletes.extend(plan.delete_services.iter().filter_map(|name| delete(service(), self.services, name)));
+        deletes.extend(plan.delete_services.iter().filter_map(|name| delete_service(name)));
         deletes.extend(
-            delete(autoscaler(), self.autoscalers, &job.name_any()).filter(|_| plan.delete_autoscaler),
+            self.autoscalers
+                .delete(autoscaler(), namespace, &job.name_any())
+                .filter(|_| plan.delete_autoscaler),
         );
         // An earlier job of this name may have left Services, orphaned or not yet collected.
         let names = plan.create_services.iter().filter_map(|body| body["metadata"]["name"].as_str());
-        let stale: Vec<Write> = names.filter_map(|name| delete(service(), self.services, name)).collect();
+        let stale: Vec<Write> = names.filter_map(delete_service).collect();
         let new_pods = plan.create_pods.into_iter().filter_map(|pod| match roles {
             Some(roles) => self.pinned(pod, roles, slots.as_deref_mut()?),
             None => Some(pod.body),

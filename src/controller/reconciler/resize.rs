@@ -44,8 +44,8 @@ impl Controller {
         let entry = self.cache.entry_of(id)?.objects.id.clone();
         self.with_reconciler(&entry, now, |reconciler| {
             reconciler.shrink(slots, Resize::GAVE_WAY, format!("for {taker}"));
-            // If it could not give up all of those, the scheduler must be told again what is stored.
-            reconciler.state.synced.iter_mut().for_each(|it| (it.allocation, it.version) = (None, None));
+            // It may not have been able to give up all of those.
+            reconciler.tell_scheduler_again();
         });
         Some(entry)
     }
@@ -61,6 +61,11 @@ impl<'a> Reconciler<'a> {
         Some((size, from_api(admission, |host| self.setup_cache.node_of(host)).ok()?))
     }
 
+    /// Has the next sync put what is stored in place of what the scheduler has decided.
+    fn tell_scheduler_again(&mut self) {
+        self.state.synced.iter_mut().for_each(|it| (it.allocation, it.version) = (None, None));
+    }
+
     /// Where each Worker's pod is, or is pinned.
     fn nodes_of_workers(&self, size: &Size) -> impl Fn(u32) -> Option<Name> + use<> {
         let place = |pod: &Pod| Some((size.index_of(pod)?, pod.node.clone().or(pod.pinned_to.clone())?));
@@ -70,7 +75,14 @@ impl<'a> Reconciler<'a> {
 
     fn grow(&mut self, larger: &Admission) -> Option<()> {
         let before = self.assumed_size();
-        self.state.assume_move(to_api(larger, |node| self.setup_cache.hostname_of(node)));
+        let encoded = to_api(larger, |node| self.setup_cache.hostname_of(node));
+        // Another job may have been promised that much of a ResourceQuota since the scheduler last heard.
+        if encoded.as_ref().is_ok_and(|it| self.exceeds_resource_quotas(it)) {
+            self.tell_scheduler_again();
+            return None;
+        }
+        self.state.assume_move(encoded);
+        self.check_resource_quotas(self.workload()?);
         let ((before, _), (size, _)) = before.zip(self.assumed_size())?;
         self.store_resize(before.pods(), size, Resize::IDLE, "into idle quota and room".into(), larger);
         Some(())

@@ -108,6 +108,10 @@ impl Reconciler<'_> {
         sets.collect()
     }
 
+    pub(super) fn exceeds_resource_quotas(&mut self, admission: &Admission) -> bool {
+        self.workload().is_some_and(|it| self.shortage(it, &self.counts(it, Some(admission))).is_some())
+    }
+
     /// The most pods that the elastic pod set may have, in a namespace that has a ResourceQuota.
     pub(super) fn most_within_resource_quotas(&mut self, workload: &Workload, set: &PodSet) -> Option<u32> {
         let at =
@@ -145,7 +149,8 @@ impl Reconciler<'_> {
         }
         let (id, namespace) = (&self.objects.id, &self.objects.namespace);
         let granted = self.state.assumed.grant.as_ref().map(|grant| &grant.admission);
-        let admission = granted.or(workload.admission().filter(|_| workload::is_reserved(workload)));
+        let held = self.state.assumed.moved.as_ref().or(workload.admission());
+        let admission = granted.or(held.filter(|_| workload::is_reserved(workload)));
         let Some(admission) = admission.filter(|_| self.is_capped()) else {
             return self.promises.forget(namespace, id);
         };

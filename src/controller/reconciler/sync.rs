@@ -20,7 +20,7 @@ use crate::lifecycle::request::Waiting;
 use crate::lifecycle::resize::Size;
 use crate::lifecycle::suspects::{Evidence, Progress};
 use crate::lifecycle::workload::{self, EVICTED, FINISHED, Owner, QUOTA_RESERVED};
-use crate::lifecycle::{eviction, growth, loss, scale_up, suspects};
+use crate::lifecycle::{eviction, growth, job, loss, scale_up, suspects};
 use crate::model::{
     self, Allocation, Awaited, Blocker, Cause, Event, Fate, LocalQueueId, Name, PodPhase, PodSet, Time,
 };
@@ -208,7 +208,9 @@ impl Reconciler<'_> {
         let struck_out = eviction::has_struck_out(workload);
         let exhausted = scale_up::exhausted(workload, &mut self.clock);
         let checks = workload.status.iter().flat_map(|status| &status.admission_checks);
-        let updates: Vec<_> = checks.flat_map(|check| check.pod_set_updates.clone()).collect();
+        let mut updates: Vec<_> = checks.flat_map(|check| check.pod_set_updates.clone()).collect();
+        let outdated = |it| job::outdated_selectors(it, workload, &self.setup_cache.flavors);
+        updates.extend(self.objects.job().into_iter().flat_map(outdated));
         let ends_before = self.ends_before(workload);
         let source = Some(TranslationSource {
             exhausted: exhausted.clone(),

@@ -91,7 +91,9 @@ impl Reconciler<'_> {
             _ if wrapper.metadata.deletion_timestamp.is_some() => return,
             _ if standing.permit == Permit::Notice && (is_changing || self.seems_to_fail()) => return,
             _ if standing.permit == Permit::Notice => Leeway::Report,
-            Some(Phase::Resuming) if standing.permit != Permit::Stop => Leeway::Run,
+            Some(Phase::Resuming) if standing.permit != Permit::Stop && self.pods.disruption().is_none() => {
+                Leeway::Run
+            }
             _ if is_changing => return,
             Some(Phase::Running) => Leeway::Run,
             Some(Phase::Succeeded) => Leeway::All,
@@ -104,9 +106,10 @@ impl Reconciler<'_> {
     /// Services outlast their PyTorchJob only for a retry. Another operator could not take them over.
     fn delete_idle_services(&mut self, wrapper: &AppWrapper) {
         let is_deleted = wrapper.metadata.deletion_timestamp.is_some();
-        let is_retrying = matches!(wrapper.phase(), Some(Phase::Resetting | Phase::Resuming));
+        let may_retry = matches!(wrapper.phase(), Some(Phase::Resuming | Phase::Running | Phase::Resetting));
         let existing = self.objects.all_jobs().filter(|it| self.operates(it)).map(Job::name);
-        let coming_again = self.layout.iter().filter(|_| is_retrying).map(|it| it.name.as_str());
+        let components = self.layout.iter().zip(self.groups).filter(|(_, group)| may_retry && !group.is_done);
+        let coming_again = components.map(|(it, _)| it.name.as_str());
         let used: Vec<&str> =
             existing.chain(coming_again).filter(|_| !is_deleted && self.config.pytorch.reconciler).collect();
         let namespace = &self.objects.namespace;

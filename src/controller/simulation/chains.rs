@@ -7,7 +7,7 @@ use super::checker::REACTION;
 use super::edits::Edit;
 use super::jobs::rank_of;
 use super::objects::{OWNER_UID, Object};
-use super::{Action, Situation, World};
+use super::{Action, Actor, Situation, World};
 use crate::api::names::{AFTER, AFTER_ANY, AFTER_FAILURE};
 use crate::model::Time;
 
@@ -48,7 +48,7 @@ impl World {
         Some((*key, all.map(|other| (other, self.shown.get(&other).copied().unwrap_or_default())).collect()))
     }
 
-    pub(super) fn follow_chains(&mut self, Change { key, before, after, .. }: &Change) {
+    pub(super) fn follow_chains(&mut self, actor: Actor, Change { key, before, after, .. }: &Change) {
         let Some(object) = after.as_ref().or(before.as_ref()).filter(|_| !self.chains.is_empty()) else {
             return;
         };
@@ -56,7 +56,11 @@ impl World {
         if let Some((job, _)) = rank_of(object).filter(|_| key.0 == "Pod" && before.is_none()) {
             self.check_turn(job);
         } else if let Some(job) = self.job_with_uid(object.text(OWNER_UID)).filter(|_| key.0 == "Workload") {
-            let is_stopped = object["spec"]["active"] == false && self.plans[job].time_limit.is_some();
+            let is_active = |workload: &Value| workload["spec"]["active"] != false;
+            let is_stopped = actor != Actor::Others
+                && before.as_deref().is_some_and(is_active)
+                && !is_active(object)
+                && self.plans[job].time_limit.is_some();
             self.shown.entry(job).or_default().is_over |= is_stopped;
         } else if let Some(job) = self.job_with_uid(object.uid()) {
             let has_succeeded =

@@ -15,7 +15,6 @@ use super::objects::{OWNER_UID, Object};
 use super::resizes::admitted;
 use super::setup::TEAMS;
 use super::{Action, Actor, Situation, World};
-use crate::api::names;
 use crate::model::{Span, Time};
 
 /// How long after a cause muster may act on it: the longest outage, a silent watch, and a grace.
@@ -130,6 +129,15 @@ fn has_failed(job: &Value) -> bool {
 
 fn has_ended(job: &Value) -> bool {
     has_succeeded(job) || has_failed(job) || job.holds("Complete")
+}
+
+fn latest_of_each_rank<'a>(all: impl Iterator<Item = &'a Process>) -> impl Iterator<Item = &'a Process> {
+    let mut latest = BTreeMap::new();
+    for process in all {
+        let known = latest.entry(process.rank).or_insert(process);
+        *known = if process.started > known.started { process } else { known };
+    }
+    latest.into_values()
 }
 
 impl World {
@@ -263,13 +271,14 @@ impl World {
             return self.checker.slot_trouble = Some(self.api.now);
         };
         let is_given_up = self.checker.given_up.contains(pod.uid());
-        let (now, record) = (self.api.now, &mut self.checker.jobs[job]);
         let was = |test: fn(&Value) -> bool| before.is_some_and(test);
         let is_spared = !pod.is_terminating() && !pod.holds("DisruptionTarget") && !is_given_up;
-        // After a notice, one Worker's success is no longer that of an elastic gang.
-        let is_told =
-            self.plans[job].fewest.is_some() && pod["metadata"]["annotations"][names::STOP_AT].is_string();
-        if pod.phase() == "Succeeded" && !was(is_finished) && is_spared && !is_told {
+        let has_worked = pod.phase() == "Succeeded" && !was(is_finished) && is_spared;
+        // A deposed leader's Worker may start alone, after its elastic gang has failed.
+        let is_stray = self.plans[job].fewest.is_some() && self.checker.unfenced.contains(pod.uid());
+        let has_worked = has_worked && !is_stray && !self.is_orphan(pod) && !self.has_notice_as_a_gang(job);
+        let (now, record) = (self.api.now, &mut self.checker.jobs[job]);
+        if has_worked {
             record.shown.insert(rank);
             record.done.insert(rank);
         }
@@ -416,14 +425,15 @@ impl World {
 
     pub(super) fn is_work_done(&self, job: usize) -> bool {
         let plan = &self.plans[job];
-        let mut latest: BTreeMap<u32, &Process> = BTreeMap::new();
-        for (uid, process) in self.processes.iter().filter(|(_, it)| it.job == job) {
-            if process.did_its_work() || (plan.is_gang() && !self.checker.unfenced.contains(uid)) {
-                let known = latest.entry(process.rank).or_insert(process);
-                *known = if process.started > known.started { process } else { known };
-            }
-        }
-        latest.values().filter(|process| process.did_its_work()).count() as u32 >= plan.ranks
+        let counts = |(uid, it): &(&String, &Process)| {
+            it.job == job && (it.did_its_work() || (plan.is_gang() && !self.checker.unfenced.contains(*uid)))
+        };
+        let own = || self.processes.iter().filter(counts).map(|(_, it)| it);
+        // A rank may be made again after its gang has done the work.
+        own().any(|last| {
+            let gang = latest_of_each_rank(own().filter(|it| it.started <= last.started));
+            gang.filter(|it| it.did_its_work()).count() as u32 >= plan.ranks
+        })
     }
 
     /// Whether the pods of all its ranks have shown success.
@@ -436,8 +446,10 @@ impl World {
         let running = || self.processes.iter().filter(|(_, it)| it.job == new.job && it.runs());
         // The rank of a gang cannot go on once one of its peers has stopped.
         let can_go_on = |old: &Process| {
-            let peers = running().filter(|(_, it)| it.started <= old.started + Span::seconds(30));
-            plan.kind != Kind::PyTorchJob || peers.count() as u32 >= plan.fewest.unwrap_or(plan.ranks)
+            let own = self.processes.values().filter(|it| it.job == new.job);
+            let peers = latest_of_each_rank(own.filter(|it| it.started <= old.started + Span::seconds(30)));
+            plan.kind != Kind::PyTorchJob
+                || peers.filter(|it| it.runs()).count() as u32 >= plan.fewest.unwrap_or(plan.ranks)
         };
         let mut twins = running().filter(|(uid, old)| old.rank == new.rank && !unfenced.contains(*uid));
         if plan.writes_shared && !unfenced.contains(uid) && twins.any(|(_, old)| can_go_on(old)) {

@@ -52,6 +52,8 @@ impl World {
             let old = self.api.list("ReplicaSet").find(|it| it.text(OWNER_UID) == deployment.uid());
             if let Some(old) = old.map(|old| key_of(old)) {
                 self.excuse(job, Reason::Asked);
+                // Its pods go with it, under notice or not.
+                self.excuse(job, Reason::Disrupted);
                 self.act(Verb::Delete, &old, json!({}));
             }
             self.create(set);

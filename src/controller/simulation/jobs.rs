@@ -170,7 +170,7 @@ impl World {
             0 => 200..500,
             _ => 20..150,
         };
-        Plan {
+        let mut plan = Plan {
             name,
             uid: String::new(),
             team: random.usize(..TEAMS.len()),
@@ -193,7 +193,12 @@ impl World {
             stalls: u32::from(is_gang && width > 1 && !is_small && random.u8(..10) == 0),
             starts_over: false,
             habits,
+        };
+        // One that asks to be told before its pods can have done anything would go round for ever.
+        if let Some((habits, limit)) = plan.habits.as_mut().zip(plan.time_limit) {
+            habits.requeues &= !(1..10).contains(&(limit - habits.notice));
         }
+        plan
     }
 
     pub(super) fn job_object(&self, job: usize) -> Option<&Rc<Value>> {

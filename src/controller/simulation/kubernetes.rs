@@ -77,7 +77,7 @@ impl World {
         orphans.iter().for_each(|orphan| self.enqueue(10..20_000, Duty::CollectGarbage, orphan));
     }
 
-    fn is_orphan(&self, object: &Value) -> bool {
+    pub(super) fn is_orphan(&self, object: &Value) -> bool {
         let is_gone = |(owner, uid): (Key, &str)| self.api.get(&owner).is_none_or(|it| it.uid() != uid);
         owner_of(object).is_some() && owners_of(object).all(is_gone)
     }

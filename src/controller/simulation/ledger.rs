@@ -7,7 +7,7 @@ use super::api_server::is_finished;
 use super::autoscaler::is_placeholder;
 use super::jobs::rank_of;
 use super::kubelet::ROOM;
-use super::objects::{GPU, Object};
+use super::objects::{GPU, Object, node_key};
 use super::setup::{TEAMS, cluster_key};
 use crate::model::{Span, Time};
 
@@ -72,6 +72,12 @@ impl World {
         }
     }
 
+    /// Whether its job was admitted before its node was made again. A slot on a deleted node is in no pool.
+    fn is_older_than_its_node(&self, pod: &Value) -> bool {
+        let made = self.api.get(&node_key(pod.pin())).and_then(|it| it.time("/metadata/creationTimestamp"));
+        self.checker.charges.get(pod.uid()).is_some_and(|(_, admitted)| Some(*admitted) < made)
+    }
+
     /// A pinned pod does not fit its node. Only what muster could not know of may be in its way.
     pub(super) fn check_room(&mut self, pod: &Value) {
         let since = pod.time("/metadata/creationTimestamp").map(|created| created - LAG);
@@ -89,7 +95,10 @@ impl World {
         {
             let (name, node) = (pod.name(), pod.pin());
             self.checker.breaks(format!("room is booked twice: {name} is pinned to {node}, which is full"));
-        } else if is_known(pod) && self.rivals(pod.pin(), pod).any(is_known) {
+        } else if is_known(pod)
+            && self.rivals(pod.pin(), pod).any(is_known)
+            && !self.is_older_than_its_node(pod)
+        {
             self.checker.breaks(format!("{} is pinned to the pool of a pod that repels it", pod.name()));
         }
     }

@@ -342,7 +342,7 @@ impl World {
             } else {
                 self.follow_resizes(&change);
                 self.follow_array(actor, &change);
-                self.follow_chains(&change);
+                self.follow_chains(actor, &change);
                 self.follow_maintenance(actor, &change);
                 self.check(actor, &change);
                 self.check_demand(actor, &change);

@@ -109,7 +109,12 @@ impl World {
     /// Whether nothing has of late befallen the job that could end its notice, or deny it one.
     fn is_left_alone(&self, job: usize) -> bool {
         let is_reached = |pod: &Value| {
-            let is_well = |node: &Value| node.holds("Ready") && !self.is_tainted(node.name());
+            let is_well = |node: &Value| {
+                let came_back = node.time("/status/conditions/0/lastTransitionTime");
+                node.holds("Ready")
+                    && came_back.is_none_or(|at| self.api.now - at > LAG)
+                    && !self.is_tainted(node.name())
+            };
             is_finished(pod)
                 || pod.node().is_empty()
                 || self.api.get(&node_key(pod.node())).is_some_and(|it| is_well(it))

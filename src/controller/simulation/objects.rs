@@ -70,11 +70,15 @@ pub trait Object {
         self.items(terms).first().map_or("", |term| term.text("/matchFields/0/values/0"))
     }
 
-    /// What a pod's containers request of a resource, in whole units.
+    /// What a pod's containers request of a resource, rounded up to whole units.
     fn requests(&self, resource: &str) -> u32 {
         let amounts =
             self.items("/spec/containers").iter().map(|each| &each["resources"]["limits"][resource]);
-        amounts.filter_map(|amount| amount.as_str()?.parse::<u32>().ok()).sum()
+        let millis = |text: &str| match text.strip_suffix('m') {
+            Some(millis) => millis.parse().ok(),
+            None => text.parse().ok().map(|units: u32| units * 1000),
+        };
+        amounts.filter_map(|amount| millis(amount.as_str()?)).sum::<u32>().div_ceil(1000)
     }
 }
 

@@ -75,6 +75,15 @@ impl World {
                 .all(|(from, to)| crashes().any(|(_, at)| (from - REPORTING..to + REPORTING).contains(&at)))
     }
 
+    /// After such a notice, one Worker's success is no longer that of an elastic gang.
+    pub(super) fn has_notice_as_a_gang(&self, job: usize) -> bool {
+        let is_told = |pod: &Value| {
+            pod["metadata"]["annotations"][names::STOP_AT].is_string()
+                && !self.checker.given_up.contains(pod.uid())
+        };
+        self.plans[job].fewest.is_some() && self.pods_of(job).iter().any(|pod| is_told(pod))
+    }
+
     /// Whether a new Worker joins an elastic gang whose success has yet to reach muster. It is no new run.
     pub(super) fn joins_a_fresh_success(&self, job: usize, pod: &Value) -> bool {
         let is_fresh = |peer: &Value| {

@@ -3,10 +3,12 @@ use std::collections::BTreeSet;
 use serde_json::{Value, json};
 
 use super::api_server::{Verb, key_of};
+use super::edits::Edit;
 use super::faults::Fault;
 use super::jobs::{Kind, Plan};
-use super::kubelet::Machine;
+use super::kubelet::{Machine, POOL};
 use super::objects::Object;
+use super::setup::cluster_key;
 use super::{Action, Situation, World};
 use crate::controller::entry::workload_id;
 use crate::model::Span;
@@ -93,12 +95,72 @@ fn a_seed_replays_exactly() {
     assert!(first == history(1) && first != history(2));
 }
 
+/// A cluster in which nothing happens but what a test does.
+fn calm(seed: u64) -> World {
+    let mut world = World::new(seed, false);
+    world.is_stormy = false;
+    world.timeline.retain(|_, action| matches!(action, Action::Leader(..) | Action::Sync(..)));
+    world
+}
+
+/// Makes the first job a gang of one small pod that runs for long, and submits it.
+fn submit_a_rank(world: &mut World, is_wrapped: bool) {
+    let plan =
+        Plan { ranks: 1, width: 1, gpus: 1, seconds: 5000, crashes: 0, stalls: 0, ..world.plans[0].clone() };
+    world.plans[0] = Plan { is_wrapped, time_limit: None, ..plan }.of_kind(Kind::PyTorchJob);
+    world.submit(0);
+}
+
+#[test]
+fn a_retry_keeps_to_the_nodes_that_its_flavor_had_when_it_started() {
+    let (mut world, flavor) = (calm(0), cluster_key("ResourceFlavor", "gpus"));
+    world.try_patch(&flavor, json!({"spec": {"nodeLabels": {POOL: "odd"}}}));
+    world.run_for(Span::seconds(2)).unwrap();
+    submit_a_rank(&mut world, true);
+    world.run_for(Span::seconds(10)).unwrap();
+    world.restore(flavor);
+
+    let first = world.pods_of(0).remove(0);
+    world.exit(first.uid(), 1);
+    world.run_for(Span::seconds(20)).unwrap();
+    let second = world.pods_of(0).remove(0);
+    assert!(second.phase() == "Running" && second.node() != first.node(), "{}", describe(&second));
+}
+
+#[test]
+fn a_gang_whose_workload_is_removed_before_it_has_a_status_is_stopped() {
+    let mut world = calm(0);
+    submit_a_rank(&mut world, false);
+    while world.pods_of(0).is_empty() {
+        world.run_for(Span::milliseconds(5)).unwrap();
+    }
+    assert!(world.job_object(0).unwrap()["status"].is_null());
+    let first = world.pods_of(0).remove(0);
+    world.edit(0, Edit::DeleteWorkload);
+    world.strip_finalizers(&key_of(world.workload_of(0).unwrap()));
+    world.run_for(Span::seconds(30)).unwrap();
+    assert!(world.pods_of(0).iter().all(|pod| pod.uid() != first.uid()));
+}
+
+#[test]
+fn a_wrapped_job_that_has_not_counted_its_last_success_leaves_no_pod_at_its_gate() {
+    let mut world = calm(0);
+    let plan = Plan { ranks: 1, width: 1, gpus: 1, seconds: 5000, stalls: 0, ..world.plans[0].clone() };
+    world.plans[0] = Plan { is_wrapped: true, time_limit: None, crashes: 0, kind: Kind::Job, ..plan };
+    world.submit(0);
+    world.run_for(Span::seconds(10)).unwrap();
+    let pod = world.pods_of(0).remove(0);
+    world.strip_finalizers(&key_of(&pod));
+    world.exit(pod.uid(), 0);
+    world.run_for(Span::seconds(60)).unwrap();
+    assert_eq!(world.job_object(0).unwrap().phase(), "Succeeded");
+    assert_eq!(world.check_nothing_runs(), Ok(()));
+}
+
 #[test]
 fn a_new_leader_charges_queued_pods_whose_workload_was_removed() {
     for kind in [Kind::Deployment, Kind::PodGroup] {
-        let mut world = World::new(2, false);
-        world.is_stormy = false;
-        world.timeline.retain(|_, action| matches!(action, Action::Leader(..) | Action::Sync(..)));
+        let mut world = calm(2);
         let plan = Plan { width: 1, gpus: 2, seconds: 500, crashes: 0, ..world.plans[0].clone() };
         world.plans[0] = plan.of_kind(kind);
         world.submit(0);
@@ -135,13 +197,8 @@ fn a_new_leader_charges_queued_pods_whose_workload_was_removed() {
 fn a_job_is_kept_by_its_heartbeat_through_a_change_of_leader_and_deleted_without_it() {
     use crate::api::names;
 
-    let mut world = World::new(0, false);
-    world.is_stormy = false;
-    world.timeline.retain(|_, action| matches!(action, Action::Leader(..) | Action::Sync(..)));
-    let plan =
-        Plan { ranks: 1, width: 1, gpus: 1, seconds: 5000, crashes: 0, stalls: 0, ..world.plans[0].clone() };
-    world.plans[0] = Plan { is_wrapped: true, time_limit: None, ..plan }.of_kind(Kind::PyTorchJob);
-    world.submit(0);
+    let mut world = calm(0);
+    submit_a_rank(&mut world, true);
     let beat = |world: &mut World, count: u32| {
         let annotations = json!({names::KEEP_ALIVE: "1m", names::HEARTBEAT: count.to_string()});
         world.try_patch(&world.plans[0].key(), json!({"metadata": {"annotations": annotations}}));

@@ -20,6 +20,7 @@ use crate::jobs::draft::PodSetDraft;
 use crate::jobs::job::{self, Object};
 use crate::jobs::references::{self, Reference};
 use crate::jobs::{Job, Start, items, kinds, topology};
+use crate::model::Labels;
 use crate::validation::pod::{self, Use};
 use crate::validation::{FieldErrors, syntax};
 
@@ -161,6 +162,11 @@ impl Adapter for AppWrapper {
             }
         }
         Ok(drafts)
+    }
+
+    fn node_selectors(&self, job: &Job) -> Vec<(String, Labels)> {
+        let infos = components(job).iter().flat_map(|each| &each.pod_set_infos).enumerate();
+        infos.map(|(at, info)| (pod_set_name(job.name(), at), info.node_selector.clone())).collect()
     }
 
     fn start(&self, job: &Job, starts: &[Start], _: &Workload) -> Result<Value, String> {

@@ -24,6 +24,7 @@ use super::{Job, Start, bare};
 use crate::api::config::Config;
 use crate::api::kueue::Workload;
 use crate::api::write::Kind;
+use crate::model::Labels;
 use crate::validation::FieldErrors;
 
 /// Declares each file's module, and registers its adapters.
@@ -156,9 +157,14 @@ pub trait Adapter: Sync {
         job::parse::<Untyped>(text)
     }
 
-    /// These three are for a kind whose admission does not go into its own pod templates.
+    /// These four are for a kind whose admission does not go into its own pod templates.
     fn drafts(&self, job: &Job, config: &Config) -> Result<Vec<PodSetDraft>, String> {
         bare::drafts(job, config)
+    }
+
+    /// By pod set, what `start` has added to the node selectors of its pods.
+    fn node_selectors(&self, job: &Job) -> Vec<(String, Labels)> {
+        bare::node_selectors(job)
     }
 
     fn start(&self, job: &Job, starts: &[Start], workload: &Workload) -> Result<Value, String> {

@@ -98,10 +98,11 @@ fn pods(seen: &Seen, draft: &mut Draft, groups: &[&Group], clock: &mut Clock) ->
     let is_harmed = |group: &&&Group| {
         group.is_harmed(clock) || group.pods.exit_codes().any(|code| seen.policy.is_terminal(code))
     };
-    if let Some(fault) = groups.iter().find(is_harmed).and_then(|group| group.pods.first_failure()) {
+    let harmed = groups.iter().find(is_harmed);
+    if let Some((group, fault)) = harmed.and_then(|group| Some((group, group.pods.first_failure()?))) {
         draft.set(UNHEALTHY, true, "FoundFailedPods", &fault.message);
         if clock.elapsed(draft.since(UNHEALTHY), seen.policy.failure_grace) {
-            retry(seen, draft, "FoundFailedPods", &fault);
+            retry(seen, draft, "FoundFailedPods", &group.cluster_fault(true, clock).unwrap_or(fault));
         }
         return Vec::new();
     }

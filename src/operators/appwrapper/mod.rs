@@ -128,6 +128,10 @@ pub fn step(seen: &Seen, clock: &mut Clock) -> Sequence {
         {
             Vec::new()
         }
+        // A node that comes back may have finished the job meanwhile.
+        Some(Phase::Resetting) if is_blameless(&draft) && health::succeed(seen, &mut draft, clock) => {
+            Vec::new()
+        }
         Some(Phase::Resuming | Phase::Running | Phase::Resetting) if seen.permit == Permit::Stop => {
             draft.suspend(seen);
             Vec::new()
@@ -141,6 +145,11 @@ pub fn step(seen: &Seen, clock: &mut Clock) -> Sequence {
         Some(Phase::Succeeded) => succeeded(seen, &mut draft, clock),
     };
     draft.finish(then)
+}
+
+/// Whether its last attempt ended by the cluster's fault.
+fn is_blameless(draft: &Draft) -> bool {
+    draft.status.attempts.last().is_some_and(|it| it.cluster_fault)
 }
 
 fn suspended(seen: &Seen, draft: &mut Draft, clock: &mut Clock) -> Sequence {
@@ -176,7 +185,8 @@ fn resetting(seen: &Seen, draft: &mut Draft, clock: &mut Clock) -> Sequence {
         if let Some(fault) = seen.pods.silent_node() {
             draft.refund(&fault);
         }
-        return teardown::remove(seen, draft.since(DELETING), clock);
+        let remove = if is_blameless(draft) { teardown::remove_unless_done } else { teardown::remove };
+        return remove(seen, draft.since(DELETING), clock);
     }
     draft.undeployed("Resetting");
     let pause = retries::pause(&draft.status.attempts, seen.policy);

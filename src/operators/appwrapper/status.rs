@@ -174,7 +174,7 @@ impl<'a> Draft<'a> {
             0 => String::new(),
             _ => format!("{stragglers} of its ranks outlasted the first and were stopped, as the job asks"),
         };
-        if self.status.phase == Some(Phase::Suspending) {
+        if matches!(self.status.phase, Some(Phase::Suspending | Phase::Resetting)) {
             let attempt = self.status.attempt;
             self.status.attempts.pop_if(|last| Some(last.number) == attempt);
         }

@@ -3,8 +3,10 @@
 use std::collections::BTreeSet;
 
 use super::{LiveComponent, Seen};
+use crate::jobs::kinds::Hold;
 use crate::lifecycle::group::{AFTERMATH, VERDICT_WAIT};
 use crate::lifecycle::request::{Clock, Request, Sequence, pod_as_seen, pod_target};
+use crate::lifecycle::slots::is_gated;
 use crate::model::{Name, Pod, PodPhase, Time, after};
 use crate::operators::pytorch;
 
@@ -27,7 +29,7 @@ pub fn remove(seen: &Seen, since: Time, clock: &mut Clock) -> Sequence {
     vec![deletes(first), delete(seen, pods.collect(), since, clock), deletes(last)]
 }
 
-/// Removes a job that is evicted, and may have succeeded just now.
+/// Removes a job that is stopped through no fault of its own, and may have succeeded just now.
 pub fn remove_unless_done(seen: &Seen, since: Time, clock: &mut Clock) -> Sequence {
     let parts: Vec<_> = seen.parts.iter().filter(|part| !part.deleting).collect();
     let successes = seen.pods.everyone().filter(|pod| pod.has_succeeded());
@@ -52,11 +54,21 @@ fn rule_out_success(seen: &Seen) -> Sequence {
     live.map(|pod| vec![Request::Write(pod_as_seen(pod).delete())]).into_iter().collect()
 }
 
-/// Finished pods stay, for their logs, and so does whatever an operator makes in place of the others.
+/// Finished pods stay, for their logs. A component that makes new ones in place of the others is suspended,
+/// or else those stay at their gate.
 pub fn stop_leftovers(seen: &Seen, succeeded_at: Time, clock: &mut Clock) -> Sequence {
     let leftovers =
         seen.pods.unfinished().filter(|pod| pod.created <= succeeded_at || pod.node.is_some() && seen.queued);
-    vec![delete(seen, leftovers.collect(), succeeded_at, clock)]
+    let suspend = |part: &LiveComponent| {
+        let job = part.job.as_ref().filter(|it| matches!(it.info().hold, Hold::Suspend(_)))?;
+        let makes_more = job.outcome().is_none() && seen.groups.get(part.index?)?.pods.live().any(is_gated);
+        (makes_more && !job.is_suspended())
+            .then(|| Request::Component(job.target().patch(job.suspension(true))))
+    };
+    vec![
+        seen.parts.iter().filter_map(suspend).collect(),
+        delete(seen, leftovers.collect(), succeeded_at, clock),
+    ]
 }
 
 fn delete(seen: &Seen, mut pods: Vec<&Pod>, since: Time, clock: &mut Clock) -> Vec<Request> {

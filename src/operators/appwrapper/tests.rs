@@ -2,7 +2,7 @@ use serde_json::json;
 
 use super::*;
 use crate::api::write::{Kind, Verb};
-use crate::jobs::kinds::Outcome;
+use crate::jobs::kinds::{Coupling, Outcome};
 use crate::lifecycle::loss::Nodes;
 use crate::lifecycle::samples::{at, failed, healthy, ranks, running, succeeded};
 use crate::model::{Pod, Span};
@@ -12,6 +12,7 @@ struct Story {
     wrapper: AppWrapper,
     policy: Policy,
     permit: Permit,
+    coupling: Coupling,
     parts: Vec<LiveComponent>,
     pods: Vec<Pod>,
     nodes: Nodes,
@@ -35,6 +36,7 @@ impl Story {
             .unwrap(),
             policy: Policy::default(),
             permit: Permit::Run,
+            coupling: Coupling::Gang,
             parts: Vec::new(),
             pods: Vec::new(),
             nodes: healthy(&["a", "b"]),
@@ -49,6 +51,7 @@ impl Story {
     fn step(&mut self, second: i64) -> Vec<Request> {
         let mut clock = Clock::new(at(second));
         let mut group = ranks(2, &self.pods, &self.nodes);
+        group.traits.coupling = self.coupling;
         group.report = self.parts.first().map_or(group.report, |part| part.report.clone());
         let seen = Seen {
             wrapper: &self.wrapper,
@@ -350,4 +353,34 @@ fn a_pod_that_may_still_write_outlasts_the_forceful_deletion_grace() {
     assert_eq!(story.step(3600), []);
     story.nodes.values_mut().for_each(|node| node.fenced = true);
     assert_eq!(story.step(3600).len(), 2);
+}
+
+#[test]
+fn a_lost_node_that_comes_back_with_the_work_done_ends_the_retry() {
+    let mut story = Story::running();
+    story.nodes = healthy(&["a"]);
+    assert_eq!(story.phase_at(10), Phase::Resetting);
+    (story.nodes, story.pods) =
+        (healthy(&["a", "b"]), vec![succeeded("master", "a"), succeeded("worker", "b")]);
+    assert_eq!(story.phase_at(11), Phase::Succeeded);
+    assert_eq!(story.wrapper.status.unwrap().attempts, []);
+}
+
+#[test]
+fn a_retry_for_a_lost_node_first_stops_one_pod_as_it_was_seen() {
+    let mut story = Story::running();
+    story.nodes = healthy(&["a"]);
+    assert_eq!(story.phase_at(10), Phase::Resetting);
+    let as_seen = crate::lifecycle::request::pod_as_seen(&story.pods[0]).delete();
+    assert!(matches!(&story.step(10)[..], [Request::Write(first), _, ..] if *first == as_seen));
+}
+
+#[test]
+fn an_elastic_gang_is_not_blamed_for_pods_that_its_nodes_rejected() {
+    let mut story = Story::running();
+    story.coupling = Coupling::Elastic { fewest: 2 };
+    story.pods[1] =
+        Pod { disruption: Some("UnexpectedAdmissionError".into()), ..failed("worker", "b", 1, 5) };
+    assert_eq!([story.phase_at(5), story.phase_at(70)], [Phase::Running, Phase::Resetting]);
+    assert!(story.wrapper.status.unwrap().attempts[0].cluster_fault);
 }

@@ -1,6 +1,8 @@
 //! PyTorch's part: its two roles, the variables that `torch.distributed` and `torchrun` read, and
 //! when a job has succeeded.
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use kube::ResourceExt;
 
 use super::Seen;
@@ -10,16 +12,22 @@ use crate::api::pytorchjob::{ElasticPolicy, PyTorchJob};
 use crate::api::write::Kind;
 use crate::jobs::kinds::pytorchjob::{self, CONTAINER, MASTER, WORKER};
 use crate::jobs::{owner_reference, resize};
+use crate::model::Pod;
 use crate::translate::count;
 
 type Variables = Vec<(&'static str, String)>;
 
-pub fn blueprint<'a>(&Seen { job, admitted, workers, .. }: &Seen<'a>, config: &Config) -> Blueprint<'a> {
+pub fn blueprint<'a>(
+    seen @ &Seen { job, admitted, workers, .. }: &Seen<'a>,
+    config: &Config,
+) -> Blueprint<'a> {
     let (name, specs) = (job.metadata.name.as_deref().unwrap_or_default(), &job.spec.pytorch_replica_specs);
     let has_master = specs.contains_key(MASTER);
     // With no admission it makes no pods, and those that it has are judged by its spec.
     let limits = admitted.filter(|admitted| !admitted.is_empty());
     let most = |role: &str| limits.map_or(u32::MAX, |limits| limits.get(role).copied().unwrap_or(0));
+    let last_workers = last_workers(seen, name);
+    let workers = workers.or(last_workers.as_ref());
     let (mut roles, mut ports) = (Vec::new(), Vec::new());
     for (title, spec) in specs {
         let mut template = spec.template.value();
@@ -65,6 +73,13 @@ pub fn blueprint<'a>(&Seen { job, admitted, workers, .. }: &Seen<'a>, config: &C
         reasons: EventReasons { failed: "PyTorchJobFailed", restarting: "PyTorchJobRestarting" },
         roles,
     }
+}
+
+/// The Workers of an elastic job whose size went with its admission. Any of them may yet succeed.
+fn last_workers(seen: &Seen, name: &str) -> Option<BTreeSet<u32>> {
+    seen.job.spec.elastic_policy.as_ref().filter(|_| seen.admitted.is_some_and(BTreeMap::is_empty))?;
+    let index = |pod: &&Pod| pod.name.strip_prefix(name)?.strip_prefix("-worker-")?.parse::<u32>().ok();
+    Some(seen.pods.iter().filter_map(index).collect::<BTreeSet<_>>()).filter(|all| !all.is_empty())
 }
 
 fn flaw(job: &PyTorchJob) -> Option<String> {

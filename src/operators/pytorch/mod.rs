@@ -34,6 +34,8 @@ pub struct Seen<'a> {
     pub workers: Option<&'a BTreeSet<u32>>,
     /// The limit on ranks that outlast the master, if one is set.
     pub success_grace: Option<Span>,
+    /// Its AppWrapper has its success on record, whatever has become of the pods that showed it.
+    pub is_done: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]

@@ -19,6 +19,7 @@ const MOST_CREATED: usize = 256;
 
 const RUNS: &str = "The job is running";
 const OUTLASTED: &str = "The master has succeeded, and other ranks still run";
+const SUCCESS: &str = "The job succeeded";
 const ACCEPTED: &str = "The job was created";
 
 struct Step<'a> {
@@ -80,10 +81,12 @@ impl<'a> Step<'a> {
         let awaits_admission = self.seen.admitted.is_some_and(|roles| roles.values().all(|pods| *pods == 0));
         let is_stopped =
             self.is_suspended() || awaits_admission || (was_suspended && !self.seen.pods.is_empty());
-        if (is_stopped || was_suspended) && census.has_succeeded() {
+        let has_lost_its_proof = self.seen.is_done && !census.is_complete();
+        if has_lost_its_proof || ((is_stopped || was_suspended) && census.has_succeeded()) {
             conditions::end(&mut self.status, SUSPENDED, self.now);
             self.status.replica_statuses = census.replica_statuses(true);
-            return self.end(SUCCEEDED, SUCCEEDED, success(&census, self.job));
+            let message = if has_lost_its_proof { SUCCESS.into() } else { success(&census, self.job) };
+            return self.end(SUCCEEDED, SUCCEEDED, message);
         }
         if is_stopped {
             return self.suspend(old, &census);
@@ -373,7 +376,7 @@ fn success(census: &Census, job: &Blueprint) -> String {
         left if left > 0 && job.success == Success::All => {
             format!("The job succeeded with its master; {left} other ranks had not finished and were stopped")
         }
-        _ => "The job succeeded".into(),
+        _ => SUCCESS.into(),
     }
 }
 

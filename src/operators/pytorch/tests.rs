@@ -12,6 +12,7 @@ struct World {
     autoscaler: Option<Value>,
     admitted: Option<BTreeMap<String, u32>>,
     success_grace: Option<Span>,
+    is_done: bool,
     now: Time,
     wake_at: Option<Time>,
     made: u32,
@@ -40,6 +41,7 @@ impl World {
             autoscaler: None,
             admitted: None,
             success_grace: None,
+            is_done: false,
             now,
             wake_at: None,
             made: 0,
@@ -64,6 +66,7 @@ impl World {
             pods: &pods,
             collected: &[],
             success_grace: self.success_grace,
+            is_done: self.is_done,
             services: &services,
             has_autoscaler,
             admitted,
@@ -489,4 +492,23 @@ fn a_job_that_got_past_validation_fails_with_a_reason() {
 fn a_huge_job_is_made_in_pieces() {
     let huge = World::before("Never", json!({"pytorchReplicaSpecs": {"Worker": {"replicas": i32::MAX}}}));
     assert_eq!(huge.plan().create_pods.len(), 256);
+}
+
+#[test]
+fn a_job_whose_appwrapper_has_succeeded_makes_no_pod_again() {
+    let mut world = World::running("Never", json!({}));
+    world.pods.clear();
+    world.is_done = true;
+    world.settle();
+    assert_eq!((world.state(), world.made), ("Succeeded", 3));
+}
+
+#[test]
+fn a_worker_beyond_the_spec_ends_an_elastic_job_that_has_lost_its_admission() {
+    let spec = json!({"elasticPolicy": {"maxReplicas": 3}, "pytorchReplicaSpecs": {"Master": null}});
+    let mut world = World::running("Never", spec);
+    world.job.spec.pytorch_replica_specs.get_mut("Worker").unwrap().replicas = Some(1);
+    world.admitted = Some(BTreeMap::new());
+    world.exit("worker-1", 0);
+    assert_eq!(world.state(), "Succeeded");
 }
