@@ -28,7 +28,7 @@ fn short_chaos() {
 }
 
 #[test]
-#[ignore = "takes twenty minutes"]
+#[ignore = "takes half an hour"]
 fn full_chaos() {
     Chaos::new().run(2000, 20);
 }
@@ -82,10 +82,12 @@ impl Chaos {
             let (node, since) = (self.nodes[self.rng.usize(..NODES)].clone(), Instant::now());
             self.fail_node(&node);
             self.submit_amid_pod_faults(jobs * (round + 1) / rounds - self.submitted);
+            let last_write = Instant::now();
             if round % 5 == 1 {
                 self.w.restart_api_server();
             }
             self.replace_leader();
+            self.checker().note_new_leader(last_write);
             self.w.revive_node(&node);
             self.checker().note_outage(&node, since);
             self.collect_ended_jobs();

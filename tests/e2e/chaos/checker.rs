@@ -9,6 +9,8 @@ use crate::harness::*;
 
 /// How long after a cause a pod may still be made, and then be stopped for it: a new leader's wait, and some lag.
 const REACTION: Duration = Duration::from_secs(25);
+/// How long a leader may take to put a pod's success on record.
+const RECORDING: Duration = Duration::from_secs(3);
 /// `bindDeadline`, less some lag.
 const SLOW_BINDING: Duration = Duration::from_secs(55);
 
@@ -48,6 +50,7 @@ struct PodRecord {
     released: Option<Instant>,
     is_slow_to_bind: bool,
     is_running: bool,
+    is_gone: bool,
     did_its_work: bool,
     /// When it showed success, if nothing had told it to stop.
     succeeded: Option<Instant>,
@@ -98,6 +101,13 @@ impl Checker {
         self.outages.push(Outage { node: node.into(), from, until: Instant::now() });
     }
 
+    /// A leader has just taken over. Nothing tells it of a success whose pod was deleted before that was on record.
+    pub fn note_new_leader(&mut self, old_one_last_wrote: Instant) {
+        for pod in self.jobs.values_mut().flat_map(|job| &mut job.pods).filter(|pod| pod.is_gone) {
+            pod.succeeded.take_if(|at| *at + RECORDING > old_one_last_wrote);
+        }
+    }
+
     pub fn see_pod(&mut self, pod: &Value, is_gone: bool) {
         let (now, record) = (Instant::now(), self.record_of(pod));
         if pod.items("/spec/schedulingGates").is_empty() {
@@ -112,6 +122,7 @@ impl Checker {
             "Failed" if !is_told_to_stop => _ = record.died.get_or_insert(now),
             _ => {}
         }
+        record.is_gone = is_gone;
         record.did_its_work |= pod.phase() == "Succeeded";
         record.is_running = pod.phase() == "Running" && !is_deleted;
         match record.is_running {
@@ -148,6 +159,7 @@ impl Checker {
                 released: None,
                 is_slow_to_bind: false,
                 is_running: false,
+                is_gone: false,
                 did_its_work: false,
                 succeeded: None,
                 died: None,
