@@ -30,7 +30,7 @@ history:
 extraArgs: []
 
 # More kinds that an AppWrapper may hold. For example:
-#   - {apiGroups: [leaderworkerset.x-k8s.io], resources: [leaderworkersets]}
+#   - {apiGroups: [sparkoperator.k8s.io], resources: [sparkapplications]}
 extraWrappedKinds: []
 
 # Needs the Prometheus operator. The labels are for its serviceMonitorSelector.

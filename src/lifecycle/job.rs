@@ -11,7 +11,7 @@ use super::request::Waiting;
 use super::workload;
 use crate::api::appwrapper::PodSetInfo;
 use crate::api::kueue::{PodSetAssignment, PodSetUpdate, ResourceFlavor, Workload};
-use crate::api::write::{Target, Write};
+use crate::api::write::{self, Target, Write};
 use crate::api::{conditions, names, time};
 use crate::jobs::{self, Job, Start};
 use crate::model::{Labels, Name, Time};
@@ -120,8 +120,13 @@ pub fn drift(job: &Job, stored: &Workload, draft: &Workload, new_value: bool) ->
     });
     let has_news = draft.annotations().iter().any(|(key, new)| stored.annotations().get(key) != Some(new));
     if has_new_owner || (has_news && (job.info().is_pod() || job.is_dispatched())) {
-        let metadata =
+        let mut metadata =
             json!({"ownerReferences": draft.owner_references(), "annotations": draft.annotations()});
+        // It was let go if all of those went before the next came.
+        let is_kept = has_new_owner && stored.metadata.deletion_timestamp.is_none();
+        if let Some(all) = write::finalizers(&stored.metadata, names::IN_USE, true).filter(|_| is_kept) {
+            metadata["finalizers"] = json!(all);
+        }
         Drift::Patch(Target::of(stored).patch(json!({"metadata": metadata})))
     } else if is_reserved && job.can_outgrow() && !describes(job, stored, draft) {
         Drift::Readmit

@@ -25,4 +25,5 @@ pub mod samples;
 pub mod scale_up;
 pub mod slots;
 pub mod suspects;
+pub mod tracking;
 pub mod workload;

@@ -3,19 +3,13 @@
 //! A notice is never withdrawn. Its deadline is stored before any pod hears of it, in the Workload for
 //! a whole job and on the pod for a single one, so a new leader keeps it.
 
-use std::collections::BTreeSet;
-
-use serde_json::json;
-
 use super::group::Group;
 use super::pods::JobPods;
 use super::request::{Clock, pod_as_seen};
+use super::tracking;
 use crate::api::names;
 use crate::api::write::Write;
 use crate::model::{Effect, Loss, Name, Pod, PodPhase, Span, Taint, Time, after};
-
-/// Kubernetes' Job controller counts a pod's end only while the pod has this finalizer.
-pub const JOB_TRACKING: &str = "batch.kubernetes.io/job-tracking";
 
 /// The taints with which autoscalers and clouds say that they are about to take a node away.
 const FAREWELLS: [&str; 6] = [
@@ -36,36 +30,9 @@ pub fn tell(pod: &Pod, stop_at: Time) -> Option<Write> {
         return None;
     }
     let stop_at = stop_at.to_rfc3339_opts(chrono::SecondsFormat::Secs, true);
-    let mut metadata = json!({"annotations": {names::STOP_AT: stop_at}});
-    let others: Vec<_> = pod.finalizers.iter().filter(|name| &***name != JOB_TRACKING).collect();
-    if others.len() < pod.finalizers.len() {
-        metadata["finalizers"] = json!(others);
-        metadata["annotations"][names::UNTRACKED] = "true".into();
-    }
-    Some(pod_as_seen(pod).patch(json!({"metadata": metadata})))
-}
-
-/// The write that has a Job count a pod after all, because it finished its work before it was stopped.
-pub fn track_again(pod: &Pod) -> Option<Write> {
-    // Nothing would take the finalizer off any other pod.
-    let is_a_jobs = pod.owner.as_ref().is_some_and(|owner| &*owner.kind == "Job");
-    let is_due = is_a_jobs && pod.is_untracked && pod.has_succeeded() && !pod.is_terminating();
-    is_due.then(|| {
-        let finalizers: Vec<_> = pod.finalizers.iter().map(|name| &**name).chain([JOB_TRACKING]).collect();
-        let annotations = json!({names::UNTRACKED: null});
-        pod_as_seen(pod).patch(json!({"metadata": {"finalizers": finalizers, "annotations": annotations}}))
-    })
-}
-
-/// Sorts out the `new` pods that a Job has made for work which is done, because it had yet to count that.
-pub fn repeats<'a>(gang: &JobPods<'a>, new: impl Iterator<Item = &'a Pod>) -> (Vec<&'a Pod>, Vec<&'a Pod>) {
-    let work = |pod: &'a Pod| Some((&pod.owner.as_ref()?.uid, pod.index?));
-    let done: BTreeSet<_> =
-        gang.all.iter().copied().filter(|pod| pod.has_succeeded()).filter_map(work).collect();
-    new.partition(|pod| {
-        (pod.is_untracked || pod.finalizers.iter().any(|name| &**name == JOB_TRACKING))
-            && work(pod).is_some_and(|it| done.contains(&it))
-    })
+    let mut patch = tracking::untracked(pod).unwrap_or_default();
+    patch["metadata"]["annotations"][names::STOP_AT] = stop_at.into();
+    Some(pod_as_seen(pod).patch(patch))
 }
 
 /// Whether a pod has exited since it was `given` notice. Its kubelet may have started it again.
@@ -205,41 +172,6 @@ mod tests {
         let workers =
             [running("worker", "b"), pending, failed("worker", "b", 1, 5), running("worker", "gone")];
         assert_eq!(workers.map(can_save), [true, false, false, false]);
-    }
-
-    #[test]
-    fn a_jobs_pod_is_counted_again_only_if_it_succeeds() {
-        let pod = Pod { finalizers: vec![JOB_TRACKING.into()], ..running("rank", "a") };
-        assert_eq!(tell(&pod, at(400)).unwrap().body["metadata"]["finalizers"], json!([]));
-        assert_eq!(tell(&told(pod), at(500)), None);
-        let of = |kind: &str, pod| {
-            let owner = Some(crate::model::Owner { kind: kind.into(), name: "job".into(), uid: "1".into() });
-            track_again(&Pod { is_untracked: true, owner, ..pod })
-        };
-        assert_eq!(of("PyTorchJob", told(succeeded("rank", "a"))), None);
-        let again = |pod| of("Job", pod);
-        assert_eq!(
-            again(succeeded("rank", "a")).unwrap().body["metadata"]["finalizers"],
-            json!([JOB_TRACKING])
-        );
-        assert_eq!([again(running("rank", "a")), again(failed("rank", "a", 75, 5))], [None, None]);
-    }
-
-    #[test]
-    fn a_jobs_new_pod_is_a_repeat_if_that_job_has_a_success_of_its_index() {
-        let of = |job: &str, index, pod| Pod {
-            owner: Some(crate::model::Owner { kind: "Job".into(), name: job.into(), uid: job.into() }),
-            index: Some(index),
-            finalizers: vec![JOB_TRACKING.into()],
-            ..pod
-        };
-        let old = [of("a", 0, succeeded("done", "n")), of("a", 1, failed("crashed", "n", 1, 5))];
-        let new = [("a", 0), ("a", 1), ("b", 0)].map(|(job, index)| of(job, index, running("new", "n")));
-        let nodes = healthy(&["n"]);
-        assert_eq!(repeats(&gang(&old, &nodes), new.iter()), (vec![&new[0]], vec![&new[1], &new[2]]));
-        // Its finalizer has been taken off, and the delete that follows has not arrived.
-        let half_removed = [Pod { is_untracked: true, finalizers: Default::default(), ..new[0].clone() }];
-        assert_eq!(repeats(&gang(&old, &nodes), half_removed.iter()).0.len(), 1);
     }
 
     #[test]

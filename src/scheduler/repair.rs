@@ -6,7 +6,7 @@ use super::base::{NodeId, Stay, Tense, View, WorkloadKey};
 use super::cache::Cache;
 use super::explain::{no_node_for, unplaced};
 use super::flavors::Choice;
-use super::placement::{Draft, Placer, Run, deal};
+use super::placement::{Census, Draft, Placer, Rule, RuleTest, Run, deal};
 use super::workloads::WorkloadInfo;
 use crate::model::{
     Allocation, Blocker, Cause, Kept, Level, Name, NodeAssignment, Placement, Stage, Time, after,
@@ -165,10 +165,16 @@ impl Move<'_> {
     }
 
     fn linger(&self, placer: &Placer, draft: &mut Draft, part: usize, set: usize, ranks: &mut Ranks) {
+        // A slot that was given back has not kept others out of its domain.
+        let census = Census::new(placer, &draft.slots);
+        let is_repelled = |node| {
+            let repels = |rule: &Rule| matches!(rule.test, RuleTest::AtMost(_));
+            census.as_ref().is_some_and(|census| !census.allows(part, node, repels))
+        };
         // `keep` made two entries for each old slot, and the second is the one that would move.
         for ((node, _), moving) in self.old[set].iter().zip(ranks.iter_mut().skip(1).step_by(2)) {
             let Some(node) = placer.nodes.find(node) else { continue };
-            if moving.1 > 0 && placer.capacity(draft, part, node) >= moving.1 {
+            if moving.1 > 0 && placer.capacity(draft, part, node) >= moving.1 && !is_repelled(node) {
                 moving.0 = Some(node);
                 draft.slots[part].push((node, moving.1));
                 draft.commit(part, draft.slots[part].len() - 1);

@@ -22,7 +22,11 @@ impl Reconciler<'_> {
             // A queued pod comes through two watches, and may still look alive in the other.
             Some(outcome) if job.info().is_pod() || (outcome.succeeded && is_open) => {}
             Some(outcome) if outcome.succeeded || self.has_lingered(group) => self.stop_leftovers(job),
-            None if is_open && workload::may_run(workload) && !job.is_suspended() => {
+            // It is about to be resumed, and gains no time by that.
+            None if workload::may_run(workload) && job.is_suspended() => {
+                self.state.attempt.observed.timed_from = timed_from;
+            }
+            None if is_open && workload::may_run(workload) => {
                 let fault = group.cluster_fault(false, &mut self.clock).or_else(|| {
                     // Nothing may make a gated job's pods again, so a slow start does not cost it them.
                     let shortfall = self.stuck(group).filter(|_| !job.is_gated())?;

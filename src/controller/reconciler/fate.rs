@@ -27,7 +27,10 @@ impl Reconciler<'_> {
         if let Some(outcome) = job.and_then(|job| job.own_report()?.outcome.as_ref()) {
             return Fate::of_outcome(outcome.succeeded);
         } else if workload.is_some_and(eviction::is_given_up) {
-            return Fate::Failed;
+            // Its last ranks may have succeeded as it was stopped. If not, their pods are about to be deleted.
+            let may_succeed = job.is_some_and(|job| self.operates(job))
+                && self.pods.all.iter().any(|pod| pod.has_succeeded());
+            return if may_succeed { Fate::Unfinished } else { Fate::Failed };
         } else if !job
             .map_or_else(|| workload.is_none_or(|it| self.owner(it) == Owner::Gone), Job::is_deleted)
         {

@@ -6,24 +6,15 @@ use super::Reconciler;
 use crate::api::appwrapper::Phase;
 use crate::api::kueue::Workload;
 use crate::api::names;
-use crate::api::write::Write;
 use crate::jobs::Job;
 use crate::jobs::kinds::{Completion, Coupling};
 use crate::lifecycle::eviction::{self, Evict};
 use crate::lifecycle::group::{Group, Shortfall, VERDICT_WAIT, Verdict};
-use crate::lifecycle::notice::JOB_TRACKING;
 use crate::lifecycle::request::{Request, Waiting, pod_as_seen, pod_target};
+use crate::lifecycle::tracking::untrack;
 use crate::lifecycle::workload::Owner;
 use crate::lifecycle::{attempts, loss, workload};
 use crate::model::{Cause, Pod, PodPhase, after};
-
-fn untrack(pod: &Pod) -> Option<Write> {
-    let others: Vec<_> = pod.finalizers.iter().filter(|name| &***name != JOB_TRACKING).collect();
-    (others.len() < pod.finalizers.len()).then(|| {
-        pod_as_seen(pod)
-            .patch(json!({"metadata": {"finalizers": others, "annotations": {names::UNTRACKED: "true"}}}))
-    })
-}
 
 impl Reconciler<'_> {
     /// Whether the job has been started, and has neither ended nor begun to stop.

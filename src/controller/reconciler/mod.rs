@@ -330,13 +330,18 @@ impl<'a> Reconciler<'a> {
             self.clock.reached(after(self.clock.now, Span::seconds(1)));
             return true;
         }
-        let is_in_doubt = self.state.pod_in_doubt_until.is_some_and(|until| !self.clock.reached(until));
-        if is_in_doubt || !self.placeholders.is_empty() || self.has_pods_elsewhere() {
+        if self.may_have_other_pods() || self.has_pods_elsewhere() {
             return true;
         }
         let has_job = self.objects.job().is_some_and(|job| job.outcome().is_none() && !job.is_gated());
         let (gang, clock) = (self.pods, &mut self.clock);
         gang.unfinished().any(|pod| (has_job || !slots::is_gated(pod)) && !gang.is_abandoned(pod, clock))
+    }
+
+    /// Whether it has placeholders, or a pod whose create got no reply.
+    fn may_have_other_pods(&mut self) -> bool {
+        self.state.pod_in_doubt_until.is_some_and(|until| !self.clock.reached(until))
+            || !self.placeholders.is_empty()
     }
 
     fn owner(&self, workload: &Workload) -> Owner {

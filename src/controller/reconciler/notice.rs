@@ -9,7 +9,7 @@ use crate::lifecycle::eviction::{self, Evict};
 use crate::lifecycle::group::Group;
 use crate::lifecycle::notice::{self, Departure};
 use crate::lifecycle::request::Request;
-use crate::lifecycle::{slots, workload};
+use crate::lifecycle::{slots, tracking, workload};
 use crate::model::{Pod, Span, Time, after};
 use crate::translate::queues;
 
@@ -56,7 +56,7 @@ impl Reconciler<'_> {
         let Some((given, stop_at)) = eviction::notice(workload) else { return false };
         let gang = self.pods;
         let is_busy =
-            gang.any_is_saving(given) || gang.all.iter().copied().find_map(notice::track_again).is_some();
+            gang.any_is_saving(given) || gang.all.iter().copied().find_map(tracking::track_again).is_some();
         if !self.is_deployed(job) || !is_busy || self.clock.reached(stop_at) {
             return false;
         }
@@ -75,7 +75,7 @@ impl Reconciler<'_> {
     /// Has a Job count the pods that finished their work during a notice, or before their delete arrived.
     pub(super) fn count_late_successes(&mut self) {
         let gang = self.pods;
-        self.send(gang.all.iter().copied().filter_map(notice::track_again));
+        self.send(gang.all.iter().copied().filter_map(tracking::track_again));
     }
 
     /// A gang goes back to its queue with notice, unless it can shrink. An independent pod gets its own, and is made again.

@@ -14,7 +14,7 @@ use crate::lifecycle::eviction::Evict;
 use crate::lifecycle::group::Group;
 use crate::lifecycle::request::{Request, STEADY_RUN, Waiting, pod_target};
 use crate::lifecycle::slots::{self, FreeSlots, Repair};
-use crate::lifecycle::{layout, notice, workload};
+use crate::lifecycle::{layout, tracking, workload};
 use crate::model::{
     Admission, Amount, Blocker, Cause, Kept, Name, Pod, PodPhase, PodSetSlots, Shape, Span, WorkloadId, after,
 };
@@ -224,6 +224,13 @@ impl<'a> Reconciler<'a> {
         Ok(())
     }
 
+    /// Whether its owner is a component that has since been made again. The garbage collector takes it.
+    fn is_of_an_earlier_attempt(&self, pod: &Pod) -> bool {
+        let Some(owner) = &pod.owner else { return false };
+        let mut parts = self.objects.parts.iter().map(|part| &part.target);
+        parts.any(|it| *it.kind.name == *owner.kind && *it.name == *owner.name && *it.uid != *owner.uid)
+    }
+
     /// Pins and releases the pods of other controllers. Returns why some stay at their gate for good.
     pub(super) fn ungate(&mut self, free: &mut FreeSlots) -> Option<Waiting> {
         let gang = self.pods;
@@ -231,8 +238,10 @@ impl<'a> Reconciler<'a> {
         // Two copies of one rank never run at once.
         let taken: BTreeSet<_> =
             gang.unfinished().filter(|pod| !slots::is_gated(pod)).filter_map(rank).collect();
-        let gated = gang.live().filter(|pod| slots::is_releasable(pod));
-        let (repeats, gated) = notice::repeats(gang, gated);
+        let gated =
+            gang.live().filter(|pod| slots::is_releasable(pod) && !self.is_of_an_earlier_attempt(pod));
+        let is_completed = |pod: &Pod| tracking::is_completed(pod, self.objects.all_jobs()) == Some(true);
+        let (repeats, gated) = tracking::repeats(gang, gated, is_completed);
         repeats.into_iter().for_each(|pod| self.remove_blamelessly(pod));
         let mut cut_off: Vec<&Pod> =
             gang.unfinished().filter(|pod| pod.is_terminating() && gang.is_out_of_reach(pod)).collect();

@@ -172,7 +172,7 @@ impl Reconciler<'_> {
             let job = live_job.filter(|job| !job.is_gated())?;
             job::show_estimate(job.target(), job.meta().annotations.as_ref(), estimate)
         });
-        // No pod is released into a slot that this same batch gives back.
+        // No pod is released into a slot that this same batch gives back, as it does all those of a deleted job.
         let gives_back = matches!(&owner, Owner::Job(job) if job.reclaimable != workload.reclaimable_pods());
         let runs_on = is_under_notice || awaits_verdict || workload::may_run(workload);
         let permit = if runs_on && live_job.is_some_and(|job| self.has_notice(job)) {
@@ -181,7 +181,7 @@ impl Reconciler<'_> {
             Permit::Hold
         } else if !workload::may_run(workload) || job.is_some_and(|job| job.is_suspended()) {
             Permit::Stop
-        } else if has_slots && self.state.assumed.is_empty() && !gives_back {
+        } else if has_slots && self.state.assumed.is_empty() && !gives_back && owner != Owner::Gone {
             Permit::Run
         } else {
             Permit::Hold

@@ -31,7 +31,7 @@ impl Reconciler<'_> {
         // Its own pods come only once the placeholders have made room for them.
         if self.state.assumed.moved.is_some()
             && self.state.assumed.evict.is_none()
-            && !self.placeholders.is_empty()
+            && self.may_have_other_pods()
         {
             return None;
         }

@@ -342,6 +342,9 @@ impl Reconciler<'_> {
         if let Some(fence) = loss::fence_needed(&self.state.unfenced) {
             return outside(Cause::Fencing, &fence.obstacle, &fence.advice);
         }
+        if self.objects.job().is_some_and(|job| job.report().outcome.is_some()) {
+            return outside(Cause::Evicted, "it has ended, and is being cleared away", "nothing.");
+        }
         let has_growth = self.related.is_some_and(|it| growth::base_of(&it.workload).is_some());
         if has_pods || has_growth || self.objects.job().is_some_and(|job| !self.is_idle(job)) {
             return outside(

@@ -162,6 +162,10 @@ impl World {
             self.checker.disrupted.insert(pod.uid().into());
             self.excuse(job, Reason::Disrupted);
             self.excuse_if_stranded(job);
+            // An AppWrapper is tried again whole if one of its pods has not started within the warm-up grace.
+            if self.plans[job].is_wrapped && pod.phase() == "Pending" {
+                self.checker.jobs[job].excused_at = Some(self.api.now);
+            }
         }
     }
 

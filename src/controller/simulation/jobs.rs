@@ -145,7 +145,8 @@ impl World {
     pub(super) fn plan_namesake(&mut self, job: usize) {
         let Plan { name, team, is_wrapped, kind, .. } = self.plans[job].clone();
         // Its pods would join the old group, and a member's name is its array's to give.
-        if kind == Kind::PodGroup || self.is_member(job) {
+        let has_one = self.plans[job + 1..].iter().any(|later| later.name == name);
+        if kind == Kind::PodGroup || self.is_member(job) || has_one {
             return;
         }
         let mut plan = Plan { team, is_wrapped, ..self.random_plan(name, false) }.of_kind(kind);

@@ -137,9 +137,11 @@ impl World {
 
         let is_over = is_suspended || done.len() as u64 == completions;
         let width = if is_over { 0 } else { job["spec"]["parallelism"].as_u64().unwrap_or(1) as usize };
+        // muster answers for the pods that a suspension stops, and the user for a lower parallelism.
+        let actor = if is_over { Actor::Muster } else { Actor::Others };
         for pod in active.iter().skip(width) {
             self.untrack(pod);
-            let _ = self.request(Actor::Muster, Verb::Delete, &key_of(pod), &json!({}));
+            let _ = self.request(actor, Verb::Delete, &key_of(pod), &json!({}));
         }
         if active.len() >= width {
             return;

@@ -240,9 +240,17 @@ impl World {
             self.run_for(Span::seconds(30))?;
         }
         self.run_for(Span::minutes(4))?;
-        let writes = self.checker.writes;
-        self.run_for(Span::minutes(3))?;
-        if self.checker.writes > writes {
+        // The mark on a suspect node is taken off long after its cause.
+        let mut is_quiet = false;
+        for _ in 0..3 {
+            let writes = self.checker.writes;
+            self.run_for(Span::minutes(3))?;
+            is_quiet = self.checker.writes == writes;
+            if is_quiet {
+                break;
+            }
+        }
+        if !is_quiet {
             return Err("muster goes on writing when all is done".into());
         }
         self.check_nothing_runs()?;

@@ -158,6 +158,33 @@ fn a_wrapped_job_that_has_not_counted_its_last_success_leaves_no_pod_at_its_gate
 }
 
 #[test]
+fn a_gang_that_is_stuck_gains_no_time_by_being_suspended_for_a_moment() {
+    let mut world = calm(0);
+    let plan = Plan { ranks: 2, width: 2, gpus: 1, seconds: 5000, stalls: 1, ..world.plans[0].clone() };
+    let plan = Plan { is_wrapped: false, time_limit: None, crashes: 0, kind: Kind::PyTorchJob, ..plan };
+    world.plans[0] = plan;
+    world.submit(0);
+    world.run_for(Span::seconds(250)).unwrap();
+    let first = world.pods_of(0).remove(0);
+    world.edit(0, Edit::Suspend(true));
+    world.run_for(Span::seconds(100)).unwrap();
+    assert!(world.pods_of(0).iter().all(|pod| pod.uid() != first.uid()));
+}
+
+#[test]
+fn a_pod_group_that_comes_back_has_its_finalizer_again() {
+    let mut world = calm(2);
+    let plan = Plan { width: 2, gpus: 2, seconds: 5000, crashes: 0, ..world.plans[0].clone() };
+    world.plans[0] = plan.of_kind(Kind::PodGroup);
+    world.submit(0);
+    world.run_for(Span::seconds(10)).unwrap();
+    world.strip_finalizers(&key_of(world.workload_of(0).unwrap()));
+    world.edit(0, Edit::DeletePod);
+    world.run_for(Span::seconds(60)).unwrap();
+    assert_eq!(world.workload_of(0).unwrap().items("/metadata/finalizers"), [crate::api::names::IN_USE]);
+}
+
+#[test]
 fn a_new_leader_charges_queued_pods_whose_workload_was_removed() {
     for kind in [Kind::Deployment, Kind::PodGroup] {
         let mut world = calm(2);

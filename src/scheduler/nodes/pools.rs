@@ -38,7 +38,9 @@ impl Filter {
         let mut selector = Selector::exactly(&shape.node_selector);
         let mut tolerations = shape.tolerations.clone();
         for flavor in flavors {
-            selector.0.extend(Selector::exactly(&flavor.node_labels).0);
+            // The two disagree only where a flavor was edited after its job had started, and pods keep their own.
+            let labels = Selector::exactly(&flavor.node_labels).0.into_iter();
+            selector.0.extend(labels.filter(|(key, _)| !shape.node_selector.contains_key(key)));
             tolerations.extend(flavor.tolerations.iter().cloned());
         }
         Self {

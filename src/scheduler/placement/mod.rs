@@ -12,7 +12,7 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-pub use self::rules::{Rule, RuleTest};
+pub use self::rules::{Census, Rule, RuleTest};
 use crate::model::{Amount, Placement};
 use crate::scheduler::base::{Footprint, Id, NodeId, PoolId, Stay, View};
 use crate::scheduler::nodes::{

@@ -171,3 +171,27 @@ fn a_gang_with_a_rule_is_placed_exactly_when_its_pods_could_be_bound() {
         );
     });
 }
+
+#[test]
+fn a_pod_does_not_return_to_a_slot_that_was_given_back_if_its_zone_now_repels_it() {
+    let mut world = zones("abab");
+    let gang = |pods| job("a/gang", pods, 8).app("gang", None);
+    world.run(gang(2));
+    assert_eq!(world.nodes_of("a/gang"), "n0 n1");
+    world.tell(Event::OccupantGone("a/gang-main-0".into()));
+    world.submit(gang(1));
+    world.run(ruled(job("a/shy", 1, 8), "shy", "gang", PodRule::Apart(ZONE.into())).shaped(on("n2")));
+    world.tell(Event::OccupantGone("a/gang-main-1".into()));
+    let moved = world.scheduler.replace(&id("a/gang"), &[], &["n1".into()], world.now).unwrap();
+    assert_eq!(moved.assignments[0].node_assignment, NodeAssignment::Placed(vec![("n3".into(), 1)]));
+}
+
+#[test]
+fn a_started_job_keeps_its_zone_when_its_flavor_is_given_another() {
+    let mut world = zones("ab");
+    let in_zone = |zone| labels(&[(ZONE, zone)]);
+    world.submit(job("a/job", 1, 8).shaped(|shape| shape.node_selector = in_zone("a")));
+    world.note(Event::Flavor(Flavor { name: "any".into(), node_labels: in_zone("b"), ..Flavor::default() }));
+    let moved = world.scheduler.replace(&id("a/job"), &[], &[], world.now).unwrap();
+    assert_eq!(moved.assignments[0].node_assignment, NodeAssignment::Placed(vec![("n0".into(), 1)]));
+}
