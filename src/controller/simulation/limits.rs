@@ -24,6 +24,7 @@ pub struct Limits {
     spent_since: BTreeMap<String, Time>,
     /// The Workloads that a cancelled or deposed leader's write has given something.
     unfenced: BTreeSet<String>,
+    stopped: BTreeSet<String>,
 }
 
 /// Two people submit the jobs by turns.
@@ -75,6 +76,12 @@ impl World {
                 false => _ = limits.spent_since.remove(new.name()),
             }
         }
+        // A stopped job says that it needs all its pods again, a write before its admission goes.
+        if !new.holds("Evicted") {
+            limits.stopped.remove(new.uid());
+        } else if change.before.as_deref().is_some_and(|old| gpus(old) < gpus(new)) {
+            limits.stopped.insert(new.uid().into());
+        }
         let admission = |it: &Value| it["status"]["admission"].clone();
         let is_given_more = |old: &Value| gpus(new) > gpus(old) && admission(old) != admission(new);
         if !limits.are_set
@@ -95,7 +102,8 @@ impl World {
         let theirs = self
             .api
             .list("Workload")
-            .filter(|it| payer(it) == payer(new) && !limits.unfenced.contains(it.uid()));
+            .filter(|it| payer(it) == payer(new) && !limits.unfenced.contains(it.uid()))
+            .filter(|it| !limits.stopped.contains(it.uid()));
         let (held, (queue, user)) = (theirs.map(|it| gpus(it)).sum::<i64>(), payer(new));
         if held > CAP {
             self.checker.breaks(format!("{} takes the user {user} to {held} GPUs in {queue}", new.name()));
