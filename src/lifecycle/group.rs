@@ -181,7 +181,12 @@ impl<'a> Group<'a> {
                 .disruption()
                 .or_else(|| if is_dead { gang.silent_node() } else { gang.lost_node(clock) });
         }
-        let is_recent = |pod: &Pod| clock.now - last_seen(pod).unwrap_or(clock.now) < AFTERMATH;
+        // An elastic gang's failed pod is deleted as soon as a leader sees it.
+        let is_elastic = matches!(self.traits.coupling, Coupling::Elastic { .. });
+        let is_recent = |pod: &Pod| {
+            (is_elastic && pod.phase == PodPhase::Failed && !pod.is_terminating())
+                || clock.now - last_seen(pod).unwrap_or(clock.now) < AFTERMATH
+        };
         has_failed.then(|| gang.only(is_recent).disruption().or_else(|| gang.silent_node()))?
     }
 

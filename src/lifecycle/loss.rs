@@ -149,8 +149,10 @@ impl<'a> Group<'a> {
         // A gang's pods are held together, so that a rank which is gone is one that has stopped.
         let is_one_gone =
             self.report.succeeded_pods.is_some() && self.early > cut_off.len() as u32 + self.succeeded();
-        let has_lost_a_peer =
-            is_one_gone || self.unreplaced().any(|pod| !cut_off.iter().any(|it| it.uid == pod.uid));
+        // A pod whose successor has been told to stop is unreplaced again, and that successor may run on.
+        let rank = |pod: &'a Pod| (&pod.pod_set, &pod.role, pod.index.ok_or(&pod.uid));
+        let may_run: BTreeSet<_> = cut_off.iter().copied().map(rank).collect();
+        let has_lost_a_peer = is_one_gone || self.unreplaced().any(|pod| !may_run.contains(&rank(pod)));
         if has_lost_a_peer && !self.has_reachable_pods() { Vec::new() } else { cut_off }
     }
 
@@ -331,6 +333,17 @@ mod tests {
         assert_eq!(forced(&group), 1);
         nodes.get_mut("a").unwrap().fenced = true;
         assert_eq!(forced(&ranks(1, &pods, &nodes)), 1);
+    }
+
+    #[test]
+    fn a_rank_that_was_replaced_is_no_lost_peer() {
+        let mut nodes = Nodes::new();
+        lose(&mut nodes, "a");
+        let rank = |name, index| Pod { index: Some(index), told_to_stop: true, ..stopping(name, "a") };
+        let (pods, replaced) = ([rank("first", 0), rank("second", 1)], rank("earlier", 1));
+        let mut group = ranks(2, &pods, &nodes);
+        group.pods.departed.push(&replaced);
+        assert_eq!(forced(&group), 0);
     }
 
     #[test]

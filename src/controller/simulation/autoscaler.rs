@@ -87,6 +87,13 @@ impl World {
                 self.api.list("Workload").find(|it| it.uid() == object.text(OWNER_UID)).map(|it| &**it)
             }
             "Workload" if actor == Actor::Muster => Some(object),
+            // The next leader may have made placeholders before this admission landed.
+            "Workload" if is_late => {
+                let own =
+                    |pod: &&std::rc::Rc<Value>| is_placeholder(pod) && pod.text(OWNER_UID) == object.uid();
+                self.checker.unfenced.extend(self.api.list("Pod").filter(own).map(|pod| pod.uid().into()));
+                None
+            }
             _ => None,
         };
         let Some(workload) = workload else { return };

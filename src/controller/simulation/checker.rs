@@ -15,6 +15,7 @@ use super::objects::{OWNER_UID, Object};
 use super::resizes::admitted;
 use super::setup::TEAMS;
 use super::{Action, Actor, Situation, World};
+use crate::api::names;
 use crate::model::{Span, Time};
 
 /// How long after a cause muster may act on it: the longest outage, a silent watch, and a grace.
@@ -297,6 +298,11 @@ impl World {
         }
         if after.is_some() && !pod.is_gated() && before.is_none_or(Value::is_gated) {
             self.check_release(actor, job, rank, pod);
+        }
+        // Its removal began before it started, and a leader that finds it running sends the delete again.
+        let is_untracked = |pod: &Value| pod["metadata"]["annotations"][names::UNTRACKED] == "true";
+        if pod.phase() == "Pending" && is_untracked(pod) && !was(is_untracked) {
+            self.checker.disrupted.insert(pod.uid().into());
         }
         let is_healthy = self.processes.get(pod.uid()).is_some_and(|it| it.runs() && !it.was_told_to_stop);
         if actor != Actor::Others && is_healthy && pod.is_terminating() && !was(Value::is_terminating) {

@@ -121,7 +121,9 @@ impl World {
         let [before, after] = [old, new].map(|workload| workload.items("/status/resize/history").last());
         if (1..size).contains(&admitted(old)) {
             self.met.insert(Situation::GangGrows);
-            let since = before.and_then(|it| it.time("/at"));
+            // A deposed leader's resize may land between the next one's decision and its write.
+            let is_overtaken = after.is_some_and(|it| it["from"] != admitted(old));
+            let since = before.filter(|_| !is_overtaken).and_then(|it| it.time("/at"));
             if since.is_some_and(|since| now - since < INTERVAL) {
                 self.checker.breaks(format!("{} grows too soon after its last resize", plan.name));
             }

@@ -381,6 +381,6 @@ fn an_elastic_gang_is_not_blamed_for_pods_that_its_nodes_rejected() {
     story.coupling = Coupling::Elastic { fewest: 2 };
     story.pods[1] =
         Pod { disruption: Some("UnexpectedAdmissionError".into()), ..failed("worker", "b", 1, 5) };
-    assert_eq!([story.phase_at(5), story.phase_at(70)], [Phase::Running, Phase::Resetting]);
+    assert_eq!([story.phase_at(5), story.phase_at(700)], [Phase::Running, Phase::Resetting]);
     assert!(story.wrapper.status.unwrap().attempts[0].cluster_fault);
 }
