@@ -52,11 +52,14 @@ pub fn configurations(
         "provisioningrequestconfigs",
         "resourceflavors",
         "topologies",
+        "workloads",
     ];
+    // The manifests ship these rules too, and Helm would conflict with any others.
+    let mut validating = webhook("queues", target, vec![kueues(&resources, &["CREATE", "UPDATE"])]);
     // A new Workload is checked in the call that notes its submitter.
-    let rules = vec![kueues(&resources, &["CREATE", "UPDATE"]), kueues(&["workloads"], &["UPDATE"])];
-    let mut validating = webhook("queues", target, rules);
-    validating["matchConditions"] = json!(conditions);
+    let is_unchecked = "request.operation != 'CREATE' || request.resource.resource != 'workloads'";
+    let is_unchecked = json!({"name": "not-a-new-workload", "expression": is_unchecked});
+    validating["matchConditions"] = conditions.iter().cloned().chain([is_unchecked]).collect();
 
     let mut status =
         optional(webhook("workload-status", target, vec![kueues(&["workloads/status"], &["UPDATE"])]));

@@ -383,7 +383,8 @@ impl<'a> Reconciler<'a> {
 
     /// Whether a released pod has yet to get its node. The slot that is given back might be its own.
     fn is_binding(&self, workload: &Workload) -> bool {
-        workload::may_run(workload) && self.pods.live().any(|pod| pod.node.is_none() && !slots::is_gated(pod))
+        workload::is_reserved(workload)
+            && self.pods.live().any(|pod| pod.node.is_none() && !slots::is_gated(pod))
     }
 
     /// What a bare job has failed of.
