@@ -14,6 +14,7 @@ use kube::api::{DeleteParams, ListParams, ObjectMeta, PostParams, Preconditions}
 use kube::{Api, Client, ResourceExt};
 
 use crate::api::history::Entry;
+use crate::api::watch::version_number;
 
 const LABEL: &str = "muster.dev/history-spool";
 /// A Secret is added to until it has this many bytes, so that a long outage makes few objects.
@@ -76,9 +77,12 @@ impl Spool {
         Ok(())
     }
 
+    /// In the order of their last writes, so that a reader never finds a job's end without its earlier attempts.
     pub async fn names(&self) -> Result<Vec<String>> {
         let all = self.secrets.list_metadata(&ListParams::default().labels(LABEL)).await;
-        Ok(all.context("cannot list the spooled records")?.iter().map(ResourceExt::name_any).collect())
+        let mut all = all.context("cannot list the spooled records")?.items;
+        all.sort_by_cached_key(|secret| version_number(&secret.resource_version().unwrap_or_default()));
+        Ok(all.iter().map(ResourceExt::name_any).collect())
     }
 
     /// A Secret's entries, and the version to `remove` once they are stored. One that cannot be read is left.
