@@ -59,7 +59,7 @@ pub struct ReconcileState {
     pub job_refusal: Option<String>,
     /// Why it refused a placeholder or a ProvisioningRequest.
     pub demand_refusal: Option<String>,
-    /// Until then a pod may exist that no watch has shown, because its create got no reply.
+    /// Until then a pod may run that no watch has shown, because its create or its release got no reply.
     pub pod_in_doubt_until: Option<Time>,
     /// When a placeholder last gave its node up to another job's pod.
     pub yielded_at: Option<Time>,
@@ -123,6 +123,9 @@ pub struct AttemptState {
     pub departed: Vec<Pod>,
     /// The nodes to which kube-scheduler would not bind an independent pod, and when that was.
     pub unbindable: Vec<(Name, Time)>,
+    /// The nodes that were deleted under its slots. Such a slot keeps nobody out of its domain, so it is placed
+    /// again even if the node comes back.
+    pub deleted_nodes: BTreeSet<Name>,
     pub verdict_awaited_since: Option<Time>,
     /// How often in a row it has tried to have successes counted.
     pub credits: u8,
@@ -180,6 +183,13 @@ impl Objects {
     /// The job, or those of its components whose kinds are watched for jobs.
     pub fn all_jobs(&self) -> impl Iterator<Item = &Job> {
         self.job().into_iter().chain(self.parts.iter().filter_map(|part| part.job.as_deref()))
+    }
+
+    /// Whether a component of an earlier attempt made the pod. The garbage collector takes it.
+    pub fn has_replaced_owner_of(&self, pod: &Pod) -> bool {
+        let Some(owner) = &pod.owner else { return false };
+        let mut parts = self.parts.iter().map(|part| &part.target);
+        parts.any(|it| *it.kind.name == *owner.kind && *it.name == *owner.name && *it.uid != *owner.uid)
     }
 
     /// The Workload that the job would be given now.

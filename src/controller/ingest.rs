@@ -61,7 +61,10 @@ impl Controller {
                 self.cache.touch(workloads);
                 self.gpu_pods.observe(&change);
                 self.scheduler.apply(occupancy(&change), now);
-                self.cache.pod(change, now);
+                match change {
+                    Change::Gone(id) if self.leads && !self.started => self.early_departures.push(id),
+                    change => self.cache.pod(change, now),
+                }
             }
             WatchEvent::DeviceClaim(change) => {
                 let (id, claim) = change.split();

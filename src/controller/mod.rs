@@ -61,7 +61,7 @@ pub use self::watches::{Subscription, WatchEvent};
 use self::work_queue::{Key, WorkQueue};
 use crate::api::config::Config;
 use crate::api::history::{Entry, Receipt};
-use crate::api::watch::Update;
+use crate::api::watch::{Change, Identity, Update};
 use crate::jobs::{self, Job};
 use crate::lifecycle::chains::Chains;
 use crate::lifecycle::request::Request;
@@ -135,6 +135,8 @@ pub struct Controller {
     gpu_pods: GpuPods,
     /// The halt that was last reported.
     halted: Option<Halt>,
+    /// Pods that went before the first lists were complete. They stay in the cache until their jobs are known.
+    early_departures: Vec<Identity>,
     /// Set until the first lists are complete.
     starting_until: Option<Time>,
     /// The result of the last step's scheduling cycle, if that tried any workload.
@@ -179,6 +181,7 @@ impl Controller {
             predecessors: Predecessors::default(),
             gpu_pods: GpuPods::default(),
             halted: None,
+            early_departures: Vec::new(),
             starting_until: Some(after(now, START_GRACE)),
             refresh_at: after(now, REFRESH_EVERY),
             sweep_at: after(now, SWEEP_EVERY),
@@ -249,6 +252,9 @@ impl Controller {
         self.enqueue_affected(now);
         self.follow_calendar(now);
         if !self.started {
+            std::mem::take(&mut self.early_departures)
+                .into_iter()
+                .for_each(|id| self.cache.pod(Change::Gone(id), now));
             self.recover_charges(now);
         }
         while let Some(id) = self.next_touched(now) {

@@ -55,7 +55,10 @@ fn learn(entry: &mut JobEntry, result: Response, now: Time) {
         Outcome::Refused { message, .. } => Some(message.clone()),
         _ => None,
     };
-    if verb == Verb::Create && target.kind.name == "Pod" && matches!(outcome, Outcome::Unknown(_)) {
+    if matches!(
+        (verb, &*target.kind.name, &outcome),
+        (Verb::Create | Verb::Patch, "Pod", Outcome::Unknown(_))
+    ) {
         entry.state.pod_in_doubt_until = Some(after(now, EXPECTATION_LIMIT));
     }
     match (verb, target.kind.name.as_str()) {
@@ -166,5 +169,21 @@ mod tests {
             entry.state.answered.is_some()
         };
         assert!(keeps_answer(Outcome::Stored(7)) && !keeps_answer(Outcome::Taken { controller: None }));
+    }
+
+    #[test]
+    fn a_pod_may_run_unseen_if_its_create_or_release_got_no_reply() {
+        let is_in_doubt = |verb| {
+            let mut entry = JobEntry { objects: Default::default(), state: Default::default() };
+            let (target, outcome) =
+                (Target::named(Kind::new("v1", "Pod"), "team", "pod", "1"), Outcome::Unknown("lost".into()));
+            learn(
+                &mut entry,
+                Response::Wrote { verb, target, is_component: false, outcome },
+                Time::UNIX_EPOCH,
+            );
+            entry.state.pod_in_doubt_until.is_some()
+        };
+        assert_eq!([Verb::Create, Verb::Patch, Verb::Delete].map(is_in_doubt), [true, true, false]);
     }
 }

@@ -80,8 +80,7 @@ impl<'a> Group<'a> {
 
     fn seen_to_succeed(&self) -> u32 {
         let pods = self.pods.everyone().filter(|pod| pod.has_succeeded());
-        let ranks: BTreeSet<_> =
-            pods.map(|pod| (&pod.pod_set, &pod.role, pod.index.ok_or(&pod.uid))).collect();
+        let ranks: BTreeSet<_> = pods.map(Pod::rank).collect();
         ranks.len() as u32
     }
 

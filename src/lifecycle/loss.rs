@@ -150,9 +150,8 @@ impl<'a> Group<'a> {
         let is_one_gone =
             self.report.succeeded_pods.is_some() && self.early > cut_off.len() as u32 + self.succeeded();
         // A pod whose successor has been told to stop is unreplaced again, and that successor may run on.
-        let rank = |pod: &'a Pod| (&pod.pod_set, &pod.role, pod.index.ok_or(&pod.uid));
-        let may_run: BTreeSet<_> = cut_off.iter().copied().map(rank).collect();
-        let has_lost_a_peer = is_one_gone || self.unreplaced().any(|pod| !may_run.contains(&rank(pod)));
+        let may_run: BTreeSet<_> = cut_off.iter().map(|pod| pod.rank()).collect();
+        let has_lost_a_peer = is_one_gone || self.unreplaced().any(|pod| !may_run.contains(&pod.rank()));
         if has_lost_a_peer && !self.has_reachable_pods() { Vec::new() } else { cut_off }
     }
 

@@ -113,6 +113,14 @@ impl Size {
         self.index_of(pod).is_some_and(|index| !self.workers.contains(&index))
     }
 
+    /// Takes back the leaving Workers that finished their work before they were told. Their success is the gang's.
+    pub fn keep_finished<'a>(&mut self, pods: impl Iterator<Item = &'a Pod>) {
+        for pod in pods.filter(|pod| pod.has_succeeded() && pod.stop_at.is_none()) {
+            let index = self.index_of(pod);
+            self.workers.extend(self.leaving.extract_if(.., |it| Some(it.index) == index).map(|it| it.index));
+        }
+    }
+
     pub fn is_leaving(&self, pod: &Pod) -> bool {
         self.leaving.iter().any(|worker| self.index_of(pod) == Some(worker.index))
     }
@@ -269,5 +277,22 @@ mod tests {
                 assert!(pod == '-' || slot == Some(pod.to_string().into()), "seed {seed}");
             }
         }
+    }
+
+    #[test]
+    fn a_leaving_worker_that_finished_before_it_was_told_is_not_given_up() {
+        let mut size =
+            Size { pod_set: "worker".into(), fewest: 1, workers: [0, 1, 2].into(), ..Size::default() };
+        assert!([1, 2].into_iter().all(|index| size.let_go(index, None, Time::UNIX_EPOCH)));
+        let pod = |index, stop_at| Pod {
+            pod_set: Some("worker".into()),
+            index: Some(index),
+            phase: crate::model::PodPhase::Succeeded,
+            stop_at,
+            ..Pod::default()
+        };
+        let pods = [pod(1, Some(Time::UNIX_EPOCH)), pod(2, None)];
+        size.keep_finished(pods.iter());
+        assert_eq!(pods.map(|pod| size.has_given_up(&pod)), [true, false]);
     }
 }

@@ -1,6 +1,7 @@
 //! Whether Kubernetes' Job controller counts a pod. One that muster stops must cost its Job nothing, and
 //! one that did its work must not be run again.
 
+use std::cell::LazyCell;
 use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
@@ -46,11 +47,13 @@ fn is_due_a_count(pod: &Pod) -> bool {
 }
 
 /// Whether one of `jobs` made the pod, and has its index on record as completed.
-pub fn is_completed<'a>(pod: &Pod, mut jobs: impl Iterator<Item = &'a Job>) -> Option<bool> {
-    let (owner, index) = (pod.owner.as_ref()?, pod.index?);
-    let job = jobs.find(|job| job.meta().uid.as_deref() == Some(&owner.uid))?;
-    let stored = job.value();
-    Some(indexes::parse(job.adapter.completed_indexes(&stored["status"])?).any(|run| run.contains(&index)))
+pub fn is_completed<'a>(pod: &Pod, mut jobs: impl Iterator<Item = &'a Job>) -> bool {
+    let Some((owner, index)) = pod.owner.as_ref().zip(pod.index) else { return false };
+    jobs.find(|job| job.meta().uid.as_deref() == Some(&owner.uid)).is_some_and(|job| {
+        let stored = job.value();
+        indexes::parse(job.adapter.completed_indexes(&stored["status"]).unwrap_or_default())
+            .any(|run| run.contains(&index))
+    })
 }
 
 /// Sorts out the `new` pods that a Job has made for work which is done, because it had yet to count that.
@@ -62,7 +65,7 @@ pub fn repeats<'a>(
 ) -> (Vec<&'a Pod>, Vec<&'a Pod>) {
     let work = |pod: &'a Pod| Some((&pod.owner.as_ref()?.uid, pod.index?));
     let successes = gang.all.iter().copied().filter(|pod| pod.has_succeeded());
-    let done: BTreeMap<_, _> = successes.filter_map(|pod| Some((work(pod)?, pod))).collect();
+    let done = LazyCell::new(|| BTreeMap::from_iter(successes.filter_map(|pod| Some((work(pod)?, pod)))));
     new.partition(|pod| {
         let earlier = work(pod).filter(|_| is_due_a_count(pod)).and_then(|it| done.get(&it));
         earlier.is_some_and(|earlier| is_due_a_count(earlier) || is_completed(pod))
@@ -125,7 +128,7 @@ mod tests {
                 "status": {"completedIndexes": completed},
             });
             let job = Job::of_value(&job).unwrap();
-            let is_completed = |pod: &Pod| is_completed(pod, [&job].into_iter()) == Some(true);
+            let is_completed = |pod: &Pod| is_completed(pod, [&job].into_iter());
             repeats(&gang(&old, &nodes), new.iter(), is_completed).1.is_empty()
         };
         assert_eq!(["0-2", "0,1", ""].map(is_repeat), [true, false, false]);

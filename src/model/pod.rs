@@ -143,6 +143,11 @@ impl Pod {
         self.phase == PodPhase::Succeeded && !self.was_interrupted()
     }
 
+    /// What it has in common with the pods that replace it. One with no index stands alone.
+    pub fn rank(&self) -> impl Ord + use<'_> {
+        (&self.pod_set, &self.role, self.index.ok_or(&self.uid))
+    }
+
     /// When the last of its containers ended.
     pub fn ended(&self) -> Option<Time> {
         self.exits.iter().filter(|exit| !exit.init || exit.code != 0).filter_map(|exit| exit.at).max()
@@ -153,8 +158,9 @@ impl Pod {
     pub fn follow(&mut self, earlier: &Self) {
         if earlier.is_finished() {
             (self.told_to_stop, self.disruption) = (earlier.told_to_stop, earlier.disruption.clone());
-        } else {
-            self.told_to_stop |= earlier.told_to_stop;
+        } else if earlier.told_to_stop {
+            self.told_to_stop = true;
+            self.disruption = self.disruption.take().or_else(|| earlier.disruption.clone());
         }
     }
 }

@@ -162,11 +162,11 @@ impl From<RawPod> for Pod {
         let is_finished = matches!(&*status.phase, "Succeeded" | "Failed");
         let crashed =
             status.containers().map(|(c, _)| c).find(|c| c.restart_count > 0 && c.state.running.is_none());
+        // The API server gives a pod that has already finished no grace.
+        let told_to_stop =
+            metadata.deletion_grace_period_seconds.is_some_and(|grace| grace > 0 || !is_finished);
         Self {
-            // The API server gives a pod that has already finished no grace.
-            told_to_stop: metadata
-                .deletion_grace_period_seconds
-                .is_some_and(|grace| grace > 0 || !is_finished),
+            told_to_stop,
             rejected: status.is_rejected(),
             writes_shared: pod_loss::writes_shared(
                 &spec.volumes,
@@ -211,7 +211,7 @@ impl From<RawPod> for Pod {
             unschedulable: scheduled.filter(|c| !c.holds()).map(|c| {
                 (c.last_transition_time.unwrap_or(*metadata.creation_timestamp), c.message.0.clone())
             }),
-            disruption: status.disruption(),
+            disruption: status.disruption(told_to_stop),
             restarts: status.containers().fold(0, |sum, (c, _)| sum.saturating_add(c.restart_count)),
             exits: status.exits(),
             waiting: status.containers().find_map(|(c, _)| c.state.waiting.as_ref()?.reason.clone().if_set()),
@@ -297,12 +297,13 @@ impl Status {
         reasons.contains(&&*self.reason) || self.reason.starts_with("OutOf")
     }
 
-    fn disruption(&self) -> Option<Name> {
-        // A drain evicts finished pods too.
+    fn disruption(&self, told_to_stop: bool) -> Option<Name> {
+        // A drain evicts finished pods too. If the end was not yet reported then, only a node's clock says so.
         let came_too_late = |target: &Condition| {
             let ended = self.container_statuses.iter().map(|c| c.state.terminated.as_ref()?.finished_at);
             let ended = ended.collect::<Option<Vec<Time>>>().and_then(|times| times.into_iter().max());
             matches!(&*self.phase, "Succeeded" | "Failed")
+                && !told_to_stop
                 && &*target.reason == "EvictionByEvictionAPI"
                 && ended.zip(target.last_transition_time).is_some_and(|(ended, evicted)| ended < evicted)
         };
@@ -402,6 +403,20 @@ mod tests {
         assert!(disruption(json!({"reason": "Evicted", "message": "The node was low on memory"})).is_some());
         assert_eq!(disruption(json!({"reason": "Evicted", "message": "exceeded its storage limit"})), None);
         assert_eq!(disruption(json!({"reason": "DeadlineExceeded"})), None);
+    }
+
+    #[test]
+    fn a_drain_comes_too_late_only_for_a_pod_whose_end_had_been_reported() {
+        let target = json!({"type": "DisruptionTarget", "status": "True", "reason": "EvictionByEvictionAPI", "lastTransitionTime": "2026-01-01T00:00:09Z"});
+        let ended = json!({"name": "main", "state": {"terminated": {"exitCode": 0, "finishedAt": "2026-01-01T00:00:08Z"}}});
+        let version = |phase: &str, grace: u32| {
+            let status = json!({"phase": phase, "conditions": [target], "containerStatuses": [ended]});
+            pod(json!({"metadata": {"deletionGracePeriodSeconds": grace}, "status": status}))
+        };
+        let mut last = version("Succeeded", 0);
+        assert!(last.has_succeeded() && version("Succeeded", 30).disruption.is_some());
+        last.follow(&version("Running", 30));
+        assert!(last.disruption.is_some());
     }
 
     #[test]

@@ -179,14 +179,15 @@ impl Cache {
 
     /// The names that the Workloads of the jobs that have been read should have.
     pub fn workload_names(&self) -> Vec<String> {
-        self.submitted.values().filter_map(|job| job.workload.clone()).collect()
+        self.submitted.values().filter_map(|job| job.prebuilt.clone().or(job.workload.clone())).collect()
     }
 
     /// Label selectors for the Workloads that were not found by name. Each has the API server read them all.
     pub fn workload_labels(&self) -> Vec<String> {
         let is_found = |job: &JobRecord| {
-            job.prebuilt.is_some()
-                || self.workloads.values().any(|it| job.workload.as_ref() == Some(&it.own.name))
+            job.workload.is_some()
+                && (job.prebuilt.is_some()
+                    || self.workloads.values().any(|it| job.workload.as_ref() == Some(&it.own.name)))
         };
         let selector = |job: &JobRecord| match job.kind.0.queues_pod_by_pod {
             true => format!("{}={}", names::PART_OF, to_label_value(&job.name)),

@@ -77,7 +77,10 @@ fn as_declared<'a>(objects: &Objects, layout: &[Layout], pods: &JobPods<'a>) -> 
         (_, Some(wrapper)) => {
             let component = |(index, each): (usize, &Layout)| {
                 let part = each.find(wrapper, index, &objects.parts);
-                let own = pods.only(|pod| layout::position(layout, pod.pod_set.as_deref()) == Some(index));
+                let own = pods.only(|pod| {
+                    layout::position(layout, pod.pod_set.as_deref()) == Some(index)
+                        && !(pod.is_finished() && objects.has_replaced_owner_of(pod))
+                });
                 let stored = wrapper.status.as_ref().and_then(|status| status.component_status.get(index));
                 let left = || Report {
                     succeeded_pods: stored.and_then(|it| it.succeeded_pods),

@@ -135,8 +135,9 @@ impl Controller {
         let related = self.cache.related(id);
         let JobEntry { objects, state } = &mut **self.cache.jobs.get_mut(id)?;
         let pods = self.cache.pods.of(objects);
-        let size = objects.workload.as_deref().and_then(Size::stored);
+        let mut size = objects.workload.as_deref().and_then(Size::stored);
         let mut departed = std::mem::take(&mut state.attempt.departed);
+        size.iter_mut().for_each(|size| size.keep_finished(pods.iter().copied().chain(&departed)));
         departed.retain(|pod| !size.as_ref().is_some_and(|size| size.has_given_up(pod)));
         let layouts = groups::layouts(objects, !pods.is_empty(), state.layouts.take());
         let layout = layouts.as_ref().map_or(&[][..], |(_, layout)| layout);
@@ -338,7 +339,7 @@ impl<'a> Reconciler<'a> {
         gang.unfinished().any(|pod| (has_job || !slots::is_gated(pod)) && !gang.is_abandoned(pod, clock))
     }
 
-    /// Whether it has placeholders, or a pod whose create got no reply.
+    /// Whether it has placeholders, or a pod whose create or release got no reply.
     fn may_have_other_pods(&mut self) -> bool {
         self.state.pod_in_doubt_until.is_some_and(|until| !self.clock.reached(until))
             || !self.placeholders.is_empty()

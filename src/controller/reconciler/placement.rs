@@ -28,6 +28,9 @@ const SEEK_EVERY: Span = Span::seconds(5);
 impl<'a> Reconciler<'a> {
     /// The free slots, if the gang may run and its stored placement is sound, and why it runs with fewer pods.
     pub(super) fn tend_placement(&mut self) -> (Option<FreeSlots>, Option<Waiting>) {
+        if !self.workload().is_some_and(workload::is_reserved) {
+            self.state.attempt.deleted_nodes.clear();
+        }
         let may_run = self.workload().is_some_and(workload::may_run) && self.state.assumed.is_empty();
         let Some(Synced { workload, allocation: Some(allocation), .. }) =
             self.state.synced.as_ref().filter(|_| may_run)
@@ -37,7 +40,10 @@ impl<'a> Reconciler<'a> {
         let (id, admission) = (workload.id.clone(), allocation.admission.clone());
         let (mut slots, refusing) = (self.scheduler.slots(&id), self.refusing_nodes());
         for each in slots.iter_mut().flat_map(|set| set.nodes.iter_mut().flatten()) {
-            each.broken |= refusing.contains(&each.node) || self.is_failing(&each.node);
+            let deleted = &mut self.state.attempt.deleted_nodes;
+            deleted.extend((!self.setup_cache.health.contains_key(&each.node)).then(|| each.node.clone()));
+            each.broken |=
+                deleted.contains(&each.node) || refusing.contains(&each.node) || self.is_failing(&each.node);
         }
         slots.iter_mut().for_each(|set| set.count = set.count.min(self.group_still_needs(&set.pod_set)));
         let mut free = FreeSlots::new(&slots, &self.pods.all);
@@ -58,6 +64,14 @@ impl<'a> Reconciler<'a> {
             }
         }
         (self.state.assumed.is_empty().then_some(free), stall)
+    }
+
+    /// The slots on these nodes have been placed again. If that moved nothing, pods may now take them.
+    fn trust_again(&mut self, is_placed: impl Fn(&Name) -> bool) {
+        let deleted = &mut self.state.attempt.deleted_nodes;
+        if self.state.assumed.is_empty() && deleted.extract_if(.., |node| is_placed(node)).count() > 0 {
+            self.clock.reached(after(self.clock.now, Span::milliseconds(1)));
+        }
     }
 
     fn has_given_back(&self) -> bool {
@@ -169,7 +183,11 @@ impl<'a> Reconciler<'a> {
 
     fn repair(&mut self, id: &WorkloadId, admission: &Admission, free: &FreeSlots) -> Option<Waiting> {
         let Repair { moving, kept } = free.repair(|pod_set| self.wants(pod_set), u32::MAX)?;
-        let is_new = |pod: &&Pod| self.clock.now - pod.created < self.policy.warmup_grace;
+        let can_go_on = moving.iter().all(|(pod_set, _)| self.can_do_without(Some(pod_set), free));
+        let is_open = |pod: &Pod| {
+            !self.pods.is_out_of_reach(pod) && self.pods.node_of(pod).is_some_and(|it| !it.cordoned)
+        };
+        let is_new = |pod: &&Pod| self.clock.now - pod.created < self.policy.warmup_grace && is_open(pod);
         let mut crowding = self
             .pods
             .live()
@@ -181,13 +199,19 @@ impl<'a> Reconciler<'a> {
         };
         if let Some(pod) = crowding.find(is_larger) {
             self.dry_runs.expire(|namespace| *namespace == pod.namespace);
-            let message = format!("the cluster made pod {} larger than a dry run had shown", pod.name);
-            self.evict(Evict::unbindable(&moving[0].1, message));
-            return None;
+            // Starting again would cost a wrapped job the work that its other pods have done.
+            if !(can_go_on && self.objects.wrapper().is_some_and(appwrapper::has_started)) {
+                let message = format!("the cluster made pod {} larger than a dry run had shown", pod.name);
+                self.evict(Evict::unbindable(&moving[0].1, message));
+                return None;
+            }
         }
-        let blocker = self.replace(id, admission, &kept).err()?;
+        let Err(blocker) = self.replace(id, admission, &kept) else {
+            self.trust_again(|node| moving.iter().any(|(_, from)| from == node));
+            return None;
+        };
         let node = &moving[0].1;
-        if !moving.iter().all(|(pod_set, _)| self.can_do_without(Some(pod_set), free)) {
+        if !can_go_on {
             let message =
                 format!("node {node} can no longer take its pods, and there is no other room: {blocker}");
             self.evict(Evict { node: Some(node.clone()), ..Evict::displaced("PlacementBroken", message) });
@@ -224,13 +248,6 @@ impl<'a> Reconciler<'a> {
         Ok(())
     }
 
-    /// Whether its owner is a component that has since been made again. The garbage collector takes it.
-    fn is_of_an_earlier_attempt(&self, pod: &Pod) -> bool {
-        let Some(owner) = &pod.owner else { return false };
-        let mut parts = self.objects.parts.iter().map(|part| &part.target);
-        parts.any(|it| *it.kind.name == *owner.kind && *it.name == *owner.name && *it.uid != *owner.uid)
-    }
-
     /// Pins and releases the pods of other controllers. Returns why some stay at their gate for good.
     pub(super) fn ungate(&mut self, free: &mut FreeSlots) -> Option<Waiting> {
         let gang = self.pods;
@@ -239,8 +256,8 @@ impl<'a> Reconciler<'a> {
         let taken: BTreeSet<_> =
             gang.unfinished().filter(|pod| !slots::is_gated(pod)).filter_map(rank).collect();
         let gated =
-            gang.live().filter(|pod| slots::is_releasable(pod) && !self.is_of_an_earlier_attempt(pod));
-        let is_completed = |pod: &Pod| tracking::is_completed(pod, self.objects.all_jobs()) == Some(true);
+            gang.live().filter(|pod| slots::is_releasable(pod) && !self.objects.has_replaced_owner_of(pod));
+        let is_completed = |pod: &Pod| tracking::is_completed(pod, self.objects.all_jobs());
         let (repeats, gated) = tracking::repeats(gang, gated, is_completed);
         repeats.into_iter().for_each(|pod| self.remove_blamelessly(pod));
         let mut cut_off: Vec<&Pod> =

@@ -1,6 +1,6 @@
 //! Resizes an elastic gang: stores what the scheduler decides, and sees off the pods that leave.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use super::Reconciler;
@@ -142,7 +142,8 @@ impl<'a> Reconciler<'a> {
         let is_there = |pod: &&&Pod| {
             !((pod.is_finished() && pod.is_terminating()) || gang.is_abandoned(pod, &mut self.clock))
         };
-        let there: Vec<u32> = gang.all.iter().filter(is_there).filter_map(|pod| pod.index).collect();
+        let there = gang.all.iter().filter(is_there).filter_map(|pod| pod.index);
+        let there: BTreeSet<u32> = there.chain(size.workers.iter().copied()).collect();
         let (mut size, mut admission) = self.assumed_size()?;
         let assignment = admission.assignments.iter_mut().find(|it| it.pod_set == size.pod_set)?;
         let node_of = self.nodes_of_workers(&size);

@@ -11,7 +11,7 @@ use crate::jobs::Job;
 use crate::lifecycle::eviction;
 use crate::lifecycle::layout::Layout;
 use crate::lifecycle::request::{Request, Waiting};
-use crate::lifecycle::slots::FreeSlots;
+use crate::lifecycle::slots::{FreeSlots, is_gated};
 use crate::model::{Span, Time, after};
 use crate::operators::appwrapper::{self, Permit, Refusal, Seen};
 
@@ -19,10 +19,11 @@ use crate::operators::appwrapper::{self, Permit, Refusal, Seen};
 const MOST_DELETED: usize = 64;
 
 impl Reconciler<'_> {
-    /// Pods that went missing while no leader could make them again get their whole grace.
+    /// Pods that waited for a leader to make or release them get their whole grace.
     fn start_timing(&mut self) {
         if self.state.attempt.observed.timed_from.is_none() {
-            let from = if self.lacks_pods() { self.clock.now } else { Time::UNIX_EPOCH };
+            let has_waited = self.lacks_pods() || self.pods.live().any(is_gated);
+            let from = if has_waited { self.clock.now } else { Time::UNIX_EPOCH };
             self.state.attempt.observed.timed_from = Some(from);
         }
     }

@@ -109,7 +109,11 @@ impl World {
                 .filter_map(|it| self.checker.jobs[it].submitted)
                 .chain(succeeded)
                 .max();
-            is_met && gone.zip(since).is_none_or(|(gone, since)| gone - since > REACTION)
+            // A job that is replaced before it has stopped leaves the chain to its successor.
+            let next = all.iter().find(|it| it.0 > other).and_then(|it| self.checker.jobs[it.0].submitted);
+            let is_replaced =
+                succeeded.is_none() && gone.zip(next).is_some_and(|(gone, next)| next - gone < REACTION);
+            is_met && !is_replaced && gone.zip(since).is_none_or(|(gone, since)| gone - since > REACTION)
         };
         let rests = |&(other, shown): &(usize, Shown)| shown.is_over || self.waits_in_vain(other);
         let is_told = self.workload_of(job).is_some_and(|it| {

@@ -61,6 +61,8 @@ pub struct Record {
     done: BTreeSet<u32>,
     /// When a pod was last deleted whose success may not have been on record.
     collected_at: Option<Time>,
+    /// When its Workload was evicted, until it is admitted again.
+    evicted_at: Option<Time>,
     half_since: Option<Time>,
     /// When a pod of it that has a sidecar was last bound.
     sidecar_at: Option<Time>,
@@ -261,6 +263,9 @@ impl World {
             // It grows into the quota of now.
             self.checker.jobs[job].admissions.values_mut().for_each(|(_, at, _)| *at = self.api.now);
         }
+        if new.holds("Evicted") != old.holds("Evicted") && unit.is_empty() {
+            self.checker.jobs[job].evicted_at = new.holds("Evicted").then_some(self.api.now);
+        }
         if new.holds("Preempted") && !old.holds("Preempted") {
             self.check_preemption(job, unit);
         }
@@ -281,7 +286,17 @@ impl World {
         let has_worked = pod.phase() == "Succeeded" && !was(is_finished) && is_spared;
         // A deposed leader's Worker may start alone, after its elastic gang has failed.
         let is_stray = self.plans[job].fewest.is_some() && self.checker.unfenced.contains(pod.uid());
-        let has_worked = has_worked && !is_stray && !self.is_orphan(pod) && !self.has_notice_as_a_gang(job);
+        // Whether its PyTorchJob was right to fail is a rule of its own.
+        let is_too_late = || {
+            self.api
+                .get(&self.plans[job].inner_key())
+                .is_some_and(|it| it.uid() == pod.text(OWNER_UID) && has_failed(it))
+        };
+        let has_worked = has_worked
+            && !is_stray
+            && !is_too_late()
+            && !self.is_orphan(pod)
+            && !self.has_notice_as_a_gang(job);
         let (now, record) = (self.api.now, &mut self.checker.jobs[job]);
         if has_worked {
             record.shown.insert(rank);
@@ -314,7 +329,7 @@ impl World {
         self.check_half_gang(job);
     }
 
-    fn note_collection(&mut self, job: usize, pod: &Value) {
+    pub(super) fn note_collection(&mut self, job: usize, pod: &Value) {
         let Some(process) = self.processes.get(pod.uid()) else { return };
         let settled = self.api.now - RECORDING;
         let is_news = process.ended.is_some_and(|(_, at)| at > settled)
@@ -377,7 +392,8 @@ impl World {
             .processes
             .values()
             .filter(|it| it.job == job && it.started >= process.started - Span::seconds(30));
-        let is_starting = self.api.now - process.started < LAG
+        let decided = record.evicted_at.filter(|at| *at >= since).unwrap_or(self.api.now);
+        let is_starting = decided - process.started < LAG
             || (plan.kind == Kind::PyTorchJob && (peers.count() as u32) < plan.fewest.unwrap_or(plan.ranks));
         let may_lose_a_slot = self.checker.slot_trouble.is_some_and(|at| at >= since)
             || self.checker.cannot_know_pods

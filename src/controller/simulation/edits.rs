@@ -127,11 +127,16 @@ impl World {
                 }
             }
             (Edit::DeleteWorkload, Some(workload)) => {
+                // It ends a notice, and a Deployment has other Workloads.
+                if plan.kind == Kind::Deployment {
+                    self.checker.jobs[job].upset_at = Some(self.api.now);
+                }
                 self.excuse(job, Reason::Asked);
                 self.delete(&workload);
             }
             (Edit::DeleteComponent, _) if plan.is_wrapped => {
                 self.excuse(job, Reason::Tampered);
+                self.pods_of(job).iter().for_each(|pod| self.note_collection(job, pod));
                 self.delete(&plan.inner_key());
             }
             (Edit::DeleteService, _) => {

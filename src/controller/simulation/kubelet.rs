@@ -6,7 +6,7 @@ use super::api_server::{Key, Verb, is_finished, key_of, stamp};
 use super::checker::Reason;
 use super::jobs::{Kind, rank_of};
 use super::notices::SAVED;
-use super::objects::{GPU, Object};
+use super::objects::{GPU, OWNER_UID, Object};
 use super::{Action, Duty, World};
 use crate::model::Time;
 
@@ -30,6 +30,8 @@ pub enum Machine {
 #[derive(Clone, Debug)]
 pub struct Process {
     pub pod: Key,
+    /// The UID of what made its pod.
+    pub owner: String,
     pub job: usize,
     pub rank: u32,
     pub node: String,
@@ -159,6 +161,7 @@ impl World {
         let (millis, kind) = (plan.seconds * 1000, plan.kind);
         let process = Process {
             pod: key.clone(),
+            owner: pod.text(OWNER_UID).into(),
             job,
             rank,
             node: pod.node().into(),

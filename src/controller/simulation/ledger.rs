@@ -72,10 +72,12 @@ impl World {
         }
     }
 
-    /// Whether its job was admitted before its node was made again. A slot on a deleted node is in no pool.
+    /// Whether its job was admitted before its node was made again, and this leader may not have seen that gone.
+    /// A slot on a deleted node is in no pool.
     fn is_older_than_its_node(&self, pod: &Value) -> bool {
         let made = self.api.get(&node_key(pod.pin())).and_then(|it| it.time("/metadata/creationTimestamp"));
         self.checker.charges.get(pod.uid()).is_some_and(|(_, admitted)| Some(*admitted) < made)
+            && self.leader.as_ref().is_none_or(|leader| Some(leader.since + LAG) > made)
     }
 
     /// A pinned pod does not fit its node. Only what muster could not know of may be in its way.
@@ -96,7 +98,7 @@ impl World {
             let (name, node) = (pod.name(), pod.pin());
             self.checker.breaks(format!("room is booked twice: {name} is pinned to {node}, which is full"));
         } else if is_known(pod)
-            && self.rivals(pod.pin(), pod).any(is_known)
+            && self.rivals(pod.pin(), pod).any(|it| is_known(it) && !self.is_older_than_its_node(it))
             && !self.is_older_than_its_node(pod)
         {
             self.checker.breaks(format!("{} is pinned to the pool of a pod that repels it", pod.name()));

@@ -25,6 +25,7 @@ mod objects;
 mod requests;
 mod resizes;
 mod rivals;
+mod scenarios;
 mod services;
 mod setup;
 mod tests;

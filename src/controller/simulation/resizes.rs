@@ -86,12 +86,10 @@ impl World {
 
     /// Whether a new Worker joins an elastic gang whose success has yet to reach muster. It is no new run.
     pub(super) fn joins_a_fresh_success(&self, job: usize, pod: &Value) -> bool {
-        let is_fresh = |peer: &Value| {
-            let process = self.processes.get(peer.uid()).filter(|it| it.did_its_work());
-            peer.text(OWNER_UID) == pod.text(OWNER_UID)
-                && process.and_then(|it| it.ended).is_some_and(|(_, at)| self.api.now - at < LAG)
-        };
-        self.plans[job].fewest.is_some() && self.pods_of(job).iter().any(|peer| is_fresh(peer))
+        let mut peers =
+            self.processes.values().filter(|it| it.owner == pod.text(OWNER_UID) && it.did_its_work());
+        self.plans[job].fewest.is_some()
+            && peers.any(|it| it.ended.is_some_and(|(_, at)| self.api.now - at < LAG))
     }
 
     fn follow_worker(&mut self, job: usize, pod: &Value) {

@@ -39,7 +39,7 @@ impl Watch {
         Self { subscription, missed: None, known: BTreeMap::new(), is_live: false, is_due: true }
     }
 
-    fn kind(&self) -> &str {
+    pub fn kind(&self) -> &str {
         &self.subscription.source.kind.name
     }
 

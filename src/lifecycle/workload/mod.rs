@@ -240,7 +240,13 @@ fn advance(seen: &Seen, status: &mut WorkloadStatus, clock: &mut Clock) {
         status.conditions.retain(|condition| condition.type_ != names::WAITING);
         return conditions::set(&mut status.conditions, FINISHED, true, reason, message, now);
     }
-    if let Owner::Job(job) = seen.owner {
+    let is_evicted = is_reserved(seen.workload) && holds(seen.workload, EVICTED);
+    let is_stopping = is_evicted && !has_stopped(seen, clock);
+    // Others may have what it gave back, so it asks for that again only as it gives up the rest.
+    let total = |all: &[ReclaimablePod]| all.iter().map(|pods| i64::from(pods.count)).sum::<i64>();
+    if let Owner::Job(job) = seen.owner
+        && !(is_stopping && total(&job.reclaimable) < total(&status.reclaimable_pods))
+    {
         status.reclaimable_pods.clone_from(&job.reclaimable);
     }
     if !is_reserved(seen.workload) {
@@ -252,8 +258,8 @@ fn advance(seen: &Seen, status: &mut WorkloadStatus, clock: &mut Clock) {
             None => wait(seen, status, clock),
         };
     }
-    if holds(seen.workload, EVICTED) {
-        if has_stopped(seen, clock) {
+    if is_evicted {
+        if !is_stopping {
             release(seen, status, now);
         }
         return;

@@ -295,3 +295,17 @@ fn deactivating_a_workload_that_backs_off_ends_its_back_off() {
     story.settle(3);
     assert_eq!(story.workload.status.unwrap().requeue_state, None);
 }
+
+#[test]
+fn quota_that_an_evicted_job_gave_back_is_not_taken_again_while_it_stops() {
+    let mut story = Story::granted(&[]);
+    story.job.reclaimable = vec![ReclaimablePod { name: "main".into(), count: 2 }];
+    (story.has_pods, story.assumed.evict) = (true, Some(Evict::changed()));
+    story.settle(1);
+    (story.job.stopped, story.job.reclaimable) = (true, Vec::new());
+    story.settle(2);
+    assert!(is_reserved(&story.workload) && story.workload.reclaimable_pods().len() == 1);
+    story.has_pods = false;
+    story.settle(3);
+    assert!(!is_reserved(&story.workload) && story.workload.reclaimable_pods().is_empty());
+}

@@ -154,8 +154,10 @@ impl<'a> Census<'a> {
         (!(self.has_succeeded() && too_late)).then_some(first)
     }
 
+    /// When the first role had done its part. One rank's success is an elastic job's.
     pub fn leader_ended(&self) -> Option<Time> {
-        self.of_role(0, State::Succeeded).filter_map(Pod::ended).max()
+        let ends = self.of_role(0, State::Succeeded).filter_map(Pod::ended);
+        if self.blueprint.success == Success::Any { ends.min() } else { ends.max() }
     }
 
     /// Whether the first role has done its part.
