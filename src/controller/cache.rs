@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::dependents::Dependents;
 use super::entry::{self, AttemptState, JobEntry, Objects, ReconcileState, entry_id, group_id, workload_id};
+use super::packed::Packed;
 use super::placeholders::Placeholders;
 use super::pod_index::{PodIndex, Tie, ties};
 use super::reconciler::{DryRuns, Promises};
@@ -23,6 +24,8 @@ use crate::sweeps::array;
 
 /// Enough for the largest gang, and a bound for a Deployment that replaces pods for months.
 const MOST_DEPARTED: usize = 10_000;
+/// With fewer entries, packing would cost time and save little.
+const DEEP_BACKLOG: usize = 200;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 enum Section {
@@ -75,6 +78,8 @@ pub struct Cache {
     pub shapes: Shapes,
     pub dry_runs: DryRuns,
     pub promises: Promises,
+    /// In place of `DEEP_BACKLOG`.
+    pub packs_above: Option<usize>,
     /// The resource version of the job or Workload that is being filed.
     arriving: u64,
 }
@@ -82,8 +87,27 @@ pub struct Cache {
 impl Cache {
     pub fn forget_unused(&mut self, now: Time) {
         self.dry_runs.forget_old(now);
+        self.jobs.values_mut().for_each(|entry| entry.objects.put_away());
         self.shapes.0.retain(|shape| Arc::strong_count(shape) > 1);
         self.followers.retain(|_, entries| entries.iter().any(|id| self.jobs.contains_key(id)));
+    }
+
+    /// Call it when an entry is not about to be read again.
+    pub fn pack(&mut self, id: &Name) {
+        if self.jobs.len() > self.packs_above.unwrap_or(DEEP_BACKLOG) {
+            self.jobs.get_mut(id).into_iter().for_each(|entry| entry.objects.pack());
+        }
+    }
+
+    /// Packs what has just been filed under this UID.
+    pub fn pack_arrival(&mut self, uid: &Name) {
+        let home = self.homes.get(&(Section::Workload, uid.clone())).unwrap_or(uid).clone();
+        self.pack(&home);
+    }
+
+    /// Among them are all that hold quota, or have held any.
+    pub fn unpacked(&self) -> impl Iterator<Item = (&Name, &JobEntry)> {
+        self.jobs.iter().map(|(id, entry)| (id, &**entry)).filter(|(_, entry)| !entry.objects.is_packed())
     }
 
     /// What an entry's `Objects::related` names. The entry is touched when that next changes.
@@ -91,7 +115,7 @@ impl Cache {
         let other = self.jobs.get(id)?.objects.related()?;
         self.followers.entry(other.clone()).or_default().insert(id.clone());
         let JobEntry { objects, state } = self.entry_of(&other)?;
-        Some(Related { workload: *objects.workload.clone()?, waiting: state.waiting.clone() })
+        Some(Related { workload: objects.workload.as_deref()?.clone(), waiting: state.waiting.clone() })
     }
 
     fn open(&mut self, id: &Name, namespace: &Name) -> &mut JobEntry {
@@ -165,7 +189,7 @@ impl Cache {
         let JobEntry { objects, state } = self.open(&id.uid, &id.namespace);
         let attempt = |objects: &Objects| objects.wrapper().map(|wrapper| wrapper.status.as_ref()?.attempt);
         let before = attempt(objects);
-        (objects.namespace, objects.job) = (id.namespace.clone(), new);
+        (objects.namespace, objects.job) = (id.namespace.clone(), new.map(Packed::from));
         let after = attempt(objects);
         if before.flatten() != after.flatten() {
             state.attempt = AttemptState::default();
@@ -200,7 +224,7 @@ impl Cache {
             for index in 0..numbered(&old).max(numbered(&new)) {
                 let job = new.clone().filter(|_| index < numbered(&new));
                 let objects = &mut self.open(&entry_id(&id.uid, Some(index)), &id.namespace).objects;
-                (objects.job, objects.index) = (job, Some(index));
+                (objects.job, objects.index) = (job.map(Packed::from), Some(index));
             }
             self.note_hold(id, old.as_deref(), new.as_deref());
         }
@@ -244,7 +268,8 @@ impl Cache {
         let Some(objects) = self.jobs.get_mut(id).map(|entry| &mut entry.objects) else { return };
         if let Some((name, pods)) = &objects.group {
             let pods = pods.values().map(AsRef::as_ref).collect();
-            objects.job = pod_group::assemble(name, pods, objects.workload.as_deref()).map(Arc::new);
+            objects.job =
+                pod_group::assemble(name, pods, objects.workload.as_deref()).map(|job| Arc::new(job).into());
             objects.group.take_if(|(_, pods)| pods.is_empty());
         }
     }
@@ -295,7 +320,7 @@ impl Cache {
                 && self.jobs.get(job).is_none_or(|entry| entry.objects.workload.is_none())
         };
         let home = old_home.or_else(|| entry::home_of(&new).filter(is_free)).unwrap_or(id.uid.clone());
-        self.open(&home, &id.namespace).objects.workload = Some(new);
+        self.open(&home, &id.namespace).objects.workload = Some(new.into());
         self.by_workload.insert(key, home.clone());
         self.homes.insert((Section::Workload, id.uid), home);
     }

@@ -96,11 +96,11 @@ impl Controller {
         self.checks.provisioning.follow_watch(self.watches.of_provisioning_requests());
         let keys: Vec<Key> = self.setup_cache.checks.keys().cloned().map(Key::Check).collect();
         keys.into_iter().for_each(|key| self.add_setup(key));
-        let checked = self.cache.jobs.iter().filter(|(_, entry)| {
+        let checked = self.cache.unpacked().filter(|(_, entry)| {
             let status = entry.objects.workload.as_ref().and_then(|workload| workload.status.as_ref());
             status.is_some_and(|status| !status.admission_checks.is_empty() || status.cluster_name.is_some())
                 || entry.objects.job().is_some_and(|job| job.is_dispatched())
         });
-        self.cache.touched.extend(checked.map(|(id, _)| id.clone()));
+        self.cache.touched.extend(Vec::from_iter(checked.map(|(id, _)| id.clone())));
     }
 }

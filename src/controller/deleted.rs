@@ -101,8 +101,8 @@ impl Controller {
     }
 
     fn lost_workload(&self, id: &Name) -> Option<Workload> {
-        let objects = &self.cache.jobs.get(id)?.objects;
-        let job = objects.job().filter(|_| objects.workload.is_none())?;
+        let objects = Some(&self.cache.jobs.get(id)?.objects).filter(|it| it.workload.is_none())?;
+        let job = objects.job()?;
         let mut pods = match &objects.group {
             // Only their Workload ties a group's pods to its entry.
             Some((_, members)) => {

@@ -7,19 +7,21 @@ use std::sync::Arc;
 use kube::ResourceExt;
 
 use super::commit::{Awaited, Commit};
+use super::packed::Packed;
 use super::reconciler::{Answered, Layouts, Memo, Meter};
 use crate::api::appwrapper::AppWrapper;
 use crate::api::attempt::Attempt;
 use crate::api::config::Config;
-use crate::api::kueue::{Admission, PodSetUpdate, ReclaimablePod, Workload};
-use crate::api::names;
+use crate::api::kueue::{Admission, PodSetUpdate, ReclaimablePod, Workload, WorkloadStatus};
 use crate::api::watch::Identity;
 use crate::api::write::Kind;
+use crate::api::{conditions, names};
+use crate::jobs::kinds::Workloads;
 use crate::jobs::ownership::{adapter_of, controller, is_wrapper};
 use crate::jobs::{self, Job};
 use crate::lifecycle::eviction::Evict;
 use crate::lifecycle::request::Waiting;
-use crate::lifecycle::workload::Assumed;
+use crate::lifecycle::workload::{Assumed, FINISHED};
 use crate::lifecycle::{attempts, growth};
 use crate::model::{self, Allocation, Cause, Name, Pod, Span, Time, WorkloadId};
 use crate::operators::appwrapper::{LiveComponent, Observed};
@@ -37,14 +39,14 @@ pub struct Objects {
     /// See `entry_id`.
     pub id: Name,
     pub namespace: Name,
-    pub job: Option<Arc<Job>>,
+    pub job: Option<Packed<Arc<Job>>>,
     /// Which of the job's Workloads this is, if it has several.
     pub index: Option<u32>,
     /// For a pod group: its name, and the pods from which `job` is put together.
     pub group: Option<(String, BTreeMap<Name, Arc<Job>>)>,
     /// The objects that an AppWrapper controls.
     pub parts: Vec<LiveComponent>,
-    pub workload: Option<Box<Workload>>,
+    pub workload: Option<Packed<Box<Workload>>>,
 }
 
 /// What is known beyond the objects. A restart loses it, and nothing is done twice for that.
@@ -152,6 +154,7 @@ pub struct Translation {
     pub source: Option<TranslationSource>,
     pub pod_sets: Result<Vec<model::PodSet>, String>,
     pub stop_grace: Span,
+    pub has_claims: bool,
     /// Worked out only in a namespace that has a ResourceQuota.
     pub demands: Option<Vec<PodDemand>>,
 }
@@ -241,6 +244,41 @@ impl Objects {
             }
             (None, None) => None,
         }
+    }
+
+    /// Packs the job and the Workload, each if it waits to run in this cluster and has never held quota.
+    pub fn pack(&mut self) {
+        let is_new = |job: &Job| {
+            let status = job.typed::<AppWrapper>().and_then(|wrapper| wrapper.status.as_ref());
+            job.is_suspended()
+                && !job.is_dispatched()
+                && *job.workloads() == Workloads::One
+                && job.report().outcome.is_none()
+                && status.is_none_or(|it| it.attempt.is_none() && it.attempts.is_empty())
+        };
+        let has_past = |it: &WorkloadStatus| {
+            it.admission.is_some()
+                || it.scheduling_stats.is_some()
+                || it.gpu_time.is_some()
+                || it.dispatch.is_some()
+                || it.cluster_name.is_some()
+                || !it.admission_checks.is_empty()
+                || conditions::holds(&it.conditions, FINISHED)
+        };
+        self.job.iter_mut().filter(|_| self.group.is_none()).for_each(|job| job.pack_if(is_new));
+        self.workload.iter_mut().for_each(|it| it.pack_if(|it| !it.status.as_ref().is_some_and(has_past)));
+    }
+
+    /// Drops what was unpacked to read it.
+    pub fn put_away(&mut self) {
+        self.job.iter_mut().for_each(Packed::put_away);
+        self.workload.iter_mut().for_each(Packed::put_away);
+    }
+
+    /// If so, it has no quota, checks or attempts, and a search of all entries for those should not unpack it.
+    pub fn is_packed(&self) -> bool {
+        self.job.as_ref().is_none_or(Packed::is_packed)
+            && self.workload.as_ref().is_none_or(Packed::is_packed)
     }
 
     pub fn is_empty(&self) -> bool {

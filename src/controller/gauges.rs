@@ -109,6 +109,9 @@ impl Controller {
                 .iter()
                 .for_each(|node| registry.add(&names::AWAITING_FENCE, &[("node", node)], 1.0));
             let objects = &entry.objects;
+            if objects.is_packed() {
+                continue;
+            }
             if let Some(workload) =
                 objects.workload.as_deref().filter(|workload| workload::holds(workload, FINISHED))
             {

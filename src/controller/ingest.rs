@@ -100,7 +100,10 @@ impl Controller {
                 if let Change::Gone(id) = &change {
                     self.checks.fleet.touch(&workload_id(&id.namespace, &id.name), |_| false);
                 }
+                let (Change::Set(id, _) | Change::Gone(id)) = &change;
+                let uid = id.uid.clone();
                 self.ingest_workload(change, now);
+                self.pack_if_listed(&uid);
             }
             WatchEvent::Component(change) => self.cache.part(self.watches.kind(watch), change),
             WatchEvent::Service(change) => self.cache.service(change),
@@ -137,10 +140,19 @@ impl Controller {
             );
         }
         new.iter().for_each(|job| self.note_outcome(&id.uid, job));
+        let uid = id.uid.clone();
         self.cache.job(match new {
             Some(new) => Change::Set(id, Arc::new(new)),
             None => Change::Gone(id),
         });
+        self.pack_if_listed(&uid);
+    }
+
+    /// Nothing is read until the first lists are complete, and they would otherwise all be whole at once.
+    fn pack_if_listed(&mut self, uid: &Name) {
+        if !self.started {
+            self.cache.pack_arrival(uid);
+        }
     }
 
     fn ingest_setup(&mut self, change: Setup, now: Time) {
@@ -196,21 +208,29 @@ impl Controller {
         self.cache.dry_runs.expire(is_reshaped);
         for (id, entry) in &mut self.cache.jobs {
             let JobEntry { objects, state } = &mut **entry;
+            let reshaped = is_reshaped(&objects.namespace);
+            let has_other_claims = (claims.contains(&None)
+                || claims.contains(&Some(objects.namespace.clone())))
+                && state
+                    .translation
+                    .as_ref()
+                    .map_or_else(|| objects.workload.as_deref().is_some_and(has_claims), |it| it.has_claims);
+            if !reshaped && !has_other_claims && priority_classes.is_empty() && kinds.is_empty() {
+                objects.put_away();
+                continue;
+            }
             let workload = objects.workload.as_deref();
             let class = workload.and_then(|workload| workload.spec.priority_class_ref.as_ref());
             let repriced = class
                 .is_some_and(|class| class.is_workload_class() && priority_classes.contains(&*class.name));
             let named = objects.job().and_then(|job| job.label(names::PRIORITY_CLASS));
             let repriced = repriced || named.is_some_and(|class| priority_classes.contains(class));
-            let reshaped = is_reshaped(&objects.namespace);
             state.answered.take_if(|_| reshaped);
             state.new_priority |= repriced;
             if repriced || reshaped {
                 state.matched = None;
             }
-            let has_other_claims = (claims.contains(&None)
-                || claims.contains(&Some(objects.namespace.clone())))
-                && workload.is_some_and(has_claims);
+
             if let Some(translation) = state.translation.as_mut().filter(|_| reshaped || has_other_claims) {
                 translation.source = None;
             }
@@ -223,6 +243,7 @@ impl Controller {
             if repriced || awaits_watch || is_replanned {
                 self.cache.touched.insert(id.clone());
             }
+            objects.put_away();
         }
     }
 }

@@ -22,6 +22,7 @@ mod gauges;
 mod halt;
 mod history;
 mod ingest;
+mod packed;
 mod placeholders;
 mod pod_index;
 mod predecessors;
@@ -324,6 +325,9 @@ impl Controller {
             sequences.retain(|stages| stages.iter().any(|stage| !stage.is_empty()));
             if sequences.is_empty() {
                 self.work_queue.rest(&key);
+                if let Key::JobEntry(id) = &key {
+                    self.cache.pack(id);
+                }
                 continue;
             }
             self.work_queue.start(&key, lane, &namespace);

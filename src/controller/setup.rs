@@ -47,14 +47,14 @@ impl Controller {
                 .cluster_queues
                 .get(queue)
                 .is_some_and(|q| q.spec.admission_checks_strategy.is_some());
-            let checking = self.cache.jobs.iter().filter(|(_, entry)| {
+            let checking = self.cache.unpacked().filter(|(_, entry)| {
                 let status = entry.objects.workload.as_ref().and_then(|workload| workload.status.as_ref());
                 status.is_some_and(|s| {
                     (has_checks || !s.admission_checks.is_empty())
                         && s.admission.as_ref().is_some_and(|a| *a.cluster_queue == **queue)
                 })
             });
-            self.cache.touched.extend(checking.map(|(id, _)| id.clone()));
+            self.cache.touched.extend(Vec::from_iter(checking.map(|(id, _)| id.clone())));
         }
         if let Key::Check(_) = &key {
             self.affected.checks = true;

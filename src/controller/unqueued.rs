@@ -26,7 +26,7 @@ impl GpuPods {
 
     /// By namespace, those of the pods that belong to no Workload with quota.
     pub fn unqueued<'a>(&'a self, cache: &Cache, scheduler: &'a Scheduler) -> BTreeMap<&'a Name, f64> {
-        let jobs = cache.jobs.values().map(|entry| &entry.objects);
+        let jobs = cache.unpacked().map(|(_, entry)| &entry.objects);
         let charged = jobs.filter(|objects| objects.workload.as_deref().is_some_and(workload::is_reserved));
         let queued: HashSet<&Name> =
             charged.flat_map(|objects| cache.pods.of(objects)).map(|pod| &pod.uid).collect();

@@ -24,6 +24,7 @@ use crate::translate::{count, stored};
 pub trait Object: Any + Debug + Send + Sync {
     fn meta(&self) -> &ObjectMeta;
     fn to_value(&self) -> serde_json::Result<Value>;
+    fn to_text(&self) -> serde_json::Result<String>;
 }
 
 /// A job of a kind that has another project's operator.
@@ -63,6 +64,10 @@ impl<T: HasMeta> Object for T {
 
     fn to_value(&self) -> serde_json::Result<Value> {
         serde_json::to_value(self)
+    }
+
+    fn to_text(&self) -> serde_json::Result<String> {
+        serde_json::to_string(self)
     }
 }
 
@@ -142,6 +147,11 @@ impl Job {
     /// The job as its operator reads it, if muster is the operator of its kind.
     pub fn typed<T: Object>(&self) -> Option<&T> {
         (&*self.object as &dyn Any).downcast_ref()
+    }
+
+    /// What `read` makes the same job of.
+    pub fn text(&self) -> serde_json::Result<String> {
+        self.object.to_text()
     }
 
     pub fn value(&self) -> Value {

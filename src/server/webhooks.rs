@@ -63,7 +63,7 @@ pub fn configurations(
 
     let mut status =
         optional(webhook("workload-status", target, vec![kueues(&["workloads/status"], &["UPDATE"])]));
-    status["matchConditions"] = json!([conditions[0]]);
+    status["matchConditions"] = json!([conditions[0], has_status_to_check()]);
 
     (
         typed(json!({"metadata": {"name": NAME}, "webhooks": mutating})),
@@ -240,6 +240,15 @@ fn match_conditions(username: &str) -> [Value; 2] {
         json!({"name": "not-musters-own", "expression": is_not_own(username)}),
         json!({"name": "more-than-finalizers", "expression": changed}),
     ]
+}
+
+/// Most writes of a Workload's status only set a condition, and no rule is about those but `QuotaReserved`.
+fn has_status_to_check() -> Value {
+    let differs = |field| format!("object.?status.?{field} != oldObject.?status.?{field}");
+    let changes = ["admission", "reclaimablePods", "admissionChecks"].map(differs).join(" || ");
+    let is_unfounded = "!object.?status.?admission.hasValue() && \
+                        object.?status.?conditions.orValue([]).exists(it, it.type == 'QuotaReserved' && it.status == 'True')";
+    json!({"name": "bears-on-quota", "expression": format!("{changes} || ({is_unfounded})")})
 }
 
 /// Matches only a Namespace that carries `name` as its probe label.

@@ -18,6 +18,29 @@ fn another_controller_cannot_rewrite_an_admission() {
 }
 
 #[test]
+fn another_controller_cannot_claim_quota_or_take_back_what_was_given_up() {
+    let w = World::new();
+    w.nodes([8]);
+    let team = w.team("a", 8);
+    team.create(direct("first", 2, 4));
+    team.gains("Workload", "first", "Admitted");
+    team.create(direct("huge", 4, 4));
+    let write =
+        |name: &str, status| team.try_patch("Workload", &format!("{name}/status"), json!({"status": status}));
+    let reserved = json!({"type": "QuotaReserved", "status": "True", "reason": "Mine", "message": "", "lastTransitionTime": "2026-01-01T00:00:00Z"});
+    assert_contains(
+        write("huge", json!({"conditions": [reserved]})).refusal(),
+        &["status.admission", "is required"],
+    );
+    team.patch(
+        "Workload",
+        "first/status",
+        json!({"status": {"reclaimablePods": [{"name": "main", "count": 1}]}}),
+    );
+    assert_contains(write("first", json!({"reclaimablePods": null})).refusal(), &["cannot fall from 1 to 0"]);
+}
+
+#[test]
 fn a_condition_names_the_generation_that_it_follows_from() {
     let w = World::new();
     w.nodes([8]);

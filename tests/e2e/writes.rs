@@ -77,8 +77,9 @@ fn far_back_in_a_long_line_only_the_job_says_why_it_waits() {
     w.nodes([8]);
     let team = w.team("a", 8);
     team.start(job("first", 1, 8));
-    (0..100).for_each(|number| drop(team.submit(batch_job(&format!("ahead-{number}"), 1, 8).queued())));
-    until("they are in line", || team.cluster_queue().number("/status/pendingWorkloads") == 100);
+    // So many that the controller keeps them packed.
+    (0..200).for_each(|number| drop(team.create(batch_job(&format!("ahead-{number}"), 1, 8).queued())));
+    until("they are in line", || team.cluster_queue().number("/status/pendingWorkloads") == 200);
     team.submit(job("last", 1, 8));
     team.submit(job("huge", 1, 16));
 
@@ -92,5 +93,5 @@ fn far_back_in_a_long_line_only_the_job_says_why_it_waits() {
     team.patch("Workload", team.workload("last").name(), urgent);
     team.finish("first");
     team.runs("last", 1);
-    (0..100).for_each(|number| team.delete("Job", &format!("ahead-{number}")));
+    (0..200).for_each(|number| team.delete("Job", &format!("ahead-{number}")));
 }

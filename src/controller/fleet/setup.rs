@@ -128,7 +128,7 @@ impl Controller {
             );
             registry.add(&metrics::names::WORKER_JOBS, &[("cluster", name)], 0.0);
         }
-        let workloads = self.cache.jobs.values().filter_map(|entry| entry.objects.workload.as_deref());
+        let workloads = self.cache.unpacked().filter_map(|(_, entry)| entry.objects.workload.as_deref());
         for cluster in workloads.filter(|it| !workload::holds(it, FINISHED)).filter_map(|it| it.cluster()) {
             registry.add(&metrics::names::WORKER_JOBS, &[("cluster", cluster)], 1.0);
         }

@@ -85,6 +85,8 @@ impl Controller {
             namespace,
         );
         deleted.into_iter().for_each(|workload| self.remove_workload(workload, now));
+        // One change may have thousands synced before any is reconciled.
+        self.cache.jobs.get_mut(id).into_iter().for_each(|entry| entry.objects.put_away());
         for (evidence, at) in evidence {
             let (node, is_recent) = (evidence.node.clone(), now - at <= self.config.faults.set_aside.within);
             // Faults from before a restart may have been answered already.
@@ -274,6 +276,7 @@ impl Reconciler<'_> {
             source,
             pod_sets,
             stop_grace: translate::workload::stop_grace(workload),
+            has_claims: translate::workload::has_claims(workload),
             demands: None,
         });
     }

@@ -57,7 +57,8 @@ impl World {
     pub(super) fn elect(&mut self) {
         self.leaders += 1;
         let (since, (watches, batches)) = (self.api.now, Default::default());
-        let controller = Controller::new(self.config.clone(), Role::Leader, since);
+        let mut controller = Controller::new(self.config.clone(), Role::Leader, since);
+        controller.cache.packs_above = self.packs_jobs.then_some(0);
         self.leader = Some(Leader { controller, since, wake_at: None, lapses_at: None, watches, batches });
         self.step(Vec::new());
     }

@@ -152,6 +152,8 @@ struct World {
     has_notices: bool,
     /// Half of its PyTorchJobs are elastic gangs.
     has_elastic_gangs: bool,
+    /// Its leaders keep waiting jobs as they do in a deep backlog.
+    packs_jobs: bool,
     plans: Vec<Plan>,
     array: Option<arrays::Array>,
     /// For each job that runs after another: the annotation, and the other's name.
@@ -190,6 +192,7 @@ impl World {
             has_gated_kinds: seed % 5 == 2,
             has_notices: seed % 3 == 1,
             has_elastic_gangs: seed % 4 == 3,
+            packs_jobs: seed % 17 == 8,
             is_autoscaled: seed % 7 == 5,
             is_autoscaler_slow: seed % 14 == 5,
             has_rivals: seed % 11 == 6,
