@@ -25,7 +25,7 @@ use crate::sweeps::array;
 /// Enough for the largest gang, and a bound for a Deployment that replaces pods for months.
 const MOST_DEPARTED: usize = 10_000;
 /// With fewer entries, packing would cost time and save little.
-const DEEP_BACKLOG: usize = 200;
+pub const DEEP_BACKLOG: usize = 200;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 enum Section {

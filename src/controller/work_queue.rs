@@ -61,6 +61,7 @@ impl Lane {
 struct Line {
     turns: VecDeque<Name>,
     keys: FxHashMap<Name, VecDeque<Key>>,
+    length: usize,
     /// The namespace of each batch in flight.
     writing: FxHashMap<Key, Name>,
 }
@@ -72,6 +73,7 @@ impl Line {
             self.turns.push_back(namespace);
         }
         keys.push_back(key);
+        self.length += 1;
     }
 
     /// With `only_idle`, from the next namespace that has no batch in flight.
@@ -80,6 +82,7 @@ impl Line {
         let namespace = self.turns.remove(self.turns.iter().position(may_go)?)?;
         let keys = self.keys.get_mut(&namespace)?;
         let key = keys.pop_front();
+        self.length -= 1;
         if keys.is_empty() {
             self.keys.remove(&namespace);
         } else {
@@ -143,6 +146,11 @@ impl WorkQueue {
             }
         }
         None
+    }
+
+    /// How many keys wait for their turn in a lane.
+    pub fn line_length(&self, lane: Lane) -> usize {
+        self.lines[lane as usize].length
     }
 
     pub fn start(&mut self, key: &Key, lane: Lane, namespace: &Name) {

@@ -12,6 +12,7 @@ use super::Reconciler;
 use crate::api::appwrapper::Phase;
 use crate::api::kueue::{ReclaimablePod, Workload};
 use crate::api::{conditions, time};
+use crate::controller::cache::DEEP_BACKLOG;
 use crate::controller::commit::Commit;
 use crate::controller::entry::{Synced, Translation, TranslationSource};
 use crate::controller::work_queue::{Key, Lane};
@@ -85,8 +86,9 @@ impl Controller {
             namespace,
         );
         deleted.into_iter().for_each(|workload| self.remove_workload(workload, now));
-        // One change may have thousands synced before any is reconciled.
-        self.cache.jobs.get_mut(id).into_iter().for_each(|entry| entry.objects.put_away());
+        if lane == Lane::Waiting && self.work_queue.line_length(lane) > DEEP_BACKLOG {
+            self.cache.pack(id);
+        }
         for (evidence, at) in evidence {
             let (node, is_recent) = (evidence.node.clone(), now - at <= self.config.faults.set_aside.within);
             // Faults from before a restart may have been answered already.
