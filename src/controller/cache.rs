@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::dependents::Dependents;
 use super::entry::{self, AttemptState, JobEntry, Objects, ReconcileState, entry_id, group_id, workload_id};
-use super::packed::Packed;
+use super::packed::{Packed, Packer};
 use super::placeholders::Placeholders;
 use super::pod_index::{PodIndex, Tie, ties};
 use super::reconciler::{DryRuns, Promises};
@@ -80,6 +80,7 @@ pub struct Cache {
     pub promises: Promises,
     /// In place of `DEEP_BACKLOG`.
     pub packs_above: Option<usize>,
+    packer: Packer,
     /// The resource version of the job or Workload that is being filed.
     arriving: u64,
 }
@@ -95,7 +96,7 @@ impl Cache {
     /// Call it when an entry is not about to be read again.
     pub fn pack(&mut self, id: &Name) {
         if self.jobs.len() > self.packs_above.unwrap_or(DEEP_BACKLOG) {
-            self.jobs.get_mut(id).into_iter().for_each(|entry| entry.objects.pack());
+            self.jobs.get_mut(id).into_iter().for_each(|entry| entry.objects.pack(&mut self.packer));
         }
     }
 

@@ -86,6 +86,8 @@ impl Controller {
             Decision::Estimate { start, .. } => state.estimate = start,
             Decision::Broken { .. } | Decision::Grow { .. } | Decision::Shrink { .. } => {}
         }
+        // One pass may tell thousands why they wait.
+        objects.put_away();
         Some(objects.id.clone())
     }
 

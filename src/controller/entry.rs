@@ -7,7 +7,7 @@ use std::sync::Arc;
 use kube::ResourceExt;
 
 use super::commit::{Awaited, Commit};
-use super::packed::Packed;
+use super::packed::{Packed, Packer};
 use super::reconciler::{Answered, Layouts, Memo, Meter};
 use crate::api::appwrapper::AppWrapper;
 use crate::api::attempt::Attempt;
@@ -247,7 +247,7 @@ impl Objects {
     }
 
     /// Packs the job and the Workload, each if it waits to run in this cluster and has never held quota.
-    pub fn pack(&mut self) {
+    pub fn pack(&mut self, packer: &mut Packer) {
         let is_new = |job: &Job| {
             let status = job.typed::<AppWrapper>().and_then(|wrapper| wrapper.status.as_ref());
             job.is_suspended()
@@ -265,8 +265,10 @@ impl Objects {
                 || !it.admission_checks.is_empty()
                 || conditions::holds(&it.conditions, FINISHED)
         };
-        self.job.iter_mut().filter(|_| self.group.is_none()).for_each(|job| job.pack_if(is_new));
-        self.workload.iter_mut().for_each(|it| it.pack_if(|it| !it.status.as_ref().is_some_and(has_past)));
+        self.job.iter_mut().filter(|_| self.group.is_none()).for_each(|job| job.pack_if(packer, is_new));
+        self.workload
+            .iter_mut()
+            .for_each(|it| it.pack_if(packer, |it| !it.status.as_ref().is_some_and(has_past)));
     }
 
     /// Drops what was unpacked to read it.

@@ -4,8 +4,8 @@ use std::io::read_to_string;
 use std::ops::{Deref, DerefMut};
 use std::sync::{Arc, OnceLock};
 
-use flate2::Compression;
-use flate2::bufread::{DeflateDecoder, DeflateEncoder};
+use flate2::bufread::DeflateDecoder;
+use flate2::{Compress, Compression, FlushCompress, Status};
 
 use crate::api::kueue::Workload;
 use crate::jobs::Job;
@@ -61,11 +61,11 @@ impl<T: Pack> Packed<T> {
     }
 
     /// One that could not be read back stays whole.
-    pub fn pack_if(&mut self, is_idle: impl FnOnce(&T::Target) -> bool) {
+    pub fn pack_if(&mut self, packer: &mut Packer, is_idle: impl FnOnce(&T::Target) -> bool) {
         if !self.is_packed() && is_idle(self) {
             let written =
                 self.whole.get().and_then(T::write).filter(|(text, reader)| T::read(text, reader).is_some());
-            self.text = written.and_then(|(text, reader)| Some((compress(&text)?, reader)));
+            self.text = written.and_then(|(text, reader)| Some((packer.compress(&text)?, reader)));
         }
         self.put_away();
     }
@@ -86,11 +86,19 @@ impl<T: Pack> Packed<T> {
     }
 }
 
-fn compress(text: &str) -> Option<Box<[u8]>> {
-    let mut bytes = Vec::new();
-    std::io::copy(&mut DeflateEncoder::new(text.as_bytes(), Compression::new(3)), &mut bytes).ok()?;
-    // Shrinking it in place would leave a gap beside each.
-    Some(bytes.as_slice().into())
+/// Making a compressor takes longer than using it.
+#[derive(Default)]
+pub struct Packer(Option<Compress>);
+
+impl Packer {
+    fn compress(&mut self, text: &str) -> Option<Box<[u8]>> {
+        let compressor = self.0.get_or_insert_with(|| Compress::new(Compression::new(2), false));
+        compressor.reset();
+        let mut bytes = Vec::with_capacity(text.len());
+        let status = compressor.compress_vec(text.as_bytes(), &mut bytes, FlushCompress::Finish).ok()?;
+        // Shrinking it in place would leave a gap beside each.
+        (status == Status::StreamEnd).then(|| bytes.as_slice().into())
+    }
 }
 
 impl<T: Pack> Deref for Packed<T> {
@@ -121,7 +129,7 @@ mod tests {
         let text = json!({"metadata": {"name": "é", "resourceVersion": "7"}, "spec": {"podSets": sets}});
         let workload: Workload = serde_json::from_str(&text.to_string()).unwrap();
         let mut packed = Packed::from(Box::new(workload.clone()));
-        packed.pack_if(|_| true);
+        packed.pack_if(&mut Packer::default(), |_| true);
         assert!(packed.whole.get().is_none() && *packed == workload);
         packed.spec.priority = Some(3);
         packed.put_away();
