@@ -3,6 +3,7 @@
 use serde_json::json;
 
 use crate::harness::*;
+use crate::quota::direct;
 
 #[test]
 fn another_controller_cannot_rewrite_an_admission() {

@@ -11,7 +11,7 @@ fn sharing(w: &World) -> impl Fn(Value) -> Value {
     move |queue| queue.with(spec(json!({"cohortName": w.name, "preemption": preemption})))
 }
 
-fn direct(name: &str, pods: u32, gpus: u32) -> Value {
+pub fn direct(name: &str, pods: u32, gpus: u32) -> Value {
     let sets = json!([{"name": "main", "count": pods, "template": {"spec": pod(name, gpus)["spec"]}}]);
     object("Workload", name, json!({"queueName": "default-queue", "podSets": sets}))
 }
