@@ -39,9 +39,12 @@ impl<'a> Reconciler<'a> {
         };
         let (id, admission) = (workload.id.clone(), allocation.admission.clone());
         let (mut slots, refusing) = (self.scheduler.slots(&id), self.refusing_nodes());
+        self.follow_deleted_nodes(&id, &admission, &slots);
+        if !self.state.assumed.is_empty() {
+            return (None, None);
+        }
+        let deleted = &self.state.attempt.deleted_nodes;
         for each in slots.iter_mut().flat_map(|set| set.nodes.iter_mut().flatten()) {
-            let deleted = &mut self.state.attempt.deleted_nodes;
-            deleted.extend((!self.setup_cache.health.contains_key(&each.node)).then(|| each.node.clone()));
             each.broken |=
                 deleted.contains(&each.node) || refusing.contains(&each.node) || self.is_failing(&each.node);
         }
@@ -66,11 +69,24 @@ impl<'a> Reconciler<'a> {
         (self.state.assumed.is_empty().then_some(free), stall)
     }
 
-    /// The slots on these nodes have been placed again. If that moved nothing, pods may now take them.
-    fn trust_again(&mut self, is_placed: impl Fn(&Name) -> bool) {
-        let deleted = &mut self.state.attempt.deleted_nodes;
-        if self.state.assumed.is_empty() && deleted.extract_if(.., |node| is_placed(node)).count() > 0 {
-            self.clock.reached(after(self.clock.now, Span::milliseconds(1)));
+    /// Notes the nodes that are deleted under its slots, and places the slots again on those that have come back.
+    fn follow_deleted_nodes(&mut self, id: &WorkloadId, admission: &Admission, slots: &[PodSetSlots]) {
+        let all = || slots.iter().flat_map(|set| set.nodes.iter().flatten().map(move |each| (set, each)));
+        let (deleted, health) = (&mut self.state.attempt.deleted_nodes, &self.setup_cache.health);
+        let is_doubted = |node: &&Name| deleted.contains(*node) || !health.contains_key(*node);
+        *deleted = all().map(|(_, each)| &each.node).filter(is_doubted).cloned().collect();
+        let back = BTreeSet::from_iter(deleted.iter().filter(|node| health.contains_key(*node)).cloned());
+        if back.is_empty() || self.objects.job().is_some_and(|job| job.outcome().is_some()) {
+            return;
+        }
+        let others = all().filter(|(_, each)| !back.contains(&each.node));
+        let kept = others.map(|(set, each)| Kept {
+            pod_set: set.pod_set.clone(),
+            node: each.node.clone(),
+            count: each.slots,
+        });
+        if self.replace(id, admission, &Vec::from_iter(kept)).is_ok() {
+            self.state.attempt.deleted_nodes.retain(|node| !back.contains(node));
         }
     }
 
@@ -206,10 +222,7 @@ impl<'a> Reconciler<'a> {
                 return None;
             }
         }
-        let Err(blocker) = self.replace(id, admission, &kept) else {
-            self.trust_again(|node| moving.iter().any(|(_, from)| from == node));
-            return None;
-        };
+        let blocker = self.replace(id, admission, &kept).err()?;
         let node = &moving[0].1;
         if !can_go_on {
             let message =
