@@ -114,8 +114,9 @@ impl Size {
     }
 
     /// Takes back the leaving Workers that finished their work before they were told. Their success is the gang's.
+    /// Of a pod that is being deleted, a new leader could not tell which came first.
     pub fn keep_finished<'a>(&mut self, pods: impl Iterator<Item = &'a Pod>) {
-        for pod in pods.filter(|pod| pod.has_succeeded() && pod.stop_at.is_none()) {
+        for pod in pods.filter(|pod| pod.has_succeeded() && pod.stop_at.is_none() && !pod.is_terminating()) {
             let index = self.index_of(pod);
             self.workers.extend(self.leaving.extract_if(.., |it| Some(it.index) == index).map(|it| it.index));
         }
@@ -282,8 +283,8 @@ mod tests {
     #[test]
     fn a_leaving_worker_that_finished_before_it_was_told_is_not_given_up() {
         let mut size =
-            Size { pod_set: "worker".into(), fewest: 1, workers: [0, 1, 2].into(), ..Size::default() };
-        assert!([1, 2].into_iter().all(|index| size.let_go(index, None, Time::UNIX_EPOCH)));
+            Size { pod_set: "worker".into(), fewest: 1, workers: [0, 1, 2, 3].into(), ..Size::default() };
+        assert!([1, 2, 3].into_iter().all(|index| size.let_go(index, None, Time::UNIX_EPOCH)));
         let pod = |index, stop_at| Pod {
             pod_set: Some("worker".into()),
             index: Some(index),
@@ -291,8 +292,12 @@ mod tests {
             stop_at,
             ..Pod::default()
         };
-        let pods = [pod(1, Some(Time::UNIX_EPOCH)), pod(2, None)];
+        let pods = [
+            pod(1, Some(Time::UNIX_EPOCH)),
+            pod(2, None),
+            Pod { deleted_by: Some(Time::UNIX_EPOCH), ..pod(3, None) },
+        ];
         size.keep_finished(pods.iter());
-        assert_eq!(pods.map(|pod| size.has_given_up(&pod)), [true, false]);
+        assert_eq!(pods.map(|pod| size.has_given_up(&pod)), [true, false, true]);
     }
 }

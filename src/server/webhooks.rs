@@ -242,13 +242,23 @@ fn match_conditions(username: &str) -> [Value; 2] {
     ]
 }
 
-/// Most writes of a Workload's status only set a condition, and no rule is about those but `QuotaReserved`.
+/// Most writes of a Workload's status only set a condition. One that is plainly well formed is not worth a call.
 fn has_status_to_check() -> Value {
-    let differs = |field| format!("object.?status.?{field} != oldObject.?status.?{field}");
-    let changes = ["admission", "reclaimablePods", "admissionChecks"].map(differs).join(" || ");
-    let is_unfounded = "!object.?status.?admission.hasValue() && \
-                        object.?status.?conditions.orValue([]).exists(it, it.type == 'QuotaReserved' && it.status == 'True')";
-    json!({"name": "bears-on-quota", "expression": format!("{changes} || ({is_unfounded})")})
+    let [new, old] = ["object", "oldObject"].map(|object| format!("{object}.?status.orValue({{}})"));
+    let differs = |a, b| format!("{a}.exists(key, key != 'conditions' && {a}[?key] != {b}[?key])");
+    let is_plain = [
+        "it.?type.orValue('').matches('^(muster[.]dev/)?[A-Za-z]{1,63}$')",
+        "it.?status.orValue('') in ['True', 'False']",
+        "it.?reason.orValue('').matches('^[A-Za-z]{1,99}$')",
+        "it.?message.orValue('').size() < 8000",
+        "it.?observedGeneration.orValue(0) >= 0",
+        "it.?lastTransitionTime.orValue('').matches('^2[-0-9]{9}T[:0-9]{8}Z$')",
+        &format!("(it.type != 'QuotaReserved' || it.status != 'True' || 'admission' in {new})"),
+    ]
+    .join(" && ");
+    let is_odd = format!("!{new}.?conditions.orValue([]).all(it, {is_plain})");
+    let expression = [differs(&new, &old), differs(&old, &new), is_odd].join(" || ");
+    json!({"name": "more-than-plain-conditions", "expression": expression})
 }
 
 /// Matches only a Namespace that carries `name` as its probe label.

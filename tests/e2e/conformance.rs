@@ -19,7 +19,7 @@ fn another_controller_cannot_rewrite_an_admission() {
 }
 
 #[test]
-fn another_controller_cannot_claim_quota_or_take_back_what_was_given_up() {
+fn another_controller_cannot_write_a_false_or_malformed_status() {
     let w = World::new();
     w.nodes([8]);
     let team = w.team("a", 8);
@@ -30,8 +30,21 @@ fn another_controller_cannot_claim_quota_or_take_back_what_was_given_up() {
         |name: &str, status| team.try_patch("Workload", &format!("{name}/status"), json!({"status": status}));
     let reserved = json!({"type": "QuotaReserved", "status": "True", "reason": "Mine", "message": "", "lastTransitionTime": "2026-01-01T00:00:00Z"});
     assert_contains(
-        write("huge", json!({"conditions": [reserved]})).refusal(),
+        write("huge", json!({"conditions": [&reserved]})).refusal(),
         &["status.admission", "is required"],
+    );
+    for (field, value) in [
+        ("status", "Maybe"),
+        ("reason", "two words"),
+        ("type", "a b"),
+        ("lastTransitionTime", "9999-12-31T23:59:59Z"),
+    ] {
+        let odd = reserved.clone().with(json!({"type": "Seen"})).with(json!({field: value}));
+        assert_contains(write("huge", json!({"conditions": [odd]})).refusal(), &[field]);
+    }
+    assert_contains(
+        write("first", json!({"requeueState": {"count": 99_999_999_999_i64}})).refusal(),
+        &["requeueState.count"],
     );
     team.patch(
         "Workload",

@@ -137,7 +137,7 @@ impl Controller {
         let pods = self.cache.pods.of(objects);
         let mut size = objects.workload.as_deref().and_then(Size::stored);
         let mut departed = std::mem::take(&mut state.attempt.departed);
-        size.iter_mut().for_each(|size| size.keep_finished(pods.iter().copied().chain(&departed)));
+        size.iter_mut().for_each(|size| size.keep_finished(pods.iter().copied()));
         departed.retain(|pod| !size.as_ref().is_some_and(|size| size.has_given_up(pod)));
         let layouts = groups::layouts(objects, !pods.is_empty(), state.layouts.take());
         let layout = layouts.as_ref().map_or(&[][..], |(_, layout)| layout);

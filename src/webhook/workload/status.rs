@@ -3,6 +3,7 @@
 //! The stored admission is the record of what is charged, so it can be given and taken away but not edited.
 //! muster's own writes, which move and resize admissions, do not come here.
 
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use serde_json::Value;
 
 use super::first_change;
@@ -14,6 +15,9 @@ use crate::api::kueue::{
 use crate::api::quantity;
 use crate::lifecycle::workload::{QUOTA_RESERVED, is_reserved};
 use crate::validation::{FieldErrors, entries, pod, syntax};
+
+const LONGEST_REASON: usize = 1024;
+const LONGEST_MESSAGE: usize = 32 << 10;
 
 pub fn check_update(new: &Value, old: &Value, errors: &mut FieldErrors) {
     errors.add_new(new, Some(old), |object, errors| {
@@ -78,6 +82,9 @@ fn check(status: &WorkloadStatus, sets: &[PodSet], errors: &mut FieldErrors) {
         }
         None => {}
     }
+    for (path, condition) in entries("status.conditions", &status.conditions) {
+        check_condition(&path, condition, errors);
+    }
     for pods in &status.reclaimable_pods {
         let path = format!("status.reclaimablePods[{}]", pods.name);
         if let Some(set) = errors.require(format!("{path}.name"), find(sets, &pods.name)) {
@@ -89,6 +96,29 @@ fn check(status: &WorkloadStatus, sets: &[PodSet], errors: &mut FieldErrors) {
             errors.require(format!("{path}.name"), find(sets, &update.name));
             check_pod_set_update(&path, update, errors);
         }
+    }
+}
+
+fn check_condition(path: &str, condition: &Condition, errors: &mut FieldErrors) {
+    let Condition { type_, status, reason, message, observed_generation, .. } = condition;
+    errors.require(format!("{path}.type"), syntax::qualified_name(type_));
+    if !["True", "False", "Unknown"].contains(&status.as_str()) {
+        errors.refuse(format!("{path}.status"), format!("must be True, False or Unknown, not {status:?}"));
+    }
+    let is_a_word = reason.starts_with(|first: char| first.is_ascii_alphabetic())
+        && !reason.ends_with([',', ':'])
+        && reason.chars().all(|letter| letter.is_ascii_alphanumeric() || "_,:".contains(letter));
+    if !is_a_word || reason.len() > LONGEST_REASON {
+        errors.refuse(
+            format!("{path}.reason"),
+            format!("must be one word, such as QuotaReserved, not {reason:.80?}"),
+        );
+    }
+    if message.len() > LONGEST_MESSAGE {
+        errors.refuse(format!("{path}.message"), format!("is longer than {LONGEST_MESSAGE} bytes"));
+    }
+    if observed_generation.is_some_and(|generation| generation < 0) {
+        errors.refuse(format!("{path}.observedGeneration"), "cannot be negative");
     }
 }
 
