@@ -77,7 +77,7 @@ impl Spool {
         Ok(())
     }
 
-    /// In the order of their last writes, so that a reader never finds a job's end without its earlier attempts.
+    /// In the order of their last writes, so that a job's attempts are drained no later than its end.
     pub async fn names(&self) -> Result<Vec<String>> {
         let all = self.secrets.list_metadata(&ListParams::default().labels(LABEL)).await;
         let mut all = all.context("cannot list the spooled records")?.items;
