@@ -268,8 +268,13 @@ impl<'a> Reconciler<'a> {
         // Two copies of one rank never run at once.
         let taken: BTreeSet<_> =
             gang.unfinished().filter(|pod| !slots::is_gated(pod)).filter_map(rank).collect();
-        let gated =
-            gang.live().filter(|pod| slots::is_releasable(pod) && !self.objects.has_replaced_owner_of(pod));
+        // A deleted AppWrapper's pods have the label of the next one of its name.
+        let own = self.objects.wrapper().and(self.workload()).and_then(|it| it.metadata.name.as_deref());
+        let is_a_namesakes =
+            |pod: &Pod| own.zip(pod.workload.as_deref()).is_some_and(|(own, its)| own != its);
+        let gated = gang.live().filter(|pod| {
+            slots::is_releasable(pod) && !is_a_namesakes(pod) && !self.objects.has_replaced_owner_of(pod)
+        });
         let is_completed = |pod: &Pod| tracking::is_completed(pod, self.objects.all_jobs());
         let (repeats, gated) = tracking::repeats(gang, gated, is_completed);
         repeats.into_iter().for_each(|pod| self.remove_blamelessly(pod));

@@ -48,6 +48,11 @@ impl Reconciler<'_> {
         if unlock.is_some() || job.report().outcome.is_some() {
             return unlock;
         }
+        // Until its status says that it was suspended, it would take the pods that were stopped for failures.
+        let has_noted_it = job.typed().is_none_or(crate::operators::pytorch::is_suspended);
+        if !has_noted_it && self.operates(job) && !self.pods.all.is_empty() {
+            return None;
+        }
         let refusal = self.state.job_refusal.take();
         let started = refusal.map_or_else(|| job.start(&self.starts(workload), workload), Err);
         let mut patch = started.map_err(|why| self.evict(Evict::failed_to_start(&why))).ok()?;
